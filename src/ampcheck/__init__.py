@@ -1,0 +1,1 @@
+"""Tests mixed precision under PaddlePaddle's auto-parallel, with or without GPUs."""

@@ -1,0 +1,47 @@
+"""The `ampcheck` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from ampcheck.errors import AmpcheckError
+
+_COMMANDS = {
+    "list": "print the names of the cases",
+    "run": "train cases and give their verdicts",
+    "calibrate": "measure healthy errors and propose tolerances",
+    "doctor": "check Paddle, the devices and the compiler",
+    "launch": "run a script written for GPUs, on CPU ranks if need be",
+    "curve": "print the loss curve of a training log",
+    "compare": "compare the loss curves of two training logs",
+    "report": "make a Markdown summary and an HTML page from results",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="ampcheck", description="Tests mixed precision under PaddlePaddle's auto-parallel."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # only the chosen command pays for its imports
+            module = importlib.import_module(f"ampcheck.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except AmpcheckError as error:
+        print(f"ampcheck: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return status

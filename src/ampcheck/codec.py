@@ -1,0 +1,31 @@
+"""Bytes for plain data and NumPy arrays. Unlike pickle, decoding never runs code."""
+
+from typing import Any
+
+import msgpack
+import numpy as np
+
+_ARRAY = 1
+
+
+def encode(value: Any) -> bytes:
+    """Encode None, bools, numbers, text, bytes, arrays, and lists, tuples and dicts of them."""
+    return bytes(msgpack.packb(value, default=_encode_numpy))
+
+
+def decode(data: bytes) -> Any:
+    """Tuples come back as lists, and arrays read-only. Raises ValueError on damaged data."""
+    return msgpack.unpackb(data, ext_hook=_decode_array, strict_map_key=False)
+
+
+def _encode_numpy(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return msgpack.ExtType(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
+    raise TypeError(f"cannot encode a {type(value).__name__}")
+
+
+def _decode_array(_code: int, data: bytes) -> Any:
+    dtype, shape, content = msgpack.unpackb(data)
+    return np.frombuffer(content, dtype).reshape(shape)

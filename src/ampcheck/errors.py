@@ -1,0 +1,13 @@
+"""The exceptions that users meet. Each message names the cause and the fix."""
+
+
+class AmpcheckError(Exception):
+    """The root. The CLI prints the message without a traceback and exits with status 2."""
+
+
+class UsageError(AmpcheckError, ValueError):
+    """A bad name, option, setting or input file."""
+
+
+class SetupError(AmpcheckError):
+    """This machine cannot do what was asked: no Paddle, no compiler, a full disk."""

@@ -1,0 +1,65 @@
+"""Atomic writes, and the cache folder."""
+
+import contextlib
+import os
+import stat
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ampcheck.errors import SetupError
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` once the block ends, or vanishes if the block raises."""
+    partial = path.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write {path}: {error.strerror or error}. "
+            "Free some space there, or choose a folder that you can write."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def cache_dir() -> Path:
+    """A folder that only this user can write: code is loaded from it."""
+    if chosen := os.environ.get("AMPCHECK_CACHE_DIR"):
+        candidates = [Path(chosen).absolute()]
+    else:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        candidates = [
+            Path(home, "ampcheck"),
+            Path(tempfile.gettempdir(), f"ampcheck-{os.getuid()}"),
+        ]
+    for folder in candidates:
+        if _is_private_and_writable(folder):
+            return folder
+    raise SetupError(
+        f"cannot use {' or '.join(map(str, candidates))} as a cache: it must be a folder that "
+        "you, and only you, can write. Set AMPCHECK_CACHE_DIR to such a folder."
+    )
+
+
+def _is_private_and_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        status = folder.stat()
+    except OSError:
+        return False
+    return status.st_uid == os.getuid() and not status.st_mode & stat.S_IWOTH

@@ -1,0 +1,72 @@
+"""What the checks conclude about one case."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Outcome = Literal["pass", "fail", "known-bug", "error", "skip"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One broken property of correct training."""
+
+    check: str
+    """The check that found it, such as "gradients"."""
+    kind: str
+    """A stable word for the property within its check, such as "mismatch"."""
+    message: str
+    step: int | None = None
+    """The first step that shows it."""
+    parameter: str | None = None
+    ranks: tuple[int, ...] = ()
+    known_bug: str | None = None
+    """The id of the Paddle bug that explains it."""
+
+    @property
+    def code(self) -> str:
+        return f"{self.check}/{self.kind}"
+
+    def __str__(self) -> str:
+        where = [f"step {self.step}"] if self.step is not None else []
+        where += [self.parameter] if self.parameter else []
+        where += [f"ranks {','.join(map(str, self.ranks))}"] if self.ranks else []
+        bug = f" (known bug {self.known_bug})" if self.known_bug else ""
+        return f"[{self.code}] {', '.join(where)}{': ' if where else ''}{self.message}{bug}"
+
+
+@dataclass
+class Verdict:
+    """The result of one case. Losses may be NaN or infinite."""
+
+    case: str
+    verdict: Outcome
+    model: str = ""
+    layout: str = ""
+    """Such as "dp2-zero2"; empty on one rank."""
+    precision: str = ""
+    """Such as "fp32" or "bf16-O2-mastergrad"."""
+    features: list[str] = field(default_factory=list)
+    """The remaining words of the name."""
+    losses: list[float] = field(default_factory=list)
+    baseline_losses: list[float] = field(default_factory=list)
+    loss_band: list[float] = field(default_factory=list)
+    """How far each step's loss may lie from the baseline's."""
+    loss_scales: list[float] = field(default_factory=list)
+    """The scale that each step used; empty without a scaler."""
+    findings: list[Finding] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
+    """The largest error seen, by the name of its bound."""
+    usage: dict[str, float] = field(default_factory=dict)
+    """The same errors as shares of their bounds: above 1 is a failure."""
+    layer_errors: dict[str, float] = field(default_factory=dict)
+    """Each parameter's largest relative gradient error, in the model's order."""
+    notes: list[str] = field(default_factory=list)
+    """The diagnosis, the reason for a skip, and other remarks for the reader."""
+    command: str = ""
+    """Repeats this case."""
+    log_dir: str = ""
+    seconds: float = 0.0
+
+    @property
+    def worst_usage(self) -> float:
+        return max(self.usage.values(), default=0.0)
