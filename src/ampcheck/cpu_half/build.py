@@ -1,0 +1,171 @@
+"""Compiles csrc/ against the installed Paddle wheel, once. Never imports Paddle."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ampcheck import files
+from ampcheck.errors import SetupError
+
+SOURCES = Path(__file__).parent / "csrc"
+
+# The wheels are built with custom devices, and that macro changes the layout of their classes.
+_FLAGS = ["-std=c++17", "-O2", "-w", "-fPIC", "-DPADDLE_WITH_CUSTOM_DEVICE"]
+_PADDLE_LIBRARIES = ["libphi_core.so", "libcommon.so"]
+
+
+def build_library() -> Path:
+    """The library for the installed Paddle: from the cache if it is intact there, else compiled."""
+    paddle = paddle_root()
+    keys = _object_keys(paddle)
+    library = files.cache_dir() / "cpu_half" / f"{_digest(keys.values())}.so"
+    if _is_intact(library):
+        return library
+
+    import filelock  # slow to import, and a warm cache has no use for it
+
+    try:
+        library.parent.mkdir(exist_ok=True)
+        with filelock.FileLock(library.parent / "build.lock"):
+            if not _is_intact(library):
+                _build(paddle, keys, library)
+    except OSError as error:
+        raise _cannot_write(library.parent, error.strerror or str(error)) from error
+    return library
+
+
+def missing_build_tools() -> list[str]:
+    """What keeps the library from being compiled here, each with the command that fixes it."""
+    compiler = _compiler()
+    if not shutil.which(compiler[0]):
+        return [
+            f"the C++ compiler {compiler[0]!r} is missing, and CPU ranks need one. Install it: "
+            + _install_command(apt="g++ libffi-dev", dnf="gcc-c++ libffi-devel")
+        ]
+    probe = subprocess.run(
+        [*compiler, "-E", "-x", "c++", "-"], input=b"#include <ffi.h>\n", capture_output=True
+    )
+    if probe.returncode:
+        return [
+            "libffi's header ffi.h is missing, and CPU ranks need it. Install it: "
+            + _install_command(apt="libffi-dev", dnf="libffi-devel")
+        ]
+    return []
+
+
+def paddle_root() -> Path:
+    spec = importlib.util.find_spec("paddle")
+    if spec is None or not spec.origin:
+        raise SetupError("Paddle is not installed. Install it: pip install 'ampcheck[cpu]'")
+    return Path(spec.origin).parent
+
+
+def _object_keys(paddle: Path) -> dict[Path, str]:
+    """For each source file, a digest of all that its object file depends on."""
+    shared = [*_compiler(), *_FLAGS, str(paddle)]
+    for name in _PADDLE_LIBRARIES:
+        try:
+            status = (paddle / "libs" / name).stat()
+        except OSError as error:
+            raise SetupError(
+                f"the Paddle in {paddle} has no libs/{name}, which CPU ranks link against. "
+                "Install a Paddle 3.x wheel: pip install 'ampcheck[cpu]'"
+            ) from error
+        shared.append(f"{status.st_size} {status.st_mtime_ns}")
+    shared += [header.read_text("utf-8") for header in sorted(SOURCES.glob("*.h"))]
+    return {
+        source: _digest([*shared, source.read_text("utf-8")])
+        for source in sorted(SOURCES.glob("*.cc"))
+    }
+
+
+def _build(paddle: Path, keys: dict[Path, str], library: Path) -> None:
+    if problems := missing_build_tools():
+        raise SetupError(problems[0])
+    objects = {source: library.with_name(f"{source.stem}-{key}.o") for source, key in keys.items()}
+
+    def compile_one(source: Path) -> None:
+        if not _is_intact(objects[source]):
+            _produce(objects[source], [*_FLAGS, f"-I{paddle / 'include'}", "-c", str(source)])
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(compile_one, objects))
+    libs = paddle / "libs"
+    # DT_RPATH, unlike DT_RUNPATH, also finds the libraries that Paddle's own need.
+    rpath = ["-Wl,--disable-new-dtags", "-Xlinker", f"-rpath={libs}"]
+    needed = [f"-L{libs}", *(f"-l:{name}" for name in _PADDLE_LIBRARIES), "-lffi", "-ldl"]
+    _produce(library, ["-shared", *map(str, objects.values()), *needed, *rpath])
+
+
+def _produce(target: Path, arguments: list[str]) -> None:
+    """Run the compiler, and keep its output as `target` beside a checksum."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        output = Path(scratch, "output")
+        done = subprocess.run(
+            [*_compiler(), *arguments, "-o", str(output)],
+            capture_output=True,
+            env={**os.environ, "LC_ALL": "C", "TMPDIR": scratch},
+        )
+        if done.returncode:
+            raise _compile_error(target, done.stderr.decode(errors="replace"))
+        files.write_atomically(_checksum_file(target), _checksum(output))
+        output.replace(target)
+
+
+def _compile_error(target: Path, messages: str) -> SetupError:
+    for cause in ("No space left on device", "Disk quota exceeded"):
+        if cause in messages:
+            return _cannot_write(target.parent, cause)
+    log = target.with_suffix(".log")
+    files.write_atomically(log, messages)
+    lines = messages.splitlines() or ["the compiler printed nothing"]
+    first = next((line for line in lines if "error" in line), lines[0])
+    return SetupError(
+        f"cannot compile the half-precision library for CPU ranks against {paddle_root()}: "
+        f"{first.strip()[:300]} (all messages: {log}). It needs a C++17 compiler, which CXX can "
+        "name, and a Paddle whose C++ headers it knows: pip install paddlepaddle==3.3.1"
+    )
+
+
+def _cannot_write(folder: Path, cause: str) -> SetupError:
+    return SetupError(
+        f"cannot build in {folder}: {cause}. Free some space there, or choose another folder: "
+        "export AMPCHECK_CACHE_DIR=/some/folder"
+    )
+
+
+def _is_intact(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return _checksum_file(path).read_bytes() == _checksum(path)
+    return False
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(path.name + ".sha256")
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:20]
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "")) or ["g++"]
+
+
+def _install_command(*, apt: str, dnf: str) -> str:
+    for manager in ("dnf", "yum"):
+        if shutil.which(manager):
+            return f"sudo {manager} install {dnf}"
+    return f"sudo apt-get install {apt}"
