@@ -1,0 +1,1 @@
+"""Verdicts in; terminal text, JSON, CSV, Markdown and HTML out."""

@@ -1,0 +1,73 @@
+"""The counts and groupings that the terminal, the Markdown and the page all show."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from ampcheck.verdict import Verdict
+
+_OUTCOME_WORDS = {
+    "fail": ("failed", "failed"),
+    "error": ("error", "errors"),
+    "pass": ("passed", "passed"),
+    "known-bug": ("with a known bug", "with known bugs"),
+    "skip": ("skipped", "skipped"),
+}
+
+
+def count_outcomes(cases: Iterable[Verdict]) -> str:
+    """Such as "1 failed, 80 passed, 3 skipped"."""
+    counts: Counter[str] = Counter(case.verdict for case in cases)
+    parts = [
+        f"{counts[outcome]} {words[counts[outcome] > 1]}"
+        for outcome, words in _OUTCOME_WORDS.items()
+        if counts[outcome]
+    ]
+    return ", ".join(parts) or "no cases"
+
+
+def failures(cases: Iterable[Verdict]) -> list[Verdict]:
+    return [case for case in cases if case.verdict in ("fail", "error")]
+
+
+def worst_bound(case: Verdict) -> tuple[str, float]:
+    """The bound that the case used most of, and the share. NaN is worse than any number."""
+    return max(
+        case.usage.items(), key=lambda item: (math.isnan(item[1]), item[1]), default=("", 0.0)
+    )
+
+
+def closest_to_bounds(cases: Iterable[Verdict], count: int) -> list[Verdict]:
+    passed = [case for case in cases if case.verdict == "pass" and case.usage]
+    return sorted(passed, key=lambda case: (-worst_bound(case)[1], case.case))[:count]
+
+
+def known_bugs(case: Verdict) -> list[str]:
+    return list(dict.fromkeys(f.known_bug for f in case.findings if f.known_bug))
+
+
+def cases_by_known_bug(cases: Iterable[Verdict]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for case in cases:
+        for bug in known_bugs(case):
+            groups[bug].append(case.case)
+    return dict(sorted(groups.items()))
+
+
+def cases_by_skip_reason(cases: Iterable[Verdict]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for case in cases:
+        if case.verdict == "skip":
+            groups[case.notes[0] if case.notes else "no reason given"].append(case.case)
+    return dict(sorted(groups.items()))
+
+
+def abridge(names: Sequence[str], shown: int = 3) -> str:
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
+
+
+def percent(share: float) -> str:
+    if not math.isfinite(share):
+        return str(share)
+    return f"{share:.0%}" if abs(share) < 100 else f"{share:.3g}x"

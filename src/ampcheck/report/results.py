@@ -1,0 +1,148 @@
+"""What every run leaves behind: results.json and metrics.csv, in a folder of its own."""
+
+import contextlib
+import csv
+import io
+import os
+import subprocess
+import uuid
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from ampcheck.errors import SetupError, UsageError
+from ampcheck.files import write_atomically
+from ampcheck.report.digest import known_bugs, worst_bound
+from ampcheck.report.documents import dump_document, from_json, read_document, to_json
+from ampcheck.verdict import Verdict
+
+DEFAULT_ROOT = Path("amp-results")
+RESULTS_FILE = "results.json"
+METRICS_FILE = "metrics.csv"
+
+
+def utc_now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+@dataclass(kw_only=True)
+class Run:
+    """One invocation of the suite, or one shard of it."""
+
+    run_id: str
+    """The name of the run's folder."""
+    started: str = field(default_factory=utc_now)
+    commit: str = ""
+    device: str = ""
+    launcher: str = ""
+    paddle_version: str = ""
+    tier: str = ""
+    shard: str = ""
+    """Such as "2/4"; empty for a whole run."""
+    seed: int = 0
+    seconds: float = 0.0
+    cases: list[Verdict]
+
+
+def current_commit() -> str:
+    """`AMPCHECK_COMMIT`, else the working folder's HEAD, else `GITHUB_SHA`, else nothing."""
+    if chosen := os.environ.get("AMPCHECK_COMMIT", "").strip():
+        return chosen
+    try:
+        return subprocess.check_output(
+            ["git", "rev-parse", "--verify", "HEAD"],
+            stderr=subprocess.DEVNULL,
+            text=True,
+            timeout=30,
+        ).strip()
+    except (OSError, subprocess.SubprocessError):
+        return os.environ.get("GITHUB_SHA", "")
+
+
+def verdict_to_json(verdict: Verdict) -> dict[str, Any]:
+    """Strict JSON: non-finite numbers become the strings "nan", "inf" and "-inf"."""
+    return dict(to_json(verdict))
+
+
+def verdict_from_json(data: dict[str, Any]) -> Verdict:
+    return from_json(Verdict, data)
+
+
+def write_results(run: Run, folder: Path) -> None:
+    write_atomically(folder / RESULTS_FILE, dump_document("results", run))
+    write_atomically(folder / METRICS_FILE, _metrics_csv(run))
+
+
+def read_results(path: Path) -> Run:
+    """Read a results.json, given itself, its run's folder, or the root that holds `latest`."""
+    for candidate in (path / RESULTS_FILE, path / "latest" / RESULTS_FILE, path):
+        if os.path.exists(candidate) and not os.path.isdir(candidate):
+            return read_document(candidate, "results", Run)
+    raise UsageError(
+        f"there are no results at {path}. Run `pytest -k amp` first, "
+        f"or name a {RESULTS_FILE} or its folder."
+    )
+
+
+def new_run_folder(root: Path = DEFAULT_ROOT) -> Path:
+    """Make `root/runs/RUN_ID`. The ids sort by time, and concurrent runs never share one."""
+    run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
+    folder = root / "runs" / run_id
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise SetupError(
+            f"cannot make {folder}: {error.strerror}. Choose a results folder that you can write."
+        ) from error
+    return folder
+
+
+def mark_latest(folder: Path) -> None:
+    """Point `root/latest` at a folder from `new_run_folder`. The link survives moving the root."""
+    root = folder.parent.parent
+    link = root / f".{uuid.uuid4().hex}.part"
+    try:
+        link.symlink_to(folder.relative_to(root), target_is_directory=True)
+        link.replace(root / "latest")
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            link.unlink()
+        raise SetupError(
+            f"cannot point {root / 'latest'} at the results in {folder}: {error.strerror}. "
+            "Remove it if it is a plain folder, or choose a results folder that can hold links."
+        ) from error
+
+
+def _metrics_csv(run: Run) -> str:
+    bounds = sorted({name for case in run.cases for name in (*case.errors, *case.usage)})
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(
+        [
+            *("format_version", "run_id", "started", "commit", "device", "paddle_version", "seed"),
+            *("case", "model", "layout", "precision", "features", "verdict", "seconds", "steps"),
+            *("final_loss", "baseline_final_loss", "worst_usage", "findings", "known_bugs"),
+            *(f"{name}_{measure}" for name in bounds for measure in ("error", "usage")),
+        ]
+    )
+    for case in run.cases:
+        row = [
+            *(1, run.run_id, run.started, run.commit, run.device, run.paddle_version, run.seed),
+            *(case.case, case.model, case.layout, case.precision, "-".join(case.features)),
+            *(case.verdict, round(case.seconds, 3), len(case.losses)),
+            case.losses[-1] if case.losses else None,
+            case.baseline_losses[-1] if case.baseline_losses else None,
+            worst_bound(case)[1] if case.usage else None,
+            " ".join(dict.fromkeys(finding.code for finding in case.findings)),
+            " ".join(known_bugs(case)),
+            *(measure.get(name) for name in bounds for measure in (case.errors, case.usage)),
+        ]
+        writer.writerow(map(_never_a_formula, row))
+    return text.getvalue()
+
+
+def _never_a_formula(cell: object) -> object:
+    if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{cell}"
+    return cell

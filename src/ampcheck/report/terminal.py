@@ -1,0 +1,103 @@
+"""Text for the terminal. What this module adds is ASCII, so any terminal or CI log shows it."""
+
+import math
+from collections.abc import Sequence
+
+from ampcheck.report import digest
+from ampcheck.report.results import Run
+from ampcheck.verdict import Verdict
+
+_HEIGHT = 10
+_WIDTH = 60
+_CLOSEST_SHOWN = 5
+_FINDINGS_SHOWN = 20
+
+
+def plot_curves(
+    losses: Sequence[float],
+    baseline: Sequence[float],
+    *,
+    labels: tuple[str, str] = ("this case", "fp32 baseline"),
+    steps: Sequence[int] | None = None,
+) -> str:
+    """Both curves in one small plot. Steps count from 0 unless `steps` numbers them."""
+    length = max(len(losses), len(baseline))
+    if not length:
+        return "(no losses to plot)"
+    finite = [value for value in (*losses, *baseline) if math.isfinite(value)]
+    low, high = min(finite, default=0.0), max(finite, default=0.0)
+    height = _HEIGHT if high > low else 1
+    width = min(_WIDTH, 3 * length - 2)
+
+    def cells(curve: Sequence[float]) -> set[tuple[int, int]]:
+        """Each value's row and column. Row -1, above the plot, takes NaN and infinity."""
+        span = (high / 2 - low / 2) or 1.0  # halved, as the full difference can overflow
+        return {
+            (
+                round((high / 2 - value / 2) / span * (height - 1)) if math.isfinite(value) else -1,
+                round(index * (width - 1) / max(length - 1, 1)),
+            )
+            for index, value in enumerate(curve)
+        }
+
+    ours, theirs = cells(losses), cells(baseline)
+    marks = {**dict.fromkeys(theirs, "."), **dict.fromkeys(ours, "x")}
+    marks.update(dict.fromkeys(ours & theirs, "o"))
+    row_labels = {-1: "nan/inf", height - 1: f"{low:.5g}", 0: f"{high:.5g}"}
+    top = min(row for row, _ in marks)
+    lines = [
+        f"{row_labels.get(row, ''):>11} |" + "".join(marks.get((row, x), " ") for x in range(width))
+        for row in range(top, height if finite else 0)
+    ]
+    first, last = map(str, (steps[0], steps[-1]) if steps else (0, length - 1))
+    lines.append(f"{'':>11} +{'-' * width}")
+    lines.append(f"{'step':>11}  {first} {last.rjust(width - len(first) - 1) * (length > 1)}")
+    lines.append(f"{'':>11}  x {labels[0]}   . {labels[1]}   o both")
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def describe_failure(verdict: Verdict) -> str:
+    """All that the reader of a red case needs: what broke, the curves, and what to do next."""
+    lines = [f"{verdict.case}: {verdict.verdict}"]
+    lines += [f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN]]
+    if (hidden := len(verdict.findings) - _FINDINGS_SHOWN) > 0:
+        lines.append(f"  and {hidden} more findings, which results.json holds")
+    if verdict.notes:
+        lines += ["", *verdict.notes]
+    if verdict.losses:
+        lines += ["", plot_curves(verdict.losses, verdict.baseline_losses)]
+    if verdict.log_dir or verdict.command:
+        lines.append("")
+    if verdict.log_dir:
+        lines.append(f"Logs of the ranks: {verdict.log_dir}")
+    if verdict.command:
+        lines.append(f"Repeat this case:  {verdict.command}")
+    return "\n".join(lines)
+
+
+def summary_lines(run: Run) -> list[str]:
+    lines = [describe_setting(run), f"{digest.count_outcomes(run.cases)} in {run.seconds:.0f} s"]
+    for reason, names in digest.cases_by_skip_reason(run.cases).items():
+        lines.append(f"skipped {len(names)}, {reason}: {digest.abridge(names)}")
+    for bug, names in digest.cases_by_known_bug(run.cases).items():
+        lines.append(f"known bug {bug}: {digest.abridge(names)}")
+    if closest := digest.closest_to_bounds(run.cases, _CLOSEST_SHOWN):
+        lines.append("closest to their bounds:")
+        width = max(len(case.case) for case in closest)
+        for case in closest:
+            bound, share = digest.worst_bound(case)
+            lines.append(f"  {case.case:<{width}}  {digest.percent(share):>4} of the {bound} bound")
+    return lines
+
+
+def describe_setting(run: Run) -> str:
+    """Such as "device cpu, Paddle 3.3.1, launcher fork, tier pr, seed 0"."""
+    facts = {
+        "device": run.device or "unknown",
+        "Paddle": run.paddle_version or "unknown",
+        "launcher": run.launcher,
+        "tier": run.tier,
+        "shard": run.shard,
+        "seed": str(run.seed),
+    }
+    return ", ".join(f"{name} {value}" for name, value in facts.items() if value)
