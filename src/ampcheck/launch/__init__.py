@@ -1,0 +1,23 @@
+"""Start, watch and end ranks, and lend them GPUs. Only the ranks import Paddle."""
+
+from ampcheck.launch.build import PaddleBuild, paddle_build
+from ampcheck.launch.choice import open_launcher
+from ampcheck.launch.job import Job, Nodes, RankFailure, Unavailable
+from ampcheck.launch.launcher import Launcher
+from ampcheck.launch.limits import MAX_RANKS
+from ampcheck.launch.loading import load_object
+from ampcheck.launch.rank import heartbeat
+
+__all__ = [
+    "MAX_RANKS",
+    "Job",
+    "Launcher",
+    "Nodes",
+    "PaddleBuild",
+    "RankFailure",
+    "Unavailable",
+    "heartbeat",
+    "load_object",
+    "open_launcher",
+    "paddle_build",
+]

@@ -1,0 +1,107 @@
+"""Tell a deadlock from a slow machine, by what the ranks' threads are doing.
+
+Time alone cannot: under load a healthy step takes any time at all. But a starved rank is still
+runnable, while a deadlocked one sleeps. The catch is Gloo, whose threads wake every few
+milliseconds to poll, deadlock or not.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_STALL_SECONDS = 20.0
+SPIN_FACTOR = 30
+"""A thread may compute for this many times the stall limit between heartbeats."""
+_SILENCE_FACTOR, _LEAST_SILENCE_SECONDS = 90, 600.0
+_LONGEST_POLL_SECONDS = 0.0005
+
+
+@dataclass(frozen=True)
+class Thread:
+    is_main: bool
+    is_runnable: bool
+    cpu_seconds: float
+    sleeps: int
+
+    def worked_since(self, before: "Thread") -> bool:
+        sleeps = self.sleeps - before.sleeps
+        if self.is_runnable and (self.is_main or (before.is_runnable and not sleeps)):
+            return True
+        return self.cpu_seconds - before.cpu_seconds > _LONGEST_POLL_SECONDS * (sleeps + 1)
+
+
+class StallClock:
+    """Call `progress` at each heartbeat, and `tick` whenever `seconds_to_tick` has run out."""
+
+    def __init__(self, stall_seconds: float | None) -> None:
+        self._limit = DEFAULT_STALL_SECONDS if stall_seconds is None else stall_seconds
+        self._period = min(max(self._limit / 4, 0.05), 1.0)
+        self.progress()
+
+    def progress(self) -> None:
+        self._due = time.monotonic() + self._period
+        self._threads: dict[int, Thread] = {}
+        self._first_seen: dict[int, Thread] = {}
+        self._idle = self._silent = 0.0
+
+    def busy_elsewhere(self) -> None:
+        self._idle = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return self._idle > 0
+
+    def seconds_to_tick(self) -> float:
+        return max(self._due - time.monotonic(), 0.0)
+
+    def tick(self, threads: dict[int, Thread]) -> str | None:
+        """How the ranks are stuck, if they are."""
+        # Ticks are counted rather than timed, so a suspended launcher (Ctrl-Z) accuses nobody.
+        self._due = time.monotonic() + self._period
+        self._silent += self._period
+        before, self._threads = self._threads, threads
+        self._first_seen = {tid: self._first_seen.get(tid, now) for tid, now in threads.items()}
+        busy = any(
+            tid not in before or now.worked_since(before[tid]) for tid, now in threads.items()
+        )
+        self._idle = 0.0 if busy else self._idle + self._period
+        if self._idle >= self._limit:
+            return f"no rank made progress or used the CPU for {self._limit:g} s"
+        spent = (
+            now.cpu_seconds - self._first_seen[tid].cpu_seconds for tid, now in threads.items()
+        )
+        if max(spent, default=0.0) >= SPIN_FACTOR * self._limit:
+            return f"no progress in {SPIN_FACTOR * self._limit:g} s of CPU time"
+        if self._silent >= max(_SILENCE_FACTOR * self._limit, _LEAST_SILENCE_SECONDS):
+            return f"no progress for {self._silent:.0f} s"
+        return None
+
+
+def read_threads(pids: Iterable[int]) -> dict[int, Thread]:
+    """Every thread of these processes and of their descendants, by id."""
+    return dict(thread for pid in pids for thread in _threads_of(pid))
+
+
+def _threads_of(pid: int) -> Iterator[tuple[int, Thread]]:
+    try:
+        tids = [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return
+    for tid in tids:
+        folder = Path(f"/proc/{pid}/task/{tid}")
+        with contextlib.suppress(OSError):  # it has just ended, or the kernel lists no children
+            yield tid, _read_thread(folder, is_main=tid == pid)
+            for child in (folder / "children").read_bytes().split():
+                yield from _threads_of(int(child))
+
+
+def _read_thread(folder: Path, is_main: bool) -> Thread:
+    stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+    cpu_seconds = (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
+    with contextlib.suppress(OSError):  # finer, where the kernel has it
+        cpu_seconds = int((folder / "schedstat").read_bytes().split()[0]) / 1e9 or cpu_seconds
+    sleeps = (folder / "status").read_bytes().partition(b"\nvoluntary_ctxt_switches:")[2].split()
+    return Thread(is_main, stat[0] in b"RD", cpu_seconds, int(sleeps[0]) if sleeps else 0)

@@ -1,0 +1,89 @@
+"""Which ranks caused a job's failure, and how to say so."""
+
+import re
+import signal
+from collections.abc import Sequence
+from typing import Any
+
+from ampcheck.errors import AmpcheckError, SetupError, UsageError
+from ampcheck.launch.handle import RankHandle
+from ampcheck.launch.job import RankFailure
+from ampcheck.launch.processes import describe_exit
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Socket (unexpectedly )?closed|Broken pipe|TIMEOUT"
+    r"|Timed out waiting|TCP (send|receive) error|remote process exit|ncclRemoteError"
+)
+_LINES_OF_OUTPUT = 60
+_LONGEST_SUMMARY = 300
+
+
+def has_failed(rank: RankHandle) -> bool:
+    return rank.error is not None or rank.exit_code is not None
+
+
+def only_lost_a_peer(rank: RankHandle) -> bool:
+    """Whether this failed rank's complaint is that another one went away or never came."""
+    if rank.error is not None:
+        return not rank.error["blame"] and bool(_LOST_PEER.search(rank.error["message"]))
+    # Gloo throws on threads of its own too, and that aborts the process.
+    last_words = rank.last_output.partition("terminate called")[2]
+    return rank.exit_code == -signal.SIGABRT and bool(_LOST_PEER.search(last_words))
+
+
+def error_for_caller(error: dict[str, Any]) -> AmpcheckError | None:
+    """The user's or the machine's fault needs no traceback, and is no failure of the job."""
+    kind = {"usage": UsageError, "setup": SetupError}.get(error["blame"])
+    return kind(error["message"]) if kind else None
+
+
+def failure_of(culprits: Sequence[RankHandle]) -> AmpcheckError:
+    first = culprits[0]
+    if first.error is not None:
+        headline = _headline(first.error)
+        alike = [
+            rank.number for rank in culprits if rank.error and _headline(rank.error) == headline
+        ]
+        summary = f"{name_ranks(alike)} raised {headline}"
+        failure = RankFailure("raised", alike, summary, first.error["traceback"])
+        return error_for_caller(first.error) or failure
+    code = first.exit_code
+    assert code is not None
+    alike = [rank.number for rank in culprits if rank.exit_code == code]
+    summary = f"rank {first.number} {describe_exit(code)}"
+    if code == -signal.SIGKILL:
+        summary += ", which is how Linux ends a process when memory runs out"
+    output = "\n".join(first.last_output.strip().splitlines()[-_LINES_OF_OUTPUT:])
+    details = f"Its last output:\n{output}" if output else "It wrote nothing."
+    return RankFailure("died", alike, summary, details, 128 - code if code < 0 else code or 1)
+
+
+def hang_of(ranks: Sequence[RankHandle], reason: str) -> RankFailure:
+    """Each rank's `tail` must hold what it wrote when asked for its stack."""
+    by_state: dict[str, list[int]] = {}
+    for rank in ranks:
+        by_state.setdefault(_state_in_hang(rank), []).append(rank.number)
+    details = "\n\n".join(f"{name_ranks(numbers)} {state}" for state, numbers in by_state.items())
+    stuck = [rank.number for rank in ranks if not rank.has_returned]
+    return RankFailure("hung", stuck, f"{name_ranks(stuck)} hung: {reason}", details)
+
+
+def name_ranks(numbers: Sequence[int]) -> str:
+    return f"rank{'s' * (len(numbers) != 1)} {', '.join(map(str, sorted(numbers)))}"
+
+
+def _state_in_hang(rank: RankHandle) -> str:
+    if rank.has_returned:
+        return "had finished."
+    if rank.error is not None:
+        return f"gave up waiting:\n{rank.error['traceback'].rstrip()}"
+    # Without the threads' addresses, ranks that wait at the same place are shown once.
+    stack = re.sub(r"(?m)^(Current t|T)hread 0x\w+ ", "", rank.last_output).strip()
+    return f"waited at {stack}" if stack else "gave no stack."
+
+
+def _headline(error: dict[str, Any]) -> str:
+    # Paddle may put a C++ traceback before what it has to say.
+    message = error["message"].rpartition("Error Message Summary:")[2]
+    line = next((line.strip() for line in message.splitlines() if line.strip("- ")), "")
+    return f"{error['name']}: {line[:_LONGEST_SUMMARY]}" if line else str(error["name"])

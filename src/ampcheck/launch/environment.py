@@ -1,0 +1,69 @@
+"""The environment variables of ranks, and of the processes that start them."""
+
+import os
+import re
+from collections.abc import Mapping
+
+# What a cluster's scheduler, or an outer launch, may have set. Paddle would obey it over us.
+_OF_ANOTHER_LAUNCH = re.compile(
+    r"PADDLE_(TRAINER|MASTER|CURRENT_ENDPOINT|DISTRI_BACKEND|GLOBAL_|LOCAL_|RANK|NNODES|NPROC"
+    r"|DEVICES|JOB_ID|RUN_MODE|LOG_|START_PORT|ELASTIC_|MAX_RESTART|SERVER|HETER|AUTO_|SORT_IP"
+    r"|BACKUP_ENV_PATH|LAUNCH_WITH_ARGS|WITH_GLOO)"
+    r"|(MASTER_ADDR|MASTER_PORT|POD_IP|DISTRIBUTED_TRAINER_ENDPOINTS|FLAGS_selected_gpus)$"
+)
+# Threads do not survive a fork, and their number changes the order of sums.
+_ON_CPU = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PADDLE_DISTRI_BACKEND": "gloo",
+}
+# Runs must repeat, and the fp32 baseline must be fp32: TF32 has only fp16's precision.
+_ON_GPU = {
+    "FLAGS_cudnn_deterministic": "1",
+    "FLAGS_embedding_deterministic": "1",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "PADDLE_DISTRI_BACKEND": "nccl",
+}
+
+
+def rank_environment(device: str, loopback_only: bool = True) -> dict[str, str]:
+    """This process's environment, made fit for any rank on `device`."""
+    inherited = {
+        name: value for name, value in os.environ.items() if not _OF_ANOTHER_LAUNCH.match(name)
+    }
+    defaults = {"GLOG_minloglevel": "1", "OMP_NUM_THREADS": "1"}
+    fixed = {"PYTHONUNBUFFERED": "1"} | (_ON_CPU if device == "cpu" else _ON_GPU)
+    if loopback_only:
+        fixed["GLOO_SOCKET_IFNAME"] = "lo"
+    return defaults | inherited | fixed
+
+
+def place_in_group(rank: int, ranks: int, port: int) -> dict[str, str]:
+    """What `paddle.distributed.launch` tells a rank on a single machine."""
+    # Only the master's port is ever opened. The other endpoints are names.
+    endpoints = [f"127.0.0.1:{port + number}" for number in range(ranks)]
+    return {
+        "PADDLE_MASTER": endpoints[0],
+        "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_NNODES": "1",
+        **dict.fromkeys(
+            ("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"), str(ranks)
+        ),
+        **dict.fromkeys(
+            ("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"),
+            str(rank),
+        ),
+    }
+
+
+def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[bytes, bytes | None]:
+    """What turns one environment into the other, as bytes: not every value is valid text."""
+    return {
+        os.fsencode(name): os.fsencode(after[name]) if name in after else None
+        for name in {*before, *after}
+        if before.get(name) != after.get(name)
+    }

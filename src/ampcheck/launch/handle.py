@@ -1,0 +1,84 @@
+"""The launcher's hold on one rank: its channel, its output, and what is known of its fate."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ampcheck.errors import SetupError
+from ampcheck.launch.channel import Channel
+from ampcheck.launch.job import Job
+from ampcheck.launch.processes import send_signal
+
+_TAIL_BYTES = 1 << 15
+
+
+class RankHandle:
+    def __init__(self, job: Job, number: int, server: Channel, order: dict[str, Any]) -> None:
+        """Ask `server` to start the rank."""
+        self.number = number
+        self.server = server
+        self.pid: int | None = None
+        self.exit_code: int | None = None
+        self.has_returned = False
+        self.result: Any = None
+        self.error: dict[str, Any] | None = None
+        self.tail = b""
+        self._on_output = job.on_output
+        self._log_path = Path(job.log_dir, f"rank{number}.log")
+        with self._explained_log_errors():
+            self._log_path.parent.mkdir(parents=True, exist_ok=True)
+            self._log = self._log_path.open("wb", buffering=0)
+        # Output comes through the launcher, so that a full disk is one clear error here and
+        # not a different one in each rank.
+        self.output, their_output = os.pipe()
+        os.set_blocking(self.output, False)
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        with theirs:
+            server.send("start", order | {"rank": number}, [theirs.fileno(), their_output])
+        os.close(their_output)
+
+    @property
+    def has_reported(self) -> bool:
+        return self.has_returned or self.error is not None
+
+    @property
+    def last_output(self) -> str:
+        return self.tail.decode(errors="replace")
+
+    def signal(self, number: int) -> None:
+        if self.pid is not None and self.exit_code is None:
+            send_signal(self.pid, number)
+
+    def read_output(self) -> bool:
+        """Pass on what the rank has written. False once it can write no more."""
+        try:
+            data = os.read(self.output, 1 << 20)  # more than a pipe holds
+        except BlockingIOError:
+            return True
+        self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        with self._explained_log_errors():
+            rest = data
+            while rest:
+                rest = rest[self._log.write(rest) :]
+        if data and self._on_output:
+            self._on_output(self.number, data)
+        return bool(data)
+
+    def close(self) -> None:
+        self.channel.close()
+        os.close(self.output)
+        self._log.close()
+
+    @contextlib.contextmanager
+    def _explained_log_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(
+                f"cannot write {self._log_path}: {error.strerror}. "
+                "Free some space there, or choose a folder that you can write."
+            ) from error

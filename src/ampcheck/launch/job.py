@@ -1,0 +1,85 @@
+"""What a launcher is asked to run, and the ways in which that can fail."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ampcheck.errors import AmpcheckError, UsageError
+
+FailureKind = Literal["raised", "died", "hung"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Call `target(payload)` on each of `ranks` ranks, whose process group is already formed."""
+
+    target: str
+    """"package.module:function" or "/path/file.py:function"."""
+    payload: Any
+    ranks: int
+    log_dir: Path
+    """Each rank's stdout and stderr go to rank{N}.log here."""
+    needs_bf16: bool = False
+    stall_seconds: float | None = None
+    """How long every rank may sit idle before that is a deadlock. `math.inf` is for ever."""
+    on_progress: Callable[[str], None] | None = None
+    """Gets the notes that ranks give to `heartbeat`."""
+    on_output: Callable[[int, bytes], None] | None = None
+    """Gets a rank's number and its output, as that arrives."""
+    bytes_per_rank: int = 0
+    """The memory that the target needs beyond Paddle's own, where the caller knows it."""
+    form_group: bool = True
+    """False for a target that calls `init_parallel_env` itself."""
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """This machine's place among those that share each job. Machine 0 listens on `master`."""
+
+    nnodes: int
+    master: str
+    rank: int
+
+    def __post_init__(self) -> None:
+        host, _, port = self.master.partition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            raise UsageError(f"master={self.master!r} must be HOST:PORT, such as 10.0.0.1:29500")
+        if self.nnodes < 1:
+            raise UsageError(f"nnodes={self.nnodes} must be at least 1")
+        if not 0 <= self.rank < self.nnodes:
+            raise UsageError(
+                f"node rank={self.rank} must be from 0 to {self.nnodes - 1} "
+                f"when nnodes={self.nnodes}"
+            )
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.master.partition(":")
+        return host, int(port)
+
+
+class RankFailure(AmpcheckError):
+    """A job failed. `ranks` are those that failed first, not the peers that then lost them."""
+
+    def __init__(
+        self,
+        kind: FailureKind,
+        ranks: Sequence[int],
+        summary: str,
+        details: str = "",
+        exit_status: int = 1,
+    ) -> None:
+        super().__init__(kind, ranks, summary, details, exit_status)
+        self.kind = kind
+        self.ranks = tuple(ranks)
+        self.summary = summary
+        self.details = details
+        self.exit_status = exit_status  # as a shell gives it: 128 + N for signal N
+
+    def __str__(self) -> str:
+        return f"{self.summary}\n{self.details}".rstrip()
+
+
+class Unavailable(AmpcheckError):
+    """This machine's GPUs cannot run the job. The message is the reason for skipping it."""

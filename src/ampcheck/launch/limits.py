@@ -1,0 +1,43 @@
+"""Refuse at once a job that could only end in swapping or the out-of-memory killer."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from ampcheck.errors import SetupError, UsageError
+from ampcheck.launch.job import Job
+
+MAX_RANKS = 64
+# A rank's private memory: a fork shares the pages of Paddle that a fresh import has to itself.
+FORKED_RANK_BYTES = 40 << 20
+FRESH_RANK_BYTES = 300 << 20
+
+
+def check_job(job: Job) -> None:
+    if not 1 <= job.ranks <= MAX_RANKS:
+        raise UsageError(f"ranks={job.ranks} must be from 1 to {MAX_RANKS}")
+    if job.stall_seconds is not None and not job.stall_seconds > 0:
+        raise UsageError(f"stall_seconds={job.stall_seconds} must be more than 0")
+
+
+def check_memory(ranks: int, bytes_per_rank: int, root: Path = Path("/")) -> None:
+    needed, usable = ranks * bytes_per_rank, usable_memory(root)
+    if usable is not None and needed > usable:
+        raise SetupError(
+            f"ranks={ranks} would need about {needed / 2**30:.1f} GB of memory, and "
+            f"{usable / 2**30:.1f} GB is available. Use fewer ranks or a smaller model."
+        )
+
+
+def usable_memory(root: Path = Path("/")) -> int | None:
+    """The machine's available bytes, or its container's limit where that is less."""
+    sizes = []
+    for name, pattern, unit in (
+        ("proc/meminfo", r"MemAvailable:\s*(\d+)", 1024),
+        ("sys/fs/cgroup/memory.max", r"(\d+)", 1),
+        ("sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
+    ):
+        with contextlib.suppress(OSError):
+            if found := re.search(pattern, (root / name).read_text()):
+                sizes.append(int(found[1]) * unit)
+    return min(sizes, default=None)

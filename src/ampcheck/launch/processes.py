@@ -1,0 +1,52 @@
+"""Small facts and acts of Linux processes, shared by the launchers and their children."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+
+_PR_SET_PDEATHSIG = 1
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """A command that calls `module.main(*arguments)` with this process's `sys.path`."""
+    # Not `-m`, which would let the current folder shadow what this process imports.
+    path = [os.path.abspath(entry) for entry in sys.path]
+    code = f"import sys; sys.path[:] = {path!a}; import {module} as m; m.main(*sys.argv[1:])"
+    return [sys.executable, "-c", code, *arguments]
+
+
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:  # it died before we asked
+        os._exit(1)
+
+
+def send_signal(pid: int, number: int) -> None:
+    """A negative `pid` is a process group. One that has already gone is no error."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def describe_exit(code: int) -> str:
+    """`code` as `subprocess` gives it: negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+@contextlib.contextmanager
+def reserved_port(host: str = "127.0.0.1") -> Iterator[int]:
+    """A port on which a child can listen, and which the kernel gives to nobody else meanwhile.
+
+    A socket that is bound but not listening shares its port with one that asks for it by number
+    and also sets SO_REUSEADDR, as Paddle's servers do.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        yield holder.getsockname()[1]
