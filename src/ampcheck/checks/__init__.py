@@ -1,0 +1,1 @@
+"""Properties of correct training. Pure NumPy: traces in, findings out."""

@@ -1,0 +1,120 @@
+"""What checks are given, what they give back, and the arithmetic that they share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ampcheck.case import Case
+from ampcheck.recipe import Recipe
+from ampcheck.trace import Floats, Series, Trace
+from ampcheck.verdict import Finding
+
+ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
+_SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The largest error of one kind, and the share of its bound that it uses."""
+
+    name: str
+    error: float
+    usage: float
+    by_parameter: Mapping[str, float] = field(default_factory=dict)
+
+
+Results = Iterator[Finding | Measure | str]
+"""A string is a note for the reader."""
+
+Errors = dict[str, tuple[Sequence[int], Floats]]
+"""For each parameter, steps and the error at each."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    case: Case
+    recipe: Recipe
+    bounds: Mapping[str, float]
+    trace: Trace
+    baseline: Trace
+    twins: Mapping[str, Trace] = field(default_factory=dict)
+    """Other runs that this one must match, by the feature that asks for them."""
+
+    def judge(self, code: str, bound: str, errors: Errors, what: str) -> Results:
+        """Measure errors against a bound, and find the first that exceeds it. NaN exceeds all."""
+        limit = self.bounds[bound]
+        worst: dict[str, float] = {}
+        beyond = []
+        for name, (steps, values) in errors.items():
+            sizes = np.where(np.isnan(values), np.inf, values)
+            if len(steps):
+                worst[name] = float(sizes.max())
+                beyond += [(steps[i], -sizes[i], name) for i in np.flatnonzero(sizes > limit)[:1]]
+        if worst:
+            largest = max(worst.values())
+            yield Measure(bound, largest, share(largest, limit), worst)
+        if beyond:
+            step, size, name = min(beyond)
+            message = f"{what.format(-size)}; the bound {bound} is {limit:.3g}"
+            yield self.finding(code, message + others(len(beyond)), step, name)
+
+    def finding(
+        self,
+        code: str,
+        message: str,
+        step: int | None = None,
+        parameter: str | None = None,
+        ranks: Sequence[int] | None = None,
+    ) -> Finding:
+        """Without `ranks`, it names those that hold the parameter, or else all."""
+        if ranks is None:
+            spec = self.trace.setup.parameters.get(parameter or "")
+            ranks = spec.ranks if spec else range(len(self.trace.ranks))
+        check, kind = code.split("/")
+        return Finding(check, kind, message, step, parameter, tuple(ranks))
+
+    def first_of(self, code: str, found: Sequence[tuple[int, str, str]]) -> Results:
+        """One finding for the earliest of several (step, parameter, message)."""
+        if found:
+            step, name, message = min(found, key=lambda one: one[0])
+            count = len({name for _, name, _ in found})
+            yield self.finding(code, message + others(count), step, name)
+
+
+def others(count: int) -> str:
+    return f" ({count - 1} more like it)" if count > 1 else ""
+
+
+def share(error: float, limit: float) -> float:
+    return error / limit if limit else float("inf") if error else 0.0
+
+
+def norms(values: Floats) -> Floats:
+    """The norm of each step's tensor."""
+    rows = values.reshape(len(values), int(np.prod(values.shape[1:])))
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)))
+
+
+def per_step(numbers: Sequence[float] | Floats, like: Floats) -> Floats:
+    """One number a step, shaped to multiply tensors."""
+    return np.reshape(np.asarray(numbers, np.float64), (-1,) + (1,) * (like.ndim - 1))
+
+
+def rounding(magnitudes: Floats, dtype: str) -> Floats:
+    """The most that one rounding to `dtype` can change numbers of these sizes."""
+    return ROUNDOFF[dtype] * magnitudes + _SUBNORMAL_ROUNDOFF[dtype]
+
+
+def in_roundings(actual: Floats, expected: Floats, unit: Floats) -> Floats:
+    """Each step's error as a multiple of what rounding explains: about 1 in any dtype."""
+    return norms(actual - expected) / norms(unit)
+
+
+def coarsest(*series: Series) -> str:
+    dtypes = {layout.dtype for one in series for layout in one.layouts}
+    return max(dtypes, key=ROUNDOFF.__getitem__, default="fp32")
+
+
+def shared_steps(*series: Series) -> list[int]:
+    return sorted(set.intersection(*(set(one.steps) for one in series)))

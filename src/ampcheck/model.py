@@ -1,0 +1,124 @@
+"""How a model is described to ampcheck. The built-in models and users' own use the same types."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampcheck.errors import UsageError
+
+IGNORED_LABEL = -100
+
+ABILITIES = {
+    "tp": "a plan that splits parameters",
+    "pp": "a plan that names the blocks",
+    "sp": "activations whose dim 1 is a sequence",
+    "accum": "rows that do not influence each other, which rules out batch norm",
+    "recompute": "a plan that names the blocks",
+    "parallelize": "a plan of whole layers, in `columns` and `rows`",
+    "shardlayer": "parameters that the plan places",
+    "lazy": "parameters that are only set by their initializers",
+    "static": "a forward pass that converts to a static graph",
+    "schedules": "an nn.Sequential whose children include the blocks",
+    "ragged": f"a loss that leaves out the label {IGNORED_LABEL}",
+    "dropout": "a model that obeys BuildOptions.dropout",
+    "tied": "a model that obeys BuildOptions.tied",
+    "submesh": "experts that obey BuildOptions.experts_on_submeshes",
+    "text": "a language model that obeys BuildOptions.vocab_size",
+    "ref64": "a model and a loss that compute in float64 when their weights are float64",
+}
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """What a case asks of the model. A model may ignore all that it does not claim to support."""
+
+    depth: int = 2
+    """The least number of blocks that the pipeline needs."""
+    vocab_size: int = 32
+    dropout: float = 0.0
+    tied: bool = False
+    experts_on_submeshes: bool = False
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where a model's parts go. Patterns match dotted names, and `*` stands for one component."""
+
+    blocks: str | None = None
+    """The repeated layers: pipeline stages are cut between them, and recompute wraps them."""
+    columns: Sequence[str] = ()
+    """Linear or Embedding layers whose output features tensor parallelism splits."""
+    rows: Sequence[str] = ()
+    """Linear or Embedding layers whose input features tensor parallelism splits."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """Other parameters, each with the dim that tensor parallelism splits."""
+    placed_by_model: bool = False
+    """The model shards itself, on the global mesh with the axes "pp", "dp" and "mp"."""
+
+    def __post_init__(self) -> None:
+        for name in ("columns", "rows"):
+            if isinstance(value := getattr(self, name), str):
+                raise UsageError(f"{name}={value!r} must be a list of patterns: write [{value!r}].")
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    """What the pytest process knows of a model without importing it, or Paddle."""
+
+    name: str
+    source: str
+    """"package.module:attribute" or "file.py:attribute", which holds the Model."""
+    supports: frozenset[str]
+    always: frozenset[str] = frozenset()
+    """Feature words that the model has anyway, and that so leave no trace in its cases' names."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model to test. Assign it to a name at the top level of a module: ranks import it there."""
+
+    name: str
+    """The first word of its cases' names."""
+    build: Callable[[BuildOptions], Any]
+    """Returns the fp32 nn.Layer, whose forward takes the inputs."""
+    batch: Callable[[Any], tuple[Any, Any]]
+    """Draws one batch from a NumPy Generator: arrays of inputs and labels, rows first."""
+    loss: Callable[[Any, Any], Any]
+    """The mean loss, from the model's output and the labels."""
+    plan: Plan = field(default_factory=Plan)
+    learning_rate: float = 0.01
+    """For AdamW. The loss must clearly fall within 20 steps."""
+    sgd_learning_rate: float = 0.3
+    supports: Collection[str] = ("accum",)
+    """Keys of ABILITIES, beyond those that follow from the plan."""
+    fp32_layers: Sequence[str] = ()
+    """Patterns of Linear or Conv2D layers that the model itself keeps out of auto_cast."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch("[a-z][a-z0-9]*", self.name):
+            raise UsageError(
+                f"name={self.name!r} must be one word of lower-case letters and digits, "
+                "because it starts the names of cases."
+            )
+        if unknown := sorted(set(self.supports) - set(ABILITIES)):
+            raise UsageError(f"supports has {unknown}: choose from {', '.join(ABILITIES)}.")
+
+    def ref(self, source: str) -> ModelRef:
+        plan = self.plan
+        from_plan = {
+            "tp": plan.columns or plan.rows or plan.dims or plan.placed_by_model,
+            "pp": plan.blocks or plan.placed_by_model,
+            "recompute": plan.blocks,
+            "parallelize": not plan.dims and not plan.placed_by_model,
+            "shardlayer": not plan.placed_by_model,
+        }
+        abilities = {name for name, holds in from_plan.items() if holds}
+        return ModelRef(self.name, source, frozenset({*abilities, *self.supports}))
+
+
+def matches(name: str, patterns: Collection[str]) -> bool:
+    return any(re.fullmatch(re.escape(p).replace(r"\*", "[^.]*"), name) for p in patterns)

@@ -1,0 +1,114 @@
+"""The mathematics of a run, apart from how it is laid out, and the order that ranks receive.
+
+A case, its baseline and its twins share one Recipe: they differ only in their Case.
+"""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ampcheck.case import Case
+
+DEFAULT_STEPS = 20
+TENSOR_STEPS = 20
+"""Tensors are recorded for this many steps of a run, which bounds the memory of long runs."""
+
+# None of these is Paddle's default, so a setting that gets lost shows.
+BETA1, BETA2 = 0.8, 0.95
+WEIGHT_DECAY = 0.1
+LR_DECAY = 0.03
+VECTOR_GROUP_LR_FACTOR = 0.5
+GROW_AFTER, GROW_BY = 5, 2.0
+BACK_OFF_AFTER, BACK_OFF_BY = 2, 0.25
+CUSTOM_WHITE_LIST = ("softmax",)
+CUSTOM_BLACK_LIST = ("silu", "gelu")
+
+# Before any optimizer state exists; lone ones, which must not lower the scale; pairs, which must.
+OVERFLOW_STEPS = (0, 4, 7, 8, 15, 16)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    seed: int = 0
+    steps: int = DEFAULT_STEPS
+    optimizer: str = "adamw"
+    tiny_lr: bool = False
+    groups: bool = False
+    clip: bool = False
+    loss_factor: float = 1.0
+    """Multiplies the loss before the backward pass, to move gradients within fp16's range."""
+    ragged: bool = False
+    depth: int = 2
+    dropout: float = 0.0
+    tied: bool = False
+    planted_overflows: tuple[int, ...] = ()
+    """Steps at which a run with a scaler meets an overflow, and which a run without one skips."""
+    tokens: dict[str, Any] | None = None
+    """The fields of a TokenFile that replaces the model's own batches."""
+    validation_fraction: float = 0.1
+
+    @classmethod
+    def of(cls, case: Case, **settings: Any) -> "Recipe":
+        factor = 2.0**-24 if case.has("underflow") else 2.0**11 if case.has("biggrad") else 1.0
+        return cls(
+            optimizer="sgd" if case.has("sgd") else "adamw",
+            tiny_lr=case.has("tinylr"),
+            groups=case.has("groups"),
+            clip=case.has("clip"),
+            loss_factor=factor,
+            ragged=case.has("ragged"),
+            depth=max(2, case.pp * (2 if case.has("vpp") else 1)),
+            dropout=0.1 * case.has("dropout"),
+            tied=case.has("tied"),
+            planted_overflows=OVERFLOW_STEPS if case.has("overflow") else (),
+            **settings,
+        )
+
+    @property
+    def initial_scale(self) -> float:
+        return max(1.0, 512 / self.loss_factor)
+
+    @property
+    def epsilon(self) -> float:
+        return 1e-5 * self.loss_factor
+
+    def loss_weight(self, step: int) -> float:
+        """With clipping, some steps are made small enough that the clip must leave them alone."""
+        return self.loss_factor * (1 / 16 if self.clip and step % 5 == 3 else 1)
+
+    def initial_learning_rate(self, adamw: float, sgd: float) -> float:
+        if self.optimizer == "sgd":
+            return (1e-4 if self.tiny_lr else sgd) / self.loss_factor
+        return 2e-6 if self.tiny_lr else adamw
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One launch."""
+
+    case: Case
+    recipe: Recipe
+    source: str
+    """Where ranks find the Model."""
+    weights: dict[str, Any] | None = None
+    """The baseline's initial weights. Without them the model draws its own."""
+    clip_norm: float | None = None
+    """The baseline's threshold. Without it the run takes half of its first gradient norm."""
+    watch_step: int | None = None
+    """Record every layer's output and gradient at this step, and stop after it."""
+    patches: tuple[str, ...] = ()
+    """Faults or workarounds to apply to Paddle in each rank."""
+    checkpoint: dict[str, Any] = field(default_factory=dict)
+
+    def to_payload(self) -> dict[str, Any]:
+        case = {**asdict(self.case), "features": self.case.feature_words}
+        return {**vars(self), "case": case, "recipe": asdict(self.recipe)}
+
+    @classmethod
+    def from_payload(cls, payload: dict[str, Any]) -> "RunSpec":
+        case, recipe = payload["case"], payload["recipe"]
+        typed = {
+            "case": Case(**{**case, "features": frozenset(case["features"])}),
+            "recipe": Recipe(**{**recipe, "planted_overflows": tuple(recipe["planted_overflows"])}),
+            "patches": tuple(payload["patches"]),
+        }
+        return cls(**{**payload, **typed})

@@ -1,0 +1,101 @@
+"""The bounds on every error, by dtype and level, read from TOML."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ampcheck.errors import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+DEFAULT_FILE = Path(__file__).with_name("tolerances.toml")
+FORMAT_VERSION = 1
+BOUNDS = (
+    "loss_rtol",
+    "loss_atol",
+    "first_gradient",
+    "gradient",
+    "reduction",
+    "update",
+    "twin_loss",
+    "twin_gradient",
+)
+PRECISIONS = ("fp32", "fp16.O1", "fp16.O2", "bf16.O1", "bf16.O2")
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    tables: Mapping[str, Mapping[str, float]]
+    """Bounds by table name, such as "bf16.O2" or "model.resnext.bf16.O2"."""
+
+    def bounds(self, dtype: str, level: str | None, model: str = "") -> dict[str, float]:
+        table = table_name(dtype, level)
+        return {**self.tables[table], **self.tables.get(f"model.{model}.{table}", {})}
+
+    def overridden(self, document: Mapping[str, Any], origin: str) -> "Tolerances":
+        tables = {name: dict(bounds) for name, bounds in self.tables.items()}
+        for table, bound, value in _entries(document, origin):
+            tables.setdefault(table, {})[bound] = value
+        return Tolerances(tables)
+
+
+def table_name(dtype: str, level: str | None) -> str:
+    return "fp32" if dtype == "fp32" else f"{dtype}.{level or 'O1'}"
+
+
+def load_tolerances(path: Path | None = None) -> Tolerances:
+    """The suite's own bounds, with those in `path` on top."""
+    tolerances = Tolerances({})
+    for file in filter(None, [DEFAULT_FILE, path]):
+        tolerances = tolerances.overridden(read_toml(file), str(file))
+    return tolerances
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return dict(tomllib.loads(content.decode(encoding)))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from error
+
+
+def _entries(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, str, float]]:
+    for keys, value in _leaves(document):
+        if keys == ("version",):
+            if value != FORMAT_VERSION:
+                raise UsageError(
+                    f"{origin} has version={value!r}, and this release reads version "
+                    f"{FORMAT_VERSION}. Upgrade ampcheck."
+                )
+            continue
+        *table, bound = keys
+        name = ".".join(keys)
+        if ".".join(table[2:] if table[:1] == ["model"] else table) not in PRECISIONS:
+            raise UsageError(
+                f"{origin}: {name} is in no known table. The tables are {', '.join(PRECISIONS)}, "
+                "each also under model.NAME."
+            )
+        if bound not in BOUNDS:
+            raise UsageError(f"{origin}: {name} is unknown. The bounds are {', '.join(BOUNDS)}.")
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise UsageError(f"{origin}: {name}={value!r} must be a finite number, 0 or more.")
+        yield ".".join(table), bound, float(value)
+
+
+def _leaves(table: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from (((key, *keys), leaf) for keys, leaf in _leaves(value))
+        else:
+            yield (key,), value
