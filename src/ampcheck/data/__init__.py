@@ -1,0 +1,6 @@
+"""A user's text as a file of tokens, and batches drawn from it."""
+
+from ampcheck.data.prepare import prepare_tokens
+from ampcheck.data.tokens import TokenFile, check_size, token_windows
+
+__all__ = ["TokenFile", "check_size", "prepare_tokens", "token_windows"]

@@ -1,0 +1,70 @@
+"""A file of tokens, its two splits, and random windows of them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampcheck.errors import UsageError
+
+Split = Literal["train", "validation"]
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """Little-endian token ids with no header. The fields are plain, so they cross to ranks."""
+
+    path: str
+    dtype: str
+    vocab_size: int
+    count: int
+    digest: str
+    """The SHA-256 of the file."""
+
+
+def stored_dtype(name: str) -> np.dtype[np.integer]:
+    return np.dtype(name).newbyteorder("<")
+
+
+def check_size(tokens: TokenFile, validation_fraction: float, length: int) -> None:
+    """Raise UsageError unless each split holds a window. A fraction of 0 means no validation."""
+    _split_range(tokens, "train", validation_fraction, length)
+    if validation_fraction:
+        _split_range(tokens, "validation", validation_fraction, length)
+
+
+def token_windows(
+    tokens: TokenFile,
+    split: Split,
+    validation_fraction: float,
+    rng: np.random.Generator,
+    rows: int,
+    length: int,
+) -> NDArray[np.int64]:
+    """Draw `rows` runs of `length` tokens, each wholly inside the split."""
+    begin, end = _split_range(tokens, split, validation_fraction, length)
+    starts = rng.integers(begin, end - length, size=rows, endpoint=True)
+    # Mapped for each batch, so that the pages that it touched do not pile up over a long run.
+    try:
+        mapped = np.memmap(tokens.path, stored_dtype(tokens.dtype), "r", shape=(tokens.count,))
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"the token file {tokens.path} was removed or cut short during the run ({error}). "
+            "Run again, and leave the data as it is until the run ends."
+        ) from error
+    return np.array(mapped[starts[:, None] + np.arange(length)], dtype=np.int64)
+
+
+def _split_range(tokens: TokenFile, split: Split, fraction: float, length: int) -> tuple[int, int]:
+    if not 0 <= fraction < 1:
+        raise UsageError(f"validation_fraction={fraction} must be at least 0 and below 1.")
+    boundary = tokens.count - round(tokens.count * fraction)
+    begin, end = {"train": (0, boundary), "validation": (boundary, tokens.count)}[split]
+    if end - begin < length:
+        raise UsageError(
+            f"the data is too small: with validation_fraction={fraction}, its {tokens.count} "
+            f"tokens leave {end - begin} for the {split} split, and one sequence takes {length}. "
+            "Use a longer file, or change validation_fraction under [tool.ampcheck]."
+        )
+    return begin, end
