@@ -1,0 +1,36 @@
+"""`ampcheck curve`: print the loss curve of a training log."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ampcheck.logs import Curve, Selection, read_curve
+
+SELECTION_OPTIONS = {
+    "column": ("NAME", "the column, key, tag or W&B run that holds the loss"),
+    "pattern": ("REGEX", "what the lines look like, with the groups (?P<step>..) and (?P<loss>..)"),
+    "case": ("NAME", "the case to read from the suite's own results"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="a log, an export, a launch's log folder, or -"
+    )
+    for name, (metavar, summary) in SELECTION_OPTIONS.items():
+        parser.add_argument(f"--{name}", metavar=metavar, help=summary)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    selection = Selection(arguments.column, arguments.pattern, arguments.case)
+    curve = read_with_notices(arguments.file, selection)
+    print("step,loss")
+    sys.stdout.writelines(f"{step},{loss!r}\n" for step, loss in curve)
+    return 0
+
+
+def read_with_notices(path: Path, selection: Selection) -> Curve:
+    curve = read_curve(path, selection)
+    for notice in curve.notices:
+        print(f"notice: {path}: {notice}", file=sys.stderr)
+    return curve

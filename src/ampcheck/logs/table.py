@@ -1,0 +1,148 @@
+"""CSV and its relatives, with whatever a spreadsheet or a CI put around them."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ampcheck.errors import UsageError
+from ampcheck.logs.collector import Collector
+from ampcheck.logs.names import words
+from ampcheck.logs.records import Fields, add_row, find_fields
+from ampcheck.logs.source import Line, without_ci_prefix
+from ampcheck.logs.values import is_blank, is_number
+
+_ALIGNED = r"\s{2,}"
+_SPACES = r"\s+"
+_SEPARATORS = ("\t", ";", ",", "|", _ALIGNED, _SPACES)
+_LINES_BELOW_HEADER = 5
+_SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "mean", "average", "avg"}
+_LABELLED_NUMBER = re.compile(r"[:=]\s*[-+\d]")
+
+
+@dataclass(frozen=True)
+class Header:
+    index: int
+    """Its place among the lines that were searched."""
+    separator: str
+    has_ci_prefix: bool
+    fields: Fields
+
+
+def find_header(head: Sequence[Line], collector: Collector) -> Header | None:
+    """The row of names that has a loss among them and numbers below."""
+    lines = [(index, text) for index, (_, text) in enumerate(head) if text.strip()]
+    found: list[Header] = []
+    for place, (index, text) in enumerate(lines):
+        below = [text for _, text in lines[place + 1 : place + 1 + _LINES_BELOW_HEADER]]
+        for header in _possible_headers(index, text, collector.column):
+            if _has_numbers_below(header, below):
+                found.append(header)
+            if header.fields.step is not None and (not below or found[-1:] == [header]):
+                collector.pass_over(header.fields.names)
+    # A title such as "Training loss" can pass for a header, but the real one lies nearer the data.
+    usable = [header for header in found if header.fields.losses]
+    nearby = [h for h in usable if h.index <= usable[0].index + _LINES_BELOW_HEADER]
+    if not nearby and len(lines) > 1 and all(_is_all_numbers(text) for _, text in lines):
+        raise UsageError(
+            "there is no header row, so nothing says which numbers are losses. "
+            "Add a first line such as `step,loss`."
+        )
+    stepped = [header for header in nearby if header.fields.step is not None]
+    if not stepped and any(header.fields.step is not None for header in found):
+        return None
+    return max(stepped or nearby, key=lambda header: header.index, default=None)
+
+
+def read_table(header: Header, lines: Iterable[Line], collector: Collector) -> None:
+    """Read the lines below the header."""
+    fields, number = header.fields, 0
+
+    def texts() -> Iterator[str]:
+        nonlocal number
+        for number, text in lines:  # noqa: B007 - the loop below reads it
+            yield without_ci_prefix(text) if header.has_ci_prefix else text
+
+    try:
+        for row in _split(texts(), header.separator):
+            width = len(fields.names)
+            key = fields.losses[0] if fields.step is None else fields.step
+            cells = row + [""] * (width - len(row))
+            if not row or (not row[0][:1].isdigit() and words(row[0]) in _SUMMARY_LABELS):
+                continue
+            if is_number(cells[key]):
+                _check_width(number, row, header.separator, width)
+            elif (again := find_fields(_names(row), collector.column)).losses and len(row) > 1:
+                fields = again  # another export was appended, perhaps with other columns
+                continue
+            elif not any(map(is_number, row)) or (fields.step is not None and len(row) == 1):
+                continue  # units, a rule, a code fence, a footer
+            add_row(collector, number, fields, cells)
+    except csv.Error as error:
+        raise UsageError(
+            f"line {number} is not valid CSV ({error}). Look for a stray quote at or above it."
+        ) from error
+
+
+def _check_width(number: int, row: list[str], separator: str, width: int) -> None:
+    if any(map(str.strip, row[width:])) or (separator in (_ALIGNED, _SPACES) and len(row) != width):
+        hint = "Decimal commas need quotes, or semicolons as separators" if separator == "," else ""
+        raise UsageError(
+            f"line {number} has {len(row)} fields under a header of {width}, so it is unclear "
+            f"which is the loss. {hint or 'Give each row one field for each name'}."
+        )
+
+
+def _possible_headers(index: int, line: str, column: str | None) -> Iterator[Header]:
+    text = without_ci_prefix(line)
+    hints = ["loss", "step", "iter", "value", *words(column or "").split()[:1]]
+    if not any(hint in words(text[:10_000]) for hint in hints):
+        return
+    for separator in _SEPARATORS:
+        names = _names(_split_one(text.lstrip("# "), separator))
+        if any(is_number(name) for name in names) or (len(names) == 1 and separator != ";"):
+            continue  # a lone column is read with ";", which lets it hold decimal commas
+        fields = find_fields(names, column)
+        if any(_LABELLED_NUMBER.search(names[i].rpartition(" - ")[2]) for i in fields.losses):
+            continue
+        if fields.losses or fields.step is not None:
+            yield Header(index, separator, text != line, fields)
+
+
+def _has_numbers_below(header: Header, below: Sequence[str]) -> bool:
+    fields = header.fields
+    keys = fields.losses if fields.step is None else [fields.step]
+    for line in below:
+        row = _split_one(
+            without_ci_prefix(line) if header.has_ci_prefix else line, header.separator
+        )
+        fits = len(row) == len(fields.names) or header.separator not in (_ALIGNED, _SPACES)
+        is_row = len(row) >= min(2, len(fields.names))
+        if fits and is_row and any(key < len(row) and is_number(row[key]) for key in keys):
+            return True
+    return False
+
+
+def _is_all_numbers(line: str) -> bool:
+    return all(is_number(cell) or is_blank(cell) for cell in re.split(r"[\s,;]+", line.strip()))
+
+
+def _names(row: Sequence[str]) -> tuple[str, ...]:
+    names = [cell.strip() for cell in row]
+    while names and not names[-1]:
+        names.pop()
+    return tuple(names)
+
+
+def _split_one(line: str, separator: str) -> list[str]:
+    try:
+        return next(_split([line], separator), [])
+    except csv.Error:
+        return []
+
+
+def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    if separator in (_ALIGNED, _SPACES):
+        return (re.split(separator, line.strip()) for line in lines)
+    stripped = (line.rstrip(" \n") + "\n" for line in lines)
+    return csv.reader(stripped, delimiter=separator, skipinitialspace=True, strict=True)

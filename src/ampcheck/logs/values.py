@@ -1,0 +1,69 @@
+"""Numbers as loggers and spreadsheets spell them."""
+
+import math
+import re
+import unicodedata
+
+_NO_VALUE = {"", "-", "--", "—", "na", "n/a", "#n/a", "<na>", "null", "none", "no log"}
+_WRAPPED = re.compile(r"(?:tensor|array|(?:np\.)?float\d*)?[(\[]+([^()\[\]]+)[)\]]+")
+_WINDOWS_NAN = re.compile(r"[-+]?(?:nan\(\w+\)|1\.#(?:qnan|snan|ind)\d*)")
+_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([.,' ])\d{3}(?:\2\d{3})*)(?!\2)([.,]\d+)?")
+_STEP_LIMIT = 1 << 62
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NO_VALUE)
+
+
+def is_number(value: object) -> bool:
+    return parse_number(value) is not None
+
+
+def parse_number(value: object) -> tuple[float, str] | None:
+    """The number, and the mark that it holds if that could be a decimal or a thousands mark.
+
+    A lone comma or point is read as a decimal mark.
+    """
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, float):
+        return value, ""
+    text = str(value)
+    if "_" not in text:  # Python alone allows 1_000
+        try:
+            return float(text), "." if "." in text else ""
+        except ValueError:
+            return _parse_unusual(text)
+    return None
+
+
+def parse_step(value: object, decimal_mark: str) -> int | None:
+    """A whole number. The losses' decimal mark says whether 1.000 is one or a thousand."""
+    if isinstance(value, str) and not value.isdigit():
+        grouped = _GROUPED.fullmatch(_plain(value))
+        if grouped and not grouped[3] and grouped[2] != decimal_mark:
+            value = grouped[1].replace(grouped[2], "")
+    number = parse_number(value)
+    if number and number[0].is_integer() and abs(number[0]) < _STEP_LIMIT:
+        return int(number[0])
+    return None
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").strip().lower()
+
+
+def _parse_unusual(text: str) -> tuple[float, str] | None:
+    text = _plain(text).strip("'\"").replace("∞", "inf").replace("1.#inf", "inf")
+    if _WINDOWS_NAN.fullmatch(text):
+        return math.nan, ""
+    if not text.startswith("(") and (wrapped := _WRAPPED.fullmatch(text)):
+        text = wrapped[1]
+    mark = "," if "," in text else "." if "." in text else ""
+    grouped = _GROUPED.fullmatch(text)
+    if grouped and (grouped[3] or grouped[2] != mark or text.count(mark) > 1):
+        text, mark = grouped[1].replace(grouped[2], "") + (grouped[3] or ""), ""
+    try:
+        return float(text.replace(",", ".")), mark
+    except ValueError:
+        return None
