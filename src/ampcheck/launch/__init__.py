@@ -1,7 +1,7 @@
 """Start, watch and end ranks, and lend them GPUs. Only the ranks import Paddle."""
 
 from ampcheck.launch.build import PaddleBuild, paddle_build
-from ampcheck.launch.choice import open_launcher
+from ampcheck.launch.choice import DEVICES, LAUNCHERS, open_launcher
 from ampcheck.launch.job import Job, Nodes, RankFailure, Unavailable
 from ampcheck.launch.launcher import Launcher
 from ampcheck.launch.limits import MAX_RANKS
@@ -9,6 +9,8 @@ from ampcheck.launch.loading import load_object
 from ampcheck.launch.rank import heartbeat
 
 __all__ = [
+    "DEVICES",
+    "LAUNCHERS",
     "MAX_RANKS",
     "Job",
     "Launcher",

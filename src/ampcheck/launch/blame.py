@@ -14,12 +14,9 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Socket (unexpectedly )?closed|Broken pipe|TIMEOUT"
     r"|Timed out waiting|TCP (send|receive) error|remote process exit|ncclRemoteError"
 )
+_OUR_FRAMES = re.compile(r'  File ".*/launch/rank\.py", line \d+ in live\n(  File .*\n)*')
 _LINES_OF_OUTPUT = 60
 _LONGEST_SUMMARY = 300
-
-
-def has_failed(rank: RankHandle) -> bool:
-    return rank.error is not None or rank.exit_code is not None
 
 
 def only_lost_a_peer(rank: RankHandle) -> bool:
@@ -53,7 +50,7 @@ def failure_of(culprits: Sequence[RankHandle]) -> AmpcheckError:
     summary = f"rank {first.number} {describe_exit(code)}"
     if code == -signal.SIGKILL:
         summary += ", which is how Linux ends a process when memory runs out"
-    output = "\n".join(first.last_output.strip().splitlines()[-_LINES_OF_OUTPUT:])
+    output = "\n".join(_without_our_frames(first).strip().splitlines()[-_LINES_OF_OUTPUT:])
     details = f"Its last output:\n{output}" if output else "It wrote nothing."
     return RankFailure("died", alike, summary, details, 128 - code if code < 0 else code or 1)
 
@@ -68,6 +65,13 @@ def hang_of(ranks: Sequence[RankHandle], reason: str) -> RankFailure:
     return RankFailure("hung", stuck, f"{name_ranks(stuck)} hung: {reason}", details)
 
 
+def joined_hangs(first: RankFailure, second: RankFailure) -> RankFailure:
+    """One hang from the accounts of two machines."""
+    ranks = sorted({*first.ranks, *second.ranks})
+    summary = f"{name_ranks(ranks)} hung:{first.summary.partition('hung:')[2]}"
+    return RankFailure("hung", ranks, summary, f"{first.details}\n\n{second.details}")
+
+
 def name_ranks(numbers: Sequence[int]) -> str:
     return f"rank{'s' * (len(numbers) != 1)} {', '.join(map(str, sorted(numbers)))}"
 
@@ -78,8 +82,12 @@ def _state_in_hang(rank: RankHandle) -> str:
     if rank.error is not None:
         return f"gave up waiting:\n{rank.error['traceback'].rstrip()}"
     # Without the threads' addresses, ranks that wait at the same place are shown once.
-    stack = re.sub(r"(?m)^(Current t|T)hread 0x\w+ ", "", rank.last_output).strip()
+    stack = re.sub(r"(?m)^(Current t|T)hread 0x\w+ ", "", _without_our_frames(rank)).strip()
     return f"waited at {stack}" if stack else "gave no stack."
+
+
+def _without_our_frames(rank: RankHandle) -> str:
+    return _OUR_FRAMES.sub("", rank.last_output)
 
 
 def _headline(error: dict[str, Any]) -> str:

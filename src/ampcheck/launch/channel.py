@@ -39,7 +39,7 @@ class Channel:
         self.send_frame(frame(word, value), files)
 
     def send_frame(self, data: bytes, files: Sequence[int] = ()) -> None:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, TimeoutError):
             sent = socket.send_fds(self.socket, [data], files) if files else 0
             if sent < len(data):
                 self.socket.sendall(memoryview(data)[sent:], socket.MSG_NOSIGNAL)
@@ -66,7 +66,7 @@ class Channel:
     def _read(self) -> None:
         try:
             data, files, _, _ = socket.recv_fds(self.socket, _CHUNK, _MOST_FILES)
-        except ConnectionError:
+        except OSError:
             data, files = b"", []
         self.ended = not data
         self.files += files

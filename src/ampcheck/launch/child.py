@@ -1,7 +1,9 @@
 """A process that a launcher starts to get its ranks, and whose output explains its failures."""
 
+import contextlib
 import os
 import selectors
+import signal
 import socket
 import subprocess
 import time
@@ -9,82 +11,85 @@ from collections.abc import Mapping, Sequence
 
 from ampcheck.errors import SetupError
 from ampcheck.launch.channel import Channel
-from ampcheck.launch.processes import describe_exit
+from ampcheck.launch.processes import describe_exit, python_command, send_signal
 
 # Enough to compile cpu_half and import Paddle on a machine that is busy with much else.
 SECONDS_TO_START = 900.0
+SECONDS_TO_END = 60.0
 _TAIL_BYTES = 4000
 
 
 class Child:
+    """Runs `module.main(descriptor, *arguments)`, which must end when that socket closes."""
+
     def __init__(
-        self,
-        name: str,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        files: Sequence[int] = (),
+        self, name: str, module: str, arguments: Sequence[str], environment: Mapping[str, str]
     ) -> None:
-        self.name = name
-        self.environment = environment
+        self._name = name
         self._tail = b""
-        try:
-            self.process = subprocess.Popen(
-                command,
-                env=environment,
-                pass_fds=files,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
-        except OSError as error:
-            raise SetupError(f"cannot start {name}: {error}") from error
-        assert self.process.stdout is not None
-        self.output = self.process.stdout.fileno()
-        os.set_blocking(self.output, False)
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    python_command(module, str(theirs.fileno()), *arguments),
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                )
+            except OSError as error:
+                ours.close()
+                raise SetupError(f"cannot start {name}: {error}") from error
+        assert self._process.stdout is not None
+        self._output = self._process.stdout
+        os.set_blocking(self._output.fileno(), False)
 
-    def read_output(self) -> bool:
-        """False once it can write no more."""
-        try:
-            data = os.read(self.output, 1 << 20)
-        except BlockingIOError:
-            return True
-        self._tail = (self._tail + data)[-_TAIL_BYTES:]
-        return bool(data)
-
-    def wait_until_readable(self, source: Channel | socket.socket) -> None:
-        """Raises SetupError if the child ends first."""
+    def wait_for(self, *sources: Channel | socket.socket) -> object:
+        """The first of `sources` to be readable. Raises SetupError if the child ends first."""
         deadline = time.monotonic() + SECONDS_TO_START
         with selectors.PollSelector() as selector:
-            selector.register(source, selectors.EVENT_READ)
-            selector.register(self.output, selectors.EVENT_READ)
+            for source in (*sources, self._output):
+                selector.register(source, selectors.EVENT_READ)
             while events := selector.select(deadline - time.monotonic()):
-                if any(key.fileobj is source for key, _ in events):
-                    return
-                if not self.read_output():
+                for key, _ in events:
+                    if key.fileobj is not self._output:
+                        return key.fileobj
+                if not self._read_output():
                     raise self.failure()
         raise self._error(f"did not answer within {SECONDS_TO_START:g} s")
 
     def failure(self) -> SetupError:
         """Why a child that is known to be ending has failed."""
-        code = self.process.wait()
-        self.read_output()
+        code = self._process.wait()
+        self._read_output()
         return self._error(describe_exit(code))
 
-    def end(self, patience: float) -> None:
-        """Let it finish for `patience` seconds, then kill it."""
+    def wait_for_end(self, seconds: float = SECONDS_TO_END) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def close(self, seconds: float = SECONDS_TO_END) -> None:
+        """Tell it to end, and kill it if it has not after `seconds`."""
+        self.channel.close()
         try:
-            self.process.communicate(timeout=patience)
-        except subprocess.TimeoutExpired:
-            pass
+            self.wait_for_end(seconds)
         finally:
-            self.process.kill()
-            self.process.wait()
-            assert self.process.stdout is not None
-            self.process.stdout.close()
+            if self._process.returncode is None:
+                send_signal(-self._process.pid, signal.SIGKILL)
+                self._process.kill()  # in case it has yet to make its process group
+                self._process.wait()
+            self._output.close()
+
+    def _read_output(self) -> bool:
+        data = self._output.read()
+        self._tail = (self._tail + (data or b""))[-_TAIL_BYTES:]
+        return data != b""
 
     def _error(self, what: str) -> SetupError:
         output = self._tail.decode(errors="replace").strip()
         return SetupError(
-            f"{self.name} {what}. `ampcheck doctor` may say why."
+            f"{self._name} {what}. `ampcheck doctor` may say why."
             + (f" Its last output:\n{output}" if output else "")
         )

@@ -1,11 +1,18 @@
 """Choose the device and the launcher."""
 
+import sys
 from collections.abc import Sequence
 
+from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch.build import paddle_build
 from ampcheck.launch.fork import ForkLauncher
+from ampcheck.launch.gpus import Gpu, visible_gpus
 from ampcheck.launch.job import Nodes
 from ampcheck.launch.launcher import Launcher
+from ampcheck.launch.paddle_launch import PaddleLauncher
+
+DEVICES = ("auto", "gpu", "cpu")
+LAUNCHERS = ("fork", "paddle")
 
 
 def open_launcher(
@@ -14,5 +21,38 @@ def open_launcher(
     preload: Sequence[str] = (),
     nodes: Nodes | None = None,
 ) -> Launcher:
-    paddle_build()
-    return ForkLauncher("cpu", preload)
+    """A launcher, which starts no process until it is first used.
+
+    The fork launcher imports the modules in `preload` once for all its CPU ranks, so they must
+    start no threads.
+    """
+    if launcher not in (None, *LAUNCHERS):
+        raise UsageError(f"launcher={launcher!r} must be one of {', '.join(LAUNCHERS)}")
+    if nodes and nodes.nnodes == 1:
+        nodes = None
+    if nodes and launcher == "fork":
+        raise UsageError("launcher='fork' cannot span machines: use the launcher paddle")
+    gpus = choose_gpus(device)
+    if launcher == "paddle" or (launcher is None and (gpus or nodes)):
+        return PaddleLauncher(gpus, nodes)
+    return ForkLauncher(gpus, preload)
+
+
+def choose_gpus(device: str) -> list[Gpu]:
+    """The GPUs to run on. None at all means CPU ranks."""
+    if device not in DEVICES:
+        raise UsageError(f"device={device!r} must be one of {', '.join(DEVICES)}")
+    if sys.platform != "linux":
+        raise SetupError("ranks run only on Linux: use a Linux container, or WSL on Windows.")
+    build = paddle_build()
+    gpus = visible_gpus() if build.cuda and device != "cpu" else []
+    if device == "gpu" and not build.cuda:
+        raise SetupError(
+            f"Paddle {build.version} in {build.location} is a CPU build. "
+            "Install paddlepaddle-gpu, or choose the device cpu."
+        )
+    if device == "gpu" and not gpus:
+        raise SetupError(
+            "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the device cpu."
+        )
+    return gpus

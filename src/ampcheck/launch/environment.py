@@ -19,37 +19,35 @@ _ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "PADDLE_DISTRI_BACKEND": "gloo",
 }
+_ON_GPU = {"PADDLE_DISTRI_BACKEND": "nccl"}
 # Runs must repeat, and the fp32 baseline must be fp32: TF32 has only fp16's precision.
-_ON_GPU = {
+REPEATABLE_ON_GPU = {
     "FLAGS_cudnn_deterministic": "1",
     "FLAGS_embedding_deterministic": "1",
     "NVIDIA_TF32_OVERRIDE": "0",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    "PADDLE_DISTRI_BACKEND": "nccl",
 }
 
 
-def rank_environment(device: str, loopback_only: bool = True) -> dict[str, str]:
+def rank_environment(device: str) -> dict[str, str]:
     """This process's environment, made fit for any rank on `device`."""
-    inherited = {
-        name: value for name, value in os.environ.items() if not _OF_ANOTHER_LAUNCH.match(name)
-    }
+    inherited = {k: v for k, v in os.environ.items() if not _OF_ANOTHER_LAUNCH.match(k)}
+    inherited.pop("PYTEST_XDIST_TESTRUNUID", None)  # a rank must not wait for cores that it holds
     defaults = {"GLOG_minloglevel": "1", "OMP_NUM_THREADS": "1"}
     fixed = {"PYTHONUNBUFFERED": "1"} | (_ON_CPU if device == "cpu" else _ON_GPU)
-    if loopback_only:
-        fixed["GLOO_SOCKET_IFNAME"] = "lo"
     return defaults | inherited | fixed
 
 
 def place_in_group(rank: int, ranks: int, port: int) -> dict[str, str]:
     """What `paddle.distributed.launch` tells a rank on a single machine."""
     # Only the master's port is ever opened. The other endpoints are names.
-    endpoints = [f"127.0.0.1:{port + number}" for number in range(ranks)]
+    endpoints = [f"127.0.0.1:{(port + number) % 65536}" for number in range(ranks)]
     return {
         "PADDLE_MASTER": endpoints[0],
         "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
         "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
         "PADDLE_NNODES": "1",
+        "FLAGS_selected_gpus": str(rank),
         **dict.fromkeys(
             ("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"), str(ranks)
         ),

@@ -1,99 +1,112 @@
 """The launcher that forks ranks from one warm process, which has imported Paddle and no more."""
 
-import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ampcheck.errors import AmpcheckError, SetupError
-from ampcheck.launch import blame, environment
-from ampcheck.launch.channel import Channel
-from ampcheck.launch.child import Child
+from ampcheck.launch import blame, environment, limits
+from ampcheck.launch.child import SECONDS_TO_END, Child
+from ampcheck.launch.gpus import Gpu
 from ampcheck.launch.job import Job
 from ampcheck.launch.launcher import Launcher
-from ampcheck.launch.processes import python_command, reserved_port
+from ampcheck.launch.processes import reserved_port
 from ampcheck.launch.watch import Watch
-
-_SECONDS_TO_CLOSE = 30.0
 
 
 class ForkLauncher(Launcher):
     kind = "fork"
 
-    def __init__(self, device: str, preload: Sequence[str] = ()) -> None:
-        super().__init__(device)
+    def __init__(self, gpus: Sequence[Gpu], preload: Sequence[str] = ()) -> None:
+        super().__init__(gpus)
         self._preload = list(preload)
         self._server: _ServerProcess | None = None
 
     def warm(self) -> None:
-        self._started_server()
+        self._started_server(self._shares_import(is_script=False))
 
     def close(self) -> None:
         server, self._server = self._server, None
         if server:
             server.close()
 
-    def _run(self, job: Job, payload: bytes) -> list[Any] | AmpcheckError:
-        try:
-            server = self._ready_server()
-            common = environment.rank_environment(self.device)
-            with reserved_port() as port, Watch(job) as watch:
-                for rank in range(job.ranks):
-                    wanted = common | environment.place_in_group(rank, job.ranks, port)
-                    watch.start(
-                        rank, server.channel, self._order(job, server.child.environment, wanted)
-                    )
-                return watch.finish(payload)
-        except BaseException:
-            self.close()  # the surest end of a job cut short: the server kills its ranks
-            raise
+    def _run(self, job: Job, payload: bytes) -> list[Any]:
+        shares_import = self._shares_import(job.is_script)
+        paddle_bytes = limits.FORKED_RANK_BYTES if shares_import else limits.FRESH_RANK_BYTES
+        with self._room_for(job, job.ranks, paddle_bytes) as common:
+            try:
+                outcome = self._fork_ranks(job, payload, self._ready_server(shares_import), common)
+            except BaseException:
+                self.close()  # the surest end of a job cut short: the server kills its ranks
+                raise
+        if isinstance(outcome, AmpcheckError):
+            raise outcome
+        return outcome
 
-    def _started_server(self) -> "_ServerProcess":
-        self._server = self._server or _ServerProcess(self.device, self._preload)
+    def _fork_ranks(
+        self, job: Job, payload: bytes, server: "_ServerProcess", common: dict[str, str]
+    ) -> list[Any] | AmpcheckError:
+        with reserved_port() as port, Watch(job) as watch:
+            for rank in range(job.ranks):
+                wanted = common | environment.place_in_group(rank, job.ranks, port)
+                watch.start(rank, server.channel, self._order(job, server.environment, wanted))
+            return watch.finish(payload)
+
+    def _shares_import(self, is_script: bool) -> bool:
+        # A CUDA build starts the driver on import, and the driver does not survive a fork. A
+        # script may set flags before it imports Paddle.
+        return self.device == "cpu" and not is_script
+
+    def _started_server(self, shares_import: bool) -> "_ServerProcess":
+        variables = environment.rank_environment(self.device)
+        if self._server and not self._server.can_serve(shares_import, variables):
+            self.close()
+        if not self._server:
+            self._server = _ServerProcess(variables, self._preload if shares_import else None)
         return self._server
 
-    def _ready_server(self) -> "_ServerProcess":
-        server = self._started_server()
+    def _ready_server(self, shares_import: bool) -> "_ServerProcess":
+        server = self._started_server(shares_import)
         try:
             server.wait_until_ready()
         except SetupError:
             if not server.has_been_ready:
                 raise
             self.close()  # it has died since the last job
-            return self._ready_server()
+            return self._ready_server(shares_import)
         return server
 
 
 class _ServerProcess:
-    def __init__(self, device: str, preload: list[str]) -> None:
+    def __init__(self, variables: dict[str, str], preload: list[str] | None) -> None:
+        """With `preload` None, it leaves the import of Paddle to each rank."""
+        self.environment = variables
         self.has_been_ready = False
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        with theirs:
-            self.child = Child(
-                "the process that imports Paddle",
-                python_command("ampcheck.launch.server", str(theirs.fileno())),
-                environment.rank_environment(device),
-                [theirs.fileno()],
-            )
-        # A CUDA build starts the driver on import, and the driver does not survive a fork.
-        if device == "cpu":
-            self.channel.send("warm", {"preload": preload})
+        self._has_paddle = preload is not None
+        self._child = Child("the process that forks ranks", "ampcheck.launch.server", [], variables)
+        self.channel = self._child.channel
+        if self._has_paddle:
+            self.channel.send("warm", preload)
+
+    def can_serve(self, shares_import: bool, variables: Mapping[str, str]) -> bool:
+        # Paddle reads its flags from the environment once, on import.
+        changed = environment.changes(self.environment, variables)
+        is_stale = self._has_paddle and any(name.startswith(b"FLAGS_") for name in changed)
+        return self._has_paddle == shares_import and not is_stale
 
     def wait_until_ready(self) -> None:
         self.channel.send("ping")
-        self.child.wait_until_readable(self.channel)
+        self._child.wait_for(self.channel)
         answer = self.channel.receive()
         if answer is None:
-            raise self.child.failure()
+            raise self._child.failure()
         word, error = answer
         if word == "raised":
             raise blame.error_for_caller(error) or SetupError(
                 f"Paddle cannot be imported: {error['name']}: {error['message']}\n"
-                "Reinstall it, and check with `ampcheck doctor`."
+                "Install what it lacks or reinstall it, then check with `ampcheck doctor`."
             )
         self.has_been_ready = True
 
     def close(self) -> None:
-        self.channel.close()
         # One that is still importing has no ranks to end, and is not listening.
-        self.child.end(_SECONDS_TO_CLOSE if self.has_been_ready else 0)
+        self._child.close(SECONDS_TO_END if self.has_been_ready else 0)

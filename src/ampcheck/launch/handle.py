@@ -26,8 +26,8 @@ class RankHandle:
         self.result: Any = None
         self.error: dict[str, Any] | None = None
         self.tail = b""
-        self._on_output = job.on_output
-        self._log_path = Path(job.log_dir, f"rank{number}.log")
+        self.on_output = job.on_output
+        self._log_path = Path(job.log_dir, f"rank{number}.log") if job.log_dir else Path(os.devnull)
         with self._explained_log_errors():
             self._log_path.parent.mkdir(parents=True, exist_ok=True)
             self._log = self._log_path.open("wb", buffering=0)
@@ -64,8 +64,8 @@ class RankHandle:
             rest = data
             while rest:
                 rest = rest[self._log.write(rest) :]
-        if data and self._on_output:
-            self._on_output(self.number, data)
+        if data and self.on_output:
+            self.on_output(self.number, data)
         return bool(data)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ class Job:
     """"package.module:function" or "/path/file.py:function"."""
     payload: Any
     ranks: int
-    log_dir: Path
+    log_dir: Path | None
     """Each rank's stdout and stderr go to rank{N}.log here."""
     needs_bf16: bool = False
     stall_seconds: float | None = None
@@ -29,8 +29,10 @@ class Job:
     """Gets a rank's number and its output, as that arrives."""
     bytes_per_rank: int = 0
     """The memory that the target needs beyond Paddle's own, where the caller knows it."""
-    form_group: bool = True
-    """False for a target that calls `init_parallel_env` itself."""
+    name: str = ""
+    """Machines that share a job refuse to start unless they agree on this."""
+    is_script: bool = False
+    """The target imports Paddle and forms the group itself, and may end by exiting with 0."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import socket
+import struct
 import sys
 from collections.abc import Iterator
 
@@ -23,6 +24,12 @@ def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:  # it died before we asked
         os._exit(1)
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    """Anyone may connect to an abstract Unix socket, and what it carries is trusted."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
 def send_signal(pid: int, number: int) -> None:

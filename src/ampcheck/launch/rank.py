@@ -17,6 +17,7 @@ from ampcheck.launch.loading import load_object
 
 STACK_SIGNAL = signal.SIGUSR2
 _SECONDS_BETWEEN_BEATS = 0.05
+_OUR_FRAMES = (__name__, "ampcheck.launch.script", "runpy")
 
 
 class _Pulse:
@@ -51,10 +52,13 @@ def import_paddle(device: str, loopback_only: bool) -> None:
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
+        frames = frames.tb_next
     text = {
         "name": type(error).__name__,
         "message": str(error),
-        "traceback": "".join(traceback.format_exception(error)),
+        "traceback": "".join(traceback.format_exception(type(error), error, frames)),
     }
     blame = None
     if isinstance(error, AmpcheckError):
@@ -72,12 +76,17 @@ def live(channel: Channel, order: dict[str, Any]) -> None:
         if message is None:
             return
         _adopt_surroundings(order)
-        _prepare_paddle(order)
-        target = load_object(order["target"])
+        # `chain` ends the rank once its stack is written, so the launcher knows that it has all.
+        faulthandler.register(STACK_SIGNAL, file=2, chain=True)
+        if not order["is_script"]:
+            _prepare_paddle(order)
+        target = load_object(os.fsdecode(order["target"]))
         report = frame("returned", target(message[1]))
     except BaseException as error:
         described = describe_error(error)
-        print(described["message" if described["blame"] else "traceback"], file=sys.stderr)
+        with contextlib.suppress(OSError):
+            text = described["message" if described["blame"] else "traceback"]
+            os.write(2, f"{text.rstrip()}\n".encode())
         report = frame("raised", described)
     _flush_output()
     _pulse.send(report)
@@ -100,16 +109,14 @@ def _prepare_paddle(order: dict[str, Any]) -> None:
         import_paddle(order["device"], order["loopback_only"])
     import paddle
 
-    # Set after the import, which installs Paddle's own handlers. `chain` ends the rank once its
-    # stack is written, which is how the launcher knows that it has all of it.
-    faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, chain=True)
+    # After the import, which installs Paddle's own handlers.
+    faulthandler.enable(file=2)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # A preloaded module that asked for its rank has left a world of one cached here.
     paddle.distributed.parallel._global_parallel_env = None
     gpu = os.environ.get("FLAGS_selected_gpus", "0")  # noqa: SIM112
     paddle.set_device(f"gpu:{gpu}" if order["device"] == "gpu" else "cpu")
-    if order["form_group"]:
+    if order["ranks"] > 1:
         paddle.distributed.init_parallel_env()
     heartbeat()
 

@@ -71,7 +71,7 @@ class _Server:
     def _obey(self, word: str, value: Any) -> None:
         if word == "warm":
             try:
-                _warm(**value)
+                _warm(value)
             except Exception as error:
                 self._launcher.send("raised", rank.describe_error(error))
         elif word == "ping":

@@ -14,6 +14,7 @@ from ampcheck.launch.activity import StallClock, read_threads
 from ampcheck.launch.channel import Channel, frame
 from ampcheck.launch.handle import RankHandle
 from ampcheck.launch.job import Job, RankFailure
+from ampcheck.launch.peers import Peers
 from ampcheck.launch.processes import send_signal
 from ampcheck.launch.rank import STACK_SIGNAL
 
@@ -23,8 +24,9 @@ _SECONDS_TO_EXIT = 60.0
 
 
 class Watch:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, peers: Peers | None = None) -> None:
         self._job = job
+        self._peers = peers
         self._ranks: dict[int, RankHandle] = {}
         self._failed: list[RankHandle] = []  # in the order in which we learnt of it
         self._clock = StallClock(job.stall_seconds)
@@ -47,38 +49,68 @@ class Watch:
             self._listen(server, functools.partial(self._hear_server, server))
 
     def finish(self, payload: bytes) -> list[Any] | AmpcheckError:
-        """The results by rank, or what went wrong. Either way every rank has ended."""
-        for rank in self._ranks.values():
+        """This machine's results by rank, or what went wrong. Either way its ranks have ended."""
+        self._ranks = dict(sorted(self._ranks.items()))
+        ranks = self._ranks.values()
+        for rank in ranks:
             rank.channel.send_frame(payload)
-        self._wait(lambda: all(rank.pid for rank in self._ranks.values()) or self._server_died)
-        self._clock.progress()
+        if peers := self._peers:
+            for channel in peers.open_channels():
+                self._listen(channel, functools.partial(self._hear_peer, peers, channel))
+        self._wait(lambda: all(rank.pid or rank.exit_code is not None for rank in ranks))
         failure = self._follow()
+        if failure and peers:
+            peers.tell_failure(failure)
         self._dismiss()
-        return failure or [rank.result for rank in self._ranks.values()]
+        return failure or [rank.result for rank in ranks]
+
+    @property
+    def _failure_elsewhere(self) -> AmpcheckError | None:
+        return self._peers.failure if self._peers else None
 
     def _follow(self) -> AmpcheckError | None:
-        ranks = self._ranks.values()
-        while not (self._failed or self._server_died or all(rank.has_returned for rank in ranks)):
-            self._hear(self._clock.seconds_to_tick())
+        self._clock.progress()
+        while not self._failed:
+            working = [rank for rank in self._ranks.values() if not rank.has_returned]
+            if not working and self._peers:
+                self._peers.tell_returned()
+            if not working and (not self._peers or self._peers.have_all_returned):
+                return None
+            if self._failure_elsewhere:
+                break
             if not self._clock.seconds_to_tick():
-                pids = [rank.pid for rank in ranks if rank.pid and not rank.has_reported]
-                if pids and (reason := self._clock.tick(read_threads(pids))):
+                reason = self._clock.tick(read_threads(rank.pid for rank in working if rank.pid))
+                if reason and working:
                     return self._hang(reason)
-        if self._server_died:
-            summary = "the process that started the ranks died, and they with it"
-            return RankFailure("died", list(self._ranks), summary)
-        return self._find_cause() if self._failed else None
+                if self._peers and not self._clock.is_idle:
+                    self._peers.tell_busy()
+            self._hear(self._clock.seconds_to_tick())
+        return self._find_cause()
 
     def _find_cause(self) -> AmpcheckError:
         def culprits() -> list[RankHandle]:
             return [rank for rank in self._failed if not blame.only_lost_a_peer(rank)]
 
         def all_settled() -> bool:
-            return all(r.has_returned or blame.has_failed(r) for r in self._ranks.values())
+            return all(rank.has_returned or rank in self._failed for rank in self._ranks.values())
 
-        self._wait(lambda: bool(culprits()) or all_settled(), _SECONDS_FOR_CAUSE)
-        if culprits() or all_settled():
-            return blame.failure_of(culprits() or self._failed)
+        def is_known() -> bool:
+            return bool(
+                culprits() or self._failure_elsewhere or (all_settled() and not self._peers)
+            )
+
+        self._wait(is_known, _SECONDS_FOR_CAUSE)
+        if self._server_died:
+            summary = "the process that started the ranks died, and they with it"
+            return RankFailure("died", list(self._ranks), summary)
+        if culprits():
+            return blame.failure_of(culprits())
+        if elsewhere := self._failure_elsewhere:
+            if isinstance(elsewhere, RankFailure) and elsewhere.kind == "hung":
+                return blame.joined_hangs(elsewhere, self._hang(""))
+            return elsewhere
+        if all_settled():
+            return blame.failure_of(self._failed)
         waiting = blame.name_ranks([rank.number for rank in self._failed])
         return self._hang(f"{waiting} gave up waiting for the others")
 
@@ -86,7 +118,7 @@ class Watch:
         stuck = [rank for rank in self._ranks.values() if not rank.has_reported]
         for rank in stuck:
             rank.read_output()
-            rank.tail = b""
+            rank.tail, rank.on_output = b"", None  # the stacks go in the failure's details
         # All are stopped first: the signal ends a rank, which would release those waiting for it.
         for number in (signal.SIGSTOP, STACK_SIGNAL, signal.SIGCONT):
             for rank in stuck:
@@ -129,12 +161,17 @@ class Watch:
 
     def _hear_output(self, rank: RankHandle) -> bool:
         if self._job.on_output:  # somebody is reading along, to whom output is progress
-            self._clock.progress()
+            self._note_progress()
         return rank.read_output()
+
+    def _hear_peer(self, peers: Peers, channel: Channel) -> bool:
+        if peers.hear(channel):
+            self._clock.busy_elsewhere()
+        return not channel.ended
 
     def _hear_rank(self, rank: RankHandle) -> bool:
         for word, value in rank.channel.receive_ready():
-            self._clock.progress()
+            self._note_progress()
             if word == "returned":
                 rank.result, rank.has_returned = value, True
             elif word == "raised":
@@ -160,8 +197,15 @@ class Watch:
                     self._note_exit(rank, -signal.SIGKILL)
         return not server.ended
 
+    def _note_progress(self) -> None:
+        self._clock.progress()
+        if self._peers:
+            self._peers.tell_busy()
+
     def _note_exit(self, rank: RankHandle, code: int) -> None:
         rank.exit_code = code
         rank.read_output()
-        if rank not in self._failed:
+        if self._job.is_script and code == 0 and rank.error is None:
+            rank.has_returned = True
+        elif rank not in self._failed:
             self._failed.append(rank)

@@ -1,0 +1,119 @@
+"""`ampcheck doctor`: what this machine has, and what to do about each problem."""
+
+import argparse
+import os
+import platform
+import sys
+import textwrap
+from collections.abc import Callable
+
+import numpy as np
+from packaging.version import Version
+
+from ampcheck import cpu_half, files
+from ampcheck.errors import AmpcheckError, SetupError
+from ampcheck.launch import DEVICES, Job, open_launcher, paddle_build, trial
+from ampcheck.launch.choice import choose_gpus
+from ampcheck.launch.gpus import visible_gpus
+from ampcheck.launch.limits import usable_memory
+
+_NAME_WIDTH = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", choices=DEVICES, default="auto", help="the device to check (default: auto)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = arguments.device
+    if not _report("Machine", _machine):
+        return 2
+    has_paddle = _report("Paddle", _paddle)
+    has_device = _report("Devices", lambda: _devices(device, has_paddle))
+    passed = [has_paddle, has_device]
+    if not (has_paddle and has_device and choose_gpus(device)):
+        passed.append(_report("Compiler", _compiler))
+    passed.append(_report("Cache", lambda: str(files.cache_dir())))
+    if all(passed):
+        passed.append(_report("Trial", lambda: _trial(device)))
+    if has_paddle:
+        passed.append(_report("NumPy", _numpy))
+    problems = passed.count(False)
+    print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
+    return 2 if problems else 0
+
+
+def _report(name: str, check: Callable[[], str]) -> bool:
+    try:
+        text, passed = check(), True
+    except AmpcheckError as error:
+        text, passed = f"PROBLEM: {error}", False
+    print(name.ljust(_NAME_WIDTH) + textwrap.indent(text, " " * _NAME_WIDTH).lstrip(), flush=True)
+    return passed
+
+
+def _machine() -> str:
+    if sys.platform != "linux":
+        raise SetupError("ranks run only on Linux: use a Linux container, or WSL on Windows.")
+    return (
+        f"Linux {platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{(usable_memory() or 0) / 2**30:.1f} GB available, Python {platform.python_version()}"
+    )
+
+
+def _paddle() -> str:
+    build = paddle_build()
+    kind = f"CUDA {build.cuda}" if build.cuda else "CPU"
+    return f"{build.version}, {kind} build, commit {build.commit[:10]}, in {build.location}"
+
+
+def _devices(device: str, has_paddle: bool) -> str:
+    chosen = choose_gpus(device) if has_paddle else []
+    if chosen:
+        return "\n".join(
+            f"{gpu.name} ({gpu.label}){'' if gpu.has_bf16 else ': no bf16, so those cases skip'}"
+            for gpu in chosen
+        )
+    try:
+        unused = visible_gpus() if device == "auto" else []
+    except SetupError:  # a broken driver is no problem for a build that cannot use it
+        unused = []
+    advice = f"; install paddlepaddle-gpu to use the {unused[0].name}" if unused else ""
+    return f"CPU ranks over Gloo{advice}"
+
+
+def _compiler() -> str:
+    if problems := cpu_half.missing_build_tools():
+        raise SetupError("\n".join(problems))
+    return f"{os.environ.get('CXX') or 'g++'}, with libffi's header"
+
+
+def _numpy() -> str:
+    if Version(np.__version__).release >= (2, 4) and _is_paddle_before_numpy_fix():
+        raise SetupError(
+            f"with NumPy {np.__version__}, this Paddle's GradScaler raises when it lowers the "
+            "loss scale. Run: pip install 'numpy<2.4'"
+        )
+    return np.__version__
+
+
+def _is_paddle_before_numpy_fix() -> bool:
+    release = paddle_build().version
+    return release.startswith(("3.0.", "3.1.", "3.2.", "3.3.0", "3.3.1"))
+
+
+def _trial(device: str) -> str:
+    with open_launcher(device) as launcher:
+        ranks = min(len(launcher.gpus), 2) or 2
+        results = launcher.run(Job(trial.TARGET, None, ranks, log_dir=None))
+    if results != trial.expected_results(ranks):
+        raise SetupError(
+            f"an fp16 matmul and all-reduce gave {results}, not {trial.expected_results(ranks)}. "
+            "Try a released Paddle."
+        )
+    return (
+        f"an fp16 matmul and all-reduce are right on {ranks} {launcher.device.upper()} rank"
+        + "s" * (ranks != 1)
+    )

@@ -1,0 +1,106 @@
+"""`ampcheck launch`: run a script written for GPUs, on CPU ranks if need be."""
+
+import argparse
+import math
+import os
+import re
+import sys
+from pathlib import Path
+
+from ampcheck import cpu_half
+from ampcheck.errors import UsageError
+from ampcheck.launch import DEVICES, LAUNCHERS, Job, RankFailure, open_launcher
+from ampcheck.launch.choice import choose_gpus
+from ampcheck.launch.limits import check_job
+
+_LONGEST_LINE = 1 << 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n", "--ranks", type=int, default=2, metavar="N", help="how many ranks (default: 2)"
+    )
+    parser.add_argument(
+        "--device",
+        choices=DEVICES,
+        default="auto",
+        help="auto, the default, uses GPUs where there is one for each rank",
+    )
+    parser.add_argument(
+        "--launcher",
+        choices=LAUNCHERS,
+        default="fork",
+        help="paddle goes through paddle.distributed.launch (default: fork)",
+    )
+    parser.add_argument(
+        "--log-dir", type=Path, metavar="FOLDER", help="also save each rank's output here"
+    )
+    parser.add_argument(
+        "--stall-seconds",
+        type=float,
+        default=math.inf,
+        metavar="S",
+        help="show every rank's stack and stop, once all have been idle this long",
+    )
+    parser.add_argument("script", help="a Python file")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not os.path.isfile(arguments.script):
+        raise UsageError(f"there is no script {arguments.script}")
+    device = arguments.device
+    if device == "auto":
+        device = "gpu" if len(choose_gpus("auto")) >= max(arguments.ranks, 1) else "cpu"
+    printer = _Printer()
+    argv = [os.fsencode(word) for word in (arguments.script, *arguments.arguments)]
+    job = Job(
+        "ampcheck.launch.script:run_script",
+        {"argv": argv, "emulate": device == "cpu"},
+        arguments.ranks,
+        arguments.log_dir,
+        stall_seconds=arguments.stall_seconds,
+        on_progress=_say,
+        on_output=printer.write,
+        is_script=True,
+    )
+    check_job(job)
+    with open_launcher(device, arguments.launcher) as launcher:
+        if device == "cpu":
+            cpu_half.build_library()  # here, so that a failure is told once and not by each rank
+            _say(f"emulating {job.ranks} GPU{'s' * (job.ranks != 1)} on CPU ranks")
+        try:
+            try:
+                launcher.run(job)
+            finally:
+                printer.finish()
+        except RankFailure as failure:
+            # Other failures' details have just been streamed.
+            _say(str(failure) if failure.kind == "hung" else failure.summary)
+            return failure.exit_status
+    return 0
+
+
+def _say(notice: str) -> None:
+    print(f"ampcheck: {notice}", file=sys.stderr, flush=True)
+
+
+class _Printer:
+    """Writes whole lines, each with its rank, so that two ranks never share one."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[int, bytes] = {}
+
+    def write(self, rank: int, data: bytes) -> None:
+        # A lone carriage return ends a line too: progress bars write nothing else for hours.
+        *lines, rest = re.split(rb"\r?\n|\r(?!\Z)", self._unfinished.pop(rank, b"") + data)
+        if len(rest) > _LONGEST_LINE:
+            lines.append(rest)
+        elif rest:
+            self._unfinished[rank] = rest
+        sys.stdout.buffer.write(b"".join(b"[rank %d] %s\n" % (rank, line) for line in lines))
+        sys.stdout.buffer.flush()
+
+    def finish(self) -> None:
+        for rank in sorted(self._unfinished):
+            self.write(rank, b"\n")

@@ -1,0 +1,24 @@
+"""The parent of `paddle.distributed.launch`: it clears up even if the launcher is killed."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import NoReturn
+
+
+def main(descriptor: str, *arguments: str) -> NoReturn:
+    os.setpgid(0, 0)  # Ctrl-C is the launcher's to handle
+    # Its logs hold the whole environment, tokens and all, so they go where no CI collects them.
+    with tempfile.TemporaryDirectory(prefix="ampcheck-launch-") as folder:
+        command = [sys.executable, "-m", "paddle.distributed.launch", f"--log_dir={folder}"]
+        launch = subprocess.Popen([*command, *arguments], cwd=folder)
+
+        def kill_when_launcher_goes() -> None:
+            os.read(int(descriptor), 1)
+            launch.kill()
+
+        threading.Thread(target=kill_when_launcher_goes, daemon=True).start()
+        code = launch.wait()
+    sys.exit(code if code >= 0 else 128 - code)

@@ -1,0 +1,80 @@
+"""Run a user's script in a rank as `python script.py` would, though the rank outlives it."""
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import importlib.abc
+import importlib.machinery
+import io
+import os
+import runpy
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from ampcheck import cpu_half
+
+
+def run_script(payload: dict[str, Any]) -> None:
+    sys.argv = [os.fsdecode(word) for word in payload["argv"]]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
+    if payload["emulate"]:
+        sys.meta_path.insert(0, _EmulatedPaddle())
+    atexit._clear()
+    status = 1
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+        status = 0
+    except SystemExit as leaving:
+        status = _exit_status(leaving.code)
+    finally:
+        if status == 0:  # after a failure, the script's threads may be waiting for ever
+            threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        _flush_files()
+    if status:
+        os._exit(status)
+
+
+def _exit_status(code: object) -> int:
+    if code is None or isinstance(code, int):
+        return (code or 0) & 0xFF
+    print(code, file=sys.stderr)
+    return 1
+
+
+def _flush_files() -> None:
+    """The interpreter does this on its way out, which a rank never takes."""
+    # Flushed before they are collected, since a cycle's buffers may be closed before its text.
+    for file in gc.get_objects():
+        if issubclass(type(file), io.IOBase):
+            with contextlib.suppress(Exception):
+                file.flush()
+    gc.collect()
+
+
+class _EmulatedPaddle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Waits for the script's own `import paddle`: flags that it sets first must still count."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != "paddle":
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        if spec:
+            spec.loader = self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.meta_path.remove(self)
+        del sys.modules["paddle"]  # the import statement takes whatever replaces it there
+        warnings.filterwarnings("ignore", "No ccache found")  # nothing here compiles with it
+        cpu_half.install()
+        cpu_half.emulate_gpu()
+        faulthandler.enable(file=2)

@@ -1,0 +1,22 @@
+"""The smallest job that needs all of a set-up: `ampcheck doctor` and the soak run it."""
+
+from typing import Any
+
+
+def add_ranks_in_fp16(_: object) -> dict[str, Any]:
+    import paddle
+    import paddle.distributed as dist
+
+    own = paddle.full([1, 1], dist.get_rank() + 1.0)
+    with paddle.amp.auto_cast(dtype="float16"):
+        total = paddle.matmul(own, paddle.ones([1, 1]))
+    if dist.get_world_size() > 1:
+        dist.all_reduce(total)
+    return {"total": total.astype("float32").item(), "is_fp16": total.dtype == paddle.float16}
+
+
+def expected_results(ranks: int) -> list[dict[str, Any]]:
+    return [{"total": ranks * (ranks + 1) / 2, "is_fp16": True}] * ranks
+
+
+TARGET = f"{__name__}:{add_ranks_in_fp16.__name__}"
