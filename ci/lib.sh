@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: where things are, and how missing ones are installed.
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+VENV=${AMPCHECK_VENV:-$ROOT/.venv}
+[[ $VENV == /* ]] || VENV=$PWD/$VENV
+
+# Container images often set this. Every rank would then compile what it imports, for every case.
+unset PYTHONDONTWRITEBYTECODE
+
+say() { printf 'ci: %s\n' "$*" >&2; }
+die() { say "$@"; exit 2; }
+have() { command -v "$1" >/dev/null; }
+
+# install_system_package WHAT DEBIAN_PACKAGE FEDORA_PACKAGE
+# Installs it where that needs no password. Otherwise names the command, and fails.
+install_system_package() {
+    local what=$1 install sudo=()
+    if have apt-get; then install=(apt-get install -y --no-install-recommends "$2")
+    elif have dnf; then install=(dnf install -y "$3")
+    elif have yum; then install=(yum install -y "$3")
+    else
+        say "$what is missing. Install it: the package is $2 on Debian and $3 on Fedora."
+        return 1
+    fi
+    [[ $(id -u) == 0 ]] || sudo=(sudo -n)
+    if "${sudo[@]}" true 2>/dev/null; then
+        say "$what is missing: running ${install[*]}"
+        # One dead package source fails the update, though the package may come from another.
+        if have apt-get; then "${sudo[@]}" apt-get update -qq >&2 || true; fi
+        "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive "${install[@]}" >/dev/null && return
+    fi
+    say "$what is missing, and could not be installed. Run: sudo ${install[*]}"
+    return 1
+}
+
+# Makes sure that the environment is complete and current, and puts it on PATH.
+use_venv() {
+    "$ROOT/ci/setup.sh"
+    PATH=$VENV/bin:$PATH
+}
+
+# For scripts that run after the tests: they install only where nothing has been installed yet.
+run_tool() {
+    [[ -x $VENV/bin/codecovcli ]] || "$ROOT/ci/setup.sh"
+    "$VENV/bin/python" "$ROOT/tools/$1" "${@:2}"
+}
