@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Usage: ci/coverage.sh [pytest arguments]
+# Runs the tests under coverage.py, in every worker and rank. Writes junit.xml, coverage.xml,
+# htmlcov/ and paddle-coverage.{json,md}, also when tests fail, and exits as pytest did.
+# shellcheck source=ci/lib.sh
+source "$(dirname "$0")/lib.sh"
+
+use_venv
+cd "$ROOT" || exit
+# An earlier run's reports must not pass for this one's.
+rm -rf .coverage coverage.xml junit.xml htmlcov paddle-coverage.{json,md}
+pieces=$(mktemp -d)
+trap 'rm -rf "$pieces"' EXIT
+
+status=0
+# The legacy family is the one that Codecov reads tests' file names from.
+AMPCHECK_ROOT=$ROOT COVERAGE_FILE=$pieces/.coverage \
+    python -m coverage run -m pytest --junitxml=junit.xml -o junit_family=legacy "$@" || status=$?
+python tools/coverage_report.py "$pieces" || ((status)) || status=2
+exit "$status"

@@ -1,0 +1,108 @@
+"""ci/coverage.sh and ci/report.sh on a toy project with a toy Paddle, which is quick."""
+
+import json
+import shutil
+import xml.etree.ElementTree as ET
+
+import cobertura
+import coverage
+import pytest
+
+from ampcheck.report.results import Run, write_results
+from ampcheck.verdict import Verdict
+
+PADDLE = '''
+def cast(half):
+    if half:
+        return "fp16"
+    return "fp32"
+
+class Scaler:
+    def unscale(self):
+        """Never called."""
+        return 1
+'''
+RANK = """
+import os, paddle.amp.toy
+
+def fork(half):
+    if os.fork():
+        os.wait()
+    else:
+        paddle.amp.toy.cast(half)
+        os._exit(0)
+"""
+TESTS = """
+import subprocess, sys, pytest
+
+@pytest.mark.parametrize("half", [True, False])
+def test_rank(half, tmp_path):
+    server = f"import ampcheck.toy_rank as r, os; r.fork({half}); os._exit(0)"
+    subprocess.run([sys.executable, "-c", server], cwd=tmp_path, check=True)
+    assert half
+"""
+
+
+@pytest.fixture
+def toy(checkout, root, tmp_path, write, monkeypatch):
+    write(checkout / "ci/setup.sh", "#!/bin/sh\n")
+    # The tools' own imports come from the real package, which lies outside the toy's report.
+    write(checkout / "src/ampcheck/__init__.py", f"__path__.append({str(root / 'src/ampcheck')!r})")
+    write(checkout / "src/ampcheck/toy_rank.py", RANK)
+    write(checkout / "src/ampcheck/unused.py", "value = 1\n")
+    write(checkout / "tests/test_toy.py", TESTS)
+    for name, text in {"__init__.py": "", "amp/toy.py": PADDLE, "amp/idle.py": "a = 1"}.items():
+        write(tmp_path / "site/paddle" / name, text)
+    monkeypatch.setenv("PYTHONPATH", f"{checkout}/src:{tmp_path}/site")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    return checkout
+
+
+def test_one_run_reports_on_the_project_and_paddle_from_inside_ranks(toy, run):
+    run(toy / "ci/coverage.sh", "-p", "xdist", "-n", "1", "-k", "True")
+    lines = cobertura.read_lines(toy / "coverage.xml")
+    assert lines["src/ampcheck/toy_rank.py"][8] is True  # runs in the forked rank alone
+    assert lines["src/ampcheck/unused.py"] == {1: False}
+    assert (toy / "htmlcov/index.html").is_file()
+    assert len(ET.parse(toy / "junit.xml").findall(".//testcase")) == 1
+
+    report = json.loads((toy / "paddle-coverage.json").read_text())
+    idle, used = report["files"]
+    assert (idle["path"], idle["covered"]) == ("paddle/amp/idle.py", 0)
+    assert (used["statements"], used["covered"]) == (7, 5)
+    assert used["unreached_functions"] == ["Scaler.unscale"]
+    assert report["percent"] == 62.5
+    assert "`Scaler.unscale`" in (toy / "paddle-coverage.md").read_text()
+
+
+def test_failed_test_fails_the_script_and_still_leaves_reports(toy, run):
+    run(toy / "ci/coverage.sh", "-k", "False", status=1)
+    assert cobertura.read_lines(toy / "coverage.xml")
+    assert ET.parse(toy / "junit.xml").find(".//failure") is not None
+
+
+def test_shards_from_other_machines_merge_and_a_lost_one_fails(toy, run, write, tmp_path):
+    for number, line in [(1, 4), (2, 5)]:
+        shard = toy / f"shards/{number}"
+        write(shard / "junit.xml", f'<testsuites><testsuite name="{number}"/></testsuites>')
+        data = coverage.CoverageData(shard / ".coverage")
+        data.add_arcs(
+            {
+                f"/machine{number}/src/ampcheck/src/ampcheck/unused.py": [(-1, 1), (1, -1)],
+                f"/opt/paddle/{number}/site-packages/paddle/amp/toy.py": [(3, line)],
+            }
+        )
+        data.close()
+        cases = [Verdict(case=f"mlp-dp{2 * number}-fp32", verdict="pass")]
+        results = Run(run_id=str(number), shard=f"{number}/2", cases=cases)
+        write_results(results, shard / "amp-results/runs/one")
+
+    run(toy / "ci/report.sh", "shards", cwd=toy, GITHUB_STEP_SUMMARY=tmp_path / "summary")
+    assert cobertura.read_lines(toy / "coverage.xml")["src/ampcheck/unused.py"] == {1: True}
+    assert json.loads((toy / "paddle-coverage.json").read_text())["files"][1]["covered"] == 3
+    assert [suite.get("name") for suite in ET.parse(toy / "junit.xml").getroot()] == ["1", "2"]
+    assert "2 passed" in (tmp_path / "summary").read_text()
+    assert len(list(toy.glob("amp-history/runs/*/*.json"))) == 2
+
+    shutil.rmtree(toy / "shards/2")
+    assert "2/2" in run(toy / "ci/report.sh", "shards", cwd=toy, status=1).stderr
