@@ -1,0 +1,208 @@
+"""Prints project coverage before and after, patch coverage, and the changed lines not covered.
+
+Exits with 1 below a target of codecov.yml. Whatever has not been measured yet is measured first.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import codecov_config
+from cobertura import Lines, percent, read_lines
+
+from ampcheck.errors import AmpcheckError, SetupError, UsageError
+from ampcheck.files import write_atomically
+
+_KEPT = Path("amp-history/coverage")
+_KEPT_FORMAT = {"format": "ampcheck-project-coverage", "version": 1}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ci/coverage_gate.sh", description=__doc__)
+    parser.add_argument("report", nargs="?", type=Path, help="default: coverage.xml, if current")
+    parser.add_argument("--base", help="what to compare with; default: origin/main, or main")
+    parser.add_argument("--base-report", type=Path, metavar="XML", help="the base's coverage.xml")
+    parser.add_argument("--no-measure", action="store_true", help="never run the base's tests")
+    parser.add_argument("--keep", action="store_true", help=f"keep HEAD's figure in {_KEPT}")
+    arguments = parser.parse_args(argv)
+    try:
+        markdown, passed = _judge(arguments)
+    except AmpcheckError as error:
+        print(f"gate: {error}", file=sys.stderr)
+        return 2
+    print(markdown)
+    return 0 if passed else 1
+
+
+def _judge(arguments: argparse.Namespace) -> tuple[str, bool]:
+    root = Path(_git(Path(), "rev-parse", "--show-toplevel"))
+    settings = codecov_config.load(root / "codecov.yml")
+    base = _merge_base(root, arguments.base)
+    lines = read_lines(arguments.report or _current_report(root))
+    if not any((root / name).is_file() for name in lines):
+        raise UsageError("the report names no file of this repository. Run ci/coverage.sh here.")
+    if arguments.base_report:
+        before = percent(read_lines(arguments.base_report))
+    elif (before := _kept(root, base)) is None and not arguments.no_measure:
+        before = _measure_commit(root, base)
+    if arguments.keep:
+        _keep(root, _git(root, "rev-parse", "HEAD"), percent(lines))
+
+    patch = changed_lines(root, base, lines)
+    figures = {"project": percent(lines), "patch": percent(patch)}
+    rows, passed = [], True
+    for kind, figure in figures.items():
+        for name, status in settings.get("coverage", {}).get("status", {}).get(kind, {}).items():
+            target, result = _apply(status, figure, before)
+            passed &= result != "**fail**"
+            rows.append(f"| {kind}/{name} | {_show(figure)} | {_show(target)} | {result} |")
+    markdown = [
+        f"## Coverage: {'pass' if passed else 'fail'}",
+        "",
+        f"Project: {_show(before, 'not measured')} before ({base[:12]}), "
+        f"{_show(figures['project'])} after. "
+        f"Patch: {_show(figures['patch'], 'no measured line changed')}.",
+        "",
+        "| status | coverage | least allowed | result |",
+        "|---|--:|--:|---|",
+        *rows,
+    ]
+    if uncovered := [
+        f"- `{n}`: {_spans(file)}" for n, file in patch.items() if False in file.values()
+    ]:
+        markdown += ["", "Changed lines not covered, or with a branch not taken:", "", *uncovered]
+    return "\n".join(markdown), passed
+
+
+def _apply(
+    status: dict[str, Any], figure: float | None, before: float | None
+) -> tuple[float | None, str]:
+    """The least coverage that a status of codecov.yml allows, and its result."""
+    if status.keys() & {"flags", "paths", "branches"}:
+        return None, "left to Codecov"
+    wanted = status.get("target", "auto")
+    target = before if wanted == "auto" else _number(wanted)
+    if target is None or figure is None:
+        return None, "nothing to compare"
+    least = target - _number(status.get("threshold", 0))
+    if figure >= least:
+        return least, "pass"
+    return least, "below, informational" if status.get("informational") else "**fail**"
+
+
+def changed_lines(root: Path, base: str, lines: Lines) -> Lines:
+    """The measured lines that differ from `base`, committed or not."""
+    untracked = _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
+    changed = {name: lines[name] for name in untracked if name in lines}
+    plain = [
+        "--no-color",
+        "--no-ext-diff",
+        "--no-prefix",
+        "--find-renames",
+        "--inter-hunk-context=0",
+    ]
+    diff = _git(root, "-c", "core.quotePath=false", "diff", "--unified=0", *plain, base, "--")
+    for section in re.split(r"^diff --git .*", diff, flags=re.MULTILINE):
+        header = re.search(r"^\+\+\+ (.*?)\t?$", section, re.MULTILINE)
+        if header and (file := lines.get(header[1])):
+            changed[header[1]] = {
+                number: file[number]
+                for start, count in re.findall(r"^@@ \S+ \+(\d+),?(\d*)", section, re.MULTILINE)
+                for number in range(int(start), int(start) + int(count or 1))
+                if number in file
+            }
+    return changed
+
+
+def _merge_base(root: Path, chosen: str | None) -> str:
+    for name in [chosen] if chosen else ["origin/main", "main"]:
+        try:
+            return _git(root, "merge-base", "--end-of-options", name, "HEAD")
+        except SetupError:
+            continue
+    raise UsageError(
+        f"HEAD shares no commit with {chosen or 'main'}. Name another in --base, "
+        "or fetch more of a shallow clone."
+    )
+
+
+def _current_report(root: Path) -> Path:
+    """A report from before the last edit would blame the wrong lines."""
+    report = root / "coverage.xml"
+    sources = [path for folder in ("src", "tests") for path in (root / folder).rglob("*.py")]
+    if report.exists() and all(p.stat().st_mtime <= report.stat().st_mtime for p in sources):
+        return report
+    return _run_tests(root, "the working tree")
+
+
+def _measure_commit(root: Path, commit: str) -> float | None:
+    with tempfile.TemporaryDirectory() as folder:
+        _git(root, "clone", "--quiet", "--shared", "--no-checkout", ".", folder)
+        _git(Path(folder), "checkout", "--quiet", "--detach", commit)
+        if not Path(folder, "ci/coverage.sh").exists():
+            return None
+        # An environment of its own: this one has the working tree installed.
+        figure = percent(read_lines(_run_tests(Path(folder), commit[:12], AMPCHECK_VENV="")))
+    _keep(root, commit, figure)
+    return figure
+
+
+def _run_tests(root: Path, what: str, **variables: str) -> Path:
+    print(f"gate: measuring {what}, which runs every test", file=sys.stderr, flush=True)
+    command = [str(root / "ci/coverage.sh"), "-n", "auto"]
+    if subprocess.run(command, stdout=2, env={**os.environ, **variables}).returncode > 1:
+        raise SetupError(f"ci/coverage.sh did not finish on {what}: see its output above.")
+    return root / "coverage.xml"
+
+
+def _kept(root: Path, commit: str) -> float | None:
+    try:
+        kept = json.loads((root / _KEPT / f"{commit}.json").read_bytes())
+        return float(kept["percent"]) if _KEPT_FORMAT.items() <= kept.items() else None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None  # only a cache
+
+
+def _keep(root: Path, commit: str, figure: float | None) -> None:
+    write_atomically(
+        root / _KEPT / f"{commit}.json", json.dumps({**_KEPT_FORMAT, "percent": figure})
+    )
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    run = subprocess.run(
+        ["git", "-C", folder, *arguments], capture_output=True, text=True, errors="replace"
+    )
+    if run.returncode:
+        raise SetupError(f"git {arguments[0]} failed: {' '.join(run.stderr.split())}")
+    return run.stdout.removesuffix("\n")
+
+
+def _number(percentage: str | float) -> float:
+    return float(str(percentage).removesuffix("%"))
+
+
+def _show(figure: float | None, otherwise: str = "") -> str:
+    return otherwise if figure is None else f"{figure:.2f}%"
+
+
+def _spans(file: dict[int, bool]) -> str:
+    """The lines that are not covered, such as "3, 7-9"."""
+    spans: list[list[int]] = []
+    for number in sorted(number for number, covered in file.items() if not covered):
+        if spans and spans[-1][-1] == number - 1:
+            spans[-1][1:] = [number]
+        else:
+            spans.append([number])
+    return ", ".join("-".join(map(str, span)) for span in spans)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
