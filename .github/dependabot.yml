@@ -1,0 +1,5 @@
+version: 2
+updates:
+  - package-ecosystem: github-actions
+    directories: [/, /.github/actions/setup]
+    schedule: {interval: monthly}
