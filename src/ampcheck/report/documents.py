@@ -14,6 +14,7 @@ from ampcheck.errors import UsageError
 
 VERSION = 1
 _NON_FINITE = ("nan", "inf", "-inf")
+_SCALARS = {str, int, float, types.NoneType}
 
 T = TypeVar("T")
 
@@ -101,6 +102,8 @@ def _decode(shape: Any, value: Any, where: str) -> Any:
     if origin in (list, tuple):
         if not isinstance(value, list):
             raise _wrong(where, "a list", value)
+        if set(map(type, value)) <= {arguments[0], *typing.get_args(arguments[0])} & _SCALARS:
+            return origin(value)  # a history holds millions of numbers: spare each a call
         return origin(_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value))
     if not isinstance(value, dict):
         raise _wrong(where, "an object", value)

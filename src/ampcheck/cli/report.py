@@ -1,0 +1,93 @@
+"""`ampcheck report`: a Markdown summary and an HTML page from the results of a run."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from ampcheck.errors import UsageError
+from ampcheck.files import write_atomically
+from ampcheck.report.content import gather
+from ampcheck.report.digest import count_outcomes
+from ampcheck.report.markdown import render_markdown
+from ampcheck.report.names import Renames
+from ampcheck.report.page import render_page
+from ampcheck.report.results import DEFAULT_ROOT, read_results
+from ampcheck.report.scores import read_scores
+from ampcheck.report.shards import find_results
+
+_STDOUT = Path("-")
+_DEFAULT_HTML = DEFAULT_ROOT / "report.html"
+_DEFAULT_MARKDOWN = DEFAULT_ROOT / "summary.md"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"Without --html or --markdown: {_DEFAULT_HTML} and {_DEFAULT_MARKDOWN}."
+    parser.add_argument(
+        "results",
+        nargs="*",
+        type=Path,
+        default=[DEFAULT_ROOT / "latest"],
+        metavar="RESULTS",
+        help="a results.json or a folder; several are merged as shards (default: the latest run)",
+    )
+    for option, metavar, purpose in [
+        ("--html", "FILE", "write the page there"),
+        ("--markdown", "FILE", "write the summary there; - prints it"),
+        ("--history", "DIR", "add the run to this store, and show trends from it"),
+        ("--renames", "FILE", "a TOML map of old case names to new ones, for the history"),
+        ("--coverage", "XML", "this project's coverage.xml"),
+        ("--paddle-coverage", "JSON", "the coverage of Paddle's source"),
+        ("--fault-score", "JSON", "the fault score"),
+    ]:
+        parser.add_argument(option, type=Path, metavar=metavar, help=purpose)
+    parser.add_argument(
+        "--no-record", action="store_true", help="read the history without adding to it"
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="exit with 1 if a case failed, a shard is missing or no case ran",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    html, markdown = arguments.html, arguments.markdown
+    if not html and not markdown:
+        html, markdown = _DEFAULT_HTML, _DEFAULT_MARKDOWN
+    results = find_results(arguments.results)
+    score_files = [arguments.coverage, arguments.paddle_coverage, arguments.fault_score]
+    _refuse_to_overwrite([*results, *score_files, arguments.renames], [html, markdown])
+    report = gather(
+        [read_results(path) for path in results],
+        read_scores(*score_files),
+        Renames(arguments.renames),
+        arguments.history,
+        record=not arguments.no_record,
+    )
+    _say(f"{report.status}: {count_outcomes(report.run.cases)}")
+    for warning in report.warnings:
+        _say(f"warning: {warning}")
+    for name in dict.fromkeys(jump.case for jump in report.jumps):
+        _say(f"error jumped: {name}")
+    for path, render in ((markdown, render_markdown), (html, render_page)):
+        if path == _STDOUT:
+            sys.stdout.buffer.write(render(report).encode(errors="replace"))
+        elif path:
+            write_atomically(path, render(report))
+            _say(f"wrote {path}")
+    return int(arguments.check and report.status != "passed")
+
+
+def _refuse_to_overwrite(inputs: list[Path | None], outputs: list[Path | None]) -> None:
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in filter(None, outputs):
+        if os.path.realpath(path) in taken:
+            raise UsageError(f"{path} is named twice, and would be overwritten. Choose another.")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise UsageError(f"{path} is not a plain file. Name a file to write, or - to print.")
+        taken.add(os.path.realpath(path))
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)

@@ -1,0 +1,90 @@
+"use strict";
+// The page's data, and what every view needs. Text enters the page only as text nodes.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const casesByName = new Map(data.cases.map((item) => [item.case, item]));
+const jumpsByCase = groupBy(data.jumps, (jump) => jump.case);
+
+const OUTCOMES = {
+  pass: { mark: "✓", word: "pass" },
+  fail: { mark: "✕", word: "fail" },
+  error: { mark: "!", word: "error" },
+  "known-bug": { mark: "◆", word: "known bug" },
+  skip: { mark: "○", word: "skip" },
+};
+
+// Lightness falls along with the hue, so the order holds for colour-blind readers and in print.
+const USAGE_COLOURS = [[222, 245, 230], [176, 223, 170], [232, 208, 96], [238, 143, 66]];
+
+const byId = (id) => document.getElementById(id);
+const caseLink = (name) => "#" + new URLSearchParams({ case: name });
+const isFailure = (item) => item.verdict === "fail" || item.verdict === "error";
+const outcomeLabel = (outcome) => `${OUTCOMES[outcome].mark} ${OUTCOMES[outcome].word}`;
+
+function element(tag, attributes = {}, ...children) {
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return node;
+}
+
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
+}
+
+// Non-finite numbers arrive as the strings "nan", "inf" and "-inf".
+const finite = (value) => (Number.isFinite(value) ? value : null);
+
+function formatNumber(value) {
+  if (!Number.isFinite(value)) return String(value ?? "");
+  const size = Math.abs(value);
+  const extreme = size !== 0 && (size < 1e-3 || size >= 1e5);
+  return extreme ? value.toExponential(2) : String(Number(value.toPrecision(3)));
+}
+
+function formatShare(share) {
+  if (!Number.isFinite(share)) return String(share ?? "");
+  return share < 10 ? `${Math.round(share * 100)}%` : `${formatNumber(share)}×`;
+}
+
+const formatPercent = (value) => (Number.isFinite(value) ? `${value.toFixed(1)}%` : String(value));
+
+function usageColour(share) {
+  const position = Math.min(Math.max(finite(share) ?? 0, 0), 1) * (USAGE_COLOURS.length - 1);
+  const index = Math.min(Math.floor(position), USAGE_COLOURS.length - 2);
+  const [from, to] = USAGE_COLOURS.slice(index);
+  return `rgb(${from.map((part, i) => Math.round(part + (to[i] - part) * (position - index)))})`;
+}
+
+function bar(share, colour) {
+  const width = Math.min(finite(share) ?? 1, 1) * 100;
+  const filled = element("span", { style: `width:${width}%;background:${colour}` });
+  return element("span", { class: "bar" }, filled);
+}
+
+function listTable(headings, rows) {
+  const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
+  return element("table", { class: "list" },
+    element("thead", {}, row("th", headings)),
+    element("tbody", {}, rows.map((cells) => row("td", cells))));
+}
+
+function describeFinding(finding) {
+  const where = [
+    finding.step !== null && `step ${finding.step}`,
+    finding.parameter,
+    finding.ranks.length && `ranks ${finding.ranks}`,
+  ].filter(Boolean).join(", ");
+  const bug = finding.known_bug ? ` (known bug ${finding.known_bug})` : "";
+  return `[${finding.check}/${finding.kind}] ${where && where + ": "}${finding.message}${bug}`;
+}
+
+const describeJump = (jump) =>
+  `The ${jump.bound} error rose from its usual ${formatNumber(jump.usual)} to ` +
+  `${formatNumber(jump.error)}, which is ${formatShare(jump.usage)} of its bound.`;

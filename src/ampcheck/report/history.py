@@ -1,0 +1,144 @@
+"""The store of past runs: one small file for each run or shard, in a folder for each commit.
+
+Writers never share a file, so two stores merge by copying one into the other.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from ampcheck.errors import SetupError, UsageError
+from ampcheck.files import write_atomically
+from ampcheck.report.digest import worst_bound
+from ampcheck.report.documents import dump_document, read_document
+from ampcheck.report.results import Run
+from ampcheck.report.shards import start_time
+
+OUTCOME_LETTERS = {"pass": "p", "fail": "f", "error": "e", "known-bug": "k", "skip": "s"}
+
+
+@dataclass
+class Entry:
+    """What trends need of a run, in columns. None stands for what is missing or not finite."""
+
+    run_id: str
+    started: str
+    commit: str
+    device: str
+    paddle_version: str
+    tier: str
+    shard: str
+    seed: int
+    seconds: float
+    scores: dict[str, float]
+    cases: list[str]
+    outcomes: str
+    """One of OUTCOME_LETTERS for each case."""
+    usage: list[float | None]
+    case_seconds: list[float | None]
+    errors: dict[str, list[float | None]]
+
+    def __post_init__(self) -> None:
+        start_time(self.started)
+        columns = [self.usage, self.case_seconds, *self.errors.values()]
+        if {len(self.outcomes), *map(len, columns)} != {len(self.cases)}:
+            raise ValueError("its columns differ in length")
+        if not set(self.outcomes) <= set(OUTCOME_LETTERS.values()):
+            raise ValueError("it holds an unknown outcome")
+
+
+Point = list[Entry]
+"""One run in a trend: its only entry, or one for each of its shards."""
+
+
+def make_entry(run: Run, scores: dict[str, float]) -> Entry:
+    cases = run.cases
+    bounds = dict.fromkeys(bound for case in cases for bound in case.errors)
+    return Entry(
+        run_id=run.run_id,
+        started=run.started,
+        commit=run.commit,
+        device=run.device,
+        paddle_version=run.paddle_version,
+        tier=run.tier,
+        shard=run.shard,
+        seed=run.seed,
+        seconds=run.seconds,
+        scores=dict(scores),
+        cases=[case.case for case in cases],
+        outcomes="".join(OUTCOME_LETTERS[case.verdict] for case in cases),
+        usage=_column(worst_bound(case)[1] if case.usage else None for case in cases),
+        case_seconds=_column(None if c.verdict == "skip" else c.seconds for c in cases),
+        errors={bound: _column(case.errors.get(bound) for case in cases) for bound in bounds},
+    )
+
+
+def record(store: Path, entry: Entry) -> None:
+    """Add a run. Recording it again adds any new scores, and keeps those that it had."""
+    commit = re.sub(r"[^\w-]", "_", entry.commit, flags=re.ASCII)[:64] or "unknown"
+    path = store / commit / _file_name(entry)
+    try:
+        store.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(store / ".lock", timeout=120):
+            if path.exists():
+                entry.scores = read_document(path, "history", Entry).scores | entry.scores
+            write_atomically(path, dump_document("history", entry))
+    except OSError as error:
+        raise SetupError(
+            f"cannot add to the history in {store}: {error.strerror or error}. "
+            "Choose a folder that you can write, or pass --no-record."
+        ) from error
+
+
+def read_earlier(
+    store: Path, current: Sequence[Entry], limit: int
+) -> tuple[list[Point], list[str]]:
+    """Up to `limit` runs on the same device that preceded `current`, oldest first, and warnings."""
+    ours = {_file_name(entry) for entry in current}
+    cutoff = max(_stamp(entry) for entry in current)
+    paths = {path.name: path for path in store.glob("*/[0-9]*.json")}
+    points: list[Point] = []
+    warnings = []
+    for name in sorted(paths.keys() - ours, reverse=True):
+        if name[: len(cutoff)] > cutoff:
+            continue
+        try:
+            entry = read_document(paths[name], "history", Entry)
+        except UsageError as error:
+            warnings.append(f"Left out of the history: {error}")
+            continue
+        if entry.device != current[0].device:
+            continue
+        if siblings := next((p for p in reversed(points) if _is_shard_of(entry, p)), None):
+            siblings.insert(0, entry)
+        elif len(points) < limit:
+            points.append([entry])
+        else:
+            break
+    return points[::-1], warnings
+
+
+def _is_shard_of(entry: Entry, point: Point) -> bool:
+    def run_of(e: Entry) -> tuple[object, ...]:
+        return e.commit, e.paddle_version, e.tier, e.seed, e.shard.partition("/")[2]
+
+    return run_of(entry) == run_of(point[0]) and all(e.shard != entry.shard for e in point)
+
+
+def _stamp(entry: Entry) -> str:
+    return f"{start_time(entry.started):%Y%m%dT%H%M%S%f}"
+
+
+def _file_name(entry: Entry) -> str:
+    """Starts with the time, so that a reader finds the newest runs without opening the rest."""
+    identity = repr((entry.run_id, entry.shard, entry.commit, entry.device)).encode()
+    return f"{_stamp(entry)}-{hashlib.sha256(identity).hexdigest()[:12]}.json"
+
+
+def _column(values: Iterable[float | None]) -> list[float | None]:
+    return [float(f"{v:.4g}") if v is not None and math.isfinite(v) else None for v in values]

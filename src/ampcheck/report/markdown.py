@@ -1,0 +1,129 @@
+"""The summary for a pull request. All text from a run stands in code spans or blocks."""
+
+import re
+from collections.abc import Sequence
+
+from ampcheck.report import digest
+from ampcheck.report.content import Report
+from ampcheck.report.scores import Scores
+from ampcheck.report.terminal import describe_failure, describe_setting
+from ampcheck.verdict import Verdict
+
+# With these limits the summary fits GitHub's 65,536 characters for a comment.
+_COMMENT_CHARACTERS = 60_000
+_ROWS = 15
+_SPAN_CHARACTERS = 240
+_BLOCK_CHARACTERS = 4000
+_FAILURES_IN_FULL = 8
+
+_ICONS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️"}
+
+
+def render_markdown(report: Report) -> str:
+    run = report.run
+    commit = f"commit {run.commit[:10]}, " if run.commit else ""
+    failed = digest.failures(run.cases)
+    blocks = [
+        f"## {_ICONS[report.status]} AMP suite {report.status}",
+        f"**{digest.count_outcomes(run.cases)}** in {run.seconds:.0f} s: "
+        + _code(commit + describe_setting(run)),
+        *(f"> ⚠️ {_code(warning)}" for warning in report.warnings),
+        _scores(report.scores),
+        _table(
+            "Failures",
+            ["Case", "Verdict", "First finding"],
+            [[_cell(case.case), case.verdict, _cell(_first_finding(case))] for case in failed],
+        ),
+        *map(_details, failed[:_FAILURES_IN_FULL]),
+        _table(
+            "Errors that jumped, still within bounds",
+            ["Case", "Bound", "Usual error", "Now", "Share of the bound"],
+            [
+                [
+                    *(_cell(jump.case), _cell(jump.bound)),
+                    *(f"{jump.usual:.3g}", f"{jump.error:.3g}", digest.percent(jump.usage)),
+                ]
+                for jump in report.jumps
+            ],
+        ),
+        _groups("Known bugs in Paddle", "Bug", digest.cases_by_known_bug(run.cases)),
+        _groups("Skipped", "Reason", digest.cases_by_skip_reason(run.cases)),
+        _closest(run.cases),
+    ]
+    while sum(len(block) + 2 for block in blocks) > _COMMENT_CHARACTERS:
+        blocks[blocks.index(max(blocks, key=len))] = "A long part is left out: see the HTML page."
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _scores(scores: Scores) -> str:
+    lines = []
+    if scores.coverage is not None:
+        lines.append(f"- Coverage of this project: **{scores.coverage:.1f}%**")
+    if paddle := scores.paddle_coverage:
+        lines.append(f"- Coverage of Paddle's AMP and auto-parallel: **{paddle.percent:.1f}%**")
+    if score := scores.fault_score:
+        line = f"- Fault score: **{len(score.caught)} of {len(score.applicable)}** caught"
+        if escaped := [fault.name for fault in score.applicable if fault.status != "caught"]:
+            line += f"; not caught: {_code(digest.abridge(escaped, 5))}"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _first_finding(case: Verdict) -> str:
+    unexplained = [finding for finding in case.findings if not finding.known_bug]
+    return str(next(iter([*unexplained, *case.findings, *case.notes]), "no finding"))
+
+
+def _details(case: Verdict) -> str:
+    text = describe_failure(case)
+    if len(text) > _BLOCK_CHARACTERS:  # the end holds the plot and the command
+        text = f"{text[: _BLOCK_CHARACTERS // 2]}\n[...]\n{text[-_BLOCK_CHARACTERS // 2 :]}"
+    fence = _fence(text, 3)
+    name = re.sub(r"[^\w -]", lambda match: f"&#{ord(match[0])};", _one_line(case.case))
+    return (
+        f"<details><summary><code>{name}</code></summary>\n\n"
+        f"{fence}text\n{text}\n{fence}\n\n</details>"
+    )
+
+
+def _groups(title: str, heading: str, groups: dict[str, list[str]]) -> str:
+    rows = [
+        [_cell(key), str(len(names)), _cell(digest.abridge(names))] for key, names in groups.items()
+    ]
+    return _table(title, [heading, "Count", "Cases"], rows)
+
+
+def _closest(cases: Sequence[Verdict]) -> str:
+    rows = []
+    for case in digest.closest_to_bounds(cases, 5):
+        bound, share = digest.worst_bound(case)
+        rows.append([_cell(case.case), _cell(bound), digest.percent(share)])
+    return _table("Closest to their bounds", ["Case", "Bound", "Share used"], rows)
+
+
+def _table(title: str, headings: list[str], rows: list[list[str]]) -> str:
+    if not rows:
+        return ""
+    lines = [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows[:_ROWS])]
+    if len(rows) > _ROWS:
+        lines += ["", f"And {len(rows) - _ROWS} more: see the HTML page."]
+    return "\n".join([f"### {title}", "", *lines])
+
+
+def _cell(text: str) -> str:
+    return _code(text).replace("|", r"\|")
+
+
+def _code(text: str) -> str:
+    text = _one_line(text) or "-"
+    fence = _fence(text, 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _one_line(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= _SPAN_CHARACTERS else f"{text[:_SPAN_CHARACTERS]}..."
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

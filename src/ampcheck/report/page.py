@@ -1,0 +1,110 @@
+"""The dashboard: one HTML file that holds its data, its code and Plotly, and fetches nothing."""
+
+import base64
+import json
+import re
+from importlib import resources
+from statistics import median
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ampcheck.errors import SetupError
+from ampcheck.report import digest
+from ampcheck.report.content import Report
+from ampcheck.report.documents import to_json
+from ampcheck.report.history import OUTCOME_LETTERS, Point
+from ampcheck.report.shards import start_time
+from ampcheck.report.terminal import describe_setting
+from ampcheck.report.trends import Trends
+
+_SCRIPTS = ("common.js", "charts.js", "grid.js", "detail.js", "tabs.js", "main.js")
+
+
+def render_page(report: Report) -> str:
+    assets = resources.files("ampcheck.report") / "assets"
+    data = json.dumps(page_data(report), allow_nan=False, separators=(",", ":"))
+    parts = {
+        "style": (assets / "page.css").read_text("utf-8"),
+        "data": data.replace("<", r"\u003c"),  # so that no text can end the script element
+        "script": "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS),
+        "plotly": _plotly_source(),
+    }
+    template = (assets / "page.html").read_text("utf-8")
+    return re.sub(r"/\*(\w+)\*/", lambda match: parts[match[1]], template)
+
+
+def page_data(report: Report) -> dict[str, Any]:
+    run, trends = report.run, report.trends
+    cases = to_json(run.cases)
+    for row, (case, verdict) in enumerate(zip(cases, run.cases, strict=True)):
+        case["worst"] = to_json(digest.worst_bound(verdict)[1]) if verdict.usage else None
+        case["layer_errors"] = list(case["layer_errors"].items())  # JavaScript reorders "0", "1"
+        case["former_names"] = trends.former_names[row]
+        case["history"] = _case_history(trends, row) if len(trends.points) > 1 else None
+    return {
+        "status": report.status,
+        "counts": digest.count_outcomes(run.cases),
+        "setting": describe_setting(run),
+        "commit": run.commit,
+        "started": f"{start_time(run.started):%Y-%m-%d %H:%M} UTC",
+        "seconds": to_json(run.seconds),
+        "warnings": report.warnings,
+        "cases": cases,
+        "jumps": to_json(report.jumps),
+        "scores": to_json(report.scores),
+        "runs": [to_json(_run_summary(point)) for point in trends.points],
+    }
+
+
+def _case_history(trends: Trends, row: int) -> dict[str, Any]:
+    return {
+        "outcomes": trends.outcomes[row].tobytes().decode(),
+        "seconds": _pack(trends.seconds[row]),
+        "errors": {
+            bound: _pack(table[row])
+            for bound, table in trends.errors.items()
+            if not np.isnan(table[row]).all()
+        },
+    }
+
+
+def _pack(values: NDArray[np.float64]) -> str:
+    """As bfloat16, which is fine enough to plot. The page unpacks only the case that it shows."""
+    with np.errstate(all="ignore"):
+        bits = values.astype(ml_dtypes.bfloat16).view(np.uint16)
+    return base64.b64encode(bits.astype("<u2").tobytes()).decode()
+
+
+def _run_summary(point: Point) -> dict[str, Any]:
+    outcomes = "".join(entry.outcomes for entry in point)
+    usage = [
+        share
+        for entry in point
+        for outcome, share in zip(entry.outcomes, entry.usage, strict=True)
+        if outcome == "p" and share is not None
+    ]
+    return {
+        "commit": point[0].commit,
+        "started": f"{start_time(point[0].started):%Y-%m-%d %H:%M}",
+        "paddle_version": point[0].paddle_version,
+        "tier": point[0].tier,
+        "seconds": sum(entry.seconds for entry in point),
+        "counts": {name: outcomes.count(letter) for name, letter in OUTCOME_LETTERS.items()},
+        "median_usage": median(usage) if usage else None,
+        "max_usage": max(usage, default=None),
+        "scores": {name: value for entry in point for name, value in entry.scores.items()},
+    }
+
+
+def _plotly_source() -> str:
+    try:
+        source = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
+    except (ImportError, OSError) as error:
+        raise SetupError(
+            "the page needs Plotly's script, which is not installed. Run `pip install plotly`, "
+            "or ask for --markdown alone."
+        ) from error
+    return source.replace("</script", r"<\/script")

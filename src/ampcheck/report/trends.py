@@ -1,0 +1,103 @@
+"""Lines past runs up case by case, and finds errors that jumped while still within bounds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampcheck.report.history import OUTCOME_LETTERS, Point
+from ampcheck.verdict import Verdict
+
+ABSENT = "-"
+_PASSED = ord(OUTCOME_LETTERS["pass"])
+
+_RECENT_RUNS = 10
+_RUNS_NEEDED_OF_OTHER_SEEDS = 3
+_JUMP_FACTOR = 2.0
+_JUMP_DEVIATIONS = 6.0
+_JUMP_SHARE_OF_BOUND = 0.05
+
+
+@dataclass(frozen=True)
+class Jump:
+    case: str
+    bound: str
+    usual: float
+    error: float
+    usage: float
+
+
+class Trends:
+    """Tables with a row for each case of the current run and a column for each run, it last."""
+
+    def __init__(
+        self, points: Sequence[Point], cases: Sequence[Verdict], resolve: Callable[[str], str]
+    ) -> None:
+        self.points = points
+        self._cases = cases
+        shape = (len(cases), len(points))
+        self.outcomes = np.full(shape, ord(ABSENT), np.uint8)
+        self.seconds = np.full(shape, np.nan)
+        self.errors: dict[str, NDArray[np.float64]] = {}
+        self.former_names: list[list[str]] = [[] for _ in cases]
+
+        rows = self._rows_by_name(resolve)
+        current = {case.case for case in cases}
+        for column, point in enumerate(points):
+            for entry in point:
+                # Where a run has a case under two names, today's name comes last and wins.
+                sources = [i for i, name in enumerate(entry.cases) if name in rows]
+                sources.sort(key=[name in current for name in entry.cases].__getitem__)
+                source = np.array(sources, int)
+                target = np.array([rows[entry.cases[i]] for i in sources], int), column
+                self.outcomes[target] = np.frombuffer(entry.outcomes.encode(), np.uint8)[source]
+                self.seconds[target] = np.array(entry.case_seconds, float)[source]
+                for bound, errors in entry.errors.items():
+                    if bound not in self.errors:
+                        self.errors[bound] = np.full(shape, np.nan)
+                    self.errors[bound][target] = np.array(errors, float)[source]
+
+    def _rows_by_name(self, resolve: Callable[[str], str]) -> dict[str, int]:
+        rows = {case.case: row for row, case in enumerate(self._cases)}
+        stored = {name for point in self.points for entry in point for name in entry.cases}
+        if others := sorted(stored - rows.keys()):
+            resolved = {resolve(name): row for name, row in rows.items()} | rows
+            for name in others:
+                if (row := resolved.get(resolve(name))) is not None:
+                    rows[name] = row
+                    self.former_names[row].append(name)
+        return rows
+
+    def jumps(self) -> list[Jump]:
+        """Raw errors are compared, so a changed tolerance neither causes nor hides a jump."""
+        seeds = [point[0].seed for point in self.points]
+        same_seed = np.array([seed == seeds[-1] for seed in seeds[:-1]], bool)
+        found = []
+        for row, case in enumerate(self._cases):
+            if case.verdict != "pass":
+                continue
+            passed = self.outcomes[row, :-1] == _PASSED
+            for bound, error in case.errors.items():
+                past = self.errors[bound][row, :-1]
+                usable = passed & np.isfinite(past)
+                if (usable & same_seed).any():
+                    usable &= same_seed
+                elif usable.sum() < _RUNS_NEEDED_OF_OTHER_SEEDS:
+                    continue
+                recent = past[usable][-_RECENT_RUNS:].tolist()
+                usage = case.usage.get(bound, 0.0)
+                if _has_jumped(recent, error, usage):
+                    found.append(Jump(case.case, bound, median(recent), error, usage))
+        return sorted(found, key=lambda jump: -jump.usage)
+
+
+def _has_jumped(recent: list[float], error: float, usage: float) -> bool:
+    """Well above the usual error, beyond its usual scatter, and by enough to matter."""
+    usual = median(recent)
+    scatter = median(abs(value - usual) for value in recent)
+    return (
+        error > max(_JUMP_FACTOR * usual, usual + _JUMP_DEVIATIONS * scatter, 0.0)
+        and usage * (1 - usual / error) >= _JUMP_SHARE_OF_BOUND
+    )

@@ -1,0 +1,79 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from ampcheck.case import parse_case
+from ampcheck.report.results import Run
+from ampcheck.verdict import Verdict
+
+
+def _make_case(name="mlp-dp2-fp16-O1", verdict="pass", error=0.002, **changes):
+    """A verdict whose bounds are all 0.01."""
+    case = parse_case(name)
+    fields = {
+        "model": case.model,
+        "layout": case.layout,
+        "precision": case.precision,
+        "features": case.feature_words,
+        "losses": [3.0, 2.001, 1.0],
+        "baseline_losses": [3.0, 2.0, 1.0],
+        "loss_band": [0.03, 0.02, 0.01],
+        "errors": {"loss": 0.001, "gradient": error},
+        "usage": {"loss": 0.1, "gradient": error / 0.01},
+        "command": f"ampcheck run {name}",
+        "seconds": 2.0,
+    }
+    return Verdict(name, verdict, **{**fields, **changes})
+
+
+def _make_run(*cases, day=20, **changes):
+    fields = {
+        "run_id": f"run-{day}-{changes.get('shard', '')}",
+        "started": f"2025-01-{day:02}T12:00:00+00:00",
+        "commit": f"c0ffee{day:02}",
+        "device": "cpu",
+        "paddle_version": "3.3.1",
+        "seconds": 10.0,
+        "cases": list(cases),
+    }
+    return Run(**{**fields, **changes})
+
+
+@pytest.fixture(scope="session")
+def make_case():
+    return _make_case
+
+
+@pytest.fixture(scope="session")
+def make_run():
+    return _make_run
+
+
+@pytest.fixture(scope="session")
+def score_files(tmp_path_factory):
+    """Coverage of 90%, Paddle coverage of 41.5%, and 1 of 3 applicable faults caught."""
+    folder = tmp_path_factory.mktemp("scores")
+    (folder / "coverage.xml").write_text(
+        '<coverage lines-valid="80" lines-covered="76" branches-valid="20" branches-covered="14"/>'
+    )
+    file = {"path": "paddle/scaler.py", "percent": 50, "statements": 10, "covered": 5}
+    statuses = ["caught", "missed", "not-applicable", "injection-crashed"]
+    documents = {
+        "paddle-coverage": {"percent": 41.5, "files": [{**file, "unreached_functions": ["step"]}]},
+        "fault-score": {"faults": [{"name": f"was-{s}", "status": s} for s in statuses]},
+    }
+    for kind, content in documents.items():
+        document = {"format": f"ampcheck-{kind}", "version": 1, **content}
+        (folder / f"{kind}.json").write_text(json.dumps(document))
+    return folder / "coverage.xml", folder / "paddle-coverage.json", folder / "fault-score.json"
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    for name in ("chromium", "chromium-browser", "google-chrome"):
+        if path := shutil.which(name):
+            return path
+    refuse = pytest.fail if os.environ.get("AMPCHECK_REQUIRE_BROWSER") == "1" else pytest.skip
+    return refuse("no Chromium on PATH: install one, as with `apt install chromium`")

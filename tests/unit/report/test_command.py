@@ -1,0 +1,131 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from ampcheck.cli import main
+from ampcheck.report.results import mark_latest, new_run_folder, write_results
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def report(capsys):
+    def report(*words):
+        status = main(["report", *map(str, words)])
+        return status, *capsys.readouterr()
+
+    return report
+
+
+def leave(run, root="amp-results"):
+    folder = new_run_folder(Path(root))
+    write_results(run, folder)
+    mark_latest(folder)
+    return folder
+
+
+def test_by_default_the_latest_run_becomes_a_page_and_a_summary(report, make_case, make_run):
+    leave(make_run(make_case(verdict="fail")))
+    leave(make_run(make_case()))
+    status, _, said = report("--check")
+    assert status == 0
+    assert "wrote amp-results/report.html" in said
+    assert "AMP suite passed" in Path("amp-results/summary.md").read_text("utf-8")
+    assert "mlp-dp2-fp16-O1" in Path("amp-results/report.html").read_text("utf-8")
+
+
+def test_downloaded_shards_merge_and_a_missing_one_is_said(report, make_case, make_run):
+    leave(make_run(make_case(verdict="fail"), day=1), "shards/a")
+    first = leave(make_run(make_case("mlp-fp32"), shard="1/3"), "shards/a")
+    write_results(make_run(make_case("gpt-fp32"), shard="3/3"), Path("shards/c"))
+    status, summary, said = report("shards", first, "--markdown", "-", "--check")
+    assert status == 1
+    assert "AMP suite incomplete\n\n**2 passed** in 20 s" in summary
+    assert "No results from shard 2/3" in summary
+    assert "No results from shard 2/3" in said
+    assert not Path("amp-results").exists()
+
+    write_results(make_run(shard="2/3"), Path("shards/b"))
+    assert report("shards", "--markdown", "-", "--check")[0] == 0
+
+
+def test_a_second_try_wins_but_the_first_failure_is_said(report, make_case, make_run):
+    first = leave(make_run(make_case(verdict="fail"), day=1, commit="c"))
+    second = leave(make_run(make_case(), day=2, commit="c"))
+    _, summary, _ = report(second, first, "--markdown", "-")
+    assert "**1 passed**" in summary
+    assert "Failed in an earlier try: mlp-dp2-fp16-O1" in summary
+
+
+@pytest.mark.parametrize("verdicts", [["pass", "fail"], ["error"], ["skip"], []], ids=str)
+def test_only_check_turns_a_bad_run_into_a_bad_status(report, make_case, make_run, verdicts):
+    leave(make_run(*(make_case(f"mlp-dp{i + 2}-fp32", v) for i, v in enumerate(verdicts))))
+    assert report("--markdown", "-")[0] == 0
+    assert report("--markdown", "-", "--check")[0] == 1
+
+
+def test_history_is_recorded_unless_told_not_to(report, make_case, make_run):
+    leave(make_run(make_case(), day=1))
+    report("--markdown", "-", "--history", "store")
+    leave(make_run(make_case(error=0.009), day=2))
+    _, _, said = report("--markdown", "-", "--history", "store", "--no-record")
+    assert "error jumped: mlp-dp2-fp16-O1" in said
+    assert [path.parent.name for path in Path("store").glob("*/*.json")] == ["c0ffee01"]
+
+
+STRANGERS = {
+    "commit": ({"commit": "other"}, "not shards of one run: commit is"),
+    "device": ({"device": "gpu"}, "not shards of one run: device is"),
+    "count": ({"shard": "2/3"}, "cut into 2 and 3 shards"),
+    "shard": ({"shard": "0/2"}, "shard='0/2' is not a shard"),
+    "start": ({"started": "noon"}, "started='noon' is not a time"),
+}
+
+
+@pytest.mark.parametrize(("change", "message"), STRANGERS.values(), ids=list(STRANGERS))
+def test_results_that_do_not_belong_together_are_refused(report, make_run, change, message):
+    folders = leave(make_run(shard="1/2")), leave(make_run(**{"shard": "2/2", **change}))
+    status, _, said = report(*folders, "--history", "store")
+    assert status == 2
+    assert message in said
+    assert not Path("store").exists()
+
+
+MISTAKES = {
+    "no-results": ("nowhere", "there are no results at nowhere"),
+    "no-coverage": ("--coverage nowhere.xml", "cannot read nowhere.xml"),
+    "not-xml": ("--coverage faults.json", "is not a coverage report"),
+    "junit": ("--coverage junit.xml", "is not a coverage report"),
+    "nothing-measured": ("--coverage empty.xml", "counts 0 of 0"),
+    "swapped": ("--paddle-coverage faults.json", "wrong kind of file"),
+    "onto-an-input": ("--html amp-results/latest/results.json", "would be overwritten"),
+    "onto-each-other": ("--html out --markdown ./out", "would be overwritten"),
+    "onto-a-folder": ("--html amp-results", "is not a plain file"),
+}
+
+
+@pytest.mark.parametrize(("words", "message"), MISTAKES.values(), ids=list(MISTAKES))
+def test_a_mistake_gets_one_line_and_writes_nothing(report, make_run, score_files, words, message):
+    leave(make_run())
+    shutil.copy(score_files[2], "faults.json")
+    Path("junit.xml").write_text("<testsuites/>")
+    Path("empty.xml").write_text('<coverage lines-valid="0" lines-covered="0"/>')
+    before = set(Path().rglob("*"))
+    status, _, said = report(*words.split())
+    assert (status, said.count("\n")) == (2, 1)
+    assert message in said
+    assert set(Path().rglob("*")) == before
+
+
+def test_without_plotly_the_summary_is_still_written(report, make_run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly", None)
+    leave(make_run())
+    status, _, said = report()
+    assert status == 2
+    assert "pip install plotly" in said
+    assert Path("amp-results/summary.md").exists()

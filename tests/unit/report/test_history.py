@@ -1,0 +1,140 @@
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from ampcheck.errors import SetupError
+from ampcheck.report import history
+from ampcheck.report.content import gather
+from ampcheck.report.names import Renames
+from ampcheck.report.scores import Scores
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "history"
+
+
+@pytest.fixture
+def report(store):
+    def report(*runs, scores=None, renames=None, record=True):
+        return gather(runs, scores or Scores(), Renames(renames), store, record=record)
+
+    return report
+
+
+def commits(report):
+    return [point[0].commit[-2:] for point in report.trends.points]
+
+
+def test_a_trend_holds_the_earlier_runs_on_this_device_once_each(report, make_case, make_run):
+    for day in (3, 1, 9, 3):
+        report(make_run(make_case(), day=day))
+    report(make_run(make_case(), day=2, device="gpu"))
+    report(make_run(make_case(), day=4), record=False)
+    assert commits(report(make_run(make_case(), day=5))) == ["01", "03", "05"]
+
+
+def test_only_the_newest_runs_are_read(store, make_run):
+    entries = [history.make_entry(make_run(day=day), {}) for day in range(1, 6)]
+    for entry in entries:
+        history.record(store, entry)
+    assert history.read_earlier(store, entries[-1:], 2) == ([entries[2:3], entries[3:4]], [])
+
+
+def test_shards_recorded_apart_make_one_point(report, make_case, make_run):
+    report(make_run(make_case("mlp-fp32"), day=1, shard="1/2"))
+    report(make_run(make_case("gpt-fp32", "fail"), day=1, shard="2/2"))
+    trends = report(make_run(make_case("mlp-fp32"), make_case("gpt-fp32"), make_case())).trends
+    assert [row.tobytes() for row in trends.outcomes] == [b"pp", b"fp", b"-p"]
+
+
+def test_concurrent_writers_lose_nothing(store, make_case, make_run):
+    def write(number):
+        run = make_run(make_case(), run_id=f"run-{number % 4}")
+        history.record(store, history.make_entry(run, {f"score-{number}": 1.0}))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, range(24)))
+    points, warnings = history.read_earlier(store, [history.make_entry(make_run(day=28), {})], 99)
+    assert (len(points), warnings) == (4, [])
+    assert len({name for (entry,) in points for name in entry.scores}) == 24
+
+
+def test_a_commit_cannot_name_a_place_outside_the_store(report, store, make_run):
+    report(make_run(commit="../../out"))
+    assert [path.parent.parent for path in store.parent.rglob("*.json")] == [store]
+
+
+def test_damaged_files_are_named_and_kept(report, store, make_case, make_run):
+    for day in range(1, 6):
+        report(make_run(make_case(), day=day))
+    paths = sorted(store.glob("*/*.json"))
+    damage = [{"started": "noon"}, {"version": 2}, {"outcomes": "?"}, {"usage": []}]
+    for path, change in zip(paths, damage, strict=False):
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    latest = report(make_run(make_case()))
+    assert commits(latest) == ["05", "20"]
+    assert str(paths[3]) in latest.warnings[0]
+    assert latest.warnings[3] == "Left out of the history: 1 more files."
+    assert all(path.exists() for path in paths)
+
+
+def test_a_store_that_cannot_be_written_is_refused(report, store, make_run):
+    store.touch()
+    with pytest.raises(SetupError, match="--no-record"):
+        report(make_run())
+
+
+def test_history_stays_joined_across_renamings(report, tmp_path, make_case, make_run):
+    case = make_case("llama-dp2-fp32", error=0.001)
+    (tmp_path / "map.toml").write_text('[renames]\nold = "llama-dp2-fp32"')
+    old_names = ["old", "llama_dygraph_auto_bs8_fp32_DP2", "dp2-llama", "unrelated"]
+    for day, name in enumerate(old_names, 1):
+        report(make_run(replace(case, case=name), day=day))
+    report(make_run(case, replace(case, case="old", verdict="fail"), day=5))
+    latest = report(make_run(make_case(case.case, error=0.008)), renames=tmp_path / "map.toml")
+    assert latest.trends.outcomes.tobytes() == b"ppp-pp"
+    assert latest.trends.former_names == [sorted(old_names[:3])]
+    assert [(jump.case, jump.usual) for jump in latest.jumps] == [(case.case, 0.001)]
+
+
+JUMPS = {
+    "tripled": ([0.002] * 3, 0.006, True),
+    "after-one-run": ([0.002], 0.006, True),
+    "from-zero": ([0.0] * 3, 0.006, True),
+    "still-new": ([0.002] * 4 + [0.006], 0.006, True),
+    "past-a-nan": ([0.002, math.nan], 0.006, True),
+    "now-usual": ([0.002] * 8 + [0.006] * 6, 0.006, False),
+    "first-run": ([], 0.009, False),
+    "small-rise": ([0.002] * 3, 0.003, False),
+    "fell": ([0.006] * 3, 0.001, False),
+    "always-zero": ([0.0] * 3, 0.0, False),
+    "far-below-the-bound": ([1e-6] * 3, 1e-4, False),
+    "always-scattered": ([0.001, 0.005, 0.002, 0.004, 0.001], 0.005, False),
+}
+
+
+@pytest.mark.parametrize(("past", "now", "flagged"), JUMPS.values(), ids=list(JUMPS))
+def test_a_jump_is_flagged(report, store, make_case, make_run, past, now, flagged):
+    for day, error in enumerate(past, 1):
+        history.record(store, history.make_entry(make_run(make_case(error=error), day=day), {}))
+    jumps = report(make_run(make_case(error=now))).jumps
+    assert [(jump.bound, jump.error) for jump in jumps] == [("gradient", now)] * flagged
+
+
+def test_failures_and_tighter_tolerances_are_not_jumps(report, make_case, make_run):
+    report(make_run(make_case(), day=1))
+    assert not report(make_run(make_case(verdict="fail", error=0.5), day=2)).jumps
+    assert not report(make_run(make_case(usage={"gradient": 0.9}), day=3), record=False).jumps
+    assert report(make_run(make_case(error=0.009), day=4)).jumps, "the failure is not the usual"
+
+
+def test_other_seeds_count_only_when_there_are_several(report, make_case, make_run):
+    flagged = []
+    for seed in (1, 2, 3):
+        report(make_run(make_case(), day=seed, seed=seed))
+        flagged.append(bool(report(make_run(make_case(error=0.009)), record=False).jumps))
+    assert flagged == [False, False, True]

@@ -1,0 +1,54 @@
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ampcheck.report.terminal import describe_failure, plot_curves, summary_lines
+from ampcheck.verdict import Finding, Verdict
+
+
+def test_the_plot_shows_where_the_curves_part():
+    lines = plot_curves([9.0, 9.0, math.nan], [9.0, 0.0, 0.0], steps=[10, 20, 30]).splitlines()
+    assert lines[:2] == ["    nan/inf |      x", "          9 |o  x"]
+    assert lines[10] == "          0 |   .  ."
+    assert lines[12].split() == ["step", "10", "30"]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.floats(), max_size=90), st.lists(st.floats(), max_size=90))
+def test_any_curves_give_a_small_ascii_plot(losses, baseline):
+    plot = plot_curves(losses, baseline)
+    assert plot.isascii()
+    assert 1 <= len(plot.splitlines()) <= 14
+    assert max(map(len, plot.splitlines())) <= 80
+
+
+def test_a_failure_says_what_broke_and_what_to_do(make_case):
+    findings = [Finding("loss", "mismatch", "2.1 against 2", step) for step in range(23)]
+    case = make_case(verdict="fail", findings=findings, notes=["See tp."], log_dir="logs/x")
+    text = describe_failure(case)
+    for part in ["step 0: 2.1 against 2", "3 more findings", "See tp.", "fp32 baseline", "logs/x"]:
+        assert part in text
+    assert text.endswith("ampcheck run mlp-dp2-fp16-O1")
+    assert describe_failure(Verdict("c", "error")) == "c: error"
+
+
+def test_the_summary_groups_skips_and_bugs_and_ranks_the_passes(make_case, make_run):
+    bug = [Finding("a", "b", "c", known_bug="lost-scale")] * 2
+    run = make_run(
+        make_case("mlp-fp32"),
+        make_case("mlp-bf16-O1", error=0.009),
+        make_case("mlp-fp16-O1", "fail", error=0.5),
+        make_case("mlp-fp16-O2", "known-bug", findings=bug),
+        *(make_case(f"mlp-dp{n}-fp32", "skip", notes=["too few GPUs"]) for n in (2, 4, 6, 8)),
+    )
+    assert summary_lines(run) == [
+        "device cpu, Paddle 3.3.1, seed 0",
+        "1 failed, 2 passed, 1 with a known bug, 4 skipped in 10 s",
+        "skipped 4, too few GPUs: mlp-dp2-fp32, mlp-dp4-fp32, mlp-dp6-fp32 and 1 more",
+        "known bug lost-scale: mlp-fp16-O2",
+        "closest to their bounds:",
+        "  mlp-bf16-O1   90% of the gradient bound",
+        "  mlp-fp32      20% of the gradient bound",
+    ]
+    assert summary_lines(make_run())[1:] == ["no cases in 10 s"]
