@@ -15,7 +15,7 @@ from ampcheck.logs.plot import plot_format, write_plot
 from ampcheck.logs.source import STANDARD_INPUT
 from ampcheck.report.documents import to_json
 from ampcheck.report.terminal import plot_curves
-from ampcheck.tolerances import load_tolerances
+from ampcheck.settings import load_settings
 
 _LEVELS = ("O1", "O2")
 _DEFAULT_DTYPE, _DEFAULT_LEVEL = "bf16", "O1"
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rtol", type=_tolerance, metavar="R", help="the relative tolerance, over the suite's")
     add("--atol", type=_tolerance, metavar="A", help="the absolute tolerance, over the suite's")
     add("--shift", type=int, default=0, metavar="N", help="add N to the candidate's steps")
-    add("--until", type=int, metavar="STEP", help="leave out the steps after this one")
+    add("--from", dest="start", type=int, metavar="STEP", help="leave out the earlier steps")
+    add("--until", type=int, metavar="STEP", help="leave out the later steps")
     add("--plot", type=Path, metavar="FILE", help="draw both curves, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print the verdict as JSON")
     for name, (metavar, summary) in SELECTION_OPTIONS.items():
@@ -50,9 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "standard input can be only one of the two logs. Name a file for the other."
         )
+    tolerances = load_settings(Path.cwd()).tolerances
     baseline, candidate = _read(arguments, 0), _read(arguments, 1)
     dtype, level = _precision(arguments, candidate.precision)
-    bounds = load_tolerances().bounds(dtype, level)
+    bounds = tolerances.bounds(dtype, level)
     rtol = bounds["loss_rtol"] if arguments.rtol is None else arguments.rtol
     atol = bounds["loss_atol"] if arguments.atol is None else arguments.atol
     result = compare(baseline, candidate, rtol, atol)
@@ -114,17 +116,19 @@ def _read(arguments: argparse.Namespace, side: int) -> Curve:
     path = (arguments.baseline, arguments.candidate)[side]
     curve = read_with_notices(path, Selection(**choices))
     shift = arguments.shift * side
-    if not shift and arguments.until is None:
+    first = -math.inf if arguments.start is None else arguments.start
+    last = math.inf if arguments.until is None else arguments.until
+    if not shift and first <= curve[0][0] and curve[-1][0] <= last:
         return curve
     if abs(shift) >= 1 << 62:
         raise UsageError(f"--shift {shift} is beyond any step. Give a smaller one.")
     kept = Curve()
     kept.notices, kept.precision = curve.notices, curve.precision
     for step, loss in curve:
-        if arguments.until is None or step + shift <= arguments.until:
+        if first <= step + shift <= last:
             kept.append(step + shift, loss)
     if not kept:
-        raise UsageError(f"{path} has no step up to --until {arguments.until}. Give a later one.")
+        raise UsageError(f"{path} has no step from {first} to {last}. Check --from and --until.")
     return kept
 
 

@@ -57,6 +57,8 @@ class Collector:
         if not filled:
             return None
         best = min(filled)
+        if best[1] in self._guesses and min(self._series)[0] < best[0]:
+            return None  # another loss must not stand in for an empty one
         if len(rivals := [name for rank, name in filled if rank == best[0]]) > 1:
             raise UsageError(
                 f"several names could be the loss: {listed(rivals)}. Choose one with --column."
@@ -69,7 +71,7 @@ class Collector:
 
     def why_empty(self) -> str:
         if self._series:
-            return f"{listed(name for _, name in self._series)} has no values. Export it again."
+            return f"{min(self._series)[1]!r} has no values. Export it again."
         wanted = f"values named {self.column!r}" if self.column else "training loss"
         names = f" The names in it are {listed(self._passed_over)}." if self._passed_over else ""
         return (

@@ -17,7 +17,7 @@ FEWEST_STEPS = 3
 LEAST_COVERAGE = 0.5
 OUTLINE_POINTS = 1000
 _BLOCK_POINTS = 1 << 14
-_SHIFT_HINT = "Check that both count the same steps; --shift N adds N to the candidate's."
+_OVERLAP_HINT = "Use --shift if they count steps differently, or --from to judge a resumed run."
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def compare(baseline: Curve, candidate: Curve, rtol: float, atol: float) -> Comp
         message = f"the candidate's loss is {broken[1]}"
         result.findings.append(Finding("loss", "not-finite", message, broken[0]))
     elif not result.steps_compared:
-        raise UsageError(f"no steps in common: {_extents(baseline, candidate)}. {_SHIFT_HINT}")
+        raise UsageError(f"no steps in common: {_extents(baseline, candidate)}. {_OVERLAP_HINT}")
     if (point := result.first_outside) and math.isfinite(point.candidate):
         gap = abs(point.candidate - point.baseline)
         message = (
@@ -121,12 +121,14 @@ def _aligned(baseline: Curve, candidate: Curve) -> Iterator[tuple[int, float, fl
 
 def _require_overlap(compared: int, baseline: Curve, candidate: Curve, interval: int) -> None:
     """Logs may differ in how often they log, but must share most steps that they could share."""
-    possible = (baseline[-1][0] - baseline[0][0]) // interval + 1
-    fewest = max(2, min(FEWEST_STEPS, max(len(baseline), len(candidate))))
-    if compared < (needed := max(fewest, math.ceil(LEAST_COVERAGE * min(possible, len(baseline))))):
+    first, last = (min(baseline[end][0], candidate[end][0]) for end in (0, -1))
+    longest = max(len(baseline), len(candidate))
+    possible = min((last - first) // interval + 1, longest)
+    fewest = max(2, min(FEWEST_STEPS, longest))
+    if compared < (needed := max(fewest, math.ceil(LEAST_COVERAGE * possible))):
         raise UsageError(
             f"too little overlap: {compared} step{'s' * (compared != 1)} compared, and a verdict "
-            f"needs {needed}; {_extents(baseline, candidate)}. {_SHIFT_HINT}"
+            f"needs {needed}; {_extents(baseline, candidate)}. {_OVERLAP_HINT}"
         )
 
 

@@ -9,11 +9,11 @@ from ampcheck.logs.curve import Curve
 from ampcheck.logs.json_stream import JsonStream
 from ampcheck.logs.names import STEP_NAMES, Match, match_loss, words
 from ampcheck.logs.records import add_object
-from ampcheck.logs.source import Line, without_ci_prefix
+from ampcheck.logs.source import Line, bare
 from ampcheck.logs.text import mentions_a_loss
-from ampcheck.logs.values import parse_number
+from ampcheck.logs.values import is_blank, parse_number, parse_step
 
-_OPENING = re.compile(r"""\s*(?:\[\s*)?(?:\{\s*"|\[\s*[\d.e+]+\s*,\s*[\d.]+\s*,)""")
+_OPENING = re.compile(r"""\s*(?:(?:\[\s*)?\{\s*"|\[\s*\[(?:\s*[\w.+"]+\s*,){2})""")
 _TITLE_LINES = 20
 _MOST_FIELDS = 1000
 _RESULTS_VERSION = 1
@@ -21,7 +21,7 @@ _RESULTS_VERSION = 1
 
 def find_opening(head: Sequence[Line]) -> int | None:
     """The index of the line on which a document opens, if only titles come before it."""
-    lines = [without_ci_prefix(text[:400]) for _, text in head[: _TITLE_LINES + 5]]
+    lines = [bare(text[:400]) for _, text in head[: _TITLE_LINES + 5]]
     for index, line in enumerate(lines[:_TITLE_LINES]):
         if line.strip() and _OPENING.match("".join(lines[index : index + 5])):
             return index
@@ -77,7 +77,7 @@ class DocumentReader:
         for key in stream.keys():  # noqa: SIM118 - not a dict
             name = words(key)
             if len(scalars) + len(columns) > _MOST_FIELDS:
-                stream.skip()
+                stream.value()
             elif stream.peek() != "[":
                 scalars[key] = stream.value()
                 _check_version(scalars)
@@ -87,7 +87,10 @@ class DocumentReader:
                 self._collector.pass_over([key])
                 self._read_rows(may_hold_cases=name == "cases", key=name.replace(" ", "_"))
         plain = {words(key): value for key, value in scalars.items()}
-        if is_case := "case" in plain and "verdict" in plain:
+        has_losses = any("losses" in key for key in columns)
+        if is_case := "case" in plain and ("verdict" in plain or has_losses):
+            "verdict" in plain or any("losses" in key for key in columns)
+        ):
             self._add_case(line, str(plain["case"]), str(plain.get("precision", "")), columns)
         elif any(len(column) > 1 for column in columns.values()):
             self._add_columns(line, columns)
@@ -105,7 +108,10 @@ class DocumentReader:
             value = self._stream.value()
             if number := parse_number(value):
                 column.append(index, number[0])
-            elif value is not None:
+            elif is_blank(value):
+                message = f"line {self._stream.line}: a gap in {key!r:.40} is left out"
+                self._collector.notices.add("gap", message)
+            else:
                 raise UsageError(
                     f"line {self._stream.line}: {value!r:.40} in {key!r:.40} is not a number. "
                     "Correct it."
@@ -140,7 +146,7 @@ class DocumentReader:
 
 def _check_version(fields: dict[str, object]) -> None:
     version = fields.get("version", _RESULTS_VERSION)
-    if fields.get("format") == "ampcheck-results" and version != _RESULTS_VERSION:
+    if fields.get("format") == "ampcheck-results" and parse_step(version, ".") != _RESULTS_VERSION:
         raise UsageError(
             f"these results have version={version!r:.40}, and this release reads version "
             f"{_RESULTS_VERSION}. Upgrade ampcheck."

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ampcheck.errors import UsageError
-from ampcheck.logs.source import LINE_LIMIT, Line, without_ci_prefix
+from ampcheck.logs.source import LINE_LIMIT, Line, bare
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
@@ -83,13 +83,6 @@ class JsonStream:
             self._expect(":")
             yield key
 
-    def skip(self) -> None:
-        if self.peek() in ("[", "{"):
-            for _ in self.items() if self.peek() == "[" else self.keys():
-                self.skip()
-        else:
-            self.value()
-
     def rest(self) -> Iterator[Line]:
         """The lines after what was read."""
         unread = self._text[self._at :]
@@ -110,7 +103,7 @@ class JsonStream:
         wanted = max(len(self._text) - self._at, _READ_AHEAD)
         parts = []
         for number, piece in self._pieces:
-            parts.append(without_ci_prefix(piece) if number != self._last_line_read else piece)
+            parts.append(bare(piece) if number != self._last_line_read else piece)
             self._last_line_read = number
             if (wanted := wanted - len(piece)) <= 0:
                 break

@@ -17,10 +17,10 @@ from ampcheck.logs.pattern import compile_pattern, read_pattern
 from ampcheck.logs.source import (
     LINE_LIMIT,
     Line,
+    bare,
     read_pieces,
     undecorated,
     whole_lines,
-    without_ci_prefix,
 )
 from ampcheck.logs.table import find_header, read_table
 from ampcheck.logs.text import read_text
@@ -62,7 +62,7 @@ def _read(pieces: Iterator[Line], selection: Selection, pattern: re.Pattern[str]
     elif (opening := find_opening(head)) is not None:
         number, text = head[opening]
         rest = itertools.chain(head[opening + 1 :], pieces)
-        stream = JsonStream((number, without_ci_prefix(text)), rest)
+        stream = JsonStream((number, bare(text)), rest)
         document = DocumentReader(stream, collector, selection.case)
         # JSON Lines goes on here, and so does a log that opens by printing its configuration.
         read_text(whole_lines(document.read()), collector)

@@ -85,6 +85,10 @@ def without_ci_prefix(line: str) -> str:
     return line[prefix.end() :] if prefix else line
 
 
+def bare(line: str) -> str:
+    return without_ci_prefix(undecorated(line))
+
+
 def _decode(raw: Any) -> io.TextIOWrapper:
     head = raw.read(_SNIFFED_BYTES)
     for magic, module in _DECOMPRESSORS.items():

@@ -16,8 +16,9 @@ _ALIGNED = r"\s{2,}"
 _SPACES = r"\s+"
 _SEPARATORS = ("\t", ";", ",", "|", _ALIGNED, _SPACES)
 _LINES_BELOW_HEADER = 5
+_LINES_AS_EVIDENCE = 30
 _SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "mean", "average", "avg"}
-_LABELLED_NUMBER = re.compile(r"[:=]\s*[-+\d]")
+_LOG_LINE = re.compile(r"""loss["']?: *[-+\d]""")
 
 
 @dataclass(frozen=True)
@@ -32,26 +33,32 @@ class Header:
 def find_header(head: Sequence[Line], collector: Collector) -> Header | None:
     """The row of names that has a loss among them and numbers below."""
     lines = [(index, text) for index, (_, text) in enumerate(head) if text.strip()]
-    found: list[Header] = []
+    best: Header | None = None
     for place, (index, text) in enumerate(lines):
-        below = [text for _, text in lines[place + 1 : place + 1 + _LINES_BELOW_HEADER]]
-        for header in _possible_headers(index, text, collector.column):
-            if _has_numbers_below(header, below):
-                found.append(header)
-            if header.fields.step is not None and (not below or found[-1:] == [header]):
-                collector.pass_over(header.fields.names)
-    # A title such as "Training loss" can pass for a header, but the real one lies nearer the data.
-    usable = [header for header in found if header.fields.losses]
-    nearby = [h for h in usable if h.index <= usable[0].index + _LINES_BELOW_HEADER]
-    if not nearby and len(lines) > 1 and all(_is_all_numbers(text) for _, text in lines):
+        if best and _is_row(best, text):
+            if best.fields.losses:
+                return best
+            collector.pass_over(best.fields.names)
+            best = None
+        below = [text for _, text in lines[place + 1 : place + 1 + _LINES_AS_EVIDENCE]]
+        headers = _possible_headers(index, text, collector.column)
+        confirmed = [header for header in headers if _has_numbers_below(header, below)]
+        # A title such as "Training loss" can pass for a header, but the real one comes later.
+        best = max(filter(None, [*confirmed, best]), key=_standing, default=None)
+    if len(lines) > 1 and all(_is_all_numbers(text) for _, text in lines):
         raise UsageError(
             "there is no header row, so nothing says which numbers are losses. "
             "Add a first line such as `step,loss`."
         )
-    stepped = [header for header in nearby if header.fields.step is not None]
-    if not stepped and any(header.fields.step is not None for header in found):
-        return None
-    return max(stepped or nearby, key=lambda header: header.index, default=None)
+    if len(lines) == 1 and not re.search(r"\d", lines[0][1]):
+        headers = _possible_headers(*lines[0], collector.column)
+        if any(all(_standing(header)) for header in headers):
+            raise UsageError("there is a header and no row below it. Export it again.")
+    return None
+
+
+def _standing(header: Header) -> tuple[bool, bool]:
+    return header.fields.step is not None, bool(header.fields.losses)
 
 
 def read_table(header: Header, lines: Iterable[Line], collector: Collector) -> None:
@@ -96,31 +103,34 @@ def _check_width(number: int, row: list[str], separator: str, width: int) -> Non
 def _possible_headers(index: int, line: str, column: str | None) -> Iterator[Header]:
     text = without_ci_prefix(line)
     hints = ["loss", "step", "iter", "value", *words(column or "").split()[:1]]
-    if not any(hint in words(text[:10_000]) for hint in hints):
+    lowered = text.casefold()
+    if not any(hint in lowered for hint in hints) or _LOG_LINE.search(lowered):
         return
     for separator in _SEPARATORS:
         names = _names(_split_one(text.lstrip("# "), separator))
         if any(is_number(name) for name in names) or (len(names) == 1 and separator != ";"):
             continue  # a lone column is read with ";", which lets it hold decimal commas
         fields = find_fields(names, column)
-        if any(_LABELLED_NUMBER.search(names[i].rpartition(" - ")[2]) for i in fields.losses):
-            continue
         if fields.losses or fields.step is not None:
             yield Header(index, separator, text != line, fields)
 
 
 def _has_numbers_below(header: Header, below: Sequence[str]) -> bool:
+    is_plain = header.fields.step is not None and header.separator not in (_ALIGNED, _SPACES)
+    if not any(_is_row(header, line) for line in below[:_LINES_BELOW_HEADER]):
+        return False
+    # A log's prose can pass for a loose header by chance, so such a header needs more evidence.
+    return is_plain or 3 * sum(_is_row(header, line) for line in below) >= 2 * len(below)
+
+
+def _is_row(header: Header, line: str) -> bool:
     fields = header.fields
+    row = _split_one(without_ci_prefix(line) if header.has_ci_prefix else line, header.separator)
+    if header.separator in (_ALIGNED, _SPACES) and len(row) != len(fields.names):
+        return False
     keys = fields.losses if fields.step is None else [fields.step]
-    for line in below:
-        row = _split_one(
-            without_ci_prefix(line) if header.has_ci_prefix else line, header.separator
-        )
-        fits = len(row) == len(fields.names) or header.separator not in (_ALIGNED, _SPACES)
-        is_row = len(row) >= min(2, len(fields.names))
-        if fits and is_row and any(key < len(row) and is_number(row[key]) for key in keys):
-            return True
-    return False
+    has_fields = len(row) >= min(2, len(fields.names))
+    return has_fields and any(key < len(row) and is_number(row[key]) for key in keys)
 
 
 def _is_all_numbers(line: str) -> bool:

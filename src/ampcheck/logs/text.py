@@ -39,6 +39,7 @@ _RANK = re.compile(r"\[(?:rank|default)[ _:=]?(\d{1,6})\]")
 _BAR = re.compile(r"%\|[^|]{0,400}\| *(\d{1,18})/\d+ \[")
 _EPOCH = re.compile("epoch" + _VALUE)
 _MEGATRON_NAN = re.compile(r"number of nan iterations: *[1-9]")
+_NO_LOSS_ON_THIS_STAGE = re.compile(r"-1(?:[.,]0+)?")
 _LOOSE_LOSS = re.compile("loss" + _VALUE)
 _DECODER = json.JSONDecoder()
 
@@ -104,32 +105,33 @@ class _TextReader:
         if not found:
             return
         steps = _find_steps(line)
-        if steps and line.endswith(steps[-1]) and len(steps[-1]) < len(self._last_step):
+        # A killed process can leave "step: 1" of "step: 12", which would discard the whole run.
+        if steps and line.endswith(steps[-1]) and _is_lower(steps[-1], self._last_step):
             self._collector.notices.add("cut", f"line {number} is cut short, and is left out")
             return
         rank = rank_of(line)
+        bar, epoch = (None, None) if steps else self._progress(line)
         # Two processes that write at once can put two records on one line.
         in_pairs = len(steps) == len(found) and len({name for name, _, _ in found}) == 1
         for index, (name, match, value) in enumerate(found):
-            if value.startswith("-1") and re.fullmatch(r"-1([.,]0+)?", value):
+            if self._keyword == "loss" and _NO_LOSS_ON_THIS_STAGE.fullmatch(value):
                 message = f"line {number}: a loss of -1 marks an early pipeline stage; left out"
                 self._collector.notices.add("stage", message)
             elif steps:
                 self._last_step = steps[index if in_pairs else 0]
                 self._collector.add(number, name, match, value, self._last_step, rank)
             elif match == Match.EXACT or self._collector.column:
-                self._add_unnumbered(number, line, name, match, value, rank)
+                self._used_bar = self._bar
+                self._collector.add(number, name, match, value, None, rank, bar=bar, epoch=epoch)
             else:
                 self._collector.pass_over([name])
 
-    def _add_unnumbered(
-        self, number: int, line: str, name: str, match: Match, value: str, rank: int
-    ) -> None:
+    def _progress(self, line: str) -> tuple[int | None, str | None]:
+        """The progress bar's count and the epoch, for a line with no step."""
         # A bar that has not moved is stale, unless the loss is written inside it.
         is_fresh = self._bar != self._used_bar or ("%|" in line and line.rstrip().endswith("]"))
-        bar, self._used_bar = self._bar if is_fresh else None, self._bar
-        epoch = found[1] if (found := _EPOCH.search(line)) else None
-        self._collector.add(number, name, match, value, None, rank, bar=bar, epoch=epoch)
+        epoch = _EPOCH.search(line)
+        return self._bar if is_fresh else None, epoch[1] if epoch else None
 
     def _identify(self, line: str, pair: re.Match[str]) -> tuple[str, Match | None]:
         """The whole name of a value: "loss" may be the end of "eval_loss" or of "sop loss"."""
@@ -150,6 +152,10 @@ class _TextReader:
         if match is None:
             self._collector.pass_over([name])
         return name, match
+
+
+def _is_lower(step: str, other: str) -> bool:
+    return (len(step), step) < (len(other), other)
 
 
 def _find_steps(line: str) -> list[str]:
