@@ -11,7 +11,11 @@ from typing import NoReturn
 def main(descriptor: str, *arguments: str) -> NoReturn:
     os.setpgid(0, 0)  # Ctrl-C is the launcher's to handle
     # Its logs hold the whole environment, tokens and all, so they go where no CI collects them.
-    with tempfile.TemporaryDirectory(prefix="ampcheck-launch-") as folder:
+    try:
+        private = tempfile.TemporaryDirectory(prefix="ampcheck-launch-")
+    except OSError as error:
+        sys.exit(f"cannot make a temporary folder: {error}. Set TMPDIR to one with free space.")
+    with private as folder:
         command = [sys.executable, "-m", "paddle.distributed.launch", f"--log_dir={folder}"]
         launch = subprocess.Popen([*command, *arguments], cwd=folder)
 

@@ -17,11 +17,12 @@ from ampcheck.launch.job import Job, Nodes, RankFailure, Unavailable
 from ampcheck.launch.processes import reserved_port
 
 SECONDS_TO_MEET = 900.0
+_SECONDS_TO_GREET = 30.0
 _SECONDS_TO_ANSWER = 120.0
 _SECONDS_BETWEEN_TRIES = 0.2
 _SECONDS_BETWEEN_BUSY = 0.1
 _LONGEST_TEXT = 30_000  # two machines that fail at once must not block each other's sends
-_ERRORS = {kind.__name__: kind for kind in (UsageError, SetupError, Unavailable, RankFailure)}
+_ERRORS = {kind.__name__: kind for kind in (UsageError, SetupError, Unavailable)}
 
 
 class Peers:
@@ -34,10 +35,15 @@ class Peers:
         self.master_host: str = link.getpeername()[0] if nodes.rank else self.own_host
         self.failure: AmpcheckError | None = None
         """The first that another machine reported."""
+        self._started = {nodes.rank}
         self._returned: set[int] = set()
         self._results: dict[int, list[Any]] = {}
         self._has_told_failure = False
         self._last_busy = 0.0
+
+    @property
+    def have_all_started(self) -> bool:
+        return len(self._started) == self._nodes.nnodes
 
     @property
     def have_all_returned(self) -> bool:
@@ -49,7 +55,7 @@ class Peers:
     def tell_busy(self) -> None:
         if time.monotonic() - self._last_busy >= _SECONDS_BETWEEN_BUSY:
             self._last_busy = time.monotonic()
-            self._tell("busy", None)
+            self._tell("busy", self._nodes.rank)
 
     def tell_returned(self) -> None:
         if self._nodes.rank not in self._returned:
@@ -69,7 +75,9 @@ class Peers:
             if word == "results":
                 self._results |= value
                 continue
-            if word == "returned":
+            if word == "busy":
+                self._started.add(value)
+            elif word == "returned":
                 self._returned.add(value)
             elif word == "failed":
                 self.failure = self.failure or _rebuild_error(*value)
@@ -146,11 +154,10 @@ def _host(nodes: Nodes, errand: str, stack: contextlib.ExitStack) -> Peers:
                 channel = _link(door.accept()[0], stack)
             except TimeoutError:
                 raise _not_met(nodes, missing) from None
-            try:
-                _, (machine, their_errand) = channel.receive() or ("", ())
-            except (ValueError, TypeError):  # no launcher: a health check, say
+            if not (greeting := _greeting(channel)):
                 channel.close()
                 continue
+            machine, their_errand = greeting
             if their_errand != errand or machine in channels:
                 complaint = (
                     f"machine 0 runs {errand}, and machine {machine} runs {their_errand}. "
@@ -163,6 +170,17 @@ def _host(nodes: Nodes, errand: str, stack: contextlib.ExitStack) -> Peers:
     for channel in channels.values():
         channel.send("ports", ports)
     return Peers(nodes, channels, ports)
+
+
+def _greeting(channel: Channel) -> tuple[int, str] | None:
+    """None from a caller that is no launcher: a cluster's health check, say."""
+    channel.socket.settimeout(_SECONDS_TO_GREET)
+    with contextlib.suppress(ValueError, TypeError):
+        if message := channel.receive():
+            machine, errand = message[1]
+            channel.socket.settimeout(_SECONDS_TO_ANSWER)
+            return int(machine), str(errand)
+    return None
 
 
 def _join(nodes: Nodes, errand: str, stack: contextlib.ExitStack) -> Peers:
@@ -180,7 +198,7 @@ def _join(nodes: Nodes, errand: str, stack: contextlib.ExitStack) -> Peers:
             continue
         channel.send("join", [nodes.rank, errand])
         link.settimeout(SECONDS_TO_MEET)
-        word, value = channel.receive() or ("", None)
+        word, value = channel.receive() or ("", [])
         if word == "refused":
             raise UsageError(value)
         if word != "ports":
@@ -207,7 +225,6 @@ def _not_met(nodes: Nodes, machines: list[int]) -> SetupError:
 
 
 def _rebuild_error(machine: int, name: str, fields: list[Any]) -> AmpcheckError:
-    kind = _ERRORS.get(name, SetupError)
-    return (
-        RankFailure(*fields) if kind is RankFailure else kind(f"on machine {machine}: {fields[0]}")
-    )
+    if name == RankFailure.__name__:
+        return RankFailure(*fields)
+    return _ERRORS.get(name, SetupError)(f"on machine {machine}: {fields[0]}")

@@ -69,7 +69,7 @@ class Watch:
         return self._peers.failure if self._peers else None
 
     def _follow(self) -> AmpcheckError | None:
-        self._clock.progress()
+        self._note_progress()
         while not self._failed:
             working = [rank for rank in self._ranks.values() if not rank.has_returned]
             if not working and self._peers:
@@ -78,14 +78,19 @@ class Watch:
                 return None
             if self._failure_elsewhere:
                 break
-            if not self._clock.seconds_to_tick():
-                reason = self._clock.tick(read_threads(rank.pid for rank in working if rank.pid))
-                if reason and working:
-                    return self._hang(reason)
-                if self._peers and not self._clock.is_idle:
-                    self._peers.tell_busy()
+            if not self._clock.seconds_to_tick() and (reason := self._tick(working)):
+                return self._hang(reason)
             self._hear(self._clock.seconds_to_tick())
         return self._find_cause()
+
+    def _tick(self, working: list[RankHandle]) -> str | None:
+        reason = self._clock.tick(read_threads(rank.pid for rank in working if rank.pid))
+        if self._peers and not self._clock.is_idle:
+            self._peers.tell_busy()
+        if self._peers and not self._peers.have_all_started:
+            self._clock.busy_elsewhere()
+            return None
+        return reason if working else None
 
     def _find_cause(self) -> AmpcheckError:
         def culprits() -> list[RankHandle]:

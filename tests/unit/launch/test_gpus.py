@@ -1,0 +1,136 @@
+"""The GPU path's decisions, with stand-ins for nvidia-smi and for a CUDA build of Paddle."""
+
+import threading
+
+import pytest
+
+from ampcheck.errors import SetupError, UsageError
+from ampcheck.launch import Nodes, Unavailable, lending, open_launcher
+from ampcheck.launch.gpus import visible_gpus
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        ("2,0", [2, 0]),
+        (" 1, 2 ", [1, 2]),
+        ("", []),
+        ("-1", []),
+        ("0,7,1", [0]),
+        ("1,1,2", [1]),
+        ("{2},{0}", [2, 0]),
+        ("{1:.13},0", [1, 0]),
+        ("GPU-", []),
+    ],
+)
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(cards, monkeypatch, chosen, expected):
+    uuids = cards("A100", "A100", "A100")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen.format(*uuids))
+    assert [gpu.uuid for gpu in visible_gpus()] == [uuids[index] for index in expected]
+
+
+def test_only_one_mig_instance_is_usable(cards, monkeypatch):
+    cards("A100")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    assert [(gpu.label, gpu.has_bf16) for gpu in visible_gpus()] == [("MIG-a", True)]
+
+
+def test_an_old_driver_that_knows_no_capability_still_lists_cards(nvidia_smi):
+    nvidia_smi('case "$1" in *compute_cap*) exit 2;; esac; echo "0, GPU-a, Tesla T4"')
+    assert [(gpu.name, gpu.capability) for gpu in visible_gpus()] == [("Tesla T4", None)]
+
+
+def test_no_nvidia_smi_or_no_card_is_no_gpu(nvidia_smi, monkeypatch, tmp_path):
+    nvidia_smi("echo No devices were found; exit 6")
+    assert visible_gpus() == []
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert visible_gpus() == []
+
+
+def test_a_broken_driver_does_not_quietly_become_a_cpu_run(cuda_paddle, nvidia_smi):
+    nvidia_smi("echo Driver/library version mismatch; exit 18")
+    with pytest.raises(SetupError, match="version mismatch\nRepair the NVIDIA driver"):
+        open_launcher("auto")
+    assert open_launcher("cpu").device == "cpu"
+
+
+def test_auto_takes_gpus_and_paddles_launcher_with_a_cuda_build(gpu_machine):
+    launcher = open_launcher()
+    assert (launcher.device, launcher.kind) == ("gpu", "paddle")
+
+
+def test_auto_takes_cpus_when_no_gpu_is_visible(gpu_machine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    launcher = open_launcher()
+    assert (launcher.device, launcher.kind) == ("cpu", "fork")
+    with pytest.raises(SetupError, match="no GPU is visible"):
+        open_launcher("gpu")
+
+
+def test_auto_takes_cpus_with_a_cpu_build(cards, paddle_version):
+    cards("A100")
+    paddle_version("3.3.1")
+    assert open_launcher().device == "cpu"
+    with pytest.raises(SetupError, match=r"is a CPU build\. Install paddlepaddle-gpu"):
+        open_launcher("gpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "tpu"}, "device='tpu' must be one of auto, gpu, cpu"),
+        ({"launcher": "mpi"}, "launcher='mpi' must be one of fork, paddle"),
+        ({"launcher": "fork", "nodes": Nodes(2, "127.0.0.1:1", 0)}, "cannot span machines"),
+    ],
+)
+def test_a_wrong_choice_is_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        open_launcher(**options)
+
+
+@pytest.mark.parametrize("kind", ["fork", "paddle"])
+def test_each_rank_gets_one_gpu_nccl_and_repeatable_kernels(gpu_machine, job, monkeypatch, kind):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"3,{gpu_machine[1]},0")
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    with open_launcher("gpu", kind) as launcher:
+        seen = launcher.run(job("surroundings"))
+    assert [(rank["device"], rank["world"]) for rank in seen] == [("gpu:0", 2), ("gpu:1", 2)]
+    expected = {
+        "CUDA_VISIBLE_DEVICES": f"3,{gpu_machine[1]}",
+        "PADDLE_DISTRI_BACKEND": "nccl",
+        "FLAGS_cudnn_deterministic": "1",
+        "FLAGS_embedding_deterministic": "1",
+        "NVIDIA_TF32_OVERRIDE": "0",
+    }
+    for rank in seen:
+        assert rank["environment"].items() >= expected.items()
+
+
+def test_too_few_gpus_is_a_reason_to_skip(gpu_machine, job):
+    with pytest.raises(Unavailable, match="needs 8 GPUs, and this machine shows 4"):
+        open_launcher().run(job("echo", ranks=8))
+
+
+def test_bf16_goes_only_to_cards_that_have_it(cuda_paddle, cards, job):
+    uuids = cards("V100", "H100")
+    with open_launcher("gpu", "fork") as launcher:
+        (seen,) = launcher.run(job("surroundings", ranks=1, needs_bf16=True))
+        assert seen["environment"]["CUDA_VISIBLE_DEVICES"] == uuids[1]
+        assert len(launcher.run(job("echo"))) == 2
+        with pytest.raises(Unavailable, match=r"needs 2 GPUs with bf16 .* NVIDIA V100 lacks"):
+            launcher.run(job("echo", needs_bf16=True))
+
+
+def test_a_job_avoids_lent_gpus_and_waits_when_too_few_are_free(gpu_machine, job):
+    is_waiting, results = threading.Event(), []
+    big = job("echo", ranks=3, on_progress=lambda _: is_waiting.set())
+    with open_launcher("gpu", "fork") as launcher:
+        with lending.borrow(gpu_machine[:2], 2):
+            seen = launcher.run(job("surroundings"))
+            assert seen[0]["environment"]["CUDA_VISIBLE_DEVICES"] == ",".join(gpu_machine[2:])
+            thread = threading.Thread(target=lambda: results.extend(launcher.run(big)))
+            thread.start()
+            assert is_waiting.wait(60)
+            assert results == []
+        thread.join()
+    assert len(results) == 3

@@ -1,0 +1,84 @@
+import os
+import threading
+import uuid
+
+import pytest
+
+from ampcheck.launch import lending
+
+
+@pytest.fixture
+def names():
+    return [str(uuid.uuid4()) for _ in range(4)]
+
+
+def test_no_name_is_ever_lent_twice(names):
+    in_use, clashes, finished = set(), [], []
+
+    def borrow_often(pool, count):
+        for _ in range(30):
+            with lending.borrow(pool, count) as held:
+                clashes.extend(in_use & set(held))
+                in_use.update(held)
+                os.sched_yield()
+                in_use.difference_update(held)
+        finished.append(count)
+
+    # Pools that overlap stand for users with different CUDA_VISIBLE_DEVICES.
+    plans = [(names, 1), (names, 2), (names, 4), (names[:3], 2), (names[::-1][:3], 3)]
+    threads = [threading.Thread(target=borrow_often, args=plan, daemon=True) for plan in plans]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(120)
+    assert (clashes, len(finished)) == ([], len(plans))
+
+
+def test_a_small_borrower_does_not_overtake_a_big_one_that_waits(names):
+    order = []
+
+    def start(count):
+        def borrow():
+            with lending.borrow(names, count, is_waiting.set):
+                order.append(count)
+
+        is_waiting, thread = threading.Event(), threading.Thread(target=borrow)
+        thread.start()
+        assert is_waiting.wait(60)
+        return thread
+
+    with lending.borrow(names, 1):
+        threads = [start(4), start(1)]
+    for thread in threads:
+        thread.join()
+    assert order == [4, 1]
+
+
+def test_workers_of_one_xdist_run_share_the_cores(monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    with lending.borrow_cores(2) as first, lending.borrow_cores(2) as second:
+        assert len({*first, *second}) == 2 * lending.RANKS_PER_CORE
+    with lending.borrow_cores(16) as everything:
+        assert set(everything) == {*first, *second}
+
+
+def test_a_launcher_holds_cores_while_its_ranks_run(launcher, job, monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
+    with lending.borrow_cores(1) as free:
+        pass
+    during = []
+
+    def borrow_one(_):
+        with lending.borrow_cores(1) as held:
+            during.extend(held)
+
+    launcher.run(job("leave_a_child", ranks=1, on_progress=borrow_one))
+    assert len(during) == 1
+    assert during != free
+
+
+def test_a_serial_run_waits_for_no_cores(monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_TESTRUNUID", raising=False)
+    with lending.borrow_cores(64) as first, lending.borrow_cores(64) as second:
+        assert first is second is None
