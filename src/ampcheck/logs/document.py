@@ -89,8 +89,6 @@ class DocumentReader:
         plain = {words(key): value for key, value in scalars.items()}
         has_losses = any("losses" in key for key in columns)
         if is_case := "case" in plain and ("verdict" in plain or has_losses):
-            "verdict" in plain or any("losses" in key for key in columns)
-        ):
             self._add_case(line, str(plain["case"]), str(plain.get("precision", "")), columns)
         elif any(len(column) > 1 for column in columns.values()):
             self._add_columns(line, columns)
