@@ -7,6 +7,7 @@ import random
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -72,12 +73,13 @@ def measure(browser: Browser, folder: Path, cases: int, runs: int) -> dict[str, 
     devtools = page.context.new_cdp_session(page)
     devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
     spent = 0.0
-    for action, perform in {
+    actions: dict[str, Callable[[], object]] = {
         "open it (s)": lambda: page.goto(html.as_uri()),
         "show a case (s)": lambda: page.locator("#grids a").nth(9).dispatch_event("click"),
         "filter (s)": lambda: page.fill("#search", "llama tp2"),
         "show the trends (s)": lambda: page.dispatch_event("[data-view=trends]", "click"),
-    }.items():
+    }
+    for action, perform in actions.items():
         perform()
         page.evaluate(
             "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"

@@ -7,7 +7,6 @@ from importlib import resources
 from statistics import median
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -73,8 +72,8 @@ def _case_history(trends: Trends, row: int) -> dict[str, Any]:
 
 def _pack(values: NDArray[np.float64]) -> str:
     """As bfloat16, which is fine enough to plot. The page unpacks only the case that it shows."""
-    with np.errstate(all="ignore"):
-        bits = values.astype(ml_dtypes.bfloat16).view(np.uint16)
+    with np.errstate(over="ignore"):  # rounded here because ml_dtypes takes seconds to import
+        bits = (values.astype(np.float32).view(np.uint32) + 0x8000) >> 16
     return base64.b64encode(bits.astype("<u2").tobytes()).decode()
 
 
