@@ -56,6 +56,8 @@ class Plan:
     """Linear or Embedding layers whose input features tensor parallelism splits."""
     dims: Mapping[str, int] = field(default_factory=dict)
     """Other parameters, each with the dim that tensor parallelism splits."""
+    submeshes: str | None = None
+    """Numbered experts: number N lives whole on the ranks at tensor-parallel position N."""
     placed_by_model: bool = False
     """The model shards itself, on the global mesh with the axes "pp", "dp" and "mp"."""
 

@@ -40,6 +40,7 @@ class Recipe:
     depth: int = 2
     dropout: float = 0.0
     tied: bool = False
+    expert_groups: bool = False
     planted_overflows: tuple[int, ...] = ()
     """Steps at which a run with a scaler meets an overflow, and which a run without one skips."""
     tokens: dict[str, Any] | None = None
@@ -59,6 +60,7 @@ class Recipe:
             depth=max(2, case.pp * (2 if case.has("vpp") else 1)),
             dropout=0.1 * case.has("dropout"),
             tied=case.has("tied"),
+            expert_groups=case.has("submesh"),
             planted_overflows=OVERFLOW_STEPS if case.has("overflow") else (),
             **settings,
         )
@@ -93,6 +95,9 @@ class RunSpec:
     """The baseline's initial weights. Without them the model draws its own."""
     clip_norm: float | None = None
     """The baseline's threshold. Without it the run takes half of its first gradient norm."""
+    is_baseline: bool = False
+    replay: dict[str, Any] | None = None
+    """"steps", and each parameter's "weights" at them: compute only the gradients there."""
     watch_step: int | None = None
     """Record every layer's output and gradient at this step, and stop after it."""
     patches: tuple[str, ...] = ()

@@ -19,7 +19,6 @@ FORMAT_VERSION = 1
 BOUNDS = (
     "loss_rtol",
     "loss_atol",
-    "first_gradient",
     "gradient",
     "reduction",
     "update",

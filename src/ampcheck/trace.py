@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ampcheck.halves import from_bfloat16_bits
+
 Floats = NDArray[np.float64]
 
-STATE_ROLES = ("weight", "master", "moment1", "moment2", "buffer")
+STATE_ROLES = ("weight", "master", "moment1", "moment2")
 """At step s these hold the state before step s. The other roles hold what step s computed:
 
 raw: the gradient after the backward pass, still scaled and perhaps not yet reduced
@@ -93,6 +95,8 @@ class RankTrace:
     overflowed: list[bool] = field(default_factory=list)
     """Whether a gradient on this rank was not finite after the backward pass."""
     stepped: list[bool] = field(default_factory=list)
+    near_overflow: list[int] = field(default_factory=list)
+    """Steps at which an fp16 gradient was finite, but so large that a sum over ranks may not be."""
     validation_loss: float | None = None
     uncleared: list[tuple[int, str]] = field(default_factory=list)
     """Steps and parameters whose gradient outlived clear_grad."""
@@ -189,7 +193,9 @@ def _join_ranks(layout: Layout, by_rank: dict[int, tuple[list[int], Any]]) -> Se
     def join(mesh: Any, placements: tuple[str, ...]) -> tuple[Floats, Floats]:
         if not placements:
             own_steps, stored = by_rank[mesh]
-            values = _widen(stored, layout.dtype)
+            values = np.asarray(
+                from_bfloat16_bits(stored) if layout.dtype == "bf16" else stored, np.float64
+            )
             if own_steps != steps:
                 values = values[[own_steps.index(step) for step in steps]]
             return values, np.abs(values)
@@ -222,9 +228,3 @@ def differing_rows(left: Floats, right: Floats) -> list[int]:
         return []
     differs &= ~(np.isnan(left) & np.isnan(right))
     return [int(row) for row in np.flatnonzero(differs.reshape(len(left), -1).any(axis=1))]
-
-
-def _widen(stored: Any, dtype: str) -> Floats:
-    if dtype == "bf16":  # Paddle hands bfloat16 to NumPy as its bits
-        stored = (stored.astype(np.uint32) << 16).view(np.float32)
-    return np.asarray(stored, np.float64)

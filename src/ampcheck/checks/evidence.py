@@ -20,7 +20,7 @@ class Measure:
 
     name: str
     error: float
-    usage: float
+    usage: float | None
     by_parameter: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -38,6 +38,9 @@ class Evidence:
     bounds: Mapping[str, float]
     trace: Trace
     baseline: Trace
+    """The fp32 run from the same weights and batches: its losses and initial weights."""
+    replay: Trace
+    """The fp32 gradients, as role "raw", at the weights that `trace` had at each step."""
     twins: Mapping[str, Trace] = field(default_factory=dict)
     """Other runs that this one must match, by the feature that asks for them."""
 
@@ -72,7 +75,7 @@ class Evidence:
             spec = self.trace.setup.parameters.get(parameter or "")
             ranks = spec.ranks if spec else range(len(self.trace.ranks))
         check, kind = code.split("/")
-        return Finding(check, kind, message, step, parameter, tuple(ranks))
+        return Finding(check, kind, message, step, parameter or None, tuple(ranks))
 
     def first_of(self, code: str, found: Sequence[tuple[int, str, str]]) -> Results:
         """One finding for the earliest of several (step, parameter, message)."""

@@ -1,0 +1,23 @@
+"""Against a float64 reference, fp32's own error can be measured too."""
+
+import numpy as np
+
+from ampcheck.checks.evidence import Evidence, Measure, Results
+from ampcheck.checks.gradients import clipped_gradients, relative_errors
+
+
+def check(evidence: Evidence) -> Results:
+    if "fp32 replay" not in evidence.twins:
+        return
+    exact = np.array(evidence.baseline.losses)
+    loss = float(np.max(abs(evidence.twins["fp32 baseline"].losses - exact) / (1 + abs(exact))))
+    errors, _ = relative_errors(
+        clipped_gradients(evidence.twins["fp32 replay"]), clipped_gradients(evidence.replay)
+    )
+    gradient = max((float(values.max()) for _, values in errors.values()), default=0.0)
+    yield Measure("fp32_loss", loss, None)
+    yield Measure("fp32_gradient", gradient, None)
+    yield (
+        f"Judged against float64. fp32's own error is {loss:.2g} in the loss and "
+        f"{gradient:.2g} in the gradients."
+    )

@@ -1,0 +1,40 @@
+"""Lazy initialisation draws what eager initialisation would: each shard its own numbers."""
+
+import numpy as np
+
+from ampcheck.checks.evidence import Evidence, Results
+
+SPREAD_RATIO = 2.0
+_ENOUGH_VALUES = 64
+"""The spread of so many draws does not halve or double by chance."""
+
+
+def check(evidence: Evidence) -> Results:
+    found: dict[str, list[tuple[int, str, str]]] = {"spread": [], "repeated": []}
+    owners: dict[bytes, str] = {}
+    for name, series in evidence.trace.role("drawn").items():
+        if not series.steps:
+            continue
+        drawn, eager = series.values[0], evidence.baseline.role("weight")[name].values[0]
+        if not np.ptp(eager):
+            if not np.allclose(drawn, eager, rtol=0.01):
+                found["spread"].append((0, name, f"it is not the constant {eager.flat[0]:g}"))
+            continue
+        if (
+            drawn.size >= _ENOUGH_VALUES
+            and not 1 / SPREAD_RATIO < drawn.std() / eager.std() < SPREAD_RATIO
+        ):
+            message = f"its spread is {drawn.std():.3g}, and {eager.std():.3g} when drawn eagerly"
+            found["spread"].append((0, name, message))
+        split = series.layouts[0].placements[1]
+        shards = (
+            [drawn] if split == "R" else np.array_split(drawn, evidence.case.tp, int(split[1:]))
+        )
+        for shard in shards:
+            if owner := owners.get(start := shard.ravel()[:8].tobytes()):
+                found["repeated"].append(
+                    (0, name, f"a shard repeats the numbers of one of {owner}")
+                )
+            owners[start] = name
+    for kind, entries in found.items():
+        yield from evidence.first_of(f"initialisation/{kind}", entries)

@@ -1,0 +1,69 @@
+"""Parameters, gradients and optimizer state really lie where the layout asks."""
+
+from ampcheck.case import Case
+from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
+
+_SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
+
+
+def check(evidence: Evidence) -> Results:
+    case, trace = evidence.case, evidence.trace
+    specs = trace.setup.parameters
+    for pattern in trace.setup.unmatched_patterns:
+        yield evidence.finding("placements/unmatched", f"the plan's {pattern!r} matches no layer")
+    is_split = any(
+        s.tp_dim is not None or 0 < len(s.ranks) < case.dp * case.tp for s in specs.values()
+    )
+    if case.tp > 1 and not is_split:
+        yield evidence.finding("placements/nothing-sharded", "the plan splits no parameter")
+    if idle := sorted(set(range(case.ranks)).difference(*(spec.ranks for spec in specs.values()))):
+        message = "the plan gives these ranks no parameter"
+        yield evidence.finding("placements/nothing-sharded", message, ranks=idle)
+
+    # Paddle shards only the gradients that the backward pass leaves partial.
+    over_dp = {raw.layouts[0].placements[0][0] for raw in trace.role("raw").values() if raw.steps}
+    if case.zero >= 2 and over_dp and "S" not in over_dp and not case.has("static"):
+        message = f"stage {case.zero} must shard the gradients, and none is sharded"
+        yield evidence.finding("placements/gradient", message, trace.steps[0])
+
+    for role in STATE_ROLES:
+        found = []
+        for name, series in trace.role(role).items():
+            for layout, step in dict(
+                zip(series.layouts[::-1], series.steps[::-1], strict=True)
+            ).items():
+                if fault := _fault(case, role, specs[name], layout, series.values.shape[1:]):
+                    found.append((step, name, f"its {role} {fault}"))
+        yield from evidence.first_of(f"placements/{role}", found)
+    yield from _check_initial_weights(evidence)
+
+
+def _fault(
+    case: Case, role: str, spec: ParameterSpec, layout: Layout, shape: tuple[int, ...]
+) -> str | None:
+    if not spec.ranks:
+        return None
+    if sorted(layout.ranks) != sorted(spec.ranks):
+        return f"is on ranks {list(layout.ranks)}, not {spec.ranks}"
+    over_dp, over_tp = layout.placements
+    if over_tp != (wanted := "R" if spec.tp_dim is None else f"S{spec.tp_dim}"):
+        return f"is {over_tp} over the tensor-parallel axis, not {wanted}"
+    if case.zero < _SHARDED_FROM_STAGE[role]:
+        return None if over_dp == "R" else f"is {over_dp} over the data-parallel axis, not R"
+    has_free_dim = len(shape) > (spec.tp_dim is not None) and shape[0] > 1
+    if has_free_dim and not over_dp.startswith("S"):
+        return f"is {over_dp} over the data-parallel axis, and stage {case.zero} must shard it"
+    return None
+
+
+def _check_initial_weights(evidence: Evidence) -> Results:
+    """Whole again, the shards must be the weights that the baseline starts from."""
+    found = []
+    for name, expected in evidence.baseline.role("weight").items():
+        actual = evidence.trace.role("weight").get(name)
+        if not actual or not actual.steps:
+            found.append((0, name, "no rank holds it"))
+        elif actual.steps[0] == 0 and differing_rows(actual.values[:1], expected.values[:1]):
+            found.append((0, name, "it changed before the first step"))
+    yield from evidence.first_of("placements/initial-weight", found)

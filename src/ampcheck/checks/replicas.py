@@ -1,0 +1,30 @@
+"""Whatever is replicated is bit-identical on every rank, and so are the loss and its scale."""
+
+from ampcheck.checks.evidence import Evidence, Results, others
+from ampcheck.trace import STATE_ROLES
+
+
+def check(evidence: Evidence) -> Results:
+    trace = evidence.trace
+    for role in (*STATE_ROLES, "gradient", "drawn"):
+        found = [
+            (*series.disagreements[0], name)
+            for name, series in trace.role(role).items()
+            if series.disagreements
+        ]
+        if found:
+            step, ranks, name = min(found, key=lambda one: one[0])
+            step = max(step - 1, 0) if role in STATE_ROLES else step  # the step that made it
+            message = f"replicas of its {role} differ{others(len(found))}"
+            yield evidence.finding(f"replicas/{role}", message, step, name, ranks)
+
+    for kind, by_rank in {
+        "scale": [rank.scales for rank in trace.ranks],
+        "loss": [rank.losses for rank in trace.ranks],
+    }.items():
+        for step, values in zip(trace.steps, zip(*by_rank, strict=True), strict=True):
+            held = {rank: repr(value) for rank, value in enumerate(values) if value is not None}
+            if len(set(held.values())) > 1:
+                message = f"the ranks disagree on the {kind}: {', '.join(held.values())}"
+                yield evidence.finding(f"replicas/{kind}", message, step, ranks=list(held))
+                break

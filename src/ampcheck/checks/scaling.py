@@ -1,0 +1,87 @@
+"""Every rank skips just the steps that overflow, and the loss scale keeps to its schedule."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
+from ampcheck.trace import Trace
+
+SMALLEST_FP16 = 2.0**-24
+
+
+def check(evidence: Evidence) -> Results:
+    trace, recipe = evidence.trace, evidence.recipe
+    has_scaler = evidence.case.dtype == "fp16"
+    skips = skipped_steps(trace) if has_scaler else list(recipe.planted_overflows)
+
+    wrong: dict[str, tuple[int, list[int]]] = {}
+    for index, step in enumerate(trace.steps):
+        must_skip = step in skips
+        if ranks := [r for r, rank in enumerate(trace.ranks) if rank.stepped[index] == must_skip]:
+            wrong.setdefault("not-skipped" if must_skip else "not-applied", (step, ranks))
+    for kind, (step, ranks) in wrong.items():
+        where = [r for r, rank in enumerate(trace.ranks) if rank.overflowed[step - trace.steps[0]]]
+        message = (
+            f"a gradient overflowed on ranks {','.join(map(str, where))}, and these ranks stepped"
+            if kind == "not-skipped"
+            else "every gradient was finite, and these ranks did not step"
+        )
+        yield evidence.finding(f"scaling/{kind}", message, step, ranks=ranks)
+    if 2 * len(skips) > len(trace.steps):
+        message = (
+            f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test"
+        )
+        yield evidence.finding("scaling/too-few-steps", message, skips[0])
+    if not has_scaler:
+        if trace.overflow_steps:
+            yield evidence.finding(
+                "scaling/not-finite", "a gradient is not finite", trace.overflow_steps[0]
+            )
+        return
+
+    if unseen := sorted(set(recipe.planted_overflows).intersection(trace.steps).difference(skips)):
+        yield evidence.finding("scaling/no-overflow", "the planted overflow is missing", unseen[0])
+    expected = scale_schedule(recipe.initial_scale, [step in skips for step in trace.steps])
+    for index, (step, wanted) in enumerate(zip(trace.steps, expected, strict=True)):
+        if ranks := [r for r, rank in enumerate(trace.ranks) if rank.scales[index] != wanted]:
+            message = (
+                f"the loss scale is {trace.ranks[ranks[0]].scales[index]:g}, and the schedule says "
+                f"{wanted:g}"
+            )
+            yield evidence.finding("scaling/schedule", message, step, ranks=ranks)
+            break
+
+    if evidence.case.has("underflow"):
+        gradients = evidence.replay.role("raw").values()
+        if (
+            np.median(np.concatenate([abs(g.values).ravel() for g in gradients]))
+            > SMALLEST_FP16 / 2
+        ):
+            message = "most gradients would survive in fp16 without scaling, so this proves nothing"
+            yield evidence.finding("scaling/no-underflow", message)
+
+
+def skipped_steps(trace: Trace) -> list[int]:
+    """The steps that a run with a scaler has good reason to skip."""
+    overflows = set(trace.overflow_steps)
+    for index, step in enumerate(trace.steps):
+        # Partial gradients that are finite one by one can overflow as they are summed.
+        is_close = any(step in rank.near_overflow for rank in trace.ranks)
+        if is_close and not any(rank.stepped[index] for rank in trace.ranks):
+            overflows.add(step)
+    return sorted(overflows)
+
+
+def scale_schedule(scale: float, overflowed: Sequence[bool]) -> list[float]:
+    """The scale that each step must use."""
+    scales, good, bad = [], 0, 0
+    for is_bad in overflowed:
+        scales.append(scale)
+        good, bad = (0, bad + 1) if is_bad else (good + 1, 0)
+        if bad == BACK_OFF_AFTER:
+            scale, bad = scale * BACK_OFF_BY, 0
+        if good == GROW_AFTER:
+            scale, good = scale * GROW_BY, 0
+    return scales

@@ -1,0 +1,79 @@
+"""`ampcheck run`: trains cases and gives their verdicts."""
+
+import argparse
+import json
+import time
+
+from ampcheck.cli import options
+from ampcheck.errors import SetupError, UsageError
+from ampcheck.launch import Nodes
+from ampcheck.report import results, terminal
+from ampcheck.session import drop_scratch, open_runner, store_run
+from ampcheck.support import checked_case
+from ampcheck.verdict import Verdict
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("cases", nargs="+", metavar="CASE", help="such as llama-dp2-bf16-O2")
+    options.add_training_options(parser)
+    parser.add_argument("--json", action="store_true", help="print only the verdicts, as JSON")
+    parser.add_argument(
+        "--patch", action="append", default=[], metavar="NAME",
+        help="apply a fault of the catalogue, or a known bug's fix, to Paddle in every rank",
+    )  # fmt: skip
+    machines = parser.add_argument_group("one case on several machines")
+    machines.add_argument("--nnodes", type=int, help="how many machines take part")
+    machines.add_argument("--master", metavar="HOST:PORT", help="where the first one listens")
+    machines.add_argument("--node-rank", type=int, default=0, help="this one's number, from 0")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started = time.time()
+    settings, models = options.settings_from(arguments), options.models_from(arguments)
+    cases = list(dict.fromkeys(checked_case(text, models) for text in arguments.cases))
+    if settings.data and not any("text" in models[case.model].supports for case in cases):
+        raise UsageError("data is for language models, and none of these cases has one.")
+    nodes = _nodes(arguments)
+    folder = results.new_run_folder(settings.results)
+    verdicts = []
+    try:
+        with open_runner(settings, folder, nodes) as runner:
+            runner.patches = tuple(arguments.patch)
+            for case in cases:
+                verdicts.append(runner.judge(case, models[case.model]))
+                if not arguments.json:
+                    print(_describe(verdicts[-1]), flush=True)
+            launcher = runner.runs.launcher
+    finally:
+        drop_scratch(folder)
+    stored = store_run(
+        folder, settings, verdicts, started, device=launcher.device, launcher=launcher.kind
+    )
+    skipped = [verdict for verdict in verdicts if verdict.verdict == "skip"]
+    if arguments.json:
+        shown = [results.verdict_to_json(verdict) for verdict in verdicts]
+        # A case that was asked for by name and could not run is an error of the set-up.
+        print(json.dumps([{**v, "verdict": v["verdict"].replace("skip", "error")} for v in shown]))
+    else:
+        print("", *terminal.summary_lines(stored), sep="\n")
+    if any(verdict.verdict in ("fail", "error") for verdict in verdicts):
+        return 1
+    if skipped:
+        raise SetupError(f"{skipped[0].case} did not run: {skipped[0].notes[0]}")
+    return 0
+
+
+def _nodes(arguments: argparse.Namespace) -> Nodes | None:
+    if arguments.nnodes is None and arguments.master is None:
+        return None
+    if arguments.nnodes is None or arguments.master is None:
+        raise UsageError("--nnodes and --master go together: give both, on every machine.")
+    return Nodes(arguments.nnodes, arguments.master, arguments.node_rank)
+
+
+def _describe(verdict: Verdict) -> str:
+    lines = [f"{verdict.verdict:9} {verdict.case} ({verdict.seconds:.1f} s)"]
+    if verdict.verdict in ("fail", "error"):
+        return "\n".join([*lines, terminal.describe_failure(verdict)])
+    explained = [str(finding).partition("\n")[0] for finding in verdict.findings[:1]]
+    return "\n  ".join([*lines, *explained, *verdict.notes])

@@ -1,0 +1,105 @@
+"""Trains a case and everything that it is compared with."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ampcheck.case import RESUME_VARIANTS, Case
+from ampcheck.checks.evidence import Evidence
+from ampcheck.checks.scaling import skipped_steps
+from ampcheck.launch import RankFailure
+from ampcheck.recipe import RunSpec
+from ampcheck.runs import Runs
+from ampcheck.trace import Trace
+
+
+@dataclass
+class Comparisons:
+    runs: Runs
+    logs: Path
+
+    def gather(self, spec: RunSpec, bounds: Mapping[str, float]) -> Evidence:
+        spec = self.with_baseline_weights(spec)
+        trace = self._train(spec, self.logs)
+        twins = self._twins(spec)
+        dtype = "fp64" if spec.case.has("ref64") else "fp32"
+        baseline, replay = self.baseline(spec, trace, dtype), self.replay(spec, trace, dtype)
+        if dtype == "fp64":
+            twins["fp32 baseline"] = self.baseline(spec, trace)
+            twins["fp32 replay"] = self.replay(spec, trace)
+        return Evidence(spec.case, spec.recipe, bounds, trace, baseline, replay, twins)
+
+    def with_baseline_weights(self, spec: RunSpec) -> RunSpec:
+        """The one-rank fp32 run chooses the initial weights and the clip's threshold."""
+        with _blaming("the baseline"):
+            first = self.runs.shared(_one_rank(spec), self.logs / "baseline")
+        weights = {name: series.values[0] for name, series in first.role("weight").items()}
+        return replace(spec, weights=weights, clip_norm=first.setup.clip_norm)
+
+    def baseline(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
+        """It skips the steps that overflowed in `trace`."""
+        if spec.case.dtype == "fp16":
+            skips = tuple(skipped_steps(trace))
+            spec = replace(spec, recipe=replace(spec.recipe, planted_overflows=skips))
+        is_plain = dtype == "fp32" and not spec.recipe.dropout
+        with _blaming("the baseline"):
+            reference = _one_rank(spec) if is_plain else _reference(spec, dtype)
+            return self.runs.shared(reference, self.logs / f"baseline-{dtype}")
+
+    def replay(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
+        """The baseline's gradients at the weights that `trace` had at each step."""
+        weights = trace.role("weight")
+        steps = [s for s in trace.steps if all(s + 1 in one.steps for one in weights.values())]
+        values = {name: one.at(steps).values.astype("float32") for name, one in weights.items()}
+        reference = replace(_reference(spec, dtype), replay={"steps": steps, "weights": values})
+        with _blaming("the baseline"):
+            return self.runs.fresh(reference, self.logs / f"replay-{dtype}")
+
+    def _train(self, spec: RunSpec, logs: Path) -> Trace:
+        if spec.case.has("resume") or spec.checkpoint:
+            from ampcheck.resume import train_with_checkpoints
+
+            return train_with_checkpoints(self.runs, spec, logs)
+        return self.runs.fresh(spec, logs)
+
+    def _twins(self, spec: RunSpec) -> dict[str, Trace]:
+        case = spec.case
+        others = {
+            "repeat": case,
+            "static": case.without("static"),
+            "recompute": case.without("recompute", "nonreentrant"),
+            "resume": case.without("resume", *RESUME_VARIANTS),
+        }
+        twins = {}
+        for word, twin in others.items():
+            if case.has(word) and not (word == "resume" and case.has("relayout")):
+                with _blaming(f"the twin {twin}"):
+                    twins[word] = self.runs.fresh(
+                        replace(spec, case=twin), self.logs / f"twin-{word}"
+                    )
+        return twins
+
+
+def _one_rank(spec: RunSpec) -> RunSpec:
+    recipe = replace(spec.recipe, dropout=0.0)
+    return RunSpec(
+        Case(spec.case.model), recipe, spec.source, is_baseline=True, patches=spec.patches
+    )
+
+
+def _reference(spec: RunSpec, dtype: str) -> RunSpec:
+    case = Case(spec.case.model, dtype=dtype)
+    if spec.recipe.dropout:  # each rank draws its own masks, so the layout must stay
+        kept = spec.case.features & {"accum", "parallelize", "submesh"}
+        case = replace(spec.case.in_fp32(), features=kept, zero=0)
+    return replace(spec, case=case, is_baseline=True, checkpoint={})
+
+
+@contextlib.contextmanager
+def _blaming(run: str) -> Iterator[None]:
+    try:
+        yield
+    except RankFailure as failure:
+        failure.summary = f"in {run}, {failure.summary}"
+        raise

@@ -1,0 +1,89 @@
+"""Says where a failure comes from: the layout or the precision, and the first layer."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ampcheck.case import Case
+from ampcheck.comparisons import Comparisons
+from ampcheck.launch import RankFailure, Unavailable
+from ampcheck.recipe import TENSOR_STEPS, RunSpec
+from ampcheck.trace import Trace
+from ampcheck.verdict import Verdict
+
+if TYPE_CHECKING:
+    from ampcheck.runner import Runner
+
+_BLAME = {
+    (True, False): "The layout is at fault",
+    (False, True): "The precision is at fault",
+    (False, False): "Only the pair is at fault",
+    (True, True): "Neither alone is at fault, but something that both use",
+}
+
+
+def diagnose(runner: "Runner", spec: RunSpec, verdict: Verdict, logs: Path) -> list[str]:
+    notes = [_blame(runner, spec, logs)]
+    steps = [f.step for f in verdict.findings if f.check in ("gradients", "loss", "recompute")]
+    step = min((step for step in steps if step is not None), default=TENSOR_STEPS)
+    if step < TENSOR_STEPS and not spec.case.has("static"):  # a static graph runs no layer hooks
+        try:
+            notes.append(_first_layer(runner, spec, step, logs))
+        except (RankFailure, Unavailable) as failure:
+            notes.append(f"The layers could not be compared: {failure}")
+    return notes
+
+
+def _blame(runner: "Runner", spec: RunSpec, logs: Path) -> str:
+    case = spec.case
+
+    def fails(half: Case) -> bool:
+        if half == case:
+            return True
+        verdict = Verdict(half.name, "pass")
+        runner.examine(replace(spec, case=half), verdict, logs / half.name)
+        return verdict.verdict != "pass"
+
+    layout, precision = case.in_fp32(), case.on_one_rank()
+    outcomes = fails(layout), fails(precision)
+    in_fp32, on_one_rank = ("fails" if failed else "passes" for failed in outcomes)
+    return (
+        f"{_BLAME[outcomes]}: this layout in fp32 {in_fp32}, and this precision on one rank "
+        f"{on_one_rank}."
+    )
+
+
+def _first_layer(runner: "Runner", spec: RunSpec, step: int, logs: Path) -> str:
+    case = spec.case.without("resume")
+    comparisons = Comparisons(runner.runs, logs)
+    spec = comparisons.with_baseline_weights(replace(spec, case=case, watch_step=step))
+    trace = runner.runs.fresh(spec, logs / "layers")
+    bounds = runner.settings.tolerances.bounds(case.dtype, case.level, case.model)
+    return first_diverging_layer(trace, comparisons.replay(spec, trace), bounds["gradient"])
+
+
+def first_diverging_layer(trace: Trace, baseline: Trace, bound: float) -> str:
+    """Both traces end with the step at which their layers were watched."""
+    step, scale = trace.steps[-1], trace.ranks[-1].scales[-1]
+    order = list(dict.fromkeys(baseline.ranks[-1].probes.get("layer_order", [])))
+    passes = (("forward", "output", order, 1.0), ("backward", "output_grad", order[::-1], scale))
+    for direction, role, layers, factor in passes:
+        for name in layers:
+            if name not in trace.role(role) or name not in baseline.role(role):
+                continue
+            actual, expected = (run.role(role)[name].values.ravel() for run in (trace, baseline))
+            if actual.size != expected.size or not expected.any():
+                continue
+            error = np.linalg.norm(actual / factor - expected) / np.linalg.norm(expected)
+            if not error <= bound:
+                what = "its output" if direction == "forward" else "the gradient of its output"
+                return (
+                    f"At step {step} the {direction} pass first diverges at {name}: {what} is off "
+                    f"by {error:.3g} of the baseline's norm."
+                )
+    return (
+        f"At step {step} every layer's output and its gradient match the baseline's: the fault "
+        "lies in a parameter's own gradient, or comes after the backward pass."
+    )

@@ -1,0 +1,49 @@
+"""A GPT: learned positions, LayerNorm, biases, GELU, dropout and tied embeddings."""
+
+from typing import Any
+
+from paddle import nn
+
+from ampcheck.model import BuildOptions, Model, Plan
+from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
+from ampcheck.models.transformer import Attention, Block, Logits
+
+
+class Positions(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        small = nn.initializer.Normal(std=0.05)
+        self.weight = self.create_parameter([SEQUENCE, WIDTH], default_initializer=small)
+
+    def forward(self, x: Any) -> Any:
+        return x + self.weight
+
+
+def _norm() -> Any:
+    return nn.LayerNorm(WIDTH)
+
+
+def _block(dropout: float) -> Any:
+    mlp = nn.Sequential(
+        ("up", nn.Linear(WIDTH, 2 * WIDTH)),
+        ("activation", nn.GELU()),
+        ("down", nn.Linear(2 * WIDTH, WIDTH)),
+    )
+    return Block(_norm, Attention(bias=True, rotary=False), mlp, dropout)
+
+
+def build(options: BuildOptions) -> Any:
+    embed = nn.Embedding(options.vocab_size, WIDTH)
+    return nn.Sequential(
+        ("embed", embed),
+        ("positions", Positions()),
+        *[(f"block{i}", _block(options.dropout)) for i in range(options.depth)],
+        ("norm", _norm()),
+        ("head", Logits(options.vocab_size, embed.weight)),
+    )
+
+
+PLAN = Plan(
+    blocks="block*", columns=["*.attention.qkv", "*.mlp.up"], rows=["*.attention.out", "*.mlp.down"]
+)
+model = Model("gpt", build, token_batch, cross_entropy, PLAN, learning_rate=0.015)

@@ -1,0 +1,83 @@
+"""A Llama whose MLPs are mixtures of experts. Tensor parallelism splits the experts."""
+
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+
+from ampcheck.model import BuildOptions, Model, Plan
+from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
+from ampcheck.models.transformer import Attention, Block, RMSNorm, language_model
+
+EXPERTS, EXPERT_GROUPS, CHOSEN = 4, 2, 2
+
+
+class Experts(nn.Layer):
+    """Several experts' weights, stacked along dim 0."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        spread = nn.initializer.Normal(std=WIDTH**-0.5)
+        self.up = self.create_parameter([count, WIDTH, WIDTH], default_initializer=spread)
+        self.activation = nn.Silu()
+        self.down = self.create_parameter([count, WIDTH, WIDTH], default_initializer=spread)
+
+    def forward(self, tokens: Any) -> Any:
+        return paddle.matmul(self.activation(paddle.matmul(tokens, self.up)), self.down)
+
+
+class SubmeshExperts(nn.Layer):
+    """Groups of experts. Under tensor parallelism each group lives on its own sub-mesh."""
+
+    def __init__(self, options: BuildOptions) -> None:
+        super().__init__()
+        self.spread = options.tp > 1
+        self.groups = nn.LayerList(Experts(EXPERTS // EXPERT_GROUPS) for _ in range(EXPERT_GROUPS))
+
+    def forward(self, tokens: Any) -> Any:
+        tokens = paddle.concat([tokens] * EXPERT_GROUPS)
+        if not self.spread:
+            parts = tokens.split(EXPERT_GROUPS)
+            return paddle.concat([group(x) for group, x in zip(self.groups, parts, strict=True)])
+        helpers, mesh = dist.auto_parallel.api, tokens.process_mesh
+        placements = [dist.Shard(1), dist.Shard(0)]
+        tokens = dist.reshard(tokens, mesh, placements)
+        parts = helpers.moe_sub_mesh_tensors(tokens, mesh, 1, placements)
+        outputs = [group(x) for group, x in zip(self.groups, parts, strict=True)]
+        return helpers.moe_global_mesh_tensor(outputs, mesh, placements, 1)
+
+
+class Mixture(nn.Layer):
+    def __init__(self, options: BuildOptions) -> None:
+        super().__init__()
+        self.router, self.softmax = nn.Linear(WIDTH, EXPERTS, bias_attr=False), nn.Softmax()
+        submeshes = options.experts_on_submeshes
+        self.experts = SubmeshExperts(options) if submeshes else Experts(EXPERTS)
+
+    def forward(self, x: Any) -> Any:
+        tokens = x.reshape([-1, WIDTH])
+        scores = self.softmax(self.router(tokens))
+        # A gate fades out as its expert leaves the top two. A hard switch would let one rounding
+        # error change a token's output by far more than any tolerance.
+        best_rejected = paddle.topk(scores, CHOSEN + 1)[0][:, CHOSEN:]
+        margins = nn.functional.relu(scores - best_rejected)
+        gates = (margins * margins).transpose([1, 0]).unsqueeze(-1)
+        mixed = (self.experts(tokens.unsqueeze(0)) * gates).sum(0)
+        return mixed.reshape([-1, SEQUENCE, WIDTH])
+
+
+def build(options: BuildOptions) -> Any:
+    return language_model(
+        options, RMSNorm, lambda: Block(RMSNorm, Attention(), Mixture(options), options.dropout)
+    )
+
+
+PLAN = Plan(
+    blocks="block*",
+    columns=["*.attention.qkv"],
+    rows=["*.attention.out"],
+    dims={"*.mlp.experts.up": 0, "*.mlp.experts.down": 0},
+    submeshes="*.mlp.experts.groups.*",
+)
+model = Model("moe", build, token_batch, cross_entropy, PLAN)

@@ -1,0 +1,52 @@
+"""An SE-ResNeXt-style network: grouped convolutions, batch norm, and squeeze and excitation."""
+
+from typing import Any
+
+from paddle import nn
+
+from ampcheck.model import BuildOptions, Model, Plan
+from ampcheck.models.tasks import CLASSES, ROWS, cross_entropy, pattern_batch
+
+CHANNELS, SIDE = 8, 8
+
+
+def _convolution(inputs: int, size: int, groups: int = 1) -> Any:
+    convolution = nn.Conv2D(inputs, CHANNELS, size, 1, size // 2, groups=groups, bias_attr=False)
+    # SiLU, not ReLU: in so small a network, one unit that rounding flips dominates the error.
+    return nn.Sequential(
+        ("convolution", convolution), ("norm", nn.BatchNorm2D(CHANNELS)), ("activation", nn.Silu())
+    )
+
+
+class Block(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.grouped, self.mix = _convolution(CHANNELS, 3, groups=2), _convolution(CHANNELS, 1)
+        self.squeeze, self.activation = nn.Linear(CHANNELS, 4, bias_attr=False), nn.Silu()
+        self.excite = nn.Linear(4, CHANNELS, bias_attr=False)
+
+    def forward(self, x: Any) -> Any:
+        y = self.mix(self.grouped(x))
+        gates = nn.functional.sigmoid(self.excite(self.activation(self.squeeze(y.mean([2, 3])))))
+        return x + y * gates.unsqueeze([2, 3])
+
+
+def build(options: BuildOptions) -> Any:
+    return nn.Sequential(
+        ("stem", _convolution(3, 3)),
+        ("pool", nn.AvgPool2D(2)),
+        *[(f"block{i}", Block()) for i in range(options.depth)],
+        ("average", nn.AdaptiveAvgPool2D(1)),
+        ("flatten", nn.Flatten()),
+        ("head", nn.Linear(CHANNELS, CLASSES)),
+    )
+
+
+model = Model(
+    "resnext",
+    build,
+    lambda rng: pattern_batch(rng, (ROWS,), 3, SIDE, SIDE),
+    cross_entropy,
+    Plan(blocks="block*", columns=["*.squeeze"], rows=["*.excite"]),
+    sgd_learning_rate=0.2,
+)

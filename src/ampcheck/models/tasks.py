@@ -1,0 +1,47 @@
+"""The data and the loss of the built-in models: varied, and learnable within 20 steps."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+
+from ampcheck.model import IGNORED_LABEL
+
+ROWS, SEQUENCE, WIDTH, VOCAB_SIZE, CLASSES = 16, 8, 16, 32, 4
+
+
+def widened(x: Any) -> Any:
+    return x.astype("float32") if x.dtype in (paddle.float16, paddle.bfloat16) else x
+
+
+def cross_entropy(logits: Any, labels: Any) -> Any:
+    """The mean over the labels that count, in fp32 as language models take it."""
+    with paddle.amp.auto_cast(False):
+        labels = labels.unsqueeze(-1)
+        losses = F.cross_entropy(widened(logits), labels, reduction="none")
+        return losses.sum() / (labels != IGNORED_LABEL).astype(losses.dtype).sum()
+
+
+def token_batch(rng: np.random.Generator) -> tuple[Any, Any]:
+    """Each token mostly follows from the one before it."""
+    tokens = rng.integers(VOCAB_SIZE, size=(ROWS, SEQUENCE + 1))
+    follows = rng.random(tokens.shape) < 0.9
+    for at in range(1, SEQUENCE + 1):
+        successors = (5 * tokens[:, at - 1] + 3) % VOCAB_SIZE
+        tokens[:, at] = np.where(follows[:, at], successors, tokens[:, at])
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+def pattern_batch(rng: np.random.Generator, rows: tuple[int, ...], *shape: int) -> tuple[Any, Any]:
+    """Each input is its class's fixed pattern under as much noise."""
+    labels = rng.integers(CLASSES, size=rows)
+    return (_patterns(shape)[labels] + rng.normal(size=(*rows, *shape))).astype("float32"), labels
+
+
+@functools.cache
+def _patterns(shape: tuple[int, ...]) -> Any:
+    rng = np.random.default_rng(0)
+    by_channel = rng.normal(size=(CLASSES, shape[0], *[1] * len(shape[1:])))  # survives pooling
+    return (by_channel + rng.normal(size=(CLASSES, *shape))) / np.sqrt(2)

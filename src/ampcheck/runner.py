@@ -1,0 +1,92 @@
+"""One case, from its name to its verdict."""
+
+import shlex
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ampcheck import diagnosis, known_bugs
+from ampcheck.case import Case
+from ampcheck.checks.review import review
+from ampcheck.comparisons import Comparisons
+from ampcheck.data import prepare_tokens
+from ampcheck.launch import RankFailure, Unavailable, paddle_build
+from ampcheck.model import ModelRef
+from ampcheck.models import MODELS
+from ampcheck.recipe import Recipe, RunSpec
+from ampcheck.runs import Runs
+from ampcheck.settings import Settings
+from ampcheck.verdict import Finding, Verdict
+
+
+@dataclass
+class Runner:
+    runs: Runs
+    settings: Settings
+    log_root: Path
+    notify: Callable[[str], None] = print
+    patches: tuple[str, ...] = ()
+    """Faults or workarounds, which every run gets, baselines too."""
+    diagnose: bool = True
+
+    def judge(self, case: Case, model: ModelRef | None = None) -> Verdict:
+        model = model or MODELS[case.model]
+        started, logs = time.monotonic(), self.log_root / case.name
+        verdict = self._blank_verdict(case, model)
+        spec = RunSpec(case, self._recipe(case, model), model.source, patches=self.patches)
+        try:
+            self.examine(spec, verdict, logs)
+        except Unavailable as reason:
+            verdict.notes.insert(0, str(reason))
+            if self.settings.strict:
+                verdict.findings.append(Finding("run", "unavailable", str(reason)))
+            verdict.verdict = "fail" if self.settings.strict else "skip"
+        else:
+            known_bugs.explain(verdict, case, paddle_build().version, self.patches)
+            if verdict.verdict in ("fail", "error") and self.diagnose:
+                verdict.notes += diagnosis.diagnose(self, spec, verdict, logs / "diagnosis")
+        if verdict.verdict in ("fail", "error"):
+            verdict.log_dir = str(logs)
+        else:
+            shutil.rmtree(logs, ignore_errors=True)
+        verdict.seconds = time.monotonic() - started
+        return verdict
+
+    def examine(self, spec: RunSpec, verdict: Verdict, logs: Path) -> None:
+        """Train the case and all that it is compared with, and run every check."""
+        case = spec.case
+        bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
+        try:
+            review(Comparisons(self.runs, logs).gather(spec, bounds), verdict)
+            verdict.verdict = "fail" if verdict.findings else "pass"
+        except RankFailure as failure:
+            message = f"{failure.summary}\n{failure.details}"
+            verdict.findings.append(
+                Finding("run", failure.kind, message, ranks=tuple(failure.ranks))
+            )
+            verdict.verdict = "error"
+
+    def _recipe(self, case: Case, model: ModelRef) -> Recipe:
+        settings = self.settings
+        text: dict[str, Any] = {}
+        if settings.data and "text" in model.supports:
+            tokens = prepare_tokens(
+                settings.data,
+                tokenizer=settings.tokenizer,
+                dtype=settings.data_dtype,
+                cache=settings.data_cache,
+                notify=self.notify,
+            )
+            text = {"tokens": asdict(tokens), "validation_fraction": settings.validation_fraction}
+        return Recipe.of(case, seed=settings.seed, steps=settings.steps, **text)
+
+    def _blank_verdict(self, case: Case, model: ModelRef) -> Verdict:
+        words = ["ampcheck run", case.name, *self.settings.flags()]
+        if model != MODELS.get(model.name):
+            words.append(f"--model {shlex.quote(model.source)}")
+        words += [f"--patch {name}" for name in self.patches]
+        parts = (case.model, case.layout, case.precision, case.feature_words)
+        return Verdict(case.name, "pass", *parts, command=" ".join(words))

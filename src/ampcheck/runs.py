@@ -1,0 +1,63 @@
+"""Turns a RunSpec into a Trace, and trains a run that several cases need only once."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ampcheck import codec
+from ampcheck.files import write_atomically
+from ampcheck.launch import Job, Launcher
+from ampcheck.recipe import RunSpec
+from ampcheck.trace import Trace
+
+TRAINING_MODULES = ("ampcheck.train",)
+
+
+class Runs:
+    """`scratch` must be new for each session: that is what keeps stale baselines out."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        scratch: Path,
+        stall_seconds: float | None = None,
+        on_progress: Callable[[str], None] | None = None,
+    ) -> None:
+        self.launcher, self.scratch = launcher, scratch
+        self.stall_seconds, self.on_progress = stall_seconds, on_progress
+        self._read = functools.lru_cache(maxsize=8)(_read_trace)
+
+    def fresh(self, spec: RunSpec, log_dir: Path) -> Trace:
+        return Trace.from_records(self.records(spec, log_dir))
+
+    def shared(self, spec: RunSpec, log_dir: Path) -> Trace:
+        """The first process to ask trains it, while other xdist workers wait."""
+        file = self.scratch / hashlib.sha256(codec.encode(spec.to_payload())).hexdigest()[:32]
+        if not file.exists():
+            self.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(file.with_suffix(".lock")):
+                if not file.exists():
+                    write_atomically(file, codec.encode(self.records(spec, log_dir)))
+        return self._read(file)
+
+    def records(self, spec: RunSpec, log_dir: Path) -> list[dict[str, Any]]:
+        progress = self.on_progress
+        job = Job(
+            target="ampcheck.train:train",
+            payload=spec.to_payload(),
+            ranks=spec.case.ranks,
+            log_dir=log_dir,
+            name=spec.case.name,
+            needs_bf16=spec.case.dtype == "bf16",
+            stall_seconds=self.stall_seconds,
+            on_progress=progress and (lambda note: progress(f"{spec.case}: {note}")),
+        )
+        return list(self.launcher.run(job))
+
+
+def _read_trace(file: Path) -> Trace:
+    return Trace.from_records(codec.decode(file.read_bytes()))

@@ -1,0 +1,102 @@
+"""Settings: the defaults, under [tool.ampcheck] in pyproject.toml, under the command line."""
+
+import difflib
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ampcheck.errors import UsageError
+from ampcheck.recipe import DEFAULT_STEPS
+from ampcheck.tolerances import Tolerances, load_tolerances, read_toml
+
+MAX_STEPS = 1_000_000
+MAX_SEED = 2**31 - 1
+CHOICES = {"device": ("auto", "gpu", "cpu"), "launcher": ("fork", "paddle"), "tier": ("pr", "full")}
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    launcher: str | None = None
+    tier: str = "pr"
+    strict: bool = False
+    seed: int = 0
+    steps: int = DEFAULT_STEPS
+    results: Path = Path("amp-results")
+    data: Path | None = None
+    tokenizer: Path | None = None
+    data_dtype: str | None = None
+    data_cache: bool = True
+    validation_fraction: float = 0.1
+    stall_seconds: float | None = None
+    tolerances: Tolerances = field(default_factory=load_tolerances)
+
+    def flags(self) -> list[str]:
+        """The options of `ampcheck run` that repeat a case under these settings."""
+        names = ("device", "launcher", "seed", "steps", "data", "tokenizer", "data_dtype")
+        return [
+            f"--{name.replace('_', '-')} {shlex.quote(str(value))}"
+            for name in names
+            if (value := getattr(self, name)) != getattr(Settings, name)
+        ]
+
+
+def _whole(low: int, high: int) -> tuple[Callable[[Any], bool], str]:
+    return lambda x: type(x) is int and low <= x <= high, f"a whole number from {low} to {high:,}"
+
+
+def _between(low: float, high: float) -> tuple[Callable[[Any], bool], str]:
+    return lambda x: type(x) in (int, float) and low < x < high, f"between {low} and {high}"
+
+
+_PATHS = ("results", "data", "tokenizer")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **{key: (words.__contains__, " or ".join(words)) for key, words in CHOICES.items()},
+    **dict.fromkeys(_PATHS, (lambda x: isinstance(x, str | Path), "a path")),
+    **dict.fromkeys(("strict", "data_cache"), (lambda x: isinstance(x, bool), "true or false")),
+    "seed": _whole(0, MAX_SEED),
+    "steps": _whole(DEFAULT_STEPS, MAX_STEPS),
+    "data_dtype": (lambda x: isinstance(x, str), 'a dtype such as "uint16"'),
+    "validation_fraction": _between(0, 1),
+    "stall_seconds": _between(0, 86400),
+    "tolerances": (lambda x: isinstance(x, str | Path | dict), "a path or a table of bounds"),
+}
+
+
+def load_settings(folder: Path, options: Mapping[str, Any] | None = None) -> Settings:
+    """Read the pyproject.toml nearest to `folder`. Options that are None were not given."""
+    settings = Settings()
+    projects = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
+    if project := next((file for file in projects if file.is_file()), None):
+        tools = read_toml(project).get("tool", {})
+        table = tools.get("ampcheck", {}) if isinstance(tools, dict) else {}
+        if not isinstance(table, dict):
+            raise UsageError(f"{project}: tool.ampcheck must be a table, [tool.ampcheck].")
+        table = {"results": settings.results, **table}
+        settings = _updated(settings, table, project.parent, f"{project} [tool.ampcheck]")
+    given = {key: value for key, value in (options or {}).items() if value is not None}
+    settings = _updated(settings, given, Path(), "the command line")
+    if not settings.data and (settings.tokenizer or settings.data_dtype):
+        raise UsageError("tokenizer and data_dtype describe a data file: give one, with --data.")
+    return settings
+
+
+def _updated(settings: Settings, values: Mapping[str, Any], base: Path, origin: str) -> Settings:
+    changes: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in _RULES:
+            close = difflib.get_close_matches(key, _RULES, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(_RULES)}."
+            raise UsageError(f"{origin}: {key} is not a setting. {hint}")
+        is_valid, wanted = _RULES[key]
+        if not is_valid(value):
+            raise UsageError(f"{origin}: {key}={value!r} must be {wanted}.")
+        if key == "tolerances":
+            bounds = value if isinstance(value, dict) else read_toml(base / value)
+            value = settings.tolerances.overridden(
+                bounds, origin if bounds is value else str(base / value)
+            )
+        changes[key] = base / value if key in _PATHS else value
+    return replace(settings, **changes)

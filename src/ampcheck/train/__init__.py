@@ -1,0 +1,37 @@
+"""One rank's training, written as a Paddle user would, and the same on GPUs and CPUs."""
+
+from typing import Any
+
+from ampcheck.launch import load_object
+from ampcheck.recipe import RunSpec
+from ampcheck.train.baseline import BaselineTrainer, ReplayTrainer
+from ampcheck.train.dygraph import DygraphTrainer
+from ampcheck.train.trainer import Trainer
+
+
+def train(payload: dict[str, Any]) -> dict[str, Any]:
+    """What each rank runs: a RunSpec in, this rank's record out."""
+    spec = RunSpec.from_payload(payload)
+    trainer = _trainer_type(spec)(spec, load_object(spec.source))
+    trainer.run()
+    return trainer.record()
+
+
+def _trainer_type(spec: RunSpec) -> type[Trainer]:
+    if spec.replay:
+        return ReplayTrainer
+    if spec.is_baseline:
+        return BaselineTrainer
+    if spec.case.has("static"):
+        from ampcheck.train.static import StaticTrainer
+
+        return StaticTrainer
+    if spec.case.schedule:
+        from ampcheck.train.schedules import ScheduleTrainer
+
+        return ScheduleTrainer
+    if spec.checkpoint:
+        from ampcheck.train.checkpoint import CheckpointTrainer
+
+        return CheckpointTrainer
+    return DygraphTrainer

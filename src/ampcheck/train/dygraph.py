@@ -1,0 +1,143 @@
+"""Training in dygraph mode."""
+
+import functools
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.fleet.utils import recompute
+
+from ampcheck import recipe as constants
+from ampcheck.batches import micro_batches, training_batch, validation_batch
+from ampcheck.case import PADDLE_DTYPES
+from ampcheck.model import Model
+from ampcheck.recipe import RunSpec
+from ampcheck.train import autocast_probe, random_probe
+from ampcheck.train.loader import ShardedLoader
+from ampcheck.train.observer import Observer
+from ampcheck.train.overflow import plant_overflow
+from ampcheck.train.recorder import local_part
+from ampcheck.train.trainer import Trainer
+
+
+class DygraphTrainer(Trainer):
+    def __init__(self, spec: RunSpec, model: Model) -> None:
+        super().__init__(spec, model)
+        case = self.case
+        self.inner_optimizer = getattr(self.optimizer, "_inner_opt", self.optimizer)
+        if case.level:
+            paddle.amp.decorate(
+                self.network,
+                self.inner_optimizer,
+                case.level,
+                PADDLE_DTYPES[case.dtype],
+                master_grad=case.mastergrad,
+                excluded_layers=self.excluded_layers() or None,
+            )
+        self.observer = Observer(self)
+        self.shard_optimizer()
+        self.scaler = self._new_scaler()
+        for name in self.partition.blocks if case.has("recompute") else ():
+            block = self.partition.layers[name]
+            reentrant = not case.has("nonreentrant")
+            block.forward = functools.partial(recompute, block.forward, use_reentrant=reentrant)
+        self.loader = ShardedLoader(self) if case.has("loader") else None
+        if case.has("peek"):
+            self.optimizer.state_dict()
+
+    def auto_cast(self) -> Any:
+        case = self.case
+        return paddle.amp.auto_cast(
+            enable=case.level is not None,
+            custom_white_list=constants.CUSTOM_WHITE_LIST if case.has("lists") else None,
+            custom_black_list=constants.CUSTOM_BLACK_LIST if case.has("lists") else None,
+            level=case.level or "O1",
+            dtype=PADDLE_DTYPES[case.dtype if case.level else "fp16"],
+            use_promote=not case.has("nopromote"),
+        )
+
+    def step(self, step: int) -> None:
+        self.observer.begin(step)
+        self.seen.losses.append(self.forward_backward(step))
+        is_planted = step in self.recipe.planted_overflows
+        if is_planted and self.case.dtype == "fp16":
+            plant_overflow(self, step)
+        self.observer.after_backward()
+        self.seen.scales.append(self.scale())
+        if not is_planted or self.case.dtype == "fp16":
+            self._update()
+        self.optimizer.clear_grad(set_to_zero=not self.case.has("release"))
+        self.observer.end()
+
+    def forward_backward(self, step: int) -> float | None:
+        """Leave the step's scaled gradients on the parameters, and return its loss."""
+        batch = training_batch(self.model, self.recipe, step)
+        losses = []
+        for index, (part, share) in enumerate(micro_batches(batch, self.case.micro_batches)):
+            self.observer.micro_batch = index
+            loss = self._loss(*(self.loader.next() if self.loader else self.to_tensors(part)))
+            weight = share * self.recipe.loss_weight(step)
+            self.scaler.scale(loss if weight == 1 else loss * weight).backward()
+            losses += [share * value for value in [_number(loss)] if value is not None]
+        return sum(losses) if losses else None
+
+    def scale(self) -> float:
+        if not self.scaler.is_enable():
+            return 1.0
+        return float(local_part(self.scaler._scale).numpy().item())  # type: ignore[union-attr]
+
+    def record_state(self, step: int) -> None:
+        self.observer.record_state(step)
+
+    def finish(self) -> None:
+        self.observer.close()
+        self.seen.validation_loss = self.validate()
+        if self.case.level:
+            self.seen.probes["autocast"] = autocast_probe.observe(self.case, self.meshes)
+        if self.case.has("dropout"):
+            self.seen.probes["randomness"] = random_probe.observe(self.recipe.seed)
+        if self.loader:
+            self.seen.probes["loader"] = self.loader.observe()
+
+    def validate(self) -> float | None:
+        self.network.eval()
+        with paddle.no_grad():
+            return _number(self._loss(*self.to_tensors(validation_batch(self.model, self.recipe))))
+
+    def _loss(self, inputs: Any, labels: Any) -> Any:
+        with self.auto_cast():
+            loss = self.model.loss(self.network(inputs), labels)
+            if not self.case.has("nested"):
+                return loss
+            other = "bfloat16" if self.case.dtype == "fp16" else "float16"
+            with paddle.amp.auto_cast(enable=False, dtype=other):
+                return loss * 1.0
+
+    def _update(self) -> None:
+        if self.case.has("minimize"):
+            self.scaler.minimize(self.optimizer, None)
+            return
+        if self.case.has("unscale"):
+            self.scaler.unscale_(self.optimizer)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def _new_scaler(self) -> Any:
+        scaler = paddle.amp.GradScaler(
+            enable=self.case.dtype == "fp16",
+            init_loss_scaling=self.recipe.initial_scale,
+            incr_ratio=constants.GROW_BY,
+            decr_ratio=constants.BACK_OFF_BY,
+            incr_every_n_steps=constants.GROW_AFTER,
+            decr_every_n_nan_or_inf=constants.BACK_OFF_AFTER,
+        )
+        return dist.shard_scaler(scaler) if self.is_distributed else scaler
+
+
+def _number(loss: Any) -> float | None:
+    if not loss._is_initialized():
+        return None
+    loss = loss.detach()
+    if loss.is_dist() and any(placement.is_partial() for placement in loss.placements):
+        loss = dist.reshard(loss, loss.process_mesh, [dist.Replicate()] * len(loss.placements))
+    return float(local_part(loss))  # type: ignore[arg-type]

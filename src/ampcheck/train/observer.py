@@ -1,0 +1,129 @@
+"""Watches dygraph training through hooks: gradients, optimizer state and the layers' dtypes."""
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import paddle
+from paddle import nn
+
+from ampcheck.model import matches
+from ampcheck.train.recorder import dtype_name, is_float, largest_magnitude, local_part
+
+if TYPE_CHECKING:
+    from ampcheck.train.dygraph import DygraphTrainer
+
+_KINDS = {
+    "matmul": (nn.Linear, nn.Conv2D, nn.Conv3D),
+    "softmax": (nn.Softmax,),
+    "activation": (nn.Silu, nn.GELU),
+}
+
+
+def gradient_of(parameter: Any) -> Any:
+    main = getattr(parameter, "main_grad", None)
+    return parameter._grad_ivar() if main is None else main
+
+
+class Observer:
+    def __init__(self, trainer: "DygraphTrainer") -> None:
+        self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
+        self.step = self.micro_batch = 0
+        self._stepped = False
+        self._layer_hooks: list[Any] = []
+        self._names = {parameter.name: name for name, parameter in trainer.parameters.items()}
+        self._watch_optimizer(trainer.inner_optimizer)
+        # These hooks come before the sharding stages' own, which release the gradient.
+        for name, parameter in trainer.parameters.items():
+            if trainer.case.micro_batches > 1 and not parameter.stop_gradient:
+                parameter.register_hook(functools.partial(self._record_micro_gradient, name))
+
+    def begin(self, step: int) -> None:
+        self.step, self._stepped = step, False
+        trainer = self.trainer
+        # What goes wrong in the first step can differ from what goes wrong once state has built up.
+        if step in (trainer.setup.first_step, trainer.recipe.steps - 1, trainer.spec.watch_step):
+            self._layer_hooks = [
+                layer.register_forward_post_hook(functools.partial(self._see_layer, name))
+                for name, layer in trainer.partition.layers.items()
+            ]
+
+    def after_backward(self) -> None:
+        self.close()
+        overflowed = is_close = False
+        for name, parameter in self.trainer.parameters.items():
+            if (local := local_part(gradient := gradient_of(parameter))) is not None:
+                records = self.trainer.records(self.step)
+                values = (
+                    self.recorder.add("raw", name, self.step, gradient)
+                    if records
+                    else local.numpy()
+                )
+                peak = largest_magnitude(values)
+                overflowed |= not math.isfinite(peak)
+                is_close |= local.dtype == paddle.float16 and peak * self.trainer.case.ranks > 65504
+        self.seen.overflowed.append(overflowed)
+        self.seen.near_overflow += [self.step] * is_close
+
+    def end(self) -> None:
+        self.seen.stepped.append(self._stepped)
+        if self.step - self.trainer.setup.first_step < 2 or not self._stepped:
+            for name, parameter in self.trainer.parameters.items():
+                local = local_part(gradient_of(parameter))
+                if local is not None and local.numpy().any():
+                    self.seen.uncleared.append((self.step, name))
+
+    def close(self) -> None:
+        while self._layer_hooks:
+            self._layer_hooks.pop().remove()
+
+    def record_state(self, step: int) -> None:
+        optimizer = self.trainer.inner_optimizer
+        for name, parameter in self.trainer.parameters.items():
+            if self.recorder.add("weight", name, step, parameter) is None:
+                continue
+            master = optimizer._master_weights.get(parameter.name)
+            self.recorder.add("master", name, step, master)
+            owner = parameter.name if master is None else master.name
+            for role in ("moment1", "moment2"):
+                self.recorder.add(
+                    role, name, step, optimizer._accumulators.get(role, {}).get(owner)
+                )
+
+    def _watch_optimizer(self, optimizer: Any) -> None:
+        """Here a gradient has been through everything but the update's own kernel."""
+        update = optimizer._append_optimize_op
+
+        def record_and_update(block: Any, pair: Any) -> Any:
+            parameter, gradient = pair["params"] if isinstance(pair, dict) else pair
+            self._stepped = True
+            if self.trainer.records(self.step):
+                self.recorder.add("gradient", self._names[parameter.name], self.step, gradient)
+            return update(block, pair)
+
+        optimizer._append_optimize_op = record_and_update
+
+    def _record_micro_gradient(self, name: str, gradient: Any) -> None:
+        if self.trainer.records(self.step):
+            self.recorder.add(f"micro{self.micro_batch}", name, self.step, gradient)
+
+    def _see_layer(self, name: str, layer: Any, _inputs: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple | list) and output else output
+        if not is_float(output):
+            return
+        # A convolution adds its bias in a separate op, which promotes the result.
+        is_promoted = isinstance(layer, nn.Conv2D | nn.Conv3D) and layer.bias is not None
+        is_evidence = not is_promoted and not matches(name, self.trainer.model.fp32_layers)
+        for kind, types in _KINDS.items():
+            if is_evidence and isinstance(layer, types):
+                entry = (self.step, kind, name, dtype_name(output))
+                self.seen.computed += [entry] * (entry not in self.seen.computed)
+        if self.step == self.trainer.spec.watch_step and name:
+            self.seen.probes.setdefault("layer_order", []).append(name)
+            self.recorder.add("output", name, self.micro_batch, output)
+            if not output.stop_gradient:
+                hook = functools.partial(self._record_output_gradient, name, self.micro_batch)
+                output.register_hook(hook)
+
+    def _record_output_gradient(self, name: str, micro_batch: int, gradient: Any) -> None:
+        self.recorder.add("output_grad", name, micro_batch, gradient)

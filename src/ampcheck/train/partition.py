@@ -1,0 +1,76 @@
+"""What a plan means for one network under one layout: the stage and split of every parameter."""
+
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+from paddle import nn
+
+from ampcheck.case import Case
+from ampcheck.errors import UsageError
+from ampcheck.model import Plan, matches
+
+
+def stage_meshes(case: Case) -> list[Any]:
+    """Set the global mesh, as PaddleNLP does, and return each pipeline stage's."""
+    ranks = np.arange(case.ranks).reshape(case.pp, case.dp, case.tp)
+    dist.auto_parallel.set_mesh(dist.ProcessMesh(ranks, ["pp", "dp", "mp"]))
+    return [dist.ProcessMesh(stage, ["dp", "mp"]) for stage in ranks]
+
+
+class Partition:
+    def __init__(self, network: Any, plan: Plan, case: Case, meshes: list[Any]) -> None:
+        self.plan, self.case, self.meshes = plan, case, meshes
+        self.layers: dict[str, Any] = dict(network.named_sublayers(include_self=True))
+        self.blocks = [name for name in self.layers if plan.blocks and matches(name, [plan.blocks])]
+        chunks = case.pp * (2 if case.has("vpp") else 1)
+        if 0 < len(self.blocks) < chunks:
+            raise UsageError(
+                f"{case} needs {chunks} blocks, and blocks={plan.blocks!r} matches "
+                f"{len(self.blocks)}. Build at least BuildOptions.depth of them."
+            )
+        self.chunks: dict[str, int] = {}
+        """The pipeline chunk of each layer. Layers outside the blocks join the block before."""
+        chunk = 0
+        for name in self.layers:
+            if name in self.blocks:
+                chunk = self.blocks.index(name) * chunks // len(self.blocks)
+            self.chunks[name] = chunk
+
+    def mesh(self, layer: str) -> Any:
+        mesh = self.meshes[self.chunks[layer] % self.case.pp]
+        for name in self.layers if self.plan.submeshes and self.case.tp > 1 else ():
+            if f"{layer}.".startswith(f"{name}.") and matches(name, [str(self.plan.submeshes)]):
+                position = int(name.rpartition(".")[2])
+                return dist.ProcessMesh(mesh.mesh[:, position : position + 1], mesh.dim_names)
+        return mesh
+
+    def tp_dim(self, layer: str, attribute: str) -> int | None:
+        if self.case.tp == 1:
+            return None
+        if matches(layer, self.plan.columns):
+            return {"weight": 1, "bias": 0}.get(attribute)
+        if matches(layer, self.plan.rows):
+            return {"weight": 0}.get(attribute)
+        name = dotted(layer, attribute)
+        return next((dim for key, dim in self.plan.dims.items() if matches(name, [key])), None)
+
+    def placements(self, layer: str, attribute: str) -> list[Any]:
+        dim = self.tp_dim(layer, attribute)
+        return [dist.Replicate(), dist.Replicate() if dim is None else dist.Shard(dim)]
+
+    def unmatched_patterns(self, network: nn.Layer) -> list[str]:
+        plan, case = self.plan, self.case
+        unmatched = [plan.blocks] if plan.blocks and not self.blocks else []
+        if case.tp > 1:
+            layer_patterns = [*plan.columns, *plan.rows]
+            unmatched += [
+                p for p in layer_patterns if not any(matches(n, [p]) for n in self.layers)
+            ]
+            names = [] if case.has("submesh") else [name for name, _ in network.named_parameters()]
+            unmatched += [p for p in plan.dims if names and not any(matches(n, [p]) for n in names)]
+        return unmatched
+
+
+def dotted(layer: str, attribute: str) -> str:
+    return f"{layer}.{attribute}" if layer else attribute

@@ -1,0 +1,129 @@
+"""Puts a network on its meshes, through each of Paddle's three APIs for that."""
+
+import functools
+import re
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from ampcheck.model import matches
+from ampcheck.train.partition import Partition
+
+
+def place_by_hand(partition: Partition) -> None:
+    """With shard_tensor and reshard, or with shard_layer for all that is replicated."""
+    use_shard_layer = partition.case.has("shardlayer")
+    placed: dict[str, Any] = {}
+    for name, layer in partition.layers.items():
+        mesh = partition.mesh(name)
+        if use_shard_layer and not layer.sublayers():
+            shard = functools.partial(_shard_parameters, partition, name, placed, replicas=False)
+            dist.shard_layer(layer, mesh, shard)
+            placed.update({parameter.name: parameter for parameter in layer.parameters()})
+        else:
+            _shard_parameters(partition, name, placed, "", layer, mesh)
+            shard_buffers(layer, mesh)
+        _borrow_tied_parameters(layer, mesh)
+    _reshard_activations(partition)
+
+
+def _shard_parameters(
+    partition: Partition,
+    name: str,
+    placed: dict[str, Any],
+    _: str,
+    layer: Any,
+    mesh: Any,
+    replicas: bool = True,
+) -> None:
+    for attribute, parameter in list(layer.named_parameters(include_sublayers=False)):
+        if parameter.name not in placed:
+            if not replicas and partition.tp_dim(name, attribute) is None:
+                continue
+            placements = partition.placements(name, attribute)
+            placed[parameter.name] = dist.shard_tensor(parameter, mesh, placements)
+        setattr(layer, attribute, placed[parameter.name])
+
+
+def shard_buffers(layer: Any, mesh: Any) -> None:
+    for attribute, buffer in list(layer._buffers.items()):
+        if buffer is not None and not buffer.is_dist():
+            layer._buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * 2)
+
+
+def _borrow_tied_parameters(layer: Any, mesh: Any) -> None:
+    """A parameter that another stage owns comes over for each forward pass."""
+    own = layer.named_parameters(include_sublayers=False)
+    foreign = [name for name, p in own if p.process_mesh.process_ids != mesh.process_ids]
+    if not foreign:
+        return
+    placements = {name: getattr(layer, name).placements for name in foreign}
+
+    def borrow(layer: Any, _: Any) -> None:
+        for name in foreign:
+            vars(layer)[name] = dist.reshard(layer._parameters[name], mesh, placements[name])
+
+    def give_back(layer: Any, *_: Any) -> None:
+        for name in foreign:
+            del vars(layer)[name]
+
+    layer.register_forward_pre_hook(borrow)
+    layer.register_forward_post_hook(give_back)
+
+
+def _reshard_activations(partition: Partition) -> None:
+    case, plan = partition.case, partition.plan
+    whole = [dist.Shard(0), dist.Replicate()]
+    between = [dist.Shard(0), dist.Shard(1)] if case.sp else whole
+    previous_chunk = 0
+    for name, layer in partition.layers.items():
+        mesh = partition.mesh(name)
+        if name in partition.blocks:
+            crosses = partition.chunks[name] != previous_chunk and not case.schedule
+            previous_chunk = partition.chunks[name]
+            if case.sp or crosses:
+                layer.register_forward_pre_hook(_input_hook(mesh, between), with_kwargs=True)
+        if case.sp and matches(name, plan.columns):
+            layer.register_forward_pre_hook(_input_hook(mesh, whole), with_kwargs=True)
+        if case.tp > 1 and matches(name, plan.rows):
+            layer.register_forward_post_hook(_output_hook(mesh, between))
+
+
+def _input_hook(mesh: Any, placements: list[Any]) -> Any:
+    def move(value: Any) -> Any:
+        is_elsewhere = isinstance(value, paddle.Tensor) and value.process_mesh not in (None, mesh)
+        return dist.reshard(value, mesh, value.placements) if is_elsewhere else value
+
+    def hook(_: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        moved = (dist.reshard(inputs[0], mesh, placements), *map(move, inputs[1:]))
+        return moved, {key: move(value) for key, value in keywords.items()}
+
+    return hook
+
+
+def _output_hook(mesh: Any, placements: list[Any]) -> Any:
+    return lambda _layer, _inputs, output: dist.reshard(output, mesh, placements)
+
+
+def parallelize(partition: Partition, network: Any, optimizer: Any) -> tuple[Any, Any]:
+    """With dist.parallelize, which shards the optimizer too."""
+    case, plan = partition.case, partition.plan
+    config: dict[str, Any] = {"dp_config": {"sharding_level": case.zero}}
+    if case.tp > 1:
+        steps: dict[str, list[Any]] = {name: [] for name in partition.layers}
+        for name, layer_steps in steps.items():
+            layer_steps += [dist.ColWiseParallel()] * matches(name, plan.columns)
+            layer_steps += [dist.RowWiseParallel()] * matches(name, plan.rows)
+        by_layer = {
+            re.escape(name): layer_steps for name, layer_steps in steps.items() if layer_steps
+        }
+        config["mp_config"] = {"parallelize_plan": by_layer}
+    if case.pp > 1:
+        last_blocks = {partition.chunks[name]: name for name in partition.blocks}
+        cuts = list(last_blocks.values())[:-1]
+        config["pp_config"] = {"split_spec": dict.fromkeys(cuts, dist.SplitPoint.END)}
+    network, optimizer = dist.parallelize(network, optimizer, dist.auto_parallel.get_mesh(), config)
+    for name, layer in partition.layers.items():
+        shard_buffers(layer, partition.mesh(name))
+    return network, optimizer

@@ -1,0 +1,241 @@
+"""What every way of training shares: the network, its optimizer, and the loop over steps."""
+
+import abc
+import contextlib
+import random
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+
+from ampcheck import recipe as constants
+from ampcheck.batches import Batch, training_batch
+from ampcheck.errors import UsageError
+from ampcheck.launch import heartbeat
+from ampcheck.model import BuildOptions, Model
+from ampcheck.recipe import TENSOR_STEPS, RunSpec
+from ampcheck.trace import ParameterSpec, RankTrace, Setup
+from ampcheck.train import placement
+from ampcheck.train.partition import Partition, dotted, stage_meshes
+from ampcheck.train.recorder import Recorder
+from ampcheck.train.weights import set_weights
+
+_BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
+_FP16_NORMS = (nn.LayerNorm, nn.InstanceNorm1D, nn.InstanceNorm2D, nn.InstanceNorm3D)
+
+
+class Trainer(abc.ABC):
+    """After construction the network is placed, in fp32, and has the baseline's weights."""
+
+    def __init__(self, spec: RunSpec, model: Model) -> None:
+        self.spec, self.case, self.recipe, self.model = spec, spec.case, spec.recipe, model
+        self.recorder, self.seen = Recorder(), RankTrace()
+        self.is_distributed = self.case.ranks > 1 or model.plan.placed_by_model
+        self.meshes = stage_meshes(self.case) if self.is_distributed else []
+        self._check_batch_size()
+        self.network = self._build()
+        self.partition = Partition(self.network, model.plan, self.case, self.meshes)
+        self.setup = Setup(
+            self._parameter_specs(),
+            self.recipe.initial_learning_rate(model.learning_rate, model.sgd_learning_rate),
+            unmatched_patterns=self.partition.unmatched_patterns(self.network),
+        )
+        if not self.case.has("lazy"):
+            set_weights(self.network, spec.weights)
+        if self.recipe.clip:
+            self.setup.clip_norm = spec.clip_norm or self._half_of_first_gradient_norm()
+        self.schedule = paddle.optimizer.lr.InverseTimeDecay(
+            self.setup.learning_rate, constants.LR_DECAY
+        )
+        self.optimizer = self._place()
+        self.parameters: dict[str, Any] = dict(self.network.named_parameters())
+        if self.case.has("lazy"):
+            self._initialize_lazily()
+        self._seed()
+
+    @abc.abstractmethod
+    def step(self, step: int) -> None:
+        """Train on one batch, record its tensors, and add this step's entries to `seen`."""
+
+    @abc.abstractmethod
+    def record_state(self, step: int) -> None:
+        """Record the weights and the optimizer's state as they are before `step`."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Observe whatever comes after the last step."""
+
+    def run(self) -> None:
+        watched = self.spec.watch_step
+        self.run_steps(self.recipe.steps if watched is None else watched + 1)
+        if watched is None:
+            self.finish()
+
+    def run_steps(self, stop: int) -> None:
+        start = self.setup.first_step + len(self.seen.stepped)
+        if not self.seen.stepped:
+            self.record_state(start)
+        for step in range(start, stop):
+            self.step(step)
+            self.schedule.step()
+            if self.records(step):
+                self.record_state(step + 1)
+            reports = self.recipe.steps > TENSOR_STEPS and dist.get_rank() == self.case.ranks - 1
+            heartbeat(f"step {step + 1}/{self.recipe.steps}" if reports else None)
+
+    def records(self, step: int) -> bool:
+        return step - self.setup.first_step < TENSOR_STEPS
+
+    def record(self) -> dict[str, Any]:
+        tensors = self.recorder.export()
+        return {"setup": asdict(self.setup), "rank": vars(self.seen), "tensors": tensors}
+
+    def to_tensors(self, batch: Batch) -> tuple[Any, Any]:
+        """The inputs on the first stage and the labels on the last, split by rows."""
+        inputs, labels = (
+            paddle.to_tensor(x.astype(np.float64) if self._needs_widening(x) else x) for x in batch
+        )
+        if not self.is_distributed:
+            return inputs, labels
+        by_rows = [dist.Shard(0), dist.Replicate()]
+        return (
+            dist.shard_tensor(inputs, self.meshes[0], by_rows),
+            dist.shard_tensor(labels, self.meshes[-1], by_rows),
+        )
+
+    def shard_optimizer(self) -> None:
+        """Call it after amp.decorate: sharding stages 2 and 3 ask whether master_grad is on."""
+        if self.is_distributed and not self.case.has("parallelize"):
+            stage = getattr(dist, f"ShardingStage{self.case.zero}") if self.case.zero else None
+            sharding = stage and stage("dp", self.meshes[0])
+            self.optimizer = dist.shard_optimizer(self.optimizer, sharding)
+
+    def excluded_layers(self) -> list[Any]:
+        """One instance, which has sublayers, and one type."""
+        if not self.case.has("excluded"):
+            return []
+        last = (self.partition.blocks or list(self.partition.layers))[-1]
+        return [self.partition.layers[last], nn.Embedding]
+
+    def _needs_widening(self, array: Any) -> bool:
+        return self.case.dtype == "fp64" and array.dtype == np.float32
+
+    def _seed(self) -> None:
+        paddle.seed(self.recipe.seed)
+        np.random.seed(self.recipe.seed)
+        random.seed(self.recipe.seed)
+
+    def _check_batch_size(self) -> None:
+        rows = len(training_batch(self.model, self.recipe, 0)[0])
+        if rows % (parts := self.case.dp * self.case.micro_batches):
+            raise UsageError(
+                f"{self.case} splits each batch {parts} ways, and {self.model.name}'s has "
+                f"{rows} rows. Use a smaller dp, or a multiple of {parts} rows."
+            )
+
+    def _build(self) -> Any:
+        case, recipe = self.case, self.recipe
+        vocab_size = recipe.tokens["vocab_size"] if recipe.tokens else BuildOptions.vocab_size
+        options = BuildOptions(
+            recipe.depth, vocab_size, recipe.dropout, recipe.tied, recipe.expert_groups,
+            case.dp, case.tp, case.pp,
+        )  # fmt: skip
+        self._seed()
+        with paddle.LazyGuard() if case.has("lazy") else contextlib.nullcontext():
+            network = self.model.build(options)
+        if not isinstance(network, nn.Layer) or not network.parameters():
+            raise UsageError(f"{self.model.name}'s build must return an nn.Layer with parameters.")
+        if case.dtype == "fp64":
+            set_weights(network, self.spec.weights)
+            network.to(dtype="float64")
+        return network
+
+    def _parameter_specs(self) -> dict[str, ParameterSpec]:
+        excluded = self.excluded_layers()
+        kept = excluded[0].sublayers(include_self=True) if excluded else []
+        fp32_types = (*_BATCH_NORMS, *_FP16_NORMS * (self.case.dtype == "fp16"), *excluded[1:])
+        specs: dict[str, ParameterSpec] = {}
+        owners: dict[int, ParameterSpec] = {}
+        for path, layer in self.partition.layers.items():
+            keeps_fp32 = isinstance(layer, fp32_types) or any(layer is one for one in kept)
+            for attribute, parameter in layer.named_parameters(include_sublayers=False):
+                if id(parameter) in owners:  # tied: any layer that is cast, casts it
+                    owners[id(parameter)].keeps_fp32 &= keeps_fp32
+                    continue
+                is_vector = parameter.ndim < 2
+                slowed = self.recipe.groups and is_vector
+                specs[dotted(path, attribute)] = owners[id(parameter)] = ParameterSpec(
+                    *self._asked_placement(path, attribute, parameter),
+                    keeps_fp32,
+                    0.0 if is_vector or self.recipe.optimizer == "sgd" else constants.WEIGHT_DECAY,
+                    constants.VECTOR_GROUP_LR_FACTOR if slowed else 1.0,
+                    trainable=not parameter.stop_gradient,
+                )
+        return specs
+
+    def _asked_placement(
+        self, path: str, attribute: str, parameter: Any
+    ) -> tuple[list[int], int | None]:
+        if not self.is_distributed:
+            return [0], None
+        if not self.model.plan.placed_by_model:
+            return self.partition.mesh(path).process_ids, self.partition.tp_dim(path, attribute)
+        if not parameter.is_dist():  # Paddle replicates it on the mesh of the first op that uses it
+            return [], None
+        split = parameter.placements[-1]
+        is_split = split.is_shard() and self.case.tp > 1
+        return parameter.process_mesh.process_ids, split.get_dim() if is_split else None
+
+    def _half_of_first_gradient_norm(self) -> float:
+        """Only one-rank baselines get here. Training draws its random numbers afresh."""
+        statistics = {name: t.clone() for name, t in self.network.state_dict().items()}
+        inputs, labels = self.to_tensors(training_batch(self.model, self.recipe, 0))
+        self.model.loss(self.network(inputs), labels).backward()
+        gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
+        norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
+        self.network.clear_gradients(set_to_zero=False)
+        self.network.set_state_dict(statistics)
+        return float(f"{norm / 2:.2g}") * self.recipe.loss_factor
+
+    def _place(self) -> Any:
+        if self.case.has("parallelize"):
+            optimizer = self._new_optimizer()
+            self.network, optimizer = placement.parallelize(self.partition, self.network, optimizer)
+            return optimizer
+        if self.is_distributed and not self.model.plan.placed_by_model:
+            placement.place_by_hand(self.partition)
+        return self._new_optimizer()
+
+    def _new_optimizer(self) -> Any:
+        named = dict(self.network.named_parameters())
+        decayed = {p.name for name, p in named.items() if self.setup.parameters[name].weight_decay}
+        parameters = list(named.values())
+        options = {}
+        if self.recipe.groups:
+            vectors = {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0}
+            vectors["learning_rate"] = constants.VECTOR_GROUP_LR_FACTOR
+            parameters = [{"params": [p for p in parameters if p.ndim >= 2]}, vectors]
+        else:
+            options["apply_decay_param_fun"] = decayed.__contains__
+        clip = nn.ClipGradByGlobalNorm(self.setup.clip_norm) if self.setup.clip_norm else None
+        if self.recipe.optimizer == "sgd":
+            return paddle.optimizer.SGD(self.schedule, parameters, grad_clip=clip)
+        return paddle.optimizer.AdamW(
+            self.schedule,
+            constants.BETA1,
+            constants.BETA2,
+            self.recipe.epsilon,
+            parameters,
+            constants.WEIGHT_DECAY,
+            grad_clip=clip,
+            **options,
+        )
+
+    def _initialize_lazily(self) -> None:
+        """What Paddle draws is checked, and then makes way for the baseline's weights."""
+        for name, parameter in self.parameters.items():
+            parameter.initialize()
+            self.recorder.add("drawn", name, 0, parameter)
+        set_weights(self.network, self.spec.weights)

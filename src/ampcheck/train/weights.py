@@ -1,0 +1,37 @@
+"""Gives every run of a case the same initial weights."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ampcheck.errors import UsageError
+from ampcheck.halves import rounded
+from ampcheck.train.recorder import local_part, mesh_of
+
+
+def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
+    """Without `weights`, round the network's own so that both half dtypes hold them exactly."""
+    for name, parameter in network.named_parameters():
+        if (local := local_part(parameter)) is None:
+            continue
+        if weights is None:
+            values = rounded(rounded(local.numpy(), "bf16"), "fp16")
+        elif name not in weights or list(weights[name].shape) != list(parameter.shape):
+            raise UsageError(
+                f"the baseline has no parameter {name} of shape {parameter.shape}: "
+                "`build` must give the same parameters under every layout."
+            )
+        else:
+            values = _own_shard(weights[name], parameter) if parameter.is_dist() else weights[name]
+        paddle.assign(paddle.to_tensor(values.astype(np.float32)).astype(local.dtype), local)
+
+
+def _own_shard(whole: Any, parameter: Any) -> Any:
+    mesh = mesh_of(parameter)
+    position = np.argwhere(mesh == dist.get_rank())[0]
+    for placement, size, index in zip(parameter.placements, mesh.shape, position, strict=False):
+        if placement.is_shard():
+            whole = np.array_split(whole, size, placement.get_dim())[index]
+    return whole
