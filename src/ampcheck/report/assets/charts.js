@@ -7,7 +7,15 @@ const BAND = "rgba(29, 154, 116, 0.18)";
 // Plotly reads a few HTML tags in labels, links among them.
 const plainLabel = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 const indices = (values) => values.map((_, index) => index);
-const LOG_AXIS = { type: "log", exponentformat: "e", dtick: 1 };
+
+// Whole decades around the values, so that the axis always has two labels and noise looks small.
+function logAxis(values) {
+  const powers = values.filter((value) => value > 0).map(Math.log10);
+  if (!powers.length) return {};
+  const [low, high] = [Math.floor(Math.min(...powers)), Math.floor(Math.max(...powers)) + 1];
+  const dtick = Math.ceil((high - low) / 5);
+  return { type: "log", exponentformat: "e", range: [low - 0.1, high + 0.1], dtick };
+}
 
 function drawChart(parent, title, traces, { xaxis, yaxis, ...layout } = {}) {
   const node = element("div", { class: "chart", role: "img", "aria-label": title });
@@ -139,7 +147,8 @@ function unpack(text) {
 function drawCaseHistory(parent, { errors, seconds, outcomes }) {
   const times = unpack(seconds);
   const traces = Object.entries(errors).map(([name, packed]) => ({ name, y: unpack(packed) }));
-  if (traces.length) drawOverRuns(parent, "Error over runs", traces, { yaxis: LOG_AXIS });
+  const yaxis = logAxis(traces.flatMap((trace) => trace.y));
+  if (traces.length) drawOverRuns(parent, "Error over runs", traces, { yaxis, height: 230 });
   const failures = times.map((time, run) => ("fe".includes(outcomes[run]) ? time ?? 0 : null));
   drawOverRuns(parent, "Time over runs", [
     { name: "seconds", y: times },
