@@ -7,6 +7,7 @@ however the launcher died.
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
@@ -20,6 +21,11 @@ from typing import Any, NoReturn
 from ampcheck.launch import rank
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.processes import die_with_parent, send_signal
+
+_IMPORTED_ON_FIRST_USE = (
+    "paddle.distributed.auto_parallel.fully_shard_fusion",
+    "paddle.optimizer.fusion_utils",
+)
 
 
 def main(descriptor: str) -> NoReturn:
@@ -120,11 +126,19 @@ class _Server:
 def _warm(preload: list[str]) -> None:
     """Do once what every rank would do. Nothing here may start a thread: forks lose them."""
     gc.disable()  # imports make next to no garbage, and collecting slows them by a tenth
+    # Paddle imports httpx, which imports its optional command line: an eighth of the whole wait.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     rank.import_paddle("cpu", loopback_only=True)
-    for module in preload:
+    del sys.modules["httpx._main"]
+    for module in (*_IMPORTED_ON_FIRST_USE, *preload):
         # A rank that needs the module meets the same error, and fails only its own job.
         with contextlib.suppress(Exception):
             importlib.import_module(module)
+    with contextlib.suppress(OSError):  # Paddle loads it at the first matmul, if its build has it
+        ctypes.CDLL(os.path.join(*sys.modules["paddle"].__path__, "libs", "libmklml_intel.so"))
     sys.stdout.flush()
+    # Under coverage.py, each rank would otherwise save all the lines of these imports again.
+    if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
+        measuring.save()
     gc.freeze()  # or each rank's first collection copies every page of the heap
     gc.enable()
