@@ -103,7 +103,7 @@ class _ServerProcess:
         if word == "raised":
             raise blame.error_for_caller(error) or SetupError(
                 f"Paddle cannot be imported: {error['name']}: {error['message']}\n"
-                "Install what it lacks or reinstall it, then check with `ampcheck doctor`."
+                "Mend that, or reinstall Paddle, until `python -c 'import paddle'` works."
             )
         self.has_been_ready = True
 

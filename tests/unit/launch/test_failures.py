@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ampcheck.errors import SetupError, UsageError
+from ampcheck.files import cache_dir
 from ampcheck.launch import RankFailure, open_launcher, watch
 
 
@@ -174,14 +175,25 @@ def test_a_server_that_cannot_start_gives_its_last_words(
         quick_launcher.run(job("echo"))
 
 
-def test_two_launchers_at_once_do_not_collide(launcher, job, tmp_path):
+def test_a_paddle_that_cannot_be_imported_is_one_clear_message(job, tmp_path, monkeypatch):
+    (tmp_path / "httpx.py").write_text("raise ImportError('httpx is damaged')")
+    monkeypatch.syspath_prepend(tmp_path)
+    message = "^Paddle cannot be imported: ImportError: httpx is damaged\nMend that"
+    with open_launcher("cpu") as broken, pytest.raises(SetupError, match=message):
+        broken.run(job("echo"))
+
+
+def test_two_launchers_at_once_one_with_no_home_to_write(launcher, job, tmp_path, monkeypatch):
+    launcher.run(job("echo", ranks=1))
+    monkeypatch.setenv("AMPCHECK_CACHE_DIR", str(cache_dir()))
+    monkeypatch.setenv("HOME", "/proc/nobody")  # not even root can write there
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     outcomes = {}
 
     def run_many(name, one):
         outcomes[name] = [one.run(job("add_ranks", log_dir=tmp_path / name)) for _ in range(5)]
 
     with open_launcher("cpu") as second:
-        second.warm()
         second.run(job("echo", ranks=1))
         thread = threading.Thread(target=run_many, args=("first", launcher))
         thread.start()

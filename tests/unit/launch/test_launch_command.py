@@ -45,6 +45,14 @@ def test_a_gpu_script_runs_on_cpu_ranks_in_half_precision(launch):
         paddle.set_flags({"FLAGS_cudnn_deterministic": True})
         assert paddle.device.cuda.get_device_capability()[0] >= 8
         assert paddle.get_flags("FLAGS_check_nan_inf") == {"FLAGS_check_nan_inf": True}
+        # As in Paddle's own tests, which never form a group themselves.
+        mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+        rows = dist.shard_tensor(paddle.ones([4, 2]), mesh, [dist.Shard(0)])
+        with paddle.amp.auto_cast():
+            product = paddle.matmul(rows, rows, transpose_x=True)
+        assert product.dtype == paddle.float16
+        assert product.numpy().tolist() == [[4, 4], [4, 4]]
+
         dist.init_parallel_env()
         for dtype in ("float16", "bfloat16"):
             x = paddle.to_tensor([2048.0 if rank else 1.0]).astype(dtype)
@@ -115,10 +123,15 @@ def test_a_stall_limit_shows_the_stacks(launch):
     assert 'script.py", line 3 in <module>' in notices
 
 
-def test_enough_gpus_are_used_with_the_users_own_settings(launch, gpu_machine):
+@pytest.mark.parametrize("kind", ["fork", "paddle"])
+def test_enough_gpus_are_used_with_the_users_own_settings(launch, gpu_machine, kind):
     body = "print(os.environ['CUDA_VISIBLE_DEVICES'], 'NVIDIA_TF32_OVERRIDE' in os.environ)"
     said = f"{','.join(gpu_machine[:2])} False"
-    assert launch(body, device="auto") == (0, [f"[rank 0] {said}", f"[rank 1] {said}"], "")
+    assert launch(body, f"--launcher={kind}", device="auto") == (
+        0,
+        [f"[rank 0] {said}", f"[rank 1] {said}"],
+        "",
+    )
 
 
 def test_too_few_gpus_are_emulated_unless_asked_for(launch, gpu_machine, monkeypatch):
