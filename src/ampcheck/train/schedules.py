@@ -1,0 +1,154 @@
+"""Training under Paddle's pipeline schedules, where each rank runs only its own stages."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed.auto_parallel.pipelining import schedules
+from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
+
+from ampcheck.batches import Batch, micro_batches, training_batch, validation_batch
+from ampcheck.errors import UsageError
+from ampcheck.model import Model
+from ampcheck.recipe import RunSpec
+from ampcheck.train.dygraph import DygraphTrainer, _number
+from ampcheck.train.observer import Observer
+from ampcheck.train.partition import dotted
+from ampcheck.train.recorder import Recorder
+
+
+class ObservedStage(PipelineStage):
+    """Tells the observer which micro-batch runs, and hides all other passes from it.
+
+    Before its first step a schedule runs the model once on zeros, to learn the shapes.
+    """
+
+    observer: Observer
+
+    def forward_one_chunk(self, index: int, *arguments: Any, **keywords: Any) -> Any:
+        with self._observing(index):
+            return super().forward_one_chunk(index, *arguments, **keywords)
+
+    def backward_one_chunk(self, index: int, *arguments: Any, **keywords: Any) -> Any:
+        with self._observing(index):
+            return super().backward_one_chunk(index, *arguments, **keywords)
+
+    @contextlib.contextmanager
+    def _observing(self, index: int) -> Iterator[None]:
+        observer, discarding = self.observer, self.observer.recorder
+        observer.micro_batch = index
+        if observer.trainer.network.training:
+            observer.recorder = observer.trainer.recorder
+        yield
+        observer.recorder = discarding
+
+
+class ScheduleTrainer(DygraphTrainer):
+    def __init__(self, spec: RunSpec, model: Model) -> None:
+        self.copies: dict[str, str] = {}
+        """The name of each later stage's copy of a tied parameter, with its original's."""
+        super().__init__(spec, model)
+        self.seen.probes["copies"] = self.copies
+        self.pipeline = self._new_pipeline()
+        self._weights: list[float] = []
+
+    def forward_backward(self, step: int) -> float | None:
+        weight = self.recipe.loss_weight(step)
+        losses, _, _ = self._run(training_batch(self.model, self.recipe, step), weight)
+        if not losses:
+            return None
+        return sum(_number(loss) or 0.0 for loss in losses) / (weight * self.scale())
+
+    def validate(self) -> float | None:
+        """From the merged output. A schedule cannot run without its backward pass."""
+        self.network.eval()
+        batch = validation_batch(self.model, self.recipe)
+        _, output, labels = self._run(batch, 1.0, return_output=True)
+        if output is None:
+            return None
+        with paddle.no_grad(), self.auto_cast():
+            return _number(self.model.loss(output, labels))
+
+    def _run(self, batch: Batch, weight: float, **options: Any) -> tuple[list[Any], Any, Any]:
+        """The scaled loss of each micro-batch, the output and the labels, on the last stage."""
+        count, rank = self.case.micro_batches, dist.get_rank()
+        self._weights = [weight * share for _, share in micro_batches(batch, count)]
+        inputs, labels = self.to_tensors((self._dealt(batch[0]), self._dealt(batch[1])))
+        arguments = [inputs] if rank in self.meshes[0].process_ids else []
+        target = labels if rank in self.meshes[-1].process_ids else None
+        losses: list[Any] = []
+        self.observer.recorder = Recorder()
+        with self.auto_cast():
+            output = self.pipeline.step(*arguments, target=target, losses=losses, **options)
+        self.observer.recorder = self.recorder
+        return losses, output, labels
+
+    def _dealt(self, rows: Any) -> Any:
+        """Each rank splits its own rows. In this order the micro-batches are the baseline's."""
+        by_micro_batch = rows.reshape(self.case.micro_batches, self.case.dp, -1, *rows.shape[1:])
+        return by_micro_batch.swapaxes(0, 1).reshape(rows.shape)
+
+    def _scaled_loss(self, output: Any, labels: Any) -> Any:
+        weight = self._weights[self.observer.micro_batch]
+        return self.scaler.scale(self.model.loss(output, labels) * weight)
+
+    def _new_pipeline(self) -> Any:
+        case = self.case
+        columns = np.arange(case.ranks).reshape(case.pp, -1).T.tolist()
+        groups = [dist.new_group(ranks) for ranks in columns]  # every rank must make every group
+        group = groups[dist.get_rank() % len(columns)]
+        shared = [
+            {"params": [self.parameters[original], self.parameters[copy]]}
+            for copy, original in self.copies.items()
+        ]
+        chunks, stages = self._chunks(), []
+        for index in range(group.rank, len(chunks), case.pp):
+            stage = ObservedStage(
+                chunks[index], index, len(chunks), group=group, shared_parameters=shared or None
+            )
+            stage.observer = self.observer
+            stages.append(stage)
+        if case.schedule == "vpp":
+            return schedules.ScheduleVPP(stages, case.micro_batches, self._scaled_loss)
+        schedule = schedules.Schedule1F1B if case.schedule == "1f1b" else schedules.ScheduleFThenB
+        return schedule(stages[0], case.micro_batches, self._scaled_loss)
+
+    def _chunks(self) -> list[Any]:
+        children, blocks = dict(self.network.named_children()), self.partition.blocks
+        if not (isinstance(self.network, nn.Sequential) and blocks and set(blocks) <= {*children}):
+            raise UsageError(
+                f"{self.case} cuts {self.model.name} between its blocks, so `build` must return "
+                "an nn.Sequential whose children include the layers that the plan's blocks names."
+            )
+        chunks: dict[int, list[Any]] = {}
+        for name, child in children.items():
+            chunks.setdefault(self.partition.chunks[name], []).append(child)
+        return [nn.Sequential(*layers) for layers in chunks.values()]
+
+    def _place(self) -> Any:
+        self._copy_tied_parameters()
+        return super()._place()
+
+    def _copy_tied_parameters(self) -> None:
+        """Each stage needs its own. A copy starts as zeros: PipelineStage must fill it."""
+        originals: dict[int, str] = {}
+        specs, weights = self.setup.parameters, dict(self.spec.weights or {})
+        for path, layer in self.partition.layers.items():
+            for attribute, parameter in list(layer.named_parameters(include_sublayers=False)):
+                name, ranks = dotted(path, attribute), self.partition.mesh(path).process_ids
+                original = originals.setdefault(id(parameter), name)
+                if specs[original].ranks == ranks:
+                    continue
+                zeros = nn.initializer.Constant(0)
+                with paddle.LazyGuard() if self.case.has("lazy") else contextlib.nullcontext():
+                    copy = layer.create_parameter(parameter.shape, default_initializer=zeros)
+                setattr(layer, attribute, copy)
+                self.copies[name] = original
+                specs[name] = replace(specs[original], ranks=ranks)
+                weights[name] = np.zeros(parameter.shape)
+        self.spec = replace(self.spec, weights=weights)
