@@ -76,7 +76,7 @@ class Comparisons:
             if case.has(word) and not (word == "resume" and case.has("relayout")):
                 with _blaming(f"the twin {twin}"):
                     twins[word] = self.runs.fresh(
-                        replace(spec, case=twin), self.logs / f"twin-{word}"
+                        replace(spec, case=twin, checkpoint={}), self.logs / f"twin-{word}"
                     )
         return twins
 

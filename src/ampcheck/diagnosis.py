@@ -25,6 +25,7 @@ _BLAME = {
 
 
 def diagnose(runner: "Runner", spec: RunSpec, verdict: Verdict, logs: Path) -> list[str]:
+    spec = replace(spec, checkpoint={})
     notes = [_blame(runner, spec, logs)]
     steps = [f.step for f in verdict.findings if f.check in ("gradients", "loss", "recompute")]
     step = min((step for step in steps if step is not None), default=TENSOR_STEPS)

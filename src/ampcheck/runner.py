@@ -3,8 +3,7 @@
 import shlex
 import shutil
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +26,23 @@ class Runner:
     runs: Runs
     settings: Settings
     log_root: Path
-    notify: Callable[[str], None] = print
     patches: tuple[str, ...] = ()
     """Faults or workarounds, which every run gets, baselines too."""
     diagnose: bool = True
+    checkpoint: dict[str, Any] = field(default_factory=dict)
+    """The "folder" that lets a long run survive a kill, and "every" so many steps."""
 
     def judge(self, case: Case, model: ModelRef | None = None) -> Verdict:
         model = model or MODELS[case.model]
         started, logs = time.monotonic(), self.log_root / case.name
         verdict = self._blank_verdict(case, model)
-        spec = RunSpec(case, self._recipe(case, model), model.source, patches=self.patches)
+        spec = RunSpec(
+            case,
+            self._recipe(case, model),
+            model.source,
+            patches=self.patches,
+            checkpoint=self.checkpoint,
+        )
         try:
             self.examine(spec, verdict, logs)
         except Unavailable as reason:
@@ -78,7 +84,7 @@ class Runner:
                 tokenizer=settings.tokenizer,
                 dtype=settings.data_dtype,
                 cache=settings.data_cache,
-                notify=self.notify,
+                notify=self.runs.notify,
             )
             text = {"tokens": asdict(tokens), "validation_fraction": settings.validation_fraction}
         return Recipe.of(case, seed=settings.seed, steps=settings.steps, **text)
@@ -88,5 +94,10 @@ class Runner:
         if model != MODELS.get(model.name):
             words.append(f"--model {shlex.quote(model.source)}")
         words += [f"--patch {name}" for name in self.patches]
-        parts = (case.model, case.layout, case.precision, case.feature_words)
-        return Verdict(case.name, "pass", *parts, command=" ".join(words))
+        return Verdict(verdict="pass", command=" ".join(words), **identity(case))
+
+
+def identity(case: Case) -> dict[str, Any]:
+    """The fields of a Verdict that name its case."""
+    parts = {"model": case.model, "layout": case.layout, "precision": case.precision}
+    return {"case": case.name, **parts, "features": case.feature_words}

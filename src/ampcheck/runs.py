@@ -11,10 +11,15 @@ from filelock import FileLock
 from ampcheck import codec
 from ampcheck.files import write_atomically
 from ampcheck.launch import Job, Launcher
+from ampcheck.models import MODELS
 from ampcheck.recipe import RunSpec
 from ampcheck.trace import Trace
 
-TRAINING_MODULES = ("ampcheck.train",)
+TRAINING_MODULES = (
+    "ampcheck.train",
+    *(model.source.partition(":")[0] for model in MODELS.values()),
+)
+"""Imported once, before ranks are forked."""
 
 
 class Runs:
@@ -26,7 +31,9 @@ class Runs:
         scratch: Path,
         stall_seconds: float | None = None,
         on_progress: Callable[[str], None] | None = None,
+        notify: Callable[[str], None] = print,
     ) -> None:
+        self.notify = notify
         self.launcher, self.scratch = launcher, scratch
         self.stall_seconds, self.on_progress = stall_seconds, on_progress
         self._read = functools.lru_cache(maxsize=8)(_read_trace)

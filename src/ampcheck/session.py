@@ -34,8 +34,8 @@ def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) ->
 
     with open_launcher(settings.device, settings.launcher, TRAINING_MODULES, nodes) as launcher:
         launcher.warm()
-        runs = Runs(launcher, folder / "scratch", settings.stall_seconds, show_progress)
-        yield Runner(runs, settings, folder / "logs", notify)
+        runs = Runs(launcher, folder / "scratch", settings.stall_seconds, show_progress, notify)
+        yield Runner(runs, settings, folder / "logs")
 
 
 def drop_scratch(folder: Path) -> None:

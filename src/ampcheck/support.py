@@ -30,7 +30,12 @@ _NOT_WITH_SCHEDULES = (
 
 
 def checked_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
-    case = parse_case(text, models)
+    try:
+        case = parse_case(text, models)
+    except UsageError:
+        from ampcheck.report.names import Renames  # former names, and PaddleNLP's
+
+        case = parse_case(Renames().resolve(text), models)
     if reason := refusal(case, models[case.model]):
         raise UsageError(f"{case} cannot run: {reason}.")
     return case

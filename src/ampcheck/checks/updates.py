@@ -23,9 +23,10 @@ def check(evidence: Evidence) -> Results:
     trace = evidence.trace
     errors: dict[str, Errors] = {"weight": {}, "moment1": {}, "moment2": {}}
     changed, stale, absent = [], [], []
-    for name in trace.setup.parameters:
+    for name, spec in trace.setup.parameters.items():
         state = {role: trace.role(role)[name] for role in STATE_ROLES if name in trace.role(role)}
-        if "weight" not in state or not state["weight"].steps:
+        # Batch norm's statistics count as parameters, and move without the optimizer.
+        if not spec.trainable or "weight" not in state or not state["weight"].steps:
             continue
         gradient = trace.role("gradient").get(name)
         applied = gradient.steps if gradient else []

@@ -3,7 +3,10 @@
 import argparse
 import json
 import time
+from pathlib import Path
+from typing import Any
 
+from ampcheck.case import Case
 from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import Nodes
@@ -21,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--patch", action="append", default=[], metavar="NAME",
         help="apply a fault of the catalogue, or a known bug's fix, to Paddle in every rank",
     )  # fmt: skip
+    parser.add_argument(
+        "--checkpoint-dir", type=Path, metavar="D", help="lets a long run survive a kill"
+    )
+    parser.add_argument("--checkpoint-every", type=int, metavar="K", help="steps between saves")
     machines = parser.add_argument_group("one case on several machines")
     machines.add_argument("--nnodes", type=int, help="how many machines take part")
     machines.add_argument("--master", metavar="HOST:PORT", help="where the first one listens")
@@ -33,12 +40,12 @@ def run(arguments: argparse.Namespace) -> int:
     cases = list(dict.fromkeys(checked_case(text, models) for text in arguments.cases))
     if settings.data and not any("text" in models[case.model].supports for case in cases):
         raise UsageError("data is for language models, and none of these cases has one.")
-    nodes = _nodes(arguments)
+    nodes, checkpoint = _nodes(arguments), _checkpoint(arguments, cases)
     folder = results.new_run_folder(settings.results)
     verdicts = []
     try:
         with open_runner(settings, folder, nodes) as runner:
-            runner.patches = tuple(arguments.patch)
+            runner.patches, runner.checkpoint = tuple(arguments.patch), checkpoint
             for case in cases:
                 verdicts.append(runner.judge(case, models[case.model]))
                 if not arguments.json:
@@ -61,6 +68,21 @@ def run(arguments: argparse.Namespace) -> int:
     if skipped:
         raise SetupError(f"{skipped[0].case} did not run: {skipped[0].notes[0]}")
     return 0
+
+
+def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, Any]:
+    folder, every = arguments.checkpoint_dir, arguments.checkpoint_every
+    if every is not None and (folder is None or every < 1):
+        raise UsageError(f"--checkpoint-every {every} must be 1 or more, with --checkpoint-dir.")
+    if folder is None:
+        return {}
+    for case in cases:
+        if case.schedule or case.has("static", "resume"):
+            raise UsageError(
+                f"--checkpoint-dir cannot serve {case}: drop the option, or choose a case without "
+                "static, resume or a pipeline schedule."
+            )
+    return {"folder": str(folder.absolute()), "every": every}
 
 
 def _nodes(arguments: argparse.Namespace) -> Nodes | None:

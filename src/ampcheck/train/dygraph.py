@@ -115,7 +115,8 @@ class DygraphTrainer(Trainer):
 
     def _update(self) -> None:
         if self.case.has("minimize"):
-            self.scaler.minimize(self.optimizer, None)
+            # In dygraph mode the loss only has to be a tensor: the gradients are there already.
+            self.scaler.minimize(self.optimizer, paddle.zeros([]))
             return
         if self.case.has("unscale"):
             self.scaler.unscale_(self.optimizer)

@@ -13,17 +13,17 @@ from ampcheck.train.partition import Partition
 
 def place_by_hand(partition: Partition) -> None:
     """With shard_tensor and reshard, or with shard_layer for all that is replicated."""
-    use_shard_layer = partition.case.has("shardlayer")
     placed: dict[str, Any] = {}
     for name, layer in partition.layers.items():
         mesh = partition.mesh(name)
-        if use_shard_layer and not layer.sublayers():
+        originals = dict(layer.named_parameters(include_sublayers=False))
+        if partition.case.has("shardlayer") and not layer.sublayers():
             shard = functools.partial(_shard_parameters, partition, name, placed, replicas=False)
             dist.shard_layer(layer, mesh, shard)
-            placed.update({parameter.name: parameter for parameter in layer.parameters()})
         else:
             _shard_parameters(partition, name, placed, "", layer, mesh)
             shard_buffers(layer, mesh)
+        placed |= {original.name: getattr(layer, key) for key, original in originals.items()}
         _borrow_tied_parameters(layer, mesh)
     _reshard_activations(partition)
 
@@ -38,12 +38,11 @@ def _shard_parameters(
     replicas: bool = True,
 ) -> None:
     for attribute, parameter in list(layer.named_parameters(include_sublayers=False)):
-        if parameter.name not in placed:
-            if not replicas and partition.tp_dim(name, attribute) is None:
-                continue
+        if parameter.name in placed:
+            setattr(layer, attribute, placed[parameter.name])
+        elif replicas or partition.tp_dim(name, attribute) is not None:
             placements = partition.placements(name, attribute)
-            placed[parameter.name] = dist.shard_tensor(parameter, mesh, placements)
-        setattr(layer, attribute, placed[parameter.name])
+            setattr(layer, attribute, dist.shard_tensor(parameter, mesh, placements))
 
 
 def shard_buffers(layer: Any, mesh: Any) -> None:

@@ -52,6 +52,9 @@ class Trainer(abc.ABC):
         )
         self.optimizer = self._place()
         self.parameters: dict[str, Any] = dict(self.network.named_parameters())
+        # Placing a parameter renames it, and dist.parallelize does so after the optimizer is made.
+        specs = self.setup.parameters
+        self._decayed = {p.name for name, p in self.parameters.items() if specs[name].weight_decay}
         if self.case.has("lazy"):
             self._initialize_lazily()
         self._seed()
@@ -209,16 +212,14 @@ class Trainer(abc.ABC):
         return self._new_optimizer()
 
     def _new_optimizer(self) -> Any:
-        named = dict(self.network.named_parameters())
-        decayed = {p.name for name, p in named.items() if self.setup.parameters[name].weight_decay}
-        parameters = list(named.values())
+        parameters = self.network.parameters()
         options = {}
         if self.recipe.groups:
             vectors = {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0}
             vectors["learning_rate"] = constants.VECTOR_GROUP_LR_FACTOR
             parameters = [{"params": [p for p in parameters if p.ndim >= 2]}, vectors]
         else:
-            options["apply_decay_param_fun"] = decayed.__contains__
+            options["apply_decay_param_fun"] = lambda name: name in self._decayed
         clip = nn.ClipGradByGlobalNorm(self.setup.clip_norm) if self.setup.clip_norm else None
         if self.recipe.optimizer == "sgd":
             return paddle.optimizer.SGD(self.schedule, parameters, grad_clip=clip)

@@ -1,0 +1,38 @@
+"""`ampcheck list`: the names of the cases, one a line."""
+
+import argparse
+
+from ampcheck import matrix
+from ampcheck.case import FEATURES
+from ampcheck.cli import options
+from ampcheck.models import MODELS
+from ampcheck.settings import CHOICES
+
+_AXES = {
+    "dpN tpN ppN": "the degrees of data, tensor and pipeline parallelism",
+    "sp": "sequence parallelism, over the tensor-parallel ranks",
+    "zero1 zero2 zero3": "the sharding stage, over the data-parallel ranks",
+    "fp32 fp16 bf16": "the dtype; fp16 has dynamic loss scaling",
+    "O1 O2": "the AMP level",
+    "mastergrad": "fp32 master gradients, at O2",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tier", choices=CHOICES["tier"], help="default: pr")
+    parser.add_argument("--words", action="store_true", help="explain the words of a name instead")
+    options.add_model_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    tier, models = options.settings_from(arguments).tier, options.models_from(arguments)
+    if arguments.words:
+        print("models:", *models)
+        print(*(f"{words:18} {text}" for words, text in {**_AXES, **FEATURES}.items()), sep="\n")
+    elif models is MODELS:
+        print(*matrix.tier(tier), sep="\n")
+    else:
+        print(
+            *(case for model in models.values() for case in matrix.for_model(model, tier)), sep="\n"
+        )
+    return 0

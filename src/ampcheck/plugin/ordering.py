@@ -1,0 +1,53 @@
+"""Which tests a shard gets, and the order in which xdist hands them out."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+import pytest
+
+from ampcheck.matrix import cost
+from ampcheck.plugin.session import case_of
+
+_COST_OF_ANOTHER_TEST = 0.5
+Key = TypeVar("Key")
+
+
+def arrange(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if shard := config.getoption("amp_shard"):
+        index, count = parse_shard(shard)
+        costs: dict[str, float] = {}
+        for item in items:
+            costs[_unit(item)] = costs.get(_unit(item), 0) + (_cost(item) or _COST_OF_ANOTHER_TEST)
+        mine = set(split_evenly(costs, count)[index - 1])
+        config.hook.pytest_deselected(items=[item for item in items if _unit(item) not in mine])
+        items[:] = [item for item in items if _unit(item) in mine]
+    if hasattr(config, "workerinput"):  # a big case that starts last leaves the other workers idle
+        items.sort(key=_cost, reverse=True)
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    parts = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text.strip())
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise pytest.UsageError(f"--amp-shard={text} must be I/N with I from 1 to N, such as 2/4.")
+    return int(parts[1]), int(parts[2])
+
+
+def split_evenly(costs: Mapping[Key, float], count: int) -> list[list[Key]]:
+    """Give each key, the dearest first, to the part that has the least so far."""
+    parts: list[list[Key]] = [[] for _ in range(count)]
+    totals = [0.0] * count
+    for key in sorted(costs, key=lambda key: (-costs[key], str(key))):
+        lightest = totals.index(min(totals))
+        parts[lightest].append(key)
+        totals[lightest] += costs[key]
+    return parts
+
+
+def _cost(item: pytest.Item) -> float:
+    return cost(case) if (case := case_of(item)) else 0.0
+
+
+def _unit(item: pytest.Item) -> str:
+    """Other tests stay with their file, whose fixtures may be dear."""
+    return item.nodeid if case_of(item) else item.nodeid.partition("::")[0]

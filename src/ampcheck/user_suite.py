@@ -1,0 +1,29 @@
+"""One pytest test that runs a user's model through the matrix."""
+
+import inspect
+from collections.abc import Callable, Sequence
+
+import pytest
+
+from ampcheck.case import Case
+from ampcheck.errors import UsageError
+from ampcheck.model import Model
+
+
+def suite(model: Model, cases: Sequence[str] | None = None) -> Callable[..., None]:
+    """Assign the result to a name that starts with `test_`.
+
+    `cases` are names, with or without the model's. The default is every layout that the plan
+    allows, in every precision.
+    """
+    if not isinstance(model, Model):
+        raise UsageError(f"suite takes an ampcheck.Model, not a {type(model).__name__}.")
+    if isinstance(cases, str) or (cases is not None and not cases):
+        raise UsageError(f'cases={cases!r} must be a list of names, such as ["dp2-bf16-O2"].')
+    caller = inspect.stack(context=0)[1].frame.f_globals
+
+    @pytest.mark.amp(model=model, cases=cases, namespace=caller)
+    def test(amp_case: Case, amp_check: Callable[[Case], None]) -> None:
+        amp_check(amp_case)
+
+    return test
