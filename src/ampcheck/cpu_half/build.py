@@ -19,7 +19,9 @@ SOURCES = Path(__file__).parent / "csrc"
 
 # The wheels are built with custom devices, and that macro changes the layout of their classes.
 _FLAGS = ["-std=c++17", "-O2", "-w", "-fPIC", "-DPADDLE_WITH_CUSTOM_DEVICE"]
-_PADDLE_LIBRARIES = ["libphi_core.so", "libcommon.so"]
+# In the order in which `import paddle` loads them. Were libphi_core first, libpaddle would bind to
+# its copies of shared templates, some of which need AVX-512: SIGILL on most laptops.
+_PADDLE_LIBRARIES = ["base/libpaddle.so", "libs/libphi_core.so", "libs/libcommon.so"]
 
 
 def build_library() -> Path:
@@ -73,10 +75,10 @@ def _object_keys(paddle: Path) -> dict[Path, str]:
     shared = [*_compiler(), *_FLAGS, str(paddle)]
     for name in _PADDLE_LIBRARIES:
         try:
-            status = (paddle / "libs" / name).stat()
+            status = (paddle / name).stat()
         except OSError as error:
             raise SetupError(
-                f"the Paddle in {paddle} has no libs/{name}, which CPU ranks link against. "
+                f"the Paddle in {paddle} has no {name}, which CPU ranks link against. "
                 "Install a Paddle 3.x wheel: pip install 'ampcheck[cpu]'"
             ) from error
         shared.append(f"{status.st_size} {status.st_mtime_ns}")
@@ -98,11 +100,12 @@ def _build(paddle: Path, keys: dict[Path, str], library: Path) -> None:
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(compile_one, objects))
-    libs = paddle / "libs"
+    libraries = [paddle / name for name in _PADDLE_LIBRARIES]
     # DT_RPATH, unlike DT_RUNPATH, also finds the libraries that Paddle's own need.
-    rpath = ["-Wl,--disable-new-dtags", "-Xlinker", f"-rpath={libs}"]
-    needed = [f"-L{libs}", *(f"-l:{name}" for name in _PADDLE_LIBRARIES), "-lffi", "-ldl"]
-    _produce(library, ["-shared", *map(str, objects.values()), *needed, *rpath])
+    needed = ["-Wl,--disable-new-dtags", "-Wl,--no-as-needed"]
+    for path in libraries:
+        needed += [f"-L{path.parent}", f"-l:{path.name}", "-Xlinker", f"-rpath={path.parent}"]
+    _produce(library, ["-shared", *map(str, objects.values()), *needed, "-lffi", "-ldl"])
 
 
 def _produce(target: Path, arguments: list[str]) -> None:
