@@ -1,0 +1,45 @@
+"""Right after loading, the state is the one that was saved, bit for bit, under any layout."""
+
+from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.trace import Series, differing_rows
+
+
+def check(evidence: Evidence) -> Results:
+    trace = evidence.trace
+    resumes = [rank.probes.get("checkpoint", []) for rank in trace.ranks]
+    if evidence.case.has("resume") and not all(resumes):
+        yield evidence.finding("checkpoint/not-resumed", "no checkpoint was loaded")
+
+    found = []
+    for role, by_name in trace.tensors.items():
+        when, _, kind = role.partition(" ")
+        for name, saved in by_name.items() if when == "saved" else ():
+            loaded = trace.role(f"loaded {kind}").get(name)
+            for step in saved.steps:
+                if fault := _fault(saved, loaded, step):
+                    found.append((step, name, f"after loading, its {kind} {fault}"))
+    yield from evidence.first_of("checkpoint/tensor-not-restored", found)
+
+    for by_rank in zip(*resumes, strict=False):
+        for key in by_rank[0]["saved"]:
+            pairs = [(repr(one["loaded"][key]), repr(one["saved"][key])) for one in by_rank]
+            if ranks := [rank for rank, (new, old) in enumerate(pairs) if new != old]:
+                new, old = pairs[ranks[0]]
+                message = f"after loading, the {key} is {new}, and {old} was saved"
+                step = by_rank[0]["step"]
+                yield evidence.finding("checkpoint/state-not-restored", message, step, ranks=ranks)
+                return
+
+
+def _fault(saved: Series, loaded: Series | None, step: int) -> str | None:
+    if loaded is None or step not in loaded.steps:
+        return "is missing"
+    old, new = saved.at([step]), loaded.at([step])
+    if new.layouts[0].dtype != old.layouts[0].dtype:
+        return f"is {new.layouts[0].dtype}, and {old.layouts[0].dtype} was saved"
+    if differing_rows(old.values, new.values):
+        return "is not the one that was saved"
+    agreed = all(at != step for at, _ in saved.disagreements)
+    if agreed and any(at == step for at, _ in loaded.disagreements):
+        return "differs between replicas"
+    return None

@@ -1,0 +1,135 @@
+"""Training that passes through checkpoints: a `resume` case, or a long run that survives a kill."""
+
+import contextlib
+import hashlib
+import importlib.util
+import tempfile
+import uuid
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ampcheck import codec
+from ampcheck.case import Case
+from ampcheck.checkpoint_store import BASELINES, CheckpointStore, digest
+from ampcheck.errors import UsageError
+from ampcheck.launch import paddle_build
+from ampcheck.models import MODELS
+from ampcheck.recipe import RunSpec
+from ampcheck.runs import Runs
+from ampcheck.trace import Trace
+
+SAVES_BY_DEFAULT = 10
+
+# Before each of these steps the loss scale has moved, and one of its counters is not at zero.
+_BETWEEN_TWO_OVERFLOWS, _AMID_GOOD_STEPS = 16, (12, 7)
+
+
+def train_with_checkpoints(runs: Runs, spec: RunSpec, logs: Path) -> Trace:
+    """The trace covers every step, whichever ranks trained it."""
+    # Ranks save to and load from this private folder alone, because Paddle's files are pickles.
+    with tempfile.TemporaryDirectory(prefix="ampcheck-checkpoint-") as private:
+        train = _train_long_run if spec.checkpoint else _train_resume_case
+        return train(runs, spec, logs, Path(private))
+
+
+def break_step(spec: RunSpec) -> int:
+    """The step before which a `resume` case changes its ranks."""
+    # After a relayout, the case's own layout must still meet a pair of overflows.
+    between = spec.case.has("overflow") and not spec.case.has("relayout")
+    choices = (_BETWEEN_TWO_OVERFLOWS,) * between + _AMID_GOOD_STEPS
+    steps = spec.recipe.steps
+    return next((step for step in choices if step < steps), (steps + 1) // 2)
+
+
+def other_layout(case: Case) -> Case | None:
+    """The same ranks, with the tensors split in another way."""
+    plain = replace(case.without("submesh"), sp=False, zero=0)
+    zero = 0 if case.has("groups") else 1
+    if case.tp > 1:
+        return replace(plain, dp=case.dp * case.tp, tp=1, zero=zero)
+    if case.pp > 1:
+        return replace(plain, dp=case.dp * case.pp, pp=1, zero=zero)
+    if case.dp % 2 == 0 and case.model in MODELS and "tp" in MODELS[case.model].supports:
+        return replace(plain, dp=case.dp // 2, tp=2)
+    if case.zero:
+        return plain
+    return replace(plain, zero=zero) if case.dp > 1 and zero else None
+
+
+def _train_resume_case(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Trace:
+    case, folder, step = spec.case, str(private / "saved"), break_step(spec)
+
+    def train_and_save(layout: Case, step: int, name: str) -> None:
+        orders = {"save": {step: folder}, "stop": True}
+        runs.records(replace(spec, case=layout, checkpoint=orders), logs / name)
+
+    saver, earlier = case, other_layout(case) or case
+    if case.has("relayout"):
+        saver, earlier = earlier, saver
+        if saver == case:
+            raise UsageError(f"{case} has no other layout to come from: drop groups, or add tp2.")
+    if case.has("resave"):
+        train_and_save(earlier, min(step, 2), "earlier-save")
+    train_and_save(saver, step, "before-save")
+    return runs.fresh(replace(spec, checkpoint={"load": folder}), logs)
+
+
+def _train_long_run(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Trace:
+    run, folder, steps = _identity(runs, spec), Path(spec.checkpoint["folder"]), spec.recipe.steps
+    label = f"the baseline {spec.case}" if spec.is_baseline else spec.case.name
+    if spec.is_baseline:
+        folder = folder / BASELINES / digest(run)[:16]
+    store = CheckpointStore(folder, run, lambda notice: runs.notify(f"{label}: {notice}"))
+    with store.held():
+        orders: dict[str, Any] = {}
+        latest = store.restore_latest(steps, private / "loaded")
+        if latest:
+            store.notify(f"resuming after {latest.step} of {steps} steps, from {latest.folder}")
+            orders["load"] = str(private / "loaded")
+        due = _save_steps(spec, latest.step if latest else 0)
+        orders["save"] = {step: str(private / str(step)) for step in due}
+        # New names, so that what an earlier attempt left at the same step stays as it is.
+        pattern = f"{spec.case}-step{{step}}-{uuid.uuid4().hex[:8]}"
+        orders["publish"] = {"folder": str(folder), "name": pattern, "run": run}
+        return runs.fresh(replace(spec, checkpoint=orders), logs)
+
+
+def _save_steps(spec: RunSpec, done: int) -> list[int]:
+    """The last step is among them, so that a finished run can be judged again, or made longer."""
+    steps, skipped = spec.recipe.steps, spec.recipe.planted_overflows
+    every = spec.checkpoint["every"] or -(-steps // SAVES_BY_DEFAULT)
+    # Until its first update a sharded optimizer has no state, and asking for it takes a step.
+    first_update = next(step for step in range(len(skipped) + 1) if step not in skipped)
+    return [step for step in [*range(every, steps, every), steps] if step > max(done, first_update)]
+
+
+def _identity(runs: Runs, spec: RunSpec) -> dict[str, Any]:
+    """All that decides a run's numbers. Its length does not."""
+    recipe = asdict(spec.recipe)
+    del recipe["steps"]
+    recipe["tokens"] = recipe["tokens"] and recipe["tokens"]["digest"]  # wherever the cache is
+    return {
+        "case": spec.case.name,
+        **recipe,
+        "patches": spec.patches,
+        "paddle": paddle_build().version,
+        "device": runs.launcher.device,
+        "model": _source_checksum(spec.source),
+        "weights": _short_checksum(codec.encode(spec.weights)),
+        "clip_norm": spec.clip_norm,
+    }
+
+
+def _source_checksum(source: str) -> str:
+    """Of the file that defines the model, and of the model's name in it."""
+    place, _, name = source.rpartition(":")
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        if not place.endswith(".py") and (module := importlib.util.find_spec(place)):
+            place = module.origin or place
+        return _short_checksum(name.encode() + Path(place).read_bytes())
+    return source
+
+
+def _short_checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

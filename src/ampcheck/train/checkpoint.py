@@ -1,0 +1,172 @@
+"""Training that saves with Paddle's distributed checkpoint, and goes on from one in new ranks.
+
+`RunSpec.checkpoint` holds its orders:
+
+load: the folder to go on from, if any
+save: for each step before which to save, the folder
+stop: present if these ranks end after their last save
+publish: for a long run, the user's "folder" to move each save to, its "name" there, and the "run"
+"""
+
+import contextlib
+import hashlib
+import pickle
+import random
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ampcheck import checkpoint_store, codec
+from ampcheck.launch import heartbeat
+from ampcheck.model import Model
+from ampcheck.recipe import RunSpec
+from ampcheck.train import state_dicts
+from ampcheck.train.dygraph import DygraphTrainer
+from ampcheck.train.recorder import Recorder
+
+_SCALER_FIELDS = (
+    *("incr_count", "decr_count", "incr_ratio", "decr_ratio"),
+    *("incr_every_n_steps", "decr_every_n_nan_or_inf", "use_dynamic_loss_scaling"),
+)
+_Tensors = dict[str, dict[str, list[dict[str, Any]]]]
+
+
+class CheckpointTrainer(DygraphTrainer):
+    """A checkpoint holds each rank's record so far, so the last ranks report the whole run."""
+
+    def __init__(self, spec: RunSpec, model: Model) -> None:
+        super().__init__(spec, model)
+        self._earlier: _Tensors = {}
+
+    def run(self) -> None:
+        orders = self.spec.checkpoint
+        if orders.get("load"):
+            self._load(Path(orders["load"]))
+        for step, folder in sorted(orders.get("save", {}).items()):
+            self.run_steps(step)
+            self._save(Path(folder))
+        if "stop" not in orders:
+            super().run()
+
+    def records(self, step: int) -> bool:
+        return not self.spec.is_baseline and super().records(step)
+
+    def record(self) -> dict[str, Any]:
+        record = super().record()
+        return {**record, "tensors": _joined(self._earlier, record["tensors"])}
+
+    def _save(self, folder: Path) -> None:
+        step, record = len(self.seen.stepped), self.record()
+        tensors, numbers = self._observe_state("saved")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with self._unobserved():
+            contents = state_dicts.save(self, folder / "tensors")
+        own = {
+            **contents,
+            "scaler": self.scaler.state_dict(),
+            "random": _random_state(),
+            "batches": step * self.case.micro_batches,
+        }
+        _own_file(folder, "state").write_bytes(pickle.dumps(own))
+        record = {**record, "tensors": _joined(record["tensors"], tensors), "saved": numbers}
+        _own_file(folder, "record").write_bytes(codec.encode(record))
+        if self.case.ranks > 1:
+            dist.barrier()
+        if (wanted := self.spec.checkpoint.get("publish")) and dist.get_rank() == 0:
+            target = Path(wanted["folder"], wanted["name"].format(step=step))
+            checkpoint_store.publish(folder, target, wanted["run"], step)
+            shutil.rmtree(folder)
+        heartbeat()
+
+    def _load(self, folder: Path) -> None:
+        # Only ranks of this user can have written these bytes: see checkpoint_store.
+        own = pickle.loads(_own_file(folder, "state").read_bytes())
+        record = codec.decode(_own_file(folder, "record").read_bytes())
+        paddle.seed(self.recipe.seed + 1)  # or a run that draws nothing would match by itself
+        state_dicts.load(self, folder / "tensors", own)
+        self.scaler.load_state_dict(own["scaler"])
+        for _ in range(own["batches"] if self.loader else 0):
+            self.loader.next()  # type: ignore[union-attr]
+            heartbeat()
+        _set_random_state(own["random"])
+
+        self.recorder = self.observer.recorder = Recorder()
+        vars(self.seen).update(record["rank"])
+        tensors, numbers = self._observe_state("loaded")
+        self._earlier = _joined(record["tensors"], tensors)
+        resumed = {"step": len(self.seen.stepped), "saved": record["saved"], "loaded": numbers}
+        self.seen.probes.setdefault("checkpoint", []).append(resumed)
+
+    def _observe_state(self, when: str) -> tuple[_Tensors, dict[str, Any]]:
+        """Read from the objects themselves: a state dict that leaves something out must show."""
+        recorder, step, optimizer = Recorder(), len(self.seen.stepped), self.inner_optimizer
+        for name, parameter in self.parameters.items():
+            master = optimizer._master_weights.get(parameter.name)
+            owner = parameter.name if master is None else master.name
+            state = {
+                kind: by_owner.get(owner) for kind, by_owner in optimizer._accumulators.items()
+            }
+            if recorder.add(f"{when} weight", name, step, parameter) is not None:
+                for kind, tensor in {"master weight": master, **state}.items():
+                    recorder.add(f"{when} {kind}", name, step, tensor)
+        for path, layer in self.partition.layers.items():
+            for name, buffer in layer._buffers.items():
+                recorder.add(f"{when} buffer", f"{path}.{name}", step, buffer)
+        random_state = pickle.dumps(_random_state()["paddle"])
+        return recorder.export(), {
+            "loss scale": self.scale(),
+            **{f"scaler's {key}": getattr(self.scaler, f"_{key}", None) for key in _SCALER_FIELDS},
+            "learning rate": self.optimizer.get_lr(),
+            "scheduler's step": self.schedule.last_epoch,
+            "random state": hashlib.sha256(random_state).hexdigest()[:12],
+        }
+
+    @contextlib.contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        """A sharded SGD's state_dict() steps with gradients of zero, which are no step's."""
+        self.observer.recorder = Recorder()
+        yield
+        self.observer.recorder = self.recorder
+
+
+def _own_file(folder: Path, kind: str) -> Path:
+    return folder / f"rank{dist.get_rank()}.{kind}"
+
+
+def _random_state() -> dict[str, Any]:
+    return {
+        "paddle": [paddle.get_rng_state("cpu"), paddle.get_rng_state()],
+        "numpy": np.random.get_state(),
+        "python": random.getstate(),
+    }
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    of_host, of_device = state["paddle"]
+    paddle.set_rng_state(of_host, "cpu")
+    paddle.set_rng_state(of_device)
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+
+
+def _joined(earlier: _Tensors, later: _Tensors) -> _Tensors:
+    """Both records' tensors, with one segment for each layout."""
+    joined = {role: dict(by_name) for role, by_name in earlier.items()}
+    for role, by_name in later.items():
+        for name, segments in by_name.items():
+            by_layout: dict[str, dict[str, Any]] = {}
+            for segment in [*joined.setdefault(role, {}).get(name, []), *segments]:
+                layout = repr([segment["dtype"], segment["mesh"], segment["placements"]])
+                if before := by_layout.get(layout):
+                    values = np.concatenate([before["values"], segment["values"]])
+                    steps = [*before["steps"], *segment["steps"]]
+                    by_layout[layout] = {**segment, "steps": steps, "values": values}
+                else:
+                    by_layout[layout] = segment
+            joined[role][name] = list(by_layout.values())
+    return joined

@@ -1,0 +1,97 @@
+"""The network's and the optimizer's state dicts, through Paddle's distributed checkpoint."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import paddle
+import paddle.distributed as dist
+
+if TYPE_CHECKING:
+    from ampcheck.train.dygraph import DygraphTrainer
+
+_SCHEDULER = "LR_Scheduler"
+
+
+def save(trainer: "DygraphTrainer", path: Path) -> dict[str, Any]:
+    """Return what `load` needs beside the path: a distributed checkpoint holds only tensors."""
+    optimizer = dict(trainer.optimizer.state_dict())
+    scheduler = optimizer.pop(_SCHEDULER, None)
+    state = {"model": trainer.network.state_dict(), "optimizer": optimizer}
+    dist.save_state_dict(_as_stored(trainer, state), str(path))
+    forms = _mapped(optimizer, lambda one: (one.name, one.shape, one.dtype.name.lower()))
+    return {"scheduler": scheduler, "optimizer": forms}
+
+
+def load(trainer: "DygraphTrainer", path: Path, contents: dict[str, Any]) -> None:
+    if trainer.case.has("setstate"):
+        _load_through_set_state_dict(trainer, path, contents)
+        return
+    optimizer = _optimizer_tensors(trainer) if contents["optimizer"] else {}
+    state = {"model": trainer.network.state_dict(), "optimizer": optimizer}
+    dist.load_state_dict(_as_stored(trainer, state), str(path))
+    trainer.schedule.set_state_dict(contents["scheduler"])
+
+
+def _load_through_set_state_dict(
+    trainer: "DygraphTrainer", path: Path, contents: dict[str, Any]
+) -> None:
+    """Into new tensors, so that only set_state_dict can bring the values to the live ones."""
+    if trainer.is_distributed and contents["optimizer"]:
+        optimizer = _mapped(_optimizer_tensors(trainer), _blank_like)
+    else:  # a plain optimizer holds the values back until it creates its state
+        optimizer = _mapped(contents["optimizer"], lambda form: _blank(*form))
+    state = {"model": _mapped(trainer.network.state_dict(), _blank_like), "optimizer": optimizer}
+    dist.load_state_dict(_as_stored(trainer, state), str(path))
+    trainer.network.set_state_dict(state["model"])
+    trainer.optimizer.set_state_dict({**optimizer, _SCHEDULER: contents["scheduler"]})
+    if optimizer and not trainer.is_distributed:
+        _create_optimizer_state(trainer)
+
+
+def _optimizer_tensors(trainer: "DygraphTrainer") -> dict[str, Any]:
+    """A sharded optimizer creates its state when asked for it. A plain one has to be told."""
+    if not trainer.is_distributed:
+        _create_optimizer_state(trainer)
+    state = dict(trainer.optimizer.state_dict())
+    state.pop(_SCHEDULER, None)
+    return state
+
+
+def _create_optimizer_state(trainer: "DygraphTrainer") -> None:
+    """As PaddleNLP's auto trainer does it."""
+    trained = [one for one in trainer.parameters.values() if not one.stop_gradient]
+    block = paddle.base.framework.default_main_program().global_block()
+    trainer.optimizer._create_accumulators(block, trained)
+
+
+def _as_stored(trainer: "DygraphTrainer", state: dict[str, Any]) -> dict[str, Any]:
+    return state if trainer.case.has("onedict") else _flattened(state)
+
+
+def _flattened(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in state.items():
+        is_nested = isinstance(value, dict)
+        flat.update(_flattened(value, f"{prefix}{key}.") if is_nested else {prefix + key: value})
+    return flat
+
+
+def _mapped(state: dict[str, Any], change: Any) -> dict[str, Any]:
+    return {
+        key: _mapped(value, change) if isinstance(value, dict) else change(value)
+        for key, value in state.items()
+    }
+
+
+def _blank(name: str, shape: list[int], dtype: Any) -> Any:
+    tensor = paddle.zeros(shape, dtype)
+    tensor.name = name  # the optimizer finds a master weight's moments by its name
+    return tensor
+
+
+def _blank_like(tensor: Any) -> Any:
+    blank = paddle.zeros(tensor.shape, tensor.dtype)
+    if tensor.is_dist():
+        blank = dist.shard_tensor(blank, tensor.process_mesh, tensor.placements)
+    blank.name = tensor.name
+    return blank
