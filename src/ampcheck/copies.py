@@ -1,20 +1,33 @@
 """Makes one parameter of the two copies that pipeline stages keep of a tied weight."""
 
-from ampcheck.trace import STATE_ROLES, Series, Trace, differing_rows
+from ampcheck.trace import STATE_ROLES, Series, Trace
+
+COPIED_ROLES = (*STATE_ROLES, "gradient")
+
+
+def copy_role(role: str) -> str:
+    return f"copied {role}"
+
+
+def copies_of(trace: Trace) -> dict[str, str]:
+    """The name of each later stage's copy, with its original's."""
+    return dict(trace.ranks[0].probes.get("copies", {}))
 
 
 def merge_copies(trace: Trace) -> Trace:
-    """Afterwards a copy is one more replica of its original, and their micro-batches add up."""
-    for copy, original in trace.ranks[0].probes.get("copies", {}).items():
+    """Afterwards the trace has the baseline's parameters, and no others.
+
+    A copy's micro-batch gradients are added to its original's. What must equal the original's
+    moves to `copy_role`, where only the check of tied weights reads it.
+    """
+    for copy, original in copies_of(trace).items():
         del trace.setup.parameters[copy]
-        for role, by_name in trace.tensors.items():
-            theirs, ours = by_name.pop(copy, None), by_name.get(original)
-            if theirs is None and ours is None:
-                continue
+        for role, by_name in list(trace.tensors.items()):
+            theirs = by_name.pop(copy, None)
             if role.startswith("micro"):
                 _add(by_name, original, theirs)
-            elif role in (*STATE_ROLES, "gradient") and ours is not None:
-                ours.disagreements = sorted([*ours.disagreements, *_disagreements(ours, theirs)])
+            elif role in COPIED_ROLES and theirs:
+                trace.tensors.setdefault(copy_role(role), {})[copy] = theirs
     return trace
 
 
@@ -25,12 +38,3 @@ def _add(by_name: dict[str, Series], name: str, theirs: Series | None) -> None:
         total.values += theirs.values
         total.magnitudes += theirs.magnitudes
         by_name[name] = total
-
-
-def _disagreements(ours: Series, theirs: Series | None) -> list[tuple[int, tuple[int, ...]]]:
-    if theirs is None:
-        return [(step, ours.ranks) for step in ours.steps]
-    both = sorted(set(ours.steps) & set(theirs.steps))
-    steps = set(ours.steps) ^ set(theirs.steps)
-    steps |= {both[row] for row in differing_rows(ours.at(both).values, theirs.at(both).values)}
-    return theirs.disagreements + [(step, ours.ranks + theirs.ranks) for step in steps]

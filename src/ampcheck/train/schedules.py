@@ -74,6 +74,15 @@ class ScheduleTrainer(DygraphTrainer):
         with paddle.no_grad(), self.auto_cast():
             return _number(self.model.loss(output, labels))
 
+    def excluded_layers(self) -> list[Any]:
+        """The copies of a tied weight need one dtype, so neither is kept in fp32."""
+        excluded = super().excluded_layers()
+        if not (excluded and self.copies):
+            return excluded
+        owners = {name.rpartition(".")[0] for pair in self.copies.items() for name in pair}
+        untied = (layer for path, layer in self.partition.layers.items() if path not in owners)
+        return [excluded[0], *(layer for layer in untied if isinstance(layer, excluded[1]))]
+
     def _run(self, batch: Batch, weight: float, **options: Any) -> tuple[list[Any], Any, Any]:
         """The scaled loss of each micro-batch, the output and the labels, on the last stage."""
         count, rank = self.case.micro_batches, dist.get_rank()
