@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ampcheck.case import RESUME_VARIANTS, Case
-from ampcheck.checks.evidence import Evidence
+from ampcheck.checks.evidence import Evidence, shared_steps
 from ampcheck.checks.scaling import skipped_steps
 from ampcheck.launch import RankFailure
 from ampcheck.recipe import RunSpec
@@ -33,7 +33,7 @@ class Comparisons:
     def with_baseline_weights(self, spec: RunSpec) -> RunSpec:
         """The one-rank fp32 run chooses the initial weights and the clip's threshold."""
         with _blaming("the baseline"):
-            first = self.runs.shared(_one_rank(spec), self.logs / "baseline")
+            first = self._shared(_one_rank(spec), spec, self.logs / "baseline")
         weights = {name: series.values[0] for name, series in first.role("weight").items()}
         return replace(spec, weights=weights, clip_norm=first.setup.clip_norm)
 
@@ -45,16 +45,22 @@ class Comparisons:
         is_plain = dtype == "fp32" and not spec.recipe.dropout
         with _blaming("the baseline"):
             reference = _one_rank(spec) if is_plain else _reference(spec, dtype)
-            return self.runs.shared(reference, self.logs / f"baseline-{dtype}")
+            return self._shared(reference, spec, self.logs / f"baseline-{dtype}")
 
     def replay(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
         """The baseline's gradients at the weights that `trace` had at each step."""
         weights = trace.role("weight")
-        steps = [s for s in trace.steps if all(s + 1 in one.steps for one in weights.values())]
+        known = set(shared_steps(*weights.values()))
+        steps = [step for step in trace.steps if {step, step + 1} <= known]
         values = {name: one.at(steps).values.astype("float32") for name, one in weights.items()}
         reference = replace(_reference(spec, dtype), replay={"steps": steps, "weights": values})
         with _blaming("the baseline"):
             return self.runs.fresh(reference, self.logs / f"replay-{dtype}")
+
+    def _shared(self, reference: RunSpec, spec: RunSpec, logs: Path) -> Trace:
+        if spec.checkpoint:  # or else each restart of a long run would train its baseline anew
+            return self._train(replace(reference, checkpoint=spec.checkpoint), logs)
+        return self.runs.shared(reference, logs)
 
     def _train(self, spec: RunSpec, logs: Path) -> Trace:
         if spec.case.has("resume") or spec.checkpoint:

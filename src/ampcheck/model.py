@@ -17,7 +17,7 @@ ABILITIES = {
     "recompute": "a plan that names the blocks",
     "parallelize": "a plan of whole layers, in `columns` and `rows`",
     "shardlayer": "parameters that the plan places",
-    "lazy": "parameters that are only set by their initializers",
+    "lazy": "Xavier and constant initializers, the only ones that Paddle runs lazily on shards",
     "static": "a forward pass that converts to a static graph",
     "schedules": "an nn.Sequential whose children include the blocks",
     "ragged": f"a loss that leaves out the label {IGNORED_LABEL}",

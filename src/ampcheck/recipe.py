@@ -12,7 +12,7 @@ DEFAULT_STEPS = 20
 TENSOR_STEPS = 20
 """Tensors are recorded for this many steps of a run, which bounds the memory of long runs."""
 
-# None of these is Paddle's default, so a setting that gets lost shows.
+# Few of these are Paddle's defaults, so that a setting that gets lost shows.
 BETA1, BETA2 = 0.8, 0.95
 WEIGHT_DECAY = 0.1
 LR_DECAY = 0.03
@@ -71,7 +71,8 @@ class Recipe:
 
     @property
     def epsilon(self) -> float:
-        return 1e-5 * self.loss_factor
+        """Large, since Adam with a tiny one turns the rounding of a small gradient into a full step."""
+        return 1e-3 * self.loss_factor
 
     def loss_weight(self, step: int) -> float:
         """With clipping, some steps are made small enough that the clip must leave them alone."""

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from ampcheck import codec
+from ampcheck.copies import merge_copies
 from ampcheck.files import write_atomically
 from ampcheck.launch import Job, Launcher
 from ampcheck.models import MODELS
@@ -17,6 +18,8 @@ from ampcheck.trace import Trace
 
 TRAINING_MODULES = (
     "ampcheck.train",
+    "ampcheck.train.checkpoint",
+    "ampcheck.train.schedules",
     *(model.source.partition(":")[0] for model in MODELS.values()),
 )
 """Imported once, before ranks are forked."""
@@ -39,7 +42,7 @@ class Runs:
         self._read = functools.lru_cache(maxsize=8)(_read_trace)
 
     def fresh(self, spec: RunSpec, log_dir: Path) -> Trace:
-        return Trace.from_records(self.records(spec, log_dir))
+        return merge_copies(Trace.from_records(self.records(spec, log_dir)))
 
     def shared(self, spec: RunSpec, log_dir: Path) -> Trace:
         """The first process to ask trains it, while other xdist workers wait."""

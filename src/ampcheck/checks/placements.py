@@ -22,17 +22,20 @@ def check(evidence: Evidence) -> Results:
         yield evidence.finding("placements/nothing-sharded", message, ranks=idle)
 
     # Paddle shards only the gradients that the backward pass leaves partial.
-    over_dp = {raw.layouts[0].placements[0][0] for raw in trace.role("raw").values() if raw.steps}
+    over_dp = {raw.layouts[-1].placements[0][0] for raw in trace.role("raw").values() if raw.steps}
     if case.zero >= 2 and over_dp and "S" not in over_dp and not case.has("static"):
         message = f"stage {case.zero} must shard the gradients, and none is sharded"
         yield evidence.finding("placements/gradient", message, trace.steps[0])
 
+    # Until it is resumed, a relayout case trains under another layout.
+    loads = trace.ranks[0].probes.get("checkpoint") if case.has("relayout") else None
+    since = loads[-1]["step"] + 1 if loads else 0
     for role in STATE_ROLES:
         found = []
         for name, series in trace.role(role).items():
-            for layout, step in dict(
-                zip(series.layouts[::-1], series.steps[::-1], strict=True)
-            ).items():
+            latest_first = zip(series.layouts[::-1], series.steps[::-1], strict=True)
+            first_steps = {layout: step for layout, step in latest_first if step >= since}
+            for layout, step in first_steps.items():
                 if fault := _fault(case, role, specs[name], layout, series.values.shape[1:]):
                     found.append((step, name, f"its {role} {fault}"))
         yield from evidence.first_of(f"placements/{role}", found)

@@ -5,6 +5,7 @@ import numpy as np
 from ampcheck.checks import (
     accumulation,
     autocast,
+    checkpoint,
     dtypes,
     float64,
     gradients,
@@ -16,6 +17,7 @@ from ampcheck.checks import (
     reduction,
     replicas,
     scaling,
+    tied,
     twins,
     updates,
 )
@@ -25,7 +27,7 @@ from ampcheck.verdict import Finding, Verdict
 # From causes to their effects, so that the first finding is the best lead.
 CHECKS = (
     *(placements, initialisation, loader, autocast, randomness, dtypes, scaling, accumulation),
-    *(reduction, updates, replicas, twins, gradients, loss, float64),
+    *(reduction, updates, replicas, tied, checkpoint, twins, gradients, loss, float64),
 )
 
 

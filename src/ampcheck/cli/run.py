@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ampcheck import patching
 from ampcheck.case import Case
 from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     cases = list(dict.fromkeys(checked_case(text, models) for text in arguments.cases))
     if settings.data and not any("text" in models[case.model].supports for case in cases):
         raise UsageError("data is for language models, and none of these cases has one.")
+    patching.check_names(arguments.patch)
     nodes, checkpoint = _nodes(arguments), _checkpoint(arguments, cases)
     folder = results.new_run_folder(settings.results)
     verdicts = []
@@ -76,6 +78,8 @@ def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, A
         raise UsageError(f"--checkpoint-every {every} must be 1 or more, with --checkpoint-dir.")
     if folder is None:
         return {}
+    if (arguments.nnodes or 1) > 1:
+        raise UsageError("--checkpoint-dir serves one machine: drop it, or drop --nnodes.")
     for case in cases:
         if case.schedule or case.has("static", "resume"):
             raise UsageError(

@@ -2,8 +2,8 @@
 
 from ampcheck.model import ModelRef
 
-_ANY = "tp pp recompute shardlayer lazy ref64"
-_SEQUENCES = f"{_ANY} sp accum ragged dropout schedules"
+_ANY = "tp pp recompute shardlayer ref64"
+_SEQUENCES = f"{_ANY} lazy sp accum ragged dropout schedules"
 _LANGUAGE = f"{_SEQUENCES} parallelize static text tied"
 
 

@@ -12,7 +12,7 @@ from ampcheck.models.transformer import Attention, Block, Logits
 class Positions(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
-        small = nn.initializer.Normal(std=0.05)
+        small = nn.initializer.XavierNormal(gain=0.2)
         self.weight = self.create_parameter([SEQUENCE, WIDTH], default_initializer=small)
 
     def forward(self, x: Any) -> Any:

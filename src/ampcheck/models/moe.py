@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import nn
@@ -18,7 +19,7 @@ class Experts(nn.Layer):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        spread = nn.initializer.Normal(std=WIDTH**-0.5)
+        spread = nn.initializer.XavierNormal(WIDTH, WIDTH)
         self.up = self.create_parameter([count, WIDTH, WIDTH], default_initializer=spread)
         self.activation = nn.Silu()
         self.down = self.create_parameter([count, WIDTH, WIDTH], default_initializer=spread)
@@ -36,11 +37,11 @@ class SubmeshExperts(nn.Layer):
         self.groups = nn.LayerList(Experts(EXPERTS // EXPERT_GROUPS) for _ in range(EXPERT_GROUPS))
 
     def forward(self, tokens: Any) -> Any:
-        tokens = paddle.concat([tokens] * EXPERT_GROUPS)
         if not self.spread:
             parts = tokens.split(EXPERT_GROUPS)
             return paddle.concat([group(x) for group, x in zip(self.groups, parts, strict=True)])
-        helpers, mesh = dist.auto_parallel.api, tokens.process_mesh
+        helpers, held = dist.auto_parallel.api, tokens.process_mesh  # Paddle's C++ type will not do
+        mesh = dist.ProcessMesh(np.reshape(held.process_ids, held.shape), held.dim_names)
         placements = [dist.Shard(1), dist.Shard(0)]
         tokens = dist.reshard(tokens, mesh, placements)
         parts = helpers.moe_sub_mesh_tensors(tokens, mesh, 1, placements)
@@ -62,8 +63,8 @@ class Mixture(nn.Layer):
         # error change a token's output by far more than any tolerance.
         best_rejected = paddle.topk(scores, CHOSEN + 1)[0][:, CHOSEN:]
         margins = nn.functional.relu(scores - best_rejected)
-        gates = (margins * margins).transpose([1, 0]).unsqueeze(-1)
-        mixed = (self.experts(tokens.unsqueeze(0)) * gates).sum(0)
+        gates = margins.transpose([1, 0]).unsqueeze(-1)
+        mixed = (self.experts(tokens.unsqueeze(0) * gates) * gates).sum(0)
         return mixed.reshape([-1, SEQUENCE, WIDTH])
 
 

@@ -12,6 +12,10 @@ from ampcheck.train.trainer import Trainer
 def train(payload: dict[str, Any]) -> dict[str, Any]:
     """What each rank runs: a RunSpec in, this rank's record out."""
     spec = RunSpec.from_payload(payload)
+    if spec.patches:
+        from ampcheck import patching
+
+        patching.apply(spec.patches)
     trainer = _trainer_type(spec)(spec, load_object(spec.source))
     trainer.run()
     return trainer.record()
@@ -20,6 +24,10 @@ def train(payload: dict[str, Any]) -> dict[str, Any]:
 def _trainer_type(spec: RunSpec) -> type[Trainer]:
     if spec.replay:
         return ReplayTrainer
+    if spec.checkpoint:
+        from ampcheck.train.checkpoint import CheckpointTrainer
+
+        return CheckpointTrainer
     if spec.is_baseline:
         return BaselineTrainer
     if spec.case.has("static"):
@@ -30,8 +38,4 @@ def _trainer_type(spec: RunSpec) -> type[Trainer]:
         from ampcheck.train.schedules import ScheduleTrainer
 
         return ScheduleTrainer
-    if spec.checkpoint:
-        from ampcheck.train.checkpoint import CheckpointTrainer
-
-        return CheckpointTrainer
     return DygraphTrainer
