@@ -1,6 +1,7 @@
 """Settings: the defaults, under [tool.ampcheck] in pyproject.toml, under the command line."""
 
 import difflib
+import os
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -32,14 +33,20 @@ class Settings:
     validation_fraction: float = 0.1
     stall_seconds: float | None = None
     tolerances: Tolerances = field(default_factory=load_tolerances)
+    tolerances_file: Path | None = None
+    """One that the command line named. A repeated run finds pyproject.toml's by itself."""
+    chosen: frozenset[str] = frozenset()
+    """The keys that were given. A default that overrides pyproject.toml must be repeated too."""
 
     def flags(self) -> list[str]:
         """The options of `ampcheck run` that repeat a case under these settings."""
         names = ("device", "launcher", "seed", "steps", "data", "tokenizer", "data_dtype")
+        values = {name: getattr(self, name) for name in names if name in self.chosen}
+        values |= {"tolerances": self.tolerances_file}
         return [
             f"--{name.replace('_', '-')} {shlex.quote(str(value))}"
-            for name in names
-            if (value := getattr(self, name)) != getattr(Settings, name)
+            for name, value in values.items()
+            if value is not None
         ]
 
 
@@ -51,17 +58,21 @@ def _between(low: float, high: float) -> tuple[Callable[[Any], bool], str]:
     return lambda x: type(x) in (int, float) and low < x < high, f"between {low} and {high}"
 
 
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | Path) and value != "" and "\0" not in str(value)
+
+
 _PATHS = ("results", "data", "tokenizer")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **{key: (words.__contains__, " or ".join(words)) for key, words in CHOICES.items()},
-    **dict.fromkeys(_PATHS, (lambda x: isinstance(x, str | Path), "a path")),
+    **dict.fromkeys(_PATHS, (_is_path, "a path")),
     **dict.fromkeys(("strict", "data_cache"), (lambda x: isinstance(x, bool), "true or false")),
     "seed": _whole(0, MAX_SEED),
     "steps": _whole(DEFAULT_STEPS, MAX_STEPS),
     "data_dtype": (lambda x: isinstance(x, str), 'a dtype such as "uint16"'),
     "validation_fraction": _between(0, 1),
     "stall_seconds": _between(0, 86400),
-    "tolerances": (lambda x: isinstance(x, str | Path | dict), "a path or a table of bounds"),
+    "tolerances": (lambda x: _is_path(x) or isinstance(x, dict), "a path or a table of bounds"),
 }
 
 
@@ -78,6 +89,8 @@ def load_settings(folder: Path, options: Mapping[str, Any] | None = None) -> Set
         settings = _updated(settings, table, project.parent, f"{project} [tool.ampcheck]")
     given = {key: value for key, value in (options or {}).items() if value is not None}
     settings = _updated(settings, given, Path(), "the command line")
+    if "tolerances" in given and _is_path(given["tolerances"]):
+        settings = replace(settings, tolerances_file=Path(given["tolerances"]))
     if not settings.data and (settings.tokenizer or settings.data_dtype):
         raise UsageError("tokenizer and data_dtype describe a data file: give one, with --data.")
     return settings
@@ -87,16 +100,17 @@ def _updated(settings: Settings, values: Mapping[str, Any], base: Path, origin: 
     changes: dict[str, Any] = {}
     for key, value in values.items():
         if key not in _RULES:
-            close = difflib.get_close_matches(key, _RULES, n=1)
+            close = difflib.get_close_matches(key.lower(), _RULES, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(_RULES)}."
             raise UsageError(f"{origin}: {key} is not a setting. {hint}")
         is_valid, wanted = _RULES[key]
         if not is_valid(value):
             raise UsageError(f"{origin}: {key}={value!r} must be {wanted}.")
-        if key == "tolerances":
-            bounds = value if isinstance(value, dict) else read_toml(base / value)
-            value = settings.tolerances.overridden(
-                bounds, origin if bounds is value else str(base / value)
-            )
-        changes[key] = base / value if key in _PATHS else value
-    return replace(settings, **changes)
+        if key in (*_PATHS, "tolerances") and _is_path(value):
+            value = base / os.path.expanduser(value)
+        if key == "tolerances" and isinstance(value, dict):
+            value = settings.tolerances.overridden(value, origin)
+        elif key == "tolerances":
+            value = settings.tolerances.overridden(read_toml(value), str(value))
+        changes[key] = value
+    return replace(settings, chosen=settings.chosen.union(changes), **changes)

@@ -1,12 +1,16 @@
 """Finds a user's Model, and the name under which ranks can import it."""
 
+import contextlib
 import sys
+import traceback
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
+from ampcheck.case import parse_case
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.launch import load_object
 from ampcheck.model import Model, ModelRef
+from ampcheck.models import MODELS
 
 
 def load_model_ref(spec: str) -> ModelRef:
@@ -22,22 +26,54 @@ def load_model_ref(spec: str) -> ModelRef:
         sys.path.insert(0, "")
     source = f"{location}:{attribute}"
     try:
-        model = load_object(source)
-    except AmpcheckError:
-        raise
-    except Exception as error:  # whatever the user's module raises as it is imported
-        raise UsageError(f"--model {spec}: {type(error).__name__}: {error}") from error
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for names and JSON
+            model = load_object(source)
+    except AmpcheckError as error:
+        raise UsageError(f"--model {spec}: {error}") from error
+    except (Exception, SystemExit) as error:  # whatever the user's module raises as it is imported
+        raise UsageError(f"--model {spec}: {_describe(error)}") from error
     if not isinstance(model, Model):
         raise UsageError(f"--model {spec}: {attribute} is a {type(model).__name__}, not a Model.")
-    return model.ref(source)
+    return _checked_ref(model, source)
 
 
-def find_model_ref(model: Model, namespace: dict[str, Any]) -> ModelRef:
+def find_model_ref(model: Model, module: ModuleType) -> ModelRef:
     """Look for `model` among the globals of a test module."""
-    for name, value in namespace.items():
-        if value is model and "__file__" in namespace:
-            return model.ref(f"{Path(namespace['__file__']).resolve()}:{name}")
+    for name, value in vars(module).items():
+        if value is model:
+            return _checked_ref(model, f"{_location(module)}:{name}")
     raise UsageError(
         f"ranks cannot import the model {model.name!r}. Give it a name at the top level of the "
         "test module, as in `model = ampcheck.Model(...)`."
     )
+
+
+def _location(module: ModuleType) -> str:
+    """A module in a package goes by its name where it can, which its relative imports need."""
+    file = Path(module.__file__ or "").resolve()
+    depth = module.__name__.count(".")
+    root = file.parents[min(depth, len(file.parents) - 1)]
+    is_importable = any(Path(entry).resolve() == root for entry in sys.path)
+    return module.__name__ if depth and is_importable else str(file)
+
+
+def _checked_ref(model: Model, source: str) -> ModelRef:
+    if model.name not in MODELS and _is_a_word_of_cases(model.name):
+        raise UsageError(
+            f"name={model.name!r} already has a meaning in the names of cases: choose another."
+        )
+    return model.ref(source)
+
+
+def _is_a_word_of_cases(word: str) -> bool:
+    try:
+        parse_case(f"mlp-{word}")
+    except UsageError:
+        return False
+    return True
+
+
+def _describe(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+    where = f" at line {frames[0].lineno}" if frames else ""
+    return f"importing it raised {type(error).__name__}{where}: {error}"

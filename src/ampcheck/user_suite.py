@@ -1,9 +1,6 @@
 """One pytest test that runs a user's model through the matrix."""
 
-import inspect
 from collections.abc import Callable, Sequence
-
-import pytest
 
 from ampcheck.case import Case
 from ampcheck.errors import UsageError
@@ -20,10 +17,10 @@ def suite(model: Model, cases: Sequence[str] | None = None) -> Callable[..., Non
         raise UsageError(f"suite takes an ampcheck.Model, not a {type(model).__name__}.")
     if isinstance(cases, str) or (cases is not None and not cases):
         raise UsageError(f'cases={cases!r} must be a list of names, such as ["dp2-bf16-O2"].')
-    caller = inspect.stack(context=0)[1].frame.f_globals
 
-    @pytest.mark.amp(model=model, cases=cases, namespace=caller)
     def test(amp_case: Case, amp_check: Callable[[Case], None]) -> None:
         amp_check(amp_case)
 
+    # Not a pytest mark: every rank imports the caller's module, and would import pytest with it.
+    vars(test)["amp_suite"] = {"model": model, "cases": cases}
     return test

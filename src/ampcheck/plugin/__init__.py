@@ -1,4 +1,4 @@
-"""The pytest plugin. Until a test with the `amp` mark is collected, it only adds options."""
+"""The pytest plugin. Until a case is collected or an option given, it only adds options."""
 
 import os
 import time
@@ -11,28 +11,35 @@ if TYPE_CHECKING:
     from ampcheck.plugin.session import AmpSession
     from ampcheck.runner import Runner
 
-_RUN_ID = pytest.StashKey[str]()
-_SESSION_PLUGIN = "ampcheck-session"
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "device": {"choices": ("auto", "gpu", "cpu"), "help": "default: auto"},
+    "launcher": {"choices": ("fork", "paddle"), "help": "default: fork on CPU, paddle on GPUs"},
+    "tier": {"choices": ("pr", "full"), "help": "default: pr"},
+    "strict": {"action": "store_true", "default": None, "help": "a case that cannot run fails"},
+    "shard": {"metavar": "I/N", "help": "run the Ith of N parts of equal cost, from 1"},
+    "seed": {"type": int, "metavar": "N", "help": "of the weights and the batches; default: 0"},
+    "steps": {"type": int, "metavar": "N", "help": "default, and the least: 20"},
+    "data": {"metavar": "FILE", "help": "text, or a .bin of tokens, for the language models"},
+    "tokenizer": {"metavar": "FILE", "help": "a tokenizer.json; default: bytes"},
+    "data_dtype": {"metavar": "DTYPE", "help": "of a .bin made elsewhere, such as uint16"},
+    "tolerances": {"metavar": "FILE", "help": "a TOML file of bounds that take priority"},
+    "results": {"metavar": "DIR", "help": "where runs are stored; default: amp-results"},
+    "patch": {"action": "append", "metavar": "NAME", "help": "apply a fault or a fix to Paddle"},
+}
+_DOORBELL, _SESSION = "ampcheck-doorbell", "ampcheck-session"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("ampcheck", "mixed precision under auto-parallel").addoption
-    add("--amp-device", choices=("auto", "gpu", "cpu"), help="default: auto")
-    add("--amp-launcher", choices=("fork", "paddle"), help="default: fork on CPU, paddle on GPUs")
-    add("--amp-tier", choices=("pr", "full"), help="default: pr")
-    add("--amp-strict", action="store_true", default=None, help="a case that cannot run fails")
-    add("--amp-shard", metavar="I/N", help="run the Ith of N parts of equal cost, from 1")
-    add("--amp-seed", type=int, metavar="N", help="of the weights and the batches; default: 0")
-    add("--amp-data", metavar="FILE", help="text, or a .bin of tokens, for the language models")
-    add("--amp-results", metavar="DIR", help="where runs are stored; default: amp-results")
-    add("--amp-patch", action="append", metavar="NAME", help="apply a fault or a fix to Paddle")
+    group = parser.getgroup("ampcheck", "mixed precision under auto-parallel")
+    for name, details in _OPTIONS.items():
+        group.addoption(f"--amp-{name.replace('_', '-')}", **details)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "amp: an ampcheck test, parametrized with cases")
-    own_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
-    config.stash[_RUN_ID] = getattr(config, "workerinput", {}).get("amp_run_id", own_id)
-    config.pluginmanager.register(_Doorbell(config))
+    config.pluginmanager.register(_Doorbell(config), _DOORBELL)
+    if any(config.getoption(f"amp_{name}") is not None for name in _OPTIONS):
+        _session(config)  # refuses a bad value before any worker starts
 
 
 class _Doorbell:
@@ -40,45 +47,52 @@ class _Doorbell:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.started = config, time.time()
+        own_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
+        self.run_id: str = getattr(config, "workerinput", {}).get("amp_run_id", own_id)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["amp_run_id"] = self.config.stash[_RUN_ID]
+        node.workerinput["amp_run_id"] = self.run_id
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "amp") or self.config.pluginmanager.has_plugin(_SESSION_PLUGIN):
-            _session(self.config).note(report, self.started)
+        if hasattr(report, "amp") or self.config.pluginmanager.has_plugin(_SESSION):
+            _session(self.config).ledger.note(report)
 
 
 def _session(config: pytest.Config) -> "AmpSession":
     from ampcheck.plugin.session import AmpSession
 
-    if not config.pluginmanager.has_plugin(_SESSION_PLUGIN):
-        config.pluginmanager.register(AmpSession(config, config.stash[_RUN_ID]), _SESSION_PLUGIN)
-    session = config.pluginmanager.get_plugin(_SESSION_PLUGIN)
+    plugins = config.pluginmanager
+    if not plugins.has_plugin(_SESSION):
+        doorbell = plugins.get_plugin(_DOORBELL)
+        assert isinstance(doorbell, _Doorbell)
+        options = {name: config.getoption(f"amp_{name}") for name in _OPTIONS}
+        plugins.register(AmpSession(config, options, doorbell.run_id, doorbell.started), _SESSION)
+    session = plugins.get_plugin(_SESSION)
     assert isinstance(session, AmpSession)
     return session
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "amp_case" in metafunc.fixturenames and (
-        mark := metafunc.definition.get_closest_marker("amp")
-    ):
-        cases = _session(metafunc.config).cases(**mark.kwargs)
-        metafunc.parametrize("amp_case", cases, ids=str)
+    if "amp_case" not in metafunc.fixturenames:
+        return
+    mark = metafunc.definition.get_closest_marker("amp")
+    wanted = mark.kwargs if mark else getattr(metafunc.function, "amp_suite", None)
+    if wanted is None:
+        return
+    from ampcheck.errors import AmpcheckError
 
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.getoption("amp_shard") or config.pluginmanager.has_plugin(_SESSION_PLUGIN):
-        from ampcheck.plugin.ordering import arrange
-
-        arrange(config, items)
+    try:
+        cases = _session(metafunc.config).cases(metafunc.module, **wanted)
+    except (AmpcheckError, pytest.UsageError) as error:
+        raise pytest.Collector.CollectError(f"{metafunc.definition.name}: {error}") from None
+    marked = [pytest.param(case, id=case.name, marks=pytest.mark.amp) for case in cases]
+    metafunc.parametrize("amp_case", marked)
 
 
 @pytest.fixture(scope="session")
-def amp_runner(pytestconfig: pytest.Config) -> Iterator["Runner"]:
-    with _session(pytestconfig).open_runner() as runner:
+def amp_runner(request: pytest.FixtureRequest) -> Iterator["Runner"]:
+    with _session(request.config).open_runner(request.session) as runner:
         yield runner
 
 

@@ -6,30 +6,37 @@ from typing import TypeVar
 
 import pytest
 
+from ampcheck.case import Case
+from ampcheck.errors import UsageError
 from ampcheck.matrix import cost
-from ampcheck.plugin.session import case_of
 
 _COST_OF_ANOTHER_TEST = 0.5
 Key = TypeVar("Key")
 
 
-def arrange(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if shard := config.getoption("amp_shard"):
-        index, count = parse_shard(shard)
-        costs: dict[str, float] = {}
-        for item in items:
-            costs[_unit(item)] = costs.get(_unit(item), 0) + (_cost(item) or _COST_OF_ANOTHER_TEST)
-        mine = set(split_evenly(costs, count)[index - 1])
-        config.hook.pytest_deselected(items=[item for item in items if _unit(item) not in mine])
-        items[:] = [item for item in items if _unit(item) in mine]
-    if hasattr(config, "workerinput"):  # a big case that starts last leaves the other workers idle
-        items.sort(key=_cost, reverse=True)
+def case_of(item: pytest.Item) -> Case | None:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params.get("amp_case") if callspec else None
+
+
+def keep_shard(config: pytest.Config, items: list[pytest.Item], index: int, count: int) -> None:
+    costs: dict[str, float] = {}
+    for item in items:
+        costs[_unit(item)] = costs.get(_unit(item), 0) + (_cost(item) or _COST_OF_ANOTHER_TEST)
+    mine = set(split_evenly(costs, count)[index - 1])
+    config.hook.pytest_deselected(items=[item for item in items if _unit(item) not in mine])
+    items[:] = [item for item in items if _unit(item) in mine]
+
+
+def put_big_cases_first(items: list[pytest.Item]) -> None:
+    """A big case that starts last leaves the other workers idle."""
+    items.sort(key=_cost, reverse=True)
 
 
 def parse_shard(text: str) -> tuple[int, int]:
     parts = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text.strip())
     if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
-        raise pytest.UsageError(f"--amp-shard={text} must be I/N with I from 1 to N, such as 2/4.")
+        raise UsageError(f"--amp-shard={text} must be I/N with I from 1 to N, such as 2/4.")
     return int(parts[1]), int(parts[2])
 
 
