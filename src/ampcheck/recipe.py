@@ -71,7 +71,7 @@ class Recipe:
 
     @property
     def epsilon(self) -> float:
-        """Large, since Adam with a tiny one turns the rounding of a small gradient into a full step."""
+        """Large: with a tiny one, Adam turns the rounding of a small gradient into a full step."""
         return 1e-3 * self.loss_factor
 
     def loss_weight(self, step: int) -> float:

@@ -1,5 +1,8 @@
 """Runs every check on the evidence of one case."""
 
+import traceback
+from types import ModuleType
+
 import numpy as np
 
 from ampcheck.checks import (
@@ -21,7 +24,7 @@ from ampcheck.checks import (
     twins,
     updates,
 )
-from ampcheck.checks.evidence import Evidence, Measure
+from ampcheck.checks.evidence import Evidence, Measure, Results
 from ampcheck.verdict import Finding, Verdict
 
 # From causes to their effects, so that the first finding is the best lead.
@@ -34,7 +37,7 @@ CHECKS = (
 def review(evidence: Evidence, verdict: Verdict) -> None:
     """Add the findings, measures, notes and curves to `verdict`."""
     with np.errstate(all="ignore"):  # NaN and infinity are findings, not warnings
-        results = [result for module in CHECKS for result in module.check(evidence)]
+        results = [result for module in CHECKS for result in _results(module, evidence)]
     for result in results:
         if isinstance(result, Finding):
             verdict.findings.append(result)
@@ -51,3 +54,13 @@ def review(evidence: Evidence, verdict: Verdict) -> None:
     verdict.loss_band = loss.loss_band(verdict.baseline_losses, rtol, atol).tolist()
     if evidence.case.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
+
+
+def _results(module: ModuleType, evidence: Evidence) -> Results:
+    """A fault can leave tensors out or misshapen. The other checks then still get to say why."""
+    try:
+        yield from module.check(evidence)
+    except (ValueError, LookupError):
+        name = module.__name__.rpartition(".")[2]
+        message = f"the {name} check cannot read what the ranks recorded\n{traceback.format_exc()}"
+        yield evidence.finding("run/malformed", message)

@@ -61,7 +61,8 @@ class _Segment:
 
 class Recorder:
     def __init__(self) -> None:
-        self._segments: dict[tuple[str, str], dict[Any, _Segment]] = defaultdict(dict)
+        self._segments: dict[tuple[str, str], dict[str, _Segment]] = defaultdict(dict)
+        self._shortcuts: dict[Any, _Segment] = {}
 
     def add(self, role: str, name: str, step: int, tensor: Any) -> Any | None:
         """Record this rank's part of a dygraph tensor, and return it."""
@@ -69,12 +70,12 @@ class Recorder:
             return None
         values = local.numpy()
         placements = tuple(map(placement_name, tensor.placements)) if local is not tensor else ()
-        if (tensor.dtype, placements) not in self._segments[role, name]:
+        if (key := (role, name, tensor.dtype, placements)) not in self._shortcuts:
             # Asking for the mesh is slow, and a tensor keeps it from step to step.
             mesh = mesh_of(tensor) if placements else np.array(dist.get_rank())
             layout = _layout(dtype_name(tensor), mesh, placements)
-            self._segments[role, name][tensor.dtype, placements] = _Segment(layout)
-        segment = self._segments[role, name][tensor.dtype, placements]
+            self._shortcuts[key] = self._segment(role, name, layout)
+        segment = self._shortcuts[key]
         if segment.steps[-1:] != [step]:
             segment.steps.append(step)
             segment.values.append(values)
@@ -84,8 +85,7 @@ class Recorder:
         self, role: str, name: str, step: int, values: Any, dtype: str, mesh: Any, placements: Any
     ) -> None:
         """Record a local array, with its mesh as an array of ranks and its placements by name."""
-        layout = _layout(dtype, np.asarray(mesh), tuple(placements))
-        segment = self._segments[role, name].setdefault(repr(layout), _Segment(layout))
+        segment = self._segment(role, name, _layout(dtype, np.asarray(mesh), tuple(placements)))
         segment.steps.append(step)
         segment.values.append(values)
 
@@ -97,6 +97,9 @@ class Recorder:
                 for segment in segments.values()
             ]
         return dict(tensors)
+
+    def _segment(self, role: str, name: str, layout: dict[str, Any]) -> _Segment:
+        return self._segments[role, name].setdefault(repr(layout), _Segment(layout))
 
 
 def _layout(dtype: str, mesh: Any, placements: tuple[str, ...]) -> dict[str, Any]:
