@@ -1,0 +1,57 @@
+"""Turns the findings that Paddle's known bugs explain into expected failures."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ampcheck.case import Case
+from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.registry import KNOWN_BUGS
+from ampcheck.verdict import Verdict
+
+__all__ = ["KNOWN_BUGS", "expects_hang", "explain", "fixed_bug_notes", "is_spoiled"]
+
+_NO_LONGER = "no longer shows"
+
+
+def explain(verdict: Verdict, case: Case, version: str, patches: Sequence[str] = ()) -> None:
+    """Label the findings that a known bug explains. If that is all of them, so is the verdict."""
+    signs = _signs(case, version, patches)
+    shown = [(bug, sign, found) for bug, sign in signs if (found := sign.explained(verdict))]
+    verdict.findings = [
+        replace(finding, known_bug=next((b.id for b, _, found in shown if finding in found), None))
+        for finding in verdict.findings
+    ]
+    if not all(finding.known_bug for finding in verdict.findings):
+        return
+    if verdict.findings:
+        verdict.verdict = "known-bug"
+    # A patch, or a bug that spoils the run, can keep another bug from showing.
+    if not patches and not any(sign.spoils_the_run for _, sign, _ in shown):
+        steps = len(verdict.losses)
+        due = {bug.id for bug, sign in signs if sign.is_certain and steps > sign.after_steps}
+        verdict.notes += [
+            f"Known bug {name} {_NO_LONGER} in Paddle {version}: if it is fixed, close its range "
+            "of versions in known_bugs/registry.py."
+            for name in sorted(due.difference(bug.id for bug, _, _ in shown))
+        ]
+
+
+def fixed_bug_notes(verdicts: Iterable[Verdict]) -> list[str]:
+    return sorted({note for verdict in verdicts for note in verdict.notes if _NO_LONGER in note})
+
+
+def expects_hang(case: Case, version: str, patches: Sequence[str] = ()) -> bool:
+    """Whether there is no use in waiting long for this case's ranks, once they are idle."""
+    return any("run/hung" in sign.symptom for _, sign in _signs(case, version, patches))
+
+
+def is_spoiled(case: Case) -> bool:
+    """Whether a known bug, in any version, leaves the rest of this case untested."""
+    signs = [sign for bug in KNOWN_BUGS for sign in bug.signs]
+    return any(sign.is_certain and sign.spoils_the_run and sign.hits(case) for sign in signs)
+
+
+def _signs(case: Case, version: str, patches: Sequence[str]) -> list[tuple[KnownBug, Sign]]:
+    """A bug whose fix is applied explains nothing."""
+    bugs = [bug for bug in KNOWN_BUGS if bug.is_in(version) and bug.id not in patches]
+    return [(bug, sign) for bug in bugs for sign in bug.signs if sign.hits(case)]

@@ -1,0 +1,65 @@
+"""What the registry says about one bug: the versions, the cases, and the findings."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from ampcheck.case import Case
+from ampcheck.verdict import Finding, Verdict
+
+
+@dataclass(frozen=True)
+class Sign:
+    """One way in which a bug shows."""
+
+    hits: Callable[[Case], bool]
+    symptom: str
+    """A pattern for the start of the finding that the bug explains, as the finding prints."""
+    aftermath: Collection[str] = ()
+    """Codes of findings that follow from the symptom, at its step or later."""
+    is_certain: bool = True
+    """Every case that it hits shows it, so a case that does not is news."""
+    after_steps: int = 0
+    """A run no longer than this need not show it."""
+    where: Callable[[Finding, Verdict], bool] | None = None
+    """What a pattern cannot say about the symptom."""
+
+    @property
+    def spoils_the_run(self) -> bool:
+        """Other faults could hide behind it."""
+        return bool(self.aftermath) or "run/" in self.symptom
+
+    def explained(self, verdict: Verdict) -> list[Finding]:
+        """The symptoms and their aftermath. Without a symptom there is no aftermath."""
+        symptoms = [
+            finding
+            for finding in verdict.findings
+            if re.match(self.symptom, str(finding), re.DOTALL)
+            and (self.where is None or self.where(finding, verdict))
+        ]
+        if not symptoms:
+            return []
+        start = min(finding.step or 0 for finding in symptoms)
+        later = [finding for finding in verdict.findings if (finding.step or 0) >= start]
+        return symptoms + [finding for finding in later if finding.code in self.aftermath]
+
+
+@dataclass(frozen=True)
+class KnownBug:
+    id: str
+    """Also names its fix, its reproducer and its section of docs/paddle-bugs.md."""
+    title: str
+    signs: tuple[Sign, ...]
+    versions: str = ">=3.2"
+    """Close the range when Paddle fixes it. A development build counts as the newest."""
+
+    def is_in(self, version: str) -> bool:
+        try:
+            release = Version(version).base_version
+        except InvalidVersion:
+            release = "0.0.0"
+        # A build from source calls itself 0.0.0.
+        return ("999" if release == "0.0.0" else release) in SpecifierSet(self.versions)
