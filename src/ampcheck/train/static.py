@@ -1,0 +1,114 @@
+"""Training as a static graph, through dist.to_static."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.auto_parallel.api import dtensor_from_local
+from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+
+from ampcheck import recipe as constants
+from ampcheck.batches import Batch, micro_batches, training_batch
+from ampcheck.case import PADDLE_DTYPES
+from ampcheck.halves import from_bfloat16_bits
+from ampcheck.model import Model
+from ampcheck.recipe import RunSpec
+from ampcheck.train.static_observer import StaticObserver
+from ampcheck.train.static_values import placements_of
+from ampcheck.train.trainer import Trainer
+
+
+class StaticTrainer(Trainer):
+    def __init__(self, spec: RunSpec, model: Model) -> None:
+        super().__init__(spec, model)
+        case = self.case
+        if case.level:
+            paddle.amp.decorate(self.network, self.optimizer, case.level, PADDLE_DTYPES[case.dtype])
+        self.shard_optimizer()
+        self.observer = StaticObserver(self)
+        self.program = dist.to_static(
+            self.network,
+            loss=_WeightedLoss(model),
+            optimizer=self.optimizer,
+            strategy=self._strategy(),
+            input_spec=self._input_specs(),
+        )
+        with self.observer.watching_compilation():
+            self.program.train()
+        self.observer.attach(self.program)
+        loss_name = self.program._engine._loss_names[0]
+        self._loss = self.program.dist_main_program().get_output_value_by_name(loss_name)
+
+    def step(self, step: int) -> None:
+        self.seen.scales.append(self.observer.scale())
+        batch, weight = training_batch(self.model, self.recipe, step), self.recipe.loss_weight(step)
+        loss = self.program(*self._feeds(batch, weight))
+        self.seen.losses.append(None if loss is None else self._whole_loss(loss) / weight)
+        self.observer.after_step(step, self.program.outs)
+
+    def record_state(self, step: int) -> None:
+        self.observer.record_state(step)
+
+    def _strategy(self) -> Any:
+        case, strategy = self.case, dist.Strategy()
+        if case.level:
+            amp = strategy.amp
+            amp.enable, amp.dtype, amp.level = True, PADDLE_DTYPES[case.dtype], case.level
+            amp.use_master_grad = case.mastergrad
+            amp.init_loss_scaling = self.recipe.initial_scale
+            amp.incr_every_n_steps, amp.incr_ratio = constants.GROW_AFTER, constants.GROW_BY
+            amp.decr_every_n_nan_or_inf = constants.BACK_OFF_AFTER
+            amp.decr_ratio = constants.BACK_OFF_BY
+            if case.has("lists"):
+                amp.custom_white_list = list(constants.CUSTOM_WHITE_LIST)
+                amp.custom_black_list = list(constants.CUSTOM_BLACK_LIST)
+        if case.micro_batches > 1:
+            strategy.gradient_merge.enable = True
+            strategy.gradient_merge.k_steps = case.micro_batches
+        return strategy
+
+    def _input_specs(self) -> list[list[Any]]:
+        """The program is compiled for one micro-batch."""
+        batch = training_batch(self.model, self.recipe, 0)
+        inputs, labels = self.to_tensors(micro_batches(batch, self.case.micro_batches)[0][0])
+        describe = DistributedInputSpec.from_dtensor
+        weight = describe(self._weights([1.0]), "loss_weight")
+        return [[describe(inputs, "inputs")], [describe(labels, "labels"), weight]]
+
+    def _feeds(self, batch: Batch, weight: float) -> list[Any]:
+        """Paddle cuts each rank's rows into micro-batches: order them to get the twin's."""
+        count, dp = self.case.micro_batches, self.case.dp
+        order = np.arange(len(batch[0])).reshape(count, dp, -1).swapaxes(0, 1).ravel()
+        # Gradient merge averages, so a micro-batch with its fair share of labels weighs 1.
+        weights = [share * count * weight for _, share in micro_batches(batch, count)]
+        return [*self.to_tensors((batch[0][order], batch[1][order])), self._weights(weights)]
+
+    def _weights(self, weights: list[float]) -> Any:
+        tensor = paddle.to_tensor(weights, "float32")
+        return dist.shard_tensor(tensor, self.meshes[-1], [dist.Replicate()] * 2)
+
+    def _whole_loss(self, local: Any) -> float:
+        """The program returns this rank's part of each micro-batch's loss."""
+        mean = np.mean(
+            from_bfloat16_bits(local) if local.dtype == np.uint16 else local, dtype=float
+        )
+        placements = placements_of(self._loss)
+        if not any(placement.is_partial() for placement in placements):
+            return float(mean)
+        mesh = self.meshes[-1]
+        partial = dtensor_from_local(paddle.to_tensor(mean, "float32"), mesh, placements)
+        return float(dist.reshard(partial, mesh, [dist.Replicate()] * 2)._local_value())
+
+
+class _WeightedLoss(paddle.nn.Layer):
+    """The weight is fed, because it changes from step to step and the program does not."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.loss = model.loss
+
+    def forward(self, output: Any, labels: Any, weight: Any) -> Any:
+        loss = self.loss(output, labels)
+        with paddle.amp.auto_cast(False):
+            return loss.astype("float32") * weight.sum()

@@ -1,0 +1,220 @@
+"""Watches a static graph, which runs no hooks, by adding ops that copy values out of it.
+
+They go in after Paddle's AMP, partition, reshard and gradient merge passes, so they change none of
+their decisions, and just before the values lose their placements.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
+
+from ampcheck.halves import from_bfloat16_bits
+from ampcheck.model import matches
+from ampcheck.train.recorder import largest_magnitude
+from ampcheck.train.static_values import Variable, dtype_of, operand, read, stored_source
+
+if TYPE_CHECKING:
+    from ampcheck.train.static import StaticTrainer
+
+_KINDS = {
+    "matmul": ((nn.Linear, nn.Conv2D, nn.Conv3D), ("matmul", "linear_v2", "conv2d", "conv3d")),
+    "softmax": ((nn.Softmax,), ("softmax",)),
+    "activation": ((nn.Silu, nn.GELU), ("silu", "gelu")),
+}
+_LAYER_MARK = "ampcheck_layer"
+_UPDATES = ("pd_op.adamw_", "pd_op.sgd_")
+_STATE_INPUTS = {
+    "weight": "param",
+    "master": "master_param",
+    "moment1": "moment1",
+    "moment2": "moment2",
+}
+_BACKWARD_ROLE = 1
+
+
+@dataclass
+class _Watched:
+    """One parameter that this rank holds."""
+
+    state: dict[str, Variable]
+    taps: dict[str, Variable] = field(default_factory=dict)
+    """By role: "raw", "gradient", "micro" with gradient merge, "skip" with loss scaling."""
+    merged: Variable | None = None
+
+
+class StaticObserver:
+    def __init__(self, trainer: "StaticTrainer") -> None:
+        self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
+        self._names = {parameter.name: name for name, parameter in trainer.parameters.items()}
+        self._watched: dict[str, _Watched] = {}
+        self._scale: str | None = None
+
+    @contextlib.contextmanager
+    def watching_compilation(self) -> Iterator[None]:
+        """Paddle has no public hook between its passes, so two of them are wrapped."""
+        pir = paddle.base.libpaddle.pir
+        remove, make_dense = RemovePasses.apply_all, pir.apply_dist2dense_pass
+        pending = []
+
+        def note_and_remove(program: Any, startup: Any, pairs: list[Any]) -> None:
+            pending.append((program, pairs))
+            remove(program, startup, pairs)
+
+        def tap_and_make_dense(program: Any) -> None:
+            taps = self._plan_taps(program, *pending.pop()) if pending else []
+            make_dense(program)
+            for insert in taps:
+                with paddle.static.program_guard(program):
+                    insert()
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(RemovePasses, "apply_all", note_and_remove))
+            stack.enter_context(mock.patch.object(pir, "apply_dist2dense_pass", tap_and_make_dense))
+            for name, layer in self.trainer.partition.layers.items():
+                for kind, (types, _) in _KINDS.items():
+                    if isinstance(layer, types) and not matches(
+                        name, self.trainer.model.fp32_layers
+                    ):
+                        hook = layer.register_forward_post_hook(
+                            functools.partial(_mark, kind, name)
+                        )
+                        stack.callback(hook.remove)
+            yield
+
+    def attach(self, program: Any) -> None:
+        """Read the dtypes from the programs that will run, and fetch each micro-batch's gradient."""
+        plan = program._engine._job_plan
+        jobs = [plan.ir_program(job) for job in plan.job_types()] if plan else []
+        for job in jobs or [program._engine.main_program]:
+            for op in job.global_block().ops:
+                if op.has_attr(_LAYER_MARK):
+                    kind, name = op.str_attr(_LAYER_MARK).split(" ", 1)
+                    self.seen.computed.append((0, kind, name, dtype_of(op.result(0))))
+                elif op.name() == "builtin.shadow_output":
+                    if (name := op.str_attr("output_name")).startswith("ampcheck.micro."):
+                        program._fetch_value(op.operand_source(0), name)
+
+    def scale(self) -> float:
+        return float(read(self._scale).item()) if self._scale else 1.0
+
+    def record_state(self, step: int) -> None:
+        for name, watched in self._watched.items():
+            for role, variable in watched.state.items():
+                self._record(role, name, step, variable, variable.read())
+
+    def after_step(self, step: int, fetched: dict[str, Any]) -> None:
+        count, records = self.trainer.case.micro_batches, self.trainer.records(step)
+        overflowed = is_close = False
+        updated = {name: watched for name, watched in self._watched.items() if watched.taps}
+        received = {name: watched.taps["gradient"].read() for name, watched in updated.items()}
+        skips = [w.taps["skip"].read().item() for w in updated.values() if "skip" in w.taps]
+        # SGD cannot skip: after an overflow it is given gradients of zero.
+        stepped = not all(skips) if skips else any(values.any() for values in received.values())
+        for name, watched in updated.items():
+            taps = watched.taps
+            raw = taps["raw"].read()
+            peak = largest_magnitude(raw)
+            overflowed |= not math.isfinite(peak)
+            is_close |= taps["raw"].dtype == "fp16" and peak * self.trainer.case.ranks > 65504
+            if watched.merged and (step < 2 or not stepped) and watched.merged.read().any():
+                self.seen.uncleared.append((step, name))
+            if not records:
+                continue
+            self._record("raw", name, step, taps["raw"], _divided(raw, count))
+            if stepped:
+                self._record("gradient", name, step, taps["gradient"], received[name])
+            if micro := taps.get("micro"):
+                parts = _divided(fetched[micro.name], count).reshape(count, *raw.shape)
+                for index, part in enumerate(parts):
+                    self._record(f"micro{index}", name, step, micro, part)
+        self.seen.overflowed.append(overflowed)
+        self.seen.near_overflow += [step] * is_close
+        self.seen.stepped.append(stepped)
+
+    def _record(self, role: str, name: str, step: int, like: Variable, values: Any) -> None:
+        self.recorder.add_array(role, name, step, values, like.dtype, like.mesh, like.placements)
+
+    def _plan_taps(self, program: Any, original: Any, pairs: list[Any]) -> list[Any]:
+        """`program` is a copy of `original`, whose parameters and gradients are the `pairs`."""
+        ops, inserts = program.global_block().ops, []
+        copies = {old.id(): new for old, new in zip(original.global_block().ops, ops, strict=True)}
+
+        positions = {op.id(): at for at, op in enumerate(ops)}
+
+        def after(value: Any) -> Any:
+            return ops[positions[value.get_defining_op().id()] + 1]
+
+        def tap(role: str, name: str, value: Any, before: Any) -> None:
+            variable = Variable.like(value, f"ampcheck.{role}.{name}")
+            self._watched[name].taps[role] = variable
+            inserts.append(functools.partial(_copy, value, variable.name, before, role != "micro"))
+
+        for op in ops:
+            if op.name() == "builtin.parameter":
+                if name := self._names.get(op.str_attr("parameter_name")):
+                    self._watched[name] = _Watched({"weight": stored_source(op.result(0))})
+            elif op.name() == "pd_op.check_finite_and_unscale_":
+                self._scale = stored_source(operand(op, "scale")).name
+            elif op.name() in _UPDATES:
+                inputs = {role: operand(op, key) for role, key in _STATE_INPUTS.items()}
+                state = {r: stored_source(v) for r, v in inputs.items() if v is not None}
+                name = self._names[state["weight"].name]
+                self._watched[name].state = state
+                tap("gradient", name, operand(op, "grad"), op)
+                if (skip := operand(op, "skip_update")) is not None:
+                    tap("skip", name, skip, op)
+
+        merged = program.global_block().kwargs()
+        last_backward = max(at for at, op in enumerate(ops) if op.op_role == _BACKWARD_ROLE)
+        for parameter, old in pairs:
+            if old is None:
+                continue
+            name = self._names[parameter.name]
+            gradient = copies[old.get_defining_op().id()].result(old.index())
+            if (total := merged.get(key := f"{parameter.name}@GRAD@MERGE")) is None:
+                casts = [op for op in gradient.all_used_ops() if op.has_attr("master_grad_cast")]
+                gradient = casts[0].result(0) if casts else gradient
+                tap("raw", name, gradient, after(gradient))
+            else:
+                self._watched[name].merged = Variable.like(total, key)
+                tap("micro", name, gradient, after(gradient))
+                tap("raw", name, total, ops[last_backward + 1])
+        return inserts
+
+
+def _mark(kind: str, name: str, _layer: Any, _inputs: Any, output: Any) -> None:
+    """Name the op that does a layer's work. A bias or a reshard may come after it."""
+    op = output.get_defining_op()
+    while op.name().removeprefix("pd_op.") not in _KINDS[kind][1]:
+        if not op.num_operands():
+            return
+        op = op.operand_source(0).get_defining_op()
+    op.set_str_attr(_LAYER_MARK, f"{kind} {name}")
+
+
+def _copy(value: Any, name: str, before: Any, persistable: bool) -> None:
+    """A copy, because unscaling, averaging and clearing all work in place."""
+    paddle.pir.set_insertion_point(before)
+    copy = paddle._C_ops.assign(value)
+    copy.persistable = persistable
+    paddle._C_ops.set_persistable_value(copy, name)
+    for op in (copy.get_defining_op(), *copy.all_used_ops()):
+        op.op_role = before.op_role
+
+
+def _divided(values: Any, count: int) -> Any:
+    """Gradient merge sums, and averages later. Dividing by a power of two rounds nothing."""
+    if count == 1:
+        return values
+    if values.dtype == np.uint16:
+        return ((from_bfloat16_bits(values) / count).view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(np.float32) / count

@@ -1,0 +1,66 @@
+"""The values of a static program: where they lie on the mesh, and what they hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ampcheck.case import PADDLE_DTYPES
+from ampcheck.train.recorder import placement_name
+
+_DTYPE_NAMES = {long.upper(): short for short, long in PADDLE_DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that outlives a run of the program, under `name` in the global scope."""
+
+    name: str
+    dtype: str
+    mesh: Any
+    placements: list[str]
+
+    @classmethod
+    def like(cls, value: Any, name: str) -> "Variable":
+        attribute = value.dist_attr()
+        mesh = np.reshape(attribute.process_mesh.process_ids, attribute.process_mesh.shape)
+        return cls(name, dtype_of(value), mesh, list(map(placement_name, placements_of(value))))
+
+    def read(self) -> Any:
+        return read(self.name)
+
+
+def read(name: str) -> Any:
+    return np.array(paddle.static.global_scope().find_var(name).get_tensor())
+
+
+def dtype_of(value: Any) -> str:
+    return _DTYPE_NAMES.get(value.dtype.name) or str(value.dtype)
+
+
+def placements_of(value: Any) -> list[Any]:
+    attribute = value.dist_attr()
+    placements: list[Any] = [dist.Replicate() for _ in attribute.process_mesh.shape]
+    for dim, axis in enumerate(attribute.dims_mapping):
+        if axis >= 0:
+            placements[axis] = dist.Shard(dim)
+    for axis, reduction in attribute.partial_status.items():
+        placements[axis] = dist.Partial(reduction)
+    return placements
+
+
+def operand(op: Any, name: str) -> Any | None:
+    """None if the op has no such input, or if it is optional and absent."""
+    names = op.get_input_names()
+    value = op.operand_source(names.index(name)) if name in names else None
+    return value if value is not None and value.initialized() else None
+
+
+def stored_source(value: Any) -> Variable:
+    """The variable that `value` is, or that resharding has made it from."""
+    while (op := value.get_defining_op()).num_operands():
+        value = op.operand_source(0)
+    attributes = op.attrs()
+    return Variable.like(value, attributes.get("parameter_name") or attributes["name"])
