@@ -25,6 +25,10 @@ def first_outside(
     return int(outside[0]) if len(outside) else None
 
 
+def fall_of(losses: Sequence[float]) -> float:
+    return losses[0] - float(np.mean(losses[-3:]))
+
+
 def check(evidence: Evidence) -> Results:
     trace, baseline = evidence.trace, evidence.baseline
     losses, expected = trace.losses, baseline.losses
@@ -50,7 +54,7 @@ def check(evidence: Evidence) -> Results:
         )
         yield evidence.finding(f"loss/{kind}", message, step)
 
-    fall = baseline.losses[0] - float(np.mean(baseline.losses[-3:]))
+    fall = fall_of(baseline.losses)
     if not evidence.recipe.tiny_lr and not fall >= LEAST_FALL_IN_BANDS * band[0]:
         message = (
             f"the baseline's loss falls by {fall:.3g}, less than {LEAST_FALL_IN_BANDS} times the "

@@ -60,8 +60,9 @@ class Mixture(nn.Layer):
         tokens = x.reshape([-1, WIDTH])
         scores = self.softmax(self.router(tokens))
         # A gate fades out as its expert leaves the top two. A hard switch would let one rounding
-        # error change a token's output by far more than any tolerance.
-        best_rejected = paddle.topk(scores, CHOSEN + 1)[0][:, CHOSEN:]
+        # error change a token's output by far more than any tolerance, and a gradient through the
+        # threshold would jump likewise.
+        best_rejected = paddle.topk(scores.detach(), CHOSEN + 1)[0][:, CHOSEN:]
         margins = nn.functional.relu(scores - best_rejected)
         gates = margins.transpose([1, 0]).unsqueeze(-1)
         mixed = (self.experts(tokens.unsqueeze(0) * gates) * gates).sum(0)

@@ -1,0 +1,99 @@
+"""Trains healthy cases on many seeds: to measure their errors, or to count false alarms."""
+
+import itertools
+import queue
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ampcheck.case import Case
+from ampcheck.known_bugs import KNOWN_BUGS
+from ampcheck.model import ModelRef
+from ampcheck.session import open_runner
+from ampcheck.settings import Settings
+from ampcheck.tolerances import BOUNDS, PRECISIONS, Tolerances, table_name
+from ampcheck.verdict import Finding, Verdict
+
+FIRST_CALIBRATION_SEED = 1_000
+FIRST_HOLDOUT_SEED = 1_000_000_000
+UNBOUNDED = Tolerances({table: dict.fromkeys(BOUNDS, 1e30) for table in PRECISIONS})
+"""Under these a run is measured whatever the bounds in force, and exact checks still hold."""
+
+Trial = tuple[Case, int]
+
+
+@dataclass(frozen=True)
+class Run:
+    case: Case
+    seed: int
+    verdict: Verdict
+
+    @property
+    def table(self) -> str:
+        return table_name(self.case.dtype, self.case.level)
+
+    @property
+    def exact_findings(self) -> list[Finding]:
+        """Those that no choice of bounds would mend."""
+        return [finding for finding in self.verdict.findings if finding.code != "loss/no-learning"]
+
+
+def healthy(cases: Iterable[Case], version: str) -> list[Case]:
+    return [case for case in cases if not any(bug.applies(case, version) for bug in KNOWN_BUGS)]
+
+
+def calibration_trials(cases: Sequence[Case], seeds: int, offset: int = 0) -> list[Trial]:
+    """Every case, and at least `seeds` runs for each model in each table. No seed is used twice."""
+    groups: dict[tuple[str, str], list[Case]] = defaultdict(list)
+    for case in cases:
+        groups[case.model, table_name(case.dtype, case.level)].append(case)
+    chosen = (
+        case for group in groups.values() for case in _repeated(group, max(seeds, len(group)))
+    )
+    return list(zip(chosen, itertools.count(FIRST_CALIBRATION_SEED + offset)))
+
+
+def holdout_trials(cases: Sequence[Case], runs: int, offset: int = 0) -> list[Trial]:
+    shuffled = random.Random(offset).sample(cases, len(cases))
+    return list(zip(_repeated(shuffled, runs), itertools.count(FIRST_HOLDOUT_SEED + offset)))
+
+
+def run_trials(
+    trials: Sequence[Trial],
+    settings: Settings,
+    models: Mapping[str, ModelRef],
+    folder: Path,
+    jobs: int,
+    on_done: Callable[[int], None],
+) -> list[Run]:
+    """Each job has its own launcher. Ranks do the work, so threads are enough."""
+    waiting: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
+    for trial in (*trials, *[None] * jobs):
+        waiting.put(trial)
+    runs: list[Run] = []
+    stopping = False
+
+    def work() -> None:
+        with open_runner(settings, folder) as runner:
+            runner.diagnose = False
+            while not stopping and (trial := waiting.get()):
+                case, seed = trial
+                runner.settings = replace(settings, seed=seed)
+                runner.log_root = folder / "logs" / f"seed{seed}"
+                runs.append(Run(case, seed, runner.judge(case, models[case.model])))
+                on_done(len(runs))
+
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            for future in [pool.submit(work) for _ in range(min(jobs, len(trials)))]:
+                future.result()
+        finally:
+            stopping = True
+    return sorted(runs, key=lambda run: run.seed)
+
+
+def _repeated(cases: Sequence[Case], count: int) -> Iterable[Case]:
+    return itertools.islice(itertools.cycle(cases), count)
