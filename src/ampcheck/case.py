@@ -47,6 +47,7 @@ FEATURES = {
     "resave": "saved over a checkpoint of another layout",
     "onedict": "resumed from one nested state dict",
     "peek": "the optimizer's state_dict is read before the first step",
+    "contracts": "small experiments with the arguments that training leaves alone",
     "ref64": "judged against float64, which measures fp32's own error too",
 }
 SCHEDULES = frozenset({"fthenb", "1f1b", "vpp"})
@@ -119,7 +120,8 @@ class Case:
 
     def in_fp32(self) -> "Case":
         only_amp = ("lists", "excluded", "nested", "nopromote", "minimize", "unscale")
-        return replace(self.without(*only_amp), dtype="fp32", level=None, mastergrad=False)
+        case = self.without(*only_amp, "contracts")
+        return replace(case, dtype="fp32", level=None, mastergrad=False)
 
     def on_one_rank(self) -> "Case":
         placing = ("parallelize", "shardlayer", "lazy", "loader", "submesh", "relayout", "static")

@@ -15,7 +15,7 @@ _ONE_OF = [
     {"minimize", "unscale"},
     RESUME_VARIANTS - {"relayout"},
 ]
-_NEEDS_AMP = ("lists", "nested")
+_NEEDS_AMP = ("lists", "nested", "contracts")
 _NEEDS_O2 = ("excluded", "nopromote")
 _NEEDS_SCALER = ("overflow", "underflow", "minimize", "unscale")
 _NEEDS_MESH = ("static", "parallelize", "shardlayer", "lazy", "loader", "relayout", "peek")
@@ -102,6 +102,10 @@ def _of_features(case: Case) -> Iterator[str]:
             for word in _NOT_WITH_SCHEDULES
             if case.has(word)
         )
+    if case.has("contracts") and (
+        case.pp > 1 or case.zero or case.mastergrad or case.has("static")
+    ):
+        yield "contracts brings its own optimizers, so drop pp, zero, mastergrad and static"
     if case.has("groups") and case.zero:
         yield "Paddle's sharding stages do not take parameter groups"
     if case.has("groups") and case.has("parallelize"):

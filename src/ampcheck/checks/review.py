@@ -9,6 +9,7 @@ from ampcheck.checks import (
     accumulation,
     autocast,
     checkpoint,
+    contracts,
     dtypes,
     float64,
     gradients,
@@ -30,7 +31,7 @@ from ampcheck.verdict import Finding, Verdict
 # From causes to their effects, so that the first finding is the best lead.
 CHECKS = (
     *(placements, initialisation, loader, autocast, randomness, dtypes, scaling, accumulation),
-    *(reduction, updates, replicas, tied, checkpoint, twins, gradients, loss, float64),
+    *(reduction, updates, replicas, tied, checkpoint, twins, gradients, loss, float64, contracts),
 )
 
 

@@ -12,7 +12,7 @@ from ampcheck.batches import micro_batches, training_batch, validation_batch
 from ampcheck.case import PADDLE_DTYPES
 from ampcheck.model import Model
 from ampcheck.recipe import RunSpec
-from ampcheck.train import autocast_probe, random_probe
+from ampcheck.train import autocast_probe, contracts, random_probe
 from ampcheck.train.loader import ShardedLoader
 from ampcheck.train.observer import Observer
 from ampcheck.train.overflow import plant_overflow
@@ -98,6 +98,8 @@ class DygraphTrainer(Trainer):
             self.seen.probes["randomness"] = random_probe.observe(self.recipe.seed)
         if self.loader:
             self.seen.probes["loader"] = self.loader.observe()
+        if self.case.has("contracts"):
+            self.seen.probes["contracts"] = contracts.observe(self.case, self.meshes)
 
     def validate(self) -> float | None:
         self.network.eval()

@@ -1,0 +1,34 @@
+"""Paddle keeps its word in the small experiments of train/contracts."""
+
+import math
+import reprlib
+from typing import Any
+
+from ampcheck.checks.evidence import Evidence, Results, others
+
+RELATIVE, ABSOLUTE = 1e-5, 2e-5
+"""The experiments take a few fp32 steps, with numbers near 1. fp32 holds 1 - 0.999 to 1e-5."""
+
+
+def check(evidence: Evidence) -> Results:
+    by_rank = [rank.probes.get("contracts", []) for rank in evidence.trace.ranks]
+    if evidence.case.has("contracts") and not all(by_rank):
+        yield evidence.finding("contracts/not-run", "the experiments were not run")
+    broken: dict[str, dict[str, tuple[str, list[int]]]] = {}
+    for rank, rows in enumerate(by_rank):
+        for experiment, claim, actual, wanted in rows:
+            if not agree(actual, wanted):
+                detail = f"got {reprlib.repr(actual)}, not {reprlib.repr(wanted)}"
+                broken.setdefault(experiment, {}).setdefault(claim, (detail, []))[1].append(rank)
+    for experiment, claims in broken.items():
+        claim, (detail, ranks) = next(iter(claims.items()))
+        message = f'"{claim}" does not hold: {detail}{others(len(claims))}'
+        yield evidence.finding(f"contracts/{experiment}", message, ranks=sorted(set(ranks)))
+
+
+def agree(actual: Any, wanted: Any) -> bool:
+    if isinstance(actual, list) and isinstance(wanted, list):
+        return len(actual) == len(wanted) and all(map(agree, actual, wanted))
+    if isinstance(actual, int | float) and isinstance(wanted, int | float):
+        return math.isclose(actual, wanted, rel_tol=RELATIVE, abs_tol=ABSOLUTE)
+    return bool(actual == wanted)

@@ -1,0 +1,76 @@
+"""Makes an experiment's objects: plain on one rank, and their auto-parallel forms on several."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ampcheck.case import PADDLE_DTYPES, Case
+from ampcheck.halves import from_bfloat16_bits
+
+Claims = Iterator[tuple[str, Any, Any]]
+
+# Both half dtypes hold these exactly.
+WEIGHT = np.array([1.0, -2.0, 0.5, 4.0])
+GRADIENT = np.array([3.0, -1.0, 0.25, 2.0])
+
+
+@dataclass(frozen=True)
+class Bench:
+    case: Case
+    mesh: Any | None
+
+    @property
+    def half(self) -> str:
+        return PADDLE_DTYPES[self.case.dtype]
+
+    def placed(self, tensor: Any) -> Any:
+        if self.mesh is None:
+            return tensor
+        return dist.shard_tensor(tensor, self.mesh, [dist.Replicate()] * self.mesh.ndim)
+
+    def tensor(self, values: Any, requires_grad: bool = False) -> Any:
+        dense = paddle.to_tensor(np.asarray(values, np.float32), stop_gradient=not requires_grad)
+        return self.placed(dense)
+
+    def parameter(self, dtype: str = "float32", **attributes: Any) -> Any:
+        """Holds WEIGHT. The attributes come before the placing, which must keep them."""
+        layer = paddle.nn.Layer()
+        start = paddle.nn.initializer.Assign(WEIGHT.astype(np.float32))
+        options = paddle.ParamAttr(initializer=start, **attributes)
+        layer.weight = layer.create_parameter(WEIGHT.shape, options)
+        return self.placed(layer.to(dtype=dtype).weight)
+
+    def optimizer(self, optimizer: Any) -> Any:
+        return optimizer if self.mesh is None else dist.shard_optimizer(optimizer)
+
+    def scaler(self, **options: Any) -> Any:
+        with paddle.amp.auto_cast(enable=False, dtype="float16"):  # or scale() turns a scaler off
+            scaler = paddle.amp.GradScaler(**options)
+        return scaler if self.mesh is None else dist.shard_scaler(scaler)
+
+    def loss(self, parameters: Sequence[Any], gradients: Sequence[Any] | None = None) -> Any:
+        """A loss that has these gradients: by default, GRADIENT for each parameter."""
+        terms = [
+            (parameter.astype("float32") * self.tensor(gradient)).sum()
+            for parameter, gradient in zip(
+                parameters, gradients or [GRADIENT] * len(parameters), strict=True
+            )
+        ]
+        return sum(terms[1:], terms[0])
+
+    def step(
+        self, optimizer: Any, parameters: Sequence[Any], gradients: Sequence[Any] | None = None
+    ) -> None:
+        self.loss(parameters, gradients).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def to_numpy(tensor: Any) -> Any:
+    """This rank's part."""
+    values = (tensor._local_value() if tensor.is_dist() else tensor).numpy()
+    return from_bfloat16_bits(values) if values.dtype == np.uint16 else values

@@ -1,0 +1,132 @@
+"""The optimizers' other arguments, and parameters that they must treat differently."""
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer import SGD, AdamW, lr
+
+from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims
+
+_GRADIENTS = [GRADIENT, GRADIENT / 64, GRADIENT[::-1] / 8]
+"""They shrink, so that the second moment falls and AMSGrad has something to keep."""
+
+
+def _adamw(
+    learning_rate: float = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.01,
+    amsgrad: bool = False,
+) -> Any:
+    """WEIGHT after _GRADIENTS. The defaults are those that Paddle documents."""
+    weight, first, second, peak = WEIGHT, 0.0 * WEIGHT, 0.0 * WEIGHT, 0.0 * WEIGHT
+    for count, gradient in enumerate(_GRADIENTS, 1):
+        first = beta1 * first + (1 - beta1) * gradient
+        second = beta2 * second + (1 - beta2) * gradient**2
+        peak = np.maximum(peak, second) if amsgrad else second
+        move = first / (1 - beta1**count) / (np.sqrt(peak / (1 - beta2**count)) + epsilon)
+        weight = weight * (1 - learning_rate * weight_decay) - learning_rate * move
+    return weight
+
+
+def _train(bench: Bench, optimizer: Any, weights: list[Any]) -> Any:
+    optimizer = bench.optimizer(optimizer)
+    for gradient in _GRADIENTS:
+        bench.step(optimizer, weights, [gradient] * len(weights))
+    return optimizer
+
+
+def adamw_arguments(bench: Bench) -> Claims:
+    settings: list[dict[str, Any]] = [{}, {"beta2": 0.5, "amsgrad": True}, {"weight_decay": 0}]
+    for options in settings:
+        weight = bench.parameter()
+        _train(bench, AdamW(0.25, parameters=[weight], **options), [weight])
+        yield f"AdamW obeys a plain learning rate and {options}", weight, _adamw(0.25, **options)
+
+
+def _in_groups(bench: Bench, **own: Any) -> Claims:
+    """The middle group sets its own, and the last must get the optimizer's again."""
+    weights = [bench.parameter() for _ in range(3)]
+    groups = [{"params": [weight]} for weight in weights]
+    groups[1] |= own
+    _train(bench, AdamW(0.25, parameters=groups), weights)
+    wanted = [_adamw(0.25), _adamw(0.25, **own), _adamw(0.25)]
+    yield f"each of AdamW's groups has its own {' and '.join(own)}", weights, wanted
+
+
+def group_decay(bench: Bench) -> Claims:
+    return _in_groups(bench, epsilon=0.125, weight_decay=0.5)
+
+
+def group_betas(bench: Bench) -> Claims:
+    return _in_groups(bench, beta1=0.5, beta2=0.75)
+
+
+def master_weights(bench: Bench) -> Claims:
+    for kind, wanted in ((AdamW, _adamw(1 / 1024)), (SGD, WEIGHT - sum(_GRADIENTS) / 1024)):
+        weight = bench.parameter(bench.half)
+        optimizer = kind(1 / 1024, parameters=[weight], multi_precision=True)
+        masters = _train(bench, optimizer, [weight]).state_dict().get("master_weights", {})
+        yield f"{kind.__name__} obeys multi_precision", list(masters.values()), [wanted]
+
+
+def special_parameters(bench: Bench) -> Claims:
+    for kind, wanted in ((AdamW, _adamw(0.125)), (SGD, WEIGHT - 0.125 * sum(_GRADIENTS))):
+        for form in ("list", "group"):
+            frozen, unused = bench.parameter(trainable=False), bench.parameter()
+            slow = bench.parameter(learning_rate=0.5)
+            weights: list[Any] = [frozen, unused, slow]
+            if form == "group":
+                weights = [{"params": weights, "learning_rate": 0.5}]
+            _train(bench, kind(0.25, parameters=weights), [frozen, slow])
+            subject = f"{kind.__name__}, given a {form},"
+            yield f"{subject} leaves frozen and unused parameters", [frozen, unused], [WEIGHT] * 2
+            yield f"{subject} obeys a parameter's own learning rate", slow, wanted
+        weight = bench.parameter()
+        optimizer = bench.optimizer(kind(0.25, parameters=[weight]))
+        bench.loss([weight]).backward()
+        weight.stop_gradient = True
+        optimizer.step()
+        yield f"{kind.__name__} leaves a parameter frozen after its backward pass", weight, WEIGHT
+
+
+def sgd_decay(bench: Bench) -> Claims:
+    plain, own = bench.parameter(), bench.parameter(regularizer=paddle.regularizer.L2Decay(0.25))
+    bench.step(bench.optimizer(SGD(0.25, [plain, own], weight_decay=0.5)), [plain, own])
+    wanted = [WEIGHT - 0.25 * (GRADIENT + decay * WEIGHT) for decay in (0.5, 0.25)]
+    yield "SGD decays by the parameter's regularizer, or else its own", [plain, own], wanted
+
+
+def changed_rate(bench: Bench) -> Claims:
+    weight = bench.parameter()
+    optimizer = bench.optimizer(SGD(0.25, [weight]))
+    bench.step(optimizer, [weight])
+    optimizer.set_lr(0.125)
+    bench.step(optimizer, [weight])
+    yield "set_lr acts on the next step", weight, WEIGHT - 0.375 * GRADIENT
+
+
+def warm_up(_: Bench) -> Claims:
+    """The schedule of most language models, saved and loaded on the way."""
+
+    def schedule() -> Any:
+        return lr.LinearWarmup(lr.CosineAnnealingDecay(1.0, 8), 2, 0.0, 1.0)
+
+    scheduler, rates = schedule(), []
+    for step in range(7):
+        if step in (1, 4):
+            saved, scheduler = scheduler.state_dict(), schedule()
+            scheduler.set_state_dict(saved)
+        rates.append(scheduler())
+        scheduler.step()
+    wanted = [0, 0.5, *((1 + math.cos(math.pi * step / 8)) / 2 for step in range(5))]
+    yield "a linear warm-up leads into a cosine decay, across resumes", rates, wanted
+
+
+EXPERIMENTS = (
+    *(adamw_arguments, group_decay, group_betas, master_weights, special_parameters),
+    *(sgd_decay, changed_rate, warm_up),
+)

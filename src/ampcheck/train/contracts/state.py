@@ -1,0 +1,85 @@
+"""Random state and checkpoints, in situations that a case's training does not meet."""
+
+import contextlib
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed.auto_parallel.random import determinate_rng, rng_state
+
+from ampcheck.train.contracts.bench import WEIGHT, Bench, Claims, to_numpy
+
+
+def evaluation(bench: Bench) -> Claims:
+    network, ones = nn.Sequential(nn.Dropout(0.5)), bench.tensor(np.ones(64))
+    network.eval()
+    yield "dropout is off after eval()", network(ones), np.ones(64)
+    network.train()
+    yield "dropout is on again after train()", np.unique(to_numpy(network(ones))), [0, 2]
+
+
+def mesh_random_state(bench: Bench) -> Claims:
+    if bench.mesh is None:
+        return
+    split = [dist.Shard(0), dist.Shard(1)]
+    name = determinate_rng(dist.get_rank(), process_mesh=bench.mesh, placements=split)
+    paddle.seed(1)
+    wanted, inside = paddle.rand([4]), []
+    paddle.seed(1)
+    for _ in range(2):
+        with rng_state(name):
+            inside.append(paddle.rand([4]).tolist())
+    yield "a mesh's random state leaves the global one alone", paddle.rand([4]), wanted
+    yield "a mesh's random state moves on", inside[0] != inside[1], True
+    everyone: list[Any] = []
+    dist.all_gather_object(everyone, tuple(inside[0]))
+    yield "each shard draws its own numbers", len(set(everyone)), len(everyone)
+
+
+@contextlib.contextmanager
+def _shared_folder() -> Iterator[str]:
+    paths = [tempfile.mkdtemp(prefix="ampcheck-") if dist.get_rank() == 0 else ""]
+    try:
+        dist.broadcast_object_list(paths, 0)
+        yield paths[0]
+        dist.barrier()
+    finally:
+        shutil.rmtree(paths[0], ignore_errors=True)
+
+
+def uneven_checkpoint(bench: Bench) -> Claims:
+    """Five rows or columns do not divide among the ranks, as a vocabulary often does not."""
+    if bench.mesh is None:
+        return
+    whole = np.arange(25 * bench.case.ranks**2, dtype=np.float32).reshape(5 * bench.case.ranks, -1)
+    whole = whole[1:, 1:] + 2.0**-10  # not a value of a half dtype
+    forms = {"rows": dist.Shard(0), "columns": dist.Shard(1), "whole": dist.Replicate()}
+    moves = list(itertools.product(forms, repeat=2))
+
+    def placed(values: Any, form: str) -> Any:
+        placements = [forms[form] if size > 1 else dist.Replicate() for size in bench.mesh.shape]
+        placements[1] = dist.Replicate() if bench.case.dp > 1 else placements[1]
+        return dist.shard_tensor(paddle.to_tensor(values), bench.mesh, placements)
+
+    with _shared_folder() as folder:
+        saved = {f"{old} as {new}": placed(whole, old) for old, new in moves}
+        dist.save_state_dict({**saved, "dense": paddle.to_tensor(WEIGHT)}, folder)
+        for offload in (False, True):
+            loaded = {f"{old} as {new}": placed(0 * whole, new) for old, new in moves}
+            loaded["dense"] = paddle.to_tensor(0 * WEIGHT)
+            dist.load_state_dict(dict(loaded), folder, offload=offload)
+            for old, new in moves:
+                is_same = np.array_equal(
+                    to_numpy(loaded[f"{old} as {new}"]), to_numpy(placed(whole, new))
+                )
+                yield f"a tensor saved by {old} loads by {new}, offload={offload}", is_same, True
+            yield f"a dense tensor loads, offload={offload}", loaded["dense"], WEIGHT
+
+
+EXPERIMENTS = (evaluation, mesh_random_state, uneven_checkpoint)
