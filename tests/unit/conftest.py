@@ -1,3 +1,8 @@
+import contextlib
+import os
+import subprocess
+import sys
+
 import pytest
 
 
@@ -5,6 +10,55 @@ import pytest
 def launcher():
     """CPU ranks forked from one warm process, so that all tests share one import of Paddle."""
     from ampcheck.launch import open_launcher
+    from ampcheck.runs import TRAINING_MODULES
 
-    with open_launcher("cpu", "fork", preload=["ampcheck.train"]) as opened:
+    with open_launcher("cpu", "fork", preload=TRAINING_MODULES) as opened:
         yield opened
+
+
+@pytest.fixture
+def jobs(launcher, monkeypatch):
+    """Commands and the plugin, run in this process, get the shared launcher. Lists their jobs."""
+    launched, run = [], launcher.run
+
+    def note_and_run(job):
+        launched.append(job)
+        return run(job)
+
+    monkeypatch.setattr(launcher, "run", note_and_run)
+    monkeypatch.setattr(
+        "ampcheck.session.open_launcher", lambda *_: contextlib.nullcontext(launcher)
+    )
+    return launched
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `ampcheck WORDS...` in this process, in an empty folder."""
+    from ampcheck.cli import main
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return subprocess.CompletedProcess(words, status, *capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    return run
+
+
+@pytest.fixture
+def start_pytest():
+    """Starts a pytest of its own, whose output comes as text."""
+    started = []
+
+    def start(folder, *words):
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        line = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *words]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(line, cwd=folder, env=variables, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()

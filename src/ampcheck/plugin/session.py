@@ -67,9 +67,7 @@ class AmpSession:
             ref = self._register(model, module)
             found = [checked_case(f"{ref.name}-{name}", {ref.name: ref}) for name in cases]
         if not found:  # pytest would skip the test
-            raise UsageError(
-                "it has no cases. Give the amp mark a model, or a topic that has some."
-            )
+            raise UsageError("it has no cases. Give its amp mark a model, or another topic.")
         return list(dict.fromkeys(found))
 
     def _register(self, model: Model, module: ModuleType) -> ModelRef:

@@ -1,0 +1,91 @@
+import copy
+
+import pytest
+
+from ampcheck.halves import rounded
+
+UP = "block0.up.weight"
+
+
+@pytest.mark.parametrize(
+    ("fixture", "role", "dtype"),
+    [
+        ("split", "weight", "fp32"),
+        ("scaled", "weight", "fp16"),
+        ("split", "master", "bf16"),
+        ("split", "moment1", "bf16"),
+        ("split", "moment2", "bf16"),
+        ("split", "raw", "fp32"),
+        ("sharded", "raw", "bf16"),
+        ("sharded", "gradient", "bf16"),
+    ],
+)
+def test_a_tensor_that_changes_its_dtype_midway(exhibit, fixture, role, dtype):
+    spoiled = exhibit(fixture)
+    spoiled.relabel(role, UP, since=9, dtype=dtype)
+    finding = spoiled.finding(f"dtypes/{role}")
+    assert (finding.step, finding.parameter) == (9, UP)
+    assert f"is {dtype}" in finding.message
+
+
+def test_a_half_weight_without_a_master(split):
+    split.drop("master", UP)
+    assert "no master weight" in split.finding("dtypes/master").message
+
+
+def test_a_master_weight_at_o1(scaled):
+    scaled.trace.tensors["master"] = {UP: copy.deepcopy(scaled.trace.role("weight")[UP])}
+    assert scaled.finding("dtypes/master").parameter == UP
+
+
+def test_an_excluded_layer_that_was_cast(split):
+    split.trace.setup.parameters[UP].keeps_fp32 = True
+    assert split.place("dtypes/weight") == (0, UP)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "kind", "dtype"),
+    [
+        ("split", "matmul", "fp32"),
+        ("split", "matmul", "fp16"),
+        ("loaded", "matmul", "bf16"),
+        ("scaled", "softmax", "fp16"),
+        ("recomputed", "softmax", "fp32"),
+        ("recomputed", "activation", "fp16"),
+    ],
+)
+def test_one_layer_that_computes_in_another_dtype(exhibit, fixture, kind, dtype):
+    spoiled = exhibit(fixture)
+    spoiled.ranks[-1].computed.append((19, kind, "block1.some", dtype))
+    assert spoiled.place(f"dtypes/{kind}") == (19, "block1.some")
+
+
+def test_a_run_that_shows_no_matmul_proves_nothing(split):
+    for rank in split.ranks:
+        rank.computed.clear()
+    assert split.codes() == ["dtypes/no-matmul"]
+
+
+def test_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
+    values = sharded.trace.role("raw")[UP].values
+    values[:] = rounded(values, "bf16")
+    assert sharded.finding("dtypes/reduced-in-half").parameter == UP
+
+
+@pytest.mark.parametrize("fixture", ["split", "scaled"])
+def test_every_op_in_every_situation_of_auto_cast_is_judged(exhibit, fixture):
+    from ampcheck.checks import autocast
+
+    spoiled = exhibit(fixture)
+    situations = spoiled.ranks[1].probes["autocast"]
+    assert len(situations) > 5
+    for situation, dtypes in situations.items():
+        for op, dtype in dtypes.items():
+            dtypes[op] = "fp32" if dtype != "fp32" else spoiled.evidence.case.dtype
+            (finding,) = autocast.check(spoiled.evidence)
+            assert (finding.code, finding.ranks) == ("autocast/dtype", (1,))
+            assert op in finding.message
+            assert situation in finding.message
+            dtypes[op] = dtype
+    situations["outside"]["matmul"] = "bf16"
+    assert spoiled.codes() == ["autocast/dtype"]

@@ -1,0 +1,54 @@
+import math
+
+import pytest
+
+
+def set_loss(exhibit, step, value):
+    for rank in exhibit.ranks:
+        rank.losses[step] = value
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_the_band_is_the_line_between_passing_and_failing(sharded, side):
+    verdict = sharded.verdict()
+    expected, band = verdict.baseline_losses[12], verdict.loss_band[12]
+    set_loss(sharded, 12, expected + side * 0.99 * band)
+    assert sharded.codes() == []
+    set_loss(sharded, 12, expected + side * 1.01 * band)
+    assert sharded.codes() == ["loss/mismatch"]
+
+
+def test_a_mismatch_gives_the_first_step_both_values_and_the_bound(sharded):
+    set_loss(sharded, 19, 50.0)
+    set_loss(sharded, 6, 12.5)
+    finding, verdict = sharded.finding("loss/mismatch"), sharded.verdict()
+    assert finding.step == 6
+    for number in ("12.5", f"{verdict.baseline_losses[6]:.7g}", f"{verdict.loss_band[6]:.3g}"):
+        assert number in finding.message
+
+
+@pytest.mark.parametrize("loss", [math.nan, math.inf, None])
+@pytest.mark.parametrize("baseline_too", [False, True])
+def test_a_loss_that_is_no_number_never_passes(sharded, loss, baseline_too):
+    set_loss(sharded, 9, loss)
+    if baseline_too:
+        sharded.evidence.baseline.ranks[0].losses[9] = loss
+    assert sharded.finding("loss/mismatch").step == 9
+    assert sharded.verdict().usage["loss"] == math.inf
+
+
+def test_the_validation_loss_is_compared_too(sharded):
+    for rank in sharded.ranks:
+        rank.validation_loss += 1
+    assert sharded.codes() == ["loss/validation"]
+
+
+def test_a_run_that_is_shorter_than_its_baseline_fails(sharded):
+    sharded.evidence.baseline.ranks[0].losses.append(0.1)
+    assert sharded.finding("loss/incomplete").step == 20
+
+
+def test_matching_a_baseline_that_does_not_learn_proves_nothing(sharded):
+    for rank in (*sharded.ranks, *sharded.evidence.baseline.ranks):
+        rank.losses[:] = [1.386] * 20
+    assert sharded.codes() == ["loss/no-learning"]

@@ -1,0 +1,75 @@
+"""What holds for the checks as a whole."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from ampcheck import checks
+
+UP = "block0.up.weight"
+ROOT = Path(__file__).parents[3]
+
+
+def test_healthy_training_passes_and_was_really_measured(each):
+    verdict = each.verdict()
+    assert [str(finding) for finding in verdict.findings] == []
+    assert {"loss", "gradient", "reduction", "update"} <= set(verdict.usage)
+    assert 0 < verdict.worst_usage <= 1
+    assert set(verdict.layer_errors) == set(each.trace.setup.parameters)
+    assert len(verdict.losses) == len(verdict.baseline_losses) == len(verdict.loss_band) == 20
+    assert bool(verdict.loss_scales) == (each.evidence.case.dtype == "fp16")
+
+
+@pytest.mark.parametrize("number", [math.nan, math.inf])
+@pytest.mark.parametrize("role", ["raw", "gradient", "weight", "master", "moment1", "moment2"])
+def test_one_number_that_is_not_finite_never_passes(split, role, number):
+    split.values(role, UP, 11).flat[5] = number
+    split.swap(twins={"repeat": split.trace})
+    assert UP in {finding.parameter for finding in split.verdict().findings}
+
+
+def test_the_same_nan_in_the_baseline_is_no_excuse(split):
+    split.values("gradient", UP, 11)[:] = math.nan
+    split.values("raw", UP, 11, split.evidence.replay)[:] = math.nan
+    verdict = split.verdict()
+    assert "gradients/mismatch" in {finding.code for finding in verdict.findings}
+    assert verdict.usage["gradient"] == math.inf
+
+
+def test_mixed_precision_that_is_silently_off_fails_though_its_numbers_are_perfect(loaded):
+    loaded.claim(dtype="bf16", level="O2")
+    codes = loaded.codes()
+    assert {"dtypes/matmul", "dtypes/weight", "dtypes/master"} <= set(codes)
+    assert not [code for code in codes if code.startswith(("loss/", "gradients/"))]
+
+
+def test_a_cause_is_reported_before_its_effects(split):
+    split.values("gradient", UP, 3)[:] *= 2
+    split.ranks[0].losses[4] = split.ranks[1].losses[4] = 99.0
+    codes = split.codes()
+    order = ["reduction/mismatch", "gradients/mismatch", "loss/mismatch"]
+    assert [code for code in codes if code in order] == order
+
+
+def test_a_bound_of_zero_fails_any_error(split):
+    split.swap(bounds=dict.fromkeys(split.evidence.bounds, 0.0))
+    verdict = split.verdict()
+    assert verdict.usage["gradient"] == verdict.usage["loss"] == math.inf
+
+
+def test_float64_shows_the_error_of_fp32_itself(loaded):
+    verdict = loaded.verdict()
+    assert 0 < verdict.errors["fp32_gradient"] < 1e-4
+    assert 0 < verdict.errors["fp32_loss"] < 1e-4
+    assert "fp32_loss" not in verdict.usage
+    assert any("float64" in note for note in verdict.notes)
+
+
+def test_every_finding_that_the_checks_spell_out_is_documented():
+    source = "".join(file.read_text() for file in Path(checks.__file__).parent.glob("*.py"))
+    codes = set(re.findall(r'"([a-z]+/[a-z0-9-]+)"', source))
+    page = (ROOT / "docs/checks.md").read_text()
+    assert len(codes) > 20
+    assert sorted(code for code in codes if f"`{code}`" not in page) == []

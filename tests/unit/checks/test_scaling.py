@@ -1,0 +1,75 @@
+from dataclasses import replace
+
+from ampcheck.checks.scaling import scale_schedule
+from ampcheck.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
+
+
+def test_the_healthy_run_met_its_overflows_and_moved_its_scale_both_ways(scaled):
+    assert tuple(scaled.trace.overflow_steps) == scaled.evidence.recipe.planted_overflows
+    scales = scaled.ranks[0].scales
+    assert {new / old for old, new in zip(scales, scales[1:], strict=False)} == {
+        *(BACK_OFF_BY, 1, GROW_BY)
+    }
+
+
+def test_the_schedule_counts_only_unbroken_streaks():
+    good, bad = [False] * GROW_AFTER, [True] * BACK_OFF_AFTER
+    assert scale_schedule(8, [*good, False])[-2:] == [8, 8 * GROW_BY]
+    assert scale_schedule(8, [*bad, False])[-2:] == [8, 8 * BACK_OFF_BY]
+    assert set(scale_schedule(8, [*good[1:], *bad[1:]] * 3)) == {8}
+
+
+def test_one_rank_that_steps_through_an_overflow(scaled):
+    step = scaled.trace.overflow_steps[1]
+    scaled.ranks[1].stepped[step] = True
+    finding = scaled.finding("scaling/not-skipped")
+    assert (finding.step, finding.ranks) == (step, (1,))
+
+
+def test_a_rank_that_skips_without_cause(each):
+    each.ranks[0].stepped[2] = False
+    finding = each.finding("scaling/not-applied")
+    assert (finding.step, finding.ranks) == (2, (0,))
+
+
+def test_a_sum_that_may_have_overflowed_excuses_a_skip_only_on_every_rank(scaled):
+    scaled.ranks[0].near_overflow.append(19)
+    scaled.ranks[0].stepped[19] = False
+    assert "scaling/not-applied" in scaled.codes()
+    scaled.ranks[1].stepped[19] = False
+    assert "scaling/not-applied" not in scaled.codes()
+
+
+def test_a_scale_that_never_moves(scaled):
+    healthy = scaled.ranks[0].scales
+    first_change = next(step for step, scale in enumerate(healthy) if scale != healthy[0])
+    for rank in scaled.ranks:
+        rank.scales = [healthy[0]] * 20
+    assert scaled.finding("scaling/schedule").step == first_change
+
+
+def test_a_scaler_that_is_silently_off(recomputed):
+    recomputed.ranks[0].scales = [1.0] * 20
+    assert recomputed.finding("scaling/schedule").step == 0
+
+
+def test_a_run_that_mostly_overflows_proves_nothing(scaled):
+    for rank in scaled.ranks:
+        rank.overflowed[5:], rank.stepped[5:] = [True] * 15, [False] * 15
+    assert "scaling/too-few-steps" in scaled.codes()
+
+
+def test_an_overflow_without_a_scaler(split):
+    split.ranks[1].overflowed[6] = True
+    assert split.finding("scaling/not-finite").step == 6
+
+
+def test_a_planted_overflow_that_never_arrived(scaled):
+    recipe = scaled.evidence.recipe
+    scaled.swap(recipe=replace(recipe, planted_overflows=(2, *recipe.planted_overflows)))
+    assert scaled.finding("scaling/no-overflow").step == 2
+
+
+def test_an_underflow_case_whose_gradients_are_large(scaled):
+    scaled.claim(features=scaled.evidence.case.features | {"underflow"})
+    assert scaled.codes() == ["scaling/no-underflow"]
