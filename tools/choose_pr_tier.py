@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from ampcheck.case import FEATURES, SCHEDULES, Case
 from ampcheck.files import write_atomically
-from ampcheck.known_bugs import KNOWN_BUGS
+from ampcheck.known_bugs import is_spoiled
 from ampcheck.matrix import (
     BUG_PROBES,
     LAYOUT_KINDS,
@@ -31,10 +31,8 @@ WEAKENING = [{"tinylr", word} for word in ("resume", "static", *SCHEDULES)]
 WEAKENING += [{"dropout", word} for word in ("loader", "parallelize", "shardlayer", "lazy", "tied")]
 
 
-@functools.cache
-def is_hidden_by_a_bug(case: Case) -> bool:
-    """A known bug that ruins the training leaves the case's other words untested."""
-    return any(bug.hits(case) and (bug.aftermath or "run/" in bug.symptom) for bug in KNOWN_BUGS)
+# A known bug that ruins the training leaves the case's other words untested.
+is_hidden_by_a_bug = functools.cache(is_spoiled)
 
 
 def meetings(case: Case) -> set[Meeting]:

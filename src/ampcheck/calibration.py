@@ -42,7 +42,8 @@ class Run:
 
 
 def healthy(cases: Iterable[Case], version: str) -> list[Case]:
-    return [case for case in cases if not any(bug.applies(case, version) for bug in KNOWN_BUGS)]
+    signs = [sign for bug in KNOWN_BUGS if bug.is_in(version) for sign in bug.signs]
+    return [case for case in cases if not any(s.is_certain and s.hits(case) for s in signs)]
 
 
 def calibration_trials(cases: Sequence[Case], seeds: int, offset: int = 0) -> list[Trial]:

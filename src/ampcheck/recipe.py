@@ -104,6 +104,8 @@ class RunSpec:
     patches: tuple[str, ...] = ()
     """Faults or workarounds to apply to Paddle in each rank."""
     checkpoint: dict[str, Any] = field(default_factory=dict)
+    stall_seconds: float | None = None
+    """In place of the settings' wait for a deadlock."""
 
     def to_payload(self) -> dict[str, Any]:
         case = {**asdict(self.case), "features": self.case.feature_words}

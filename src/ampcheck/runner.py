@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from ampcheck.recipe import Recipe, RunSpec
 from ampcheck.runs import Runs
 from ampcheck.settings import Settings
 from ampcheck.verdict import Finding, Verdict
+
+_KNOWN_HANG_SECONDS = 3.0
 
 
 @dataclass
@@ -43,6 +45,9 @@ class Runner:
             patches=self.patches,
             checkpoint=self.checkpoint,
         )
+        version = paddle_build().version
+        if known_bugs.expects_hang(case, version, self.patches):
+            spec = replace(spec, stall_seconds=_KNOWN_HANG_SECONDS)
         try:
             self.examine(spec, verdict, logs)
         except Unavailable as reason:
@@ -51,7 +56,7 @@ class Runner:
                 verdict.findings.append(Finding("run", "unavailable", str(reason)))
             verdict.verdict = "fail" if self.settings.strict else "skip"
         else:
-            known_bugs.explain(verdict, case, paddle_build().version, self.patches)
+            known_bugs.explain(verdict, case, version, self.patches)
             if verdict.verdict in ("fail", "error") and self.diagnose:
                 verdict.notes += diagnosis.diagnose(self, spec, verdict, logs / "diagnosis")
         if verdict.verdict in ("fail", "error"):

@@ -63,7 +63,7 @@ class Runs:
             log_dir=log_dir,
             name=spec.case.name,
             needs_bf16=spec.case.dtype == "bf16",
-            stall_seconds=self.stall_seconds,
+            stall_seconds=spec.stall_seconds or self.stall_seconds,
             on_progress=progress and (lambda note: progress(f"{spec.case}: {note}")),
         )
         return list(self.launcher.run(job))

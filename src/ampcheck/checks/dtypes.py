@@ -74,15 +74,18 @@ def _check_computed(evidence: Evidence) -> Results:
 
 def _check_reduced_in_fp32(evidence: Evidence) -> Results:
     """A sum that was rounded to half shows it, whatever dtype it has been given since."""
-    found = []
-    for name, raw in evidence.trace.role("raw").items():
-        if evidence.trace.setup.parameters[name].keeps_fp32:
+    trace, found = evidence.trace, []
+    # After an op with no SPMD rule, such as batch norm, each rank has the whole batch to itself.
+    unsplit = {layer for rank in trace.ranks for layer in rank.probes.get("whole_batch", ())}
+    for name, raw in trace.role("raw").items():
+        if trace.setup.parameters[name].keeps_fp32 or name.rpartition(".")[0] in unsplit:
             continue
         values = raw.values[np.isfinite(raw.values) & (raw.values != 0)]
         fits = np.array_equal(rounded(values, evidence.case.dtype), values)
         if fits and values.size >= _ENOUGH_VALUES:
             message = (
-                f"its master gradient was summed over ranks in {evidence.case.dtype}, not fp32"
+                f"its sum over the whole batch was rounded to {evidence.case.dtype} before it became "
+                "a master gradient"
             )
             found.append((raw.steps[0], name, message))
     yield from evidence.first_of("dtypes/reduced-in-half", found)

@@ -54,8 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
                 notify(f"{done} of {len(trials)} runs")
 
         runs = calibration.run_trials(trials, under, models, folder, arguments.jobs, show)
-        if not (ran := [run for run in runs if run.verdict.verdict != "skip"]):
-            raise SetupError(f"no case could run: {runs[0].verdict.notes[0]}")
+        if not (ran := [run for run in runs if run.verdict.verdict not in ("skip", "known-bug")]):
+            first = runs[0].verdict
+            raise SetupError(f"no case is fit to measure: {[*first.findings, *first.notes][0]}")
         return ran
 
     unhealthy: list[Run] = []

@@ -16,7 +16,7 @@ from ampcheck.train import autocast_probe, contracts, random_probe
 from ampcheck.train.loader import ShardedLoader
 from ampcheck.train.observer import Observer
 from ampcheck.train.overflow import plant_overflow
-from ampcheck.train.recorder import local_part
+from ampcheck.train.recorder import Recorder, local_part
 from ampcheck.train.trainer import Trainer
 
 
@@ -43,7 +43,9 @@ class DygraphTrainer(Trainer):
             block.forward = functools.partial(recompute, block.forward, use_reentrant=reentrant)
         self.loader = ShardedLoader(self) if case.has("loader") else None
         if case.has("peek"):
+            self.observer.recorder = Recorder()  # whatever this call does is no part of step 0
             self.optimizer.state_dict()
+            self.observer.recorder = self.recorder
 
     def auto_cast(self) -> Any:
         case = self.case

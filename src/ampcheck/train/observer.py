@@ -111,6 +111,8 @@ class Observer:
         output = output[0] if isinstance(output, tuple | list) and output else output
         if not is_float(output):
             return
+        if output.is_dist() and not output.placements[0].is_shard():
+            self.seen.probes.setdefault("whole_batch", []).append(name)
         # A convolution adds its bias in a separate op, which promotes the result.
         is_promoted = isinstance(layer, nn.Conv2D | nn.Conv3D) and layer.bias is not None
         is_evidence = not is_promoted and not matches(name, self.trainer.model.fp32_layers)

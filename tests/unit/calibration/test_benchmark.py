@@ -1,0 +1,21 @@
+import json
+
+import benchmark
+import pytest
+
+
+def test_the_ratios_follow_from_the_three_times(capsys):
+    assert benchmark.main(["mlp-dp2-fp32", "--repeats=1", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    (row,) = figures["cases"]
+    assert figures["speedup"] == row["launch"] / row["default"]
+    assert figures["over_floor"] == row["default"] / row["floor"]
+    assert sum(row["time"].values()) == pytest.approx(row["default"])
+    benchmark.show(figures)
+    assert "mlp-dp2-fp32" in capsys.readouterr().out
+
+
+def test_a_wrong_name_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        benchmark.main(["lama-dp2"])
+    assert "Did you mean llama-dp2-fp32?" in capsys.readouterr().err

@@ -1,0 +1,207 @@
+#!/usr/bin/env python3
+"""Times the same cases three ways in one run: the default, a Paddle launch each, and the floor."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from soak import family
+
+from ampcheck.case import Case
+from ampcheck.errors import AmpcheckError, SetupError
+from ampcheck.launch import Job, load_object, open_launcher, paddle_build, trial
+from ampcheck.models import MODELS
+from ampcheck.recipe import Recipe, RunSpec
+from ampcheck.runner import Runner
+from ampcheck.runs import Runs
+from ampcheck.session import open_runner
+from ampcheck.settings import Settings
+from ampcheck.support import checked_case
+
+CASES = (
+    *("mlp-dp2-fp16-O1", "llama-tp2-bf16-O2"),
+    *("mlp-dp2-tp2-bf16-O1", "llama-dp2-pp2-fp16-O2"),
+    *("mlp-dp2-tp2-pp2-fp16-O1", "llama-dp2-tp2-pp2-bf16-O2"),
+)
+WIDEST_CASE = "llama-dp4-tp2-pp2-bf16-O2"
+ROOT = Path(__file__).parents[1]
+
+
+class TimedRuns(Runs):
+    spent: ClassVar[dict[str, float]] = defaultdict(float)
+
+    def records(self, spec: RunSpec, log_dir: Path) -> list[dict[str, Any]]:
+        started = time.perf_counter()
+        records = super().records(spec, log_dir)
+        kind = "replay" if spec.replay else "baseline" if spec.is_baseline else "ranks"
+        self.spent[kind] += time.perf_counter() - started
+        return records
+
+
+def train_warm(payload: dict[str, Any]) -> float:
+    """Runs on a rank. The first training warms the process, and the second is timed."""
+    train = load_object("ampcheck.train:train")
+    train(payload)
+    return seconds(lambda: train(payload))
+
+
+def seconds(action: Callable[[], object], repeats: int = 1) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def peak_megabytes(action: Callable[[], object]) -> float:
+    """Of this process and its descendants, counting each shared page once. It slows `action`."""
+    done, sizes = threading.Event(), [0]
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            try:
+                rollups = [Path(f"/proc/{p}/smaps_rollup").read_text() for p in family(os.getpid())]
+            except OSError:  # a rank ended meanwhile
+                continue
+            sizes.append(sum(int((s.partition("\nPss:")[2] or "0").split()[0]) for s in rollups))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        action()
+    finally:
+        done.set()
+        watcher.join()
+    return max(sizes) / 1024
+
+
+def judge(runner: Runner, case: Case, times: int = 1) -> None:
+    for _ in range(times):
+        if (verdict := runner.judge(case)).verdict != "pass":
+            cause = [*map(str, verdict.findings), *verdict.notes][0]
+            raise SetupError(f"{case} does not pass, so its time would mean nothing: {cause}")
+
+
+def spec_of(case: Case) -> RunSpec:
+    return RunSpec(case, Recipe.of(case), MODELS[case.model].source)
+
+
+def compare(runner: Runner, case: Case, repeats: int, logs: Path) -> dict[str, Any]:
+    launcher = runner.runs.launcher
+    # This first verdict also trains the baseline, which a whole run of the suite shares.
+    memory = peak_megabytes(lambda: judge(runner, case))
+    TimedRuns.spent.clear()
+    default = seconds(lambda: judge(runner, case, repeats)) / repeats
+    ranks, replay = (TimedRuns.spent[kind] / repeats for kind in ("ranks", "replay"))
+    start = seconds(lambda: launcher.run(Job(trial.TARGET, None, case.ranks, logs)), repeats)
+    alone = Job(f"{__file__}:train_warm", spec_of(case.on_one_rank()).to_payload(), 1, logs)
+    floor = statistics.median(launcher.run(alone)[0] for _ in range(repeats))
+    with open_launcher(launcher.device, "paddle") as paddle_launcher:
+        launch = seconds(lambda: Runs(paddle_launcher, logs).records(spec_of(case), logs))
+    return {
+        "case": case.name,
+        "ranks": case.ranks,
+        **{"default": default, "launch": launch, "floor": floor},
+        **{"speedup": launch / default, "over_floor": default / floor, "peak_mb": memory},
+        "time": {
+            "starting": start,
+            "training": ranks - start,
+            "replay": replay,
+            "checks": default - ranks - replay,
+        },
+    }
+
+
+def scale_up(runner: Runner, case: Case, folder: Path) -> dict[str, float]:
+    longer = replace(runner, settings=replace(runner.settings, steps=10 * runner.settings.steps))
+    figures = {}
+    for what, usual, tenfold in (
+        ("steps", lambda: judge(runner, case), lambda: judge(longer, case)),
+        ("cases", lambda: judge(runner, case, 3), lambda: judge(runner, case, 30)),
+    ):
+        figures[f"tenfold_{what}_memory_ratio"] = peak_megabytes(tenfold) / peak_megabytes(usual)
+        figures[f"tenfold_{what}_time_ratio"] = seconds(tenfold) / seconds(usual, 3)
+    widest = checked_case(WIDEST_CASE)
+    figures["16_ranks_peak_mb"] = peak_megabytes(lambda: judge(runner, widest))
+    figures["16_ranks_seconds"] = seconds(lambda: judge(runner, widest))
+
+    def command(*words: str) -> float:
+        full = [sys.executable, "-m", *words]
+        return seconds(lambda: subprocess.run(full, check=True, capture_output=True, cwd=ROOT), 3)
+
+    figures["cold_start_seconds"] = command("ampcheck", "run", case.name, f"--results={folder}")
+    figures["collection_seconds"] = command("pytest", "-q", "--co", "tests/auto_parallel")
+    return figures
+
+
+def measure(cases: Sequence[Case], repeats: int, with_scale: bool) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name, open_runner(Settings(), Path(name)) as runner:
+        folder, launcher = Path(name), runner.runs.launcher
+        runner.runs, runner.diagnose = TimedRuns(launcher, runner.runs.scratch), False
+        rows = [compare(runner, case, repeats, folder / "logs") for case in cases]
+        scale = scale_up(runner, cases[0], folder) if with_scale else {}
+    default, launch, floor = (sum(r[way] for r in rows) for way in ("default", "launch", "floor"))
+    return {
+        "version": 1,
+        "paddle": paddle_build().version,
+        "device": launcher.device,
+        "cores": len(os.sched_getaffinity(0)),
+        "speedup": launch / default,
+        "over_floor": default / floor,
+        "peak_mb": max(row["peak_mb"] for row in rows),
+        "cases": rows,
+        "scale": scale,
+    }
+
+
+def show(figures: dict[str, Any]) -> None:
+    columns = ("default", "launch", "floor", "speedup", "over_floor", "peak_mb")
+    parts = list(figures["cases"][0]["time"])
+    print(f"{'case':28}", *(f"{name:>10}" for name in (*columns, *parts)))
+    for row in figures["cases"]:
+        numbers = [*(row[name] for name in columns), *row["time"].values()]
+        print(f"{row['case']:28}", *(f"{number:10.2f}" for number in numbers))
+    print("\nspeedup {speedup:.1f}, over the floor {over_floor:.1f}".format(**figures), end=" ")
+    print("(Paddle {paddle}, {device}, {cores} cores; times in seconds)".format(**figures))
+    for name, value in figures["scale"].items():
+        print(f"{name.replace('_', ' ')}: {value:.2f}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, metavar="CASE")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--scale", action="store_true",
+        help="also ten times the steps and the cases, 16 ranks, a cold start and collection",
+    )  # fmt: skip
+    arguments = parser.parse_args(argv)
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    try:
+        cases = [checked_case(text) for text in arguments.cases]
+        figures = measure(cases, arguments.repeats, arguments.scale)
+    except AmpcheckError as error:
+        parser.exit(2, f"{error}\n")
+    if arguments.json:
+        print(json.dumps(figures, indent=2))
+    else:
+        show(figures)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
