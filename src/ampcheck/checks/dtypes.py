@@ -84,8 +84,8 @@ def _check_reduced_in_fp32(evidence: Evidence) -> Results:
         fits = np.array_equal(rounded(values, evidence.case.dtype), values)
         if fits and values.size >= _ENOUGH_VALUES:
             message = (
-                f"its sum over the whole batch was rounded to {evidence.case.dtype} before it became "
-                "a master gradient"
+                f"its sum over the whole batch was rounded to {evidence.case.dtype} before it "
+                "became a master gradient"
             )
             found.append((raw.steps[0], name, message))
     yield from evidence.first_of("dtypes/reduced-in-half", found)
