@@ -85,8 +85,10 @@ def _train_long_run(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Tra
         orders: dict[str, Any] = {}
         latest = store.restore_latest(steps, private / "loaded")
         if latest:
-            store.notify(f"resuming after {latest.step} of {steps} steps, from {latest.folder}")
             orders["load"] = str(private / "loaded")
+        # A finished baseline is read more than once, even by a run that was never killed.
+        if latest and not (spec.is_baseline and latest.step == steps):
+            store.notify(f"resuming after {latest.step} of {steps} steps, from {latest.folder}")
         due = _save_steps(spec, latest.step if latest else 0)
         orders["save"] = {step: str(private / str(step)) for step in due}
         # New names, so that what an earlier attempt left at the same step stays as it is.

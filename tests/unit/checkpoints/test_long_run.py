@@ -65,7 +65,8 @@ def test_a_run_survives_kills_during_saves(bench):
 
     from_six, half_written, from_twelve = bench.notices
     assert "resuming after 6 of 24 steps" in from_six
-    assert "-step18-" in half_written and "half-written" in half_written
+    assert "-step18-" in half_written
+    assert "half-written" in half_written
     assert "resuming after 12 of 24 steps" in from_twelve
     assert bench.progress[0].endswith("step 13/24")
     assert left.items() <= contents(bench).items()
