@@ -104,7 +104,10 @@ class ScheduleTrainer(DygraphTrainer):
 
     def _scaled_loss(self, output: Any, labels: Any) -> Any:
         weight = self._weights[self.observer.micro_batch]
-        return self.scaler.scale(self.model.loss(output, labels) * weight)
+        loss = self.model.loss(output, labels)
+        # The whole step runs under auto_cast, which at O2 may multiply by the scale in fp16.
+        with paddle.amp.auto_cast(enable=False):
+            return self.scaler.scale(loss * weight)
 
     def _new_pipeline(self) -> Any:
         case = self.case
