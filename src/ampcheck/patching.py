@@ -149,15 +149,20 @@ def _edited(source: str, edit: Edit) -> str:
                 sum(len(line) + 1 for line in lines[:count])
                 for count in (body[0].lineno - 1, function.end_lineno)
             )
-            matches += pattern.finditer(source, start, end)
+            found = pattern.finditer(source, start, end)
+            matches += [match for match in found if "#" not in _line_before(match)]
     if len(matches) != 1:
         raise NotApplicable(
             f"{edit.old.strip()!r} stands {len(matches)} times in {edit.module}.{edit.function}"
         )
     before, after = source[: matches[0].start()], source[matches[0].end() :]
-    line = before.rpartition("\n")[2]
+    line = _line_before(matches[0])
     indent = line[: len(line) - len(line.lstrip())]
     return before + textwrap.indent(textwrap.dedent(edit.new), indent).strip() + after
+
+
+def _line_before(match: re.Match[str]) -> str:
+    return match.string[: match.start()].rpartition("\n")[2]
 
 
 def _pattern(old: str) -> re.Pattern[str]:

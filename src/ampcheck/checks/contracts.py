@@ -1,7 +1,6 @@
 """Paddle keeps its word in the small experiments of train/contracts."""
 
 import math
-import reprlib
 from typing import Any
 
 from ampcheck.checks.evidence import Evidence, Results, others
@@ -18,7 +17,7 @@ def check(evidence: Evidence) -> Results:
     for rank, rows in enumerate(by_rank):
         for experiment, claim, actual, wanted in rows:
             if not agree(actual, wanted):
-                detail = f"got {reprlib.repr(actual)}, not {reprlib.repr(wanted)}"
+                detail = f"got {_shown(actual)}, not {_shown(wanted)}"
                 broken.setdefault(experiment, {}).setdefault(claim, (detail, []))[1].append(rank)
     for experiment, claims in broken.items():
         claim, (detail, ranks) = next(iter(claims.items()))
@@ -32,3 +31,9 @@ def agree(actual: Any, wanted: Any) -> bool:
     if isinstance(actual, int | float) and isinstance(wanted, int | float):
         return math.isclose(actual, wanted, rel_tol=RELATIVE, abs_tol=ABSOLUTE)
     return bool(actual == wanted)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value[:16]))}{', ...' * (len(value) > 16)}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

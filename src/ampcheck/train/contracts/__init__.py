@@ -22,7 +22,7 @@ EXPERIMENTS = tuple(
 
 
 def observe(case: Case, meshes: list[Any]) -> list[list[Any]]:
-    """Rows of experiment, claim, actual and wanted. It spends the random state, so it comes last."""
+    """Rows of experiment, claim, actual and wanted. It spends the random state."""
     bench = Bench(case, meshes[0] if meshes else None)
     rows = []
     for experiment in EXPERIMENTS:
