@@ -19,11 +19,15 @@ _WRONG_GRADIENTS = ("gradients/mismatch", *_DRIFT)
 _REPLICAS_PART = tuple(
     f"replicas/{what}" for what in ("gradient", "weight", "master", "moment1", "moment2", "loss")
 )
+_COPIES_PART = tuple(
+    f"tied/{what}" for what in ("gradient", "weight", "master", "moment1", "moment2")
+)
 _NAN_WEIGHTS = (
     *("scaling/too-few-steps", "scaling/schedule", "loss/no-learning"),
     *("updates/weight", "updates/moment1", "updates/moment2", *_WRONG_GRADIENTS),
 )
 _REDUCED_IN_HALF = r"\[dtypes/reduced-in-half\]"
+_TIED_SUM = r"\[accumulation/mismatch\] step \d+, embed\.weight,"
 _NUMPY_REFUSES = r"\[run/raised\].*TypeError.*grad_scaler\.py[^\n]*in _update"
 
 
@@ -53,6 +57,25 @@ def _has_bias(finding: Finding, verdict: Verdict) -> bool:
     return f"{(finding.parameter or '').rpartition('.')[0]}.bias" in verdict.layer_errors
 
 
+def _ties_across_stages(case: Case) -> bool:
+    return bool(case.schedule) and _is_tied(case)
+
+
+def _clips_across_meshes(case: Case) -> bool:
+    is_plain_pipeline = case.pp > 1 and not case.schedule and not case.has("static")
+    return is_plain_pipeline and case.has("clip") and (case.tp > 1 or case.zero == 3)
+
+
+def _steps_masters_by_sgd(case: Case) -> bool:
+    return case.has("sgd") and case.level == "O2"
+
+
+def _is_one_half_rounding(_: Finding, verdict: Verdict) -> bool:
+    """No update is further off than a rounded rate explains, counted in fp32's roundings."""
+    limit = 2**16 if verdict.precision.startswith("bf16") else 2**14  # a rate may be subnormal
+    return verdict.errors.get("update", 0) <= limit
+
+
 KNOWN_BUGS = (
     KnownBug(
         "overflow-stays-on-stage",
@@ -63,7 +86,7 @@ KNOWN_BUGS = (
                     _has_scaler(case) and case.pp > 1 and case.has("overflow") == planted
                 ),
                 r"\[scaling/not-skipped\]",
-                ("scaling/schedule", "replicas/scale", *_WRONG_GRADIENTS),
+                ("scaling/schedule", "replicas/scale", *_COPIES_PART, *_WRONG_GRADIENTS),
                 is_certain=planted,
             )
             for planted in (True, False)
@@ -114,7 +137,11 @@ KNOWN_BUGS = (
                 _NUMPY_REFUSES,
                 after_steps=OVERFLOW_STEPS[-1],
             ),
-            Sign(lambda case: _has_scaler(case) and _has_new_numpy(), _NUMPY_REFUSES, (), False),
+            Sign(
+                lambda case: (_has_scaler(case) or case.has("contracts")) and _has_new_numpy(),
+                _NUMPY_REFUSES,
+                is_certain=False,
+            ),
         ),
     ),
     KnownBug(
@@ -224,7 +251,178 @@ KNOWN_BUGS = (
                 where=_has_bias,
             ),
             Sign(_shows_rounded_sums, _REDUCED_IN_HALF, is_certain=False, where=_has_bias),
+            # SGD's kernel moves the master weight to where the gradient is.
+            Sign(
+                lambda case: case.zero == 2 and case.level == "O2" and case.has("sgd"),
+                r"\[placements/master\].* is R over the data-parallel axis",
+                is_certain=False,
+                where=_has_bias,
+            ),
         ),
         ">=3.3",
+    ),
+    KnownBug(
+        "clip-norm-loses-shards",
+        "Across pipeline stages, the clip's norm misses shards of a biased Linear's gradient",
+        (
+            Sign(
+                lambda case: _clips_across_meshes(case) and case.model == "mlp" and case.tp > 1,
+                r"\[clipping/mismatch\]",
+                (*_REPLICAS_PART, *_WRONG_GRADIENTS),
+            ),
+            Sign(
+                lambda case: _clips_across_meshes(case) and case.model not in ("llama", "moe"),
+                r"\[clipping/mismatch\]",
+                (*_REPLICAS_PART, *_WRONG_GRADIENTS),
+                is_certain=False,
+            ),
+        ),
+        ">=3.3",
+    ),
+    KnownBug(
+        "sgd-rounds-learning-rate",
+        "At O2, SGD rounds the learning rate to half",
+        (
+            Sign(
+                lambda case: _steps_masters_by_sgd(case) and not case.has("static", "tinylr"),
+                r"\[updates/weight\]",
+                where=_is_one_half_rounding,
+            ),
+            Sign(
+                _steps_masters_by_sgd,
+                r"\[updates/weight\]",
+                is_certain=False,
+                where=_is_one_half_rounding,
+            ),
+            # The rate that makes up for such small gradients is infinite in fp16.
+            Sign(
+                lambda case: _steps_masters_by_sgd(case) and case.has("underflow"),
+                r"\[updates/weight\].* off by inf ",
+                _NAN_WEIGHTS,
+            ),
+        ),
+    ),
+    KnownBug(
+        "sharding-hooks-frozen-parameters",
+        "Sharding stages 2 and 3 raise on a frozen parameter, such as batch norm's statistics",
+        (
+            Sign(
+                lambda case: case.zero >= 2 and case.model == "resnext" and not case.has("static"),
+                r"\[run/raised\].*Cannot register hook.* in _register_hook_for_param_grad",
+            ),
+            Sign(
+                lambda case: case.zero >= 2 and case.model not in MODELS,
+                r"\[run/raised\].*Cannot register hook.* in _register_hook_for_param_grad",
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
+        "conv-gradient-with-split-filter",
+        "Under sharding stage 3, a convolution's backward pass gets shards that do not fit",
+        (
+            Sign(
+                lambda case: case.zero == 3 and case.model == "conv3d" and not case.has("static"),
+                r"\[run/raised\].*The end row index is out of bound.* in backward",
+            ),
+        ),
+    ),
+    KnownBug(
+        "set-value-raises-off-mesh",
+        "set_state_dict raises on every rank that is outside a parameter's mesh",
+        (
+            Sign(
+                lambda case: case.has("setstate") and (case.pp > 1 or case.has("submesh")),
+                r"\[run/raised\].*memory's size is 0.* in set_value",
+            ),
+        ),
+    ),
+    KnownBug(
+        "nonreentrant-raises-off-mesh",
+        "recompute with use_reentrant=False raises on the other pipeline stages' ranks",
+        (
+            Sign(
+                lambda case: (
+                    case.has("nonreentrant")
+                    and ((case.pp > 1 and not case.schedule) or case.has("submesh"))
+                ),
+                r"\[run/raised\].*please initialize src tensor.*inner_pack",
+            ),
+        ),
+    ),
+    KnownBug(
+        "sharded-groups-mix-betas",
+        "A sharded AdamW starts each group's bias correction from the previous group's betas",
+        (
+            Sign(
+                lambda case: case.has("contracts") and case.ranks > 1, r"\[contracts/group-betas\]"
+            ),
+        ),
+    ),
+    KnownBug(
+        "minimize-rejects-pipelines",
+        "minimize raises when the parameters are on several meshes",
+        (
+            Sign(
+                lambda case: case.has("minimize") and (case.pp > 1 or case.has("submesh")),
+                r"\[run/raised\].*has different mesh.*get_all_grads",
+            ),
+        ),
+    ),
+    KnownBug(
+        "vpp-sums-tied-gradient-twice",
+        "The interleaved schedule sums a tied gradient once for each local stage",
+        (
+            Sign(
+                lambda case: _ties_across_stages(case) and case.has("vpp"),
+                _TIED_SUM,
+                _WRONG_GRADIENTS,
+            ),
+        ),
+    ),
+    KnownBug(
+        "tied-sum-ignores-placements",
+        "A schedule adds a tied weight's partial gradient to a replicated one",
+        (
+            Sign(
+                lambda case: _ties_across_stages(case) and case.sp,
+                _TIED_SUM,
+                (*_REPLICAS_PART, *_COPIES_PART, *_WRONG_GRADIENTS),
+            ),
+        ),
+    ),
+    KnownBug(
+        "tied-sum-ignores-main-grad",
+        "A schedule raises on a tied weight whose gradient is in main_grad",
+        (
+            Sign(
+                lambda case: _ties_across_stages(case) and case.zero >= 2 and case.mastergrad,
+                r"\[run/raised\].*holds no memory.* in _sync_shared_param_grads",
+            ),
+        ),
+    ),
+    KnownBug(
+        "clip-counts-tied-weight-twice",
+        "Under a schedule, the clip's norm counts both copies of a tied weight",
+        (
+            Sign(
+                lambda case: _ties_across_stages(case) and case.has("clip"),
+                r"\[clipping/mismatch\]",
+                _WRONG_GRADIENTS,
+            ),
+        ),
+    ),
+    KnownBug(
+        "dry-run-stays-in-main-grad",
+        "A schedule's shape-inference pass stays in main_grad, and joins the first step",
+        (
+            # It takes a parameter whose gradient is not zero when the input is, such as a bias.
+            Sign(
+                lambda case: bool(case.schedule) and case.zero >= 2 and case.mastergrad,
+                r"\[accumulation/mismatch\] step 0,",
+                _WRONG_GRADIENTS,
+                is_certain=False,
+            ),
+        ),
     ),
 )
