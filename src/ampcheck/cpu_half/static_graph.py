@@ -14,7 +14,7 @@ def install() -> None:
     groups = importlib.import_module("paddle.distributed.auto_parallel.static.process_group")
     groups.ProcessGroup.instantiate = _instantiate_ring
     _route_world_barrier()
-    _lower_messages_before_running()
+    ctypes.CDLL(None).cpu_half_add_message_kernels()
     _fuse_linear()
 
 
@@ -42,39 +42,6 @@ def _route_world_barrier() -> None:
         return out
 
     paddle._legacy_C_ops.barrier = barrier
-
-
-def _lower_messages_before_running() -> None:
-    """The executor runs copies of the programs, so all of Paddle's passes see the GPU's ops."""
-    executor = importlib.import_module("paddle.base.executor")._StandaloneExecutor
-    create = executor._create_new_executor
-
-    @functools.wraps(create)
-    def lower_and_create(self: Any) -> Any:
-        if paddle.framework.in_pir_mode():
-            for job_type in self._plan.job_types():
-                _lower_messages(self._plan.ir_program(job_type))
-        return create(self)
-
-    executor._create_new_executor = lower_and_create
-
-
-def _lower_messages(program: Any) -> None:
-    """send_v2 and recv_v2 have no working CPU kernels; p_send and p_recv do the same job."""
-    for op in program.global_block().ops:
-        if op.name() not in ("pd_op.send_v2", "pd_op.recv_v2"):
-            continue
-        attributes = op.attrs()
-        ring, peer, is_dynamic = (attributes[key] for key in ("ring_id", "peer", "dynamic_shape"))
-        with paddle.static.program_guard(program):
-            paddle.pir.set_insertion_point(op)
-            if op.name() == "pd_op.send_v2":
-                paddle._C_ops.p_send(op.operand_source(0), ring, peer, is_dynamic)
-            else:
-                old = op.result(0)
-                new = paddle._C_ops.p_recv(ring, peer, old.dtype, old.shape, is_dynamic)
-                old.replace_all_uses_with(new)
-        op.erase()
 
 
 def _fuse_linear() -> None:

@@ -1,5 +1,8 @@
 """Training as a static graph, through dist.to_static."""
 
+import contextlib
+import shutil
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,16 +10,21 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+from paddle.jit.dy2static.convert_call_func import is_unsupported
+from paddle.jit.dy2static.utils import get_temp_dir
 
 from ampcheck import recipe as constants
-from ampcheck.batches import Batch, micro_batches, training_batch
+from ampcheck.batches import Batch, micro_batches, training_batch, validation_batch
 from ampcheck.case import PADDLE_DTYPES
-from ampcheck.halves import from_bfloat16_bits
 from ampcheck.model import Model
 from ampcheck.recipe import RunSpec
 from ampcheck.train.static_observer import StaticObserver
+from ampcheck.train.static_overflow import Poisons
 from ampcheck.train.static_values import placements_of
 from ampcheck.train.trainer import Trainer
+
+# On its first call Paddle lists every function of NumPy and more. Forked ranks inherit the list.
+is_unsupported(lambda: None)
 
 
 class StaticTrainer(Trainer):
@@ -26,6 +34,7 @@ class StaticTrainer(Trainer):
         if case.level:
             paddle.amp.decorate(self.network, self.optimizer, case.level, PADDLE_DTYPES[case.dtype])
         self.shard_optimizer()
+        self.poisons = Poisons(self.setup.parameters, self.recipe.planted_overflows)
         self.observer = StaticObserver(self)
         self.program = dist.to_static(
             self.network,
@@ -34,13 +43,13 @@ class StaticTrainer(Trainer):
             strategy=self._strategy(),
             input_spec=self._input_specs(),
         )
-        with self.observer.watching_compilation():
+        with _removing_converted_code(), self.observer.watching_compilation():
             self.program.train()
         self.observer.attach(self.program)
-        loss_name = self.program._engine._loss_names[0]
-        self._loss = self.program.dist_main_program().get_output_value_by_name(loss_name)
+        self._loss_placements = self._find_loss_placements()
 
     def step(self, step: int) -> None:
+        self.poisons.set_for(step)
         self.seen.scales.append(self.observer.scale())
         batch, weight = training_batch(self.model, self.recipe, step), self.recipe.loss_weight(step)
         loss = self.program(*self._feeds(batch, weight))
@@ -49,6 +58,15 @@ class StaticTrainer(Trainer):
 
     def record_state(self, step: int) -> None:
         self.observer.record_state(step)
+
+    def finish(self) -> None:
+        if self.case.micro_batches > 1:  # DistModel would run the training plan in eval mode too
+            return
+        with _removing_converted_code():
+            self.program.eval()
+        self._loss_placements = self._find_loss_placements()
+        loss = self.program(*self._feeds(validation_batch(self.model, self.recipe), 1.0))
+        self.seen.validation_loss = None if loss is None else self._whole_loss(loss)
 
     def _strategy(self) -> Any:
         case, strategy = self.case, dist.Strategy()
@@ -88,12 +106,15 @@ class StaticTrainer(Trainer):
         tensor = paddle.to_tensor(weights, "float32")
         return dist.shard_tensor(tensor, self.meshes[-1], [dist.Replicate()] * 2)
 
+    def _find_loss_placements(self) -> list[Any]:
+        """None are found on a pipeline stage that does not hold the loss."""
+        name = self.program._engine._loss_names[0]
+        loss = self.program.dist_main_program().get_output_value_by_name(name)
+        return [] if paddle.pir.is_fake_value(loss) else placements_of(loss)
+
     def _whole_loss(self, local: Any) -> float:
         """The program returns this rank's part of each micro-batch's loss."""
-        mean = np.mean(
-            from_bfloat16_bits(local) if local.dtype == np.uint16 else local, dtype=float
-        )
-        placements = placements_of(self._loss)
+        mean, placements = np.mean(local, dtype=float), self._loss_placements
         if not any(placement.is_partial() for placement in placements):
             return float(mean)
         mesh = self.meshes[-1]
@@ -112,3 +133,12 @@ class _WeightedLoss(paddle.nn.Layer):
         loss = self.loss(output, labels)
         with paddle.amp.auto_cast(False):
             return loss.astype("float32") * weight.sum()
+
+
+@contextlib.contextmanager
+def _removing_converted_code() -> Iterator[None]:
+    """Paddle leaves that to an exit handler, which forked ranks do not run."""
+    try:
+        yield
+    finally:
+        shutil.rmtree(get_temp_dir(), ignore_errors=True)

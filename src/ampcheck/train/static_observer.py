@@ -6,8 +6,9 @@ their decisions, and just before the values lose their placements.
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -20,15 +21,32 @@ from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
 from ampcheck.halves import from_bfloat16_bits
 from ampcheck.model import matches
 from ampcheck.train.recorder import largest_magnitude
-from ampcheck.train.static_values import Variable, dtype_of, operand, read, stored_source
+from ampcheck.train.static_values import (
+    Variable,
+    dtype_of,
+    lineage,
+    operand,
+    placements_of,
+    read,
+    stored_source,
+)
 
 if TYPE_CHECKING:
     from ampcheck.train.static import StaticTrainer
 
 _KINDS = {
-    "matmul": ((nn.Linear, nn.Conv2D, nn.Conv3D), ("matmul", "linear_v2", "conv2d", "conv3d")),
-    "softmax": ((nn.Softmax,), ("softmax",)),
-    "activation": ((nn.Silu, nn.GELU), ("silu", "gelu")),
+    "matmul": (
+        (nn.Linear, nn.Conv2D, nn.Conv3D),
+        (
+            "pd_op.matmul",
+            "pd_op.linear_v2",
+            "pd_op.conv2d",
+            "pd_op.depthwise_conv2d",
+            "pd_op.conv3d",
+        ),
+    ),
+    "softmax": ((nn.Softmax,), ("pd_op.softmax",)),
+    "activation": ((nn.Silu, nn.GELU), ("pd_op.silu", "pd_op.gelu")),
 }
 _LAYER_MARK = "ampcheck_layer"
 _UPDATES = ("pd_op.adamw_", "pd_op.sgd_")
@@ -38,7 +56,7 @@ _STATE_INPUTS = {
     "moment1": "moment1",
     "moment2": "moment2",
 }
-_BACKWARD_ROLE = 1
+_BACKWARD, _OPTIMIZE = 1, 2
 
 
 @dataclass
@@ -57,6 +75,7 @@ class StaticObserver:
         self._names = {parameter.name: name for name, parameter in trainer.parameters.items()}
         self._watched: dict[str, _Watched] = {}
         self._scale: str | None = None
+        self._edits: list[Callable[[], None]] = []
 
     @contextlib.contextmanager
     def watching_compilation(self) -> Iterator[None]:
@@ -70,28 +89,23 @@ class StaticObserver:
             remove(program, startup, pairs)
 
         def tap_and_make_dense(program: Any) -> None:
-            taps = self._plan_taps(program, *pending.pop()) if pending else []
+            if pending:  # or else it is the startup program
+                self._plan_edits(program, *pending.pop())
             make_dense(program)
-            for insert in taps:
+            while self._edits:
                 with paddle.static.program_guard(program):
-                    insert()
+                    self._edits.pop(0)()
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(RemovePasses, "apply_all", note_and_remove))
             stack.enter_context(mock.patch.object(pir, "apply_dist2dense_pass", tap_and_make_dense))
             for name, layer in self.trainer.partition.layers.items():
-                for kind, (types, _) in _KINDS.items():
-                    if isinstance(layer, types) and not matches(
-                        name, self.trainer.model.fp32_layers
-                    ):
-                        hook = layer.register_forward_post_hook(
-                            functools.partial(_mark, kind, name)
-                        )
-                        stack.callback(hook.remove)
+                hook = layer.register_forward_post_hook(functools.partial(self._see_layer, name))
+                stack.callback(hook.remove)
             yield
 
     def attach(self, program: Any) -> None:
-        """Read the dtypes from the programs that will run, and fetch each micro-batch's gradient."""
+        """Read the dtypes off the programs that will run, and fetch the micro-batch gradients."""
         plan = program._engine._job_plan
         jobs = [plan.ir_program(job) for job in plan.job_types()] if plan else []
         for job in jobs or [program._engine.main_program]:
@@ -99,9 +113,9 @@ class StaticObserver:
                 if op.has_attr(_LAYER_MARK):
                     kind, name = op.str_attr(_LAYER_MARK).split(" ", 1)
                     self.seen.computed.append((0, kind, name, dtype_of(op.result(0))))
-                elif op.name() == "builtin.shadow_output":
-                    if (name := op.str_attr("output_name")).startswith("ampcheck.micro."):
-                        program._fetch_value(op.operand_source(0), name)
+                output = op.str_attr("output_name") if op.has_attr("output_name") else ""
+                if output.startswith("ampcheck.micro."):
+                    program._fetch_value(op.operand_source(0), output)
 
     def scale(self) -> float:
         return float(read(self._scale).item()) if self._scale else 1.0
@@ -143,21 +157,35 @@ class StaticObserver:
     def _record(self, role: str, name: str, step: int, like: Variable, values: Any) -> None:
         self.recorder.add_array(role, name, step, values, like.dtype, like.mesh, like.placements)
 
-    def _plan_taps(self, program: Any, original: Any, pairs: list[Any]) -> list[Any]:
+    def _see_layer(self, name: str, layer: Any, _inputs: Any, output: Any) -> None:
+        """Runs once, as the layer is traced. A bias or a reshard may follow the op that matters."""
+        if not isinstance(output, paddle.pir.Value):
+            return
+        if output.is_dist() and not placements_of(output)[0].is_shard():
+            self.seen.probes.setdefault("whole_batch", []).append(name)
+        for kind, (types, op_names) in _KINDS.items():
+            if isinstance(layer, types) and not matches(name, self.trainer.model.fp32_layers):
+                ops = (value.get_defining_op() for value in lineage(output))
+                if op := next((op for op in ops if op and op.name() in op_names), None):
+                    op.set_str_attr(_LAYER_MARK, f"{kind} {name}")
+
+    def _plan_edits(self, program: Any, original: Any, pairs: list[Any]) -> None:
         """`program` is a copy of `original`, whose parameters and gradients are the `pairs`."""
-        ops, inserts = program.global_block().ops, []
+        ops = program.global_block().ops
         copies = {old.id(): new for old, new in zip(original.global_block().ops, ops, strict=True)}
+        gradients = {
+            parameter.name: copies[old.get_defining_op().id()].result(old.index())
+            for parameter, old in pairs
+            if old is not None
+        }
+        self._watch_updates(ops)
+        self._watch_backward(program.global_block(), gradients)
+        if (poisons := self.trainer.poisons).steps:
+            for key, gradient in gradients.items():
+                variable = poisons.declare(self._names[key], gradient)
+                self._edits.append(functools.partial(poisons.insert, variable, gradient))
 
-        positions = {op.id(): at for at, op in enumerate(ops)}
-
-        def after(value: Any) -> Any:
-            return ops[positions[value.get_defining_op().id()] + 1]
-
-        def tap(role: str, name: str, value: Any, before: Any) -> None:
-            variable = Variable.like(value, f"ampcheck.{role}.{name}")
-            self._watched[name].taps[role] = variable
-            inserts.append(functools.partial(_copy, value, variable.name, before, role != "micro"))
-
+    def _watch_updates(self, ops: list[Any]) -> None:
         for op in ops:
             if op.name() == "builtin.parameter":
                 if name := self._names.get(op.str_attr("parameter_name")):
@@ -169,46 +197,51 @@ class StaticObserver:
                 state = {r: stored_source(v) for r, v in inputs.items() if v is not None}
                 name = self._names[state["weight"].name]
                 self._watched[name].state = state
-                tap("gradient", name, operand(op, "grad"), op)
+                self._tap("gradient", name, operand(op, "grad"), op, _OPTIMIZE)
                 if (skip := operand(op, "skip_update")) is not None:
-                    tap("skip", name, skip, op)
+                    self._tap("skip", name, skip, op, _OPTIMIZE)
 
-        merged = program.global_block().kwargs()
-        last_backward = max(at for at, op in enumerate(ops) if op.op_role == _BACKWARD_ROLE)
-        for parameter, old in pairs:
-            if old is None:
-                continue
-            name = self._names[parameter.name]
-            gradient = copies[old.get_defining_op().id()].result(old.index())
-            if (total := merged.get(key := f"{parameter.name}@GRAD@MERGE")) is None:
-                casts = [op for op in gradient.all_used_ops() if op.has_attr("master_grad_cast")]
-                gradient = casts[0].result(0) if casts else gradient
-                tap("raw", name, gradient, after(gradient))
+    def _watch_backward(self, block: Any, gradients: dict[str, Any]) -> None:
+        ops, merged = block.ops, block.kwargs()
+        following = {op.id(): after for op, after in itertools.pairwise(ops)}
+        last_backward = [op for op in ops if op.op_role == _BACKWARD][-1]
+        masters = _master_gradients(ops, gradients)
+        for key, gradient in gradients.items():
+            name, total = self._names[key], merged.get(f"{key}@GRAD@MERGE")
+            if total is None:
+                value = masters.get(key, gradient)
+                source = value.get_defining_op()
+                self._tap("raw", name, value, following[source.id()], source.op_role)
             else:
-                self._watched[name].merged = Variable.like(total, key)
-                tap("micro", name, gradient, after(gradient))
-                tap("raw", name, total, ops[last_backward + 1])
-        return inserts
+                self._watched[name].merged = Variable.like(total, f"{key}@GRAD@MERGE")
+                after = following[gradient.get_defining_op().id()]
+                self._tap("micro", name, gradient, after, _BACKWARD)
+                self._tap("raw", name, total, following[last_backward.id()], _OPTIMIZE)
+
+    def _tap(self, role: str, name: str, value: Any, before: Any, phase: int) -> None:
+        variable = self._watched[name].taps[role] = Variable.like(value, f"ampcheck.{role}.{name}")
+        # Each micro-batch has a scope of its own, for all that is not persistable.
+        edit = functools.partial(_copy, value, variable.name, before, phase, role != "micro")
+        self._edits.append(edit)
 
 
-def _mark(kind: str, name: str, _layer: Any, _inputs: Any, output: Any) -> None:
-    """Name the op that does a layer's work. A bias or a reshard may come after it."""
-    op = output.get_defining_op()
-    while op.name().removeprefix("pd_op.") not in _KINDS[kind][1]:
-        if not op.num_operands():
-            return
-        op = op.operand_source(0).get_defining_op()
-    op.set_str_attr(_LAYER_MARK, f"{kind} {name}")
+def _master_gradients(ops: list[Any], gradients: dict[str, Any]) -> dict[str, Any]:
+    """Each gradient after its cast to fp32. A reshard may stand between the two."""
+    masters = {}
+    for cast in (op.result(0) for op in ops if op.has_attr("master_grad_cast")):
+        keys = (key for one in lineage(cast) for key, g in gradients.items() if g.is_same(one))
+        masters[next(keys, "")] = cast
+    return masters
 
 
-def _copy(value: Any, name: str, before: Any, persistable: bool) -> None:
+def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> None:
     """A copy, because unscaling, averaging and clearing all work in place."""
     paddle.pir.set_insertion_point(before)
     copy = paddle._C_ops.assign(value)
     copy.persistable = persistable
     paddle._C_ops.set_persistable_value(copy, name)
     for op in (copy.get_defining_op(), *copy.all_used_ops()):
-        op.op_role = before.op_role
+        op.op_role = phase
 
 
 def _divided(values: Any, count: int) -> Any:

@@ -1,5 +1,6 @@
 """The values of a static program: where they lie on the mesh, and what they hold."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,12 @@ class Variable:
     def read(self) -> Any:
         return read(self.name)
 
+    def replicas(self, rank: int) -> list[int]:
+        """The ranks whose part is a copy of `rank`'s."""
+        position = zip(self.placements, np.argwhere(self.mesh == rank)[0], strict=True)
+        index = tuple(slice(None) if placement == "R" else at for placement, at in position)
+        return [int(replica) for replica in np.ravel(self.mesh[index])]
+
 
 def read(name: str) -> Any:
     return np.array(paddle.static.global_scope().find_var(name).get_tensor())
@@ -58,9 +65,16 @@ def operand(op: Any, name: str) -> Any | None:
     return value if value is not None and value.initialized() else None
 
 
+def lineage(value: Any) -> Iterator[Any]:
+    """`value`, the first input of the op that made it, and so on back to a variable."""
+    yield value
+    while (op := value.get_defining_op()) and op.num_operands():
+        value = op.operand_source(0)
+        yield value
+
+
 def stored_source(value: Any) -> Variable:
     """The variable that `value` is, or that resharding has made it from."""
-    while (op := value.get_defining_op()).num_operands():
-        value = op.operand_source(0)
-    attributes = op.attrs()
+    *_, value = lineage(value)
+    attributes = value.get_defining_op().attrs()
     return Variable.like(value, attributes.get("parameter_name") or attributes["name"])
