@@ -13,7 +13,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CodeType, FunctionType
 
@@ -67,11 +67,19 @@ def catalogue(folder: Path = FOLDER) -> dict[str, Patch]:
 
 
 def lookup(name: str) -> Patch:
-    if name in catalogue():
-        return catalogue()[name]
-    nearest = difflib.get_close_matches(name, catalogue(), 1, 0.4)
+    """A name of the catalogue, or FILE.toml:NAME for a patch of the user's own."""
+    file = name.rpartition(":")[0]
+    patches = own_patches(file) if file else catalogue()
+    if name in patches:
+        return patches[name]
+    nearest = difflib.get_close_matches(name, patches, 1, 0.4)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    raise UsageError(f"There is no patch {name!r}. {hint}The patches are listed in {FOLDER}.")
+    raise UsageError(f"There is no patch {name!r}. {hint}They are listed in {file or FOLDER}.")
+
+
+def own_patches(file: str) -> dict[str, Patch]:
+    patches = (replace(patch, name=f"{file}:{patch.name}") for patch in _read(Path(file)))
+    return {patch.name: patch for patch in patches}
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -104,7 +112,7 @@ def edited_sources(patches: Iterable[Patch]) -> dict[str, str]:
                 sources[edit.module] = _edited(source, edit)
             except NotApplicable as reason:
                 raise NotApplicable(
-                    f"Patch {patch.name} no longer applies: {reason}. Update it in {FOLDER}."
+                    f"Patch {patch.name} no longer applies: {reason}. Update it, or remove it."
                 ) from None
     return sources
 
@@ -120,7 +128,12 @@ def _read(file: Path) -> Iterator[Patch]:
                 fields["edits"] = [{key: fields.pop(key) for key in Edit.__annotations__}]
             fields["edits"] = tuple(Edit(**edit) for edit in fields["edits"])
             fields["cases"] = tuple(fields.get("cases", ()))
-            yield Patch(name, is_fault=file.name.startswith("faults"), **fields)
+            texts = [text for edit in fields["edits"] for text in vars(edit).values()]
+            if not all(isinstance(text, str) for text in [*texts, *fields["cases"]]):
+                raise ValueError(f"the edits and cases of {name} must be strings")
+            yield Patch(name, is_fault=file.name != "fixes.toml", **fields)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}. Check the path.") from None
     except (KeyError, TypeError, ValueError) as error:
         problem = f"a patch lacks {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"{file}: {problem}. docs/faults.md has the format.") from None
