@@ -20,6 +20,7 @@ TRAINING_MODULES = (
     "ampcheck.train",
     "ampcheck.train.checkpoint",
     "ampcheck.train.schedules",
+    "ampcheck.train.static",
     *(model.source.partition(":")[0] for model in MODELS.values()),
 )
 """Imported once, before ranks are forked."""

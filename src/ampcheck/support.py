@@ -21,7 +21,7 @@ _NEEDS_SCALER = ("overflow", "underflow", "minimize", "unscale")
 _NEEDS_MESH = ("static", "parallelize", "shardlayer", "lazy", "loader", "relayout", "peek")
 _ONLY_DYGRAPH = (
     *("nested", "nopromote", "minimize", "unscale", "release", "peek", "nonreentrant"),
-    *("excluded", "groups", "overflow", "dropout", "resume", "lazy", "loader", "recompute"),
+    *("excluded", "groups", "dropout", "resume", "lazy", "loader", "recompute"),
     *("parallelize", "tied", "submesh", *SCHEDULES),
 )
 _NOT_WITH_SCHEDULES = (

@@ -8,7 +8,13 @@ import paddle
 from paddle import nn
 
 from ampcheck.model import matches
-from ampcheck.train.recorder import dtype_name, is_float, largest_magnitude, local_part
+from ampcheck.train.recorder import (
+    dtype_name,
+    is_float,
+    largest_magnitude,
+    local_part,
+    placement_name,
+)
 
 if TYPE_CHECKING:
     from ampcheck.train.dygraph import DygraphTrainer
@@ -107,11 +113,11 @@ class Observer:
         if self.trainer.records(self.step):
             self.recorder.add(f"micro{self.micro_batch}", name, self.step, gradient)
 
-    def _see_layer(self, name: str, layer: Any, _inputs: Any, output: Any) -> None:
+    def _see_layer(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple | list) and output else output
         if not is_float(output):
             return
-        if output.is_dist() and not output.placements[0].is_shard():
+        if output.is_dist() and not _keeps_batch_split(inputs, output):
             self.seen.probes.setdefault("whole_batch", []).append(name)
         # A convolution adds its bias in a separate op, which promotes the result.
         is_promoted = isinstance(layer, nn.Conv2D | nn.Conv3D) and layer.bias is not None
@@ -129,3 +135,10 @@ class Observer:
 
     def _record_output_gradient(self, name: str, micro_batch: int, gradient: Any) -> None:
         self.recorder.add("output_grad", name, micro_batch, gradient)
+
+
+def _keeps_batch_split(inputs: Any, output: Any) -> bool:
+    """Whether each data-parallel rank computed only its own rows, so that gradients are partial."""
+    tensors = [one for one in (*inputs[:1], output) if is_float(one) and one.is_dist()]
+    splits = {placement_name(one.placements[0]) for one in tensors}
+    return output.placements[0].is_shard() and len(splits - {"R"}) == 1
