@@ -4,11 +4,11 @@ import paddle
 import paddle.distributed as dist
 
 mesh = dist.ProcessMesh([0, 1], ["mp"])
-x = paddle.nn.Layer().create_parameter([1, 1, 1])
-x = dist.shard_tensor(x, mesh, [dist.Replicate()])
 experts = dist.shard_tensor(paddle.to_tensor([[[1.0]], [[2.0]]]), mesh, [dist.Shard(0)])
 
-paddle.matmul(x, experts).sum().backward()
+for shape in ([1, 1], [1, 1, 1]):  # without the leading dim it is right
+    x = dist.shard_tensor(paddle.create_parameter(shape, "float32"), mesh, [dist.Replicate()])
+    paddle.matmul(x, experts).sum().backward()
 
-gradient = x.grad.numpy().ravel().tolist()
-assert gradient == [3], f"the gradient is {gradient}, not [3], and {x.grad.placements}"
+    gradient = x.grad.numpy().item()
+    assert gradient == 3, f"the gradient for shape {shape} is {gradient}, not 3"

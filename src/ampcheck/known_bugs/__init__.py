@@ -1,14 +1,20 @@
-"""Turns the findings that Paddle's known bugs explain into expected failures."""
+"""Turns the findings that Paddle's known bugs explain into expected failures.
+
+docs/paddle-bugs.md has their causes, reproducers and fixes. Keep each entry as narrow as it can be:
+whatever it explains, no regression can turn red.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ampcheck.case import Case
+from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state
 from ampcheck.known_bugs.entry import KnownBug, Sign
-from ampcheck.known_bugs.registry import KNOWN_BUGS
 from ampcheck.verdict import Verdict
 
 __all__ = ["KNOWN_BUGS", "expects_hang", "explain", "fixed_bug_notes", "is_spoiled"]
+
+KNOWN_BUGS = (*scaling.BUGS, *gradients.BUGS, *optimizers.BUGS, *schedules.BUGS, *state.BUGS)
 
 _NO_LONGER = "no longer shows"
 
@@ -31,7 +37,7 @@ def explain(verdict: Verdict, case: Case, version: str, patches: Sequence[str] =
         due = {bug.id for bug, sign in signs if sign.is_certain and steps > sign.after_steps}
         verdict.notes += [
             f"Known bug {name} {_NO_LONGER} in Paddle {version}: if it is fixed, close its range "
-            "of versions in known_bugs/registry.py."
+            "of versions in ampcheck/known_bugs/."
             for name in sorted(due.difference(bug.id for bug, _, _ in shown))
         ]
 

@@ -52,7 +52,8 @@ class KnownBug:
     id: str
     """Also names its fix, its reproducer and its section of docs/paddle-bugs.md."""
     title: str
-    signs: tuple[Sign, ...]
+    signs: tuple[Sign, ...] = ()
+    """Empty if no case reaches it: then only its reproducer shows it."""
     versions: str = ">=3.2"
     """Close the range when Paddle fixes it. A development build counts as the newest."""
 

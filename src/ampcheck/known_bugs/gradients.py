@@ -1,0 +1,110 @@
+"""Bugs in the backward pass, in recompute and in master gradients."""
+
+from ampcheck.case import Case
+from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.terms import is_tied
+from ampcheck.models import MODELS
+from ampcheck.verdict import Finding, Verdict
+
+_REDUCED_IN_HALF = r"\[dtypes/reduced-in-half\]"
+
+
+def _shows_rounded_sums(case: Case) -> bool:
+    """Micro-batches are added in fp32, after which no rounding to half can be told."""
+    return case.mastergrad and case.dp > 1 and case.micro_batches == 1 and not case.has("static")
+
+
+def _has_bias(finding: Finding, verdict: Verdict) -> bool:
+    return f"{(finding.parameter or '').rpartition('.')[0]}.bias" in verdict.layer_errors
+
+
+BUGS = (
+    KnownBug(
+        "tied-gradient-reduced-in-half",
+        "A tied weight's gradient is all-reduced in half, in spite of master_grad",
+        (
+            Sign(
+                lambda case: _shows_rounded_sums(case) and is_tied(case),
+                rf"{_REDUCED_IN_HALF} step \d+, embed\.weight,",
+            ),
+        ),
+    ),
+    KnownBug(
+        "linear-gradient-not-partial",
+        "A Linear with a bias gathers the batch, and rounds its whole gradient to half",
+        (
+            Sign(
+                lambda case: _shows_rounded_sums(case) and case.model == "mlp",
+                _REDUCED_IN_HALF,
+                where=_has_bias,
+            ),
+            Sign(_shows_rounded_sums, _REDUCED_IN_HALF, is_certain=False, where=_has_bias),
+            # SGD's kernel moves the master weight to where the gradient is.
+            Sign(
+                lambda case: case.zero == 2 and case.level == "O2" and case.has("sgd"),
+                r"\[placements/master\].* is R over the data-parallel axis",
+                is_certain=False,
+                where=_has_bias,
+            ),
+        ),
+        ">=3.3",
+    ),
+    KnownBug(
+        "master-grad-misses-later-models",
+        "A model that is decorated after another has trained gets no master gradients",
+    ),
+    KnownBug(
+        "conv-gradient-with-split-filter",
+        "Under sharding stage 3, a convolution's backward pass gets shards that do not fit",
+        (
+            Sign(
+                lambda case: case.zero == 3 and case.model == "conv3d" and not case.has("static"),
+                r"\[run/raised\].*The end row index is out of bound.* in backward",
+            ),
+            Sign(
+                lambda case: case.zero == 3 and case.model not in MODELS,
+                r"\[run/raised\].*The end row index is out of bound.* in backward",
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
+        "matmul-broadcast-gradient",
+        "A matmul's input that is broadcast along a split dim gets a wrong gradient",
+    ),
+    KnownBug(
+        "recompute-forgets-use-promote",
+        "recompute runs its second pass with use_promote=True",
+        (
+            # The MLP's ops never meet two dtypes. Whether a model's do depends on its other words.
+            Sign(
+                lambda case: (
+                    case.has("recompute") and case.has("nopromote") and case.model == "llama"
+                ),
+                r"\[recompute/differs\] step 0,",
+            ),
+            Sign(
+                lambda case: case.has("recompute") and case.has("nopromote"),
+                r"\[recompute/differs\] step 0,",
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
+        "nonreentrant-raises-off-mesh",
+        "recompute with use_reentrant=False raises on the other pipeline stages' ranks",
+        (
+            Sign(
+                lambda case: (
+                    case.has("nonreentrant")
+                    and ((case.pp > 1 and not case.schedule) or case.has("submesh"))
+                ),
+                r"\[run/raised\].*please initialize src tensor.*inner_pack",
+            ),
+        ),
+    ),
+    KnownBug(
+        "recompute-sequential-unpacks-rows",
+        "recompute_sequential passes a segment's rows as separate arguments",
+    ),
+)

@@ -1,0 +1,122 @@
+"""Bugs in the optimizers, their sharding and the clip."""
+
+from ampcheck.case import Case
+from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.terms import NAN_WEIGHTS, REPLICAS_PART, WRONG_GRADIENTS
+from ampcheck.models import MODELS
+from ampcheck.verdict import Finding, Verdict
+
+
+def _clips_across_meshes(case: Case) -> bool:
+    is_plain_pipeline = case.pp > 1 and not case.schedule and not case.has("static")
+    return is_plain_pipeline and case.has("clip") and (case.tp > 1 or case.zero == 3)
+
+
+def _steps_masters_by_sgd(case: Case) -> bool:
+    return case.has("sgd") and case.level == "O2"
+
+
+def _is_one_half_rounding(_: Finding, verdict: Verdict) -> bool:
+    """No update is further off than a rounded rate explains, counted in fp32's roundings."""
+    limit = 2**16 if verdict.precision.startswith("bf16") else 2**14  # a rate may be subnormal
+    return verdict.errors.get("update", 0) <= limit
+
+
+BUGS = (
+    KnownBug(
+        "clip-norm-overflows-fp16",
+        "The clip's norm overflows in fp16 above 256, which zeroes every gradient",
+        (
+            Sign(
+                lambda case: (
+                    case.precision == "fp16-O2" and case.has("clip") and case.has("biggrad")
+                ),
+                r"\[clipping/mismatch\]",
+                WRONG_GRADIENTS,
+            ),
+        ),
+    ),
+    KnownBug(
+        "clip-norm-loses-shards",
+        "Across pipeline stages, the clip's norm misses shards of a biased Linear's gradient",
+        (
+            Sign(
+                lambda case: _clips_across_meshes(case) and case.model == "mlp" and case.tp > 1,
+                r"\[clipping/mismatch\]",
+                (*REPLICAS_PART, *WRONG_GRADIENTS),
+            ),
+            Sign(
+                lambda case: _clips_across_meshes(case) and case.model not in ("llama", "moe"),
+                r"\[clipping/mismatch\]",
+                (*REPLICAS_PART, *WRONG_GRADIENTS),
+                is_certain=False,
+            ),
+        ),
+        ">=3.3",
+    ),
+    KnownBug(
+        "fusion-counts-replicas",
+        "With tensor fusion, the clip counts a replicated gradient once for each TP rank",
+    ),
+    KnownBug(
+        "sgd-rounds-learning-rate",
+        "At O2, SGD rounds the learning rate to half",
+        (
+            Sign(
+                lambda case: _steps_masters_by_sgd(case) and not case.has("static", "tinylr"),
+                r"\[updates/weight\]",
+                where=_is_one_half_rounding,
+            ),
+            Sign(
+                _steps_masters_by_sgd,
+                r"\[updates/weight\]",
+                is_certain=False,
+                where=_is_one_half_rounding,
+            ),
+            # The rate that makes up for such small gradients is infinite in fp16.
+            Sign(
+                lambda case: _steps_masters_by_sgd(case) and case.has("underflow"),
+                r"\[updates/weight\].* off by inf ",
+                NAN_WEIGHTS,
+            ),
+        ),
+    ),
+    KnownBug(
+        "sharded-groups-mix-betas",
+        "A sharded AdamW starts each group's bias correction from the previous group's betas",
+        (
+            Sign(
+                lambda case: case.has("contracts") and case.ranks > 1, r"\[contracts/group-betas\]"
+            ),
+        ),
+    ),
+    KnownBug(
+        "sharding-hooks-frozen-parameters",
+        "Sharding stages 2 and 3 raise on a frozen parameter, such as batch norm's statistics",
+        (
+            Sign(
+                lambda case: case.zero >= 2 and case.model == "resnext" and not case.has("static"),
+                r"\[run/raised\].*Cannot register hook.* in _register_hook_for_param_grad",
+            ),
+            Sign(
+                lambda case: case.zero >= 2 and case.model not in MODELS,
+                r"\[run/raised\].*Cannot register hook.* in _register_hook_for_param_grad",
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
+        "minimize-rejects-pipelines",
+        "minimize raises when the parameters are on several meshes",
+        (
+            Sign(
+                lambda case: case.has("minimize") and (case.pp > 1 or case.has("submesh")),
+                r"\[run/raised\].*has different mesh.*get_all_grads",
+            ),
+        ),
+    ),
+    KnownBug(
+        "parallelize-renames-parameters",
+        "After dist.parallelize, apply_decay_param_fun matches no parameter",
+    ),
+)

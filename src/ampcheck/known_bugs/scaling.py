@@ -1,0 +1,111 @@
+"""Bugs in the loss scaler and in auto_cast."""
+
+import functools
+import importlib.metadata
+
+from packaging.version import Version
+
+from ampcheck.case import Case
+from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.terms import (
+    COPIES_PART,
+    NAN_WEIGHTS,
+    WRONG_GRADIENTS,
+)
+from ampcheck.recipe import OVERFLOW_STEPS
+
+_NUMPY_REFUSES = r"\[run/raised\].*TypeError.*grad_scaler\.py[^\n]*in _update"
+
+
+@functools.cache
+def _has_new_numpy() -> bool:
+    return Version(importlib.metadata.version("numpy")) >= Version("2.4.0.dev0")
+
+
+def _has_scaler(case: Case) -> bool:
+    return case.dtype == "fp16" and not case.has("static")
+
+
+def _scales_main_grad(case: Case) -> bool:
+    return _has_scaler(case) and case.mastergrad and case.zero >= 2
+
+
+BUGS = (
+    KnownBug(
+        "overflow-stays-on-stage",
+        "An overflow on one pipeline stage never reaches the others",
+        tuple(
+            Sign(
+                lambda case, planted=planted: (  # type: ignore[misc]
+                    _has_scaler(case) and case.pp > 1 and case.has("overflow") == planted
+                ),
+                r"\[scaling/not-skipped\]",
+                ("scaling/schedule", "replicas/scale", *COPIES_PART, *WRONG_GRADIENTS),
+                is_certain=planted,
+            )
+            for planted in (True, False)
+        ),
+    ),
+    KnownBug(
+        "main-grad-not-unscaled",
+        "With sharding stage 2 or 3 and master_grad, the scaler ignores main_grad",
+        (
+            Sign(
+                lambda case: _scales_main_grad(case) and not case.has("overflow"),
+                r"\[(reduction|clipping)/mismatch\]",
+                WRONG_GRADIENTS,
+            ),
+            Sign(
+                lambda case: _scales_main_grad(case) and case.has("overflow"),
+                r"\[scaling/not-skipped\] step 0,",
+                NAN_WEIGHTS,
+            ),
+        ),
+    ),
+    KnownBug(
+        "scaler-hangs-on-submeshes",
+        "shard_scaler hangs when parameters live on sub-meshes",
+        (
+            Sign(
+                lambda case: _has_scaler(case) and case.has("submesh"),
+                r"\[run/hung\].* in unscale_method",
+            ),
+        ),
+    ),
+    KnownBug(
+        "unscale-bypasses-shard-scaler",
+        "GradScaler.unscale_ bypasses shard_scaler, and raises",
+        (
+            Sign(
+                lambda case: case.has("unscale") and case.ranks > 1 and not _scales_main_grad(case),
+                r"\[run/raised\].*Unrecognized egr::EagerVariable.* in unscale_\n",
+            ),
+        ),
+    ),
+    KnownBug(
+        "scaler-raises-on-new-numpy",
+        "GradScaler raises TypeError when it lowers the scale, with NumPy 2.4 or later",
+        (
+            Sign(
+                lambda case: _has_scaler(case) and case.has("overflow") and _has_new_numpy(),
+                _NUMPY_REFUSES,
+                after_steps=OVERFLOW_STEPS[-1],
+            ),
+            Sign(
+                lambda case: (_has_scaler(case) or case.has("contracts")) and _has_new_numpy(),
+                _NUMPY_REFUSES,
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
+        "nested-autocast-leaks-dtype",
+        "A disabled auto_cast leaks its dtype, which turns the scaler off",
+        (
+            Sign(
+                lambda case: _has_scaler(case) and case.has("nested"),
+                r"\[scaling/schedule\] step 0,[^:]*: the loss scale is 1,",
+            ),
+        ),
+    ),
+)
