@@ -38,6 +38,8 @@ def _route_world_barrier() -> None:
     def barrier(x: Any, out: Any, *attributes: Any) -> Any:
         if attributes != ("ring_id", 0):
             return legacy(x, out, *attributes)
+        if not paddle.distributed.is_initialized():  # DistModel does it under Paddle's launcher
+            paddle.distributed.init_parallel_env()
         paddle.distributed.barrier()
         return out
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -35,18 +36,9 @@ if TYPE_CHECKING:
     from ampcheck.train.static import StaticTrainer
 
 _KINDS = {
-    "matmul": (
-        (nn.Linear, nn.Conv2D, nn.Conv3D),
-        (
-            "pd_op.matmul",
-            "pd_op.linear_v2",
-            "pd_op.conv2d",
-            "pd_op.depthwise_conv2d",
-            "pd_op.conv3d",
-        ),
-    ),
-    "softmax": ((nn.Softmax,), ("pd_op.softmax",)),
-    "activation": ((nn.Silu, nn.GELU), ("pd_op.silu", "pd_op.gelu")),
+    "matmul": ((nn.Linear, nn.Conv2D, nn.Conv3D), r"matmul|linear_v2|(depthwise_)?conv[23]d"),
+    "softmax": ((nn.Softmax,), "softmax"),
+    "activation": ((nn.Silu, nn.GELU), "silu|gelu"),
 }
 _LAYER_MARK = "ampcheck_layer"
 _UPDATES = ("pd_op.adamw_", "pd_op.sgd_")
@@ -163,11 +155,12 @@ class StaticObserver:
             return
         if output.is_dist() and not placements_of(output)[0].is_shard():
             self.seen.probes.setdefault("whole_batch", []).append(name)
-        for kind, (types, op_names) in _KINDS.items():
+        for kind, (types, pattern) in _KINDS.items():
             if isinstance(layer, types) and not matches(name, self.trainer.model.fp32_layers):
-                ops = (value.get_defining_op() for value in lineage(output))
-                if op := next((op for op in ops if op and op.name() in op_names), None):
-                    op.set_str_attr(_LAYER_MARK, f"{kind} {name}")
+                for op in filter(None, (value.get_defining_op() for value in lineage(output))):
+                    if re.fullmatch(rf"pd_op\.({pattern})", op.name()):
+                        op.set_str_attr(_LAYER_MARK, f"{kind} {name}")
+                        break
 
     def _plan_edits(self, program: Any, original: Any, pairs: list[Any]) -> None:
         """`program` is a copy of `original`, whose parameters and gradients are the `pairs`."""
@@ -214,8 +207,8 @@ class StaticObserver:
                 self._tap("raw", name, value, following[source.id()], source.op_role)
             else:
                 self._watched[name].merged = Variable.like(total, f"{key}@GRAD@MERGE")
-                after = following[gradient.get_defining_op().id()]
-                self._tap("micro", name, gradient, after, _BACKWARD)
+                for add in (op for op in total.all_used_ops() if op.has_attr("grad_merge_add")):
+                    self._tap("micro", name, add.operand_source(1), add, _BACKWARD)
                 self._tap("raw", name, total, following[last_backward.id()], _OPTIMIZE)
 
     def _tap(self, role: str, name: str, value: Any, before: Any, phase: int) -> None:

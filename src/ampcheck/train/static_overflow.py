@@ -1,4 +1,4 @@
-"""Puts an overflow into one element of one gradient of a static graph, on as few ranks as hold it."""
+"""Puts an overflow into one element of a static graph's gradients, on as few ranks as hold it."""
 
 from typing import Any
 
