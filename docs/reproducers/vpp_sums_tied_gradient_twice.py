@@ -12,8 +12,9 @@ group = dist.new_group([0, 1])
 meshes = [dist.ProcessMesh([index % 2], ["x"]) for index in range(4)]
 layers = [dist.shard_layer(paddle.nn.Linear(1, 1, one, bias_attr=False), mesh) for mesh in meshes]
 tied = [layers[0].weight, layers[3].weight]
+shared = [{"params": tied}]
 stages = [
-    PipelineStage(layers[index], index, 4, group=group, shared_parameters=[{"params": tied}])
+    PipelineStage(layers[index], index, 4, group=group, shared_parameters=shared)
     for index in (rank, rank + 2)
 ]
 schedule = ScheduleVPP(stages, 2, lambda output, _: output.sum())

@@ -12,7 +12,7 @@ from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state
 from ampcheck.known_bugs.entry import KnownBug, Sign
 from ampcheck.verdict import Verdict
 
-__all__ = ["KNOWN_BUGS", "expects_hang", "explain", "fixed_bug_notes", "is_spoiled"]
+__all__ = ["KNOWN_BUGS", "expects_hang", "explain", "fixed_bug_notes", "fixes_for", "is_spoiled"]
 
 KNOWN_BUGS = (*scaling.BUGS, *gradients.BUGS, *optimizers.BUGS, *schedules.BUGS, *state.BUGS)
 
@@ -49,6 +49,11 @@ def fixed_bug_notes(verdicts: Iterable[Verdict]) -> list[str]:
 def expects_hang(case: Case, version: str, patches: Sequence[str] = ()) -> bool:
     """Whether there is no use in waiting long for this case's ranks, once they are idle."""
     return any("run/hung" in sign.symptom for _, sign in _signs(case, version, patches))
+
+
+def fixes_for(case: Case, version: str) -> tuple[str, ...]:
+    """The patches for every known bug that the case can meet."""
+    return tuple(dict.fromkeys(bug.id for bug, _ in _signs(case, version, ())))
 
 
 def is_spoiled(case: Case) -> bool:

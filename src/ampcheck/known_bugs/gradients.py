@@ -47,7 +47,7 @@ BUGS = (
                 where=_has_bias,
             ),
         ),
-        ">=3.3",
+        ">3.2.0",
     ),
     KnownBug(
         "master-grad-misses-later-models",

@@ -52,7 +52,7 @@ BUGS = (
                 is_certain=False,
             ),
         ),
-        ">=3.3",
+        ">3.2.0",
     ),
     KnownBug(
         "fusion-counts-replicas",

@@ -61,6 +61,7 @@ BUGS = (
                 NAN_WEIGHTS,
             ),
         ),
+        ">3.2.0",
     ),
     KnownBug(
         "scaler-hangs-on-submeshes",

@@ -43,6 +43,7 @@ BUGS = (
                 r"\[run/raised\].*holds no memory.* in _sync_shared_param_grads",
             ),
         ),
+        ">3.2.0",
     ),
     KnownBug(
         "clip-counts-tied-weight-twice",
@@ -67,5 +68,6 @@ BUGS = (
                 is_certain=False,
             ),
         ),
+        ">3.2.0",
     ),
 )

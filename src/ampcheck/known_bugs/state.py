@@ -39,6 +39,7 @@ BUGS = (
                 r"\[run/raised\].*should be a paddle\.Tensor.* in check_resumable_locally",
             ),
         ),
+        ">3.2.0",
     ),
     KnownBug(
         "set-value-raises-off-mesh",

@@ -1,0 +1,10 @@
+"""What a rank runs: a reproducer, in a Paddle with or without fixes."""
+
+import runpy
+
+from ampcheck import patching
+
+
+def run(payload):
+    patching.apply(payload["fixes"])
+    runpy.run_path(payload["script"], run_name="__main__")

@@ -1,0 +1,159 @@
+"""A known bug is an expected failure for its own findings, in its own cases and versions."""
+
+import pytest
+
+from ampcheck import known_bugs
+from ampcheck.case import parse_case
+from ampcheck.known_bugs import scaling
+from ampcheck.known_bugs.entry import KnownBug
+from ampcheck.runner import identity
+from ampcheck.verdict import Finding, Verdict
+
+PIPELINE = "mlp-pp2-fp16-O1-overflow"
+NOT_SKIPPED = Finding("scaling", "not-skipped", "these ranks stepped", 4)
+
+
+def found(code, message="", step=0, parameter=None):
+    return Finding(*code.split("/"), message, step, parameter)
+
+
+def explained(name, *findings, version="3.3.1", patches=(), steps=20, **fields):
+    case = parse_case(name)
+    has_crashed = any(finding.check == "run" for finding in findings)
+    outcome = "error" if has_crashed else "fail" if findings else "pass"
+    fields |= {"findings": list(findings), "losses": [] if has_crashed else [1.0] * steps}
+    verdict = Verdict(verdict=outcome, **identity(case), **fields)
+    known_bugs.explain(verdict, case, version, patches)
+    return verdict
+
+
+def labels(verdict):
+    return [finding.known_bug for finding in verdict.findings]
+
+
+@pytest.fixture(autouse=True)
+def _old_numpy(monkeypatch):
+    monkeypatch.setattr(scaling, "_has_new_numpy", lambda: False)
+
+
+def test_the_symptom_and_its_aftermath_are_an_expected_failure():
+    verdict = explained(PIPELINE, NOT_SKIPPED, found("loss/mismatch", step=5))
+    assert verdict.verdict == "known-bug"
+    assert labels(verdict) == ["overflow-stays-on-stage"] * 2
+    assert verdict.notes == []
+
+
+@pytest.mark.parametrize(
+    "other",
+    [found("updates/weight", step=9), found("loss/mismatch", step=3)],
+    ids=["another kind", "before the symptom"],
+)
+def test_another_finding_still_fails_the_case(other):
+    verdict = explained(PIPELINE, NOT_SKIPPED, other)
+    assert verdict.verdict == "fail"
+    assert labels(verdict) == ["overflow-stays-on-stage", None]
+
+
+def test_an_aftermath_without_its_symptom_fails():
+    verdict = explained(PIPELINE, found("loss/mismatch", step=5))
+    assert (verdict.verdict, labels(verdict), verdict.notes) == ("fail", [None], [])
+
+
+@pytest.mark.parametrize("name", ["mlp-tp2-fp16-O1-overflow", "mlp-pp2-bf16-O1"])
+def test_the_same_finding_in_another_case_fails(name):
+    assert explained(name, NOT_SKIPPED).verdict == "fail"
+
+
+def test_a_bug_whose_fix_is_applied_explains_nothing():
+    assert explained(PIPELINE, NOT_SKIPPED, patches=["overflow-stays-on-stage"]).verdict == "fail"
+
+
+def test_only_the_crash_that_the_entry_describes_is_known():
+    def crash(function):
+        return found("run/raised", f"rank 1 raised IndexError\n  File 'x', line 1, in {function}\n")
+
+    name = "mlp-tp2-fp32-shardlayer-lazy"
+    assert explained(name, crash("determinate_rng")).verdict == "known-bug"
+    assert explained(name, crash("forward")).verdict == "error"
+
+
+def test_a_rounded_sum_is_known_only_in_a_layer_with_a_bias():
+    parameters = dict.fromkeys(["embed.weight", "up.weight", "up.bias"], 0.0)
+    outcomes = [
+        explained(
+            "mlp-dp2-bf16-O2-mastergrad",
+            found("dtypes/reduced-in-half", parameter=name),
+            layer_errors=parameters,
+        ).verdict
+        for name in ("up.weight", "embed.weight")
+    ]
+    assert outcomes == ["known-bug", "fail"]
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(4e3, "known-bug"), (4e5, "fail")])
+def test_a_rounded_rate_explains_only_so_large_an_error(error, outcome):
+    verdict = explained("mlp-fp16-O2-sgd", found("updates/weight"), errors={"update": error})
+    assert verdict.verdict == outcome
+
+
+def test_the_crash_of_a_new_numpy_is_known_only_with_one(monkeypatch):
+    crash = found("run/raised", "TypeError\n  File 'grad_scaler.py', line 469, in _update\n")
+    assert explained("mlp-dp2-fp16-O1-overflow", crash).verdict == "error"
+    monkeypatch.setattr(scaling, "_has_new_numpy", lambda: True)
+    assert labels(explained("mlp-dp2-fp16-O1-overflow", crash)) == ["scaler-raises-on-new-numpy"]
+    assert explained("mlp-dp2-fp16-O1-overflow", steps=3).notes == []
+
+
+def test_a_bug_that_no_longer_shows_is_news_and_no_failure():
+    verdicts = [explained(PIPELINE), explained("llama-pp2-fp16-O2-overflow")]
+    assert [verdict.verdict for verdict in verdicts] == ["pass", "pass"]
+    [note] = known_bugs.fixed_bug_notes(verdicts)
+    assert "overflow-stays-on-stage no longer shows in Paddle 3.3.1" in note
+
+
+def test_a_harmless_bug_does_not_hide_that_another_is_gone():
+    rounded = found("dtypes/reduced-in-half", parameter="up.weight")
+    verdict = explained("mlp-dp2-zero2-fp16-O2-mastergrad", rounded, layer_errors={"up.bias": 0.0})
+    assert verdict.verdict == "known-bug"
+    assert [note.split()[2] for note in verdict.notes] == ["main-grad-not-unscaled"]
+
+
+def test_there_is_no_news_where_the_bug_had_no_chance_to_show():
+    assert explained("mlp-pp2-fp16-O1").notes == []
+    assert explained(PIPELINE, patches=["some-fault"]).notes == []
+    crash = found("run/raised", "ValueError: has different mesh\n  core.eager.get_all_grads(")
+    verdict = explained(f"{PIPELINE}-minimize", crash)
+    assert (labels(verdict), verdict.notes) == (["minimize-rejects-pipelines"], [])
+
+
+@pytest.mark.parametrize(
+    ("version", "in_closed", "in_open"),
+    [
+        ("3.1.0", False, False),
+        ("3.3.1", True, True),
+        ("3.3.1.post1", True, True),
+        ("3.4.0.dev20260301", False, True),
+        ("0.0.0", False, True),
+        ("a local build", False, True),
+    ],
+)
+def test_version_ranges(version, in_closed, in_open):
+    assert KnownBug("x", "", versions=">=3.2,<3.4").is_in(version) == in_closed
+    assert KnownBug("x", "").is_in(version) == in_open
+
+
+def test_outside_its_versions_a_bug_neither_explains_nor_is_missed():
+    assert explained(PIPELINE, NOT_SKIPPED, version="3.1.0").verdict == "fail"
+    assert explained(PIPELINE, version="3.1.0").notes == []
+
+
+def test_a_hang_is_expected_only_of_the_unfixed_case():
+    case = parse_case("moe-tp2-fp16-O1-submesh")
+    assert known_bugs.expects_hang(case, "3.3.1")
+    assert not known_bugs.expects_hang(case, "3.3.1", known_bugs.fixes_for(case, "3.3.1"))
+    assert not known_bugs.expects_hang(parse_case("moe-tp2-bf16-O1-submesh"), "3.3.1")
+
+
+def test_only_a_bug_with_an_aftermath_or_a_crash_spoils_a_case():
+    names = [PIPELINE, "mlp-dp2-fp16-O1-unscale", "mlp-dp2-bf16-O2-mastergrad", "mlp-pp2-fp16-O1"]
+    assert [known_bugs.is_spoiled(parse_case(n)) for n in names] == [True, True, False, False]
