@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import itertools
 import os
 from typing import Any
 
@@ -33,14 +34,16 @@ def _instantiate_ring(group: Any) -> None:
 
 def _route_world_barrier() -> None:
     """The legacy barrier op finds no communicator on a CPU. Ring 0 is the world."""
-    legacy = paddle._legacy_C_ops.barrier
+    legacy, count = paddle._legacy_C_ops.barrier, itertools.count()
 
     def barrier(x: Any, out: Any, *attributes: Any) -> Any:
         if attributes != ("ring_id", 0):
             return legacy(x, out, *attributes)
-        if not paddle.distributed.is_initialized():  # DistModel does it under Paddle's launcher
-            paddle.distributed.init_parallel_env()
-        paddle.distributed.barrier()
+        # Through the store, because a script need not have called init_parallel_env.
+        store, key = core.create_or_get_global_tcp_store(), f"ring/barrier/{next(count)}"
+        if store.add(key, 1) == paddle.distributed.get_world_size():
+            store.set(f"{key}/open", "1")
+        store.wait(f"{key}/open")
         return out
 
     paddle._legacy_C_ops.barrier = barrier
