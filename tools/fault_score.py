@@ -19,7 +19,7 @@ from ampcheck.patching import NotApplicable, Patch
 from ampcheck.report.documents import dump_document
 from ampcheck.report.scores import Fault, FaultScore
 from ampcheck.runner import Runner
-from ampcheck.session import drop_scratch, open_runner
+from ampcheck.session import open_runner
 from ampcheck.settings import CHOICES, load_settings
 from ampcheck.support import checked_case
 from ampcheck.verdict import Finding, Verdict
@@ -39,6 +39,8 @@ class Scorer:
             patching.edited_sources([patch])
         except NotApplicable as reason:
             return replace(fault, status="not-applicable"), str(reason)
+        if not patch.cases and not self.search:
+            remark = "it names no case, so add --search"
         for case in dict.fromkeys([*map(checked_case, patch.cases), *self.search]):
             findings = self._new_findings(case, patch)
             if codes := [finding.code for finding in findings if finding.check != "run"]:
@@ -78,13 +80,17 @@ class Scorer:
 
 
 def chosen_faults(words: Sequence[str]) -> list[Patch]:
-    """Each word is a fault's name or an area."""
+    """Each word is a fault's name, an area, or a file of the user's own faults."""
     faults = [patch for patch in patching.catalogue().values() if patch.is_fault]
     chosen: list[Patch] = []
     for word in words:
-        chosen += [fault for fault in faults if fault.area == word] or [patching.lookup(word)]
-        if not chosen[-1].is_fault:
-            raise UsageError(f"{word} is a fix, not a fault. `--list` prints the faults.")
+        if word.endswith(".toml"):
+            named = list(patching.own_patches(word).values())
+        else:
+            named = [fault for fault in faults if fault.area == word] or [patching.lookup(word)]
+        if not any(patch.is_fault for patch in named):
+            raise UsageError(f"{word} names no fault. `--list` prints the catalogue's.")
+        chosen += named
     return list(dict.fromkeys(chosen)) or faults
 
 
@@ -97,9 +103,8 @@ def describe(fault: Fault, remark: str) -> str:
 
 def summarize(score: FaultScore) -> str:
     by_loss = sum(bool(fault.loss_alone) for fault in score.caught)
-    summary = (
-        f"Caught {len(score.caught)} of {len(score.applicable)}; the loss curve alone, {by_loss}."
-    )
+    caught, total = len(score.caught), len(score.applicable)
+    summary = f"Caught {caught} of {total}; the loss curve alone, {by_loss}."
     stale = len(score.faults) - len(score.applicable)
     return f"{summary} {stale} more no longer apply." if stale else summary
 
@@ -116,14 +121,15 @@ def run(arguments: argparse.Namespace) -> int:
     paddle_build()  # Without Paddle, every fault would merely not apply.
     search = sorted(matrix.tier("pr"), key=matrix.cost) if arguments.search else []
     score = FaultScore([])
-    with tempfile.TemporaryDirectory(prefix="ampcheck-") as folder:  # noqa: SIM117
-        with open_runner(settings, Path(folder)) as runner:
-            scorer = Scorer(runner, search)
-            for patch in patches:
-                fault, remark = scorer.score(patch)
-                print(describe(fault, remark), flush=True)
-                score.faults.append(fault)
-                drop_scratch(Path(folder))  # Each fault has baselines of its own.
+    with (
+        tempfile.TemporaryDirectory(prefix="ampcheck-") as folder,
+        open_runner(settings, Path(folder)) as runner,
+    ):
+        scorer = Scorer(runner, search)
+        for patch in patches:
+            fault, remark = scorer.score(patch)
+            print(describe(fault, remark), flush=True)
+            score.faults.append(fault)
     print(summarize(score))
     if arguments.json:
         write_atomically(arguments.json, dump_document("fault-score", score))
@@ -132,7 +138,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("faults", nargs="*", metavar="FAULT", help="names or areas; default: all")
+    parser.add_argument(
+        "faults", nargs="*", metavar="FAULT", help="names, areas or TOML files; default: all"
+    )
     parser.add_argument("--list", action="store_true", help="print the faults, and run nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the score for the report")
     parser.add_argument(

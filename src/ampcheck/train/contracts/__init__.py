@@ -11,12 +11,21 @@ import paddle
 
 from ampcheck.case import Case
 from ampcheck.launch import heartbeat
-from ampcheck.train.contracts import casting, clip, data, optimizer, recompute, scaler, state
+from ampcheck.train.contracts import (
+    casting,
+    clip,
+    data,
+    optimizer,
+    recompute,
+    scaler,
+    sharding,
+    state,
+)
 from ampcheck.train.contracts.bench import Bench, to_numpy
 
 EXPERIMENTS = tuple(
     experiment
-    for area in (scaler, casting, optimizer, clip, recompute, data, state)
+    for area in (scaler, casting, optimizer, clip, recompute, data, state, sharding)
     for experiment in area.EXPERIMENTS
 )
 

@@ -94,8 +94,9 @@ def restored(bench: Bench) -> Claims:
 def every_gradient_counts(bench: Bench) -> Claims:
     for form in ("list", "groups"):
         weights = [bench.parameter(dtype) for dtype in ("float16", "float32") * 2]
-        groups = [{"params": weights[:2]}, {"params": weights[2:]}]
-        sgd = paddle.optimizer.SGD(_RATE, groups if form == "groups" else weights, None, None, True)
+        listed = [weights[0], bench.parameter(), *weights[1:]]  # One gets no gradient.
+        groups = [{"params": listed[:3]}, {"params": listed[3:]}]
+        sgd = paddle.optimizer.SGD(_RATE, groups if form == "groups" else listed, None, None, True)
         optimizer = bench.optimizer(sgd)
         scaler = bench.scaler(init_loss_scaling=8.0, decr_every_n_nan_or_inf=100)
         for bad in (*weights, None):

@@ -1,0 +1,96 @@
+"""The sharding stages, on parameters of the shapes that the models lack, and fused."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.fleet.utils import tensor_fusion_helper
+
+from ampcheck.train.contracts.bench import Bench, Claims
+
+_SHAPES = [[5, 3], [1, 4], [1]]
+"""Dims that do not divide, a first dim that cannot be split, and no dim that can."""
+
+
+def _trained(bench: Bench, stage: int, shapes: list[list[int]]) -> list[Any]:
+    """Each parameter, whole, after two clipped steps on rows that the ranks share out."""
+    assert bench.mesh
+    rng, whole = np.random.default_rng(0), [dist.Replicate()] * bench.mesh.ndim
+    weights = []
+    for shape in shapes:
+        start = paddle.nn.initializer.Assign(rng.normal(size=shape).astype(np.float32))
+        weight = paddle.create_parameter(shape, "float32", default_initializer=start)
+        weights.append(bench.placed(weight) if stage else weight)
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    optimizer = paddle.optimizer.AdamW(0.25, epsilon=0.125, parameters=weights, grad_clip=clip)
+    if stage:
+        sharding = getattr(dist, f"ShardingStage{stage}")("dp", bench.mesh)
+        optimizer = dist.shard_optimizer(optimizer, sharding)
+    for _ in range(2):
+        for weight in weights:
+            rows = paddle.to_tensor(rng.normal(size=[2 * bench.case.dp, *weight.shape]), "float32")
+            if stage:
+                rows = dist.shard_tensor(rows, bench.mesh, [dist.Shard(0), *whole[1:]])
+            (rows * weight).square().sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return [dist.reshard(weight, bench.mesh, whole) for weight in weights] if stage else weights
+
+
+def awkward_shapes(bench: Bench) -> Claims:
+    for stage in (1, 2, 3) if bench.case.dp == 2 else ():
+        # Stage 3 splits the first dim whatever its size, and raises on the empty shard.
+        shapes = _SHAPES[:1] if stage == 3 else _SHAPES
+        claim = f"stage {stage} trains the shapes {shapes} as one rank does"
+        yield claim, _trained(bench, stage, shapes), _trained(bench, 0, shapes)
+
+
+@contextlib.contextmanager
+def _memory_calls_answered() -> Iterator[None]:
+    """Fusion asks a GPU for its alignment, and to empty its cache."""
+    with contextlib.ExitStack() as stack:
+        if not paddle.is_compiled_with_cuda():
+            stack.enter_context(
+                mock.patch.object(tensor_fusion_helper, "__current_device_type__", "gpu")
+            )
+            stack.enter_context(mock.patch.object(paddle.device.cuda, "empty_cache"))
+        yield
+
+
+def tensor_fusion(bench: Bench) -> Claims:
+    """Stage 1 in one flat buffer, whose middle parameter lies on both sides of a rank's edge."""
+    if bench.case.dp == 1 or bench.case.tp > 1:
+        return
+    sizes, rows = (100, 300, 200), bench.case.dp
+    zeros = paddle.nn.initializer.Constant(0)
+    weights = [
+        bench.placed(paddle.create_parameter([size], "float32", default_initializer=zeros))
+        for size in sizes
+    ]
+    gradients = [np.arange(size, dtype=np.float32) % 7 - 2 for size in sizes]
+    norm = 2 * rows * float(np.linalg.norm(np.concatenate(gradients)))
+    optimizer = paddle.optimizer.SGD(0.25, weights, None, paddle.nn.ClipGradByGlobalNorm(norm / 2))
+    network = paddle.nn.ParameterList(weights)
+    paddle.amp.decorate(network, optimizer, "O2", bench.half, master_grad=True)
+    optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", bench.mesh))
+    optimizer._enable_tensor_fusion()
+    by_rows = [dist.Shard(0), dist.Replicate()]
+    inputs = [dist.shard_tensor(np.tile(g, (rows, 1)), bench.mesh, by_rows) for g in gradients]
+    with _memory_calls_answered():
+        for _ in range(3):
+            for _ in range(2):
+                with paddle.amp.auto_cast(level="O2", dtype=bench.half):
+                    terms = [(x * w).sum() for x, w in zip(inputs, weights, strict=True)]
+                sum(terms[1:], terms[0]).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+    wanted = [-3 * 0.25 * rows * gradient for gradient in gradients]
+    yield "fused gradients are accumulated, reduced, clipped and cleared", weights, wanted
+
+
+# These come last of all: stage 3 and master_grad change Paddle for the rest of the process.
+EXPERIMENTS = (awkward_shapes, tensor_fusion)
