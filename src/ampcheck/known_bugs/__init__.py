@@ -8,13 +8,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ampcheck.case import Case
-from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state
+from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state, static
 from ampcheck.known_bugs.entry import KnownBug, Sign
 from ampcheck.verdict import Verdict
 
 __all__ = ["KNOWN_BUGS", "expects_hang", "explain", "fixed_bug_notes", "fixes_for", "is_spoiled"]
 
-KNOWN_BUGS = (*scaling.BUGS, *gradients.BUGS, *optimizers.BUGS, *schedules.BUGS, *state.BUGS)
+KNOWN_BUGS = tuple(
+    bug for area in (scaling, gradients, optimizers, schedules, static, state) for bug in area.BUGS
+)
 
 _NO_LONGER = "no longer shows"
 

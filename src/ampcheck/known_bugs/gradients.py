@@ -2,20 +2,15 @@
 
 from ampcheck.case import Case
 from ampcheck.known_bugs.entry import KnownBug, Sign
-from ampcheck.known_bugs.terms import is_tied
+from ampcheck.known_bugs.terms import has_bias, is_tied
 from ampcheck.models import MODELS
-from ampcheck.verdict import Finding, Verdict
 
 _REDUCED_IN_HALF = r"\[dtypes/reduced-in-half\]"
 
 
 def _shows_rounded_sums(case: Case) -> bool:
     """Micro-batches are added in fp32, after which no rounding to half can be told."""
-    return case.mastergrad and case.dp > 1 and case.micro_batches == 1 and not case.has("static")
-
-
-def _has_bias(finding: Finding, verdict: Verdict) -> bool:
-    return f"{(finding.parameter or '').rpartition('.')[0]}.bias" in verdict.layer_errors
+    return case.mastergrad and case.dp > 1 and case.micro_batches == 1
 
 
 BUGS = (
@@ -36,15 +31,20 @@ BUGS = (
             Sign(
                 lambda case: _shows_rounded_sums(case) and case.model == "mlp",
                 _REDUCED_IN_HALF,
-                where=_has_bias,
+                where=has_bias,
             ),
-            Sign(_shows_rounded_sums, _REDUCED_IN_HALF, is_certain=False, where=_has_bias),
+            Sign(_shows_rounded_sums, _REDUCED_IN_HALF, is_certain=False, where=has_bias),
+            Sign(
+                lambda case: case.zero >= 2 and case.model not in MODELS,
+                r"\[placements/gradient\].* none is sharded",
+                is_certain=False,
+            ),
             # SGD's kernel moves the master weight to where the gradient is.
             Sign(
                 lambda case: case.zero == 2 and case.level == "O2" and case.has("sgd"),
                 r"\[placements/master\].* is R over the data-parallel axis",
                 is_certain=False,
-                where=_has_bias,
+                where=has_bias,
             ),
         ),
         ">3.2.0",
@@ -58,11 +58,13 @@ BUGS = (
         "Under sharding stage 3, a convolution's backward pass gets shards that do not fit",
         (
             Sign(
-                lambda case: case.zero == 3 and case.model == "conv3d" and not case.has("static"),
+                lambda case: case.zero == 3 and case.model == "conv3d",
                 r"\[run/raised\].*The end row index is out of bound.* in backward",
             ),
             Sign(
-                lambda case: case.zero == 3 and case.model not in MODELS,
+                lambda case: (
+                    case.zero == 3 and (case.model == "resnext" or case.model not in MODELS)
+                ),
                 r"\[run/raised\].*The end row index is out of bound.* in backward",
                 is_certain=False,
             ),

@@ -2,14 +2,19 @@
 
 from ampcheck.case import Case
 from ampcheck.known_bugs.entry import KnownBug, Sign
-from ampcheck.known_bugs.terms import NAN_WEIGHTS, REPLICAS_PART, WRONG_GRADIENTS
+from ampcheck.known_bugs.terms import IN_THE_TWIN, NAN_WEIGHTS, REPLICAS_PART, WRONG_GRADIENTS
 from ampcheck.models import MODELS
 from ampcheck.verdict import Finding, Verdict
 
 
 def _clips_across_meshes(case: Case) -> bool:
-    is_plain_pipeline = case.pp > 1 and not case.schedule and not case.has("static")
-    return is_plain_pipeline and case.has("clip") and (case.tp > 1 or case.zero == 3)
+    """With biased Linear layers, whose gradients are split."""
+    is_split = (case.tp > 1 or case.zero == 3) and case.model not in ("llama", "moe")
+    return case.pp > 1 and not case.schedule and case.has("clip") and is_split
+
+
+def _clips_big_half_gradients(case: Case) -> bool:
+    return case.precision == "fp16-O2" and case.has("clip") and case.has("biggrad")
 
 
 def _steps_masters_by_sgd(case: Case) -> bool:
@@ -28,11 +33,14 @@ BUGS = (
         "The clip's norm overflows in fp16 above 256, which zeroes every gradient",
         (
             Sign(
-                lambda case: (
-                    case.precision == "fp16-O2" and case.has("clip") and case.has("biggrad")
-                ),
+                _clips_big_half_gradients,
                 r"\[clipping/mismatch\]",
                 WRONG_GRADIENTS,
+            ),
+            Sign(
+                lambda case: _clips_big_half_gradients(case) and case.has("static"),
+                IN_THE_TWIN,
+                is_certain=False,
             ),
         ),
     ),
@@ -41,14 +49,24 @@ BUGS = (
         "Across pipeline stages, the clip's norm misses shards of a biased Linear's gradient",
         (
             Sign(
-                lambda case: _clips_across_meshes(case) and case.model == "mlp" and case.tp > 1,
+                lambda case: (
+                    _clips_across_meshes(case)
+                    and case.model == "mlp"
+                    and case.tp > 1
+                    and not case.has("static")
+                ),
                 r"\[clipping/mismatch\]",
                 (*REPLICAS_PART, *WRONG_GRADIENTS),
             ),
             Sign(
-                lambda case: _clips_across_meshes(case) and case.model not in ("llama", "moe"),
+                lambda case: _clips_across_meshes(case) and not case.has("static"),
                 r"\[clipping/mismatch\]",
                 (*REPLICAS_PART, *WRONG_GRADIENTS),
+                is_certain=False,
+            ),
+            Sign(
+                lambda case: _clips_across_meshes(case) and case.has("static"),
+                IN_THE_TWIN,
                 is_certain=False,
             ),
         ),
@@ -95,7 +113,7 @@ BUGS = (
         "Sharding stages 2 and 3 raise on a frozen parameter, such as batch norm's statistics",
         (
             Sign(
-                lambda case: case.zero >= 2 and case.model == "resnext" and not case.has("static"),
+                lambda case: case.zero >= 2 and case.model == "resnext",
                 r"\[run/raised\].*Cannot register hook.* in _register_hook_for_param_grad",
             ),
             Sign(

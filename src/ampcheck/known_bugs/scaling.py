@@ -14,6 +14,7 @@ from ampcheck.known_bugs.terms import (
 )
 from ampcheck.recipe import OVERFLOW_STEPS
 
+_STAGES_PART = ("scaling/schedule", "replicas/scale", *COPIES_PART, *WRONG_GRADIENTS)
 _NUMPY_REFUSES = r"\[run/raised\].*TypeError.*grad_scaler\.py[^\n]*in _update"
 
 
@@ -26,6 +27,10 @@ def _has_scaler(case: Case) -> bool:
     return case.dtype == "fp16" and not case.has("static")
 
 
+def _scales_stages(case: Case) -> bool:
+    return _has_scaler(case) and case.pp > 1
+
+
 def _scales_main_grad(case: Case) -> bool:
     return _has_scaler(case) and case.mastergrad and case.zero >= 2
 
@@ -34,16 +39,18 @@ BUGS = (
     KnownBug(
         "overflow-stays-on-stage",
         "An overflow on one pipeline stage never reaches the others",
-        tuple(
+        (
             Sign(
-                lambda case, planted=planted: (  # type: ignore[misc]
-                    _has_scaler(case) and case.pp > 1 and case.has("overflow") == planted
-                ),
+                lambda case: _scales_stages(case) and case.has("overflow"),
                 r"\[scaling/not-skipped\]",
-                ("scaling/schedule", "replicas/scale", *COPIES_PART, *WRONG_GRADIENTS),
-                is_certain=planted,
-            )
-            for planted in (True, False)
+                _STAGES_PART,
+            ),
+            # Training can overflow by itself.
+            Sign(_scales_stages, r"\[scaling/not-skipped\]", _STAGES_PART, is_certain=False),
+            Sign(
+                lambda case: case.has("static") and case.has("overflow") and case.pp > 1,
+                IN_THE_TWIN,
+            ),
         ),
     ),
     KnownBug(
@@ -59,6 +66,10 @@ BUGS = (
                 lambda case: _scales_main_grad(case) and case.has("overflow"),
                 r"\[scaling/not-skipped\] step 0,",
                 NAN_WEIGHTS,
+            ),
+            Sign(
+                lambda case: case.has("static") and _scales_main_grad(case.without("static")),
+                IN_THE_TWIN,
             ),
         ),
         ">3.2.0",
@@ -93,7 +104,7 @@ BUGS = (
                 after_steps=OVERFLOW_STEPS[-1],
             ),
             Sign(
-                lambda case: (_has_scaler(case) or case.has("contracts")) and _has_new_numpy(),
+                lambda case: (case.dtype == "fp16" or case.has("contracts")) and _has_new_numpy(),
                 _NUMPY_REFUSES,
                 is_certain=False,
             ),
