@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -81,11 +82,7 @@ def load_settings(folder: Path, options: Mapping[str, Any] | None = None) -> Set
     settings = Settings()
     projects = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
     if project := next((file for file in projects if file.is_file()), None):
-        tools = read_toml(project).get("tool", {})
-        table = tools.get("ampcheck", {}) if isinstance(tools, dict) else {}
-        if not isinstance(table, dict):
-            raise UsageError(f"{project}: tool.ampcheck must be a table, [tool.ampcheck].")
-        table = {"results": settings.results, **table}
+        table = {"results": settings.results, **_own_table(project)}
         settings = _updated(settings, table, project.parent, f"{project} [tool.ampcheck]")
     given = {key: value for key, value in (options or {}).items() if value is not None}
     settings = _updated(settings, given, Path(), "the command line")
@@ -94,6 +91,20 @@ def load_settings(folder: Path, options: Mapping[str, Any] | None = None) -> Set
     if not settings.data and (settings.tokenizer or settings.data_dtype):
         raise UsageError("tokenizer and data_dtype describe a data file: give one, with --data.")
     return settings
+
+
+def _own_table(project: Path) -> dict[str, Any]:
+    """A table with nearly the right name is an error, or its settings would be lost in silence."""
+    document = read_toml(project)
+    entries = {(key,): value for key, value in document.items()}
+    for key, value in document.items():
+        if key.lower() in ("tool", "tools") and isinstance(value, dict):
+            entries |= {(key, name): table for name, table in value.items()}
+    for keys, value in entries.items():
+        is_meant = re.sub("[-_ ]", "", keys[-1].lower()) == "ampcheck"
+        if is_meant and (keys != ("tool", "ampcheck") or not isinstance(value, dict)):
+            raise UsageError(f"{project}: {'.'.join(keys)} must be the table [tool.ampcheck].")
+    return dict(entries.get(("tool", "ampcheck"), {}))
 
 
 def _updated(settings: Settings, values: Mapping[str, Any], base: Path, origin: str) -> Settings:

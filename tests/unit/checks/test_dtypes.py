@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from ampcheck.checks import autocast
 from ampcheck.halves import rounded
 
 UP = "block0.up.weight"
@@ -74,8 +75,6 @@ def test_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
 
 @pytest.mark.parametrize("fixture", ["split", "scaled"])
 def test_every_op_in_every_situation_of_auto_cast_is_judged(exhibit, fixture):
-    from ampcheck.checks import autocast
-
     spoiled = exhibit(fixture)
     situations = spoiled.ranks[1].probes["autocast"]
     assert len(situations) > 5

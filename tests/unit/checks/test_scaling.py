@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 from ampcheck.checks.scaling import scale_schedule
 from ampcheck.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
@@ -6,10 +7,8 @@ from ampcheck.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 
 def test_the_healthy_run_met_its_overflows_and_moved_its_scale_both_ways(scaled):
     assert tuple(scaled.trace.overflow_steps) == scaled.evidence.recipe.planted_overflows
-    scales = scaled.ranks[0].scales
-    assert {new / old for old, new in zip(scales, scales[1:], strict=False)} == {
-        *(BACK_OFF_BY, 1, GROW_BY)
-    }
+    moves = {new / old for old, new in pairwise(scaled.ranks[0].scales)}
+    assert moves == {BACK_OFF_BY, 1, GROW_BY}
 
 
 def test_the_schedule_counts_only_unbroken_streaks():
