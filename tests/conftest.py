@@ -8,7 +8,7 @@ import pytest
 pytest_plugins = ["pytester"]
 
 UNIT_TESTS = Path(__file__).parent / "unit"
-FOLDERS_THAT_SHARE_LAUNCHES = ("tests/unit/checks/",)
+FOLDERS_THAT_SHARE_LAUNCHES = ("tests/unit/checks/", "tests/unit/cpu_half/")
 
 
 def pytest_ignore_collect(collection_path, config):

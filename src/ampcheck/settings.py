@@ -115,8 +115,12 @@ def _updated(settings: Settings, values: Mapping[str, Any], base: Path, origin: 
             hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(_RULES)}."
             raise UsageError(f"{origin}: {key} is not a setting. {hint}")
         is_valid, wanted = _RULES[key]
+        if key in CHOICES and isinstance(value, str):
+            value = value.lower()
         if not is_valid(value):
-            raise UsageError(f"{origin}: {key}={value!r} must be {wanted}.")
+            is_quoted = isinstance(value, str) and re.fullmatch("[0-9.]+|true|false", value)
+            hint = ", without quotes" if is_quoted and key not in CHOICES else ""
+            raise UsageError(f"{origin}: {key}={value!r} must be {wanted}{hint}.")
         if key in (*_PATHS, "tolerances") and _is_path(value):
             value = base / os.path.expanduser(value)
         if key == "tolerances" and isinstance(value, dict):

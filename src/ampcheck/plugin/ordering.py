@@ -11,6 +11,7 @@ from ampcheck.errors import UsageError
 from ampcheck.matrix import cost
 
 _COST_OF_ANOTHER_TEST = 0.5
+_COST_OF_ANOTHER_AMP_TEST = 5.0
 Key = TypeVar("Key")
 
 
@@ -52,9 +53,11 @@ def split_evenly(costs: Mapping[Key, float], count: int) -> list[list[Key]]:
 
 
 def _cost(item: pytest.Item) -> float:
-    return cost(case) if (case := case_of(item)) else 0.0
+    if case := case_of(item):
+        return cost(case)
+    return _COST_OF_ANOTHER_AMP_TEST if item.get_closest_marker("amp") else 0.0
 
 
 def _unit(item: pytest.Item) -> str:
     """Other tests stay with their file, whose fixtures may be dear."""
-    return item.nodeid if case_of(item) else item.nodeid.partition("::")[0]
+    return item.nodeid if _cost(item) else item.nodeid.partition("::")[0]

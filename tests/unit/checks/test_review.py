@@ -53,6 +53,12 @@ def test_a_cause_is_reported_before_its_effects(split):
     assert [code for code in codes if code in order] == order
 
 
+def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split):
+    series = split.trace.role("gradient")[UP]
+    series.values = series.values[:, :, ::2]
+    assert {"run/malformed", "gradients/mismatch"} <= set(split.codes())
+
+
 def test_a_bound_of_zero_fails_any_error(split):
     split.swap(bounds=dict.fromkeys(split.evidence.bounds, 0.0))
     verdict = split.verdict()

@@ -63,7 +63,8 @@ def test_within_a_run_a_baseline_serves_only_the_same_recipe_and_patches(tmp_pat
 
 
 def test_a_failure_exits_1_and_says_what_where_and_how_to_repeat_it(command, jobs):
-    Path("tight.toml").write_text("[bf16.O1]\nloss_rtol = 0\nloss_atol = 1e-9\ngradient = 1e-9")
+    bounds = "loss_rtol = 0\nloss_atol = 1e-9\ngradient = 1e-9"
+    Path("tight.toml").write_text(f"[model.mlp.bf16.O1]\n{bounds}")
     done = command("run", "mlp-dp2-bf16", "--seed", "2", "--tolerances", "tight.toml")
     (verdict,) = read_results(Path("amp-results")).cases
     assert (done.returncode, verdict.verdict) == (1, "fail")

@@ -70,5 +70,6 @@ def test_the_keyword_selects_every_case_of_the_tier_and_nothing_else(start_pytes
     assert "deselected" in output
     selected = [line for line in output.splitlines() if re.match(r"\S+\.py::", line)]
     assert [test for test in selected if not test.startswith("tests/auto_parallel/")] == []
-    names = [test.partition("[")[2].removesuffix("]") for test in selected]
+    trained = [test for test in selected if "test_amp_training.py" in test]
+    names = [test.partition("[")[2].removesuffix("]") for test in trained]
     assert sorted(names) == sorted(case.name for case in matrix.tier("full"))

@@ -21,7 +21,7 @@ def load(tmp_path):
 
 
 def test_the_command_line_overrides_the_project_which_overrides_the_defaults(load):
-    found = load('seed = 3\nsteps = 30\ndevice = "cpu"', seed=0, steps=None)
+    found = load('seed = 3\nsteps = 30\ndevice = "CPU"', seed=0, steps=None)
     assert (found.seed, found.steps, found.device, found.tier) == (0, 30, "cpu", "pr")
 
 
@@ -46,7 +46,7 @@ def test_paths_are_relative_to_the_nearest_project_or_to_the_command(tmp_path, m
         ("xyz = 1", "The keys are device,"),
         ("seed = -1", "seed=-1 must be a whole number"),
         ("seed = true", "seed=True must be a whole number"),
-        ('seed = "1"', "seed='1' must be a whole number"),
+        ('seed = "1"', "2,147,483,647, without quotes"),
         ("steps = 19", "steps=19 must be a whole number from 20"),
         ("steps = 1_000_001", "to 1,000,000"),
         ('device = "tpu"', "must be auto or gpu or cpu"),
