@@ -9,6 +9,7 @@ from ampcheck.case import Case
 from ampcheck.known_bugs.entry import KnownBug, Sign
 from ampcheck.known_bugs.terms import (
     COPIES_PART,
+    IN_THE_TWIN,
     NAN_WEIGHTS,
     WRONG_GRADIENTS,
 )
