@@ -1,0 +1,81 @@
+"""Every entry has its section, its reproducer and its fix, and they do what they say."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from ampcheck import known_bugs, patching
+from ampcheck.known_bugs import KNOWN_BUGS, scaling
+from ampcheck.launch import Job, RankFailure, paddle_build
+from ampcheck.runner import Runner
+from ampcheck.runs import Runs
+from ampcheck.settings import Settings
+from ampcheck.support import checked_case
+
+DOCS = Path(__file__).parents[3] / "docs"
+IDS = [bug.id for bug in KNOWN_BUGS]
+FIXES = {name: patch for name, patch in patching.catalogue().items() if not patch.is_fault}
+SEEN_IN = "3.3.1"
+
+needs_that_paddle = pytest.mark.skipif(
+    paddle_build().version != SEEN_IN, reason=f"the fixes are written for Paddle {SEEN_IN}"
+)
+
+
+def reproducer(bug):
+    return DOCS / "reproducers" / f"{bug.replace('-', '_')}.py"
+
+
+def test_each_entry_has_one_section_that_links_its_reproducer():
+    _, *sections = re.split(r"^### ", (DOCS / "paddle-bugs.md").read_text(), flags=re.MULTILINE)
+    assert [section.split("\n")[0] for section in sections] == IDS
+    for bug, section in zip(IDS, sections, strict=True):
+        assert f"(reproducers/{reproducer(bug).name})" in section
+    assert sorted((DOCS / "reproducers").glob("*.py")) == sorted(map(reproducer, IDS))
+
+
+def test_each_fix_belongs_to_an_entry_and_names_cases_that_the_entry_hits():
+    assert set(FIXES) <= set(IDS)
+    for bug in KNOWN_BUGS:
+        assert bug.id in FIXES or not bug.signs
+        for name in FIXES[bug.id].cases if bug.id in FIXES else ():
+            assert any(sign.hits(checked_case(name)) for sign in bug.signs)
+
+
+@needs_that_paddle
+def test_all_the_fixes_fit_together():
+    for module, source in patching.edited_sources(FIXES.values()).items():
+        assert compile(source, module, "exec").co_consts
+
+
+@needs_that_paddle
+@pytest.mark.parametrize("bug", IDS)
+def test_a_reproducer_fails_in_paddle_and_passes_with_its_fix(launcher, bug):
+    if bug == "scaler-raises-on-new-numpy" and not scaling._has_new_numpy():
+        pytest.skip("it needs NumPy 2.4")
+    script = reproducer(bug)
+    ranks = int(re.search(r"Run on (\d) rank", script.read_text())[1])
+
+    def run(*fixes, stall_seconds=None):
+        target = f"{Path(__file__).with_name('script_with_fixes.py')}:run"
+        payload = {"script": str(script), "fixes": fixes}
+        launcher.run(Job(target, payload, ranks, None, stall_seconds=stall_seconds))
+
+    with pytest.raises(RankFailure) as failure:
+        run(stall_seconds=2 if "hangs" in bug else None)
+    assert failure.value.kind == ("hung" if "hangs" in bug else "raised")
+    assert script.name in failure.value.details
+    if bug in FIXES:
+        run(bug)
+
+
+@needs_that_paddle
+def test_a_case_is_a_known_bug_and_passes_with_the_fix(launcher, tmp_path):
+    case = checked_case("mlp-fp16-O1-nested")
+    runner = Runner(Runs(launcher, tmp_path / "scratch"), Settings(), tmp_path / "logs")
+    verdict = runner.judge(case)
+    assert verdict.verdict == "known-bug"
+    assert {finding.known_bug for finding in verdict.findings} == {"nested-autocast-leaks-dtype"}
+    runner.patches = known_bugs.fixes_for(case, SEEN_IN)
+    assert runner.judge(case).verdict == "pass"
