@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ampcheck import known_bugs
 from ampcheck.case import Case
 from ampcheck.comparisons import Comparisons
-from ampcheck.launch import RankFailure, Unavailable
+from ampcheck.launch import RankFailure, Unavailable, paddle_build
 from ampcheck.recipe import TENSOR_STEPS, RunSpec
 from ampcheck.trace import Trace
 from ampcheck.verdict import Verdict
@@ -25,6 +26,8 @@ _BLAME = {
 
 
 def diagnose(runner: "Runner", spec: RunSpec, verdict: Verdict, logs: Path) -> list[str]:
+    if all(finding.check == "contracts" for finding in verdict.findings):
+        return []  # these are no part of the training, so its halves would say nothing
     spec = replace(spec, checkpoint={})
     notes = [_blame(runner, spec, logs)]
     steps = [f.step for f in verdict.findings if f.check in ("gradients", "loss", "recompute")]
@@ -45,7 +48,8 @@ def _blame(runner: "Runner", spec: RunSpec, logs: Path) -> str:
             return True
         verdict = Verdict(half.name, "pass")
         runner.examine(replace(spec, case=half), verdict, logs / half.name)
-        return verdict.verdict != "pass"
+        known_bugs.explain(verdict, half, paddle_build().version, spec.patches)
+        return verdict.verdict not in ("pass", "known-bug")
 
     layout, precision = case.in_fp32(), case.on_one_rank()
     outcomes = fails(layout), fails(precision)

@@ -38,8 +38,14 @@ class Tolerances:
         return {**self.tables[table], **self.tables.get(f"model.{model}.{table}", {})}
 
     def overridden(self, document: Mapping[str, Any], origin: str) -> "Tolerances":
+        """A general bound in `document` also replaces what models had of their own before."""
         tables = {name: dict(bounds) for name, bounds in self.tables.items()}
-        for table, bound, value in _entries(document, origin):
+        entries = list(_entries(document, origin))
+        for table, bound, _ in entries:
+            for name, bounds in tables.items():
+                if name.endswith(f".{table}"):
+                    bounds.pop(bound, None)
+        for table, bound, value in entries:
             tables.setdefault(table, {})[bound] = value
         return Tolerances(tables)
 
@@ -75,7 +81,7 @@ def _entries(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, st
             if value != FORMAT_VERSION:
                 raise UsageError(
                     f"{origin} has version={value!r}, and this release reads version "
-                    f"{FORMAT_VERSION}. Upgrade ampcheck."
+                    f"{FORMAT_VERSION}. Write version = {FORMAT_VERSION}, or upgrade ampcheck."
                 )
             continue
         *table, bound = keys

@@ -21,7 +21,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = [*(sys.argv[1:] if argv is None else argv)]  # here `list` may be the subcommand
     parser = argparse.ArgumentParser(
         prog="ampcheck", description="Tests mixed precision under PaddlePaddle's auto-parallel."
     )

@@ -40,7 +40,7 @@ class DygraphTrainer(Trainer):
         for name in self.partition.blocks if case.has("recompute") else ():
             block = self.partition.layers[name]
             reentrant = not case.has("nonreentrant")
-            block.forward = functools.partial(recompute, block.forward, use_reentrant=reentrant)
+            block.forward = functools.partial(_recomputed, block.forward, reentrant)
         self.loader = ShardedLoader(self) if case.has("loader") else None
         if case.has("peek"):
             self.observer.recorder = Recorder()  # whatever this call does is no part of step 0
@@ -137,6 +137,12 @@ class DygraphTrainer(Trainer):
             decr_every_n_nan_or_inf=constants.BACK_OFF_AFTER,
         )
         return dist.shard_scaler(scaler) if self.is_distributed else scaler
+
+
+def _recomputed(forward: Any, reentrant: bool, *inputs: Any, **keywords: Any) -> Any:
+    """The reentrant kind, by design, gives no gradients to a block that reads the data directly."""
+    has_gradient = any(isinstance(x, paddle.Tensor) and not x.stop_gradient for x in inputs)
+    return recompute(forward, *inputs, use_reentrant=reentrant and has_gradient, **keywords)
 
 
 def _number(loss: Any) -> float | None:
