@@ -96,7 +96,7 @@ def load_settings(folder: Path, options: Mapping[str, Any] | None = None) -> Set
 def _own_table(project: Path) -> dict[str, Any]:
     """A table with nearly the right name is an error, or its settings would be lost in silence."""
     document = read_toml(project)
-    entries = {(key,): value for key, value in document.items()}
+    entries: dict[tuple[str, ...], Any] = {(key,): value for key, value in document.items()}
     for key, value in document.items():
         if key.lower() in ("tool", "tools") and isinstance(value, dict):
             entries |= {(key, name): table for name, table in value.items()}

@@ -38,7 +38,6 @@ def command(tmp_path, monkeypatch, capsys):
     from ampcheck.cli import main
 
     def run(*words):
-        vars(sys.modules["ampcheck.cli"]).pop("list", None)  # the submodule hides the built-in
         status = main([str(word) for word in words])
         return subprocess.CompletedProcess(words, status, *capsys.readouterr())
 

@@ -67,7 +67,7 @@ def test_paths_are_relative_to_the_nearest_project_or_to_the_command(tmp_path, m
         ("tolerances.fp32.gradient = inf", "must be a finite number"),
         ("tolerances.fp32.gradient = nan", "must be a finite number"),
         ('tolerances.fp32.gradient = "1"', "must be a finite number"),
-        ("tolerances.version = 2", "Upgrade"),
+        ("tolerances.version = 2", "upgrade ampcheck"),
     ],
 )
 def test_a_bad_key_or_value_is_named(load, text, said):
@@ -113,6 +113,13 @@ def test_tolerances_replace_only_what_they_name(load, tmp_path):
     assert found.bounds("bf16", "O2", "other") == general
     assert found.bounds("bf16", "O2", "mine") == {**general, "gradient": 88}
     assert found.bounds("bf16", "O1", "mine") == default.bounds("bf16", "O1")
+
+
+def test_a_general_bound_replaces_a_model_s_from_an_earlier_file(load, tmp_path):
+    (file := tmp_path / "mine.toml").write_text("[fp32]\ngradient = 3")
+    found = load("tolerances.model.mlp.fp32 = {gradient = 1, update = 2}", tolerances=file)
+    bounds = found.tolerances.bounds("fp32", None, "mlp")
+    assert (bounds["gradient"], bounds["update"]) == (3, 2)
 
 
 def test_the_flags_that_repeat_a_case_hold_all_that_changes_its_verdict(load, tmp_path):
