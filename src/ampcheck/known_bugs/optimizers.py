@@ -2,7 +2,13 @@
 
 from ampcheck.case import Case
 from ampcheck.known_bugs.entry import KnownBug, Sign
-from ampcheck.known_bugs.terms import IN_THE_TWIN, NAN_WEIGHTS, REPLICAS_PART, WRONG_GRADIENTS
+from ampcheck.known_bugs.terms import (
+    DRIFT,
+    IN_THE_TWIN,
+    NAN_WEIGHTS,
+    REPLICAS_PART,
+    WRONG_GRADIENTS,
+)
 from ampcheck.models import MODELS
 from ampcheck.verdict import Finding, Verdict
 
@@ -132,6 +138,21 @@ BUGS = (
                 r"\[run/raised\].*has different mesh.*get_all_grads",
             ),
         ),
+    ),
+    KnownBug(
+        "minimize-ignores-main-grad",
+        "With sharding stage 2 or 3 and master_grad, minimize never steps",
+        (
+            Sign(
+                lambda case: case.has("minimize") and case.zero >= 2 and case.mastergrad,
+                r"\[accumulation/uncleared\] step 0,",
+                (
+                    *("scaling/not-applied", "scaling/schedule", "scaling/too-few-steps"),
+                    *("accumulation/mismatch", "loss/no-learning", *DRIFT),
+                ),
+            ),
+        ),
+        ">3.2.0",
     ),
     KnownBug(
         "parallelize-renames-parameters",

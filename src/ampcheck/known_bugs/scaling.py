@@ -16,6 +16,8 @@ from ampcheck.known_bugs.terms import (
 from ampcheck.recipe import OVERFLOW_STEPS
 
 _STAGES_PART = ("scaling/schedule", "replicas/scale", *COPIES_PART, *WRONG_GRADIENTS)
+_UNSEEN_OVERFLOW = ("scaling/not-skipped", *NAN_WEIGHTS)
+_SCALER_IS_OFF = r"\[scaling/schedule\] step \d+,[^:]*: the loss scale is 1,"
 _NUMPY_REFUSES = r"\[run/raised\].*TypeError.*grad_scaler\.py[^\n]*in _update"
 
 
@@ -36,6 +38,10 @@ def _scales_main_grad(case: Case) -> bool:
     return _has_scaler(case) and case.mastergrad and case.zero >= 2
 
 
+def _nests(case: Case) -> bool:
+    return _has_scaler(case) and case.has("nested")
+
+
 BUGS = (
     KnownBug(
         "overflow-stays-on-stage",
@@ -45,6 +51,12 @@ BUGS = (
                 lambda case: _scales_stages(case) and case.has("overflow"),
                 r"\[scaling/not-skipped\]",
                 _STAGES_PART,
+            ),
+            # The clip's norm carries the NaN to the stages that step.
+            Sign(
+                lambda case: _scales_stages(case) and case.has("overflow") and case.has("clip"),
+                r"\[scaling/not-skipped\]",
+                NAN_WEIGHTS,
             ),
             # Training can overflow by itself.
             Sign(_scales_stages, r"\[scaling/not-skipped\]", _STAGES_PART, is_certain=False),
@@ -67,6 +79,13 @@ BUGS = (
                 lambda case: _scales_main_grad(case) and case.has("overflow"),
                 r"\[scaling/not-skipped\] step 0,",
                 NAN_WEIGHTS,
+            ),
+            # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
+            Sign(
+                lambda case: _scales_main_grad(case) and case.has("sgd"),
+                r"\[(reduction|clipping)/mismatch\]",
+                _UNSEEN_OVERFLOW,
+                is_certain=False,
             ),
             Sign(
                 lambda case: case.has("static") and _scales_main_grad(case.without("static")),
@@ -115,9 +134,12 @@ BUGS = (
         "nested-autocast-leaks-dtype",
         "A disabled auto_cast leaks its dtype, which turns the scaler off",
         (
+            Sign(_nests, _SCALER_IS_OFF),
             Sign(
-                lambda case: _has_scaler(case) and case.has("nested"),
-                r"\[scaling/schedule\] step 0,[^:]*: the loss scale is 1,",
+                lambda case: _nests(case) and case.has("underflow"), _SCALER_IS_OFF, WRONG_GRADIENTS
+            ),
+            Sign(
+                lambda case: _nests(case) and case.has("overflow"), _SCALER_IS_OFF, _UNSEEN_OVERFLOW
             ),
         ),
     ),
