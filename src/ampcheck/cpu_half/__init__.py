@@ -3,24 +3,26 @@
 Importing this package does not import Paddle. docs/cpu-ranks.md says how it works.
 """
 
-import ctypes
-import importlib
-import importlib.util
+import functools
 import os
 import sys
 
+from ampcheck.cpu_half import native
 from ampcheck.cpu_half.build import build_library, missing_build_tools
 from ampcheck.errors import SetupError
 
 __all__ = ["build_library", "emulate_gpu", "install", "missing_build_tools"]
 
-_library: ctypes.CDLL | None = None
+_is_installed = False
 
 
 def install(loopback_only: bool = True) -> None:
-    """Load the library, import Paddle and fill the CPU wheel's holes. Call before `import paddle`."""
-    global _library
-    if _library is not None:
+    """Load the library, import Paddle and fill the CPU wheel's holes. Call before `import paddle`.
+
+    It starts no thread, so the process can fork afterwards.
+    """
+    global _is_installed
+    if _is_installed:
         return
     if "paddle" in sys.modules:
         raise SetupError("call ampcheck.cpu_half.install() before `import paddle`.")
@@ -28,19 +30,27 @@ def install(loopback_only: bool = True) -> None:
     os.environ.setdefault("GLOG_minloglevel", "2")
     if loopback_only:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    library = ctypes.CDLL(str(build_library()), mode=ctypes.RTLD_GLOBAL)
-    import paddle
+    library = native.library()
+    library.cpu_half_set_loopback_only(loopback_only)
+    import paddle  # noqa: F401
 
-    library.cpu_half_install(os.fsencode(paddle.base.libpaddle.__file__))
-    importlib.import_module("ampcheck.cpu_half.patches")
-    if importlib.util.find_spec("ampcheck.cpu_half.static_graph"):
-        importlib.import_module("ampcheck.cpu_half.static_graph").install()
-    _library = library
+    if problem := library.cpu_half_install():
+        raise native.unsupported_paddle(problem.decode(errors="replace"))
+    try:
+        from ampcheck.cpu_half import autocast, groups, messages, self_test, static_graph
+
+        for part in (autocast, groups, messages, static_graph):
+            part.install()
+    except (AttributeError, ImportError) as error:  # what a part builds on has gone
+        raise native.unsupported_paddle(str(error)) from error
+    self_test.run()
+    _is_installed = True
 
 
+@functools.cache
 def emulate_gpu() -> None:
-    """Answer the calls that a script written for GPUs makes. Call after `install()`."""
-    import paddle
+    """Answer the calls that a script written for GPUs makes."""
+    install()
+    from ampcheck.cpu_half import emulation
 
-    set_device = paddle.device.set_device
-    paddle.set_device = paddle.device.set_device = lambda device: set_device("cpu")
+    emulation.install()

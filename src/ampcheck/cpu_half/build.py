@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ampcheck import files
@@ -17,18 +16,21 @@ from ampcheck.errors import SetupError
 
 SOURCES = Path(__file__).parent / "csrc"
 
-# The wheels are built with custom devices, and that macro changes the layout of their classes.
-_FLAGS = ["-std=c++17", "-O2", "-w", "-fPIC", "-DPADDLE_WITH_CUSTOM_DEVICE"]
-# In the order in which `import paddle` loads them. Were libphi_core first, libpaddle would bind to
-# its copies of shared templates, some of which need AVX-512: SIGILL on most laptops.
+_FLAGS = [
+    *("-std=c++17", "-O2", "-w", "-fPIC"),
+    "-fvisibility-inlines-hidden",  # or Paddle would call our copies of its inline functions
+    # As the wheels are built. The first changes the layout of their classes.
+    *("-DPADDLE_WITH_CUSTOM_DEVICE", "-DPADDLE_WITH_GLOO"),
+]
+# Only the first is linked, and it loads the others just as `import paddle` does. Were libphi_core
+# ahead of it, libpaddle would get its copies of shared templates, some of which need AVX-512.
 _PADDLE_LIBRARIES = ["base/libpaddle.so", "libs/libphi_core.so", "libs/libcommon.so"]
 
 
 def build_library() -> Path:
     """The library for the installed Paddle: from the cache if it is intact there, else compiled."""
     paddle = paddle_root()
-    keys = _object_keys(paddle)
-    library = files.cache_dir() / "cpu_half" / f"{_digest(keys.values())}.so"
+    library = files.cache_dir() / "cpu_half" / f"{_key(paddle)}.so"
     if _is_intact(library):
         return library
 
@@ -38,7 +40,7 @@ def build_library() -> Path:
         library.parent.mkdir(exist_ok=True)
         with filelock.FileLock(library.parent / "build.lock"):
             if not _is_intact(library):
-                _build(paddle, keys, library)
+                _build(paddle, library)
     except OSError as error:
         raise _cannot_write(library.parent, error.strerror or str(error)) from error
     return library
@@ -70,9 +72,9 @@ def paddle_root() -> Path:
     return Path(spec.origin).parent
 
 
-def _object_keys(paddle: Path) -> dict[Path, str]:
-    """For each source file, a digest of all that its object file depends on."""
-    shared = [*_compiler(), *_FLAGS, str(paddle)]
+def _key(paddle: Path) -> str:
+    """A digest of all that the library depends on."""
+    parts = [*_compiler(), *_FLAGS, str(paddle)]
     for name in _PADDLE_LIBRARIES:
         try:
             status = (paddle / name).stat()
@@ -81,31 +83,26 @@ def _object_keys(paddle: Path) -> dict[Path, str]:
                 f"the Paddle in {paddle} has no {name}, which CPU ranks link against. "
                 "Install a Paddle 3.x wheel: pip install 'ampcheck[cpu]'"
             ) from error
-        shared.append(f"{status.st_size} {status.st_mtime_ns}")
-    shared += [header.read_text("utf-8") for header in sorted(SOURCES.glob("*.h"))]
-    return {
-        source: _digest([*shared, source.read_text("utf-8")])
-        for source in sorted(SOURCES.glob("*.cc"))
-    }
+        parts.append(f"{status.st_size} {status.st_mtime_ns}")
+    sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])
+    return _digest([*parts, *(source.read_text("utf-8") for source in sources)])
 
 
-def _build(paddle: Path, keys: dict[Path, str], library: Path) -> None:
+def _build(paddle: Path, library: Path) -> None:
     if problems := missing_build_tools():
         raise SetupError(problems[0])
-    objects = {source: library.with_name(f"{source.stem}-{key}.o") for source, key in keys.items()}
-
-    def compile_one(source: Path) -> None:
-        if not _is_intact(objects[source]):
-            _produce(objects[source], [*_FLAGS, f"-I{paddle / 'include'}", "-c", str(source)])
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(compile_one, objects))
-    libraries = [paddle / name for name in _PADDLE_LIBRARIES]
+    # One translation unit, since reading Paddle's headers takes longer than any of our files.
+    arguments = [*_FLAGS, f"-I{paddle / 'include'}", "-shared"]
+    for source in sorted(SOURCES.glob("*.cc")):
+        arguments += ["-include", str(source)]
+    linked = paddle / _PADDLE_LIBRARIES[0]
+    arguments += ["-x", "c++", os.devnull, "-x", "none", "-Wl,--no-as-needed"]
+    arguments += [f"-L{linked.parent}", f"-l:{linked.name}", "-lffi", "-ldl", "-pthread"]
     # DT_RPATH, unlike DT_RUNPATH, also finds the libraries that Paddle's own need.
-    needed = ["-Wl,--disable-new-dtags", "-Wl,--no-as-needed"]
-    for path in libraries:
-        needed += [f"-L{path.parent}", f"-l:{path.name}", "-Xlinker", f"-rpath={path.parent}"]
-    _produce(library, ["-shared", *map(str, objects.values()), *needed, "-lffi", "-ldl"])
+    arguments += ["-Wl,--disable-new-dtags"]
+    for folder in (linked.parent, paddle / "libs"):
+        arguments += ["-Xlinker", f"-rpath={folder}"]
+    _produce(library, arguments)
 
 
 def _produce(target: Path, arguments: list[str]) -> None:

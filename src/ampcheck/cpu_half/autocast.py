@@ -1,0 +1,91 @@
+"""Makes auto_cast, decorate and GradScaler act on a CPU as they do in a CUDA build."""
+
+import importlib
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from ampcheck.cpu_half import native
+
+# Their CUDA kernels are fp32 and fp64 only, so auto_cast leaves them in fp32 even at O2.
+OPS_WITHOUT_HALF_KERNEL = frozenset(
+    (
+        *("cholesky", "cholesky_solve", "eig", "eigh", "eigvals", "eigvalsh", "inverse", "lstsq"),
+        *("lu", "lu_unpack", "matrix_power", "matrix_rank", "qr", "solve", "svd"),
+        "triangular_solve",
+    )
+)
+
+
+def install() -> None:
+    _stay_enabled()
+    _list_ops_without_half_kernel()
+    _fuse_linear()
+
+
+class _Accelerator:
+    def is_custom_place(self) -> bool:
+        return True
+
+    def is_gpu_place(self) -> bool:
+        return False
+
+    is_xpu_place = is_gpu_place
+
+
+class _TracerOnAccelerator:
+    """Paddle's tracer, but for its place: on a CPU place AMP warns and switches itself off."""
+
+    _expected_place = _Accelerator()
+
+    def __init__(self, tracer: Any) -> None:
+        vars(self)["_tracer"] = tracer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tracer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._tracer, name, value)
+
+
+def _stay_enabled() -> None:
+    def tracer() -> Any:
+        real = paddle.base.framework._dygraph_tracer()
+        return None if real is None else _TracerOnAccelerator(real)
+
+    auto_cast = importlib.import_module("paddle.amp.auto_cast")
+    native.replace(auto_cast, "_dygraph_tracer", tracer)
+    native.replace(auto_cast, "_is_custom_device_bfloat16_supported", lambda: True)
+    native.replace(importlib.import_module("paddle.amp.grad_scaler"), "_dygraph_tracer", tracer)
+    for query in ("is_float16_supported", "is_bfloat16_supported"):
+        native.replace(core, query, lambda place: True)
+
+
+def _list_ops_without_half_kernel() -> None:
+    """A CPU build has no GPU kernels to list: dygraph spares no op, and static graphs spare all."""
+    for op in OPS_WITHOUT_HALF_KERNEL:
+        native.library().cpu_half_keep_in_fp32(op.encode())
+
+    def op_supported_infos(device: str, dtype: Any) -> Any:
+        if device.upper() != "GPU":
+            return original(device, dtype)
+        every_op, in_fp32, _ = original("CPU", core.VarDesc.VarType.FP32)
+        in_half = in_fp32 - OPS_WITHOUT_HALF_KERNEL
+        return every_op, in_half, every_op - in_half
+
+    original = native.replace(core, "op_supported_infos", op_supported_infos)
+
+
+def _fuse_linear() -> None:
+    """A CUDA build's F.linear is linear_v2. The CPU's matmul + add gives fp32 under O1."""
+    if not hasattr(paddle._C_ops, "linear_v2"):  # before Paddle 3.3 both are matmul + add
+        return
+    flags = paddle.base.framework._global_flags()
+
+    def linear(x: Any, weight: Any, bias: Any) -> Any:
+        if bias is None or flags["FLAGS_use_legacy_linear"]:
+            return unfused(x, weight, bias)
+        return paddle._C_ops.linear_v2(x, weight, bias, False)
+
+    unfused = native.replace(paddle._C_ops, "linear", linear)

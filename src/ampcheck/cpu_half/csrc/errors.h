@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "paddle/common/enforce.h"
+
+namespace cpu_half {
+
+// Dygraph passes only Paddle's own kind of exception on to Python. Any other aborts the process.
+[[noreturn]] inline void Fail(const std::string& message) {
+  throw common::enforce::EnforceNotMet(common::ErrorSummary(common::ErrorCode::PRECONDITION_NOT_MET, message), "cpu_half", 0);
+}
+
+}  // namespace cpu_half

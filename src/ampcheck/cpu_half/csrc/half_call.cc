@@ -1,0 +1,129 @@
+#include "half_call.h"
+
+#include <vector>
+
+#include "errors.h"
+
+namespace cpu_half {
+namespace {
+
+void RefuseMixedDtypes(const HalfOp& op, const Tensors<const DenseTensor>& inputs) {
+  const DenseTensor* first = nullptr;
+  for (int at = 0; at < inputs.Start(op.traits.inputs_of_one_dtype); ++at) {
+    const DenseTensor* x = inputs.all[at];
+    if (!x || !x->initialized()) continue;
+    if (!first) first = x;
+    if (x->dtype() != first->dtype()) {
+      Fail(op.name + " got mixed dtypes, " + phi::DataTypeToString(first->dtype()) + " and " +
+           phi::DataTypeToString(x->dtype()) + ", which its GPU kernel refuses. A cast is missing.");
+    }
+  }
+}
+
+bool IsSameMemory(const DenseTensor& one, const DenseTensor& other) {
+  return one.initialized() && one.Holder() == other.Holder() && one.offset() == other.offset() &&
+         one.numel() == other.numel() && one.dtype() == other.dtype();
+}
+
+class StandIns {
+ public:
+  explicit StandIns(size_t most) { tensors_.reserve(most); }
+
+  const DenseTensor* ForInput(const DenseTensor* x) {
+    if (!x || !IsHalf(x->dtype())) return x;
+    for (const Pair& input : inputs_) {
+      if (input.real == x) return input.wide;
+    }
+    inputs_.push_back({x, &tensors_.emplace_back(Widen(*x))});
+    return inputs_.back().wide;
+  }
+
+  // `untyped` is the dtype of an output whose shape inference named none.
+  DenseTensor* ForOutput(DenseTensor* out, DataType untyped) {
+    if (!out) return out;
+    const DataType dtype = out->dtype() == DataType::UNDEFINED ? untyped : out->dtype();
+    if (!IsHalf(dtype)) return out;
+    RoundInto(out, dtype, NewOutput(*out));
+    return outputs_.back().wide;
+  }
+
+  void RoundInto(DenseTensor* out, DataType dtype, DenseTensor* wide) { outputs_.push_back({out, dtype, wide}); }
+
+  void Finish() {
+    for (const auto& [real, dtype, wide] : outputs_) {
+      if (!wide->initialized() && wide->numel() != 0) continue;  // the kernel had no use for it
+      if (wide->dtype() == DataType::FLOAT32) Narrow(*wide, dtype, real);
+      else real->ShareDataWith(*wide);
+    }
+  }
+
+ private:
+  // An in-place kernel may write only a part of its output, so that starts as the input.
+  DenseTensor* NewOutput(const DenseTensor& out) {
+    std::shared_ptr<phi::Allocation> memory;
+    for (const Pair& input : inputs_) {
+      if (input.real == &out) return input.wide;
+      if (IsSameMemory(*input.real, out)) memory = input.wide->Holder();
+    }
+    phi::DenseTensorMeta meta = out.meta();
+    meta.dtype = DataType::FLOAT32;
+    meta.offset = 0;
+    return &tensors_.emplace_back(memory, meta);
+  }
+
+  struct Pair {
+    const DenseTensor* real;
+    DenseTensor* wide;
+  };
+  struct Output {
+    DenseTensor* real;
+    DataType dtype;
+    DenseTensor* wide;
+  };
+  std::vector<DenseTensor> tensors_;
+  paddle::small_vector<Pair, 8> inputs_;
+  paddle::small_vector<Output, 8> outputs_;
+};
+
+const DenseTensor* Given(Tensors<const DenseTensor>& inputs, int argument, int index = 0) {
+  if (argument < 0 || index >= inputs.Count(argument)) return nullptr;
+  const DenseTensor* x = inputs.At(argument, index);
+  return x && x->initialized() ? x : nullptr;
+}
+
+// Most CPU optimizers ignore master weights. Have them step the master as if it were the parameter.
+void StepMasterWeights(const MasterWeights& where, Arguments& arguments, StandIns& stand_ins) {
+  auto& [inputs, attributes, outputs] = arguments;
+  if (where.input < 0 || !attributes[where.multi_precision]) return;
+  const DenseTensor* skip = Given(inputs, where.skip_update);
+  if (skip && *static_cast<const bool*>(skip->data())) return;
+  for (int index = 0; index < inputs.Count(0); ++index) {
+    const DenseTensor* master = Given(inputs, where.input, index);
+    if (!master || !IsHalf(inputs.At(0, index)->dtype())) continue;
+    DenseTensor* stepped = outputs.At(where.output, index);
+    stand_ins.RoundInto(outputs.At(0, index), inputs.At(0, index)->dtype(), stepped);
+    inputs.At(0, index) = master;
+    outputs.At(0, index) = stepped;
+    attributes[where.multi_precision] = false;  // or a kernel that does know masters would step twice
+  }
+}
+
+}  // namespace
+
+void RunInFp32(const HalfOp& op, Arguments& arguments, const std::function<void()>& run_fp32) {
+  RefuseMixedDtypes(op, arguments.inputs);
+  StandIns stand_ins(arguments.inputs.all.size() + arguments.outputs.all.size());
+  StepMasterWeights(op.traits.master, arguments, stand_ins);
+  for (auto& x : arguments.inputs.all) x = stand_ins.ForInput(x);
+  bool is_first = true;
+  for (auto& out : arguments.outputs.all) {
+    out = stand_ins.ForOutput(out, is_first || !op.traits.has_fp32_statistics ? op.dtype : DataType::FLOAT32);
+    is_first = false;
+  }
+  StandingFor scope(op.dtype);
+  if (op.traits.formula) op.traits.formula(arguments);
+  else run_fp32();
+  stand_ins.Finish();
+}
+
+}  // namespace cpu_half

@@ -1,0 +1,58 @@
+// One call of a half kernel: widen the inputs, compute in fp32, round the results.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "halves.h"
+#include "paddle/utils/small_vector.h"
+
+namespace cpu_half {
+
+// A kernel's inputs or outputs. Each argument is any number of tensors, and a tensor may be null.
+template <typename Tensor>
+struct Tensors {
+  paddle::small_vector<Tensor*, 16> all;
+  paddle::small_vector<int, 16> ends;
+
+  void EndArgument() { ends.push_back(all.size()); }
+  int Start(int argument) const { return argument ? ends[argument - 1] : 0; }
+  int Count(int argument) const { return ends[argument] - Start(argument); }
+  Tensor*& At(int argument, int index = 0) { return all[Start(argument) + index]; }
+};
+
+struct Arguments {
+  Tensors<const DenseTensor> inputs;
+  paddle::small_vector<int64_t, 16> attributes;  // the bool and int64 ones, else 0; a bool may be changed
+  Tensors<DenseTensor> outputs;
+};
+
+// Computes in fp32 in place of Paddle's CPU kernel.
+using Formula = void (*)(Arguments&);
+
+// Where an optimizer's kernel has these arguments. The parameter is its first input and output.
+struct MasterWeights {
+  int input = -1, output = -1, multi_precision = -1, skip_update = -1;
+};
+
+// How an op's GPU kernel differs from "the CPU's fp32 kernel, rounded".
+struct Traits {
+  Formula formula = nullptr;
+  MasterWeights master;
+  int inputs_of_one_dtype = 0;  // how many of the leading arguments must agree
+  bool has_fp32_statistics = false;
+  bool mixes_half_into_fp32 = false;
+};
+
+Traits TraitsOf(const std::string& op);
+
+struct HalfOp {
+  std::string name;
+  DataType dtype;
+  Traits traits;
+};
+
+// `run_fp32` calls Paddle's kernel on `arguments`, which by then hold the fp32 stand-ins.
+void RunInFp32(const HalfOp& op, Arguments& arguments, const std::function<void()>& run_fp32);
+
+}  // namespace cpu_half

@@ -1,0 +1,43 @@
+// Conversions between the half types and fp32.
+#pragma once
+
+#include <cstdint>
+
+#include "paddle/phi/backends/cpu/cpu_context.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace cpu_half {
+
+using phi::DataType;
+using phi::DenseTensor;
+
+inline bool IsHalf(DataType type) { return type == DataType::FLOAT16 || type == DataType::BFLOAT16; }
+
+const phi::CPUContext& Cpu();
+
+void Widen(const void* from, DataType half, int64_t count, float* to);
+// To nearest-even, as CUDA does.
+void Narrow(const float* from, DataType half, int64_t count, void* to);
+// Leaves only values that `type` can hold. Does nothing unless that is a half type.
+void Round(float* values, DataType type, int64_t count);
+
+// An fp32 copy of a half tensor. One that has a shape and no data gives another such.
+DenseTensor Widen(const DenseTensor& x);
+// Writes into the memory that `out` has, if that is large enough.
+void Narrow(const DenseTensor& wide, DataType half, DenseTensor* out);
+
+// While one lives, this thread's fp32 tensors stand in for tensors of `type`.
+class StandingFor {
+ public:
+  explicit StandingFor(DataType type) : before_(current_) { current_ = type; }
+  ~StandingFor() { current_ = before_; }
+  StandingFor(const StandingFor&) = delete;
+
+  static DataType Real(DataType seen) { return seen == DataType::FLOAT32 ? current_ : seen; }
+
+ private:
+  static inline thread_local DataType current_ = DataType::FLOAT32;
+  DataType before_;
+};
+
+}  // namespace cpu_half

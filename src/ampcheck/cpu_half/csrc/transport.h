@@ -1,0 +1,32 @@
+// Ordered messages between ranks, over one Gloo context that joins them all. A send never waits.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "paddle/phi/common/data_type.h"
+
+namespace gloo {
+class Context;
+}
+
+namespace cpu_half {
+
+enum class Call : int32_t { kSend, kAllGather, kAllReduce, kAllToAll, kBarrier, kBroadcast, kGather, kReduce, kReduceScatter, kScatter };
+
+// Goes with each message. The receiver says what it expects, and a difference is an error.
+struct Envelope {
+  Call call;
+  phi::DataType dtype;
+  int64_t count;
+  uint64_t bytes;
+};
+
+void UseTransport(gloo::Context* world);
+
+// Messages keep their order for each channel and peer. A channel is a number below 2^62, and a
+// peer is a global rank. Post copies the data.
+void Post(uint64_t channel, int peer, const Envelope& envelope, const void* data);
+void Take(uint64_t channel, int peer, const Envelope& expected, void* data);
+
+}  // namespace cpu_half

@@ -1,0 +1,120 @@
+"""Gives Gloo's process groups the collectives that NCCL's have."""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from ampcheck.cpu_half import native
+
+_NCCL_VERSION = 22105  # Paddle asks before it uses ReduceOp.AVG
+_ON_CALC_STREAM = (
+    *("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "all_to_all_single"),
+    *("all_to_all_tensor", "broadcast", "recv", "reduce", "reduce_scatter"),
+    *("reduce_scatter_tensor", "scatter", "scatter_tensor", "send"),
+)
+
+_ids: dict[Any, int] = {}  # by process group
+
+
+class Done:
+    """The task of a call that has finished."""
+
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return self.wait()
+
+    def synchronize(self) -> None:
+        self.wait()
+
+
+def install() -> None:
+    _name_members()
+    gloo = core.ProcessGroupGloo
+    native.replace(gloo, "reduce_scatter", _reduce_scatter)
+    native.replace(gloo, "reduce_scatter_tensor", _reduce_scatter)
+    native.replace(gloo, "all_to_all", _all_to_all)
+    native.replace(gloo, "all_to_all_tensor", _all_to_all)
+    native.replace(gloo, "all_to_all_single", _all_to_all_single)
+    for name in _ON_CALC_STREAM:
+        setattr(gloo, f"{name}_on_calc_stream", _synchronous(name))
+    core.nccl_version = lambda: _NCCL_VERSION
+    # load_state_dict moves what it sends and receives to the GPU.
+    native.replace(paddle.Tensor, "cuda", lambda self, *_, **__: self)
+
+
+def _name_members() -> None:
+    """Groups share the world's sockets, so each must know its members. Paddle passes on a size."""
+
+    def new_process_group(
+        backend: str, store: Any, rank: int, size: int, *more: Any, **named: Any
+    ) -> Any:
+        members = list(sys._getframe(1).f_locals.get("ranks", range(size)))
+        native.library().cpu_half_name_members((ctypes.c_int * size)(*members), size)
+        group = original(
+            "gloo" if backend == "nccl" else backend, store, rank, size, *more, **named
+        )
+        _ids[group] = named.get("group_id", 0)
+        return group
+
+    for caller in ("parallel", "collective"):
+        module = importlib.import_module(f"paddle.distributed.{caller}")
+        original = native.replace(module, "_new_process_group_impl", new_process_group)
+
+
+def _synchronous(name: str) -> Callable[..., Any]:
+    return lambda group, *arguments: getattr(group, name)(*arguments, True)
+
+
+class _Memory(ctypes.Structure):
+    _fields_ = (("dtype", ctypes.c_char_p), ("data", ctypes.c_void_p), ("count", ctypes.c_int64))
+
+
+def _parts(tensors: Any, count: int, rows: Sequence[int] = ()) -> Any:
+    """The memory of `count` tensors, or of one that is split by rows, evenly unless told how."""
+    if not isinstance(tensors, paddle.Tensor):
+        parts = [_parts(tensor, 1)[0] for tensor in tensors]
+    elif not tensors.is_contiguous():
+        raise ValueError("a collective needs contiguous tensors")
+    else:
+        whole = tensors._local_value() if tensors.is_dist() else tensors
+        size, height = int(whole.size), whole.shape[0] if rows else count
+        rows = rows or [1] * count
+        if sum(rows) != height or (size and size % height):
+            raise ValueError(f"cannot split a tensor of shape {whole.shape} into {count} parts")
+        dtype = str(whole.dtype).removeprefix("paddle.").encode()
+        address, parts = whole.data_ptr() if size else 0, []
+        for part_rows in rows:
+            parts.append(_Memory(dtype, address, size and size // height * part_rows))
+            address += parts[-1].count * whole.element_size()
+    if len(parts) != count:
+        raise ValueError(f"a group of {count} ranks needs {count} parts, not {len(parts)}")
+    return (_Memory * count)(*parts)
+
+
+def _finish(problem: bytes | None) -> Done:
+    if problem:
+        raise RuntimeError(problem.decode(errors="replace"))
+    return Done()
+
+
+def _reduce_scatter(group: Any, out: Any, x: Any, op: Any, sync_op: bool = True) -> Done:
+    parts, result = _parts(x, group.size()), _parts(out, 1)
+    return _finish(native.library().cpu_half_reduce_scatter(_ids[group], parts, result, int(op)))
+
+
+def _all_to_all(group: Any, out: Any, x: Any, sync_op: bool = True) -> Done:
+    return _all_to_all_single(group, out, x, (), ())
+
+
+def _all_to_all_single(
+    group: Any, out: Any, x: Any, out_rows: Sequence[int], rows: Sequence[int], sync_op: bool = True
+) -> Done:
+    parts, outs = _parts(x, group.size(), rows), _parts(out, group.size(), out_rows)
+    return _finish(native.library().cpu_half_all_to_all(_ids[group], parts, outs))

@@ -1,0 +1,72 @@
+"""isend and irecv that return at once, as NCCL's do.
+
+The library's send never waits. Its receive does, so an irecv is only noted, and is carried out
+when something waits for it, for its batch, or for a later receive from the same peer.
+"""
+
+from collections import defaultdict, deque
+from typing import Any
+
+from paddle.base import core
+
+from ampcheck.cpu_half import native
+from ampcheck.cpu_half.groups import Done
+
+_native_send, _native_receive = core.ProcessGroupGloo.send, core.ProcessGroupGloo.recv
+_unreceived: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # by group and peer
+
+
+class _Task(Done):
+    def __init__(self, group: Any, peer: int, into: Any = None) -> None:
+        self._group, self._peer, self._into = group, peer, into
+        self.batch: list[_Task] = []
+        self._queue = _unreceived[group, peer]
+        if into is not None:
+            self._queue.append(self)
+
+    def wait(self, timeout: Any = None) -> bool:
+        for task in (*self.batch, self):
+            while task._into is not None:
+                task._queue.popleft()._receive()
+        self.batch = []
+        return True
+
+    def _receive(self) -> None:
+        into, self._into = self._into, None
+        _native_receive(self._group, into, self._peer, True)
+
+
+def install() -> None:
+    gloo = core.ProcessGroupGloo
+    native.replace(gloo, "send", _send)
+    native.replace(gloo, "recv", _receive)
+    native.replace(gloo, "_start_coalescing", lambda group: None)
+    native.replace(gloo, "_end_coalescing", _end_batch)
+
+
+def finish_receives() -> None:
+    for queue in _unreceived.values():
+        if queue:
+            queue[-1].wait()
+
+
+def _send(group: Any, tensor: Any, dst: int, sync_op: bool = True) -> _Task:
+    _native_send(group, _local(tensor), dst, True)
+    return _Task(group, dst)
+
+
+def _receive(group: Any, tensor: Any, src: int, sync_op: bool = True) -> _Task:
+    task = _Task(group, src, _local(tensor))
+    if sync_op:
+        task.wait()
+    return task
+
+
+def _end_batch(group: Any, tasks: list[_Task] | None = None) -> None:
+    """NCCL runs a batch as one, and the pipeline schedules wait only for its last task."""
+    for task in tasks or ():
+        task.batch = [other for other in tasks or () if other is not task]
+
+
+def _local(tensor: Any) -> Any:
+    return tensor._local_value() if tensor.is_dist() else tensor

@@ -1,0 +1,58 @@
+"""A few tiny ops that show that the library has taken effect. None starts a thread.
+
+They go round Paddle's Python, whose faults are for the cases to find and report.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+from paddle.base import core
+
+from ampcheck.cpu_half import native
+
+
+def run() -> None:
+    for claim, holds in CLAIMS.items():
+        try:
+            problem = "" if holds() else "a wrong result"
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}".splitlines()[0]
+        if problem:
+            raise native.unsupported_paddle(f"the test that {claim} gave {problem}")
+
+
+def _tensor(value: float, dtype: Any) -> Any:
+    return _C_ops.cast(paddle.Tensor(np.float32([value]), core.CPUPlace()), dtype)
+
+
+def _value(x: Any) -> float:
+    return float(_C_ops.cast(x, paddle.float32).numpy()[0])
+
+
+def _casts_round() -> bool:
+    return _value(_tensor(1 + 3 / 2**9, paddle.bfloat16)) == 1 + 1 / 2**7
+
+
+def _kernels_round() -> bool:
+    total = _C_ops.add(_tensor(2048, paddle.float16), _tensor(3, paddle.float16))
+    return bool(total.dtype == paddle.float16 and _value(total) == 2052)
+
+
+def _dense_tensors_are_cast() -> bool:
+    x, tracer = _tensor(1, paddle.float32), paddle.base.framework._dygraph_tracer()
+    before = tracer._amp_level, tracer._amp_dtype
+    tracer._amp_level, tracer._amp_dtype = core.AmpLevel.O2, "float16"
+    try:
+        return bool(_C_ops.relu(x).dtype == paddle.float16)
+    finally:
+        tracer._amp_level, tracer._amp_dtype = before
+
+
+CLAIMS: dict[str, Callable[[], bool]] = {
+    "casts round to nearest": _casts_round,
+    "half kernels round their results": _kernels_round,
+    "auto_cast casts a dense tensor": _dense_tensors_are_cast,
+}
