@@ -16,6 +16,7 @@ def install() -> None:
     groups.ProcessGroup.instantiate = _instantiate_ring
     _route_world_barrier()
     ctypes.CDLL(None).cpu_half_add_message_kernels()
+    _drop_stream_events()
     _fuse_linear()
 
 
@@ -47,6 +48,23 @@ def _route_world_barrier() -> None:
         return out
 
     paddle._legacy_C_ops.barrier = barrier
+
+
+def _drop_stream_events() -> None:
+    """1F1B and VPP order their jobs' streams by events. A CPU records none, and needs none."""
+    executor = importlib.import_module("paddle.base.executor")._StandaloneExecutor
+    create = executor._create_new_executor
+
+    @functools.wraps(create)
+    def drop_and_create(self: Any) -> Any:
+        jobs = self._plan.job_types()
+        for job in jobs if len(jobs) > 1 and paddle.framework.in_pir_mode() else ():
+            for op in self._plan.ir_program(job).global_block().ops:  # the executor's own copy
+                for name in filter(op.has_attr, ("force_record_event", "events_to_wait")):
+                    op.erase_attr(name)
+        return create(self)
+
+    executor._create_new_executor = drop_and_create
 
 
 def _fuse_linear() -> None:

@@ -23,6 +23,8 @@ from ampcheck.train.static_overflow import Poisons
 from ampcheck.train.static_values import placements_of
 from ampcheck.train.trainer import Trainer
 
+_SCHEDULE_MODES = {"fthenb": "FThenB", "1f1b": "1F1B", "vpp": "VPP"}
+
 # On its first call Paddle lists every function of NumPy and more. Forked ranks inherit the list.
 is_unsupported(lambda: None)
 
@@ -81,7 +83,14 @@ class StaticTrainer(Trainer):
             if case.has("lists"):
                 amp.custom_white_list = list(constants.CUSTOM_WHITE_LIST)
                 amp.custom_black_list = list(constants.CUSTOM_BLACK_LIST)
-        if case.micro_batches > 1:
+        if case.schedule:
+            pipeline = strategy.pipeline
+            pipeline.enable, pipeline.schedule_mode = True, _SCHEDULE_MODES[case.schedule]
+            pipeline.pp_degree, pipeline.accumulate_steps = case.pp, case.micro_batches
+            if case.has("vpp"):
+                block = self.partition.layers[self.partition.blocks[0]]
+                pipeline.vpp_degree, pipeline.vpp_seg_method = 2, type(block).__name__
+        elif case.micro_batches > 1:
             strategy.gradient_merge.enable = True
             strategy.gradient_merge.k_steps = case.micro_batches
         return strategy

@@ -25,6 +25,7 @@ from ampcheck.train.recorder import largest_magnitude
 from ampcheck.train.static_values import (
     Variable,
     dtype_of,
+    join_job,
     lineage,
     operand,
     placements_of,
@@ -234,7 +235,7 @@ def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> 
     copy.persistable = persistable
     paddle._C_ops.set_persistable_value(copy, name)
     for op in (copy.get_defining_op(), *copy.all_used_ops()):
-        op.op_role = phase
+        join_job(op, phase, before)
 
 
 def _divided(values: Any, count: int) -> Any:

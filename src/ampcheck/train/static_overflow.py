@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.trace import ParameterSpec
-from ampcheck.train.static_values import Variable
+from ampcheck.train.static_values import Variable, join_job
 
 
 class Poisons:
@@ -40,7 +40,7 @@ class Poisons:
         poisoned = paddle._C_ops.add(gradient, poison)
         gradient.replace_all_uses_with(poisoned)
         poisoned.get_defining_op().operand(0).set_source(gradient)
-        poisoned.get_defining_op().op_role = source.op_role
+        join_job(poisoned.get_defining_op(), source.op_role, source)
 
     def set_for(self, step: int) -> None:
         values = {name: zeros.copy() for name, zeros in self._zeros.items()}

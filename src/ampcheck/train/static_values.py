@@ -78,3 +78,10 @@ def stored_source(value: Any) -> Variable:
     *_, value = lineage(value)
     attributes = value.get_defining_op().attrs()
     return Variable.like(value, attributes.get("parameter_name") or attributes["name"])
+
+
+def join_job(op: Any, phase: int, neighbour: Any) -> None:
+    """Paddle cuts a program into jobs by each op's phase and, under VPP, its chunk."""
+    op.op_role = phase
+    if neighbour.has_attr("chunk_id"):
+        op.set_int_attr("chunk_id", neighbour.int_attr("chunk_id"))

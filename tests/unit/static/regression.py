@@ -1,4 +1,4 @@
-"""A user's model. Its mean loss stays partial over the data-parallel ranks, and a layer is frozen."""
+"""A user's model, with a frozen layer and a mean loss that stays partial over the ranks."""
 
 import numpy as np
 from paddle import nn
