@@ -2,9 +2,13 @@
 
 from ampcheck.case import Case
 from ampcheck.known_bugs.entry import KnownBug, Sign
-from ampcheck.known_bugs.terms import WRONG_GRADIENTS, has_bias
+from ampcheck.known_bugs.terms import NAN_WEIGHTS, WRONG_GRADIENTS, has_bias
 
 _AFTERMATH = ("static/loss", "static/gradient", *WRONG_GRADIENTS)
+
+
+def _scales_shards(case: Case) -> bool:
+    return case.has("static") and case.dtype == "fp16" and case.zero in (1, 2)
 
 
 def _merges(case: Case) -> bool:
@@ -16,16 +20,22 @@ BUGS = (
         "static-unscale-misses-shards",
         "In a static graph, a sharded optimizer gets gradients that are still scaled",
         (
+            Sign(_scales_shards, r"\[(reduction|clipping)/mismatch\]", _AFTERMATH),
+            # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
             Sign(
-                lambda case: case.has("static") and case.dtype == "fp16" and case.zero == 1,
+                lambda case: _scales_shards(case) and case.has("sgd"),
                 r"\[(reduction|clipping)/mismatch\]",
-                _AFTERMATH,
+                ("scaling/not-skipped", *NAN_WEIGHTS),
             ),
+        ),
+    ),
+    KnownBug(
+        "static-stage2-raises",
+        "In a static graph, sharding stage 2 raises under AMP",
+        (
             Sign(
-                lambda case: case.has("static") and case.dtype == "fp16" and case.zero > 1,
-                r"\[(reduction|clipping)/mismatch\]",
-                _AFTERMATH,
-                is_certain=False,
+                lambda case: case.has("static") and case.zero == 2 and case.level is not None,
+                r"\[run/raised\].*(use_empty is not true|not support sharded).* in shard_tensor",
             ),
         ),
     ),
