@@ -9,6 +9,7 @@ from ampcheck.checks import (
     accumulation,
     autocast,
     checkpoint,
+    completeness,
     contracts,
     dtypes,
     float64,
@@ -31,7 +32,8 @@ from ampcheck.verdict import Finding, Verdict
 # From causes to their effects, so that the first finding is the best lead.
 CHECKS = (
     *(placements, initialisation, loader, autocast, randomness, dtypes, scaling, accumulation),
-    *(reduction, updates, replicas, tied, checkpoint, twins, gradients, loss, float64, contracts),
+    *(reduction, updates, replicas, tied, checkpoint, twins, gradients, loss, float64),
+    *(contracts, completeness),
 )
 
 

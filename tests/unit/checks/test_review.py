@@ -59,6 +59,23 @@ def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split)
     assert {"run/malformed", "gradients/mismatch"} <= set(split.codes())
 
 
+@pytest.mark.parametrize(
+    ("key", "lose", "named"),
+    [
+        ("split", lambda one: one.trace.tensors.pop("drawn"), "drawn tensors"),
+        ("split", lambda one: one.trace.tensors.pop("raw"), "raw tensors"),
+        ("split", lambda one: one.ranks[1].probes.pop("autocast"), "autocast probe"),
+        ("sharded", lambda one: one.trace.tensors.pop("micro3"), "micro3 tensors"),
+        ("loaded", lambda one: one.ranks[0].probes.pop("loader"), "loader probe"),
+        ("recomputed", lambda one: one.ranks[0].probes.pop("randomness"), "randomness probe"),
+        ("recomputed", lambda one: setattr(one.ranks[0], "validation_loss", None), "validation"),
+    ],
+)
+def test_evidence_that_is_absent_is_no_pass(exhibit, key, lose, named):
+    lose(one := exhibit(key))
+    assert named in one.finding("run/no-evidence").message
+
+
 def test_a_bound_of_zero_fails_any_error(split):
     split.swap(bounds=dict.fromkeys(split.evidence.bounds, 0.0))
     verdict = split.verdict()
