@@ -1,6 +1,5 @@
 """What `dist.to_static` needs and the CPU wheel lacks: rings, send and recv, and fused linear."""
 
-import ctypes
 import functools
 import importlib
 import itertools
@@ -10,12 +9,14 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from ampcheck.cpu_half import native
+
 
 def install() -> None:
     groups = importlib.import_module("paddle.distributed.auto_parallel.static.process_group")
-    groups.ProcessGroup.instantiate = _instantiate_ring
+    native.replace(groups.ProcessGroup, "instantiate", _instantiate_ring)
     _route_world_barrier()
-    ctypes.CDLL(None).cpu_half_add_message_kernels()
+    native.library().cpu_half_add_message_kernels()
     _drop_stream_events()
     _fuse_linear()
 
@@ -29,7 +30,7 @@ def _instantiate_ring(group: Any) -> None:
         core.CommContextManager.create_gloo_comm_context(
             store, key, group.local_rank(rank), group.nranks
         )
-        ctypes.CDLL(None).cpu_half_add_ring(group.id, os.fsencode(key))
+        native.library().cpu_half_add_ring(group.id, os.fsencode(key))
     group._is_instantiate = True
 
 
@@ -69,6 +70,8 @@ def _drop_stream_events() -> None:
 
 def _fuse_linear() -> None:
     """A CUDA build traces F.linear as linear_v2. The CPU's matmul + add gives fp32 under O1."""
+    if not hasattr(paddle._C_ops, "linear_v2"):  # before Paddle 3.3 both are matmul + add
+        return
     unfused = paddle.nn.functional.linear
 
     @functools.wraps(unfused)

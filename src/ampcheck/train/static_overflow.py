@@ -32,15 +32,15 @@ class Poisons:
 
     def insert(self, variable: Variable, gradient: Any) -> None:
         source = gradient.get_defining_op()
-        poison = source.get_parent_block().add_kwarg(variable.name, gradient.type())
-        place = paddle.base.libpaddle.Place()
-        place.set_place(self._place)
-        poison.persistable, poison.place_attr = True, place
         paddle.pir.set_insertion_point_after(source)
+        anywhere = paddle.base.core.Place()
+        poison = paddle._C_ops.data(variable.name, gradient.shape, gradient.dtype, anywhere)
+        poison.persistable = True
         poisoned = paddle._C_ops.add(gradient, poison)
         gradient.replace_all_uses_with(poisoned)
         poisoned.get_defining_op().operand(0).set_source(gradient)
-        join_job(poisoned.get_defining_op(), source.op_role, source)
+        for value in (poison, poisoned):
+            join_job(value.get_defining_op(), source.op_role, source)
 
     def set_for(self, step: int) -> None:
         values = {name: zeros.copy() for name, zeros in self._zeros.items()}
