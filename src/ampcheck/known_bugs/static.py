@@ -35,7 +35,7 @@ BUGS = (
         (
             Sign(
                 lambda case: case.has("static") and case.zero == 2 and case.level is not None,
-                r"\[run/raised\].*(use_empty is not true|not support sharded).* in shard_tensor",
+                r"\[run/raised\].*(in shard_tensor.*use_empty is not|sharded by shard_tensor op)",
             ),
         ),
     ),
