@@ -30,12 +30,10 @@ def install(loopback_only: bool = True) -> None:
     os.environ.setdefault("GLOG_minloglevel", "2")
     if loopback_only:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    library = native.library()
-    library.cpu_half_set_loopback_only(loopback_only)
+    native.library().cpu_half_set_loopback_only(loopback_only)
     import paddle  # noqa: F401
 
-    if problem := library.cpu_half_install():
-        raise native.unsupported_paddle(problem.decode(errors="replace"))
+    native.register_kernels()
     try:
         from ampcheck.cpu_half import autocast, groups, messages, self_test, static_graph
 

@@ -46,7 +46,8 @@ def install() -> None:
         setattr(gloo, f"{name}_on_calc_stream", _synchronous(name))
     core.nccl_version = lambda: _NCCL_VERSION
     # load_state_dict moves what it sends and receives to the GPU.
-    native.replace(paddle.Tensor, "cuda", lambda self, *_, **__: self)
+    for move in ("cuda", "pin_memory"):
+        native.replace(paddle.Tensor, move, lambda self, *_, **__: self)
 
 
 def _name_members() -> None:

@@ -4,6 +4,7 @@ The library's send never waits. Its receive does, so an irecv is only noted, and
 when something waits for it, for its batch, or for a later receive from the same peer.
 """
 
+import importlib
 from collections import defaultdict, deque
 from typing import Any
 
@@ -42,6 +43,10 @@ def install() -> None:
     native.replace(gloo, "recv", _receive)
     native.replace(gloo, "_start_coalescing", lambda group: None)
     native.replace(gloo, "_end_coalescing", _end_batch)
+    # paddle.distributed.wait, whose kernels a CPU build lacks.
+    groups = importlib.import_module("paddle.distributed.communication.group")
+    native.replace(groups, "_sync_calc_stream", lambda tensor: None)
+    native.replace(groups, "_sync_comm_stream", lambda tensor, ring_id=0: finish_receives())
 
 
 def finish_receives() -> None:

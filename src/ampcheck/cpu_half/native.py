@@ -26,6 +26,12 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def register_kernels() -> None:
+    """Call once Paddle is imported. It first checks that Paddle calls each of the overrides."""
+    if problem := library().cpu_half_install():
+        raise unsupported_paddle(problem.decode(errors="replace"))
+
+
 def replace(owner: Any, name: str, replacement: Any) -> Any:
     """Set an attribute that must exist, since a new one would have no effect. Gives the old one."""
     original = getattr(owner, name)

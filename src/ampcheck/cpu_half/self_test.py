@@ -33,7 +33,10 @@ def _value(x: Any) -> float:
 
 
 def _casts_round() -> bool:
-    return _value(_tensor(1 + 3 / 2**9, paddle.bfloat16)) == 1 + 1 / 2**7
+    """The wheel gets values below fp16's range wrong."""
+    values = np.ldexp(np.float32(1.25), np.arange(-140, 15)).astype("float32")
+    halves = _C_ops.cast(paddle.Tensor(values, core.CPUPlace()), paddle.float16)
+    return bool(np.array_equal(halves.numpy(), values.astype("float16")))
 
 
 def _kernels_round() -> bool:

@@ -1,0 +1,229 @@
+import contextlib
+import os
+import socket
+import stat
+import time
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from probing import HALVES, Probes, array, dtype_of, normal, tensor
+
+probes = Probes()
+DTYPES = [*HALVES, "float32", "float64", "int32", "int64"]
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+NEXT, PREVIOUS, ROOT = (RANK + 1) % SIZE, (RANK - 1) % SIZE, 1
+MESH = dist.ProcessMesh(list(range(SIZE)))
+WHOLE, ROWS, COLUMNS, PARTIAL = dist.Replicate(), dist.Shard(0), dist.Shard(1), dist.Partial()
+
+
+def mine(dtype):
+    return tensor(normal((8, 12), RANK) * 4, dtype)
+
+
+def described(x):
+    return dtype_of(x), array(x)
+
+
+@probes.add(DTYPES)
+def given(dtype):
+    return described(mine(dtype))
+
+
+@probes.add(["SUM", "MAX", "MIN", "PROD", "AVG"], DTYPES)
+def all_reduce(op, dtype):
+    x = mine(dtype)
+    dist.all_reduce(x, getattr(dist.ReduceOp, op))
+    return described(x)
+
+
+@probes.add(DTYPES)
+def reduce(dtype):
+    x = mine(dtype)
+    dist.reduce(x, ROOT)
+    return described(x)
+
+
+@probes.add(DTYPES)
+def reduce_scatter(dtype):
+    out = paddle.empty([8 // SIZE, 12], dtype)
+    dist.reduce_scatter(out, mine(dtype).split(SIZE))
+    return described(out)
+
+
+@probes.add(DTYPES)
+def broadcast(dtype):
+    x = mine(dtype)
+    dist.broadcast(x, ROOT)
+    return described(x)
+
+
+@probes.add(DTYPES)
+def all_gather(dtype):
+    parts = []
+    dist.all_gather(parts, mine(dtype))
+    return described(paddle.concat(parts))
+
+
+@probes.add(DTYPES)
+def gather(dtype):
+    parts = []
+    dist.gather(mine(dtype), parts, ROOT)
+    return described(paddle.concat(parts) if RANK == ROOT else mine(dtype))
+
+
+@probes.add(DTYPES)
+def scatter(dtype):
+    out = paddle.empty([8 // SIZE, 12], dtype)
+    dist.scatter(out, mine(dtype).split(SIZE), ROOT)
+    return described(out)
+
+
+@probes.add(DTYPES)
+def all_to_all(dtype):
+    parts = []
+    dist.alltoall(parts, mine(dtype).split(SIZE))
+    return described(paddle.concat(parts))
+
+
+@probes.add(DTYPES)
+def uneven_all_to_all(dtype):
+    """Rank r gets r rows from everyone."""
+    out, sizes = paddle.empty([RANK * SIZE, 12], dtype), list(range(SIZE))
+    dist.alltoall_single(out, mine(dtype)[: sum(sizes)], sizes, [RANK] * SIZE)
+    return described(out)
+
+
+@probes.add(DTYPES)
+def send_first(dtype):
+    out = paddle.empty([8, 12], dtype)
+    dist.send(mine(dtype), NEXT)
+    dist.recv(out, PREVIOUS)
+    return described(out)
+
+
+@probes.add(DTYPES)
+def receive_first_in_a_batch(dtype):
+    out = paddle.empty([8, 12], dtype)
+    ops = [dist.P2POp(dist.irecv, out, PREVIOUS), dist.P2POp(dist.isend, mine(dtype), NEXT)]
+    dist.batch_isend_irecv(ops).pop().wait()  # as the pipeline schedules do
+    return described(out)
+
+
+@probes.add(DTYPES)
+def on_calc_stream(dtype):
+    x = mine(dtype)
+    dist.stream.all_reduce(x, use_calc_stream=True)
+    return described(x)
+
+
+PLACEMENTS = {"whole": WHOLE, "rows": ROWS, "columns": COLUMNS, "partial": PARTIAL}
+
+
+@probes.add(
+    ["partial-whole", "partial-rows", "rows-whole", "rows-columns", "whole-columns"], DTYPES
+)
+def reshard(change, dtype):
+    start, end = (PLACEMENTS[name] for name in change.split("-"))
+    x = dist.auto_parallel.api.dtensor_from_local(mine(dtype), MESH, [start])
+    return described(dist.reshard(x, MESH, [end]))
+
+
+@probes.add(DTYPES)
+def reshard_to_next_stage(dtype):
+    first, last = (dist.ProcessMesh([rank]) for rank in (0, SIZE - 1))
+    moved = dist.reshard(dist.shard_tensor(mine(dtype), first, [WHOLE]), last, [WHOLE])
+    return described(moved) if RANK == SIZE - 1 else [dtype_of(moved), moved._is_initialized()]
+
+
+@probes.add()
+def many_and_large_sends():
+    """More messages than Gloo has room for at once, and larger ones, each way before any recv."""
+    sizes = [1, 0, 300_000, *[5] * 30, 65_536]
+    for number, size in enumerate(sizes):
+        x = paddle.full([size], 100 * RANK + number, "int32")
+        dist.isend(x, NEXT)
+        x.zero_()
+    dist.all_reduce(paddle.ones([1]))
+    outs = [paddle.empty([size], "int32") for size in sizes]
+    for task in reversed([dist.irecv(out, PREVIOUS) for out in outs]):
+        task.wait()
+    return [np.unique(out.numpy()).tolist() for out in outs]
+
+
+@probes.add()
+def groups_that_form_at_once():
+    """Each rank makes only its own group, so all the groups get the same id."""
+    members = [RANK // 2 * 2, RANK // 2 * 2 + 1]
+    first, second = dist.new_group(members), dist.new_group(members)
+    peer, outs = RANK ^ 1, [paddle.empty([1], "float16") for _ in range(2)]
+    for value, group in enumerate((first, second)):
+        dist.send(tensor([10 * RANK + value], "float16"), peer, group)
+    dist.recv(outs[1], peer, second)
+    dist.recv(outs[0], peer, first)
+    return [float(out) for out in outs]
+
+
+@probes.add()
+def objects():
+    gathered = []
+    dist.all_gather_object(gathered, "x" * RANK)
+    return gathered
+
+
+@probes.add()
+def cpu_time_of_a_wait():
+    dist.barrier()
+    if RANK == 0:
+        time.sleep(0.3)
+    start = time.thread_time()
+    dist.barrier()
+    return time.thread_time() - start
+
+
+@probes.add(["size", "dtype", "call"])
+def disagreeing(about):
+    group = dist.new_group(list(range(SIZE)))
+    differs = RANK == 0 and about
+    x = tensor(np.ones(3 if differs == "size" else 4), HALVES[differs == "dtype"])
+    if differs == "call":
+        dist.all_gather([], x, group)
+    else:
+        dist.all_reduce(x, group=group)
+
+
+@probes.add(HALVES)
+def large_all_reduce(half):
+    """Too large for one round, and of a size that the ranks do not divide."""
+    x = tensor(np.arange(150_001) % 16 + RANK, half)
+    dist.all_reduce(x)
+    return array(x)
+
+
+@probes.add()
+def receive_of_another_size():
+    group = dist.new_group(list(range(SIZE)))
+    dist.send(paddle.ones([3]), NEXT, group)
+    dist.recv(paddle.ones([4]), PREVIOUS, group)
+
+
+@probes.add()
+def listening_addresses():
+    """Of this rank's own sockets."""
+    addresses = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as one:
+                    is_listening = one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                    if is_listening and one.family != socket.AF_UNIX:
+                        addresses.append(one.getsockname()[0])
+    return addresses
+
+
+@probes.add()
+def descriptors_around_new_groups():
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(5):
+        dist.barrier(dist.new_group(list(range(SIZE))))
+    return before, len(os.listdir("/proc/self/fd"))

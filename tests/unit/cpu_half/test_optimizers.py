@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+RATE = 1e-2
+
+
+def adam(weight, gradients, decay=0.0):
+    first = second = 0
+    for step, gradient in enumerate(gradients, 1):
+        first = 0.9 * first + 0.1 * gradient
+        second = 0.999 * second + 0.001 * gradient**2
+        denominator = np.sqrt(second) / np.sqrt(1 - 0.999**step) + 1e-8
+        weight = weight * (1 - RATE * decay) - RATE / (1 - 0.9**step) * first / denominator
+    return weight
+
+
+def momentum(weight, gradients, keep=0.9, rate=RATE):
+    velocity = 0
+    for gradient in gradients:
+        velocity = keep * velocity + gradient
+        weight = weight - rate * velocity
+    return weight
+
+
+GPU_FORMULAS = {
+    "Adam": adam,
+    "MergedAdam": adam,
+    "AdamW": lambda weight, gradients: adam(weight, gradients, decay=0.1),
+    "Momentum": momentum,
+    "MergedMomentum": momentum,
+}
+OTHERS = ["Adadelta", "Adagrad", "Adamax", "Lamb", "NAdam", "RAdam", "RMSProp"]
+# On a GPU too, these take their learning rate in the parameter's dtype.
+WITH_HALF_RATE = ["SGD", "ASGD", "Rprop"]
+
+
+@pytest.fixture(scope="module")
+def outcomes(probe):
+    return probe("optimizers")[0]
+
+
+@pytest.mark.parametrize("name", GPU_FORMULAS)
+def test_the_master_weight_follows_the_gpu_formula(outcomes, name, half):
+    run = outcomes[f"steps/{name}/{half}"]
+    expected = GPU_FORMULAS[name](run["start"].astype(float), np.array(run["gradients"], float))
+    assert_allclose(run["master"], expected, rtol=0, atol=1e-6)
+
+
+def test_sgd_steps_the_master_weight_with_a_rounded_rate(outcomes, rounded, half):
+    run = outcomes[f"steps/SGD/{half}"]
+    start, gradients = run["start"].astype(float), np.array(run["gradients"], float)
+    expected = momentum(start, gradients, keep=0, rate=rounded(RATE, half))
+    assert_allclose(run["master"], expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", [*GPU_FORMULAS, *OTHERS, *WITH_HALF_RATE])
+def test_the_master_weight_moves_as_in_fp32_and_is_rounded_into_the_parameter(
+    outcomes, rounded, name, half
+):
+    run = outcomes[f"steps/{name}/{half}"]
+    assert abs(run["master"] - run["start"]).max() > 1e-3
+    assert_allclose(
+        run["master"], run["fp32"], rtol=0, atol=5e-4 if name in WITH_HALF_RATE else 1e-6
+    )
+    assert run["dtype"] == half
+    assert_array_equal(run["weight"], rounded(run["master"], half))
+
+
+@pytest.mark.parametrize("mode", ["skipping", "skipping_static"])
+def test_a_skipped_step_touches_nothing(outcomes, rounded, half, mode):
+    weight, master, moment = outcomes[f"{mode}/{half}/True"]
+    assert (set(weight), set(master), set(moment)) == ({1}, {5}, {0})
+    weight, master, moment = outcomes[f"{mode}/{half}/False"]
+    assert_allclose(master, 5 - RATE, atol=1e-6)
+    assert_array_equal(weight, rounded(master, half))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "case", ["finite", "overflow_in_first", "nan_in_last", "overflow_by_unscaling"]
+)
+def test_unscaling_covers_every_tensor_and_tests_the_rounded_result(outcomes, rounded, case, dtype):
+    before, scale, after, found = outcomes[f"unscale/{case}/{dtype}"]
+    expected = [rounded(one * np.float32(1 / scale), dtype) for one in before]
+    for one, wanted in zip(after, expected, strict=True):
+        assert_array_equal(one, wanted)
+    assert found == any(not np.isfinite(one).all() for one in expected)
+
+
+def test_updating_the_scale_zeroes_gradients_only_after_an_overflow(outcomes, half):
+    assert outcomes[f"update_scale/{half}/False"] == [[1, 2], 16]
+    assert outcomes[f"update_scale/{half}/True"] == [[0, 0], 4]
