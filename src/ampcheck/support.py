@@ -22,7 +22,7 @@ _NEEDS_MESH = ("static", "parallelize", "shardlayer", "lazy", "loader", "relayou
 _ONLY_DYGRAPH = (
     *("nested", "nopromote", "minimize", "unscale", "release", "peek", "nonreentrant"),
     *("excluded", "groups", "dropout", "resume", "lazy", "loader", "recompute"),
-    *("parallelize", "tied", "submesh", *SCHEDULES),
+    *("parallelize", "tied", "submesh"),
 )
 _NOT_WITH_SCHEDULES = (
     *("parallelize", "loader", "dropout", "ragged", "resume", "submesh", "nested", "peek"),

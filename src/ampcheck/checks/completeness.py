@@ -24,8 +24,8 @@ def check(evidence: Evidence) -> Results:
         for name, is_due in probes.items()
         if is_due and not all(rank.probes.get(name) for rank in trace.ranks)
     ]
-    # With gradient merge, a static graph cannot run without training.
-    if trace.validation_loss is None and not (case.has("static") and case.has("accum")):
+    # With micro-batches, a static graph cannot run without training.
+    if trace.validation_loss is None and not (case.has("static") and case.micro_batches > 1):
         absent.append("validation loss")
     if absent:
         message = f"the ranks recorded no {', no '.join(absent)}, so a pass would prove too little"

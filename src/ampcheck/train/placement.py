@@ -76,10 +76,11 @@ def _reshard_activations(partition: Partition) -> None:
     whole = [dist.Shard(0), dist.Replicate()]
     between = [dist.Shard(0), dist.Shard(1)] if case.sp else whole
     previous_chunk = 0
+    is_staged = case.schedule and not case.has("static")  # PipelineStage does the sending
     for name, layer in partition.layers.items():
         mesh = partition.mesh(name)
         if name in partition.blocks:
-            crosses = partition.chunks[name] != previous_chunk and not case.schedule
+            crosses = partition.chunks[name] != previous_chunk and not is_staged
             previous_chunk = partition.chunks[name]
             if case.sp or crosses:
                 layer.register_forward_pre_hook(_input_hook(mesh, between), with_kwargs=True)
