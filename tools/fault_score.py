@@ -56,7 +56,7 @@ class Scorer:
         return fault, remark
 
     def _new_findings(self, case: Case, patch: Patch) -> list[Finding]:
-        """Those that no known bug explains, and that the healthy case does not have."""
+        """Those that no known bug explains, of a kind that the healthy case is not red for."""
         findings = [one for one in self._judge(case, patch.name).findings if not one.known_bug]
         if not findings:
             return []
@@ -64,7 +64,7 @@ class Scorer:
             self._healthy[case] = self._judge(case)
         if self._is_broken(case):
             return []
-        usual = {finding.code for finding in self._healthy[case].findings}
+        usual = {one.code for one in self._healthy[case].findings if not one.known_bug}
         return [finding for finding in findings if finding.code not in usual]
 
     def _is_broken(self, case: Case) -> bool:

@@ -88,6 +88,7 @@ FAULT = replace(patching.lookup("seed-ignored"), cases=("mlp-fp32",))
         ([UPDATE], [UPDATE], "missed", None),
         ([UPDATE], [CRASH], "missed", None),
         ([CRASH], [CRASH], "missed", None),
+        ([UPDATE], [replace(UPDATE, known_bug="on-another-parameter")], "caught", False),
         ([UPDATE, LOSS], [LOSS], "caught", False),
         ([UPDATE, LOSS], [], "caught", True),
     ],

@@ -81,14 +81,14 @@ def tensor_fusion(bench: Bench) -> Claims:
     by_rows = [dist.Shard(0), dist.Replicate()]
     inputs = [dist.shard_tensor(np.tile(g, (rows, 1)), bench.mesh, by_rows) for g in gradients]
     with _memory_calls_answered():
-        for _ in range(3):
+        for size in (1.0, 0.25, 1.0):  # The clip halves the large ones, and leaves the small one.
             for _ in range(2):
                 with paddle.amp.auto_cast(level="O2", dtype=bench.half):
                     terms = [(x * w).sum() for x, w in zip(inputs, weights, strict=True)]
-                sum(terms[1:], terms[0]).backward()
+                (size * sum(terms[1:], terms[0])).backward()
             optimizer.step()
             optimizer.clear_grad()
-    wanted = [-3 * 0.25 * rows * gradient for gradient in gradients]
+    wanted = [-0.25 * (0.5 + 0.25 + 0.5) * 2 * rows * gradient for gradient in gradients]
     yield "fused gradients are accumulated, reduced, clipped and cleared", weights, wanted
 
 

@@ -54,8 +54,8 @@ def _shared_folder() -> Iterator[str]:
 
 
 def uneven_checkpoint(bench: Bench) -> Claims:
-    """Five rows or columns do not divide among the ranks, as a vocabulary often does not."""
-    if bench.mesh is None:
+    """The rows and columns do not divide among the ranks, as a vocabulary often does not."""
+    if (mesh := bench.mesh) is None:
         return
     whole = np.arange(25 * bench.case.ranks**2, dtype=np.float32).reshape(5 * bench.case.ranks, -1)
     whole = whole[1:, 1:] + 2.0**-10  # not a value of a half dtype
@@ -63,9 +63,9 @@ def uneven_checkpoint(bench: Bench) -> Claims:
     moves = list(itertools.product(forms, repeat=2))
 
     def placed(values: Any, form: str) -> Any:
-        placements = [forms[form] if size > 1 else dist.Replicate() for size in bench.mesh.shape]
+        placements = [forms[form] if size > 1 else dist.Replicate() for size in mesh.shape]
         placements[1] = dist.Replicate() if bench.case.dp > 1 else placements[1]
-        return dist.shard_tensor(paddle.to_tensor(values), bench.mesh, placements)
+        return dist.shard_tensor(paddle.to_tensor(values), mesh, placements)
 
     with _shared_folder() as folder:
         saved = {f"{old} as {new}": placed(whole, old) for old, new in moves}
