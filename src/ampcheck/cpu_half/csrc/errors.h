@@ -1,3 +1,4 @@
+// How the library's kernels and collectives report a failure.
 #pragma once
 
 #include <string>

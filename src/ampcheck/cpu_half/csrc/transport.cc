@@ -1,5 +1,8 @@
 #include "transport.h"
 
+#include <unistd.h>
+
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
@@ -12,6 +15,7 @@
 #include <utility>
 
 #include "errors.h"
+#include "overrides.h"
 
 // The wheel exports Gloo but ships none of its headers.
 namespace gloo {
@@ -46,11 +50,17 @@ constexpr std::chrono::hours kPatience(24 * 7);
 
 gloo::Context* world = nullptr;
 
+std::atomic<int> threads_in_gloo{0};
+struct InGloo {
+  InGloo() { ++threads_in_gloo; }
+  ~InGloo() { --threads_in_gloo; }
+};
+
 class Transfer {
  public:
   Transfer(void* memory, size_t bytes) : bytes_(bytes), buffer_(world->createUnboundBuffer(memory, bytes)) {}
-  void StartSend(int peer, uint64_t slot) { Try([&] { Tcp().send(peer, slot, 0, bytes_); }); }
-  void StartReceive(int peer, uint64_t slot) { Try([&] { Tcp().recv(peer, slot, 0, bytes_); }); }
+  void StartSend(int peer, uint64_t slot) { Try([&] { InGloo scope; Tcp().send(peer, slot, 0, bytes_); }); }
+  void StartReceive(int peer, uint64_t slot) { Try([&] { InGloo scope; Tcp().recv(peer, slot, 0, bytes_); }); }
   void FinishSend() { Try([&] { Tcp().waitSend(nullptr, kPatience); }); }
   void FinishReceive() { Try([&] { Tcp().waitRecv(nullptr, kPatience); }); }
 
@@ -124,12 +134,14 @@ class Outbox {
 
   // A process that ends right after a send gives its peer some time to take it.
   void Drain() {
+    if (getpid() != owner_) return;  // a forked child, which has neither the thread nor the sends
     std::unique_lock lock(mutex_);
     is_draining_ = true;
     changed_.notify_all();
     changed_.wait_for(lock, std::chrono::seconds(30), [this] { return sent_.empty() && !is_sweeping_; });
   }
 
+  const pid_t owner_ = getpid();
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::unique_ptr<Parcel>> sent_;
@@ -159,6 +171,15 @@ std::string Describe(const Envelope& envelope) {
 }
 
 }  // namespace
+
+// Gloo's thread spins while another holds a connection's lock. With more ranks than cores the
+// holder is often waiting for that very core, so give it up. This override only saves time.
+void HandleGlooEvents(void* pair, int events) asm("_ZThn16_N4gloo9transport3tcp4Pair12handleEventsEi");
+void HandleGlooEvents(void* pair, int events) {
+  static const auto original = Original(&HandleGlooEvents);
+  if (threads_in_gloo > 0) std::this_thread::yield();
+  original(pair, events);
+}
 
 void UseTransport(gloo::Context* context) { world = context; }
 
