@@ -1,8 +1,16 @@
-"""Bugs in the pipeline schedules."""
+"""Bugs in the dygraph pipeline schedules."""
+
+from collections.abc import Callable, Collection
 
 from ampcheck.case import Case
 from ampcheck.known_bugs.entry import KnownBug, Sign
-from ampcheck.known_bugs.terms import COPIES_PART, REPLICAS_PART, WRONG_GRADIENTS, is_tied
+from ampcheck.known_bugs.terms import (
+    COPIES_PART,
+    IN_THE_TWIN,
+    REPLICAS_PART,
+    WRONG_GRADIENTS,
+    is_tied,
+)
 
 _TIED_SUM = r"\[accumulation/mismatch\] step \d+, embed\.weight,"
 
@@ -11,27 +19,31 @@ def _ties_across_stages(case: Case) -> bool:
     return bool(case.schedule) and is_tied(case)
 
 
+def _in_dygraph(
+    hits: Callable[[Case], bool], symptom: str, aftermath: Collection[str], is_certain: bool = True
+) -> tuple[Sign, Sign]:
+    """A static case has schedules of its own, and meets these only in its twin."""
+    return (
+        Sign(lambda case: hits(case) and not case.has("static"), symptom, aftermath, is_certain),
+        Sign(lambda case: hits(case) and case.has("static"), IN_THE_TWIN, is_certain=False),
+    )
+
+
 BUGS = (
     KnownBug(
         "vpp-sums-tied-gradient-twice",
         "The interleaved schedule sums a tied gradient once for each local stage",
-        (
-            Sign(
-                lambda case: _ties_across_stages(case) and case.has("vpp"),
-                _TIED_SUM,
-                WRONG_GRADIENTS,
-            ),
+        _in_dygraph(
+            lambda case: _ties_across_stages(case) and case.has("vpp"), _TIED_SUM, WRONG_GRADIENTS
         ),
     ),
     KnownBug(
         "tied-sum-ignores-placements",
         "A schedule adds a tied weight's partial gradient to a replicated one",
-        (
-            Sign(
-                lambda case: _ties_across_stages(case) and case.sp,
-                _TIED_SUM,
-                (*REPLICAS_PART, *COPIES_PART, *WRONG_GRADIENTS),
-            ),
+        _in_dygraph(
+            lambda case: _ties_across_stages(case) and case.sp,
+            _TIED_SUM,
+            (*REPLICAS_PART, *COPIES_PART, *WRONG_GRADIENTS),
         ),
     ),
     KnownBug(
@@ -48,25 +60,21 @@ BUGS = (
     KnownBug(
         "clip-counts-tied-weight-twice",
         "Under a schedule, the clip's norm counts both copies of a tied weight",
-        (
-            Sign(
-                lambda case: _ties_across_stages(case) and case.has("clip"),
-                r"\[clipping/mismatch\]",
-                WRONG_GRADIENTS,
-            ),
+        _in_dygraph(
+            lambda case: _ties_across_stages(case) and case.has("clip"),
+            r"\[clipping/mismatch\]",
+            WRONG_GRADIENTS,
         ),
     ),
     KnownBug(
         "dry-run-stays-in-main-grad",
         "A schedule's shape-inference pass stays in main_grad, and joins the first step",
-        (
-            # It takes a parameter whose gradient is not zero when the input is, such as a bias.
-            Sign(
-                lambda case: bool(case.schedule) and case.zero >= 2 and case.mastergrad,
-                r"\[accumulation/mismatch\] step 0,",
-                WRONG_GRADIENTS,
-                is_certain=False,
-            ),
+        # It takes a parameter whose gradient is not zero when the input is, such as a bias.
+        _in_dygraph(
+            lambda case: bool(case.schedule) and case.zero >= 2 and case.mastergrad,
+            r"\[accumulation/mismatch\] step 0,",
+            WRONG_GRADIENTS,
+            is_certain=False,
         ),
         ">3.2.0",
     ),

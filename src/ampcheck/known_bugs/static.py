@@ -12,7 +12,8 @@ def _scales_shards(case: Case) -> bool:
 
 
 def _merges(case: Case) -> bool:
-    return case.has("static") and case.has("accum")
+    """A static pipeline schedule turns gradient merge on too."""
+    return case.has("static") and case.micro_batches > 1
 
 
 BUGS = (
