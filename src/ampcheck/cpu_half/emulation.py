@@ -102,7 +102,7 @@ def _answer_queries() -> None:
         **dict.fromkeys(("reset_max_memory_allocated", "reset_max_memory_reserved"), always(None)),
         "empty_cache": always(None),
     }
-    answers = {
+    answers: dict[str, Callable[..., Any]] = {
         **{f"device.cuda.{name}": answer for name, answer in of_cuda.items()},
         **{f"device.{name}": answer for name, answer in of_cuda.items()},
         "base.core.is_compiled_with_cuda": always(True),
@@ -110,8 +110,8 @@ def _answer_queries() -> None:
         "base.framework.is_compiled_with_cuda": always(True),
         "device.is_compiled_with_cuda": always(True),
         "device.get_device": always(f"gpu:{os.environ.get('FLAGS_selected_gpus', '0')}"),  # noqa: SIM112
-        "get_cuda_rng_state": lambda: paddle.get_rng_state("cpu"),
-        "set_cuda_rng_state": lambda state_list: paddle.set_rng_state(state_list, "cpu"),
+        "get_cuda_rng_state": paddle.get_rng_state,
+        "set_cuda_rng_state": paddle.set_rng_state,
         "version.cuda": always("12.0"),
     }
     for path, answer in answers.items():
@@ -141,7 +141,7 @@ def _keep_gpu_flags() -> None:
         def get_flags(flags: Any) -> Any:
             if not isinstance(flags, str | list | tuple):
                 return original(flags)
-            values = {}
+            values: dict[str, Any] = {}
             for flag in [flags] if isinstance(flags, str) else flags:
                 values |= {flag: kept.get(flag, False)} if is_kept(flag) else original(flag)
             return values

@@ -25,7 +25,7 @@ def run() -> None:
 
 
 def _tensor(value: float, dtype: Any) -> Any:
-    return _C_ops.cast(paddle.Tensor(np.float32([value]), core.CPUPlace()), dtype)
+    return _C_ops.cast(paddle.Tensor(np.array([value], "float32"), core.CPUPlace()), dtype)
 
 
 def _value(x: Any) -> float:

@@ -21,6 +21,8 @@ def ops(probe):
 
 @pytest.mark.parametrize("op", OPS)
 def test_an_op_gives_the_rounded_fp32_result_both_ways(ops, rounded, op, half):
+    if op == "linear" and not ops["has_fused_linear"]:
+        pytest.skip("before Paddle 3.3, linear is two kernels")
     forward, backward = ops[f"both_ways/{op}/{half}"]
     expected_dtypes = {
         "batch_norm": [half, "float32", "float32"],
@@ -95,6 +97,10 @@ def test_op_statistics_count_half_kernels_as_half(ops, half):
 def test_auto_cast_follows_its_lists_and_spares_ops_without_a_half_kernel(ops, half, level):
     exp = "float32" if level == "O1" else half
     assert ops[f"auto_cast/{half}/{level}"] == [half, half, exp, "float32"]
+
+
+def test_linear_keeps_its_bias_in_half_where_a_cuda_build_fuses_it(ops, half):
+    assert ops[f"linear_with_bias/{half}"] == (half if ops["has_fused_linear"] else "float32")
 
 
 def test_static_graphs_get_the_same_list(ops):

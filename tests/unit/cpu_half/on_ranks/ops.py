@@ -201,8 +201,19 @@ def statistics(half):
 def auto_cast(half, level):
     x = tensor(np.eye(2), "float32")
     with paddle.amp.auto_cast(dtype=half, level=level):
-        y = F.linear(x, x, paddle.ones([2]))
+        y = F.linear(x, x)
         return [dtype_of(one) for one in (y, F.relu(y), y.exp(), paddle.inverse(y))]
+
+
+@probes.add()
+def has_fused_linear():
+    return hasattr(paddle._C_ops, "linear_v2")
+
+
+@probes.add(HALVES)
+def linear_with_bias(half):
+    with paddle.amp.auto_cast(dtype=half):
+        return dtype_of(F.linear(paddle.eye(2), paddle.eye(2), paddle.ones([2])))
 
 
 @probes.add()
