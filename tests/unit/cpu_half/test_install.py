@@ -43,7 +43,7 @@ def test_paddles_libraries_keep_their_order(plain, installed):
     assert plain["libraries"][0] == "libpaddle.so"
 
 
-@pytest.mark.parametrize("name", ["GetAmpDestDtype", "GlooCommContext::AllReduce", "tcp_connect"])
+@pytest.mark.parametrize("name", ["TensorAdd", "GlooCommContext::AllReduce", "tcp_connect"])
 def test_an_override_that_paddle_does_not_call_is_named(plain, name):
     assert name in plain["late"]
     assert "pip install paddlepaddle==" in plain["late"]
