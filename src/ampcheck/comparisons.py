@@ -81,7 +81,7 @@ class Comparisons:
         for word, twin in others.items():
             if case.has(word) and not (word == "resume" and case.has("relayout")):
                 with _blaming(f"the twin {twin}"):
-                    twins[word] = self.runs.fresh(
+                    twins[word] = self._train(
                         replace(spec, case=twin, checkpoint={}), self.logs / f"twin-{word}"
                     )
         return twins

@@ -110,7 +110,7 @@ BUGS = (
         (
             Sign(
                 lambda case: case.has("unscale") and case.ranks > 1 and not _scales_main_grad(case),
-                r"\[run/raised\].*Unrecognized egr::EagerVariable.* in unscale_\n",
+                r"\[run/raised\].*(Unrecognized egr::EagerVar|has different mesh).* in unscale_\n",
             ),
         ),
     ),

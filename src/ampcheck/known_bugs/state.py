@@ -21,7 +21,7 @@ BUGS = (
         (
             Sign(
                 lambda case: case.has("resave") and case.ranks > 1,
-                r"\[run/raised\].*KeyError.*flex_checkpoint/dcp/",
+                r"\[run/raised\].*(KeyError|must be equal with out shape).*flex_checkpoint/dcp/",
             ),
             Sign(
                 lambda case: case.has("resave") and case.ranks > 1,
