@@ -110,6 +110,10 @@ def test_reshard_to_the_next_stage(ranks, dtype, given):
     assert ranks[0][f"reshard_to_next_stage/{dtype}"] == [dtype, False]
 
 
+def test_the_send_of_a_reshard_waits_for_its_receive(ranks):
+    assert ranks[0]["reshard_to_a_late_rank"]
+
+
 def test_sends_never_wait_and_keep_their_order(ranks):
     for sender, rank in enumerate(ranks[1:]):
         expected = [[100 * sender + number] * (number != 1) for number in range(34)]

@@ -125,16 +125,19 @@ extern "C" const char* cpu_half_all_to_all(int id, const void* parts, const void
 
 }  // namespace cpu_half
 
-// Reshard calls these by name, not through the registry.
+// Dygraph's reshard calls these by name, not through the registry. On a GPU its send runs on the
+// compute stream, so one that nobody receives hangs the rank. It must do so here too.
 namespace phi {
 template <typename T, typename Context>
 void PSendKernel(const Context& context, const DenseTensor& x, int peer, bool with_shape) {
   cpu_half::SendTensor(context, x, peer, with_shape);
+  cpu_half::GroupOf(context).AwaitReceipt(peer);
 }
 template <typename T, typename Context>
 void PRecvKernel(const Context& context, int peer, DataType dtype, const std::vector<int>& shape, bool with_shape,
                  DenseTensor* out) {
   cpu_half::ReceiveTensor(context, peer, dtype, shape, with_shape, out);
+  cpu_half::GroupOf(context).SendReceipt(peer);
 }
 template <typename T, typename Context>
 void ReduceScatterKernel(const Context& context, const DenseTensor& x, int members, DenseTensor* out) {

@@ -11,6 +11,8 @@ namespace {
 // Up to here, one round in which everyone gets everything beats two rounds with less data.
 constexpr size_t kMostForOneRound = 64 << 10;
 
+constexpr Span kNothing = {DataType::UINT8, nullptr, 0};
+
 void CopySpan(Span from, Span to) {
   if (from.dtype != to.dtype || from.count != to.count)
     Fail("the input and the output of a collective do not match in size or dtype");
@@ -119,8 +121,10 @@ void Group::Form(int rank, int size, const std::string& name, GlobalRankOf globa
   for (unsigned char letter : name) name_hash_ = (name_hash_ ^ letter) * 0x100000001b3;
 }
 
-// Sends have a channel of their own: a collective may overtake one that is not yet received.
-uint64_t Group::ChannelOf(Call call) const { return (name_hash_ << 4 >> 3) | (call == Call::kSend); }
+// Sends and receipts have channels of their own: a collective may overtake one that is not yet taken.
+uint64_t Group::ChannelOf(Call call) const {
+  return (name_hash_ << 4 >> 2) | (call == Call::kSend ? 1 : call == Call::kReceipt ? 2 : 0);
+}
 
 int Group::PeerOf(int member) {
   if (member < 0 || member >= size_ || member == rank_) {
@@ -151,10 +155,14 @@ void Group::Send(Span x, int peer) { PostTo(peer, Call::kSend, x); }
 
 void Group::Receive(Span out, int peer) { TakeFrom(peer, Call::kSend, out); }
 
+void Group::SendReceipt(int peer) { PostTo(peer, Call::kReceipt, kNothing); }
+
+void Group::AwaitReceipt(int peer) { TakeFrom(peer, Call::kReceipt, kNothing); }
+
 void Group::Barrier() {
-  const std::vector<Span> nothing(size_, Span{DataType::UINT8, nullptr, 0});
+  const std::vector<Span> nothing(size_, kNothing);
   PostToOthers(Call::kBarrier, nothing);
-  TakeFromAll(Call::kBarrier, nothing[0], nothing);
+  TakeFromAll(Call::kBarrier, kNothing, nothing);
 }
 
 void Group::Broadcast(Span x, Span out, int root) {

@@ -33,6 +33,9 @@ class Group : public phi::distributed::CommContext {
 
   void Send(Span x, int peer);
   void Receive(Span out, int peer);
+  // Together these make a send wait until it has been received.
+  void SendReceipt(int peer);
+  void AwaitReceipt(int peer);
   void Barrier();
   void Broadcast(Span x, Span out, int root);
   void Gather(Span x, const std::vector<Span>& outs, int root);

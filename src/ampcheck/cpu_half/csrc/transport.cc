@@ -164,7 +164,7 @@ Inbox& InboxOf(uint64_t channel, int peer) {
 
 std::string Describe(const Envelope& envelope) {
   static const char* const kNames[] = {"send or recv", "all_gather", "all_reduce", "all_to_all", "barrier",
-                                       "broadcast", "gather", "reduce", "reduce_scatter", "scatter"};
+                                       "broadcast", "gather", "reduce", "reduce_scatter", "scatter", "receipt"};
   const std::string call = kNames[static_cast<int>(envelope.call)];
   if (envelope.call == Call::kBarrier) return call;
   return call + " with " + std::to_string(envelope.count) + " " + phi::DataTypeToString(envelope.dtype) + " values";

@@ -12,7 +12,7 @@ class Context;
 
 namespace cpu_half {
 
-enum class Call : int32_t { kSend, kAllGather, kAllReduce, kAllToAll, kBarrier, kBroadcast, kGather, kReduce, kReduceScatter, kScatter };
+enum class Call : int32_t { kSend, kAllGather, kAllReduce, kAllToAll, kBarrier, kBroadcast, kGather, kReduce, kReduceScatter, kScatter, kReceipt };
 
 // Goes with each message. The receiver says what it expects, and a difference is an error.
 struct Envelope {

@@ -137,6 +137,19 @@ def reshard_to_next_stage(dtype):
 
 
 @probes.add()
+def reshard_to_a_late_rank():
+    """Whether the receiver had come by the time that the sender went on."""
+    first, last = (dist.ProcessMesh([rank]) for rank in (0, SIZE - 1))
+    x, came = dist.shard_tensor(mine("float16"), first, [WHOLE]), probes.folder / "came"
+    dist.barrier()
+    if RANK == SIZE - 1:
+        time.sleep(0.1)
+        came.touch()
+    dist.reshard(x, last, [WHOLE])
+    return came.exists()
+
+
+@probes.add()
 def many_and_large_sends():
     """More messages than Gloo has room for at once, and larger ones, each way before any recv."""
     sizes = [1, 0, 300_000, *[5] * 30, 65_536]
