@@ -4,13 +4,26 @@ from ampcheck.case import Case
 from ampcheck.known_bugs.entry import KnownBug, Sign
 from ampcheck.known_bugs.terms import has_bias, is_tied
 from ampcheck.models import MODELS
+from ampcheck.verdict import Finding, Verdict
 
 _REDUCED_IN_HALF = r"\[dtypes/reduced-in-half\]"
+_STAYS_HALF = r"\[dtypes/(raw|gradient)\] step 0,.*16, not fp32"
 
 
 def _shows_rounded_sums(case: Case) -> bool:
     """Micro-batches are added in fp32, after which no rounding to half can be told."""
     return case.mastergrad and case.dp > 1 and case.micro_batches == 1
+
+
+def _casts_in_recompute(case: Case) -> bool:
+    """Stages 2 and 3 have hooks of their own, and a later micro-batch makes up for the first."""
+    is_reentrant = case.has("recompute") and not case.has("nonreentrant")
+    return is_reentrant and case.mastergrad and case.zero < 2 and case.micro_batches == 1
+
+
+def _comes_first(finding: Finding, verdict: Verdict) -> bool:
+    """Or second, after an embedding that is tied or excluded."""
+    return finding.parameter in list(verdict.layer_errors)[:2]
 
 
 BUGS = (
@@ -52,6 +65,18 @@ BUGS = (
     KnownBug(
         "master-grad-misses-later-models",
         "A model that is decorated after another has trained gets no master gradients",
+    ),
+    KnownBug(
+        "recompute-ends-master-grad-early",
+        "Layers before a recomputed block get no master gradients",
+        (
+            Sign(
+                lambda case: _casts_in_recompute(case) and case.model == "mlp",
+                _STAYS_HALF,
+                where=_comes_first,
+            ),
+            Sign(_casts_in_recompute, _STAYS_HALF, is_certain=False, where=_comes_first),
+        ),
     ),
     KnownBug(
         "conv-gradient-with-split-filter",
