@@ -1,5 +1,6 @@
 """Copies this rank's part of tensors. It never communicates, so it cannot change the training."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,8 +48,8 @@ def largest_magnitude(values: Any) -> float:
 
 
 def placement_name(placement: Any) -> str:
-    if placement.is_shard():
-        return f"S{placement.get_dim()}"
+    if placement.is_shard():  # a dim that two axes split has a placement without get_dim
+        return f"S{next(dim for dim in itertools.count() if placement.is_shard(dim))}"
     return _REDUCTIONS[placement.reduce_type()] if placement.is_partial() else "R"
 
 
