@@ -16,6 +16,7 @@ from ampcheck.train.contracts import (
     clip,
     data,
     optimizer,
+    pipeline,
     recompute,
     scaler,
     sharding,
@@ -25,7 +26,7 @@ from ampcheck.train.contracts.bench import Bench, to_numpy
 
 EXPERIMENTS = tuple(
     experiment
-    for area in (scaler, casting, optimizer, clip, recompute, data, state, sharding)
+    for area in (scaler, casting, optimizer, clip, recompute, data, state, pipeline, sharding)
     for experiment in area.EXPERIMENTS
 )
 

@@ -6,6 +6,7 @@ import numpy as np
 from paddle import nn
 from paddle.optimizer import SGD
 
+from ampcheck.halves import rounded
 from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims, to_numpy
 
 _NORM = float(np.linalg.norm(GRADIENT))
@@ -61,4 +62,17 @@ def groups_and_decay(bench: Bench) -> Claims:
     yield "the decay is added after the clip", weight, 0.75 * WEIGHT - GRADIENT / 2
 
 
-EXPERIMENTS = (by_global_norm, tiny_norm, by_value_and_by_norm, groups_and_decay)
+def half_gradients(bench: Bench) -> Claims:
+    """The norm is exact and the values are powers of two, so only one rounding can occur."""
+    gradient, half = np.array([2.0, -2.0, 2.0, 2.0]), bench.case.dtype
+    for share in (1 / 3, 0.7, 0.9):
+        weight = bench.parameter(bench.half)
+        optimizer = SGD(1.0, [weight], None, nn.ClipGradByGlobalNorm(4 * share), True)
+        bench.step(bench.optimizer(optimizer), [weight], [gradient])
+        masters = optimizer.state_dict().get("master_weights", {}).values()
+        clipped = [rounded(WEIGHT - to_numpy(master), half) for master in masters]
+        claim = "a clipped half gradient is as exact as its dtype allows"
+        yield claim, clipped, [rounded(share * gradient, half)]
+
+
+EXPERIMENTS = (by_global_norm, tiny_norm, by_value_and_by_norm, groups_and_decay, half_gradients)

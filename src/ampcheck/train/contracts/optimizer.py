@@ -100,6 +100,33 @@ def sgd_decay(bench: Bench) -> Claims:
     yield "SGD decays by the parameter's regularizer, or else its own", [plain, own], wanted
 
 
+def sgd_group_decay(bench: Bench) -> Claims:
+    weights = [bench.parameter() for _ in range(3)]
+    groups = [{"params": [weight]} for weight in weights]
+    groups[1]["weight_decay"] = 0.25
+    groups[2]["weight_decay"] = paddle.regularizer.L1Decay(0.125)
+    bench.step(bench.optimizer(SGD(0.25, groups, weight_decay=0.5)), weights)
+    decays = (0.5 * WEIGHT, 0.25 * WEIGHT, 0.125 * np.sign(WEIGHT))
+    wanted = [WEIGHT - 0.25 * (GRADIENT + decay) for decay in decays]
+    yield "each of SGD's groups has its own decay, or else the optimizer's", weights, wanted
+
+
+def rolled_back(bench: Bench) -> Claims:
+    """After a spike in the loss, a checkpoint is loaded into an optimizer that has moved on."""
+    weight = bench.parameter()
+    optimizer = bench.optimizer(AdamW(0.25, parameters=[weight]))
+    bench.step(optimizer, [weight], _GRADIENTS[:1])
+    with paddle.no_grad():
+        saved_weight = weight.clone()
+        saved = {name: tensor.clone() for name, tensor in optimizer.state_dict().items()}
+    bench.step(optimizer, [weight], [100 * GRADIENT])
+    weight.set_value(saved_weight)
+    optimizer.set_state_dict(saved)
+    for gradient in _GRADIENTS[1:]:
+        bench.step(optimizer, [weight], [gradient])
+    yield "set_state_dict replaces the state of a used optimizer", weight, _adamw(0.25)
+
+
 def changed_rate(bench: Bench) -> Claims:
     weight = bench.parameter()
     optimizer = bench.optimizer(SGD(0.25, [weight]))
@@ -107,6 +134,11 @@ def changed_rate(bench: Bench) -> Claims:
     optimizer.set_lr(0.125)
     bench.step(optimizer, [weight])
     yield "set_lr acts on the next step", weight, WEIGHT - 0.375 * GRADIENT
+    optimizer.set_lr_scheduler(scheduler := lr.ExponentialDecay(0.5, 0.5))
+    for _ in range(2):
+        bench.step(optimizer, [weight])
+        scheduler.step()
+    yield "set_lr_scheduler acts on the next steps", weight, WEIGHT - 1.125 * GRADIENT
 
 
 def warm_up(_: Bench) -> Claims:
@@ -128,5 +160,5 @@ def warm_up(_: Bench) -> Claims:
 
 EXPERIMENTS = (
     *(adamw_arguments, group_decay, group_betas, master_weights, special_parameters),
-    *(sgd_decay, changed_rate, warm_up),
+    *(sgd_decay, sgd_group_decay, rolled_back, changed_rate, warm_up),
 )

@@ -67,4 +67,49 @@ def sequential(bench: Bench) -> Claims:
     yield "recompute_sequential runs each layer once", results[0], results[1]
 
 
-EXPERIMENTS = (signatures, casts_without_random_state, sequential)
+def reused_block(bench: Bench) -> Claims:
+    """One weight serves a block inside a block, the block around it, and a layer outside both."""
+
+    def gradients(call: Any, nested_call: Any) -> list[Any]:
+        weight, x = bench.parameter(), bench.tensor(GRADIENT, requires_grad=True)
+
+        def inner(x: Any) -> Any:
+            return paddle.tanh(x * weight)
+
+        def outer(x: Any) -> Any:
+            return nested_call(inner, x + weight) * x
+
+        (call(outer, call(outer, x)) * weight).sum().backward()
+        return [weight.grad, x.grad]
+
+    def directly(block: Any, x: Any) -> Any:
+        return block(x)
+
+    wanted = gradients(directly, directly)
+    yield "nested blocks add up their gradients", gradients(recompute, recompute), wanted
+    # Paddle refuses to nest this kind.
+    actual = gradients(functools.partial(recompute, use_reentrant=False), directly)
+    yield "a block that is used twice without reentry adds up its gradients", actual, wanted
+
+
+def offloaded_inputs(bench: Bench) -> Claims:
+    if bench.mesh is not None:  # Offloading swaps buffers, which is made for plain tensors.
+        return
+    actual = _gradients(bench, functools.partial(recompute, _block, offload_indices=[0, 1]))
+    yield "offloaded inputs get their gradients", actual, _gradients(bench, _block)
+
+
+def recomputed_backward(bench: Bench) -> Claims:
+    """A pipeline or a user may start the backward pass under auto_cast."""
+    full, dtypes = paddle.ones([1, 1]), set()
+    weight = bench.parameter()
+    weight.register_hook(lambda _: dtypes.add(dtype_name(paddle.matmul(full, full))))
+    with paddle.amp.auto_cast(dtype=bench.half):
+        recompute(lambda x: x * weight, bench.tensor(WEIGHT, requires_grad=True)).sum().backward()
+    yield "a recomputed block's backward pass runs outside auto_cast", sorted(dtypes), ["fp32"]
+
+
+EXPERIMENTS = (
+    *(signatures, casts_without_random_state, sequential),
+    *(reused_block, offloaded_inputs, recomputed_backward),
+)

@@ -42,6 +42,18 @@ def mesh_random_state(bench: Bench) -> Claims:
     yield "each shard draws its own numbers", len(set(everyone)), len(everyone)
 
 
+def random_state_by_mesh(bench: Bench) -> Claims:
+    """Pipeline stages have the same layers on meshes of one shape, and must not start alike."""
+    if bench.mesh is None:
+        return
+    meshes = [dist.ProcessMesh([rank], ["dp"]) for rank in range(bench.case.ranks)]
+    names = [determinate_rng(dist.get_rank(), None, mesh, [dist.Replicate()]) for mesh in meshes]
+    everyone: list[Any] = []
+    with rng_state(names[dist.get_rank()]):
+        dist.all_gather_object(everyone, tuple(paddle.rand([4]).tolist()))
+    yield "each mesh draws its own numbers", len(set(everyone)), len(meshes)
+
+
 @contextlib.contextmanager
 def _shared_folder() -> Iterator[str]:
     paths = [tempfile.mkdtemp(prefix="ampcheck-") if dist.get_rank() == 0 else ""]
@@ -82,4 +94,32 @@ def uneven_checkpoint(bench: Bench) -> Claims:
             yield f"a dense tensor loads, offload={offload}", loaded["dense"], WEIGHT
 
 
-EXPERIMENTS = (evaluation, mesh_random_state, uneven_checkpoint)
+def checkpoint_dtypes(bench: Bench) -> Claims:
+    """Counters and scalars are saved beside the weights. Each value needs its dtype's last bit."""
+    if bench.mesh is None:
+        return
+    values = {"int64": 2**53 + 1, "float64": 1 + 2.0**-52, "float32": 1 + 2.0**-23}
+    values |= {"float16": 1 + 2.0**-10, "bfloat16": 2.0**100 * (1 + 2.0**-7)}
+
+    def state(factor: int) -> dict[str, Any]:
+        return {
+            f"{dtype} of shape {shape}": bench.placed(
+                paddle.to_tensor(np.full(shape, factor * value)).astype(dtype)
+            )
+            for dtype, value in values.items()
+            for shape in ([], [2])
+        }
+
+    saved, loaded = state(1), state(0)
+    with _shared_folder() as folder:
+        dist.save_state_dict(dict(saved), folder)
+        dist.load_state_dict(dict(loaded), folder)
+    for name, tensor in loaded.items():
+        is_same = np.array_equal(to_numpy(tensor), to_numpy(saved[name]))
+        yield f"a checkpoint keeps every bit of a tensor in {name}", is_same, True
+
+
+EXPERIMENTS = (
+    *(evaluation, mesh_random_state, random_state_by_mesh),
+    *(uneven_checkpoint, checkpoint_dtypes),
+)
