@@ -79,7 +79,7 @@ def sharded_loader(bench: Bench) -> Claims:
         yield f"{way} starts a loader again", to_numpy(next(start(loader))[0]), own[0]
 
     shuffled = shard(DataLoader(_Numbers(16 * parts), batch_size=16 * parts, shuffle=True))
-    first, second = (rows(shuffled)[0].tolist() for _ in range(2))
+    first, second = (rows(shuffled())[0].tolist() for _ in range(2))
     yield "a shuffled shard_dataloader has a new order each epoch", first != second, True
 
     sampler = DistributedBatchSampler(numbers, 2, parts, part)

@@ -102,7 +102,7 @@ def sgd_decay(bench: Bench) -> Claims:
 
 def sgd_group_decay(bench: Bench) -> Claims:
     weights = [bench.parameter() for _ in range(3)]
-    groups = [{"params": [weight]} for weight in weights]
+    groups: list[dict[str, Any]] = [{"params": [weight]} for weight in weights]
     groups[1]["weight_decay"] = 0.25
     groups[2]["weight_decay"] = paddle.regularizer.L1Decay(0.125)
     bench.step(bench.optimizer(SGD(0.25, groups, weight_decay=0.5)), weights)
