@@ -14,7 +14,7 @@ ABILITIES = {
     "pp": "a plan that names the blocks",
     "sp": "activations whose dim 1 is a sequence",
     "accum": "rows that do not influence each other, which rules out batch norm",
-    "recompute": "a plan that names the blocks",
+    "recompute": "named blocks, and no batch norm, whose statistics would move twice",
     "parallelize": "a plan of whole layers, in `columns` and `rows`",
     "shardlayer": "parameters that the plan places",
     "lazy": "Xavier and constant initializers, the only ones that Paddle runs lazily on shards",
@@ -94,7 +94,7 @@ class Model:
     plan: Plan = field(default_factory=Plan)
     learning_rate: float = 0.01
     """For AdamW. The loss must clearly fall within 20 steps."""
-    sgd_learning_rate: float = 0.3
+    sgd_learning_rate: float = 0.15
     supports: Collection[str] = ("accum",)
     """Keys of ABILITIES, beyond those that follow from the plan."""
     fp32_layers: Sequence[str] = ()
@@ -114,7 +114,7 @@ class Model:
         from_plan = {
             "tp": plan.columns or plan.rows or plan.dims or plan.placed_by_model,
             "pp": plan.blocks or plan.placed_by_model,
-            "recompute": plan.blocks,
+            "recompute": plan.blocks and "accum" in self.supports,
             "parallelize": not plan.dims and not plan.placed_by_model,
             "shardlayer": not plan.placed_by_model,
         }

@@ -63,8 +63,6 @@ def _of_layout(case: Case) -> Iterator[str]:
         yield f"{case.schedule} is a pipeline schedule, so add pp2"
     if case.has("submesh") and case.tp != 2:
         yield "submesh puts two groups of experts on two tensor-parallel ranks, so use tp2"
-    if case.has("submesh") and case.sp:
-        yield "Paddle cannot join tokens that sp splits with the outputs of sub-meshes, so drop sp"
 
 
 def _of_precision(case: Case) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 from ampcheck.model import ModelRef
 
-_ANY = "tp pp recompute shardlayer ref64"
-_SEQUENCES = f"{_ANY} lazy sp accum ragged dropout schedules"
+_ANY = "tp pp shardlayer ref64"
+_SEQUENCES = f"{_ANY} lazy sp accum recompute ragged dropout schedules"
 _LANGUAGE = f"{_SEQUENCES} parallelize static text tied"
 
 
@@ -20,6 +20,6 @@ MODELS = dict(
         _built_in("qwen", _LANGUAGE),
         _built_in("moe", f"{_SEQUENCES} text submesh"),
         _built_in("resnext", _ANY),
-        _built_in("conv3d", f"{_ANY} accum"),
+        _built_in("conv3d", f"{_ANY} accum recompute"),
     ]
 )

@@ -57,6 +57,8 @@ class Mixture(nn.Layer):
         self.experts = SubmeshExperts(options) if submeshes else Experts(EXPERTS)
 
     def forward(self, x: Any) -> Any:
+        if x.is_dist() and x.placements[-1].is_shard():  # Paddle cannot flatten two split dims
+            x = dist.reshard(x, x.process_mesh, [dist.Shard(0), dist.Replicate()])
         tokens = x.reshape([-1, WIDTH])
         scores = self.softmax(self.router(tokens))
         # A gate fades out as its expert leaves the top two. A hard switch would let one rounding
