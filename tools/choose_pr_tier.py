@@ -6,6 +6,7 @@ Cases that are there stay, so names keep their history. With --check it only lis
 import argparse
 import functools
 import itertools
+import math
 import random
 from collections.abc import Iterable
 
@@ -63,7 +64,7 @@ def unmet(cases: Iterable[Case]) -> set[Meeting]:
 
 def best_case(missing: set[Meeting], rng: random.Random) -> Case:
     def worth(case: Case) -> float:
-        return len(meetings(case) & missing) / cost(case) ** 0.5
+        return len(meetings(case) & missing) / math.sqrt(cost(case))
 
     subjects = sorted({subject for subject, _ in missing})
     subject = max(subjects, key=lambda s: (sum(s == one for one, _ in missing), cost(alone(s)[0])))

@@ -147,7 +147,7 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
     fields: dict[str, Any] = {}
     features = set()
     for word in words:
-        key, value = _meaning(word, models) or ("", None)
+        key, value = _meaning(word, models) or ("", "")
         if key == "feature":
             features |= {value, _NEEDS.get(value, value)}
         elif fields.setdefault(key, value) != value:

@@ -12,7 +12,7 @@ LEAST_FALL_IN_BANDS = 10
 
 def loss_band(baseline: Sequence[float] | Floats, rtol: float, atol: float) -> Floats:
     """How far each step's loss may lie from the baseline's."""
-    return atol + rtol * np.abs(np.asarray(baseline, np.float64))
+    return np.asarray(atol + rtol * np.abs(np.asarray(baseline, np.float64)))
 
 
 def first_outside(

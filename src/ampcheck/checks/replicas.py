@@ -1,5 +1,7 @@
 """Whatever is replicated is bit-identical on every rank, and so are the loss and its scale."""
 
+from collections.abc import Sequence
+
 from ampcheck.checks.evidence import Evidence, Results, others
 from ampcheck.trace import STATE_ROLES
 
@@ -18,10 +20,11 @@ def check(evidence: Evidence) -> Results:
             message = f"replicas of its {role} differ{others(len(found))}"
             yield evidence.finding(f"replicas/{role}", message, step, name, ranks)
 
-    for kind, by_rank in {
+    numbers: dict[str, list[Sequence[float | None]]] = {
         "scale": [rank.scales for rank in trace.ranks],
         "loss": [rank.losses for rank in trace.ranks],
-    }.items():
+    }
+    for kind, by_rank in numbers.items():
         for step, values in zip(trace.steps, zip(*by_rank, strict=True), strict=True):
             held = {rank: repr(value) for rank, value in enumerate(values) if value is not None}
             if len(set(held.values())) > 1:
