@@ -14,13 +14,16 @@ from ampcheck.known_bugs import KNOWN_BUGS
 from ampcheck.model import ModelRef
 from ampcheck.session import open_runner
 from ampcheck.settings import Settings
-from ampcheck.tolerances import BOUNDS, PRECISIONS, Tolerances, table_name
+from ampcheck.tolerances import table_name
 from ampcheck.verdict import Finding, Verdict
 
 FIRST_CALIBRATION_SEED = 1_000
 FIRST_HOLDOUT_SEED = 1_000_000_000
-UNBOUNDED = Tolerances({table: dict.fromkeys(BOUNDS, 1e30) for table in PRECISIONS})
-"""Under these a run is measured whatever the bounds in force, and exact checks still hold."""
+_WITH_MEASURED_BOUNDS = (
+    *("loss/mismatch", "loss/validation", "loss/no-learning"),
+    *("gradients/mismatch", "static/loss", "static/gradient"),
+)
+"""Findings that other bounds could mend. One of many rounding errors is never healthy."""
 
 Trial = tuple[Case, int]
 
@@ -37,8 +40,7 @@ class Run:
 
     @property
     def exact_findings(self) -> list[Finding]:
-        """Those that no choice of bounds would mend."""
-        return [finding for finding in self.verdict.findings if finding.code != "loss/no-learning"]
+        return [one for one in self.verdict.findings if one.code not in _WITH_MEASURED_BOUNDS]
 
 
 def healthy(cases: Iterable[Case], version: str) -> list[Case]:

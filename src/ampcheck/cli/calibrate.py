@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--holdout", type=int, default=100, metavar="N", help="further runs, to count false alarms"
     )
-    parser.add_argument("--margin", type=float, default=3.0, help="over the largest error; 3")
+    parser.add_argument("--margin", type=float, default=4.0, help="over the largest error; 4")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N")
     parser.add_argument("--output", type=Path, metavar="FILE", help="a new file for the proposal")
 
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         if arguments.seeds:
             trials = calibration.calibration_trials(cases, arguments.seeds, settings.seed)
-            runs = train(trials, replace(settings, tolerances=calibration.UNBOUNDED))
+            runs = train(trials, settings)
             unhealthy = [run for run in runs if run.exact_findings]
             for run in unhealthy:
                 notify(f"Left out, as it is not healthy: {_describe(run)}")

@@ -63,6 +63,17 @@ BUGS = (
         ">3.2.0",
     ),
     KnownBug(
+        "split-input-reduces-in-half",
+        "A replicated weight's gradient is all-reduced in half when its input is split",
+        (
+            Sign(
+                lambda case: _shows_rounded_sums(case) and case.tp > 1 and case.model == "qwen",
+                rf"{_REDUCED_IN_HALF} step \d+, block0\.attention_norm\.weight,",
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
         "master-grad-misses-later-models",
         "A model that is decorated after another has trained gets no master gradients",
     ),

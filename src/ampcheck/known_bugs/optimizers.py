@@ -115,6 +115,17 @@ BUGS = (
         ),
     ),
     KnownBug(
+        "update-keeps-gradient-split",
+        "Under stage 1 and sequence parallelism, a step leaves a replicated parameter split",
+        tuple(
+            Sign(hits, r"\[placements/.* over the tensor-parallel axis, not R", is_certain=certain)
+            for hits, certain in (
+                (lambda case: case.zero == 1 and case.sp and case.model == "llama", True),
+                (lambda case: case.zero == 1 and case.sp, False),
+            )
+        ),
+    ),
+    KnownBug(
         "sharding-hooks-frozen-parameters",
         "Sharding stages 2 and 3 raise on a frozen parameter, such as batch norm's statistics",
         (

@@ -17,6 +17,6 @@ def build(options: BuildOptions) -> Any:
 
 
 # Unlike the Llama's, this plan splits the embedding too.
-model = Model(
-    "qwen", build, token_batch, cross_entropy, replace(PLAN, columns=["embed", *PLAN.columns])
-)
+_PLAN = replace(PLAN, columns=["embed", *PLAN.columns])
+# At the Llama's learning rate its attention turns unstable on some seeds.
+model = Model("qwen", build, token_batch, cross_entropy, _PLAN, learning_rate=0.006)

@@ -141,4 +141,4 @@ def _keeps_batch_split(inputs: Any, output: Any) -> bool:
     """Whether each data-parallel rank computed only its own rows, so that gradients are partial."""
     tensors = [one for one in (*inputs[:1], output) if is_float(one) and one.is_dist()]
     splits = {placement_name(one.placements[0]) for one in tensors}
-    return output.placements[0].is_shard() and len(splits - {"R"}) == 1
+    return output.placements[0].is_shard() and len(splits) == 1
