@@ -10,8 +10,10 @@ from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.loss import LEAST_FALL_IN_BANDS, fall_of
 from ampcheck.tolerances import FORMAT_VERSION, PRECISIONS, Tolerances
 
-LEAST_RELATIVE_BOUND = 64 * ROUNDOFF["fp32"]
-"""Another processor sums in another order, so no bound may rest on this one's luck."""
+LEAST_RELATIVE_BOUND = ROUNDOFF["fp16"] / 8
+"""Room for another processor's order of sums, in which one stray cast to fp16 still shows."""
+_LEAST_TWIN_ROUNDINGS = {"twin_loss": 1, "twin_gradient": 8}
+"""Twins often match exactly, and then one cast in another place would be a false alarm."""
 
 _BOUNDS_OF = {"loss": ("loss_rtol", "loss_atol")}
 _IN_ROUNDINGS = ("reduction", "update")
@@ -30,6 +32,7 @@ _HEADER = """\
 # Proposed by `ampcheck calibrate` from {runs} healthy runs, each with its own seed,
 # on {where}.
 # A bound is {margin:g} times the largest error seen, rounded up, and at least {least:.2g}.
+# Twins often match exactly, so theirs are at least 1 and 8 rounding errors of the dtype.
 # A table under model.NAME takes priority for that model.
 version = {version}
 """
@@ -78,7 +81,7 @@ class Proposal:
                 for measure, error in run.verdict.errors.items():
                     errors[measure].append(error)
         lines = [
-            f"{bound} = {self._bound(measure, max(errors[measure])):.2g}"
+            f"{bound} = {self._bound(table, measure, max(errors[measure])):.2g}"
             f"  # largest of {len(errors[measure])}: {max(errors[measure]):.2g}\n"
             for measure in measures
             if errors[measure]
@@ -87,9 +90,10 @@ class Proposal:
         name = f"model.{model}.{table}" if model else table
         return "".join([f"[{name}]\n", *lines]) if lines else ""
 
-    def _bound(self, measure: str, largest: float) -> float:
+    def _bound(self, table: str, measure: str, largest: float) -> float:
         least = self.margin if measure in _IN_ROUNDINGS else LEAST_RELATIVE_BOUND
-        return _rounded_up(max(self.margin * largest, least))
+        for_twins = _LEAST_TWIN_ROUNDINGS.get(measure, 0) * ROUNDOFF[table.partition(".")[0]]
+        return _rounded_up(max(self.margin * largest, least, for_twins))
 
 
 def _bounds_of(measure: str) -> tuple[str, ...]:

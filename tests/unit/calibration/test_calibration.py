@@ -21,7 +21,7 @@ def loaded(proposal, tmp_path, **options):
 
 def test_a_bound_is_the_margin_times_the_largest_error(tmp_path):
     runs = [
-        measured("mlp-bf16-O2", gradient=0.01, loss=0.001, update=0.2),
+        measured("mlp-bf16-O2", gradient=0.01, loss=0.001, update=0.2, twin_loss=0.0),
         measured("mlp-dp2-bf16-O2-mastergrad", gradient=0.0201, loss=0.002),
         measured("llama-bf16-O2", gradient=0.05),
         measured("mlp-fp32", gradient=0.0),
@@ -31,7 +31,8 @@ def test_a_bound_is_the_margin_times_the_largest_error(tmp_path):
     assert bounds("bf16", "O2", "mlp")["loss_atol"] == 0.004
     assert bounds("bf16", "O2", "other")["gradient"] == 0.1
     assert bounds("bf16", "O2", "mlp")["update"] == 2
-    assert bounds("fp32", None, "mlp")["gradient"] == 3.9e-6
+    assert bounds("fp32", None, "mlp")["gradient"] == 6.2e-5
+    assert bounds("bf16", "O2")["twin_loss"] == 0.004
 
 
 def test_a_few_cases_propose_nothing_for_other_models(tmp_path):
