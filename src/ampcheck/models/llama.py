@@ -4,7 +4,14 @@ from typing import Any
 
 from ampcheck.model import BuildOptions, Model, Plan
 from ampcheck.models.tasks import cross_entropy, token_batch
-from ampcheck.models.transformer import Attention, Block, RMSNorm, SwiGLU, language_model
+from ampcheck.models.transformer import (
+    LEARNING_RATE,
+    Attention,
+    Block,
+    RMSNorm,
+    SwiGLU,
+    language_model,
+)
 
 PLAN = Plan(
     blocks="block*",
@@ -19,4 +26,4 @@ def build(options: BuildOptions) -> Any:
     )
 
 
-model = Model("llama", build, token_batch, cross_entropy, PLAN)
+model = Model("llama", build, token_batch, cross_entropy, PLAN, LEARNING_RATE)

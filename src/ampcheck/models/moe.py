@@ -9,7 +9,7 @@ from paddle import nn
 
 from ampcheck.model import BuildOptions, Model, Plan
 from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
-from ampcheck.models.transformer import Attention, Block, RMSNorm, language_model
+from ampcheck.models.transformer import LEARNING_RATE, Attention, Block, RMSNorm, language_model
 
 EXPERTS, EXPERT_GROUPS, CHOSEN = 4, 2, 2
 
@@ -84,4 +84,4 @@ PLAN = Plan(
     dims={"*.mlp.experts.up": 0, "*.mlp.experts.down": 0},
     submeshes="*.mlp.experts.groups.*",
 )
-model = Model("moe", build, token_batch, cross_entropy, PLAN)
+model = Model("moe", build, token_batch, cross_entropy, PLAN, LEARNING_RATE)

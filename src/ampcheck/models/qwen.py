@@ -6,7 +6,14 @@ from typing import Any
 from ampcheck.model import BuildOptions, Model
 from ampcheck.models.llama import PLAN
 from ampcheck.models.tasks import cross_entropy, token_batch
-from ampcheck.models.transformer import Attention, Block, RMSNorm, SwiGLU, language_model
+from ampcheck.models.transformer import (
+    LEARNING_RATE,
+    Attention,
+    Block,
+    RMSNorm,
+    SwiGLU,
+    language_model,
+)
 
 
 def build(options: BuildOptions) -> Any:
@@ -18,5 +25,4 @@ def build(options: BuildOptions) -> Any:
 
 # Unlike the Llama's, this plan splits the embedding too.
 _PLAN = replace(PLAN, columns=["embed", *PLAN.columns])
-# At the Llama's learning rate its attention turns unstable on some seeds.
-model = Model("qwen", build, token_batch, cross_entropy, _PLAN, learning_rate=0.006)
+model = Model("qwen", build, token_batch, cross_entropy, _PLAN, LEARNING_RATE)

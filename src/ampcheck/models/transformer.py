@@ -12,6 +12,8 @@ from ampcheck.models.tasks import SEQUENCE, WIDTH, widened
 
 HEADS = 4
 HEAD_WIDTH = WIDTH // HEADS
+LEARNING_RATE = 0.006
+"""At 0.01 the Llama and its kin turn unstable on some seeds, and magnify every rounding."""
 
 
 class RMSNorm(nn.Layer):

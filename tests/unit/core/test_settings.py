@@ -67,7 +67,7 @@ def test_paths_are_relative_to_the_nearest_project_or_to_the_command(tmp_path, m
         ("tolerances.fp32.gradient = inf", "must be a finite number"),
         ("tolerances.fp32.gradient = nan", "must be a finite number"),
         ('tolerances.fp32.gradient = "1"', "must be a finite number"),
-        ("tolerances.version = 2", "upgrade ampcheck"),
+        ("tolerances.version = 2", "Write version = 1"),
     ],
 )
 def test_a_bad_key_or_value_is_named(load, text, said):
