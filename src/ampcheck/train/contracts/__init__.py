@@ -17,6 +17,7 @@ from ampcheck.train.contracts import (
     data,
     optimizer,
     pipeline,
+    plans,
     recompute,
     scaler,
     sharding,
@@ -24,11 +25,8 @@ from ampcheck.train.contracts import (
 )
 from ampcheck.train.contracts.bench import Bench, to_numpy
 
-EXPERIMENTS = tuple(
-    experiment
-    for area in (scaler, casting, optimizer, clip, recompute, data, state, pipeline, sharding)
-    for experiment in area.EXPERIMENTS
-)
+_AREAS = (scaler, casting, optimizer, clip, recompute, data, state, pipeline, plans, sharding)
+EXPERIMENTS = tuple(experiment for area in _AREAS for experiment in area.EXPERIMENTS)
 
 
 def observe(case: Case, meshes: list[Any]) -> list[list[Any]]:

@@ -74,6 +74,8 @@ def setters(bench: Bench) -> Claims:
     scaler = bench.scaler()
     for name, value in _SETTINGS.items():
         getattr(scaler, f"set_{name}")(value)
+    read = [getattr(scaler, f"get_{name}")() for name in _SETTINGS]
+    yield "the getters give what was set", read, list(_SETTINGS.values())
     yield (
         "the setters act as the arguments do",
         _train(bench, scaler, _OVERFLOWS[:6])[0],
