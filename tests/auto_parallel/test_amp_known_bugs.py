@@ -21,7 +21,8 @@ IN_THE_PR_TIER = ("overflow-stays-on-stage", "main-grad-not-unscaled", "sgd-roun
 def pytest_generate_tests(metafunc):
     config = metafunc.config
     is_full = load_settings(config.rootpath, {"tier": config.getoption("amp_tier")}).tier == "full"
-    bugs = [bug.id for bug in known_bugs.KNOWN_BUGS if bug.signs] if is_full else IN_THE_PR_TIER
+    fixable = [bug.id for bug in known_bugs.KNOWN_BUGS if bug.signs and bug.has_fix]
+    bugs = fixable if is_full else IN_THE_PR_TIER
     pairs = [(bug, name) for bug in bugs for name in patching.lookup(bug).cases]
     metafunc.parametrize(("bug", "name"), pairs, ids=[f"{name}+{bug}" for bug, name in pairs])
 

@@ -55,7 +55,7 @@ def expects_hang(case: Case, version: str, patches: Sequence[str] = ()) -> bool:
 
 def fixes_for(case: Case, version: str) -> tuple[str, ...]:
     """The patches for every known bug that the case can meet."""
-    return tuple(dict.fromkeys(bug.id for bug, _ in _signs(case, version, ())))
+    return tuple(dict.fromkeys(bug.id for bug, _ in _signs(case, version, ()) if bug.has_fix))
 
 
 def is_spoiled(case: Case) -> bool:

@@ -56,6 +56,8 @@ class KnownBug:
     """Empty if no case reaches it: then only its reproducer shows it."""
     versions: str = ">=3.2"
     """Close the range when Paddle fixes it. A development build counts as the newest."""
+    has_fix: bool = True
+    """Without a patch, the bug's section gives a workaround."""
 
     def is_in(self, version: str) -> bool:
         try:

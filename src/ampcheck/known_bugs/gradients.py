@@ -86,6 +86,17 @@ BUGS = (
                 _STAYS_HALF,
                 where=_comes_first,
             ),
+            # Summing, unscaling or clipping in half then rounds what the twin does not.
+            Sign(
+                lambda case: (
+                    _casts_in_recompute(case)
+                    and (case.dp > 1 or case.sp or case.dtype == "fp16" or case.has("clip"))
+                ),
+                _STAYS_HALF,
+                ("recompute/differs",),
+                is_certain=False,
+                where=_comes_first,
+            ),
             Sign(_casts_in_recompute, _STAYS_HALF, is_certain=False, where=_comes_first),
         ),
     ),
@@ -109,6 +120,7 @@ BUGS = (
     KnownBug(
         "matmul-broadcast-gradient",
         "A matmul's input that is broadcast along a split dim gets a wrong gradient",
+        has_fix=False,
     ),
     KnownBug(
         "recompute-forgets-use-promote",

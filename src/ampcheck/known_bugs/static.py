@@ -41,6 +41,19 @@ BUGS = (
         ),
     ),
     KnownBug(
+        "static-stage3-reduces-in-half",
+        "A static graph under stage 3 sums gradients in half, in spite of master_grad",
+        (
+            Sign(
+                lambda case: (
+                    case.has("static") and case.zero == 3 and case.mastergrad and not _merges(case)
+                ),
+                r"\[dtypes/reduced-in-half\]",
+            ),
+        ),
+        has_fix=False,
+    ),
+    KnownBug(
         "merge-clips-before-averaging",
         "Gradient merge clips the sum of the micro-batches, and then divides it",
         (

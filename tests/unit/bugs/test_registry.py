@@ -38,7 +38,7 @@ def test_each_entry_has_one_section_that_links_its_reproducer():
 def test_each_fix_belongs_to_an_entry_and_names_cases_that_the_entry_hits():
     assert set(FIXES) <= set(IDS)
     for bug in KNOWN_BUGS:
-        assert bug.id in FIXES or not bug.signs
+        assert (bug.id in FIXES) == bug.has_fix
         for name in FIXES[bug.id].cases if bug.id in FIXES else ():
             assert any(sign.hits(checked_case(name)) for sign in bug.signs)
 
