@@ -81,7 +81,7 @@ def _devices(device: str, has_paddle: bool) -> str:
     except SetupError:  # a broken driver is no problem for a build that cannot use it
         unused = []
     advice = f"; install paddlepaddle-gpu to use the {unused[0].name}" if unused else ""
-    return f"CPU ranks over Gloo{advice}"
+    return f"CPU ranks{advice}"
 
 
 def _compiler() -> str:

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ampcheck.launch import Job
+from ampcheck.launch import Job, environment
 
 NUMPY_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
@@ -31,11 +31,14 @@ def probe(launcher, tmp_path_factory):
     """Run every probe of a file in on_ranks/, once a session. Gives each rank's outcomes."""
 
     @functools.cache
-    def run(file, ranks=1):
+    def run(file, ranks=1, machines=1):
         folder = tmp_path_factory.mktemp(file)
         target = Path(__file__).parent / "on_ranks" / f"{file}.py"
         job = Job(f"{target}:probes.run", {"folder": str(folder)}, ranks, folder / "logs")
-        return [Outcomes(outcomes) for outcomes in launcher.run(job)]
+        place, told = environment.place_in_group, {"PADDLE_NNODES": str(machines)}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(environment, "place_in_group", lambda *where: place(*where) | told)
+            return [Outcomes(outcomes) for outcomes in launcher.run(job)]
 
     return run
 

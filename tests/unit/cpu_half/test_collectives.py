@@ -6,9 +6,9 @@ ROOT = 1
 OPS = {"SUM": np.add, "AVG": np.add, "MAX": np.maximum, "MIN": np.minimum, "PROD": np.multiply}
 
 
-@pytest.fixture(params=[2, 4], ids="{}-ranks".format)
+@pytest.fixture(params=[(2,), (4,), (4, 2)], ids=["2-ranks", "4-ranks", "2-machines"])
 def ranks(request, probe):
-    return probe("collectives", request.param)
+    return probe("collectives", *request.param)
 
 
 @pytest.fixture(params=["float16", "bfloat16", "float32", "float64", "int32", "int64"])
@@ -157,3 +157,15 @@ def test_ranks_listen_on_loopback_only(ranks):
 def test_a_new_group_opens_no_socket(ranks):
     before, after = ranks[1]["descriptors_around_new_groups"]
     assert after == before
+
+
+def test_only_ranks_of_several_machines_talk_over_tcp(probe):
+    to_the_store = probe("collectives", 4)[1]["tcp_connections"]
+    assert to_the_store == 1
+    assert probe("collectives", 4, 2)[1]["tcp_connections"] == to_the_store + 3
+
+
+def test_threads_each_get_their_own_groups_messages(ranks):
+    assert ranks[0]["threads_that_receive_at_once"] == [
+        [10 * group + number for number in range(10)] for group in range(3)
+    ]

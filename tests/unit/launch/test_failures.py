@@ -1,6 +1,7 @@
 """Each failure is caused, on real CPU ranks where their peers' reaction matters."""
 
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -51,7 +52,7 @@ def test_a_rank_that_dies_is_the_cause_and_not_its_peers(
     assert (failure.kind, failure.ranks, failure.exit_status) == ("died", (1,), status)
     assert failure.summary.startswith(f"rank 1 {summary}")
     assert detail in failure.details
-    assert "gloo" not in str(failure).lower()
+    assert not re.search("gloo|closed by peer", str(failure), re.IGNORECASE)
 
 
 def test_a_deadlock_shows_who_waits_where_and_the_next_job_runs(launcher, job):

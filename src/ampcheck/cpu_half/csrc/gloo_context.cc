@@ -90,18 +90,6 @@ using phi::distributed::Store;
 
 thread_local std::optional<std::vector<int>> next_members;
 
-// The only sockets: one of Paddle's own communicators, among all ranks, which every group shares.
-void JoinWorld(const std::shared_ptr<Store>& store) {
-  const std::string key = "cpu_half/world";
-  if (CommContextManager::GetInstance().Has(key)) return;
-  Original(&CommContextManager::CreateGlooCommContext)(store, key, phi::distributed::GetCurGlobalRank(),
-                                                       phi::distributed::GetGlobalWorldSize());
-  struct PaddlesCommunicator : phi::distributed::CommContext {
-    std::shared_ptr<gloo::Context> gloo_context;
-  };
-  UseTransport(static_cast<PaddlesCommunicator*>(CommContextManager::GetInstance().Get(key))->gloo_context.get());
-}
-
 // Paddle's C++ tells a communicator only its size, so the members introduce themselves.
 Group::GlobalRankOf AskTheStore(const std::shared_ptr<Store>& store, const std::string& key, int rank, int size) {
   static std::mutex store_mutex;  // its client is one socket
@@ -121,7 +109,7 @@ Group::GlobalRankOf AskTheStore(const std::shared_ptr<Store>& store, const std::
 
 void FormGroup(const std::shared_ptr<Store>& store, const std::string& key, int rank, int size) {
   const auto members = std::exchange(next_members, std::nullopt);
-  JoinWorld(store);
+  JoinWorld(store, phi::distributed::GetCurGlobalRank(), phi::distributed::GetGlobalWorldSize());
   auto& manager = CommContextManager::GetInstance();
   const bool is_new = !manager.Has(key);
   auto* group = static_cast<Group*>(is_new ? manager.Emplace(key, std::make_unique<Group>(rank, size)) : manager.Get(key));

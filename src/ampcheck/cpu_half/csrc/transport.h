@@ -1,14 +1,11 @@
-// Ordered messages between ranks, over one Gloo context that joins them all. A send never waits.
+// Ordered messages between ranks, over one set of connections that joins them all. A send never waits.
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <memory>
 
 #include "paddle/phi/common/data_type.h"
-
-namespace gloo {
-class Context;
-}
+#include "paddle/phi/core/distributed/store/store.h"
 
 namespace cpu_half {
 
@@ -20,9 +17,16 @@ struct Envelope {
   phi::DataType dtype;
   int64_t count;
   uint64_t bytes;
+
+  bool operator==(const Envelope& other) const {
+    return call == other.call && dtype == other.dtype && count == other.count && bytes == other.bytes;
+  }
 };
 
-void UseTransport(gloo::Context* world);
+inline bool is_loopback_only = true;
+
+// Only the first call does anything.
+void JoinWorld(const std::shared_ptr<phi::distributed::Store>& store, int rank, int size);
 
 // Messages keep their order for each channel and peer. A channel is a number below 2^62, and a
 // peer is a global rank. Post copies the data.

@@ -3,6 +3,7 @@ import os
 import socket
 import stat
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -151,7 +152,7 @@ def reshard_to_a_late_rank():
 
 @probes.add()
 def many_and_large_sends():
-    """More messages than Gloo has room for at once, and larger ones, each way before any recv."""
+    """More than a socket holds, in small and large messages, each way before any recv."""
     sizes = [1, 0, 300_000, *[5] * 30, 65_536]
     for number, size in enumerate(sizes):
         x = paddle.full([size], 100 * RANK + number, "int32")
@@ -220,18 +221,48 @@ def receive_of_another_size():
     dist.recv(paddle.ones([4]), PREVIOUS, group)
 
 
-@probes.add()
-def listening_addresses():
-    """Of this rank's own sockets."""
+def own_tcp_addresses(listening):
     addresses = []
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                 with socket.socket(fileno=os.dup(descriptor)) as one:
                     is_listening = one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                    if is_listening and one.family != socket.AF_UNIX:
+                    if is_listening == listening and one.family != socket.AF_UNIX:
                         addresses.append(one.getsockname()[0])
     return addresses
+
+
+@probes.add()
+def listening_addresses():
+    return own_tcp_addresses(listening=True)
+
+
+@probes.add()
+def tcp_connections():
+    dist.barrier()
+    return len(own_tcp_addresses(listening=False))
+
+
+@probes.add()
+def threads_that_receive_at_once():
+    """Rank 1 sends on the groups in turn, from the last, while rank 0 waits on all of them."""
+    groups = [dist.new_group(list(range(SIZE))) for _ in range(3)]
+    outs = [[paddle.empty([1], "int32") for _ in range(10)] for _ in groups]
+
+    def receive(group, tensors):
+        for out in tensors:
+            group.process_group.recv(out, 1, True)
+
+    if RANK == 0:
+        with ThreadPoolExecutor(len(groups)) as threads:
+            list(threads.map(receive, groups, outs))
+    elif RANK == 1:
+        time.sleep(0.05)
+        for number in range(10):
+            for at in reversed(range(len(groups))):
+                dist.send(paddle.full([1], 10 * at + number, "int32"), 0, groups[at])
+    return [[int(out) for out in tensors] for tensors in outs]
 
 
 @probes.add()
