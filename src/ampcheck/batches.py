@@ -44,4 +44,5 @@ def _draw(
         rows, length = labels.shape
         lengths = rng.integers(1, np.linspace(2, length, rows).astype(int), endpoint=True)
         labels = np.where(np.arange(length) < lengths[:, None], labels, IGNORED_LABEL)
-    return np.ascontiguousarray(inputs), np.ascontiguousarray(labels)
+    # Copies: several batches are held at once, and a model may refill the same arrays.
+    return np.array(inputs, order="C"), np.array(labels, order="C")

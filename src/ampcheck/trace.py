@@ -37,7 +37,7 @@ class Layout:
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return tuple(int(rank) for rank in np.ravel(self.mesh))
+        return tuple(rank for row in self.mesh for rank in row)
 
 
 @dataclass
@@ -205,8 +205,9 @@ def _join_ranks(layout: Layout, by_rank: dict[int, tuple[list[int], Any]]) -> Se
         values, magnitudes = (list(column) for column in zip(*parts, strict=True))  # type: ignore[assignment]
         if placements[0] == "R":
             for submesh, other in zip(mesh[1:], values[1:], strict=True):
-                pair = tuple(int(rank) for rank in (*np.ravel(mesh[0]), *np.ravel(submesh)))
-                disagreements.extend((steps[row], pair) for row in differing_rows(values[0], other))
+                for row in differing_rows(values[0], other):
+                    pair = tuple(int(rank) for rank in (*np.ravel(mesh[0]), *np.ravel(submesh)))
+                    disagreements.append((steps[row], pair))
             return parts[0]
         if placements[0].startswith("S"):
             dim = 1 + int(placements[0][1:])

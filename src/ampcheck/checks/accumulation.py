@@ -18,10 +18,11 @@ def check(evidence: Evidence) -> Results:
     yield from evidence.first_of("accumulation/uncleared", [(*entry, message) for entry in left])
 
     roles = [trace.role(f"micro{index}") for index in range(evidence.case.micro_batches)]
+    overflows = set(trace.overflow_steps)
     errors: Errors = {}
     for name, raw in trace.role("raw").items():
         parts = [role[name] for role in roles if name in role]
-        steps = [step for step in shared_steps(raw, *parts) if step not in trace.overflow_steps]
+        steps = [step for step in shared_steps(raw, *parts) if step not in overflows]
         if len(parts) == len(roles) and steps:
             raw, parts = raw.at(steps), [part.at(steps) for part in parts]
             total = sum((part.values for part in parts[1:]), parts[0].values)

@@ -1,5 +1,6 @@
 """Makes auto_cast, decorate and GradScaler act on a CPU as they do in a CUDA build."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -70,9 +71,13 @@ def _list_ops_without_half_kernel() -> None:
     def op_supported_infos(device: str, dtype: Any) -> Any:
         if device.upper() != "GPU":
             return original(device, dtype)
-        every_op, in_fp32, _ = original("CPU", core.VarDesc.VarType.FP32)
+        every_op, in_fp32, _ = on_cpu()
         in_half = in_fp32 - OPS_WITHOUT_HALF_KERNEL
-        return every_op, in_half, every_op - in_half
+        return set(every_op), in_half, every_op - in_half
+
+    @functools.cache  # it walks every kernel, and a static graph asks six times
+    def on_cpu() -> Any:
+        return original("CPU", core.VarDesc.VarType.FP32)
 
     original = native.replace(core, "op_supported_infos", op_supported_infos)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ampcheck.errors import AmpcheckError, SetupError
-from ampcheck.launch import blame, environment, limits
+from ampcheck.launch import allocator, blame, environment, limits
 from ampcheck.launch.child import SECONDS_TO_END, Child
 from ampcheck.launch.gpus import Gpu
 from ampcheck.launch.job import Job
@@ -79,10 +79,12 @@ class ForkLauncher(Launcher):
 class _ServerProcess:
     def __init__(self, variables: dict[str, str], preload: list[str] | None) -> None:
         """With `preload` None, it leaves the import of Paddle to each rank."""
-        self.environment = variables
         self.has_been_ready = False
         self._has_paddle = preload is not None
-        self._child = Child("the process that forks ranks", "ampcheck.launch.server", [], variables)
+        self.environment = allocator.with_tcmalloc(variables) if self._has_paddle else variables
+        self._child = Child(
+            "the process that forks ranks", "ampcheck.launch.server", [], self.environment
+        )
         self.channel = self._child.channel
         if self._has_paddle:
             self.channel.send("warm", preload)

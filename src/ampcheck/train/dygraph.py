@@ -8,7 +8,7 @@ import paddle.distributed as dist
 from paddle.distributed.fleet.utils import recompute
 
 from ampcheck import recipe as constants
-from ampcheck.batches import micro_batches, training_batch, validation_batch
+from ampcheck.batches import micro_batches, validation_batch
 from ampcheck.case import PADDLE_DTYPES
 from ampcheck.model import Model
 from ampcheck.recipe import RunSpec
@@ -73,7 +73,7 @@ class DygraphTrainer(Trainer):
 
     def forward_backward(self, step: int) -> float | None:
         """Leave the step's scaled gradients on the parameters, and return its loss."""
-        batch = training_batch(self.model, self.recipe, step)
+        batch = self.batch(step)
         losses = []
         for index, (part, share) in enumerate(micro_batches(batch, self.case.micro_batches)):
             self.observer.micro_batch = index

@@ -1,18 +1,16 @@
 """Watches dygraph training through hooks: gradients, optimizer state and the layers' dtypes."""
 
 import functools
-import math
 from typing import TYPE_CHECKING, Any
 
-import paddle
 from paddle import nn
 
 from ampcheck.model import matches
 from ampcheck.train.recorder import (
     dtype_name,
     is_float,
-    largest_magnitude,
     local_part,
+    note_overflow,
     placement_name,
 )
 
@@ -56,20 +54,17 @@ class Observer:
 
     def after_backward(self) -> None:
         self.close()
-        overflowed = is_close = False
+        gradients = []
+        records = self.trainer.records(self.step)
         for name, parameter in self.trainer.parameters.items():
-            if (local := local_part(gradient := gradient_of(parameter))) is not None:
-                records = self.trainer.records(self.step)
-                values = (
-                    self.recorder.add("raw", name, self.step, gradient)
-                    if records
-                    else local.numpy()
-                )
-                peak = largest_magnitude(values)
-                overflowed |= not math.isfinite(peak)
-                is_close |= local.dtype == paddle.float16 and peak * self.trainer.case.ranks > 65504
-        self.seen.overflowed.append(overflowed)
-        self.seen.near_overflow += [self.step] * is_close
+            gradient = gradient_of(parameter)
+            if records:
+                values = self.recorder.add("raw", name, self.step, gradient)
+            else:
+                values = None if (local := local_part(gradient)) is None else local.numpy()
+            if values is not None:
+                gradients.append(values)
+        note_overflow(self.seen, self.step, gradients, self.trainer.case.ranks)
 
     def end(self) -> None:
         self.seen.stepped.append(self._stepped)

@@ -1,7 +1,9 @@
 """Copies this rank's part of tensors. It never communicates, so it cannot change the training."""
 
 import itertools
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +13,9 @@ import paddle.distributed as dist
 
 from ampcheck.case import PADDLE_DTYPES
 from ampcheck.halves import from_bfloat16_bits
+from ampcheck.trace import RankTrace
 
+_LARGEST_FP16 = 65504
 _DTYPE_NAMES = {getattr(paddle, long): short for short, long in PADDLE_DTYPES.items()}
 _REDUCTIONS = {
     dist.ReduceType.kRedSum: "sum",
@@ -37,14 +41,20 @@ def local_part(tensor: Any) -> Any | None:
 
 def mesh_of(tensor: Any) -> Any:
     """The ranks of a distributed tensor's mesh, as an array."""
-    return np.reshape(tensor.process_mesh.process_ids, tensor.process_mesh.shape)
+    mesh = tensor.process_mesh
+    return np.array(mesh.process_ids).reshape(mesh.shape)
 
 
-def largest_magnitude(values: Any) -> float:
-    """NaN if any value is."""
-    if values.dtype == np.uint16:
-        values = from_bfloat16_bits(values)
-    return float(np.abs(values).max(initial=0))
+def note_overflow(seen: RankTrace, step: int, gradients: Sequence[Any], ranks: int) -> None:
+    """From this rank's parts of a step's gradients, as arrays."""
+    peaks = {}
+    for dtype in {values.dtype for values in gradients}:
+        joined = np.concatenate([one for one in gradients if one.dtype == dtype], axis=None)
+        joined = from_bfloat16_bits(joined) if dtype == np.uint16 else joined
+        peaks[dtype.type] = float(np.abs(joined).max(initial=0))  # NaN if any value is
+    seen.overflowed.append(not all(map(math.isfinite, peaks.values())))
+    if peaks.get(np.float16, 0) * ranks > _LARGEST_FP16:
+        seen.near_overflow.append(step)
 
 
 def placement_name(placement: Any) -> str:
@@ -56,8 +66,22 @@ def placement_name(placement: Any) -> str:
 @dataclass
 class _Segment:
     layout: dict[str, Any]
+    dtype: Any
+    shape: tuple[int, ...]
     steps: list[int] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)
+    content: bytearray = field(default_factory=bytearray)
+    """Copied, since Paddle gives each tensor that is kept a page of memory to itself."""
+
+    def append(self, step: int, values: Any) -> None:
+        if values.shape != self.shape:
+            raise ValueError(f"a tensor of shape {self.shape} has become one of {values.shape}")
+        self.steps.append(step)
+        self.content += values.tobytes()
+
+    def export(self) -> dict[str, Any]:
+        values = np.frombuffer(bytes(self.content), self.dtype)
+        rows = values.reshape(len(self.steps), *self.shape)
+        return {**self.layout, "steps": self.steps, "values": rows}
 
 
 class Recorder:
@@ -70,37 +94,33 @@ class Recorder:
         if (local := local_part(tensor)) is None:
             return None
         values = local.numpy()
-        placements = tuple(map(placement_name, tensor.placements)) if local is not tensor else ()
-        if (key := (role, name, tensor.dtype, placements)) not in self._shortcuts:
-            # Asking for the mesh is slow, and a tensor keeps it from step to step.
+        # Asking for the layout is slow, and a tensor keeps its mesh from step to step.
+        key = role, name, values.dtype, "" if local is tensor else repr(tensor.placements)
+        if (segment := self._shortcuts.get(key)) is None:
+            placements = () if local is tensor else tuple(map(placement_name, tensor.placements))
             mesh = mesh_of(tensor) if placements else np.array(dist.get_rank())
             layout = _layout(dtype_name(tensor), mesh, placements)
-            self._shortcuts[key] = self._segment(role, name, layout)
-        segment = self._shortcuts[key]
+            segment = self._shortcuts[key] = self._segment(role, name, layout, values)
         if segment.steps[-1:] != [step]:
-            segment.steps.append(step)
-            segment.values.append(values)
+            segment.append(step, values)
         return values
 
     def add_array(
         self, role: str, name: str, step: int, values: Any, dtype: str, mesh: Any, placements: Any
     ) -> None:
         """Record a local array, with its mesh as an array of ranks and its placements by name."""
-        segment = self._segment(role, name, _layout(dtype, np.asarray(mesh), tuple(placements)))
-        segment.steps.append(step)
-        segment.values.append(values)
+        layout = _layout(dtype, np.asarray(mesh), tuple(placements))
+        self._segment(role, name, layout, values).append(step, values)
 
     def export(self) -> dict[str, dict[str, list[dict[str, Any]]]]:
         tensors: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
         for (role, name), segments in self._segments.items():
-            tensors[role][name] = [
-                {**segment.layout, "steps": segment.steps, "values": np.stack(segment.values)}
-                for segment in segments.values()
-            ]
+            tensors[role][name] = [segment.export() for segment in segments.values()]
         return dict(tensors)
 
-    def _segment(self, role: str, name: str, layout: dict[str, Any]) -> _Segment:
-        return self._segments[role, name].setdefault(repr(layout), _Segment(layout))
+    def _segment(self, role: str, name: str, layout: dict[str, Any], like: Any) -> _Segment:
+        empty = _Segment(layout, like.dtype, like.shape)
+        return self._segments[role, name].setdefault(repr(layout), empty)
 
 
 def _layout(dtype: str, mesh: Any, placements: tuple[str, ...]) -> dict[str, Any]:

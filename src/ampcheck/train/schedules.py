@@ -1,6 +1,7 @@
 """Training under Paddle's pipeline schedules, where each rank runs only its own stages."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from paddle import nn
 from paddle.distributed.auto_parallel.pipelining import schedules
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
-from ampcheck.batches import Batch, micro_batches, training_batch, validation_batch
+from ampcheck.batches import Batch, micro_batches, validation_batch
 from ampcheck.errors import UsageError
 from ampcheck.model import Model
 from ampcheck.recipe import RunSpec
@@ -53,13 +54,14 @@ class ScheduleTrainer(DygraphTrainer):
         self.copies: dict[str, str] = {}
         """The name of each later stage's copy of a tied parameter, with its original's."""
         super().__init__(spec, model)
+        schedules.logger.setLevel(logging.WARNING)  # or it logs every send and receive
         self.seen.probes["copies"] = self.copies
         self.pipeline = self._new_pipeline()
         self._weights: list[float] = []
 
     def forward_backward(self, step: int) -> float | None:
         weight = self.recipe.loss_weight(step)
-        losses, _, _ = self._run(training_batch(self.model, self.recipe, step), weight)
+        losses, _, _ = self._run(self.batch(step), weight)
         if not losses:
             return None
         return sum(_number(loss) or 0.0 for loss in losses) / (weight * self.scale())

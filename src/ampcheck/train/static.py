@@ -14,7 +14,7 @@ from paddle.jit.dy2static.convert_call_func import is_unsupported
 from paddle.jit.dy2static.utils import get_temp_dir
 
 from ampcheck import recipe as constants
-from ampcheck.batches import Batch, micro_batches, training_batch, validation_batch
+from ampcheck.batches import Batch, micro_batches, validation_batch
 from ampcheck.case import PADDLE_DTYPES
 from ampcheck.model import Model
 from ampcheck.recipe import RunSpec
@@ -53,7 +53,7 @@ class StaticTrainer(Trainer):
     def step(self, step: int) -> None:
         self.poisons.set_for(step)
         self.seen.scales.append(self.observer.scale())
-        batch, weight = training_batch(self.model, self.recipe, step), self.recipe.loss_weight(step)
+        batch, weight = self.batch(step), self.recipe.loss_weight(step)
         loss = self.program(*self._feeds(batch, weight))
         self.seen.losses.append(None if loss is None else self._whole_loss(loss) / weight)
         self.observer.after_step(step, self.program.outs)
@@ -97,7 +97,7 @@ class StaticTrainer(Trainer):
 
     def _input_specs(self) -> list[list[Any]]:
         """The program is compiled for one micro-batch."""
-        batch = training_batch(self.model, self.recipe, 0)
+        batch = self.batch(0)
         inputs, labels = self.to_tensors(micro_batches(batch, self.case.micro_batches)[0][0])
         describe = DistributedInputSpec.from_dtensor
         weight = describe(self._weights([1.0]), "loss_weight")

@@ -7,7 +7,6 @@ their decisions, and just before the values lose their placements.
 import contextlib
 import functools
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
 
 from ampcheck.halves import from_bfloat16_bits
 from ampcheck.model import matches
-from ampcheck.train.recorder import largest_magnitude
+from ampcheck.train.recorder import note_overflow
 from ampcheck.train.static_values import (
     Variable,
     dtype_of,
@@ -120,7 +119,7 @@ class StaticObserver:
 
     def after_step(self, step: int, fetched: dict[str, Any]) -> None:
         count, records = self.trainer.case.micro_batches, self.trainer.records(step)
-        overflowed = is_close = False
+        raws = []
         updated = {name: watched for name, watched in self._watched.items() if watched.taps}
         received = {name: watched.taps["gradient"].read() for name, watched in updated.items()}
         skips = [w.taps["skip"].read().item() for w in updated.values() if "skip" in w.taps]
@@ -129,9 +128,7 @@ class StaticObserver:
         for name, watched in updated.items():
             taps = watched.taps
             raw = taps["raw"].read()
-            peak = largest_magnitude(raw)
-            overflowed |= not math.isfinite(peak)
-            is_close |= taps["raw"].dtype == "fp16" and peak * self.trainer.case.ranks > 65504
+            raws.append(raw)
             if watched.merged and (step < 2 or not stepped) and watched.merged.read().any():
                 self.seen.uncleared.append((step, name))
             if not records:
@@ -143,8 +140,7 @@ class StaticObserver:
                 parts = _divided(fetched[micro.name], count).reshape(count, *raw.shape)
                 for index, part in enumerate(parts):
                     self._record(f"micro{index}", name, step, micro, part)
-        self.seen.overflowed.append(overflowed)
-        self.seen.near_overflow += [step] * is_close
+        note_overflow(self.seen, step, raws, self.trainer.case.ranks)
         self.seen.stepped.append(stepped)
 
     def _record(self, role: str, name: str, step: int, like: Variable, values: Any) -> None:

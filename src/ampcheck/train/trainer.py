@@ -23,6 +23,7 @@ from ampcheck.train.partition import Partition, dotted, stage_meshes
 from ampcheck.train.recorder import Recorder
 from ampcheck.train.weights import set_weights
 
+_BATCHES_AT_ONCE = 20
 _BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
 _FP16_NORMS = (nn.LayerNorm, nn.InstanceNorm1D, nn.InstanceNorm2D, nn.InstanceNorm3D)
 
@@ -35,6 +36,7 @@ class Trainer(abc.ABC):
         self.recorder, self.seen = Recorder(), RankTrace()
         self.is_distributed = self.case.ranks > 1 or model.plan.placed_by_model
         self.meshes = stage_meshes(self.case) if self.is_distributed else []
+        self._batches: dict[int, Batch] = {}
         self._check_batch_size()
         self.network = self._build()
         self.partition = Partition(self.network, model.plan, self.case, self.meshes)
@@ -95,6 +97,14 @@ class Trainer(abc.ABC):
         tensors = self.recorder.export()
         return {"setup": asdict(self.setup), "rank": vars(self.seen), "tensors": tensors}
 
+    def batch(self, step: int) -> Batch:
+        """Several are drawn at once: between steps, NumPy runs ten times slower on cold caches."""
+        if step not in self._batches:
+            stop = min(step + _BATCHES_AT_ONCE, self.recipe.steps)
+            drawn = {at: training_batch(self.model, self.recipe, at) for at in range(step, stop)}
+            self._batches = drawn
+        return self._batches[step]
+
     def to_tensors(self, batch: Batch) -> tuple[Any, Any]:
         """The inputs on the first stage and the labels on the last, split by rows."""
         inputs, labels = (
@@ -131,7 +141,7 @@ class Trainer(abc.ABC):
         random.seed(self.recipe.seed)
 
     def _check_batch_size(self) -> None:
-        rows = len(training_batch(self.model, self.recipe, 0)[0])
+        rows = len(self.batch(0)[0])
         if rows % (parts := self.case.dp * self.case.micro_batches):
             raise UsageError(
                 f"{self.case} splits each batch {parts} ways, and {self.model.name}'s has "
@@ -194,7 +204,7 @@ class Trainer(abc.ABC):
     def _half_of_first_gradient_norm(self) -> float:
         """Only one-rank baselines get here. Training draws its random numbers afresh."""
         statistics = {name: t.clone() for name, t in self.network.state_dict().items()}
-        inputs, labels = self.to_tensors(training_batch(self.model, self.recipe, 0))
+        inputs, labels = self.to_tensors(self.batch(0))
         self.model.loss(self.network(inputs), labels).backward()
         gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
         norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5

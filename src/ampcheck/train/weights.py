@@ -25,7 +25,11 @@ def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
             )
         else:
             values = _own_shard(weights[name], parameter) if parameter.is_dist() else weights[name]
-        paddle.assign(paddle.to_tensor(values.astype(np.float32)).astype(local.dtype), local)
+        values = values.astype(np.float32)
+        if local is parameter and local.dtype == paddle.float32:  # the replay's, at every step
+            parameter.set_value(values)
+        else:
+            paddle.assign(paddle.to_tensor(values).astype(local.dtype), local)
 
 
 def _own_shard(whole: Any, parameter: Any) -> Any:

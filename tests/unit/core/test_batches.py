@@ -33,3 +33,10 @@ def test_ragged_micro_batches_weigh_in_by_their_labels():
 def test_a_batch_that_is_not_two_arrays_is_refused(batch):
     with pytest.raises(UsageError, match="toy's batch must return two NumPy arrays"):
         training_batch(replace(MODEL, batch=lambda _: batch), Recipe(), 0)
+
+
+def test_a_batch_outlives_the_next_one_of_a_model_that_refills_its_arrays():
+    inputs, labels = np.zeros((4, 2)), np.zeros(4, int)
+    model = replace(MODEL, batch=lambda rng: (rng.random(out=inputs), labels))
+    first, second = (training_batch(model, Recipe(), step)[0] for step in (0, 1))
+    assert (first != second).all()
