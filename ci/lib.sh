@@ -35,6 +35,25 @@ install_system_package() {
     return 1
 }
 
+# CPU ranks compile their half-precision kernels.
+ensure_compiler() {
+    local compiler
+    read -ra compiler <<<"${CXX:-g++}"
+    if ! have "${compiler[0]}"; then
+        [[ -z ${CXX:-} ]] || die "CXX=$CXX is not a command. Correct it, or unset it to use g++."
+        install_system_package "g++" g++ gcc-c++ || return
+    fi
+    "${compiler[@]}" -E -x c++ - <<<'#include <ffi.h>' &>/dev/null ||
+        install_system_package "libffi's header ffi.h" libffi-dev libffi-devel
+}
+
+# It only saves time, so it is installed where the machine is made for the job: in CI, or as root.
+offer_tcmalloc() {
+    [[ -n ${CI:-} || $(id -u) == 0 ]] && have grep || return 0
+    grep -qsF libtcmalloc_minimal.so.4 /etc/ld.so.cache ||
+        install_system_package "tcmalloc (optional)" libtcmalloc-minimal4 gperftools-libs || true
+}
+
 # Makes sure that the environment is complete and current, and puts it on PATH.
 use_venv() {
     "$ROOT/ci/setup.sh"

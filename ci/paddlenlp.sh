@@ -29,12 +29,7 @@ sys.exit(not installer.install(*sys.argv[1:]))' -r "$EXAMPLE/requirements.txt" -
     printf '%s\n' "$key" >"$stamp"
 }
 
-# CPU ranks compile their half-precision kernels. With another CXX, ampcheck names what is missing.
-if [[ -z ${CXX:-} ]]; then
-    have g++ || install_system_package "g++" g++ gcc-c++ || exit 2
-    g++ -E -x c++ - <<<'#include <ffi.h>' &>/dev/null ||
-        install_system_package "libffi's header ffi.h" libffi-dev libffi-devel || exit 2
-fi
+ensure_compiler || exit 2
 [[ -x $VENV/bin/pip ]] || make_venv
 fill_venv
 cd "$EXAMPLE" || exit

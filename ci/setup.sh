@@ -3,17 +3,6 @@
 # shellcheck source=ci/lib.sh
 source "$(dirname "$0")/lib.sh"
 
-ensure_compiler() {
-    local compiler
-    read -ra compiler <<<"${CXX:-g++}"
-    if ! have "${compiler[0]}"; then
-        [[ -z ${CXX:-} ]] || die "CXX=$CXX is not a command. Correct it, or unset it to use g++."
-        install_system_package "g++" g++ gcc-c++ || return
-    fi
-    "${compiler[@]}" -E -x c++ - <<<'#include <ffi.h>' &>/dev/null ||
-        install_system_package "libffi's header ffi.h" libffi-dev libffi-devel
-}
-
 # Prints the best Python: one that already has Paddle, then one that Paddle has wheels for.
 find_python() {
     local wish python candidates=(python3 python python3.{13,12,11,10})
@@ -54,6 +43,9 @@ if have flock; then flock 9; fi
 
 # Only CPU ranks need the compiler.
 ensure_compiler || nvidia-smi &>/dev/null || exit 2
-[[ -e $VENV/pyvenv.cfg ]] || make_venv
+if [[ ! -e $VENV/pyvenv.cfg ]]; then
+    offer_tcmalloc
+    make_venv
+fi
 [[ -x $VENV/bin/python ]] || die "the Python that made $VENV is gone. Remove that folder."
 "$VENV/bin/python" "$ROOT/ci/fill_venv.py"

@@ -1,9 +1,11 @@
 #!/usr/bin/env python3
-"""Times the same cases three ways in one run: the default, a Paddle launch each, and the floor."""
+"""Times the same cases in one run: the default, a Paddle launch each, the floor, and bare steps."""
 
 import argparse
+import functools
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -34,8 +36,10 @@ CASES = (
     *("mlp-dp2-tp2-bf16-O1", "llama-dp2-pp2-fp16-O2"),
     *("mlp-dp2-tp2-pp2-fp16-O1", "llama-dp2-tp2-pp2-bf16-O2"),
 )
+WAYS = ("default", "launch", "floor", "bare")
 WIDEST_CASE = "llama-dp4-tp2-pp2-bf16-O2"
 ROOT = Path(__file__).parents[1]
+_OUTPUT_SHOWN = 2000
 
 
 class TimedRuns(Runs):
@@ -56,6 +60,18 @@ def train_warm(payload: dict[str, Any]) -> float:
     return seconds(lambda: train(payload))
 
 
+def step_warm(payload: dict[str, Any]) -> float:
+    """Runs on a rank. Times the steps alone of a second training, which records no tensor."""
+    spec, times = RunSpec.from_payload(payload), []
+    for _ in range(2):
+        trainer = load_object("ampcheck.train:new_trainer")(spec)
+        trainer.records = lambda _step: False
+        if spec.case.ranks > 1:
+            load_object("paddle.distributed:barrier")()
+        times.append(seconds(functools.partial(trainer.run_steps, spec.recipe.steps)))
+    return times[-1]
+
+
 def seconds(action: Callable[[], object], repeats: int = 1) -> float:
     times = []
     for _ in range(repeats):
@@ -65,12 +81,12 @@ def seconds(action: Callable[[], object], repeats: int = 1) -> float:
     return statistics.median(times)
 
 
-def peak_megabytes(action: Callable[[], object]) -> float:
+def peak_megabytes(action: Callable[[], object], period: float = 0.05) -> float:
     """Of this process and its descendants, counting each shared page once. It slows `action`."""
     done, sizes = threading.Event(), [0]
 
     def watch() -> None:
-        while not done.wait(0.05):
+        while not done.wait(period):
             try:
                 rollups = [Path(f"/proc/{p}/smaps_rollup").read_text() for p in family(os.getpid())]
             except OSError:  # a rank ended meanwhile
@@ -108,12 +124,14 @@ def compare(runner: Runner, case: Case, repeats: int, logs: Path) -> dict[str, A
     start = seconds(lambda: launcher.run(Job(trial.TARGET, None, case.ranks, logs)), repeats)
     alone = Job(f"{__file__}:train_warm", spec_of(case.on_one_rank()).to_payload(), 1, logs)
     floor = statistics.median(launcher.run(alone)[0] for _ in range(repeats))
+    on_ranks = Job(f"{__file__}:step_warm", spec_of(case).to_payload(), case.ranks, logs)
+    bare = statistics.median(max(launcher.run(on_ranks)) for _ in range(repeats))
     with open_launcher(launcher.device, "paddle") as paddle_launcher:
         launch = seconds(lambda: Runs(paddle_launcher, logs).records(spec_of(case), logs))
     return {
         "case": case.name,
         "ranks": case.ranks,
-        **{"default": default, "launch": launch, "floor": floor},
+        **{"default": default, "launch": launch, "floor": floor, "bare": bare},
         **{"speedup": launch / default, "over_floor": default / floor, "peak_mb": memory},
         "time": {
             "starting": start,
@@ -136,23 +154,37 @@ def scale_up(runner: Runner, case: Case, folder: Path) -> dict[str, float]:
     widest = checked_case(WIDEST_CASE)
     figures["16_ranks_peak_mb"] = peak_megabytes(lambda: judge(runner, widest))
     figures["16_ranks_seconds"] = seconds(lambda: judge(runner, widest))
-
-    def command(*words: str) -> float:
-        full = [sys.executable, "-m", *words]
-        return seconds(lambda: subprocess.run(full, check=True, capture_output=True, cwd=ROOT), 3)
-
-    figures["cold_start_seconds"] = command("ampcheck", "run", case.name, f"--results={folder}")
-    figures["collection_seconds"] = command("pytest", "-q", "--co", "tests/auto_parallel")
+    one_case = ("ampcheck", "run", case.name, f"--results={folder}")
+    figures["cold_start_seconds"] = seconds(lambda: command(*one_case), 5)
+    figures["collection_seconds"] = seconds(lambda: command("pytest", "-q", "--co", "-k", "amp"), 5)
     return figures
 
 
-def measure(cases: Sequence[Case], repeats: int, with_scale: bool) -> dict[str, Any]:
+def run_pr_tier() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        words = ("pytest", "-k", "amp", "-n", "auto", "--amp-tier=pr", f"--amp-results={folder}")
+        started = time.perf_counter()
+        memory = peak_megabytes(lambda: command(*words), period=0.5)  # seldom, to cost no time
+        return {"pr_tier_seconds": time.perf_counter() - started, "pr_tier_peak_mb": memory}
+
+
+def command(*words: str) -> None:
+    done = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, cwd=ROOT)
+    if done.returncode:
+        output = (done.stdout + done.stderr).strip()[-_OUTPUT_SHOWN:]
+        raise SetupError(f"`{shlex.join(words)}` fails, so its time would mean nothing:\n{output}")
+
+
+def measure(
+    cases: Sequence[Case], repeats: int, with_scale: bool, with_tier: bool = False
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name, open_runner(Settings(), Path(name)) as runner:
         folder, launcher = Path(name), runner.runs.launcher
         runner.runs, runner.diagnose = TimedRuns(launcher, runner.runs.scratch), False
         rows = [compare(runner, case, repeats, folder / "logs") for case in cases]
         scale = scale_up(runner, cases[0], folder) if with_scale else {}
-    default, launch, floor = (sum(r[way] for r in rows) for way in ("default", "launch", "floor"))
+    scale |= run_pr_tier() if with_tier else {}
+    default, launch, floor, bare = (sum(row[way] for row in rows) for way in WAYS)
     return {
         "version": 1,
         "paddle": paddle_build().version,
@@ -160,6 +192,8 @@ def measure(cases: Sequence[Case], repeats: int, with_scale: bool) -> dict[str, 
         "cores": len(os.sched_getaffinity(0)),
         "speedup": launch / default,
         "over_floor": default / floor,
+        "bare_speedup": launch / bare,
+        "bare_over_floor": bare / floor,
         "peak_mb": max(row["peak_mb"] for row in rows),
         "cases": rows,
         "scale": scale,
@@ -167,7 +201,7 @@ def measure(cases: Sequence[Case], repeats: int, with_scale: bool) -> dict[str, 
 
 
 def show(figures: dict[str, Any]) -> None:
-    columns = ("default", "launch", "floor", "speedup", "over_floor", "peak_mb")
+    columns = (*WAYS, "speedup", "over_floor", "peak_mb")
     parts = list(figures["cases"][0]["time"])
     print(f"{'case':28}", *(f"{name:>10}" for name in (*columns, *parts)))
     for row in figures["cases"]:
@@ -175,6 +209,9 @@ def show(figures: dict[str, Any]) -> None:
         print(f"{row['case']:28}", *(f"{number:10.2f}" for number in numbers))
     print("\nspeedup {speedup:.1f}, over the floor {over_floor:.1f}".format(**figures), end=" ")
     print("(Paddle {paddle}, {device}, {cores} cores; times in seconds)".format(**figures))
+    print(
+        "the bare steps would give {bare_speedup:.1f} and {bare_over_floor:.1f}".format(**figures)
+    )
     for name, value in figures["scale"].items():
         print(f"{name.replace('_', ' ')}: {value:.2f}")
 
@@ -188,12 +225,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--scale", action="store_true",
         help="also ten times the steps and the cases, 16 ranks, a cold start and collection",
     )  # fmt: skip
+    parser.add_argument("--tier", action="store_true", help="also the pr tier's time and memory")
     arguments = parser.parse_args(argv)
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     try:
         cases = [checked_case(text) for text in arguments.cases]
-        figures = measure(cases, arguments.repeats, arguments.scale)
+        figures = measure(cases, arguments.repeats, arguments.scale, arguments.tier)
     except AmpcheckError as error:
         parser.exit(2, f"{error}\n")
     if arguments.json:

@@ -1,9 +1,11 @@
-"""Bytes for plain data and NumPy arrays. Unlike pickle, decoding never runs code."""
+"""Bytes for plain data and NumPy arrays. Unlike pickle, decoding never runs code.
+
+NumPy loads only when an array comes, so that a launcher can start its ranks' parent first.
+"""
 
 from typing import Any
 
 import msgpack
-import numpy as np
 
 _ARRAY = 1
 
@@ -19,6 +21,8 @@ def decode(data: bytes) -> Any:
 
 
 def _encode_numpy(value: Any) -> Any:
+    import numpy as np
+
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -27,5 +31,7 @@ def _encode_numpy(value: Any) -> Any:
 
 
 def _decode_array(_code: int, data: bytes) -> Any:
+    import numpy as np
+
     dtype, shape, content = msgpack.unpackb(data)
     return np.frombuffer(content, dtype).reshape(shape)

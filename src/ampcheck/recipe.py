@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ampcheck.case import Case
+from ampcheck.models import MODELS
 
 DEFAULT_STEPS = 20
 TENSOR_STEPS = 20
@@ -24,6 +25,15 @@ CUSTOM_BLACK_LIST = ("silu", "gelu")
 
 # Before any optimizer state exists; lone ones, which must not lower the scale; pairs, which must.
 OVERFLOW_STEPS = (0, 4, 7, 8, 15, 16)
+
+TRAINING_MODULES = (
+    "ampcheck.train",
+    "ampcheck.train.checkpoint",
+    "ampcheck.train.schedules",
+    "ampcheck.train.static",
+    *(model.source.partition(":")[0] for model in MODELS.values()),
+)
+"""Imported once, before ranks are forked."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ from ampcheck.models import MODELS
 from ampcheck.recipe import Recipe, RunSpec
 from ampcheck.runs import Runs
 from ampcheck.settings import Settings
-from ampcheck.verdict import Finding, Verdict
+from ampcheck.verdict import Finding, Verdict, identity
+
+__all__ = ["Runner", "identity"]
 
 _KNOWN_HANG_SECONDS = 3.0
 
@@ -100,9 +102,3 @@ class Runner:
             words.append(f"--model {shlex.quote(model.source)}")
         words += [f"--patch {name}" for name in self.patches]
         return Verdict(verdict="pass", command=" ".join(words), **identity(case))
-
-
-def identity(case: Case) -> dict[str, Any]:
-    """The fields of a Verdict that name its case."""
-    parts = {"model": case.model, "layout": case.layout, "precision": case.precision}
-    return {"case": case.name, **parts, "features": case.feature_words}

@@ -12,18 +12,10 @@ from ampcheck import codec
 from ampcheck.copies import merge_copies
 from ampcheck.files import write_atomically
 from ampcheck.launch import Job, Launcher
-from ampcheck.models import MODELS
-from ampcheck.recipe import RunSpec
+from ampcheck.recipe import TRAINING_MODULES, RunSpec
 from ampcheck.trace import Trace
 
-TRAINING_MODULES = (
-    "ampcheck.train",
-    "ampcheck.train.checkpoint",
-    "ampcheck.train.schedules",
-    "ampcheck.train.static",
-    *(model.source.partition(":")[0] for model in MODELS.values()),
-)
-"""Imported once, before ranks are forked."""
+__all__ = ["TRAINING_MODULES", "Runs"]
 
 
 class Runs:

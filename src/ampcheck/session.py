@@ -6,13 +6,16 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ampcheck.launch import Nodes, open_launcher, paddle_build
+from ampcheck.recipe import TRAINING_MODULES
 from ampcheck.report import results
-from ampcheck.runner import Runner
-from ampcheck.runs import TRAINING_MODULES, Runs
 from ampcheck.settings import Settings
 from ampcheck.verdict import Verdict
+
+if TYPE_CHECKING:
+    from ampcheck.runner import Runner
 
 _SECONDS_BETWEEN_PROGRESS = 2.0
 
@@ -22,7 +25,7 @@ def notify(message: str) -> None:
 
 
 @contextlib.contextmanager
-def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) -> Iterator[Runner]:
+def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) -> Iterator["Runner"]:
     """Several processes may share `folder`. Its owner calls `drop_scratch` when all are done."""
     shown = time.monotonic()
 
@@ -34,6 +37,10 @@ def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) ->
 
     with open_launcher(settings.device, settings.launcher, TRAINING_MODULES, nodes) as launcher:
         launcher.warm()
+        # NumPy and the checks load here while Paddle loads there, and never for collection.
+        from ampcheck.runner import Runner
+        from ampcheck.runs import Runs
+
         runs = Runs(launcher, folder / "scratch", settings.stall_seconds, show_progress, notify)
         yield Runner(runs, settings, folder / "logs")
 

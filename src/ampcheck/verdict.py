@@ -1,7 +1,9 @@
 """What the checks conclude about one case."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from ampcheck.case import Case
 
 Outcome = Literal["pass", "fail", "known-bug", "error", "skip"]
 
@@ -70,3 +72,9 @@ class Verdict:
     @property
     def worst_usage(self) -> float:
         return max(self.usage.values(), default=0.0)
+
+
+def identity(case: Case) -> dict[str, Any]:
+    """The fields of a Verdict that name its case."""
+    parts = {"model": case.model, "layout": case.layout, "precision": case.precision}
+    return {"case": case.name, **parts, "features": case.feature_words}

@@ -11,8 +11,10 @@ import numpy as np
 from packaging.version import Version
 
 from ampcheck import cpu_half, files
+from ampcheck.cpu_half.build import install_command
 from ampcheck.errors import AmpcheckError, SetupError
 from ampcheck.launch import DEVICES, Job, open_launcher, paddle_build, trial
+from ampcheck.launch.allocator import find_tcmalloc
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.launch.gpus import visible_gpus
 from ampcheck.launch.limits import usable_memory
@@ -35,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     passed = [has_paddle, has_device]
     if not (has_paddle and has_device and choose_gpus(device)):
         passed.append(_report("Compiler", _compiler))
+        _report("Allocator", _allocator)
     passed.append(_report("Cache", lambda: str(files.cache_dir())))
     if all(passed):
         passed.append(_report("Trial", lambda: _trial(device)))
@@ -88,6 +91,15 @@ def _compiler() -> str:
     if problems := cpu_half.missing_build_tools():
         raise SetupError("\n".join(problems))
     return f"{os.environ.get('CXX') or 'g++'}, with libffi's header"
+
+
+def _allocator() -> str:
+    if "LD_PRELOAD" in os.environ:
+        return "left to your LD_PRELOAD"
+    if find_tcmalloc():
+        return "tcmalloc"
+    command = install_command(apt="libtcmalloc-minimal4", dnf="gperftools-libs")
+    return f"the system's. CPU ranks are quicker with tcmalloc: {command}"
 
 
 def _numpy() -> str:

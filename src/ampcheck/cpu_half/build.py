@@ -52,7 +52,7 @@ def missing_build_tools() -> list[str]:
     if not shutil.which(compiler[0]):
         return [
             f"the C++ compiler {compiler[0]!r} is missing, and CPU ranks need one. Install it: "
-            + _install_command(apt="g++ libffi-dev", dnf="gcc-c++ libffi-devel")
+            + install_command(apt="g++ libffi-dev", dnf="gcc-c++ libffi-devel")
         ]
     probe = subprocess.run(
         [*compiler, "-E", "-x", "c++", "-"], input=b"#include <ffi.h>\n", capture_output=True
@@ -60,7 +60,7 @@ def missing_build_tools() -> list[str]:
     if probe.returncode:
         return [
             "libffi's header ffi.h is missing, and CPU ranks need it. Install it: "
-            + _install_command(apt="libffi-dev", dnf="libffi-devel")
+            + install_command(apt="libffi-dev", dnf="libffi-devel")
         ]
     return []
 
@@ -164,7 +164,7 @@ def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX", "")) or ["g++"]
 
 
-def _install_command(*, apt: str, dnf: str) -> str:
+def install_command(*, apt: str, dnf: str) -> str:
     for manager in ("dnf", "yum"):
         if shutil.which(manager):
             return f"sudo {manager} install {dnf}"

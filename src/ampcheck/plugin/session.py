@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -17,11 +17,14 @@ from ampcheck.plugin import ordering
 from ampcheck.plugin.ledger import Ledger
 from ampcheck.plugin.ordering import case_of
 from ampcheck.report import digest, results, terminal
-from ampcheck.runner import Runner, identity
 from ampcheck.session import drop_scratch, open_runner, store_run
 from ampcheck.settings import load_settings
 from ampcheck.support import checked_case
 from ampcheck.user_models import find_model_ref
+from ampcheck.verdict import identity
+
+if TYPE_CHECKING:
+    from ampcheck.runner import Runner
 
 _OUTCOME = pytest.StashKey[dict[str, Any]]()
 
@@ -90,12 +93,12 @@ class AmpSession:
             ordering.put_big_cases_first(items)
 
     @contextlib.contextmanager
-    def open_runner(self, session: pytest.Session) -> Iterator[Runner]:
+    def open_runner(self, session: pytest.Session) -> Iterator["Runner"]:
         with _as_failure(session), open_runner(self.settings, self.folder) as runner:
             runner.patches = self.patches
             yield runner
 
-    def check(self, runner: Runner, case: Case, item: pytest.Item) -> None:
+    def check(self, runner: "Runner", case: Case, item: pytest.Item) -> None:
         with _as_failure(item.session):
             verdict = runner.judge(case, self.models[case.model])
         launcher = runner.runs.launcher

@@ -16,9 +16,13 @@ def train(payload: dict[str, Any]) -> dict[str, Any]:
         from ampcheck import patching
 
         patching.apply(spec.patches)
-    trainer = _trainer_type(spec)(spec, load_object(spec.source))
+    trainer = new_trainer(spec)
     trainer.run()
     return trainer.record()
+
+
+def new_trainer(spec: RunSpec) -> Trainer:
+    return _trainer_type(spec)(spec, load_object(spec.source))
 
 
 def _trainer_type(spec: RunSpec) -> type[Trainer]:

@@ -6,8 +6,7 @@ from ampcheck import known_bugs
 from ampcheck.case import parse_case
 from ampcheck.known_bugs import scaling
 from ampcheck.known_bugs.entry import KnownBug
-from ampcheck.runner import identity
-from ampcheck.verdict import Finding, Verdict
+from ampcheck.verdict import Finding, Verdict, identity
 
 PIPELINE = "mlp-pp2-fp16-O1-overflow"
 NOT_SKIPPED = Finding("scaling", "not-skipped", "these ranks stepped", 4)

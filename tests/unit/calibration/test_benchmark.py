@@ -3,6 +3,8 @@ import json
 import benchmark
 import pytest
 
+from ampcheck.errors import SetupError
+
 
 def test_the_ratios_follow_from_the_three_times(capsys):
     assert benchmark.main(["mlp-dp2-fp32", "--repeats=1", "--json"]) == 0
@@ -10,6 +12,7 @@ def test_the_ratios_follow_from_the_three_times(capsys):
     (row,) = figures["cases"]
     assert figures["speedup"] == row["launch"] / row["default"]
     assert figures["over_floor"] == row["default"] / row["floor"]
+    assert figures["bare_speedup"] == row["launch"] / row["bare"]
     assert sum(row["time"].values()) == pytest.approx(row["default"])
     benchmark.show(figures)
     assert "mlp-dp2-fp32" in capsys.readouterr().out
@@ -19,3 +22,8 @@ def test_a_wrong_name_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         benchmark.main(["lama-dp2"])
     assert "Did you mean llama-dp2-fp32?" in capsys.readouterr().err
+
+
+def test_a_command_that_fails_is_not_timed():
+    with pytest.raises(SetupError, match=r"(?s)its time would mean nothing.*Did you mean"):
+        benchmark.command("ampcheck", "run", "lama-dp2")

@@ -170,6 +170,17 @@ def test_missing_compiler_is_named_for_who_may_not_install(machine, manager, pac
     assert result.calls == []
 
 
+@pytest.mark.parametrize(("user", "in_ci", "is_tried"), [(0, "", 1), (9, "true", 1), (9, "", 0)])
+def test_tcmalloc_is_tried_once_in_ci_or_as_root_and_may_fail(machine, user, in_ci, is_tried):
+    machine.command("grep", "exit 1")
+    machine.command("id", f"echo {user}")
+    machine.command("sudo", 'shift; exec "$@"')
+    machine.command("apt-get", 'echo apt-get "$@" >>"$LOG"; exit 100')
+    calls = machine.test(CI=in_ci).calls
+    assert sum(call.endswith("libtcmalloc-minimal4") for call in calls) == is_tried
+    assert machine.test(CI=in_ci).calls == []
+
+
 def test_missing_venv_module_is_named(machine, tmp_path, write):
     write(tmp_path / "modules/ensurepip.py", "raise ImportError")
     machine.command("apt-get", "exit 100")

@@ -96,3 +96,15 @@ def test_other_systems_are_told_to_use_linux(examine, monkeypatch):
         status, report = examine()
     assert status == 2
     assert "only on Linux" in report
+
+
+@pytest.mark.parametrize(("found", "said"), [("lib.so", "tcmalloc\n"), (None, "the system's. CPU")])
+def test_a_missing_tcmalloc_is_advice_and_no_problem(
+    examine, paddle_version, no_trial, monkeypatch, found, said
+):
+    paddle_version("3.3.1")
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
+    monkeypatch.setattr(doctor, "find_tcmalloc", lambda: found)
+    status, report = examine("--device=cpu")
+    assert status == 0
+    assert f"Allocator {said}" in report

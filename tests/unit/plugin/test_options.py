@@ -1,5 +1,7 @@
 """Options, tiers and shards."""
 
+from pathlib import Path
+
 import pytest
 
 from ampcheck import matrix
@@ -89,3 +91,16 @@ def test_a_run_without_cases_loads_reads_and_writes_nothing(project, start_pytes
     assert process.returncode == 0, output
     assert "= ampcheck =" not in output
     assert not (project.path / "amp-results").exists()
+
+
+def test_collecting_cases_loads_neither_numpy_nor_paddle(project, start_pytest):
+    suite = Path(__file__).parents[2] / "auto_parallel"
+    project.write(
+        "loaded.py",
+        "import sys\n"
+        "def pytest_collection_finish():\n"
+        "    print('loaded:', sorted({'numpy', 'paddle'} & set(sys.modules)))\n",
+    )
+    output = start_pytest(project.path, "-q", "--co", "-p", "loaded", suite).communicate()[0]
+    assert "mlp-dp2-fp16" in output
+    assert "loaded: []" in output
