@@ -1,7 +1,6 @@
 """`ampcheck launch`: run a script written for GPUs, on CPU ranks if need be."""
 
 import argparse
-import math
 import os
 import re
 import sys
@@ -38,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stall-seconds",
         type=float,
-        default=math.inf,
         metavar="S",
-        help="show every rank's stack and stop, once all have been idle this long",
+        help="show every rank's stack and stop, once all have been idle this long "
+        "(default: only once all wait for one another)",
     )
     parser.add_argument("script", help="a Python file")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
@@ -63,6 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         on_progress=_say,
         on_output=printer.write,
         is_script=True,
+        may_idle=arguments.stall_seconds is None,
     )
     check_job(job)
     with open_launcher(device, arguments.launcher) as launcher:

@@ -17,6 +17,7 @@ SPIN_FACTOR = 30
 """A thread may compute for this many times the stall limit between heartbeats."""
 _SILENCE_FACTOR, _LEAST_SILENCE_SECONDS = 90, 600.0
 _LONGEST_POLL_SECONDS = 0.0005
+_NAME_WHILE_WAITING = b"(waits-for-rank"  # from cpu_half/csrc/wire_unix.cc
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Thread:
     is_runnable: bool
     cpu_seconds: float
     sleeps: int
+    waits_for_rank: bool = False
+    """Known only of CPU ranks on one machine."""
 
     def worked_since(self, before: "Thread") -> bool:
         sleeps = self.sleeps - before.sleeps
@@ -99,9 +102,11 @@ def _threads_of(pid: int) -> Iterator[tuple[int, Thread]]:
 
 
 def _read_thread(folder: Path, is_main: bool) -> Thread:
-    stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+    name, _, fields = (folder / "stat").read_bytes().rpartition(b")")
+    stat = fields.split()
     cpu_seconds = (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
     with contextlib.suppress(OSError):  # finer, where the kernel has it
         cpu_seconds = int((folder / "schedstat").read_bytes().split()[0]) / 1e9 or cpu_seconds
     sleeps = (folder / "status").read_bytes().partition(b"\nvoluntary_ctxt_switches:")[2].split()
-    return Thread(is_main, stat[0] in b"RD", cpu_seconds, int(sleeps[0]) if sleeps else 0)
+    is_runnable, waits = stat[0] in b"RD", name.endswith(_NAME_WHILE_WAITING)
+    return Thread(is_main, is_runnable, cpu_seconds, int(sleeps[0]) if sleeps else 0, waits)

@@ -33,6 +33,8 @@ class Job:
     """Machines that share a job refuse to start unless they agree on this."""
     is_script: bool = False
     """The target imports Paddle and forms the group itself, and may end by exiting with 0."""
+    may_idle: bool = False
+    """Ranks may sleep or compute for any time. They hang only if all wait for one another."""
 
 
 @dataclass(frozen=True)

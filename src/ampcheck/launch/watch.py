@@ -84,7 +84,12 @@ class Watch:
         return self._find_cause()
 
     def _tick(self, working: list[RankHandle]) -> str | None:
-        reason = self._clock.tick(read_threads(rank.pid for rank in working if rank.pid))
+        threads = read_threads(rank.pid for rank in working if rank.pid)
+        mains = (threads.get(rank.pid or 0) for rank in working)
+        if self._job.may_idle and not all(main and main.waits_for_rank for main in mains):
+            self._note_progress()
+            return None
+        reason = self._clock.tick(threads)
         if self._peers and not self._clock.is_idle:
             self._peers.tell_busy()
         if self._peers and not self._peers.have_all_started:

@@ -10,6 +10,7 @@ import pytest
 
 from ampcheck.cli import main
 from ampcheck.cli.launch import _Printer
+from ampcheck.launch import activity
 
 PRELUDE = "import os, sys, time\nrank = int(os.environ['PADDLE_TRAINER_ID'])\n"
 
@@ -121,6 +122,43 @@ def test_a_stall_limit_shows_the_stacks(launch):
     assert (status, lines) == (1, [])
     assert "ranks 0, 1 hung" in notices
     assert 'script.py", line 3 in <module>' in notices
+
+
+@pytest.fixture
+def impatience(monkeypatch):
+    monkeypatch.setattr(activity, "DEFAULT_STALL_SECONDS", 0.3)
+
+
+def test_by_default_ranks_that_wait_for_a_finished_one_have_hung(launch, impatience):
+    status, _, notices = launch(
+        """
+        import paddle
+        paddle.distributed.init_parallel_env()
+        if rank == 0:
+            paddle.distributed.all_reduce(paddle.ones([1]))
+        """
+    )
+    assert status == 1
+    assert "rank 0 hung" in notices
+    assert "in all_reduce" in notices
+    assert "rank 1 had finished" in notices
+
+
+def test_by_default_a_rank_may_sleep_while_the_others_wait_for_it(launch, impatience):
+    status, lines, _ = launch(
+        """
+        import paddle
+        paddle.distributed.init_parallel_env()
+        time.sleep(1.5 * rank)
+        paddle.distributed.barrier()
+        time.sleep(1 - rank)
+        print("done")
+        """
+    )
+    assert (status, [line for line in lines if "done" in line]) == (
+        0,
+        ["[rank 0] done", "[rank 1] done"],
+    )
 
 
 @pytest.mark.parametrize("kind", ["fork", "paddle"])

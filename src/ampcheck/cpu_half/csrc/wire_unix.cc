@@ -3,6 +3,7 @@
 // for the small tensors of a test that costs more than the op.
 #include <poll.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -26,6 +27,7 @@ namespace {
 
 // The answer often comes sooner than an idle core can be woken.
 constexpr std::chrono::microseconds kTimeBeforeSleep(300);
+constexpr int kMillisecondsOfShortWait = 200;
 
 struct Header {
   uint64_t channel;
@@ -35,6 +37,17 @@ struct Header {
 int Checked(int result, const char* what) {
   if (result < 0) Fail(std::string("cannot ") + what + " a socket between ranks: " + std::strerror(errno));
   return result;
+}
+
+// In a long wait the thread takes a name that says so, for `top` and for launch/activity.py.
+void SleepUntilReadable(int socket) {
+  pollfd readable = {socket, POLLIN};
+  if (poll(&readable, 1, kMillisecondsOfShortWait)) return;
+  char name[16] = {};
+  prctl(PR_GET_NAME, name);
+  prctl(PR_SET_NAME, "waits-for-rank");
+  poll(&readable, 1, -1);
+  prctl(PR_SET_NAME, name);
 }
 
 // These two are false once the peer has gone.
@@ -49,8 +62,7 @@ bool ReadAll(int socket, void* into, size_t bytes) {
     } else if (std::chrono::steady_clock::now() < sleep_after) {
       sched_yield();
     } else {
-      pollfd readable = {socket, POLLIN};
-      poll(&readable, 1, -1);
+      SleepUntilReadable(socket);
     }
   }
   return true;
