@@ -50,6 +50,8 @@ def _fault(
     if sorted(layout.ranks) != sorted(spec.ranks):
         return f"is on ranks {list(layout.ranks)}, not {spec.ranks}"
     over_dp, over_tp = layout.placements
+    if shape[:1] == (1,) and role.startswith("moment") and layout.placements == ("R", "R"):
+        return None  # Paddle does not split the moments of a single row
     if over_tp != (wanted := "R" if spec.tp_dim is None else f"S{spec.tp_dim}"):
         return f"is {over_tp} over the tensor-parallel axis, not {wanted}"
     if case.zero < _SHARDED_FROM_STAGE[role]:

@@ -42,7 +42,12 @@ BUGS = (
         "A Linear with a bias gathers the batch, and rounds its whole gradient to half",
         (
             Sign(
-                lambda case: _shows_rounded_sums(case) and case.model == "mlp",
+                # Under static stage 3, another bug rounds an earlier parameter's gradient.
+                lambda case: (
+                    _shows_rounded_sums(case)
+                    and case.model == "mlp"
+                    and not (case.has("static") and case.zero == 3)
+                ),
                 _REDUCED_IN_HALF,
                 where=has_bias,
             ),

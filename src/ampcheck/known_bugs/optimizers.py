@@ -141,6 +141,22 @@ BUGS = (
         ),
     ),
     KnownBug(
+        "empty-shard-skips-collectives",
+        "A parameter whose first dim is 1 leaves a rank an empty shard, which it never gathers",
+        (
+            Sign(
+                lambda case: case.zero == 3 and case.model not in MODELS,
+                r"\[run/raised\].*(Tensor holds no memory|memory's size is 0\.).* in _loss\n",
+                is_certain=False,
+            ),
+            Sign(
+                lambda case: case.zero == 2 and case.dtype == "fp16" and case.model not in MODELS,
+                r"\[run/raised\].*The ranks disagree.* in unscale_method\n",
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
         "minimize-rejects-pipelines",
         "minimize raises when the parameters are on several meshes",
         (

@@ -84,12 +84,11 @@ class Observer:
             if self.recorder.add("weight", name, step, parameter) is None:
                 continue
             master = optimizer._master_weights.get(parameter.name)
-            self.recorder.add("master", name, step, master)
+            self.recorder.add("master", name, step, master, parameter)
             owner = parameter.name if master is None else master.name
             for role in ("moment1", "moment2"):
-                self.recorder.add(
-                    role, name, step, optimizer._accumulators.get(role, {}).get(owner)
-                )
+                moment = optimizer._accumulators.get(role, {}).get(owner)
+                self.recorder.add(role, name, step, moment, parameter)
 
     def _watch_optimizer(self, optimizer: Any) -> None:
         """Here a gradient has been through everything but the update's own kernel."""

@@ -89,17 +89,19 @@ class Recorder:
         self._segments: dict[tuple[str, str], dict[str, _Segment]] = defaultdict(dict)
         self._shortcuts: dict[Any, _Segment] = {}
 
-    def add(self, role: str, name: str, step: int, tensor: Any) -> Any | None:
-        """Record this rank's part of a dygraph tensor, and return it."""
+    def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
+        """Record this rank's part of a dygraph tensor, and return it.
+
+        A dense tensor that belongs to a distributed `owner` counts as replicated on its mesh,
+        as it does for Paddle.
+        """
         if (local := local_part(tensor)) is None:
             return None
         values = local.numpy()
         # Asking for the layout is slow, and a tensor keeps its mesh from step to step.
         key = role, name, values.dtype, "" if local is tensor else repr(tensor.placements)
         if (segment := self._shortcuts.get(key)) is None:
-            placements = () if local is tensor else tuple(map(placement_name, tensor.placements))
-            mesh = mesh_of(tensor) if placements else np.array(dist.get_rank())
-            layout = _layout(dtype_name(tensor), mesh, placements)
+            layout = _layout(dtype_name(tensor), *_where(tensor, owner))
             segment = self._shortcuts[key] = self._segment(role, name, layout, values)
         if segment.steps[-1:] != [step]:
             segment.append(step, values)
@@ -121,6 +123,14 @@ class Recorder:
     def _segment(self, role: str, name: str, layout: dict[str, Any], like: Any) -> _Segment:
         empty = _Segment(layout, like.dtype, like.shape)
         return self._segments[role, name].setdefault(repr(layout), empty)
+
+
+def _where(tensor: Any, owner: Any) -> tuple[Any, tuple[str, ...]]:
+    if tensor.is_dist():
+        return mesh_of(tensor), tuple(map(placement_name, tensor.placements))
+    if owner is not None and owner.is_dist():
+        return mesh_of(owner), ("R",) * len(owner.placements)
+    return np.array(dist.get_rank()), ()
 
 
 def _layout(dtype: str, mesh: Any, placements: tuple[str, ...]) -> dict[str, Any]:
