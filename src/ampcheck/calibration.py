@@ -84,7 +84,7 @@ def run_trials(
             runner.diagnose = False
             while not stopping and (trial := waiting.get()):
                 case, seed = trial
-                runner.settings = replace(settings, seed=seed)
+                runner.settings = replace(settings, seed=seed, chosen=settings.chosen | {"seed"})
                 runner.log_root = folder / "logs" / f"seed{seed}"
                 runs.append(Run(case, seed, runner.judge(case, models[case.model])))
                 on_done(len(runs))

@@ -139,5 +139,6 @@ def _report_alarms(runs: Sequence[Run]) -> int:
 
 
 def _describe(run: Run) -> str:
-    finding = (run.exact_findings or run.verdict.findings)[0]
+    exact_first = [*run.exact_findings, *run.verdict.findings]
+    finding = min(exact_first, key=lambda one: bool(one.known_bug))
     return f"{run.verdict.command}: {str(finding).splitlines()[0]}"
