@@ -34,7 +34,8 @@ class Comparisons:
         """The one-rank fp32 run chooses the initial weights and the clip's threshold."""
         with _blaming("the baseline"):
             first = self._shared(_one_rank(spec), spec, self.logs / "baseline")
-        weights = {name: series.values[0] for name, series in first.role("weight").items()}
+        # The ellipsis keeps a parameter without dims an array.
+        weights = {name: series.values[0, ...] for name, series in first.role("weight").items()}
         return replace(spec, weights=weights, clip_norm=first.setup.clip_norm)
 
     def baseline(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from types import ModuleType
 
@@ -25,6 +26,7 @@ def load_model_ref(spec: str) -> ModelRef:
     else:
         sys.path.insert(0, "")
     source = f"{location}:{attribute}"
+    warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, and nothing here needs it
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for names and JSON
             model = load_object(source)

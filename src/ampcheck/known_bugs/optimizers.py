@@ -157,6 +157,17 @@ BUGS = (
         ),
     ),
     KnownBug(
+        "sharded-step-rejects-scalars",
+        "shard_optimizer raises on a parameter without dims",
+        (
+            Sign(
+                lambda case: case.model not in MODELS,
+                r"\[run/raised\].*IndexError.* in _shard_accumulator\n",
+                is_certain=False,
+            ),
+        ),
+    ),
+    KnownBug(
         "minimize-rejects-pipelines",
         "minimize raises when the parameters are on several meshes",
         (

@@ -2,6 +2,7 @@
 
 from ampcheck.known_bugs.entry import KnownBug, Sign
 from ampcheck.known_bugs.terms import DRIFT
+from ampcheck.models import MODELS
 
 BUGS = (
     KnownBug(
@@ -12,6 +13,12 @@ BUGS = (
                 lambda case: case.has("peek") and not case.has("sgd"),
                 r"\[(placements/initial-weight|updates/weight)\]",
                 DRIFT,
+            ),
+            # That step leaves an empty gradient on a parameter that the model never uses.
+            Sign(
+                lambda case: case.has("resume") and case.model not in MODELS,
+                r"\[run/raised\].*(holds no memory|is not defined yet).* in _update\n",
+                is_certain=False,
             ),
         ),
     ),

@@ -98,7 +98,8 @@ class Observer:
             parameter, gradient = pair["params"] if isinstance(pair, dict) else pair
             self._stepped = True
             if self.trainer.records(self.step):
-                self.recorder.add("gradient", self._names[parameter.name], self.step, gradient)
+                name = self._names[parameter.name]
+                self.recorder.add("gradient", name, self.step, gradient, parameter)
             return update(block, pair)
 
         optimizer._append_optimize_op = record_and_update

@@ -98,6 +98,8 @@ class Recorder:
         if (local := local_part(tensor)) is None:
             return None
         values = local.numpy()
+        if owner is not None and not owner.ndim:  # clipping gives its gradient the shape [1]
+            values = values.reshape(())
         # Asking for the layout is slow, and a tensor keeps its mesh from step to step.
         key = role, name, values.dtype, "" if local is tensor else repr(tensor.placements)
         if (segment := self._shortcuts.get(key)) is None:

@@ -27,8 +27,7 @@ def load(trainer: "DygraphTrainer", path: Path, contents: dict[str, Any]) -> Non
         _load_through_set_state_dict(trainer, path, contents)
         return
     optimizer = _optimizer_tensors(trainer) if contents["optimizer"] else {}
-    state = {"model": trainer.network.state_dict(), "optimizer": optimizer}
-    dist.load_state_dict(_as_stored(trainer, state), str(path))
+    _fill(trainer, path, contents, trainer.network.state_dict(), optimizer)
     trainer.schedule.set_state_dict(contents["scheduler"])
 
 
@@ -37,15 +36,45 @@ def _load_through_set_state_dict(
 ) -> None:
     """Into new tensors, so that only set_state_dict can bring the values to the live ones."""
     if trainer.is_distributed and contents["optimizer"]:
-        optimizer = _mapped(_optimizer_tensors(trainer), _blank_like)
+        optimizer = _blank_where_saved(_optimizer_tensors(trainer), contents["optimizer"])
     else:  # a plain optimizer holds the values back until it creates its state
         optimizer = _mapped(contents["optimizer"], lambda form: _blank(*form))
-    state = {"model": _mapped(trainer.network.state_dict(), _blank_like), "optimizer": optimizer}
-    dist.load_state_dict(_as_stored(trainer, state), str(path))
-    trainer.network.set_state_dict(state["model"])
+    model = _mapped(trainer.network.state_dict(), _blank_like)
+    _fill(trainer, path, contents, model, optimizer)
+    trainer.network.set_state_dict(model)
     trainer.optimizer.set_state_dict({**optimizer, _SCHEDULER: contents["scheduler"]})
     if optimizer and not trainer.is_distributed:
         _create_optimizer_state(trainer)
+
+
+def _fill(
+    trainer: "DygraphTrainer",
+    path: Path,
+    contents: dict[str, Any],
+    model: dict[str, Any],
+    optimizer: dict[str, Any],
+) -> None:
+    """A parameter that has never had a gradient had no optimizer state to save."""
+    state = {"model": model, "optimizer": _among(optimizer, contents["optimizer"])}
+    dist.load_state_dict(_as_stored(trainer, state), str(path))
+
+
+def _among(state: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _among(value, saved[key]) if isinstance(value, dict) else value
+        for key, value in state.items()
+        if key in saved
+    }
+
+
+def _blank_where_saved(state: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    return state | {
+        key: _blank_where_saved(value, saved[key])
+        if isinstance(value, dict)
+        else _blank_like(value)
+        for key, value in state.items()
+        if key in saved
+    }
 
 
 def _optimizer_tensors(trainer: "DygraphTrainer") -> dict[str, Any]:

@@ -25,7 +25,7 @@ def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
             )
         else:
             values = _own_shard(weights[name], parameter) if parameter.is_dist() else weights[name]
-        values = values.astype(np.float32)
+        values = np.array(values, np.float32)
         if local is parameter and local.dtype == paddle.float32:  # the replay's, at every step
             parameter.set_value(values)
         else:

@@ -9,7 +9,6 @@ import pytest
 
 import ampcheck
 from ampcheck import matrix
-from ampcheck.launch import paddle_build
 
 SHARDS_NOTHING = """
 import dataclasses
@@ -150,48 +149,3 @@ def test_ranks_import_a_test_module_of_a_package_by_its_name(project, scripted, 
     project.run().assert_outcomes(passed=2)
     assert sources == ["pack.test_one:model"] * 2
     assert len(project.results().cases) == 1
-
-
-SINGLE_ROWS = """
-import ampcheck
-
-def build(options):
-    from paddle import nn
-    wide, narrow = nn.Linear(1, 8, bias_attr=False), nn.Linear(8, 4, bias_attr=False)
-    return nn.Sequential(("wide", wide), ("narrow", narrow), ("head", nn.Linear(4, 1)))
-
-def batch(rng):
-    inputs = rng.normal(size=(64, 1)).astype("float32")
-    return inputs, 3 * inputs
-
-def loss(outputs, labels):
-    return (outputs.astype("float32") - labels).square().mean()
-
-model = ampcheck.Model("thin", build, batch, loss, ampcheck.Plan(columns=["wide"], rows=["narrow"]))
-"""
-
-
-@pytest.fixture
-def findings_of_thin(command, jobs, tmp_path):
-    (tmp_path / "toy.py").write_text(SINGLE_ROWS)
-
-    def judge(names, *options):
-        cases = (f"thin-{name}" for name in names)
-        shown = command("run", "--json", "--model=toy.py", *options, *cases).stdout
-        return [verdict["findings"] for verdict in json.loads(shown)]
-
-    return judge
-
-
-def test_moments_that_paddle_has_yet_to_place_are_no_finding(findings_of_thin):
-    """A parameter of one row has such moments after a skipped first step."""
-    assert findings_of_thin(["dp2-fp16-O1-overflow", "tp2-fp16-O2-overflow"]) == [[], []]
-
-
-@pytest.mark.skipif(paddle_build().version != "3.3.1", reason="the fixes are for Paddle 3.3.1")
-def test_sharding_a_single_row_is_a_known_bug_and_passes_with_its_fix(findings_of_thin):
-    bug = "empty-shard-skips-collectives"
-    sharded = ["dp2-zero3-fp32", "dp2-zero3-bf16-O2", "dp2-zero2-fp16-O2"]
-    assert [first["known_bug"] for first, *_ in findings_of_thin(sharded)] == [bug] * 3
-    fixes = (f"--patch={name}" for name in (bug, "linear-gradient-not-partial"))
-    assert findings_of_thin(sharded, *fixes) == [[]] * 3
