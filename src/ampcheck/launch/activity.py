@@ -108,5 +108,5 @@ def _read_thread(folder: Path, is_main: bool) -> Thread:
     with contextlib.suppress(OSError):  # finer, where the kernel has it
         cpu_seconds = int((folder / "schedstat").read_bytes().split()[0]) / 1e9 or cpu_seconds
     sleeps = (folder / "status").read_bytes().partition(b"\nvoluntary_ctxt_switches:")[2].split()
-    is_runnable, waits = stat[0] in b"RD", name.endswith(_NAME_WHILE_WAITING)
-    return Thread(is_main, is_runnable, cpu_seconds, int(sleeps[0]) if sleeps else 0, waits)
+    waits = name.endswith(_NAME_WHILE_WAITING) and stat[0] == b"S"  # and not held by a debugger
+    return Thread(is_main, stat[0] in b"RD", cpu_seconds, int(sleeps[0]) if sleeps else 0, waits)

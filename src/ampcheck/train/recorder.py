@@ -45,13 +45,19 @@ def mesh_of(tensor: Any) -> Any:
     return np.array(mesh.process_ids).reshape(mesh.shape)
 
 
+def largest_magnitude(values: Any) -> float:
+    """NaN if any value is."""
+    if values.dtype == np.uint16:
+        values = from_bfloat16_bits(values)
+    return float(np.abs(values).max(initial=0))
+
+
 def note_overflow(seen: RankTrace, step: int, gradients: Sequence[Any], ranks: int) -> None:
     """From this rank's parts of a step's gradients, as arrays."""
     peaks = {}
     for dtype in {values.dtype for values in gradients}:
         joined = np.concatenate([one for one in gradients if one.dtype == dtype], axis=None)
-        joined = from_bfloat16_bits(joined) if dtype == np.uint16 else joined
-        peaks[dtype.type] = float(np.abs(joined).max(initial=0))  # NaN if any value is
+        peaks[dtype.type] = largest_magnitude(joined)
     seen.overflowed.append(not all(map(math.isfinite, peaks.values())))
     if peaks.get(np.float16, 0) * ranks > _LARGEST_FP16:
         seen.near_overflow.append(step)
