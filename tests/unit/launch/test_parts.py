@@ -7,6 +7,7 @@ import pytest
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import environment, limits, load_object, paddle_build
+from ampcheck.launch.allocator import with_tcmalloc
 from ampcheck.launch.channel import Channel, frame
 from ampcheck.launch.fork import ForkLauncher
 from ampcheck.launch.processes import describe_exit, reserved_port
@@ -136,4 +137,4 @@ def test_the_warm_server_is_replaced_when_paddles_flags_change(monkeypatch):
         monkeypatch.setenv("FLAGS_check_nan_inf", "1")
         launcher.warm()
         assert launcher._server is not first
-        assert launcher._server.environment == environment.rank_environment("cpu")
+        assert launcher._server.environment == with_tcmalloc(environment.rank_environment("cpu"))
