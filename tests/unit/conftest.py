@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+PATCHES_ARE_FOR = "3.3.1"
+
 
 @pytest.fixture(scope="session")
 def launcher():
@@ -14,6 +16,16 @@ def launcher():
 
     with open_launcher("cpu", "fork", preload=TRAINING_MODULES) as opened:
         yield opened
+
+
+@pytest.fixture
+def paddle_of_the_patches():
+    """The version whose source the patches edit. On another, the test is skipped."""
+    from ampcheck.launch import paddle_build
+
+    if (version := paddle_build().version) != PATCHES_ARE_FOR:
+        pytest.skip(f"the fixes are written for Paddle {PATCHES_ARE_FOR}")
+    return version
 
 
 @pytest.fixture

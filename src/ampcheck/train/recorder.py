@@ -98,8 +98,7 @@ class Recorder:
     def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
         """Record this rank's part of a dygraph tensor, and return it.
 
-        A dense tensor that belongs to a distributed `owner` counts as replicated on its mesh,
-        as it does for Paddle.
+        `owner` is the parameter whose state or gradient it is.
         """
         if (local := local_part(tensor)) is None:
             return None
@@ -136,7 +135,8 @@ class Recorder:
 def _where(tensor: Any, owner: Any) -> tuple[Any, tuple[str, ...]]:
     if tensor.is_dist():
         return mesh_of(tensor), tuple(map(placement_name, tensor.placements))
-    if owner is not None and owner.is_dist():
+    # Paddle places no state for a single row, and replicates a dense tensor at its first use.
+    if owner is not None and owner.is_dist() and owner.shape[:1] == [1]:
         return mesh_of(owner), ("R",) * len(owner.placements)
     return np.array(dist.get_rank()), ()
 

@@ -7,7 +7,7 @@ import pytest
 
 from ampcheck import known_bugs, patching
 from ampcheck.known_bugs import KNOWN_BUGS, scaling
-from ampcheck.launch import Job, RankFailure, paddle_build
+from ampcheck.launch import Job, RankFailure
 from ampcheck.runner import Runner
 from ampcheck.runs import Runs
 from ampcheck.settings import Settings
@@ -16,11 +16,8 @@ from ampcheck.support import checked_case
 DOCS = Path(__file__).parents[3] / "docs"
 IDS = [bug.id for bug in KNOWN_BUGS]
 FIXES = {name: patch for name, patch in patching.catalogue().items() if not patch.is_fault}
-SEEN_IN = "3.3.1"
 
-needs_that_paddle = pytest.mark.skipif(
-    paddle_build().version != SEEN_IN, reason=f"the fixes are written for Paddle {SEEN_IN}"
-)
+needs_that_paddle = pytest.mark.usefixtures("paddle_of_the_patches")
 
 
 def reproducer(bug):
@@ -70,12 +67,11 @@ def test_a_reproducer_fails_in_paddle_and_passes_with_its_fix(launcher, bug):
         run(bug)
 
 
-@needs_that_paddle
-def test_a_case_is_a_known_bug_and_passes_with_the_fix(launcher, tmp_path):
+def test_a_case_is_a_known_bug_and_passes_with_the_fix(paddle_of_the_patches, launcher, tmp_path):
     case = checked_case("mlp-fp16-O1-nested")
     runner = Runner(Runs(launcher, tmp_path / "scratch"), Settings(), tmp_path / "logs")
     verdict = runner.judge(case)
     assert verdict.verdict == "known-bug"
     assert {finding.known_bug for finding in verdict.findings} == {"nested-autocast-leaks-dtype"}
-    runner.patches = known_bugs.fixes_for(case, SEEN_IN)
+    runner.patches = known_bugs.fixes_for(case, paddle_of_the_patches)
     assert runner.judge(case).verdict == "pass"

@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from ampcheck.launch import paddle_build
-
 MODELS = """
 import ampcheck
 
@@ -38,6 +36,18 @@ thin = ampcheck.Model("thin", build_thin, batch, loss, ampcheck.Plan(None, ["wid
 scaled = ampcheck.Model("scaled", build_scaled, batch, loss, learning_rate=0.05)
 spare = ampcheck.Model("spare", build_spare, batch, loss)
 """
+PLACES_NO_STATE = """
+version = 1
+
+[unplaced]
+title = "No optimizer state is placed"
+area = "sharding"
+cases = ["mlp-dp2-fp16-O1-overflow"]
+module = "paddle.distributed.auto_parallel.api"
+function = "_ShardOptimizer._shard_accumulator"
+old = "if param.shape[0] == 1:"
+new = "if True:"
+"""
 
 
 @pytest.fixture
@@ -68,7 +78,15 @@ def test_healthy_training_is_no_finding(findings, model, name):
     assert findings(model, [name]) == [[]]
 
 
-@pytest.mark.skipif(paddle_build().version != "3.3.1", reason="the fixes are for Paddle 3.3.1")
+@pytest.mark.usefixtures("paddle_of_the_patches")
+def test_other_moments_that_are_not_placed_are_a_finding(findings, tmp_path):
+    (tmp_path / "faults.toml").write_text(PLACES_NO_STATE)
+    (found,) = findings("thin", ["dp2-fp16-O1-overflow"], "faults.toml:unplaced")
+    named = {(one["check"], one["kind"], one["parameter"]) for one in found}
+    assert named == {("placements", kind, "narrow.weight") for kind in ("moment1", "moment2")}
+
+
+@pytest.mark.usefixtures("paddle_of_the_patches")
 @pytest.mark.parametrize(
     ("bug", "model", "names"),
     [
