@@ -1,8 +1,8 @@
 """Tell a deadlock from a slow machine, by what the ranks' threads are doing.
 
 Time alone cannot: under load a healthy step takes any time at all. But a starved rank is still
-runnable, while a deadlocked one sleeps. The catch is that Gloo's and NCCL's threads wake every
-few milliseconds to poll, deadlock or not.
+runnable, while a deadlocked one sleeps. The catch is Gloo, whose threads wake every few
+milliseconds to poll, deadlock or not.
 """
 
 import contextlib

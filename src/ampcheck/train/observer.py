@@ -58,12 +58,11 @@ class Observer:
         records = self.trainer.records(self.step)
         for name, parameter in self.trainer.parameters.items():
             gradient = gradient_of(parameter)
-            if records:
-                values = self.recorder.add("raw", name, self.step, gradient)
-            else:
-                values = None if (local := local_part(gradient)) is None else local.numpy()
-            if values is not None:
-                gradients.append(values)
+            if (local := local_part(gradient)) is None:
+                continue
+            gradients.append(
+                self.recorder.add("raw", name, self.step, gradient) if records else local.numpy()
+            )
         note_overflow(self.seen, self.step, gradients, self.trainer.case.ranks)
 
     def end(self) -> None:

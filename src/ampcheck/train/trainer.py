@@ -98,7 +98,7 @@ class Trainer(abc.ABC):
         return {"setup": asdict(self.setup), "rank": vars(self.seen), "tensors": tensors}
 
     def batch(self, step: int) -> Batch:
-        """Several are drawn at once: between steps, NumPy runs ten times slower on cold caches."""
+        """Several are drawn at once: between steps, NumPy runs slower on cold caches."""
         if step not in self._batches:
             stop = min(step + _BATCHES_AT_ONCE, self.recipe.steps)
             drawn = {at: training_batch(self.model, self.recipe, at) for at in range(step, stop)}

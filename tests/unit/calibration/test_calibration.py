@@ -76,9 +76,7 @@ def test_bounds_that_are_too_tight_give_false_alarms(tmp_path, capsys):
     words = ["mlp-bf16-O1", "--seeds=0", "--holdout=1", f"--results={tmp_path}"]
     assert main(["calibrate", *words, f"--tolerances={tight}"]) == 1
     assert "# False alarms: 1 in 1" in (shown := capsys.readouterr().out)
-    assert (
-        f" --seed {calibration.FIRST_HOLDOUT_SEED}" in shown
-    )  # or the command would not repeat it
+    assert f" --seed {calibration.FIRST_HOLDOUT_SEED}" in shown
     assert "gradients/mismatch" in shown
 
 
