@@ -6,6 +6,9 @@ from typing import Any, Literal
 from ampcheck.case import Case
 
 Outcome = Literal["pass", "fail", "known-bug", "error", "skip"]
+Kind = Literal["case", "op", "script", "test"]
+OpResult = Literal["right", "wrong", "crashes", "unsupported"]
+Facts = dict[str, str | float | int]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Finding:
     ranks: tuple[int, ...] = ()
     known_bug: str | None = None
     """The id of the Paddle bug that explains it."""
+    facts: Facts = field(default_factory=dict, hash=False)
+    """What the message says, for programs: "error", "floor", "bound", "exception" and the like."""
 
     @property
     def code(self) -> str:
@@ -68,6 +73,20 @@ class Verdict:
     """Repeats this case."""
     log_dir: str = ""
     seconds: float = 0.0
+    kind: Kind = "case"
+    checks_run: list[str] = field(default_factory=list)
+    not_checked: dict[str, str] = field(default_factory=dict)
+    """Why each other check did not run."""
+    floors: dict[str, float] = field(default_factory=dict)
+    """How far fp32 itself moves under half-precision noise, keyed like `errors`."""
+    bounds: dict[str, float] = field(default_factory=dict)
+    """The bound that each error was held to, keyed like `errors`."""
+    patches: list[str] = field(default_factory=list)
+    """The patches that were applied to Paddle."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Hashes of each step's loss, gradients and weights, in the order that training made them."""
+    by_precision: dict[str, OpResult] = field(default_factory=dict)
+    """What an op does in each precision."""
 
     @property
     def worst_usage(self) -> float:
