@@ -17,7 +17,6 @@ FEWEST_STEPS = 3
 LEAST_COVERAGE = 0.5
 OUTLINE_POINTS = 1000
 _BLOCK_POINTS = 1 << 14
-_OVERLAP_HINT = "Use --shift if they count steps differently, or --from to judge a resumed run."
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,12 @@ def compare(baseline: Curve, candidate: Curve, rtol: float, atol: float) -> Comp
         message = f"the candidate's loss is {broken[1]}"
         result.findings.append(Finding("loss", "not-finite", message, broken[0]))
     elif not result.steps_compared:
-        raise UsageError(f"no steps in common: {_extents(baseline, candidate)}. {_OVERLAP_HINT}")
+        raise UsageError(f"no steps in common: {_advice(baseline, candidate)}")
+    elif len(shared := _distinct(baseline, candidate)) == 1 and (mark := shared.pop()) <= 0:
+        raise UsageError(
+            f"the baseline's loss is {mark:g} at every step compared, which is what pipeline "
+            "stages before the last print. Give the last stage's log, or the launch's folder."
+        )
     if (point := result.first_outside) and math.isfinite(point.candidate):
         gap = abs(point.candidate - point.baseline)
         message = (
@@ -70,13 +74,15 @@ def compare(baseline: Curve, candidate: Curve, rtol: float, atol: float) -> Comp
         message = f"the candidate stopped early; the baseline goes on to step {baseline_end}"
         result.findings.append(Finding("loss", "incomplete", message, candidate_end))
     elif not broken:
-        _require_overlap(result.steps_compared, baseline, candidate, math.lcm(*intervals))
+        _require_overlap(result.steps_compared, baseline, candidate, max(intervals))
     if not result.findings and baseline_end + intervals[0] <= candidate_end:
         raise UsageError(
             f"the baseline stopped early: {_extents(baseline, candidate)}. The "
             f"{result.steps_compared} steps compared are within tolerance; to judge those alone, "
             f"add --until {baseline_end}."
         )
+    if not result.findings:
+        _require_calm_end(result, baseline, candidate)
     result.findings.sort(key=lambda finding: finding.step or 0)
     return result
 
@@ -120,7 +126,7 @@ def _aligned(baseline: Curve, candidate: Curve) -> Iterator[tuple[int, float, fl
 
 
 def _require_overlap(compared: int, baseline: Curve, candidate: Curve, interval: int) -> None:
-    """Logs may differ in how often they log, but must share most steps that they could share."""
+    """Logs may differ in how often they log, but must share half the steps of the sparser one."""
     first, last = (min(baseline[end][0], candidate[end][0]) for end in (0, -1))
     longest = max(len(baseline), len(candidate))
     possible = min((last - first) // interval + 1, longest)
@@ -128,14 +134,63 @@ def _require_overlap(compared: int, baseline: Curve, candidate: Curve, interval:
     if compared < (needed := max(fewest, math.ceil(LEAST_COVERAGE * possible))):
         raise UsageError(
             f"too little overlap: {compared} step{'s' * (compared != 1)} compared, and a verdict "
-            f"needs {needed}; {_extents(baseline, candidate)}. {_OVERLAP_HINT}"
+            f"needs {needed}; {_advice(baseline, candidate)}"
         )
+
+
+def _require_calm_end(result: Comparison, baseline: Curve, candidate: Curve) -> None:
+    """A jump after the last shared step has no later step to clear it."""
+    since, last = result.outline[-FEWEST_STEPS:][0].step, result.last_step or 0
+
+    def recent() -> Iterator[float]:
+        yield from (loss for step, loss in baseline if since <= step)
+        yield from (loss for step, loss in candidate if since <= step <= last)
+
+    if candidate[-1][0] == last:
+        return
+    low, high = min(recent()), max(recent())
+    margin = high - low + result.outline[-1].bound
+    for step, loss in candidate:
+        if step > last and not low - margin <= loss <= high + margin:
+            raise UsageError(
+                f"the candidate's loss jumps to {loss:.7g} at step {step}, after the last step "
+                f"that the logs share. Log that step in the baseline too, or add --until {last}."
+            )
+
+
+def _distinct(baseline: Curve, candidate: Curve) -> set[float]:
+    """The baseline's first two different losses at shared steps."""
+    runs = itertools.groupby(loss for _, loss, _ in _aligned(baseline, candidate))
+    return {loss for loss, _ in itertools.islice(runs, 2)}
+
+
+def _advice(baseline: Curve, candidate: Curve) -> str:
+    curves = baseline, candidate
+    intervals = [_interval(curve) for curve in curves]
+    starts = [curve[0][0] for curve in curves]
+    if max(starts) - min(starts) > max(*intervals, (baseline[-1][0] - starts[0]) / 4):
+        fix = f"Use --from {max(starts)} for a resumed run, or --shift if it counts differently"
+    elif any(2 * _gaps(c)[gap] < len(c) - 1 for c, gap in zip(curves, intervals, strict=True)):
+        fix = (
+            "They were sampled at different steps, as the downloads of W&B's and TensorBoard's "
+            "charts are. Export every step: in W&B, with run.scan_history()"
+        )
+    elif intervals[0] != intervals[1]:
+        fix = "They log every {} and every {} steps. Log both at one interval".format(*intervals)
+    elif starts[0] != starts[1]:
+        fix = f"If they count steps differently, add --shift {starts[0] - starts[1]}"
+    else:
+        fix = "Log more steps in both"
+    return f"{_extents(baseline, candidate)}. {fix}."
+
+
+def _gaps(curve: Curve) -> Counter[int]:
+    return Counter(after[0] - before[0] for before, after in itertools.pairwise(curve))
 
 
 def _interval(curve: Curve) -> int:
     """The median distance between logged steps."""
-    gaps = Counter(after[0] - before[0] for before, after in itertools.pairwise(curve))
-    seen = 0
+    gaps, seen = _gaps(curve), 0
     for gap in sorted(gaps):
         seen += gaps[gap]
         if 2 * seen >= gaps.total():

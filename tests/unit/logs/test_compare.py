@@ -91,6 +91,41 @@ def test_what_passes_under_any_tolerance(compare, baseline, candidate, status, m
     assert message in out + err
 
 
+@pytest.mark.parametrize("mark", [0.0, -1.0])
+def test_an_early_stages_placeholder_is_no_loss(compare, mark):
+    stage = dict.fromkeys(FULL, mark)
+    for baseline, candidate in [(stage, stage), (stage, FULL), ({0: 5, **stage}, stage)]:
+        status, _, err = compare(baseline, candidate)
+        assert status == 2
+        assert "the last stage's log" in err
+    assert compare(FULL, stage)[0] == 1
+
+
+@pytest.mark.parametrize("end", [99, 0])
+def test_a_jump_after_the_last_shared_step_is_no_pass(compare, end):
+    baseline, candidate = run_of(range(100, 1001, 100)), run_of(range(10, 1091, 10), at1090=end)
+    status, _, err = compare(baseline, candidate)
+    assert status == 2
+    assert f"jumps to {end} at step 1090" in err
+    assert compare(baseline, candidate, "--until", 1000)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "advice"),
+    [
+        (range(100, 1001, 100), range(30, 1001, 30), "every 100 and every 30 steps"),
+        (range(10, 101, 10), range(9, 100, 10), "--shift 1."),
+        (range(1, 13), range(9, 13), "--from 9 "),
+        ([0, 7, 9, 20, 24, 39, 47, 60], [2, 5, 13, 19, 33, 35, 52, 59], "scan_history"),
+    ],
+)
+def test_poor_overlap_gets_advice_that_fits(compare, baseline, candidate, advice):
+    status, _, err = compare(run_of(baseline), run_of(candidate))
+    assert status == 2
+    assert advice in err
+    assert "--shift" not in err or advice.startswith("--")
+
+
 def test_steps_can_be_shifted_and_limited(compare):
     assert compare(FULL, run_of(range(12)))[0] == 1
     assert compare(FULL, run_of(range(12)), "--shift", 1)[0] == 0
