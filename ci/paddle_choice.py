@@ -11,9 +11,13 @@ from pathlib import Path
 
 DISTRIBUTIONS = ("paddlepaddle", "paddlepaddle-gpu")
 _INDEX = "https://www.paddlepaddle.org.cn/packages/stable/cu{}{}/"
-_CUDA_BUILDS = [(11, 8), (12, 6), (12, 9), (13, 0)]
-# Newer builds leave out the cards before Turing, such as the V100, though new drivers run them.
-_TURING, _LAST_BUILD_BEFORE_TURING = 7.5, (12, 6)
+# Each build's CUDA, and the lowest and highest compute capability that it has kernels for.
+_CUDA_BUILDS = {
+    (11, 8): (6.0, 8.9),
+    (12, 6): (6.1, 9.0),
+    (12, 9): (7.5, 12.9),
+    (13, 0): (7.5, 12.9),
+}
 
 _PROBE = f"""
 import importlib.util, os, sys
@@ -63,19 +67,37 @@ def paddle_outside_venv() -> InstalledPaddle | None:
 
 
 def gpu_index() -> str | None:
-    """Paddle's index for the newest CUDA that this machine runs, or None without a usable GPU."""
+    """Paddle's index for this machine's cards and driver, or None without a usable GPU."""
     banner = re.search(r"CUDA (?:UMD )?Version\s*:\s*(\d+)\.(\d+)", _output_of("nvidia-smi"))
     if banner is None:
         return None
-    newest = int(banner[1]), int(banner[2])
-    cards = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    if any(float(card) < _TURING for card in re.findall(r"^\d+\.\d+$", cards, re.MULTILINE)):
-        newest = min(newest, _LAST_BUILD_BEFORE_TURING)
-    builds = [build for build in _CUDA_BUILDS if build <= newest]
+    if mirror := os.environ.get("PADDLE_INDEX_URL"):
+        return mirror
+    driver = int(banner[1]), int(banner[2])
+    listing = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    cards = sorted(set(re.findall(r"^\d+\.\d+$", listing, re.MULTILINE)))
+    builds = [
+        build
+        for build, (lowest, highest) in _CUDA_BUILDS.items()
+        if all(lowest <= float(card) <= highest for card in cards)
+    ]
     if not builds:
-        say(f"the driver stops at CUDA {banner[1]}.{banner[2]}; update it to use the GPUs")
+        say(
+            f"no build of Paddle serves compute capability {' and '.join(cards)}. "
+            "Give one in PADDLE_WHEEL to use the GPUs."
+        )
         return None
-    return os.environ.get("PADDLE_INDEX_URL") or _INDEX.format(*builds[-1])
+    if older := [build for build in builds if build <= driver]:
+        return _INDEX.format(*older[-1])
+    gap = "these GPUs need Paddle's build for CUDA {}.{}, and the driver stops at {}.{}".format(
+        *builds[0], *driver
+    )
+    # Within a major version, CUDA runs compiled kernels on an older driver.
+    if builds[0][0] == driver[0]:
+        say(f"{gap}. That build is taken; update the driver if it does not start.")
+        return _INDEX.format(*builds[0])
+    say(f"{gap}. Update the driver to use them.")
+    return None
 
 
 def say(message: str) -> None:

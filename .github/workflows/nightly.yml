@@ -20,7 +20,8 @@ jobs:
       device: gpu
       runner: ${{ vars.GPU_RUNNER }}
       tier: full
-      select: amp
+      # The job is strict, so it leaves the layout of 16 ranks to the CPU job.
+      select: amp and not dp4-tp2-pp2
 
   paddlenlp:
     runs-on: ubuntu-latest

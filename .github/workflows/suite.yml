@@ -78,7 +78,8 @@ jobs:
       - uses: actions/checkout@v6
         with: {persist-credentials: false}
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python tools/fault_score.py --json fault-score.json
+      - run: >-
+          "${AMPCHECK_VENV:-.venv}/bin/python" tools/fault_score.py --json fault-score.json
       - if: always()
         uses: actions/upload-artifact@v6
         with: {name: fault-score, path: fault-score.json, overwrite: true}
@@ -111,9 +112,13 @@ jobs:
       - name: Upload to Codecov
         # The full tier covers more than a pull request can, and would raise its base.
         if: ${{ !cancelled() && inputs.tier == 'pr' }}
+        # The gate above decides. Codecov can be down, and a private repository's fork has no token.
+        continue-on-error: true
         env:
           CODECOV_TOKEN: ${{ secrets.CODECOV_TOKEN }}
-        run: ci/upload_coverage.sh --flag "$DEVICE"
+        run: |
+          ci/upload_coverage.sh --flag "$DEVICE" ||
+            { echo "::warning::Coverage did not reach Codecov: see this step's log"; exit 1; }
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6
         with:

@@ -16,5 +16,9 @@ runs:
         # By job, or the linters' cache, which lacks cpu_half's library, would win the race.
         key: ${{ github.job }}-${{ hashFiles('pyproject.toml', 'src/ampcheck/cpu_half/**') }}
         restore-keys: ${{ github.job }}-
+    # actions/checkout deletes ignored files, and a GPU wheel takes gigabytes to fetch again.
+    - if: runner.environment == 'self-hosted'
+      run: echo "AMPCHECK_VENV=${AMPCHECK_VENV:-$GITHUB_WORKSPACE.venv}" >>"$GITHUB_ENV"
+      shell: bash
     - run: ci/setup.sh
       shell: bash

@@ -6,6 +6,8 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
+from ampcheck import matrix
+
 
 @pytest.fixture
 def workflows(root):
@@ -31,3 +33,25 @@ def test_every_script_that_a_workflow_calls_exists(workflows, root):
     assert "ci/coverage.sh" in scripts
     needs = {".sh": os.X_OK, ".py": os.R_OK}
     assert [name for name in scripts if not os.access(root / name, needs[name[-3:]])] == []
+
+
+@pytest.mark.parametrize("name", ["ci.yml", "nightly.yml"])
+def test_the_gpu_jobs_select_just_what_fits_eight_gpus(workflows, name):
+    inputs = workflows[name]["jobs"]["gpu"]["with"]
+    _, *left_out = inputs["select"].split(" and not ")
+    for case in matrix.tier(inputs.get("tier", "pr")):
+        assert (case.ranks > 8) == any(word in case.name for word in left_out), case.name
+
+
+def test_codecov_cannot_block_a_merge_but_the_gate_can(workflows):
+    steps = workflows["suite.yml"]["jobs"]["report"]["steps"]
+    (may_fail,) = [step for step in steps if step.get("continue-on-error")]
+    assert "ci/upload_coverage.sh" in may_fail["run"]
+
+
+def test_a_self_hosted_runner_keeps_its_environment_outside_the_checkout(root, run, tmp_path):
+    steps = YAML(typ="safe").load(root / ".github/actions/setup/action.yml")["runs"]["steps"]
+    (step,) = [step for step in steps if "self-hosted" in step.get("if", "")]
+    variables = {"GITHUB_ENV": tmp_path / "env", "GITHUB_WORKSPACE": "/w/a b", "AMPCHECK_VENV": ""}
+    run("bash", "-c", step["run"], **variables)
+    assert (tmp_path / "env").read_text() == "AMPCHECK_VENV=/w/a b.venv\n"
