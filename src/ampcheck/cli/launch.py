@@ -75,8 +75,11 @@ def run(arguments: argparse.Namespace) -> int:
             finally:
                 printer.finish()
         except RankFailure as failure:
-            # Other failures' details have just been streamed.
-            _say(str(failure) if failure.kind == "hung" else failure.summary)
+            # A traceback, or an exit's last words, have just been streamed.
+            has_news = failure.kind == "hung" or (
+                failure.kind == "died" and "stack" in failure.facts
+            )
+            _say(str(failure) if has_news else failure.summary)
             return failure.exit_status
     return 0
 

@@ -21,6 +21,7 @@ CAPABILITY = (8, 0)  # the first with bf16
 _NAME = "CPU, emulating a GPU"
 _GPU = re.compile(r"(gpu|cuda)(:\d+|_pinned)?", re.IGNORECASE)
 _GPU_FLAG = re.compile(r"cud(a|nn)|cublas|nccl|gpu|tf32|deterministic|conv_workspace|gemm_use_half")
+_replacements: list[Any] = []
 
 
 def install() -> None:
@@ -37,9 +38,11 @@ def _replace_everywhere(path: str, replacement_for: Callable[[Any], Any]) -> Non
     """Replace `paddle.<path>`, if this Paddle has it, in every module that imported it by name."""
     *owners, name = path.split(".")
     original = getattr(functools.reduce(getattr, owners, paddle), name, None)
-    if original is None:
+    # Paddle gives one function several paths. Wrapped twice, it would take us for its caller.
+    if original is None or any(original is done for done in _replacements):
         return
     replacement = replacement_for(original)
+    _replacements.append(replacement)
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] == "paddle" and vars(module).get(name) is original:
             setattr(module, name, replacement)

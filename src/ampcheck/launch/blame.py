@@ -8,14 +8,15 @@ from typing import Any
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.launch.handle import RankHandle
 from ampcheck.launch.job import RankFailure
-from ampcheck.launch.processes import describe_exit
+from ampcheck.launch.processes import describe_exit, signal_name
+from ampcheck.launch.stacks import Frame, cpp_calls, dumped_frames, facts_of
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Socket (unexpectedly )?closed|Broken pipe|TIMEOUT"
     r"|Timed out waiting|TCP (send|receive) error|remote process exit|ncclRemoteError"
 )
-_OUR_FRAMES = re.compile(r'  File ".*/launch/rank\.py", line \d+ in live\n(  File .*\n)*')
-_LINES_OF_OUTPUT = 60
+_CRASH_REPORT = re.compile(r"Fatal Python error|-+\nC\+\+ Traceback")
+_LINES_OF_OUTPUT = 30
 _LONGEST_SUMMARY = 300
 
 
@@ -42,7 +43,8 @@ def failure_of(culprits: Sequence[RankHandle]) -> AmpcheckError:
             rank.number for rank in culprits if rank.error and _headline(rank.error) == headline
         ]
         summary = f"{name_ranks(alike)} raised {headline}"
-        failure = RankFailure("raised", alike, summary, first.error["traceback"])
+        facts = {"exception": first.error["name"]} | facts_of([_frames(first)])
+        failure = RankFailure("raised", alike, summary, first.error["traceback"], facts=facts)
         return error_for_caller(first.error) or failure
     code = first.exit_code
     assert code is not None
@@ -50,9 +52,23 @@ def failure_of(culprits: Sequence[RankHandle]) -> AmpcheckError:
     summary = f"rank {first.number} {describe_exit(code)}"
     if code == -signal.SIGKILL:
         summary += ", which is how Linux ends a process when memory runs out"
-    output = "\n".join(_without_our_frames(first).strip().splitlines()[-_LINES_OF_OUTPUT:])
-    details = f"Its last output:\n{output}" if output else "It wrote nothing."
-    return RankFailure("died", alike, summary, details, 128 - code if code < 0 else code or 1)
+    facts = facts_of([_frames(first)]) | ({"signal": signal_name(-code)} if code < 0 else {})
+    status = 128 - code if code < 0 else code or 1
+    return RankFailure("died", alike, summary, _account_of_death(first), status, facts)
+
+
+def _account_of_death(rank: RankHandle) -> str:
+    frames, calls = _frames(rank), cpp_calls(rank.last_output)
+    before = _CRASH_REPORT.split(rank.last_output)[0] if frames else rank.last_output
+    lines = before.strip().splitlines()[-_LINES_OF_OUTPUT:]
+    sections: dict[str, Sequence[object]] = {
+        "The last line of your own code": [frame for frame in frames if frame.is_users][-1:],
+        "Its Python stack (most recent call last)": frames,
+        "Its last C++ calls": [f"  {call}" for call in calls],
+        "Its last output": [line[:_LONGEST_SUMMARY] for line in lines],
+    }
+    told = ("\n".join([f"{title}:", *map(str, rows)]) for title, rows in sections.items() if rows)
+    return "\n".join(told) or "It wrote nothing."
 
 
 def hang_of(ranks: Sequence[RankHandle], reason: str) -> RankFailure:
@@ -62,14 +78,17 @@ def hang_of(ranks: Sequence[RankHandle], reason: str) -> RankFailure:
         by_state.setdefault(_state_in_hang(rank), []).append(rank.number)
     details = "\n\n".join(f"{name_ranks(numbers)} {state}" for state, numbers in by_state.items())
     stuck = [rank.number for rank in ranks if not rank.has_returned]
-    return RankFailure("hung", stuck, f"{name_ranks(stuck)} hung: {reason}", details)
+    facts = facts_of([_frames(rank) for rank in ranks if not rank.has_returned])
+    return RankFailure("hung", stuck, f"{name_ranks(stuck)} hung: {reason}", details, facts=facts)
 
 
 def joined_hangs(first: RankFailure, second: RankFailure) -> RankFailure:
     """One hang from the accounts of two machines."""
     ranks = sorted({*first.ranks, *second.ranks})
     summary = f"{name_ranks(ranks)} hung:{first.summary.partition('hung:')[2]}"
-    return RankFailure("hung", ranks, summary, f"{first.details}\n\n{second.details}")
+    stack = " ".join(hang.facts["stack"] for hang in (first, second) if hang.facts)
+    facts = second.facts | first.facts | ({"stack": stack} if stack else {})
+    return RankFailure("hung", ranks, summary, f"{first.details}\n\n{second.details}", facts=facts)
 
 
 def name_ranks(numbers: Sequence[int]) -> str:
@@ -81,13 +100,14 @@ def _state_in_hang(rank: RankHandle) -> str:
         return "had finished."
     if rank.error is not None:
         return f"gave up waiting:\n{rank.error['traceback'].rstrip()}"
-    # Without the threads' addresses, ranks that wait at the same place are shown once.
-    stack = re.sub(r"(?m)^(Current t|T)hread 0x\w+ ", "", _without_our_frames(rank)).strip()
-    return f"waited at {stack}" if stack else "gave no stack."
+    stack = "\n".join(map(str, _frames(rank)))
+    return f"waited at (most recent call last):\n{stack}" if stack else "gave no stack."
 
 
-def _without_our_frames(rank: RankHandle) -> str:
-    return _OUR_FRAMES.sub("", rank.last_output)
+def _frames(rank: RankHandle) -> list[Frame]:
+    if rank.error is None:
+        return dumped_frames(rank.last_output)
+    return [Frame(module, function, file, 0) for module, function, file in rank.error["stack"]]
 
 
 def _headline(error: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ _OF_ANOTHER_LAUNCH = re.compile(
     r"PADDLE_(TRAINER|MASTER|CURRENT_ENDPOINT|DISTRI_BACKEND|GLOBAL_|LOCAL_|RANK|NNODES|NPROC"
     r"|DEVICES|JOB_ID|RUN_MODE|LOG_|START_PORT|ELASTIC_|MAX_RESTART|SERVER|HETER|AUTO_|SORT_IP"
     r"|IPS|BACKUP_ENV_PATH|LAUNCH_WITH_ARGS|WITH_GLOO)"
-    r"|(MASTER_ADDR|MASTER_PORT|POD_IP|DISTRIBUTED_TRAINER_ENDPOINTS|FLAGS_selected_gpus)$"
+    r"|(MASTER_ADDR|MASTER_PORT|POD_IP|POD_NAME|DISTRIBUTED_TRAINER_ENDPOINTS|FLAGS_selected_gpus)$"
 )
 # Threads do not survive a fork, and their number changes the order of sums.
 _ON_CPU = {
@@ -47,6 +47,8 @@ def place_in_group(rank: int, ranks: int, port: int) -> dict[str, str]:
         "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
         "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
         "PADDLE_NNODES": "1",
+        "PADDLE_AUTO_CLUSTER": "0",
+        "POD_NAME": "ampcheck",  # without it, dist.to_static forms no process group
         "FLAGS_selected_gpus": str(rank),
         **dict.fromkeys(
             ("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"), str(ranks)

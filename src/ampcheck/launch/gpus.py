@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from ampcheck.errors import SetupError
 from ampcheck.launch.job import Unavailable
 
-_BF16_CAPABILITY = (8, 0)
+# Below these, auto_cast warns and runs in fp32.
+_CAPABILITY_FOR = {"fp16": (7, 0), "bf16": (8, 0)}
 _SECONDS_TO_ANSWER = 60
 
 
@@ -22,9 +23,12 @@ class Gpu:
     capability: tuple[int, ...] | None
     """None where the driver is too old to say."""
 
+    def has(self, dtype: str) -> bool:
+        return self.capability is None or self.capability >= _CAPABILITY_FOR.get(dtype, ())
+
     @property
     def has_bf16(self) -> bool:
-        return self.capability is None or self.capability >= _BF16_CAPABILITY
+        return self.has("bf16")
 
 
 def visible_gpus() -> list[Gpu]:
@@ -38,7 +42,7 @@ def visible_gpus() -> list[Gpu]:
     for label in (label.strip() for label in labels):
         if label.startswith("MIG-") and rows:
             # CUDA shows a process only one such slice, and every card that has them has bf16.
-            return gpus or [Gpu(label, label, "MIG instance", _BF16_CAPABILITY)]
+            return gpus or [Gpu(label, label, "MIG instance", _CAPABILITY_FOR["bf16"])]
         found = [
             row
             for row in rows
@@ -51,16 +55,17 @@ def visible_gpus() -> list[Gpu]:
     return gpus
 
 
-def fit_for(gpus: Sequence[Gpu], ranks: int, needs_bf16: bool) -> list[Gpu]:
+def fit_for(gpus: Sequence[Gpu], ranks: int, dtype: str) -> list[Gpu]:
     """Those of `gpus` that can serve the job. Raises Unavailable if they are too few."""
     needed = f"{ranks} GPU{'s' * (ranks != 1)}"
     if len(gpus) < ranks:
         raise Unavailable(f"needs {needed}, and this machine shows {len(gpus)}")
-    fit = [gpu for gpu in gpus if gpu.has_bf16 or not needs_bf16]
+    fit = [gpu for gpu in gpus if gpu.has(dtype)]
     if len(fit) < ranks:
-        lacking = ", ".join(sorted({gpu.name for gpu in gpus if not gpu.has_bf16}))
+        lacking = ", ".join(sorted({gpu.name for gpu in gpus if not gpu.has(dtype)}))
+        least = ".".join(map(str, _CAPABILITY_FOR[dtype]))
         raise Unavailable(
-            f"needs {needed} with bf16 (compute capability 8.0), which {lacking} lacks"
+            f"needs {needed} with {dtype} (compute capability {least}), which {lacking} lacks"
         )
     return fit
 

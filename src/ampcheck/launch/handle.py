@@ -12,7 +12,7 @@ from ampcheck.launch.channel import Channel
 from ampcheck.launch.job import Job
 from ampcheck.launch.processes import send_signal
 
-_TAIL_BYTES = 1 << 15
+_TAIL_BYTES = 1 << 18  # Paddle writes up to 100 long C++ frames after the Python stack
 
 
 class RankHandle:

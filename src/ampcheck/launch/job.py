@@ -1,6 +1,6 @@
 """What a launcher is asked to run, and the ways in which that can fail."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -35,6 +35,7 @@ class Job:
     """The target imports Paddle and forms the group itself, and may end by exiting with 0."""
     may_idle: bool = False
     """Ranks may sleep or compute for any time. They hang only if all wait for one another."""
+    needs_fp16: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,15 @@ class Nodes:
 
 
 class RankFailure(AmpcheckError):
-    """A job failed. `ranks` are those that failed first, not the peers that then lost them."""
+    """A job failed. `ranks` are those that failed first, not the peers that then lost them.
+
+    `facts` has those of these that are known:
+
+    - `exception`: the type's name, or `signal`: such as "SIGSEGV".
+    - `module` and `function`: the innermost Python frame.
+    - `stack`: every frame as "module:function", outermost first, with spaces between. For a hang
+      it has the frames of every rank that was stuck.
+    """
 
     def __init__(
         self,
@@ -73,8 +82,10 @@ class RankFailure(AmpcheckError):
         summary: str,
         details: str = "",
         exit_status: int = 1,
+        facts: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(kind, ranks, summary, details, exit_status)
+        self.facts = dict(facts or {})
+        super().__init__(kind, ranks, summary, details, exit_status, self.facts)
         self.kind = kind
         self.ranks = tuple(ranks)
         self.summary = summary

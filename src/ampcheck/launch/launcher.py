@@ -55,7 +55,8 @@ class Launcher(abc.ABC):
         variables = environment.rank_environment(self.device)
         with contextlib.ExitStack() as stack:
             if self.gpus:
-                labels = {gpu.uuid: gpu.label for gpu in fit_for(self.gpus, ranks, job.needs_bf16)}
+                dtype = "bf16" if job.needs_bf16 else "fp16" if job.needs_fp16 else "fp32"
+                labels = {gpu.uuid: gpu.label for gpu in fit_for(self.gpus, ranks, dtype)}
                 lent = stack.enter_context(lending.borrow(list(labels), ranks, say_waiting))
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(labels[uuid] for uuid in lent)
                 variables |= {} if job.is_script else environment.REPEATABLE_ON_GPU

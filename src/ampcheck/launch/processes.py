@@ -40,10 +40,11 @@ def send_signal(pid: int, number: int) -> None:
 
 def describe_exit(code: int) -> str:
     """`code` as `subprocess` gives it: negative for a signal."""
-    if code >= 0:
-        return f"exited with status {code}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"exited with status {code}" if code >= 0 else f"was killed by {signal_name(-code)}"
+
+
+def signal_name(number: int) -> str:
+    return {member.value: member.name for member in signal.Signals}.get(number, f"signal {number}")
 
 
 @contextlib.contextmanager

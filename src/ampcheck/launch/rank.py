@@ -63,10 +63,19 @@ def describe_error(error: BaseException) -> dict[str, Any]:
     blame = None
     if isinstance(error, AmpcheckError):
         blame = "usage" if isinstance(error, UsageError) else "setup"
-    # A file name that is not UTF-8 leaves surrogates, which the codec refuses.
-    return {key: value.encode(errors="replace").decode() for key, value in text.items()} | {
-        "blame": blame
+    stack = [
+        [str(at.f_globals.get("__name__")), at.f_code.co_name, at.f_code.co_filename]
+        for at, _ in traceback.walk_tb(frames)
+    ]
+    return {key: _encodable(value) for key, value in text.items()} | {
+        "blame": blame,
+        "stack": [list(map(_encodable, names)) for names in stack],
     }
+
+
+def _encodable(text: str) -> str:
+    """A file name that is not UTF-8 leaves surrogates, which the codec refuses."""
+    return text.encode(errors="replace").decode()
 
 
 def live(channel: Channel, order: dict[str, Any]) -> None:

@@ -25,6 +25,15 @@ def test_each_rank_seems_to_have_a_card_with_bf16(ranks):
     }
 
 
+def test_paddles_own_code_gets_the_truth_by_every_path(ranks):
+    has_cuda, (device, _, version) = ranks[0]["asked_by_paddle"]
+    assert (any(has_cuda), device, version) == (False, "cpu", "False")
+
+
+def test_seeding_works(ranks):
+    assert_array_equal(*ranks[0]["seeding"])
+
+
 def test_gpu_flags_are_kept_and_a_wrong_name_is_still_refused(ranks):
     assert list(ranks[0]["flags"].values()) == [1, 1, 0]
     assert "FLAGS_misspelt" in ranks[0].error("unknown_flag")

@@ -47,7 +47,7 @@ def cuda_paddle(monkeypatch):
 @pytest.fixture
 def cards(nvidia_smi):
     """Makes nvidia-smi list cards of these models, and returns their UUIDs."""
-    capabilities = {"A100": "8.0", "H100": "9.0", "V100": "7.0"}
+    capabilities = {"A100": "8.0", "H100": "9.0", "V100": "7.0", "P100": "6.0"}
 
     def install(*models):
         uuids = [f"GPU-{uuid.uuid4()}" for _ in models]  # no other test can be holding these

@@ -50,7 +50,17 @@ def train(_):
         optimizer.step()
         optimizer.clear_grad()
         losses.append(loss.item())
-    return {"losses": losses, "listening": listening(), "proxy": os.environ.get("http_proxy")}
+    return {
+        "losses": losses,
+        "listening": listening(),
+        "proxy": os.environ.get("http_proxy"),
+        # Paddle decides by these whether it was launched, so both launchers must set the same.
+        "variables": sorted(
+            name
+            for name in os.environ
+            if name.startswith(("PADDLE_", "POD_", "COLLECTIVE_")) and name != "PADDLE_LOG_DIR"
+        ),
+    }
 
 
 def listening(_=None):

@@ -10,7 +10,7 @@ import pytest
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import cache_dir
-from ampcheck.launch import RankFailure, open_launcher, watch
+from ampcheck.launch import RankFailure, open_launcher, stacks, watch
 
 
 def failure_of(launcher, job):
@@ -31,6 +31,12 @@ def test_a_rank_that_raises_is_named_with_its_traceback(launcher, job, tmp_path)
     assert (failure.kind, failure.ranks) == ("raised", (1,))
     assert failure.summary == "rank 1 raised KeyError: 'no such weight'"
     assert "in go_wrong" in failure.details
+    assert failure.facts == {
+        "exception": "KeyError",
+        "module": "targets",
+        "function": "go_wrong",
+        "stack": "targets:fail_beside_collective targets:go_wrong",
+    }
     assert "rank.py" not in failure.details
     assert failure.details in (tmp_path / "logs" / "rank1.log").read_text()
     assert launcher.run(job("add_ranks")) == [3, 3]
@@ -55,6 +61,21 @@ def test_a_rank_that_dies_is_the_cause_and_not_its_peers(
     assert not re.search("gloo|closed by peer", str(failure), re.IGNORECASE)
 
 
+def test_a_segfault_leads_with_the_users_own_line(launcher, job):
+    failure = failure_of(launcher, job("go_wrong", "segfault", 1))
+    heading, place, source, *_ = failure.details.splitlines()
+    assert heading == "The last line of your own code:"
+    assert re.search(r'targets.py", line \d+, in go_wrong', place)
+    assert source.strip() == "ctypes.string_at(0)"
+    assert (failure.facts["signal"], failure.facts["module"]) == ("SIGSEGV", "ctypes")
+
+
+def test_a_cpp_stack_is_told_without_arguments_or_repeats():
+    frames = ["main()", *["rnn_ad_func(std::vector<int> const&)"] * 90, "void egr::build<T>(int)"]
+    output = "C++ Traceback\n" + "".join(f"{n}   {text}\n" for n, text in enumerate(frames))
+    assert stacks.cpp_calls(output) == ["main", "rnn_ad_func (90 times)", "egr::build"]
+
+
 def test_a_deadlock_shows_who_waits_where_and_the_next_job_runs(launcher, job):
     failure = failure_of(launcher, job("fail_beside_collective", "sleep", 3, stall_seconds=1))
     assert (failure.kind, failure.ranks) == ("hung", (0, 1, 2))
@@ -63,6 +84,8 @@ def test_a_deadlock_shows_who_waits_where_and_the_next_job_runs(launcher, job):
     assert waiting.startswith("ranks 0, 2 waited")
     assert "in all_reduce" in waiting
     assert "in sleep_for_ever" in sleeping
+    assert failure.facts["module"].startswith("paddle.distributed.")
+    assert "targets:sleep_for_ever" in failure.facts["stack"].split()
     assert "server.py" not in failure.details
     assert launcher.run(job("add_ranks")) == [3, 3]
 

@@ -121,6 +121,14 @@ def test_bf16_goes_only_to_cards_that_have_it(cuda_paddle, cards, job):
             launcher.run(job("echo", needs_bf16=True))
 
 
+def test_fp16_is_skipped_on_cards_that_would_quietly_run_it_in_fp32(cuda_paddle, cards, job):
+    cards("P100", "V100")
+    with open_launcher("gpu", "fork") as launcher:
+        assert len(launcher.run(job("echo", ranks=1, needs_fp16=True))) == 1
+        with pytest.raises(Unavailable, match=r"fp16 \(compute capability 7.0\).* P100 lacks"):
+            launcher.run(job("echo", needs_fp16=True))
+
+
 def test_a_job_avoids_lent_gpus_and_waits_when_too_few_are_free(gpu_machine, job):
     is_waiting, results = threading.Event(), []
     big = job("echo", ranks=3, on_progress=lambda _: is_waiting.set())

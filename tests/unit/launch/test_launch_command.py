@@ -43,6 +43,7 @@ def test_a_gpu_script_runs_on_cpu_ranks_in_half_precision(launch):
         import paddle
 
         paddle.set_device(f"gpu:{os.environ['FLAGS_selected_gpus']}")
+        paddle.seed(0)
         paddle.set_flags({"FLAGS_cudnn_deterministic": True})
         assert paddle.device.cuda.get_device_capability()[0] >= 8
         assert paddle.get_flags("FLAGS_check_nan_inf") == {"FLAGS_check_nan_inf": True}

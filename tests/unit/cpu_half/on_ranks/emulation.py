@@ -45,6 +45,21 @@ def queries():
 
 
 @probes.add()
+def asked_by_paddle():
+    """Every path to each question, as code inside Paddle sees it."""
+    owners = ("paddle", "paddle.device", "paddle.base", "paddle.base.framework", "paddle.base.core")
+    inside = {"__name__": "paddle.somewhere", "paddle": paddle}
+    return [eval(f"{owner}.is_compiled_with_cuda()", inside) for owner in owners], eval(
+        "paddle.get_device(), paddle.device.cuda.device_count(), paddle.version.cuda()", inside
+    )
+
+
+@probes.add()
+def seeding():
+    return [paddle.seed(0) and array(paddle.rand([4])) for _ in range(2)]
+
+
+@probes.add()
 def flags():
     values = {"FLAGS_cudnn_deterministic": 1, "FLAGS_embedding_deterministic": 1}
     paddle.set_flags(values | {"FLAGS_low_precision_op_list": 0})
