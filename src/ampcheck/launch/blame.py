@@ -16,6 +16,7 @@ _LOST_PEER = re.compile(
     r"|Timed out waiting|TCP (send|receive) error|remote process exit|ncclRemoteError"
 )
 _CRASH_REPORT = re.compile(r"Fatal Python error|-+\nC\+\+ Traceback")
+_CPP_ORIGIN = re.compile(r"\(at (?:\S*/)?(\S+):\d+\)")
 _LINES_OF_OUTPUT = 30
 _LONGEST_SUMMARY = 300
 
@@ -44,6 +45,8 @@ def failure_of(culprits: Sequence[RankHandle]) -> AmpcheckError:
         ]
         summary = f"{name_ranks(alike)} raised {headline}"
         facts = {"exception": first.error["name"]} | facts_of([_frames(first)])
+        if origins := _CPP_ORIGIN.findall(first.error["message"]):
+            facts["origin"] = origins[-1]
         failure = RankFailure("raised", alike, summary, first.error["traceback"], facts=facts)
         return error_for_caller(first.error) or failure
     code = first.exit_code

@@ -70,6 +70,7 @@ class RankFailure(AmpcheckError):
     `facts` has those of these that are known:
 
     - `exception`: the type's name, or `signal`: such as "SIGSEGV".
+    - `origin`: the name of the C++ file that raised.
     - `module` and `function`: the innermost Python frame.
     - `stack`: every frame as "module:function", outermost first, with spaces between. For a hang
       it has the frames of every rank that was stuck.

@@ -58,7 +58,8 @@ def train(_):
         "variables": sorted(
             name
             for name in os.environ
-            if name.startswith(("PADDLE_", "POD_", "COLLECTIVE_")) and name != "PADDLE_LOG_DIR"
+            if name.startswith(("PADDLE_", "POD_", "COLLECTIVE_"))
+            and not name.endswith(("_DIR", "_PATH"))
         ),
     }
 
@@ -88,7 +89,10 @@ def go_wrong(how):
     if how == "raise":
         raise KeyError("no such weight")
     if how == "long":
-        raise RuntimeError("\nC++ Traceback\n0 f()\n----\nError Message Summary:\n----\nbad shape")
+        raise RuntimeError(
+            "\nC++ Traceback\n0 f()\n----\nError Message Summary:\n----\nbad shape\n"
+            "  (at /paddle/phi/dense_tensor.cc:57)"
+        )
     if how in ("UsageError", "SetupError"):
         raise getattr(errors, how)("a message for the user")
     if how == "timeout":

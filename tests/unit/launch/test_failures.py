@@ -130,6 +130,7 @@ def test_a_timeout_with_no_other_cause_is_itself_the_failure(launcher, job):
 def test_the_summary_skips_paddles_cpp_traceback(launcher, job):
     failure = failure_of(launcher, job("go_wrong", "long", 1))
     assert failure.summary == "rank 0 raised RuntimeError: bad shape"
+    assert failure.facts["origin"] == "dense_tensor.cc"
 
 
 @pytest.mark.parametrize("kind", [UsageError, SetupError])
