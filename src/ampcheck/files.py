@@ -1,15 +1,36 @@
-"""Atomic writes, and the cache folder."""
+"""Reading the files that users name, atomic writes, and the cache folder."""
 
 import contextlib
+import json
 import os
 import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from ampcheck.errors import SetupError
+import msgspec
+
+from ampcheck.errors import SetupError, UsageError
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """In UTF-8, or with the byte order mark that Windows editors and PowerShell write."""
+    content = read_bytes(path)
+    try:
+        return dict(msgspec.toml.decode(content.decode(json.detect_encoding(content))))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from error
 
 
 @contextlib.contextmanager

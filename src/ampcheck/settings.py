@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ampcheck.errors import UsageError
+from ampcheck.files import read_toml
 from ampcheck.recipe import DEFAULT_STEPS
-from ampcheck.tolerances import Tolerances, load_tolerances, read_toml
+from ampcheck.tolerances import Tolerances, load_tolerances
 
 MAX_STEPS = 1_000_000
 MAX_SEED = 2**31 - 1

@@ -25,6 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="ampcheck", description="Tests mixed precision under PaddlePaddle's auto-parallel."
     )
+    if words[:1] == ["--version"]:  # reading the metadata would slow every other command
+        print("ampcheck", importlib.import_module("importlib.metadata").version("ampcheck"))
+        return 0
+    parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
