@@ -1,11 +1,13 @@
 """Watches dygraph training through hooks: gradients, optimizer state and the layers' dtypes."""
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
 from paddle import nn
 
 from ampcheck.model import matches
+from ampcheck.record.products import watching_products
 from ampcheck.train.recorder import (
     dtype_name,
     is_float,
@@ -17,8 +19,8 @@ from ampcheck.train.recorder import (
 if TYPE_CHECKING:
     from ampcheck.train.dygraph import DygraphTrainer
 
+_MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D)
 _KINDS = {
-    "matmul": (nn.Linear, nn.Conv2D, nn.Conv3D),
     "softmax": (nn.Softmax,),
     "activation": (nn.Silu, nn.GELU),
 }
@@ -34,7 +36,8 @@ class Observer:
         self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
         self.step = self.micro_batch = 0
         self._stepped = False
-        self._layer_hooks: list[Any] = []
+        self._watching = contextlib.ExitStack()
+        self._running: list[tuple[str, Any]] = []
         self._names = {parameter.name: name for name, parameter in trainer.parameters.items()}
         self._watch_optimizer(trainer.inner_optimizer)
         # These hooks come before the sharding stages' own, which release the gradient.
@@ -47,10 +50,12 @@ class Observer:
         trainer = self.trainer
         # What goes wrong in the first step can differ from what goes wrong once state has built up.
         if step in (trainer.setup.first_step, trainer.recipe.steps - 1, trainer.spec.watch_step):
-            self._layer_hooks = [
-                layer.register_forward_post_hook(functools.partial(self._see_layer, name))
-                for name, layer in trainer.partition.layers.items()
-            ]
+            self._watching.enter_context(watching_products(self._see_product))
+            for name, layer in trainer.partition.layers.items():
+                enter = layer.register_forward_pre_hook(functools.partial(self._enter, name))
+                leave = layer.register_forward_post_hook(functools.partial(self._see_layer, name))
+                self._watching.callback(enter.remove)
+                self._watching.callback(leave.remove)
 
     def after_backward(self) -> None:
         self.close()
@@ -74,8 +79,7 @@ class Observer:
                     self.seen.uncleared.append((self.step, name))
 
     def close(self) -> None:
-        while self._layer_hooks:
-            self._layer_hooks.pop().remove()
+        self._watching.close()
 
     def record_state(self, step: int) -> None:
         optimizer = self.trainer.inner_optimizer
@@ -107,19 +111,28 @@ class Observer:
         if self.trainer.records(self.step):
             self.recorder.add(f"micro{self.micro_batch}", name, self.step, gradient)
 
+    def _enter(self, name: str, layer: Any, _inputs: Any) -> None:
+        self._running.append((name, layer))
+
+    def _see_product(self, product: Any, is_promised: bool) -> None:
+        if self._running and is_promised and isinstance(self._running[-1][1], _MATMUL_LAYERS):
+            self._note("matmul", self._running[-1][0], product)
+
+    def _note(self, kind: str, name: str, result: Any) -> None:
+        entry = (self.step, kind, name, dtype_name(result))
+        if entry not in self.seen.computed and not matches(name, self.trainer.model.fp32_layers):
+            self.seen.computed.append(entry)
+
     def _see_layer(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
+        self._running.pop()
         output = output[0] if isinstance(output, tuple | list) and output else output
         if not is_float(output):
             return
         if output.is_dist() and not _keeps_batch_split(inputs, output):
             self.seen.probes.setdefault("whole_batch", []).append(name)
-        # A convolution adds its bias in a separate op, which promotes the result.
-        is_promoted = isinstance(layer, nn.Conv2D | nn.Conv3D) and layer.bias is not None
-        is_evidence = not is_promoted and not matches(name, self.trainer.model.fp32_layers)
         for kind, types in _KINDS.items():
-            if is_evidence and isinstance(layer, types):
-                entry = (self.step, kind, name, dtype_name(output))
-                self.seen.computed += [entry] * (entry not in self.seen.computed)
+            if isinstance(layer, types):
+                self._note(kind, name, output)
         if self.step == self.trainer.spec.watch_step and name:
             self.seen.probes.setdefault("layer_order", []).append(name)
             self.recorder.add("output", name, self.micro_batch, output)

@@ -1,0 +1,217 @@
+"""Every private name of Paddle's that the rooms above `cpu_half` use.
+
+Each is looked up when it is needed, so a name that a new Paddle drops costs only its callers.
+They get a `MissingName`, and can go on without that evidence.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+
+from ampcheck.errors import SetupError
+
+_ABSENT: Any = object()
+
+
+class MissingName(SetupError):
+    """This Paddle lacks a private name that ampcheck relies on."""
+
+
+def _private(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        if (found := getattr(owner, name, _ABSENT)) is _ABSENT:
+            where = getattr(owner, "__name__", type(owner).__name__)
+            raise MissingName(
+                f"ampcheck needs updating for Paddle {paddle.__version__}, "
+                f"which no longer has {where}.{name}"
+            )
+        owner = found
+    return owner
+
+
+Wrapper = Callable[[Any], Any]
+"""Takes a function, and returns its replacement."""
+
+
+def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+    setattr(owner, name, wrapper(_private(owner, name)))
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+    original = _private(owner, name)
+    setattr(owner, name, wrapper(original))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+# Tensors and layers
+
+
+def local_part(tensor: Any) -> Any | None:
+    """The dense tensor that this rank holds, if any."""
+    if tensor is None or not _private(tensor, "_is_initialized")():
+        return None
+    return _private(tensor, "_local_value")() if tensor.is_dist() else tensor
+
+
+def gradient_of(parameter: Any) -> Any | None:
+    """The gradient that the optimizer will read. Off the parameter's mesh it holds no values."""
+    main = getattr(parameter, "main_grad", None)
+    return _private(parameter, "_grad_ivar")() if main is None else main
+
+
+def buffer_table(layer: Any) -> dict[str, Any]:
+    """The layer's own buffers by attribute. Writing to it keeps a buffer's persistability."""
+    table: dict[str, Any] = _private(layer, "_buffers")
+    return table
+
+
+def operation(name: str) -> Any:
+    """An op as Paddle's generated bindings have it."""
+    return _private(paddle, f"_C_ops.{name}")
+
+
+def wrapped_operation(name: str, wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
+    """Ops come and go between versions, and one that is absent is never called."""
+    ops = _private(paddle, "_C_ops")
+    return _wrapped(ops, name, wrapper) if hasattr(ops, name) else contextlib.nullcontext()
+
+
+# AMP
+
+
+def amp_state() -> tuple[str, str]:
+    """The level ("O0" when off) and the dtype ("float32" when off) of the innermost auto_cast."""
+    state = _private(paddle, "base.core._get_amp_attrs")()
+    return _private(state, "_amp_level").name, _private(state, "_amp_dtype")
+
+
+def white_list() -> set[str]:
+    """The ops that the innermost auto_cast runs in half precision."""
+    return set(_private(paddle, "base.core._get_amp_op_list")()[0])
+
+
+def uses_master_gradients() -> bool:
+    module = importlib.import_module("paddle.amp.auto_cast")  # a function hides the module
+    return bool(_private(module, "amp_global_state")().use_master_grad)
+
+
+def scale_of(scaler: Any) -> Any:
+    """The tensor. The scaler's `state_dict` would gather it, which communicates."""
+    return _private(scaler, "_scale")
+
+
+def setting(owner: Any, name: str) -> Any:
+    """What an optimizer, scaler or regularizer keeps of its constructor's argument `name`."""
+    return _private(owner, f"_{name}")
+
+
+# Optimizers. Their `state_dict` is under test itself, and a sharded one takes a step.
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The one that updates, inside whatever shards or wraps it."""
+    while (inner := getattr(optimizer, "_inner_opt", None)) is not None:
+        optimizer = inner
+    return optimizer
+
+
+def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
+    """Each group's "params" and options. A plain list of parameters is one group."""
+    groups = list(_private(optimizer, "_param_groups") or ())
+    return groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
+
+
+def master_weights(optimizer: Any) -> dict[str, Any]:
+    """By the parameter's `name`."""
+    masters: dict[str, Any] | None = getattr(optimizer, "_master_weights", None)
+    return optimizer.state_dict().get("master_weights", {}) if masters is None else masters
+
+
+def accumulators(optimizer: Any) -> dict[str, dict[str, Any]]:
+    """By kind, such as "moment1", and then by the `name` of the master weight or parameter."""
+    by_kind: dict[str, dict[str, Any]] = _private(optimizer, "_accumulators")
+    return by_kind
+
+
+def create_accumulators(optimizer: Any, parameters: list[Any]) -> None:
+    block = _private(paddle, "base.framework.default_main_program")().global_block()
+    _private(optimizer, "_create_accumulators")(block, parameters)
+
+
+def enable_tensor_fusion(optimizer: Any) -> None:
+    _private(optimizer, "_enable_tensor_fusion")()
+
+
+def before_each_update(optimizer: Any, see: Callable[[Any, Any], None]) -> None:
+    """Call `see(parameter, gradient)` when nothing is left but the update's own kernel."""
+
+    def one(update: Any) -> Any:
+        def see_and_update(block: Any, pair: Any) -> Any:
+            see(*(pair["params"] if isinstance(pair, dict) else pair))
+            return update(block, pair)
+
+        return see_and_update
+
+    def many(update: Any) -> Any:
+        def see_and_update(block: Any, pairs: Any, **options: Any) -> Any:
+            if not _private(optimizer, "_get_auxiliary_var")("found_inf"):
+                for pair in pairs["params"] if isinstance(pairs, dict) else pairs:
+                    see(*pair)
+            return update(block, pairs, **options)
+
+        return see_and_update
+
+    if getattr(optimizer, "_use_multi_tensor", False):
+        _wrap(optimizer, "_append_optimize_multi_tensor_op", many)
+    _wrap(optimizer, "_append_optimize_op", one)
+
+
+# Static graphs
+
+
+def training_programs(model: Any) -> list[Any]:
+    """The programs that a `dist.to_static` model runs for one step."""
+    plan = _private(model, "_engine._job_plan")
+    jobs = [plan.ir_program(job) for job in plan.job_types()] if plan else []
+    return jobs or [_private(model, "_engine").main_program]
+
+
+def loss_name(model: Any) -> str:
+    return str(_private(model, "_engine._loss_names")[0])
+
+
+def fetch(model: Any, value: Any, name: str) -> None:
+    """Have each step leave `value` in `model.outs[name]`."""
+    _private(model, "_fetch_value")(value, name)
+
+
+def local_shape(value: Any) -> list[int]:
+    return list(_private(value, "_local_shape"))
+
+
+def current_place() -> Any:
+    return _private(paddle, "framework._current_expected_place_")()
+
+
+def undefined_place() -> Any:
+    return _private(paddle, "base.core.Place")()
+
+
+def wrapped_dist_to_dense(wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
+    """The pass after which a program's values have no placements."""
+    return _wrapped(_private(paddle, "base.libpaddle.pir"), "apply_dist2dense_pass", wrapper)
+
+
+# Processes
+
+
+def forget_parallel_environment() -> None:
+    """Paddle reads the rank and the world size once, and keeps them."""
+    paddle.distributed.parallel._global_parallel_env = None

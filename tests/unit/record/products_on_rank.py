@@ -1,0 +1,29 @@
+import paddle
+from paddle import nn
+
+from ampcheck.record.products import watching_products
+
+
+def seen_in(layer, shape, **options):
+    seen = []
+    with (
+        watching_products(lambda product, promised: seen.append([product.dtype.name, promised])),
+        paddle.amp.auto_cast(dtype="bfloat16", **options),
+    ):
+        output = layer(paddle.ones(shape))
+    return {"products": seen, "output": output.dtype.name}
+
+
+def run(_):
+    image, volume = [1, 2, 4, 4], [1, 2, 4, 4, 4]
+    found = {
+        "fused": seen_in(nn.Linear(2, 2), [1, 2]),
+        "conv2d": seen_in(nn.Conv2D(2, 2, 3), image),
+        "conv2d off": seen_in(nn.Conv2D(2, 2, 3), image, custom_black_list=["conv2d"]),
+        "conv3d": seen_in(nn.Conv3D(2, 2, 3), volume),
+        "conv3d listed": seen_in(nn.Conv3D(2, 2, 3), volume, custom_white_list=["conv3d"]),
+    }
+    paddle.set_flags({"FLAGS_use_legacy_linear": True})
+    found["legacy"] = seen_in(nn.Linear(2, 2), [1, 2])
+    found["legacy off"] = seen_in(nn.Linear(2, 2), [1, 2], enable=False)
+    return found

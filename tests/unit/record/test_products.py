@@ -1,0 +1,31 @@
+"""A product's dtype is the op's own, whatever the bias then makes of it."""
+
+from pathlib import Path
+
+import pytest
+
+from ampcheck.launch import Job
+
+
+@pytest.fixture(scope="module")
+def found(launcher, tmp_path_factory):
+    target = f"{Path(__file__).with_name('products_on_rank.py')}:run"
+    return next(iter(launcher.run(Job(target, {}, 1, tmp_path_factory.mktemp("products")))))
+
+
+@pytest.mark.parametrize("layer", ["legacy", "conv2d", "conv3d listed"])
+def test_a_bias_that_promotes_the_output_does_not_hide_the_product(found, layer):
+    assert found[layer] == {"products": [["BFLOAT16", True]], "output": "FLOAT32"}
+
+
+def test_a_fused_linear_counts_once(found):
+    assert found["fused"] == {"products": [["BFLOAT16", True]], "output": "BFLOAT16"}
+
+
+@pytest.mark.parametrize("layer", ["legacy off", "conv2d off"])
+def test_a_product_in_fp32_shows(found, layer):
+    assert found[layer]["products"] == [["FLOAT32", True]]
+
+
+def test_an_op_on_no_list_is_not_promised(found):
+    assert found["conv3d"]["products"] == [["FLOAT32", False]]
