@@ -9,14 +9,24 @@ from dataclasses import replace
 
 from ampcheck.case import Case
 from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state, static
-from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.entry import SEVERITIES, KnownBug, Sign, read_area
 from ampcheck.verdict import Verdict
 
-__all__ = ["KNOWN_BUGS", "expects_hang", "explain", "fixed_bug_notes", "fixes_for", "is_spoiled"]
+__all__ = [
+    "BUGS_BY_ID",
+    "KNOWN_BUGS",
+    "SEVERITIES",
+    "KnownBug",
+    "expects_hang",
+    "explain",
+    "fixed_bug_notes",
+    "fixes_for",
+    "is_spoiled",
+]
 
-KNOWN_BUGS = tuple(
-    bug for area in (scaling, gradients, optimizers, schedules, static, state) for bug in area.BUGS
-)
+_AREAS = (scaling, gradients, optimizers, schedules, static, state)
+KNOWN_BUGS = tuple(bug for area in _AREAS for bug in read_area(area))
+BUGS_BY_ID = {bug.id: bug for bug in KNOWN_BUGS}
 
 _NO_LONGER = "no longer shows"
 
@@ -50,7 +60,7 @@ def fixed_bug_notes(verdicts: Iterable[Verdict]) -> list[str]:
 
 def expects_hang(case: Case, version: str, patches: Sequence[str] = ()) -> bool:
     """Whether there is no use in waiting long for this case's ranks, once they are idle."""
-    return any("run/hung" in sign.symptom for _, sign in _signs(case, version, patches))
+    return any(s.is_certain and "hung" in s.symptom for _, s in _signs(case, version, patches))
 
 
 def fixes_for(case: Case, version: str) -> tuple[str, ...]:

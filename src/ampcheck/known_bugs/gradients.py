@@ -1,12 +1,14 @@
 """Bugs in the backward pass, in recompute and in master gradients."""
 
 from ampcheck.case import Case
-from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import has_bias, is_tied
 from ampcheck.models import MODELS
 from ampcheck.verdict import Finding, Verdict
 
 _REDUCED_IN_HALF = r"\[dtypes/reduced-in-half\]"
+# The CPU's kernel raises IndexError. cuDNN rejects the shapes, or the process aborts.
+_BACKWARD_FAILS = r"\[run/(raised|died)\].*tensor_patch_methods\.py[^\n]* in backward"
 _STAYS_HALF = r"\[dtypes/(raw|gradient)\] step 0,.*16, not fp32"
 
 
@@ -26,140 +28,94 @@ def _comes_first(finding: Finding, verdict: Verdict) -> bool:
     return finding.parameter in list(verdict.layer_errors)[:2]
 
 
-BUGS = (
-    KnownBug(
-        "tied-gradient-reduced-in-half",
-        "A tied weight's gradient is all-reduced in half, in spite of master_grad",
-        (
-            Sign(
-                lambda case: _shows_rounded_sums(case) and is_tied(case),
-                rf"{_REDUCED_IN_HALF} step \d+, embed\.weight,",
-            ),
+SIGNS = {
+    "tied-gradient-reduced-in-half": (
+        Sign(
+            lambda case: _shows_rounded_sums(case) and is_tied(case),
+            rf"{_REDUCED_IN_HALF} step \d+, embed\.weight,",
         ),
     ),
-    KnownBug(
-        "linear-gradient-not-partial",
-        "A Linear with a bias gathers the batch, and rounds its whole gradient to half",
-        (
-            Sign(
-                # Under static stage 3, another bug rounds an earlier parameter's gradient.
-                lambda case: (
-                    _shows_rounded_sums(case)
-                    and case.model == "mlp"
-                    and not (case.has("static") and case.zero == 3)
-                ),
-                _REDUCED_IN_HALF,
-                where=has_bias,
+    "linear-gradient-not-partial": (
+        Sign(
+            # Under static stage 3, another bug rounds an earlier parameter's gradient.
+            lambda case: (
+                _shows_rounded_sums(case)
+                and case.model == "mlp"
+                and not (case.has("static") and case.zero == 3)
             ),
-            Sign(_shows_rounded_sums, _REDUCED_IN_HALF, is_certain=False, where=has_bias),
-            Sign(
-                lambda case: case.zero >= 2 and case.model not in MODELS,
-                r"\[placements/gradient\].* none is sharded",
-                is_certain=False,
-            ),
-            # SGD's kernel moves the master weight to where the gradient is.
-            Sign(
-                lambda case: case.zero == 2 and case.level == "O2" and case.has("sgd"),
-                r"\[placements/master\].* is R over the data-parallel axis",
-                is_certain=False,
-                where=has_bias,
-            ),
+            _REDUCED_IN_HALF,
+            where=has_bias,
         ),
-        ">3.2.0",
-    ),
-    KnownBug(
-        "split-input-reduces-in-half",
-        "A replicated weight's gradient is all-reduced in half when its input is split",
-        (
-            Sign(
-                lambda case: _shows_rounded_sums(case) and case.tp > 1 and case.model == "qwen",
-                rf"{_REDUCED_IN_HALF} step \d+, block0\.attention_norm\.weight,",
-                is_certain=False,
-            ),
+        Sign(_shows_rounded_sums, _REDUCED_IN_HALF, is_certain=False, where=has_bias),
+        Sign(
+            lambda case: case.zero >= 2 and case.model not in MODELS,
+            r"\[placements/gradient\].* none is sharded",
+            is_certain=False,
+        ),
+        # SGD's kernel moves the master weight to where the gradient is.
+        Sign(
+            lambda case: case.zero == 2 and case.level == "O2" and case.has("sgd"),
+            r"\[placements/master\].* is R over the data-parallel axis",
+            is_certain=False,
+            where=has_bias,
         ),
     ),
-    KnownBug(
-        "master-grad-misses-later-models",
-        "A model that is decorated after another has trained gets no master gradients",
-    ),
-    KnownBug(
-        "recompute-ends-master-grad-early",
-        "Layers before a recomputed block get no master gradients",
-        (
-            Sign(
-                lambda case: _casts_in_recompute(case) and case.model == "mlp",
-                _STAYS_HALF,
-                where=_comes_first,
-            ),
-            # Summing, unscaling or clipping in half then rounds what the twin does not.
-            Sign(
-                lambda case: (
-                    _casts_in_recompute(case)
-                    and (case.dp > 1 or case.sp or case.dtype == "fp16" or case.has("clip"))
-                ),
-                _STAYS_HALF,
-                ("recompute/differs",),
-                is_certain=False,
-                where=_comes_first,
-            ),
-            Sign(_casts_in_recompute, _STAYS_HALF, is_certain=False, where=_comes_first),
+    "split-input-reduces-in-half": (
+        Sign(
+            lambda case: _shows_rounded_sums(case) and case.tp > 1 and case.model == "qwen",
+            rf"{_REDUCED_IN_HALF} step \d+, block0\.attention_norm\.weight,",
+            is_certain=False,
         ),
     ),
-    KnownBug(
-        "conv-gradient-with-split-filter",
-        "Under sharding stage 3, a convolution's backward pass gets shards that do not fit",
-        (
-            Sign(
-                lambda case: case.zero == 3 and case.model == "conv3d",
-                r"\[run/raised\].*The end row index is out of bound.* in backward",
+    "recompute-ends-master-grad-early": (
+        Sign(
+            lambda case: _casts_in_recompute(case) and case.model == "mlp",
+            _STAYS_HALF,
+            where=_comes_first,
+        ),
+        # Summing, unscaling or clipping in half then rounds what the twin does not.
+        Sign(
+            lambda case: (
+                _casts_in_recompute(case)
+                and (case.dp > 1 or case.sp or case.dtype == "fp16" or case.has("clip"))
             ),
-            Sign(
-                lambda case: (
-                    case.zero == 3 and (case.model == "resnext" or case.model not in MODELS)
-                ),
-                r"\[run/raised\].*The end row index is out of bound.* in backward",
-                is_certain=False,
-            ),
+            _STAYS_HALF,
+            ("recompute/differs",),
+            is_certain=False,
+            where=_comes_first,
+        ),
+        Sign(_casts_in_recompute, _STAYS_HALF, is_certain=False, where=_comes_first),
+    ),
+    "conv-gradient-with-split-filter": (
+        Sign(
+            lambda case: case.zero == 3 and case.model == "conv3d",
+            _BACKWARD_FAILS,
+        ),
+        Sign(
+            lambda case: case.zero == 3 and (case.model == "resnext" or case.model not in MODELS),
+            _BACKWARD_FAILS,
+            is_certain=False,
         ),
     ),
-    KnownBug(
-        "matmul-broadcast-gradient",
-        "A matmul's input that is broadcast along a split dim gets a wrong gradient",
-        has_fix=False,
-    ),
-    KnownBug(
-        "recompute-forgets-use-promote",
-        "recompute runs its second pass with use_promote=True",
-        (
-            # The MLP's ops never meet two dtypes. Whether a model's do depends on its other words.
-            Sign(
-                lambda case: (
-                    case.has("recompute") and case.has("nopromote") and case.model == "llama"
-                ),
-                r"\[recompute/differs\] step 0,",
-            ),
-            Sign(
-                lambda case: case.has("recompute") and case.has("nopromote"),
-                r"\[recompute/differs\] step 0,",
-                is_certain=False,
-            ),
+    "recompute-forgets-use-promote": (
+        # The MLP's ops never meet two dtypes. Whether a model's do depends on its other words.
+        Sign(
+            lambda case: case.has("recompute") and case.has("nopromote") and case.model == "llama",
+            r"\[recompute/differs\] step 0,",
+        ),
+        Sign(
+            lambda case: case.has("recompute") and case.has("nopromote"),
+            r"\[recompute/differs\] step 0,",
+            is_certain=False,
         ),
     ),
-    KnownBug(
-        "nonreentrant-raises-off-mesh",
-        "recompute with use_reentrant=False raises on the other pipeline stages' ranks",
-        (
-            Sign(
-                lambda case: (
-                    case.has("nonreentrant")
-                    and ((case.pp > 1 and not case.schedule) or case.has("submesh"))
-                ),
-                r"\[run/raised\].*please initialize src tensor.*inner_pack",
+    "nonreentrant-raises-off-mesh": (
+        Sign(
+            lambda case: (
+                case.has("nonreentrant")
+                and ((case.pp > 1 and not case.schedule) or case.has("submesh"))
             ),
+            r"\[run/raised\].*please initialize src tensor.*inner_pack",
         ),
     ),
-    KnownBug(
-        "recompute-sequential-unpacks-rows",
-        "recompute_sequential passes a segment's rows as separate arguments",
-    ),
-)
+}

@@ -6,7 +6,7 @@ import importlib.metadata
 from packaging.version import Version
 
 from ampcheck.case import Case
-from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import (
     COPIES_PART,
     IN_THE_TWIN,
@@ -42,105 +42,77 @@ def _nests(case: Case) -> bool:
     return _has_scaler(case) and case.has("nested")
 
 
-BUGS = (
-    KnownBug(
-        "overflow-stays-on-stage",
-        "An overflow on one pipeline stage never reaches the others",
-        (
-            Sign(
-                lambda case: _scales_stages(case) and case.has("overflow"),
-                r"\[scaling/not-skipped\]",
-                _STAGES_PART,
-            ),
-            # The clip's norm carries the NaN to the stages that step.
-            Sign(
-                lambda case: _scales_stages(case) and case.has("overflow") and case.has("clip"),
-                r"\[scaling/not-skipped\]",
-                NAN_WEIGHTS,
-            ),
-            # Training can overflow by itself.
-            Sign(_scales_stages, r"\[scaling/not-skipped\]", _STAGES_PART, is_certain=False),
-            Sign(
-                lambda case: case.has("static") and case.has("overflow") and case.pp > 1,
-                IN_THE_TWIN,
-            ),
+SIGNS = {
+    "overflow-stays-on-stage": (
+        Sign(
+            lambda case: _scales_stages(case) and case.has("overflow"),
+            r"\[scaling/not-skipped\]",
+            _STAGES_PART,
+        ),
+        # The clip's norm carries the NaN to the stages that step.
+        Sign(
+            lambda case: _scales_stages(case) and case.has("overflow") and case.has("clip"),
+            r"\[scaling/not-skipped\]",
+            NAN_WEIGHTS,
+        ),
+        # Training can overflow by itself.
+        Sign(_scales_stages, r"\[scaling/not-skipped\]", _STAGES_PART, is_certain=False),
+        Sign(
+            lambda case: case.has("static") and case.has("overflow") and case.pp > 1,
+            IN_THE_TWIN,
         ),
     ),
-    KnownBug(
-        "main-grad-not-unscaled",
-        "With sharding stage 2 or 3 and master_grad, the scaler ignores main_grad",
-        (
-            Sign(
-                lambda case: _scales_main_grad(case) and not case.has("overflow"),
-                r"\[(reduction|clipping)/mismatch\]",
-                WRONG_GRADIENTS,
-            ),
-            Sign(
-                lambda case: _scales_main_grad(case) and case.has("overflow"),
-                r"\[scaling/not-skipped\] step 0,",
-                NAN_WEIGHTS,
-            ),
-            # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
-            Sign(
-                lambda case: _scales_main_grad(case) and case.has("sgd"),
-                r"\[(reduction|clipping)/mismatch\]",
-                _UNSEEN_OVERFLOW,
-                is_certain=False,
-            ),
-            Sign(
-                lambda case: case.has("static") and _scales_main_grad(case.without("static")),
-                IN_THE_TWIN,
-            ),
+    "main-grad-not-unscaled": (
+        Sign(
+            lambda case: _scales_main_grad(case) and not case.has("overflow"),
+            r"\[(reduction|clipping)/mismatch\]",
+            WRONG_GRADIENTS,
         ),
-        ">3.2.0",
-    ),
-    KnownBug(
-        "scaler-hangs-on-submeshes",
-        "shard_scaler hangs when parameters live on sub-meshes",
-        (
-            Sign(
-                lambda case: _has_scaler(case) and case.has("submesh"),
-                r"\[run/hung\].* in unscale_method",
-            ),
+        Sign(
+            lambda case: _scales_main_grad(case) and case.has("overflow"),
+            r"\[scaling/not-skipped\] step 0,",
+            NAN_WEIGHTS,
+        ),
+        # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
+        Sign(
+            lambda case: _scales_main_grad(case) and case.has("sgd"),
+            r"\[(reduction|clipping)/mismatch\]",
+            _UNSEEN_OVERFLOW,
+            is_certain=False,
+        ),
+        Sign(
+            lambda case: case.has("static") and _scales_main_grad(case.without("static")),
+            IN_THE_TWIN,
         ),
     ),
-    KnownBug(
-        "unscale-bypasses-shard-scaler",
-        "GradScaler.unscale_ bypasses shard_scaler, and raises",
-        (
-            Sign(
-                lambda case: case.has("unscale") and case.ranks > 1 and not _scales_main_grad(case),
-                r"\[run/raised\].*(Unrecognized egr::EagerVar|has different mesh).* in unscale_\n",
-            ),
+    "scaler-hangs-on-submeshes": (
+        Sign(
+            lambda case: _has_scaler(case) and case.has("submesh"),
+            # NCCL does not compare the ranks' calls: they hang, abort or raise.
+            r"\[run/(hung|died|raised)\].*auto_parallel/api\.py[^\n]* in unscale_method",
         ),
     ),
-    KnownBug(
-        "scaler-raises-on-new-numpy",
-        "GradScaler raises TypeError when it lowers the scale, with NumPy 2.4 or later",
-        (
-            Sign(
-                lambda case: _has_scaler(case) and case.has("overflow") and _has_new_numpy(),
-                _NUMPY_REFUSES,
-                after_steps=OVERFLOW_STEPS[-1],
-            ),
-            Sign(
-                lambda case: (case.dtype == "fp16" or case.has("contracts")) and _has_new_numpy(),
-                _NUMPY_REFUSES,
-                is_certain=False,
-            ),
+    "unscale-bypasses-shard-scaler": (
+        Sign(
+            lambda case: case.has("unscale") and case.ranks > 1 and not _scales_main_grad(case),
+            r"\[run/raised\].*(Unrecognized egr::EagerVar|has different mesh).* in unscale_\n",
         ),
     ),
-    KnownBug(
-        "nested-autocast-leaks-dtype",
-        "A disabled auto_cast leaks its dtype, which turns the scaler off",
-        (
-            Sign(_nests, _SCALER_IS_OFF),
-            Sign(
-                lambda case: _nests(case) and case.has("underflow"), _SCALER_IS_OFF, WRONG_GRADIENTS
-            ),
-            Sign(
-                lambda case: _nests(case) and case.has("overflow"), _SCALER_IS_OFF, _UNSEEN_OVERFLOW
-            ),
+    "scaler-raises-on-new-numpy": (
+        Sign(
+            lambda case: _has_scaler(case) and case.has("overflow") and _has_new_numpy(),
+            _NUMPY_REFUSES,
+            after_steps=OVERFLOW_STEPS[-1],
+        ),
+        Sign(
+            lambda case: (case.dtype == "fp16" or case.has("contracts")) and _has_new_numpy(),
+            _NUMPY_REFUSES,
+            is_certain=False,
         ),
     ),
-)
+    "nested-autocast-leaks-dtype": (
+        Sign(_nests, _SCALER_IS_OFF),
+        Sign(lambda case: _nests(case) and case.has("underflow"), _SCALER_IS_OFF, WRONG_GRADIENTS),
+        Sign(lambda case: _nests(case) and case.has("overflow"), _SCALER_IS_OFF, _UNSEEN_OVERFLOW),
+    ),
+}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from ampcheck.case import Case
-from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import (
     COPIES_PART,
     IN_THE_TWIN,
@@ -29,53 +29,30 @@ def _in_dygraph(
     )
 
 
-BUGS = (
-    KnownBug(
-        "vpp-sums-tied-gradient-twice",
-        "The interleaved schedule sums a tied gradient once for each local stage",
-        _in_dygraph(
-            lambda case: _ties_across_stages(case) and case.has("vpp"), _TIED_SUM, WRONG_GRADIENTS
+SIGNS = {
+    "vpp-sums-tied-gradient-twice": _in_dygraph(
+        lambda case: _ties_across_stages(case) and case.has("vpp"), _TIED_SUM, WRONG_GRADIENTS
+    ),
+    "tied-sum-ignores-placements": _in_dygraph(
+        lambda case: _ties_across_stages(case) and case.sp,
+        _TIED_SUM,
+        (*REPLICAS_PART, *COPIES_PART, *WRONG_GRADIENTS),
+    ),
+    "tied-sum-ignores-main-grad": (
+        Sign(
+            lambda case: _ties_across_stages(case) and case.zero >= 2 and case.mastergrad,
+            r"\[run/(raised|died)\].* in _sync_shared_param_grads",
         ),
     ),
-    KnownBug(
-        "tied-sum-ignores-placements",
-        "A schedule adds a tied weight's partial gradient to a replicated one",
-        _in_dygraph(
-            lambda case: _ties_across_stages(case) and case.sp,
-            _TIED_SUM,
-            (*REPLICAS_PART, *COPIES_PART, *WRONG_GRADIENTS),
-        ),
+    "clip-counts-tied-weight-twice": _in_dygraph(
+        lambda case: _ties_across_stages(case) and case.has("clip"),
+        r"\[clipping/mismatch\]",
+        WRONG_GRADIENTS,
     ),
-    KnownBug(
-        "tied-sum-ignores-main-grad",
-        "A schedule raises on a tied weight whose gradient is in main_grad",
-        (
-            Sign(
-                lambda case: _ties_across_stages(case) and case.zero >= 2 and case.mastergrad,
-                r"\[run/raised\].*holds no memory.* in _sync_shared_param_grads",
-            ),
-        ),
-        ">3.2.0",
+    "dry-run-stays-in-main-grad": _in_dygraph(
+        lambda case: bool(case.schedule) and case.zero >= 2 and case.mastergrad,
+        r"\[accumulation/mismatch\] step 0,",
+        WRONG_GRADIENTS,
+        is_certain=False,
     ),
-    KnownBug(
-        "clip-counts-tied-weight-twice",
-        "Under a schedule, the clip's norm counts both copies of a tied weight",
-        _in_dygraph(
-            lambda case: _ties_across_stages(case) and case.has("clip"),
-            r"\[clipping/mismatch\]",
-            WRONG_GRADIENTS,
-        ),
-    ),
-    KnownBug(
-        "dry-run-stays-in-main-grad",
-        "A schedule's shape-inference pass stays in main_grad, and joins the first step",
-        # It takes a parameter whose gradient is not zero when the input is, such as a bias.
-        _in_dygraph(
-            lambda case: bool(case.schedule) and case.zero >= 2 and case.mastergrad,
-            r"\[accumulation/mismatch\] step 0,",
-            WRONG_GRADIENTS,
-            is_certain=False,
-        ),
-        ">3.2.0",
-    ),
-)
+}

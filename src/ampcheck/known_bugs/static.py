@@ -1,7 +1,7 @@
 """Bugs in the passes over a static graph."""
 
 from ampcheck.case import Case
-from ampcheck.known_bugs.entry import KnownBug, Sign
+from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import NAN_WEIGHTS, WRONG_GRADIENTS, has_bias
 
 _AFTERMATH = ("static/loss", "static/gradient", *WRONG_GRADIENTS)
@@ -16,72 +16,48 @@ def _merges(case: Case) -> bool:
     return case.has("static") and case.micro_batches > 1
 
 
-BUGS = (
-    KnownBug(
-        "static-unscale-misses-shards",
-        "In a static graph, a sharded optimizer gets gradients that are still scaled",
-        (
-            Sign(_scales_shards, r"\[(reduction|clipping)/mismatch\]", _AFTERMATH),
-            # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
-            Sign(
-                lambda case: _scales_shards(case) and case.has("sgd"),
-                r"\[(reduction|clipping)/mismatch\]",
-                ("scaling/not-skipped", *NAN_WEIGHTS),
-            ),
+SIGNS = {
+    "static-unscale-misses-shards": (
+        Sign(_scales_shards, r"\[(reduction|clipping)/mismatch\]", _AFTERMATH),
+        # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
+        Sign(
+            lambda case: _scales_shards(case) and case.has("sgd"),
+            r"\[(reduction|clipping)/mismatch\]",
+            ("scaling/not-skipped", *NAN_WEIGHTS),
         ),
     ),
-    KnownBug(
-        "static-stage2-raises",
-        "In a static graph, sharding stage 2 raises under AMP",
-        (
-            Sign(
-                lambda case: case.has("static") and case.zero == 2 and case.level is not None,
-                r"\[run/raised\].*(in shard_tensor.*use_empty is not|sharded by shard_tensor op)",
-            ),
+    "static-stage2-raises": (
+        Sign(
+            lambda case: case.has("static") and case.zero == 2 and case.level is not None,
+            r"\[run/raised\].*(in shard_tensor.*use_empty is not|sharded by shard_tensor op)",
         ),
     ),
-    KnownBug(
-        "static-stage3-reduces-in-half",
-        "A static graph under stage 3 sums gradients in half, in spite of master_grad",
-        (
-            Sign(
-                lambda case: (
-                    case.has("static") and case.zero == 3 and case.mastergrad and not _merges(case)
-                ),
-                r"\[dtypes/reduced-in-half\]",
+    "static-stage3-reduces-in-half": (
+        Sign(
+            lambda case: (
+                case.has("static") and case.zero == 3 and case.mastergrad and not _merges(case)
             ),
-        ),
-        has_fix=False,
-    ),
-    KnownBug(
-        "merge-clips-before-averaging",
-        "Gradient merge clips the sum of the micro-batches, and then divides it",
-        (
-            Sign(
-                lambda case: _merges(case) and case.has("clip"),
-                r"\[clipping/mismatch\]",
-                _AFTERMATH,
-            ),
+            r"\[dtypes/reduced-in-half\]",
         ),
     ),
-    KnownBug(
-        "merge-misses-master-grad",
-        "Gradient merge adds up a split Linear's gradient in half, in spite of master_grad",
-        (
-            Sign(
-                lambda case: (
-                    _merges(case) and case.mastergrad and case.tp > 1 and case.model == "mlp"
-                ),
-                r"\[dtypes/raw\]",
-                where=has_bias,
-            ),
-            Sign(
-                lambda case: _merges(case) and case.mastergrad and case.tp > 1,
-                r"\[dtypes/raw\]",
-                is_certain=False,
-                where=has_bias,
-            ),
+    "merge-clips-before-averaging": (
+        Sign(
+            lambda case: _merges(case) and case.has("clip"),
+            r"\[clipping/mismatch\]",
+            _AFTERMATH,
         ),
-        ">3.2.0",
     ),
-)
+    "merge-misses-master-grad": (
+        Sign(
+            lambda case: _merges(case) and case.mastergrad and case.tp > 1 and case.model == "mlp",
+            r"\[dtypes/raw\]",
+            where=has_bias,
+        ),
+        Sign(
+            lambda case: _merges(case) and case.mastergrad and case.tp > 1,
+            r"\[dtypes/raw\]",
+            is_certain=False,
+            where=has_bias,
+        ),
+    ),
+}

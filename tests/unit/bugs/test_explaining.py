@@ -1,11 +1,12 @@
 """A known bug is an expected failure for its own findings, in its own cases and versions."""
 
+from dataclasses import replace
+
 import pytest
 
 from ampcheck import known_bugs
 from ampcheck.case import parse_case
 from ampcheck.known_bugs import scaling
-from ampcheck.known_bugs.entry import KnownBug
 from ampcheck.verdict import Finding, Verdict, identity
 
 PIPELINE = "mlp-pp2-fp16-O1-overflow"
@@ -137,8 +138,9 @@ def test_there_is_no_news_where_the_bug_had_no_chance_to_show():
     ],
 )
 def test_version_ranges(version, in_closed, in_open):
-    assert KnownBug("x", "", versions=">=3.2,<3.4").is_in(version) == in_closed
-    assert KnownBug("x", "").is_in(version) == in_open
+    bug = known_bugs.KNOWN_BUGS[0]
+    assert replace(bug, versions=">=3.2,<3.4").is_in(version) == in_closed
+    assert replace(bug, versions=">=3.2").is_in(version) == in_open
 
 
 def test_outside_its_versions_a_bug_neither_explains_nor_is_missed():

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import bug_docs
 import pytest
 
 from ampcheck import known_bugs, patching
@@ -24,18 +25,18 @@ def reproducer(bug):
     return DOCS / "reproducers" / f"{bug.replace('-', '_')}.py"
 
 
-def test_each_entry_has_one_section_that_links_its_reproducer():
-    _, *sections = re.split(r"^### ", (DOCS / "paddle-bugs.md").read_text(), flags=re.MULTILINE)
-    assert [section.split("\n")[0] for section in sections] == IDS
-    for bug, section in zip(IDS, sections, strict=True):
-        assert f"(reproducers/{reproducer(bug).name})" in section
+def test_the_page_is_current():
+    assert bug_docs.PAGE.read_text() == bug_docs.page(), "run tools/bug_docs.py"
+
+
+def test_each_entry_has_a_severity_and_a_reproducer():
+    assert {bug.severity for bug in KNOWN_BUGS} == set(known_bugs.SEVERITIES)
     assert sorted((DOCS / "reproducers").glob("*.py")) == sorted(map(reproducer, IDS))
 
 
 def test_each_fix_belongs_to_an_entry_and_names_cases_that_the_entry_hits():
     assert set(FIXES) <= set(IDS)
     for bug in KNOWN_BUGS:
-        assert (bug.id in FIXES) == bug.has_fix
         for name in FIXES[bug.id].cases if bug.id in FIXES else ():
             assert any(sign.hits(checked_case(name)) for sign in bug.signs)
 
