@@ -7,7 +7,7 @@ mesh = dist.ProcessMesh([0, 1], ["dp"])
 dist.auto_parallel.set_mesh(mesh)
 zeros = paddle.nn.initializer.Constant(0)
 layer = dist.shard_layer(paddle.nn.Linear(2, 2, zeros, bias_attr=False), mesh)
-optimizer = paddle.optimizer.Momentum(1.0, 0.0, layer.parameters())
+optimizer = paddle.optimizer.AdamW(1.0, parameters=layer.parameters())
 paddle.amp.decorate(layer, optimizer, "O2", master_grad=True)
 optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage2("dp", mesh))
 
@@ -18,4 +18,4 @@ loss.backward()
 optimizer.minimize(loss)
 
 move = -layer.weight.numpy()[0, 0]
-assert move == 2, f"the weight moved by {move}, and its gradient is 2"
+assert move == 1, f"the weight moved by {move}, and the learning rate is 1"
