@@ -4,15 +4,17 @@ import contextlib
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ampcheck.launch import Nodes, open_launcher, paddle_build
+from ampcheck.case import Case
+from ampcheck.launch import Nodes, open_launcher
+from ampcheck.model import ModelRef
+from ampcheck.models import MODELS
 from ampcheck.recipe import TRAINING_MODULES
-from ampcheck.report import results
 from ampcheck.settings import Settings
-from ampcheck.verdict import Verdict
+from ampcheck.verdict import identity
 
 if TYPE_CHECKING:
     from ampcheck.runner import Runner
@@ -45,24 +47,16 @@ def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) ->
         yield Runner(runs, settings, folder / "logs")
 
 
+def blank_fields(
+    case: Case, model: ModelRef, settings: Settings, patches: Sequence[str]
+) -> dict[str, Any]:
+    """The fields of a case's Verdict that are known before it trains."""
+    source = "" if model == MODELS.get(model.name) else model.source
+    command = settings.command(
+        case.name, patches, source=source, reads_text="text" in model.supports
+    )
+    return {**identity(case), "command": command}
+
+
 def drop_scratch(folder: Path) -> None:
     shutil.rmtree(folder / "scratch", ignore_errors=True)
-
-
-def store_run(
-    folder: Path, settings: Settings, verdicts: list[Verdict], started: float, **facts: str
-) -> results.Run:
-    """`started` is a time.time(), and `facts` are further fields of the Run."""
-    run = results.Run(
-        run_id=folder.name,
-        started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
-        commit=results.current_commit(),
-        paddle_version=paddle_build().version,
-        seed=settings.seed,
-        seconds=time.time() - started,
-        cases=verdicts,
-        **facts,
-    )
-    results.write_results(run, folder)
-    results.mark_latest(folder)
-    return run

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -40,9 +40,17 @@ class Settings:
     chosen: frozenset[str] = frozenset()
     """The keys that were given. A default that overrides pyproject.toml must be repeated too."""
 
-    def flags(self) -> list[str]:
-        """The options of `ampcheck run` that repeat a case under these settings."""
-        names = ("device", "launcher", "seed", "steps", "data", "tokenizer", "data_dtype")
+    def command(
+        self, case: str, patches: Iterable[str] = (), *, source: str = "", reads_text: bool = True
+    ) -> str:
+        """Repeats a case under these settings. `source` is that of a user's own model."""
+        words = ["ampcheck run", shlex.quote(case), *self.flags(reads_text=reads_text)]
+        words += [f"--model {shlex.quote(source)}"] if source else []
+        return " ".join([*words, *(f"--patch {shlex.quote(name)}" for name in patches)])
+
+    def flags(self, *, reads_text: bool = True) -> list[str]:
+        text = ("data", "tokenizer", "data_dtype") if reads_text else ()
+        names = ("device", "launcher", "seed", "steps", *text)
         values = {name: getattr(self, name) for name in names if name in self.chosen}
         values |= {"tolerances": self.tolerances_file}
         return [
@@ -50,6 +58,18 @@ class Settings:
             for name, value in values.items()
             if value is not None
         ]
+
+    def unused_tolerances(self, models: Collection[str]) -> list[str]:
+        """A warning for each model that has bounds of its own and is not among `models`."""
+        tables = (name.split(".") for name in self.tolerances.tables)
+        warnings = []
+        for name in sorted({keys[1] for keys in tables if keys[0] == "model"} - set(models)):
+            close = difflib.get_close_matches(name.lower(), models, n=1)
+            warnings.append(
+                f"The tolerances for model.{name} were not used: this run knows no such model."
+                + (f" Did you mean {close[0]}?" if close else "")
+            )
+        return warnings
 
 
 def _whole(low: int, high: int) -> tuple[Callable[[Any], bool], str]:

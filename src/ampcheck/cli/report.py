@@ -8,26 +8,24 @@ from pathlib import Path
 from ampcheck.errors import UsageError
 from ampcheck.files import write_atomically
 from ampcheck.report.content import gather
-from ampcheck.report.digest import count_outcomes
+from ampcheck.report.digest import abridge, count_outcomes
 from ampcheck.report.markdown import render_markdown
 from ampcheck.report.names import Renames
 from ampcheck.report.page import render_page
-from ampcheck.report.results import DEFAULT_ROOT, read_results
+from ampcheck.report.results import read_results
 from ampcheck.report.scores import read_scores
 from ampcheck.report.shards import find_results
+from ampcheck.settings import load_settings
 
 _STDOUT = Path("-")
-_DEFAULT_HTML = DEFAULT_ROOT / "report.html"
-_DEFAULT_MARKDOWN = DEFAULT_ROOT / "summary.md"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"Without --html or --markdown: {_DEFAULT_HTML} and {_DEFAULT_MARKDOWN}."
+    parser.epilog = "Without --html or --markdown: report.html and summary.md, beside the runs."
     parser.add_argument(
         "results",
         nargs="*",
         type=Path,
-        default=[DEFAULT_ROOT / "latest"],
         metavar="RESULTS",
         help="a results.json or a folder; several are merged as shards (default: the latest run)",
     )
@@ -47,15 +45,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="exit with 1 if a case failed, a shard is missing or no case ran",
+        help="exit with 1 unless the run finished, judged something and had no failure",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    html, markdown = arguments.html, arguments.markdown
-    if not html and not markdown:
-        html, markdown = _DEFAULT_HTML, _DEFAULT_MARKDOWN
-    results = find_results(arguments.results)
+    inputs, html, markdown = arguments.results, arguments.html, arguments.markdown
+    if not inputs or not (html or markdown):
+        root = Path(os.path.relpath(load_settings(Path.cwd()).results))
+        inputs = inputs or [root / "latest"]
+        if not html and not markdown:
+            html, markdown = root / "report.html", root / "summary.md"
+    results = find_results(inputs)
     score_files = [arguments.coverage, arguments.paddle_coverage, arguments.fault_score]
     _refuse_to_overwrite([*results, *score_files, arguments.renames], [html, markdown])
     report = gather(
@@ -65,7 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.history,
         record=not arguments.no_record,
     )
-    _say(f"{report.status}: {count_outcomes(report.run.cases)}")
+    _say(f"read {abridge([str(path) for path in results])}, started {report.run.started}")
+    _say(f"{report.run.status}: {count_outcomes(report.run.cases)}")
     for warning in report.warnings:
         _say(f"warning: {warning}")
     for name in dict.fromkeys(jump.case for jump in report.jumps):
@@ -76,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif path:
             write_atomically(path, render(report))
             _say(f"wrote {path}")
-    return int(arguments.check and report.status != "passed")
+    return int(arguments.check and report.run.status != "passed")
 
 
 def _refuse_to_overwrite(inputs: list[Path | None], outputs: list[Path | None]) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,10 @@ from ampcheck.case import Case
 from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import Nodes
+from ampcheck.models import MODELS
 from ampcheck.report import results, terminal
-from ampcheck.session import drop_scratch, open_runner, store_run
+from ampcheck.report.recording import record_run
+from ampcheck.session import blank_fields, notify, open_runner
 from ampcheck.support import checked_case
 from ampcheck.verdict import Verdict
 
@@ -36,40 +37,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    started = time.time()
     settings, models = options.settings_from(arguments), options.models_from(arguments)
     cases = list(dict.fromkeys(checked_case(text, models) for text in arguments.cases))
-    if settings.data and not any("text" in models[case.model].supports for case in cases):
+    if arguments.data and not any("text" in models[case.model].supports for case in cases):
         raise UsageError("data is for language models, and none of these cases has one.")
     patching.check_names(arguments.patch)
     nodes, checkpoint = _nodes(arguments), _checkpoint(arguments, cases)
-    folder = results.new_run_folder(settings.results)
-    verdicts = []
-    try:
-        with open_runner(settings, folder, nodes) as runner:
-            runner.patches, runner.checkpoint = tuple(arguments.patch), checkpoint
+    patches = tuple(dict.fromkeys(arguments.patch))
+    warnings = settings.unused_tolerances({*MODELS, *models})
+    with record_run(settings, patches=list(patches), warnings=warnings) as recording:
+        stored = recording.run
+        blanks = (blank_fields(case, models[case.model], settings, patches) for case in cases)
+        recording.expect(Verdict(verdict="skip", **blank) for blank in blanks)
+        with open_runner(settings, recording.folder, nodes) as runner:
+            runner.patches, runner.checkpoint = patches, checkpoint
+            stored.device, stored.launcher = runner.runs.launcher.device, runner.runs.launcher.kind
             for case in cases:
-                verdicts.append(runner.judge(case, models[case.model]))
+                verdict = runner.judge(case, models[case.model])
+                recording.add(verdict)
                 if not arguments.json:
-                    print(_describe(verdicts[-1]), flush=True)
-            launcher = runner.runs.launcher
-    finally:
-        drop_scratch(folder)
-    stored = store_run(
-        folder, settings, verdicts, started, device=launcher.device, launcher=launcher.kind
-    )
+                    print(_describe(verdict), flush=True)
+    verdicts = stored.cases
     skipped = [verdict for verdict in verdicts if verdict.verdict == "skip"]
     if arguments.json:
         shown = [results.verdict_to_json(verdict) for verdict in verdicts]
         # A case that was asked for by name and could not run is an error of the set-up.
         print(json.dumps([{**v, "verdict": v["verdict"].replace("skip", "error")} for v in shown]))
+        for warning in warnings:
+            notify(f"warning: {warning}")
     else:
         print("", *terminal.summary_lines(stored), sep="\n")
-    if any(verdict.verdict in ("fail", "error") for verdict in verdicts):
-        return 1
-    if skipped:
+    if skipped and stored.status != "failed":
         raise SetupError(f"{skipped[0].case} did not run: {skipped[0].notes[0]}")
-    return 0
+    return int(stored.status != "passed")
 
 
 def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The pytest plugin. Until a case is collected or an option given, it only adds options."""
 
+import contextlib
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,7 @@ import pytest
 if TYPE_CHECKING:
     from ampcheck.plugin.session import AmpSession
     from ampcheck.runner import Runner
+    from ampcheck.verdict import Verdict
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "device": {"choices": ("auto", "gpu", "cpu"), "help": "default: auto"},
@@ -37,6 +40,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "amp: an ampcheck test, parametrized with cases")
+    config.addinivalue_line("markers", "amp_together: stays in one shard with its file")
     config.pluginmanager.register(_Doorbell(config), _DOORBELL)
     if any(config.getoption(f"amp_{name}") is not None for name in _OPTIONS):
         _session(config)  # refuses a bad value before any worker starts
@@ -49,14 +53,44 @@ class _Doorbell:
         self.config, self.started = config, time.time()
         own_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.run_id: str = getattr(config, "workerinput", {}).get("amp_run_id", own_id)
+        self._held: list[pytest.TestReport | pytest.CollectReport] = []
+        """Failures from before it was known that this run has cases."""
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["amp_run_id"] = self.run_id
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if any(map(uses_ampcheck, session.items)):
+            _session(self.config)
+        if self.config.pluginmanager.has_plugin(_SESSION):
+            self._pass_on()
+            _session(self.config).begin(session)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.pytest_runtest_logreport(report)
+            # A suite that cannot be imported gives no case, yet the last run must not stand.
+            with contextlib.suppress(OSError, pytest.UsageError):
+                source = (self.config.rootpath / report.fspath).read_bytes()
+                if re.search(rb"\bsuite\(|\bamp_(check|record|runner)\b", source):
+                    _session(self.config).is_wanted = True
+                    self._pass_on()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if hasattr(report, "amp") or self.config.pluginmanager.has_plugin(_SESSION):
-            _session(self.config).ledger.note(report)
+            self._pass_on(report)
+        elif report.failed:
+            self._held.append(report)
+
+    def _pass_on(self, *reports: pytest.TestReport | pytest.CollectReport) -> None:
+        held, self._held = self._held, []
+        for report in (*held, *reports):
+            _session(self.config).note(report)
+
+
+def uses_ampcheck(item: pytest.Item) -> bool:
+    return not {"amp_runner", "amp_record"}.isdisjoint(getattr(item, "fixturenames", ()))
 
 
 def _session(config: pytest.Config) -> "AmpSession":
@@ -94,6 +128,17 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def amp_runner(request: pytest.FixtureRequest) -> Iterator["Runner"]:
     with _session(request.config).open_runner(request.session) as runner:
         yield runner
+
+
+@pytest.fixture
+def amp_record(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """Stores verdicts in the run, and fails, skips or expects the failure of the test by them."""
+    session = _session(request.config)
+
+    def record(*verdicts: "Verdict") -> None:
+        session.record(verdicts, request.node)
+
+    return record
 
 
 @pytest.fixture

@@ -1,50 +1,89 @@
-"""The verdict of every selected case, gathered from pytest's reports, whatever became of it."""
+"""Verdicts gathered from pytest's reports: of every selected amp test, and of any that failed."""
 
+import shlex
 from typing import Any
 
 import pytest
 
+from ampcheck.report import digest
+from ampcheck.report.recording import NOT_REACHED
 from ampcheck.report.results import verdict_from_json
 from ampcheck.verdict import Finding, Verdict
 
 _WORST_LAST = ("skip", "pass", "known-bug", "fail", "error")
 
 
+def severity(verdict: Verdict) -> int:
+    return _WORST_LAST.index(verdict.verdict)
+
+
 class Ledger:
-    """A report's `amp` may have a "verdict", "facts" of the run, and the "selected" cases."""
+    """A report's `amp` may have "verdicts", "facts" of the run, and the "selected" amp tests."""
 
     def __init__(self) -> None:
-        self.facts: dict[str, str] = {}
-        self._selected: dict[str, dict[str, Any]] = {}
-        self._verdicts: dict[str, Verdict] = {}
+        self.facts: dict[str, Any] = {}
+        self.selected: dict[str, dict[str, Any]] = {}
+        """The fields of a blank Verdict, by the id of its test."""
+        self._started: set[str] = set()
+        self._verdicts: dict[str, list[Verdict]] = {}
 
-    def note(self, report: pytest.TestReport) -> None:
-        """A case counts as an error from its start until its verdict arrives."""
+    def note(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         amp, test = getattr(report, "amp", {}), report.nodeid
-        self._selected |= amp.get("selected", {})
+        self.selected |= amp.get("selected", {})
         self.facts |= amp.get("facts", {})
-        if "verdict" in amp:
-            self._verdicts[test] = verdict_from_json(amp["verdict"])
-        elif test not in self._selected or report.when == "teardown":
+        self._started.add(test)
+        if "verdicts" in amp:
+            self._verdicts[test] = [verdict_from_json(verdict) for verdict in amp["verdicts"]]
+        known = self._verdicts.get(test, [])
+        if report.failed and not digest.failures(known):
+            self._verdicts[test] = [*known, self._failed(report, has_verdict=bool(known))]
+        elif known or test not in self.selected:
             return
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "xfail"
-            self._verdicts[test] = self._skipped(test, reason.removeprefix("Skipped: "))
-        else:
-            self._verdicts[test] = self._lost(test, report.longreprtext or "it gave no verdict")
+            self._verdicts[test] = [self._skipped(test, reason.removeprefix("Skipped: "))]
+        elif report.when == "call" and self.selected[test].get("kind") == "test":
+            self._verdicts[test] = [Verdict(verdict="pass", **self.selected[test])]
 
-    def verdicts(self, was_stopped: bool) -> list[Verdict]:
-        """One for each name. A case that never started is an error, unless the run was stopped."""
-        found = dict(self._verdicts)
-        for test in self._selected.keys() - found.keys():
-            unreached = self._skipped if was_stopped else self._lost
-            found[test] = unreached(test, "the run ended early")
-        ordered = sorted(found.values(), key=lambda v: (v.case, _WORST_LAST.index(v.verdict)))
-        return list({verdict.case: verdict for verdict in ordered}.values())
+    @property
+    def open_tests(self) -> list[str]:
+        return [test for test in self.selected if test not in self._verdicts]
+
+    def verdicts(self, *, is_over: bool, was_stopped: bool = False) -> list[Verdict]:
+        """One for each name. A test without a verdict is an error, unless a stop came first."""
+        found = [verdict for verdicts in self._verdicts.values() for verdict in verdicts]
+        for test in self.open_tests:
+            if is_over and test in self._started:
+                found.append(self._lost(test, "it gave no verdict"))
+            else:
+                unreached = self._lost if is_over and not was_stopped else self._skipped
+                found.append(unreached(test, NOT_REACHED))
+        found.sort(key=lambda verdict: (verdict.case, severity(verdict)))
+        return list({verdict.case: verdict for verdict in found}.values())
+
+    def _failed(
+        self, report: pytest.TestReport | pytest.CollectReport, *, has_verdict: bool
+    ) -> Verdict:
+        test, text = report.nodeid, report.longreprtext
+        blank = None if has_verdict else self.selected.get(test)
+        if blank and blank.get("kind") != "test":
+            return self._lost(test, text)
+        crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
+        headline = crash.partition("\n")[0]
+        message = text if text.startswith(headline) else f"{headline}\n{text}"
+        return Verdict(
+            verdict="fail" if report.when == "call" else "error",
+            findings=[Finding("test", "failed", message)],
+            **(blank or blank_of_test(test, test)),
+        )
 
     def _lost(self, test: str, reason: str) -> Verdict:
         findings = [Finding("run", "unfinished", reason)]
-        return Verdict(verdict="error", findings=findings, **self._selected[test])
+        return Verdict(verdict="error", findings=findings, **self.selected[test])
 
     def _skipped(self, test: str, reason: str) -> Verdict:
-        return Verdict(verdict="skip", notes=[reason], **self._selected[test])
+        return Verdict(verdict="skip", notes=[reason], **self.selected[test])
+
+
+def blank_of_test(name: str, nodeid: str) -> dict[str, Any]:
+    return {"case": name, "kind": "test", "command": shlex.join(["pytest", nodeid])}

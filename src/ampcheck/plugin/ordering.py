@@ -60,4 +60,5 @@ def _cost(item: pytest.Item) -> float:
 
 def _unit(item: pytest.Item) -> str:
     """Other tests stay with their file, whose fixtures may be dear."""
-    return item.nodeid if _cost(item) else item.nodeid.partition("::")[0]
+    is_alone = _cost(item) and not item.get_closest_marker("amp_together")
+    return item.nodeid if is_alone else item.nodeid.partition("::")[0]

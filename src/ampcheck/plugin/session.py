@@ -1,7 +1,9 @@
 """The plugin's work once there are cases: running them, and storing and summing up the verdicts."""
 
 import contextlib
+import hashlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,27 +15,29 @@ from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.known_bugs import fixed_bug_notes
 from ampcheck.model import Model, ModelRef
 from ampcheck.models import MODELS
-from ampcheck.plugin import ordering
-from ampcheck.plugin.ledger import Ledger
+from ampcheck.plugin import ordering, uses_ampcheck
+from ampcheck.plugin.ledger import Ledger, blank_of_test, severity
 from ampcheck.plugin.ordering import case_of
 from ampcheck.report import digest, results, terminal
-from ampcheck.session import drop_scratch, open_runner, store_run
+from ampcheck.report.recording import INTERRUPTED, Recording
+from ampcheck.session import blank_fields, open_runner
 from ampcheck.settings import load_settings
 from ampcheck.support import checked_case
 from ampcheck.user_models import find_model_ref
-from ampcheck.verdict import identity
+from ampcheck.verdict import Verdict
 
 if TYPE_CHECKING:
     from ampcheck.runner import Runner
 
-_OUTCOME = pytest.StashKey[dict[str, Any]]()
+_VERDICTS = pytest.StashKey[list[dict[str, Any]]]()
 
 
 class AmpSession:
     def __init__(
         self, config: pytest.Config, options: Mapping[str, Any], run_id: str, started: float
     ) -> None:
-        self.started, self.is_worker = started, hasattr(config, "workerinput")
+        self.is_worker = hasattr(config, "workerinput")
+        self._is_dry = any(config.getoption(name, False) for name in ("collectonly", "setuponly"))
         given = dict(options)
         shard, self.patches = given.pop("shard"), tuple(dict.fromkeys(given.pop("patch") or ()))
         try:
@@ -45,7 +49,19 @@ class AmpSession:
                 check_names(self.patches)
         except AmpcheckError as error:
             raise pytest.UsageError(f"ampcheck: {error}") from None
-        self.folder = self.settings.results.absolute() / "runs" / run_id
+        self.recording = Recording(
+            self.settings,
+            run_id,
+            started,
+            tier=self.settings.tier,
+            shard="/".join(map(str, self.shard or ())),
+            patches=list(self.patches),
+        )
+        self.is_wanted = self.shard is not None
+        """Whether to store this run. A shard is stored even if it has no amp test."""
+        self._facts: dict[str, Any] = {}
+        self._storage_error: AmpcheckError | None = None
+        self._session: pytest.Session | None = None
         self.models: dict[str, ModelRef] = dict(MODELS)
         self.ledger = Ledger()
         self._own_models: dict[str, Model] = {}
@@ -88,29 +104,59 @@ class AmpSession:
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
         if self.shard:
+            selection = "\n".join(sorted(item.nodeid for item in items)).encode(errors="replace")
+            self._facts["selection"] = hashlib.sha256(selection).hexdigest()[:12]
             ordering.keep_shard(config, items, *self.shard)
         if self.is_worker:
             ordering.put_big_cases_first(items)
 
+    def begin(self, session: pytest.Session) -> None:
+        """Called once the tests are selected. xdist's controller never gets here."""
+        self.ledger.selected = {i.nodeid: self._blank(i) for i in session.items if uses_ampcheck(i)}
+        self._facts["warnings"] = self.settings.unused_tolerances(self.models)
+        self.ledger.facts |= self._facts
+        self.is_wanted |= bool(self.ledger.selected)
+        if self.is_wanted and not self._is_dry:
+            self._take_stock(self.ledger.verdicts(is_over=False))
+            try:
+                self.recording.begin()
+            except AmpcheckError as error:
+                self._storage_error = error
+
+    def _blank(self, item: pytest.Item) -> dict[str, Any]:
+        if (case := case_of(item)) and case.model in self.models:
+            return blank_fields(case, self.models[case.model], self.settings, self.patches)
+        return blank_of_test(f"{item.path.name}::{item.name}", item.nodeid)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._storage_error and uses_ampcheck(item):
+            with _as_failure(item.session):
+                raise self._storage_error
+
     @contextlib.contextmanager
     def open_runner(self, session: pytest.Session) -> Iterator["Runner"]:
-        with _as_failure(session), open_runner(self.settings, self.folder) as runner:
-            runner.patches = self.patches
+        with _as_failure(session), open_runner(self.settings, self.recording.folder) as runner:
+            runner.patches, launcher = self.patches, runner.runs.launcher
+            self._facts |= {"device": launcher.device, "launcher": launcher.kind}
             yield runner
 
     def check(self, runner: "Runner", case: Case, item: pytest.Item) -> None:
         with _as_failure(item.session):
             verdict = runner.judge(case, self.models[case.model])
-        launcher = runner.runs.launcher
-        facts = {"device": launcher.device, "launcher": launcher.kind}
-        item.stash[_OUTCOME] = {"verdict": results.verdict_to_json(verdict), "facts": facts}
-        if verdict.verdict == "skip":
-            pytest.skip(verdict.notes[0])
-        if verdict.verdict == "known-bug":
-            bugs = ", ".join(digest.known_bugs(verdict))
-            pytest.xfail(f"known bug {bugs}: {verdict.findings[0].code}")
-        if verdict.verdict != "pass":
-            pytest.fail(terminal.describe_failure(verdict), pytrace=False)
+        self.record([verdict], item)
+
+    def record(self, verdicts: Sequence[Verdict], item: pytest.Item) -> None:
+        if not verdicts:
+            pytest.fail("ampcheck: this test gave no verdict.", pytrace=False)
+        item.stash.setdefault(_VERDICTS, []).extend(map(results.verdict_to_json, verdicts))
+        if failed := digest.failures(verdicts):
+            pytest.fail("\n\n".join(map(terminal.describe_failure, failed)), pytrace=False)
+        worst = max(verdicts, key=severity)
+        if worst.verdict == "skip":
+            pytest.skip(worst.notes[0])
+        if worst.verdict == "known-bug":
+            bugs = ", ".join(digest.known_bugs(worst))
+            pytest.xfail(f"known bug {bugs}: {worst.findings[0].code}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -118,32 +164,64 @@ class AmpSession:
         # xdist carries a report's attributes to its controller.
         if not self._has_told_selection:
             self._has_told_selection = True
-            cases = {one.nodeid: case_of(one) for one in item.session.items}
-            report.amp = {"selected": {test: identity(c) for test, c in cases.items() if c}}
-        elif report.when == "call" and _OUTCOME in item.stash:
-            report.amp = item.stash[_OUTCOME]
+            report.amp = {"facts": self._facts, "selected": self.ledger.selected}
+        elif report.when == "call" and _VERDICTS in item.stash:
+            report.amp = {"facts": self._facts, "verdicts": item.stash[_VERDICTS]}
         return report
 
+    def note(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if self.is_worker or self._is_dry:
+            return
+        self.ledger.note(report)
+        self.is_wanted |= bool(self.ledger.selected)
+        if self.ledger.selected and (report.failed or hasattr(report, "amp")):
+            self._take_stock(self.ledger.verdicts(is_over=False))
+            with contextlib.suppress(AmpcheckError):  # the last write will say so
+                self.recording.begin()
+                self.recording.save(is_urgent=report.failed)
+
+    def _take_stock(self, verdicts: list[Verdict]) -> None:
+        self.recording.run = replace(self.recording.run, cases=verdicts, **self.ledger.facts)
+
+    @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.is_worker or session.config.getoption("setuponly", False):
+        # An interrupted collection has selected nothing yet.
+        was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
+        if self.is_worker or self._is_dry or not (self.is_wanted or was_interrupted):
             return
-        drop_scratch(self.folder)
-        was_stopped = bool(session.shouldfail) or session.exitstatus == pytest.ExitCode.INTERRUPTED
-        if not (verdicts := self.ledger.verdicts(was_stopped)):
-            return
-        facts = {"tier": self.settings.tier, "shard": "/".join(map(str, self.shard or ()))}
-        is_red = bool(digest.failures(verdicts))
+        was_stopped = was_interrupted or bool(session.shouldfail or session.shouldstop)
+        self._take_stock(self.ledger.verdicts(is_over=True, was_stopped=was_stopped))
+        self._session, run = session, self.recording.run
         try:
-            run = store_run(
-                self.folder, self.settings, verdicts, self.started, **facts, **self.ledger.facts
-            )
-            self._summary = [*terminal.summary_lines(run), *fixed_bug_notes(verdicts)]
-            self._summary += [f"Paddle was patched with {name}" for name in self.patches]
-            self._summary.append(f"results: {self.folder}")
+            self.recording.finish(self._why_unfinished(session))
+            self._summary = [*fixed_bug_notes(run.cases), *terminal.summary_lines(run)]
+            self._summary.append(f"results: {self.recording.folder}")
+            is_red = run.status != "passed" and not self._may_judge_nothing(run)
         except AmpcheckError as error:
-            self._summary, is_red = [f"no results were stored: {error}"], True
+            self._summary, is_red, self._session = [f"no results were stored: {error}"], True, None
         if is_red and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _why_unfinished(self, session: pytest.Session) -> str:
+        if digest.failures(self.recording.run.cases):
+            if self.ledger.open_tests or not self.ledger.selected:
+                return "it stopped before its last test"
+        elif session.exitstatus == pytest.ExitCode.INTERRUPTED:
+            return INTERRUPTED
+        elif session.exitstatus != pytest.ExitCode.OK or self.ledger.open_tests:
+            return f"pytest ended with status {int(session.exitstatus)}"
+        return ""
+
+    def _may_judge_nothing(self, run: results.Run) -> bool:
+        """Skips are pytest's own way to say so, and a shard leaves judging to its siblings."""
+        is_part = self.shard is not None and self.shard[1] > 1
+        only_skips = all(case.verdict == "skip" for case in run.cases)
+        return run.status == "incomplete" and not run.unfinished and (is_part or only_skips)
+
+    def pytest_unconfigure(self) -> None:
+        """Another plugin may have turned the session red after it was stored."""
+        if self._session and self._session.exitstatus and self.recording.run.status == "passed":
+            self.recording.finish(self._why_unfinished(self._session))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._summary:

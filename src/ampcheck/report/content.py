@@ -1,14 +1,14 @@
 """Gathers what the Markdown summary and the page both say."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ampcheck.report import digest, history
+from ampcheck.report import history
 from ampcheck.report.names import Renames
 from ampcheck.report.results import Run
 from ampcheck.report.scores import Scores
-from ampcheck.report.shards import in_order, merge_shards, missing_shards
+from ampcheck.report.shards import in_order, merge_shards
 from ampcheck.report.trends import Jump, Trends
 
 _EARLIER_RUNS_SHOWN = 500
@@ -20,17 +20,7 @@ class Report:
     scores: Scores
     trends: Trends
     jumps: list[Jump]
-    missing_shards: list[str]
     warnings: list[str]
-
-    @property
-    def status(self) -> str:
-        """A run with a hole in it is never "passed", nor is one that trained nothing."""
-        if digest.failures(self.run.cases):
-            return "failed"
-        if self.missing_shards or all(case.verdict == "skip" for case in self.run.cases):
-            return "incomplete"
-        return "passed"
 
 
 def gather(
@@ -43,19 +33,25 @@ def gather(
 ) -> Report:
     """Merge the shards, and set them against the history in `store`, which gains them."""
     shards = in_order(runs)
-    run, warnings = merge_shards(shards)
-    if missing := missing_shards(shards):
-        warnings.insert(
-            0, f"No results from shard {digest.abridge(missing, 10)}: those cases are missing here."
+    run = merge_shards(shards)
+    warnings = [f"This run is not complete: {run.gap}."] if run.gap else []
+    if run.patches:
+        warnings.append(
+            f"Paddle was patched with {', '.join(run.patches)}, so this run says nothing about "
+            "Paddle as it is, and is kept out of the history."
         )
-    current = [history.make_entry(shard, scores.percentages()) for shard in shards]
+    warnings += run.warnings
+    current = [
+        history.make_entry(replace(shard, device=run.device), scores.percentages())
+        for shard in shards
+    ]
     earlier: list[history.Point] = []
     if store:
-        for entry in current if record else []:
+        for entry in current if record and not run.patches else []:
             history.record(store, entry)
         earlier, unreadable = history.read_earlier(store, current, _EARLIER_RUNS_SHOWN)
         warnings += unreadable[:3]
         if len(unreadable) > 3:
             warnings.append(f"Left out of the history: {len(unreadable) - 3} more files.")
     trends = Trends([*earlier, current], run.cases, renames.resolve)
-    return Report(run, scores, trends, trends.jumps(), missing, warnings)
+    return Report(run, scores, trends, trends.jumps(), warnings)

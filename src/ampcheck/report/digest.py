@@ -30,6 +30,13 @@ def failures(cases: Iterable[Verdict]) -> list[Verdict]:
     return [case for case in cases if case.verdict in ("fail", "error")]
 
 
+def was_judged(case: Verdict) -> bool:
+    """Whether checks saw it. A crash or a hang leaves them nothing, be it a known bug or not."""
+    if case.verdict == "known-bug":
+        return all(finding.check != "run" for finding in case.findings)
+    return case.verdict in ("pass", "fail")
+
+
 def worst_bound(case: Verdict) -> tuple[str, float]:
     """The bound that the case used most of, and the share. NaN is worse than any number."""
     return max(

@@ -16,8 +16,8 @@ from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
 from ampcheck.report.digest import worst_bound
 from ampcheck.report.documents import dump_document, read_document
-from ampcheck.report.results import Run
-from ampcheck.report.shards import start_time
+from ampcheck.report.results import Run, Status, status_of
+from ampcheck.report.shards import missing_shards, start_time
 
 OUTCOME_LETTERS = {"pass": "p", "fail": "f", "error": "e", "known-bug": "k", "skip": "s"}
 
@@ -42,9 +42,12 @@ class Entry:
     usage: list[float | None]
     case_seconds: list[float | None]
     errors: dict[str, list[float | None]]
+    unfinished: str = ""
+    has_judged: bool = False
 
     def __post_init__(self) -> None:
         start_time(self.started)
+        missing_shards([self.shard])
         columns = [self.usage, self.case_seconds, *self.errors.values()]
         if {len(self.outcomes), *map(len, columns)} != {len(self.cases)}:
             raise ValueError("its columns differ in length")
@@ -54,6 +57,15 @@ class Entry:
 
 Point = list[Entry]
 """One run in a trend: its only entry, or one for each of its shards."""
+
+
+def point_status(point: Point) -> Status:
+    has_holes = any(e.unfinished for e in point) or missing_shards(e.shard for e in point)
+    return status_of(
+        has_failed=any({"f", "e"} & set(entry.outcomes) for entry in point),
+        has_finished=not has_holes,
+        has_judged=any("p" in entry.outcomes or entry.has_judged for entry in point),
+    )
 
 
 def make_entry(run: Run, scores: dict[str, float]) -> Entry:
@@ -75,6 +87,8 @@ def make_entry(run: Run, scores: dict[str, float]) -> Entry:
         usage=_column(worst_bound(case)[1] if case.usage else None for case in cases),
         case_seconds=_column(None if c.verdict == "skip" else c.seconds for c in cases),
         errors={bound: _column(case.errors.get(bound) for case in cases) for bound in bounds},
+        unfinished=run.unfinished,
+        has_judged=run.has_judged,
     )
 
 

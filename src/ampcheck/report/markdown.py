@@ -22,9 +22,10 @@ _ICONS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️"}
 def render_markdown(report: Report) -> str:
     run = report.run
     commit = f"commit {run.commit[:10]}, " if run.commit else ""
+    patched = ", with Paddle patched" if run.patches else ""
     failed = digest.failures(run.cases)
     blocks = [
-        f"## {_ICONS[report.status]} AMP suite {report.status}",
+        f"## {_ICONS[run.status]} AMP suite {run.status}{patched}",
         f"**{digest.count_outcomes(run.cases)}** in {run.seconds:.0f} s: "
         + _code(commit + describe_setting(run)),
         *(f"> ⚠️ {_code(warning)}" for warning in report.warnings),

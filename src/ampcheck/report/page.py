@@ -14,7 +14,7 @@ from ampcheck.errors import SetupError
 from ampcheck.report import digest
 from ampcheck.report.content import Report
 from ampcheck.report.documents import to_json
-from ampcheck.report.history import OUTCOME_LETTERS, Point
+from ampcheck.report.history import OUTCOME_LETTERS, Point, point_status
 from ampcheck.report.shards import start_time
 from ampcheck.report.terminal import describe_setting
 from ampcheck.report.trends import Trends
@@ -44,7 +44,7 @@ def page_data(report: Report) -> dict[str, Any]:
         case["former_names"] = trends.former_names[row]
         case["history"] = _case_history(trends, row) if len(trends.points) > 1 else None
     return {
-        "status": report.status,
+        "status": run.status,
         "counts": digest.count_outcomes(run.cases),
         "setting": describe_setting(run),
         "commit": run.commit,
@@ -86,6 +86,7 @@ def _run_summary(point: Point) -> dict[str, Any]:
         if outcome == "p" and share is not None
     ]
     return {
+        "status": point_status(point),
         "commit": point[0].commit,
         "started": f"{start_time(point[0].started):%Y-%m-%d %H:%M}",
         "paddle_version": point[0].paddle_version,

@@ -9,17 +9,26 @@ import uuid
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
-from ampcheck.report.digest import known_bugs, worst_bound
+from ampcheck.report.digest import failures, known_bugs, was_judged, worst_bound
 from ampcheck.report.documents import dump_document, from_json, read_document, to_json
 from ampcheck.verdict import Verdict
 
 DEFAULT_ROOT = Path("amp-results")
 RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.csv"
+
+Status = Literal["passed", "failed", "incomplete"]
+
+
+def status_of(*, has_failed: bool, has_finished: bool, has_judged: bool) -> Status:
+    """The one rule, for the terminal, the summary, the page, `--check` and the history."""
+    if has_failed:
+        return "failed"
+    return "passed" if has_finished and has_judged else "incomplete"
 
 
 def utc_now() -> str:
@@ -37,12 +46,41 @@ class Run:
     device: str = ""
     launcher: str = ""
     paddle_version: str = ""
+    paddle_commit: str = ""
     tier: str = ""
     shard: str = ""
     """Such as "2/4"; empty for a whole run."""
+    selection: str = ""
+    """A digest of the tests from which the shards were cut."""
     seed: int = 0
     seconds: float = 0.0
+    patches: list[str] = field(default_factory=list)
+    """Applied to Paddle for the whole run."""
+    unfinished: str = ""
+    """Why the run did not come to a regular end; empty if it did."""
+    warnings: list[str] = field(default_factory=list)
     cases: list[Verdict]
+
+    @property
+    def has_judged(self) -> bool:
+        return any(map(was_judged, self.cases))
+
+    @property
+    def status(self) -> Status:
+        return status_of(
+            has_failed=bool(failures(self.cases)),
+            has_finished=not self.unfinished,
+            has_judged=self.has_judged,
+        )
+
+    @property
+    def gap(self) -> str:
+        """What the run lacks, apart from any failure."""
+        if self.unfinished or self.has_judged or failures(self.cases):
+            return self.unfinished
+        if any(case.verdict == "known-bug" for case in self.cases):
+            return "nothing was judged, as known bugs stopped every case that started"
+        return "nothing was judged, as no case ran"
 
 
 def current_commit() -> str:
@@ -70,8 +108,12 @@ def verdict_from_json(data: dict[str, Any]) -> Verdict:
 
 
 def write_results(run: Run, folder: Path) -> None:
-    write_atomically(folder / RESULTS_FILE, dump_document("results", run))
+    write_atomically(folder / RESULTS_FILE, dump_document("results", run, status=run.status))
     write_atomically(folder / METRICS_FILE, _metrics_csv(run))
+
+
+def has_results(folder: Path) -> bool:
+    return os.path.isfile(folder / RESULTS_FILE)
 
 
 def read_results(path: Path) -> Run:
@@ -85,10 +127,13 @@ def read_results(path: Path) -> Run:
     )
 
 
+def new_run_id() -> str:
+    """The ids sort by time, and concurrent runs never share one."""
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
+
+
 def new_run_folder(root: Path = DEFAULT_ROOT) -> Path:
-    """Make `root/runs/RUN_ID`. The ids sort by time, and concurrent runs never share one."""
-    run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
-    folder = root / "runs" / run_id
+    folder = root / "runs" / new_run_id()
     try:
         folder.mkdir(parents=True)
     except OSError as error:

@@ -6,7 +6,8 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from ampcheck.errors import UsageError
-from ampcheck.report.documents import read_bytes, read_document
+from ampcheck.files import read_bytes
+from ampcheck.report.documents import read_document
 
 
 @dataclass

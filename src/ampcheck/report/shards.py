@@ -3,16 +3,19 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from ampcheck.errors import UsageError
 from ampcheck.report.digest import abridge, failures
 from ampcheck.report.results import RESULTS_FILE, Run
 from ampcheck.verdict import Verdict
 
-_MUST_AGREE = ("commit", "device", "paddle_version", "seed")
+_MUST_AGREE = ("commit", "device", "paddle_version", "seed", "patches")
+_MUST_AGREE_IF_SHARDED = ("tier", "selection")
+_MAY_BE_UNKNOWN = ("device", "paddle_version", "selection")  # as to a run that stopped early
 
 
 def find_results(paths: Iterable[Path]) -> list[Path]:
@@ -48,42 +51,70 @@ def in_order(runs: Iterable[Run]) -> list[Run]:
     return [unique[key] for key in sorted(unique)]
 
 
-def merge_shards(shards: Sequence[Run]) -> tuple[Run, list[str]]:
-    """Merge runs that are `in_order`. Also says which cases ran twice."""
-    for fact in _MUST_AGREE:
-        values = {getattr(shard, fact): shard.run_id for shard in shards}
-        if len(values) > 1:
-            which = ", ".join(f"{value!r} in run {run_id}" for value, run_id in values.items())
-            raise UsageError(
-                f"these results are not shards of one run: {fact} is {which}. "
-                "Report them one at a time."
-            )
+def merge_shards(shards: Sequence[Run]) -> Run:
+    """Merge runs that are `in_order`. A hole in any of them leaves the whole unfinished."""
+    facts = {fact: _agreed(fact, shards) for fact in _MUST_AGREE}
+    for fact in _MUST_AGREE_IF_SHARDED:
+        _agreed(fact, [shard for shard in shards if shard.shard])
     cases: dict[str, Verdict] = {}
     superseded = []
     for case in (case for shard in shards for case in shard.cases):
-        if case.case in cases:
-            superseded.append(cases[case.case])
+        earlier = cases.get(case.case)
+        if earlier and earlier.verdict != "skip":
+            if case.verdict == "skip":  # says nothing new about it
+                continue
+            superseded.append(earlier)
         cases[case.case] = case
-    merged = dataclasses.replace(
-        shards[0],
-        tier=_distinct(shard.tier for shard in shards),
-        launcher=_distinct(shard.launcher for shard in shards),
-        shard=_distinct(sorted(shard.shard for shard in shards)),
-        seconds=sum(shard.seconds for shard in shards),
-        cases=list(cases.values()),
-    )
-    warnings = []
+    warnings = list(dict.fromkeys(warning for shard in shards for warning in shard.warnings))
     if superseded:
         names = abridge([case.case for case in superseded])
         warnings.append(f"Ran more than once, and the latest result is shown: {names}.")
     if failed := failures(superseded):
         warnings.append(f"Failed in an earlier try: {abridge([case.case for case in failed])}.")
-    return merged, warnings
+    return dataclasses.replace(
+        shards[0],
+        **facts,
+        tier=_distinct(shard.tier for shard in shards),
+        launcher=_distinct(shard.launcher for shard in shards),
+        shard=_distinct(sorted(shard.shard for shard in shards)),
+        seconds=sum(shard.seconds for shard in shards),
+        unfinished="; ".join(_holes(shards)),
+        warnings=warnings,
+        cases=list(cases.values()),
+    )
 
 
-def missing_shards(shards: Iterable[Run]) -> list[str]:
+def _agreed(fact: str, shards: Sequence[Run]) -> Any:
+    known = [shard for shard in shards if getattr(shard, fact) or fact not in _MAY_BE_UNKNOWN]
+    values = {repr(getattr(shard, fact)): shard.run_id for shard in known}
+    if len(values) > 1:
+        which = ", ".join(f"{value} in run {run_id}" for value, run_id in values.items())
+        raise UsageError(
+            f"these results are not shards of one run: {fact} is {which}. "
+            "Report them one at a time."
+        )
+    return getattr(known[0], fact) if known else ""
+
+
+def _holes(shards: Sequence[Run]) -> Iterator[str]:
+    if missing := missing_shards(shard.shard for shard in shards):
+        yield f"there are no results from shard {abridge(missing, 10)}"
+    for index, run in enumerate(shards):
+        if run.unfinished and not any(_repeats(later, run) for later in shards[index + 1 :]):
+            name = f"shard {run.shard}" if run.shard else f"run {run.run_id}"
+            yield f"{name}: {run.unfinished}" if len(shards) > 1 else run.unfinished
+
+
+def _repeats(later: Run, earlier: Run) -> bool:
+    """Whether `later` set out to do all that `earlier` did."""
+    names = {case.case for case in earlier.cases}
+    is_same_part = later.shard == earlier.shard and bool(earlier.shard or names)
+    return is_same_part and names <= {case.case for case in later.cases}
+
+
+def missing_shards(shards: Iterable[str]) -> list[str]:
     """Such as ["2/4"]."""
-    present = {_parse_shard(shard.shard) for shard in shards if shard.shard}
+    present = {_parse_shard(shard) for shard in shards if shard}
     counts = sorted({count for _, count in present})
     if len(counts) > 1:
         raise UsageError(

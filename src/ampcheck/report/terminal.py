@@ -79,15 +79,16 @@ def summary_lines(run: Run) -> list[str]:
     lines = [describe_setting(run), f"{digest.count_outcomes(run.cases)} in {run.seconds:.0f} s"]
     for reason, names in digest.cases_by_skip_reason(run.cases).items():
         lines.append(f"skipped {len(names)}, {reason}: {digest.abridge(names)}")
-    for bug, names in digest.cases_by_known_bug(run.cases).items():
-        lines.append(f"known bug {bug}: {digest.abridge(names)}")
+    if bugs := list(digest.cases_by_known_bug(run.cases)):
+        lines.append(f"known bugs in Paddle: {digest.abridge(bugs, 2)}; see `ampcheck report`")
     if closest := digest.closest_to_bounds(run.cases, _CLOSEST_SHOWN):
         lines.append("closest to their bounds:")
         width = max(len(case.case) for case in closest)
         for case in closest:
             bound, share = digest.worst_bound(case)
             lines.append(f"  {case.case:<{width}}  {digest.percent(share):>4} of the {bound} bound")
-    return lines
+    lines += [f"warning: {warning}" for warning in run.warnings]
+    return [*lines, f"AMP suite {run.status}" + (f": {run.gap}" if run.gap else "")]
 
 
 def describe_setting(run: Run) -> str:
@@ -99,5 +100,6 @@ def describe_setting(run: Run) -> str:
         "tier": run.tier,
         "shard": run.shard,
         "seed": str(run.seed),
+        "patched with": " and ".join(run.patches),
     }
     return ", ".join(f"{name} {value}" for name, value in facts.items() if value)

@@ -99,7 +99,7 @@ def test_a_failure_exits_1_and_says_what_where_and_how_to_repeat_it(command, job
         ("mlp --nnodes 2", "go together"),
         ("mlp --checkpoint-every 5", "--checkpoint-dir"),
         ("mlp-resume --checkpoint-dir d", "cannot serve"),
-        ("mlp --results /dev/null/results", "cannot make"),
+        ("mlp --results /dev/null/results", "cannot write"),
     ],
 )
 def test_bad_usage_exits_2_before_any_training(command, jobs, words, said):

@@ -35,8 +35,9 @@ class Project:
         self.write(file, f"import ampcheck, pytest\n{model}\n{test}\n{more}\n")
 
     def copy_built_in_suite(self):
-        source = ROOT / "tests/auto_parallel/test_amp_training.py"
-        self.write("test_suite.py", source.read_text())
+        topics = ("plain", "features", "static", "schedule", "resume")
+        test = "@pytest.mark.amp(topic={0!r})\ndef test_{0}(amp_case, amp_check): ..."
+        self.write("test_suite.py", "\n".join(["import pytest", *map(test.format, topics)]))
 
     def run(self, *words):
         done = self.pytester.runpytest_inprocess("-p", "ampcheck.plugin", *words)

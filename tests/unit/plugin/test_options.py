@@ -71,6 +71,11 @@ def test_shards_partition_the_tests_evenly_and_keep_other_files_whole(project):
     assert max(costs) < 1.02 * min(costs)
 
 
+def test_tests_that_share_their_work_stay_in_one_shard(project):
+    project.write_suite(["dp2", "dp4", "dp8"], more="pytestmark = pytest.mark.amp_together")
+    assert [len(project.collect(f"--amp-shard={index}/2")) for index in (1, 2)] == [3, 0]
+
+
 def test_a_shard_is_cut_from_the_selection_and_named_in_the_results(project, scripted):
     project.write_suite(["dp2", "dp2-fp16", "dp2-bf16", "dp8"])
     project.run("--amp-shard= 2/2", "-k", "O1").assert_outcomes(passed=1)

@@ -31,8 +31,9 @@ def test_a_known_bug_is_an_expected_failure_and_a_skip_gives_its_reason(project,
             "device cpu, Paddle *, tier pr, seed 0",
             "1 passed, 1 with a known bug, 1 skipped in * s",
             f"skipped 1, no bf16 on this card: {THIRD}",
-            f"known bug some-bug: {SECOND}",
+            "known bugs in Paddle: some-bug; see `ampcheck report`",
             f"*{FIRST} *50% of the gradient bound",
+            "AMP suite passed",
             "results: *",
         ]
     )
@@ -113,7 +114,10 @@ def test_results_that_cannot_be_stored_turn_the_run_red(project, scripted):
     project.write("amp-results", "a file in the way")
     done = project.run()
     assert done.ret == pytest.ExitCode.TESTS_FAILED
+    done.assert_outcomes(errors=1)
     assert "no results were stored: cannot write" in done.text
+    assert ("Traceback" in done.text, ".py:" in done.text.replace(".py::", "")) == (False, False)
+    assert not scripted.opened
 
 
 def test_showing_the_plan_stores_nothing(project):

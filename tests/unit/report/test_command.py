@@ -1,5 +1,6 @@
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,8 +47,8 @@ def test_downloaded_shards_merge_and_a_missing_one_is_said(report, make_case, ma
     status, summary, said = report("shards", first, "--markdown", "-", "--check")
     assert status == 1
     assert "AMP suite incomplete\n\n**2 passed** in 20 s" in summary
-    assert "No results from shard 2/3" in summary
-    assert "No results from shard 2/3" in said
+    assert "no results from shard 2/3" in summary
+    assert "no results from shard 2/3" in said
     assert not Path("amp-results").exists()
 
     write_results(make_run(shard="2/3"), Path("shards/b"))
@@ -60,6 +61,41 @@ def test_a_second_try_wins_but_the_first_failure_is_said(report, make_case, make
     _, summary, _ = report(second, first, "--markdown", "-")
     assert "**1 passed**" in summary
     assert "Failed in an earlier try: mlp-dp2-fp16-O1" in summary
+
+
+def test_a_later_skip_does_not_hide_a_failure(report, make_case, make_run):
+    first = leave(make_run(make_case(verdict="fail"), day=1, commit="c"))
+    second = leave(make_run(make_case(verdict="skip"), make_case("mlp"), day=2, commit="c"))
+    assert report(first, second, "--markdown", "-", "--check")[0] == 1
+
+
+def test_a_shard_that_stopped_early_spoils_the_run_until_it_is_repeated(
+    report, make_case, make_run
+):
+    leave(make_run(make_case(), shard="1/2"), "shards/a")
+    leave(make_run(shard="2/2", device="", unfinished="it was interrupted"), "shards/b")
+    status, _, said = report("shards", "--check")
+    assert (status, "shard 2/2: it was interrupted" in said) == (1, True)
+    assert Path("amp-results/report.html").exists()
+    leave(make_run(make_case("mlp"), shard="2/2", day=21, commit="c0ffee20"), "shards/c")
+    assert report("shards", "--markdown", "-", "--check")[0] == 0
+
+
+def test_the_project_says_where_the_results_are(report, make_case, make_run, monkeypatch):
+    Path("pyproject.toml").write_text('[tool.ampcheck]\nresults = "out"')
+    leave(make_run(make_case(verdict="fail")), "out")
+    leave(make_run(make_case()), "below/amp-results")
+    monkeypatch.chdir("below")
+    assert report("--check")[0] == 1
+    assert "1 failed" in Path("../out/summary.md").read_text("utf-8")
+
+
+def test_a_patched_run_says_so_and_stays_out_of_the_history(report, make_case, make_run):
+    leave(make_run(make_case(), patches=["some-fix"]))
+    _, summary, _ = report("--markdown", "-", "--history", "store")
+    assert "passed, with Paddle patched" in summary
+    assert "patched with some-fix" in summary
+    assert not list(Path().glob("store/*/*.json"))
 
 
 @pytest.mark.parametrize("verdicts", [["pass", "fail"], ["error"], ["skip"], []], ids=str)
@@ -81,6 +117,9 @@ def test_history_is_recorded_unless_told_not_to(report, make_case, make_run):
 STRANGERS = {
     "commit": ({"commit": "other"}, "not shards of one run: commit is"),
     "device": ({"device": "gpu"}, "not shards of one run: device is"),
+    "tier": ({"tier": "full"}, "not shards of one run: tier is"),
+    "selection": ({"selection": "other"}, "not shards of one run: selection is"),
+    "patches": ({"patches": ["a-fault"]}, "not shards of one run: patches is"),
     "count": ({"shard": "2/3"}, "cut into 2 and 3 shards"),
     "shard": ({"shard": "0/2"}, "shard='0/2' is not a shard"),
     "start": ({"started": "noon"}, "started='noon' is not a time"),
@@ -89,7 +128,8 @@ STRANGERS = {
 
 @pytest.mark.parametrize(("change", "message"), STRANGERS.values(), ids=list(STRANGERS))
 def test_results_that_do_not_belong_together_are_refused(report, make_run, change, message):
-    folders = leave(make_run(shard="1/2")), leave(make_run(**{"shard": "2/2", **change}))
+    first = make_run(shard="1/2", tier="pr", selection="one")
+    folders = leave(first), leave(replace(first, **{"shard": "2/2", **change}))
     status, _, said = report(*folders, "--history", "store")
     assert status == 2
     assert message in said

@@ -59,13 +59,13 @@ BAD_FILES = {
     "a-list": ("[]", "wrong kind of file"),
     "foreign": (_document(format="other"), 'its "format" is "other"'),
     "newer": (_document(version=2), "Upgrade ampcheck"),
-    "no-version": (_document(version=None), "version should be 1"),
-    "cases-not-a-list": (_document(cases={}), "cases should be a list"),
-    "case-not-an-object": (_document(cases=[1]), r"cases\[0\] should be an object"),
-    "no-verdict": (_document(cases=[{"case": "c"}]), r"cases\[0\].verdict is missing"),
-    "odd-verdict": (_with_case(verdict="ok"), 'verdict should be "pass" or'),
-    "null-loss": (_with_case(losses=[1.0, None]), r"losses\[1\] should be a number"),
-    "numeric-note": (_with_case(notes=[1]), r"notes\[0\] should be of type str"),
+    "no-version": (_document(version=None), r"at `\$.version`"),
+    "cases-not-a-list": (_document(cases={}), r"Expected `array`.* at `\$.cases`"),
+    "case-not-an-object": (_document(cases=[1]), r"Expected `object`.*cases\[0\]"),
+    "no-verdict": (_document(cases=[{"case": "c"}]), r"missing .*`verdict`.*cases\[0\]"),
+    "odd-verdict": (_with_case(verdict="ok"), r"'ok'.*cases\[0\].verdict"),
+    "null-loss": (_with_case(losses=[1.0, None]), r"Expected `float`.*losses\[1\]"),
+    "numeric-note": (_with_case(notes=[1]), r"Expected `str`.*notes\[0\]"),
 }
 
 

@@ -46,9 +46,13 @@ def test_the_summary_groups_skips_and_bugs_and_ranks_the_passes(make_case, make_
         "device cpu, Paddle 3.3.1, seed 0",
         "1 failed, 2 passed, 1 with a known bug, 4 skipped in 10 s",
         "skipped 4, too few GPUs: mlp-dp2-fp32, mlp-dp4-fp32, mlp-dp6-fp32 and 1 more",
-        "known bug lost-scale: mlp-fp16-O2",
+        "known bugs in Paddle: lost-scale; see `ampcheck report`",
         "closest to their bounds:",
         "  mlp-bf16-O1   90% of the gradient bound",
         "  mlp-fp32      20% of the gradient bound",
+        "AMP suite failed",
     ]
-    assert summary_lines(make_run())[1:] == ["no cases in 10 s"]
+    assert summary_lines(make_run())[1:] == [
+        "no cases in 10 s",
+        "AMP suite incomplete: nothing was judged, as no case ran",
+    ]

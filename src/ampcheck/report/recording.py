@@ -1,0 +1,86 @@
+"""Stores a run while it goes. It counts as unfinished until its owner says otherwise."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ampcheck.errors import AmpcheckError, SetupError
+from ampcheck.launch import paddle_build
+from ampcheck.report import digest, results
+from ampcheck.settings import Settings
+from ampcheck.verdict import Verdict
+
+INTERRUPTED = "it was interrupted"
+NOT_REACHED = "the run ended early"
+_STILL_GOING = "it was killed, or is still going"
+_SECONDS_BETWEEN_WRITES = 3.0
+
+
+class Recording:
+    """`facts` are fields of the Run. More may be set on `run` later."""
+
+    def __init__(
+        self, settings: Settings, run_id: str = "", started: float = 0.0, **facts: Any
+    ) -> None:
+        self._started, self._written = started or time.time(), 0.0
+        self.folder = settings.results.absolute() / "runs" / (run_id or results.new_run_id())
+        known = {"commit": results.current_commit(), "seed": settings.seed}
+        with contextlib.suppress(SetupError):  # whoever needs Paddle says what is wrong with it
+            build = paddle_build()
+            known |= {"paddle_version": build.version, "paddle_commit": build.commit}
+        self.run = results.Run(
+            run_id=self.folder.name,
+            started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
+            unfinished=_STILL_GOING,
+            cases=[],
+            **(known | facts),
+        )
+
+    def begin(self) -> None:
+        """From now on `latest` is this run, however it ends. xdist's workers all call this."""
+        if not results.has_results(self.folder):
+            self._write()
+            results.mark_latest(self.folder)
+
+    def expect(self, blanks: Iterable[Verdict]) -> None:
+        """Each counts as not reached until a verdict of its name is added."""
+        self.run.cases += [replace(blank, verdict="skip", notes=[NOT_REACHED]) for blank in blanks]
+
+    def add(self, verdict: Verdict) -> None:
+        by_name = {case.case: case for case in (*self.run.cases, verdict)}
+        self.run.cases = list(by_name.values())
+        self.save(is_urgent=bool(digest.failures([verdict])))
+
+    def save(self, *, is_urgent: bool) -> None:
+        """Writing after every one of many quick verdicts would take longer than they do."""
+        if is_urgent or time.time() - self._written > _SECONDS_BETWEEN_WRITES:
+            self._write()
+
+    def finish(self, unfinished: str = "") -> None:
+        shutil.rmtree(self.folder / "scratch", ignore_errors=True)
+        self.run.unfinished = unfinished
+        self.begin()
+        self._write()
+
+    def _write(self) -> None:
+        self._written = time.time()
+        self.run.seconds = self._written - self._started
+        results.write_results(self.run, self.folder)
+
+
+@contextlib.contextmanager
+def record_run(settings: Settings, **facts: Any) -> Iterator[Recording]:
+    """The run has finished only if the block ends without an exception."""
+    recording = Recording(settings, **facts)
+    recording.begin()
+    try:
+        yield recording
+    except BaseException as error:
+        reason = INTERRUPTED if isinstance(error, KeyboardInterrupt) else f"it stopped: {error}"
+        with contextlib.suppress(AmpcheckError):  # the first error is the one to show
+            recording.finish(reason)
+        raise
+    recording.finish()
