@@ -34,6 +34,8 @@ class Settings:
     data_cache: bool = True
     validation_fraction: float = 0.1
     stall_seconds: float | None = None
+    fixed_bugs: tuple[str, ...] = ()
+    """Known bugs that this Paddle has fixed, and which therefore excuse nothing."""
     tolerances: Tolerances = field(default_factory=load_tolerances)
     tolerances_file: Path | None = None
     """One that the command line named. A repeated run finds pyproject.toml's by itself."""
@@ -53,6 +55,7 @@ class Settings:
         names = ("device", "launcher", "seed", "steps", *text)
         values = {name: getattr(self, name) for name in names if name in self.chosen}
         values |= {"tolerances": self.tolerances_file}
+        values |= {"fixed_bugs": ",".join(self.fixed_bugs) or None}
         return [
             f"--{name.replace('_', '-')} {shlex.quote(str(value))}"
             for name, value in values.items()
@@ -84,6 +87,10 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | Path) and value != "" and "\0" not in str(value)
 
 
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+
+
 _PATHS = ("results", "data", "tokenizer")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **{key: (words.__contains__, " or ".join(words)) for key, words in CHOICES.items()},
@@ -92,6 +99,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "seed": _whole(0, MAX_SEED),
     "steps": _whole(DEFAULT_STEPS, MAX_STEPS),
     "data_dtype": (lambda x: isinstance(x, str), 'a dtype such as "uint16"'),
+    "fixed_bugs": (_is_names, "a list of known bugs' ids"),
     "validation_fraction": _between(0, 1),
     "stall_seconds": _between(0, 86400),
     "tolerances": (lambda x: _is_path(x) or isinstance(x, dict), "a path or a table of bounds"),
@@ -138,6 +146,8 @@ def _updated(settings: Settings, values: Mapping[str, Any], base: Path, origin: 
         is_valid, wanted = _RULES[key]
         if key in CHOICES and isinstance(value, str):
             value = value.lower()
+        if key == "fixed_bugs" and isinstance(value, str):
+            value = value.replace(",", " ").split()
         if not is_valid(value):
             is_quoted = isinstance(value, str) and re.fullmatch("[0-9.]+|true|false", value)
             hint = ", without quotes" if is_quoted and key not in CHOICES else ""
@@ -148,5 +158,5 @@ def _updated(settings: Settings, values: Mapping[str, Any], base: Path, origin: 
             value = settings.tolerances.overridden(value, origin)
         elif key == "tolerances":
             value = settings.tolerances.overridden(read_toml(value), str(value))
-        changes[key] = value
+        changes[key] = tuple(value) if isinstance(value, list) else value
     return replace(settings, chosen=settings.chosen.union(changes), **changes)

@@ -19,6 +19,7 @@ _SETTINGS = (
     "tolerances",
     "results",
     "tier",
+    "fixed_bugs",
 )
 
 
@@ -38,6 +39,7 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json; default: bytes")
     parser.add_argument("--data-dtype", help="the dtype of a .bin made elsewhere, such as uint16")
     parser.add_argument("--tolerances", type=Path, help="a TOML file of bounds that take priority")
+    parser.add_argument("--fixed-bugs", metavar="ID,...", help="known bugs that this Paddle lacks")
     parser.add_argument("--results", type=Path, help="where runs are stored; default: amp-results")
 
 

@@ -27,6 +27,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "data_dtype": {"metavar": "DTYPE", "help": "of a .bin made elsewhere, such as uint16"},
     "tolerances": {"metavar": "FILE", "help": "a TOML file of bounds that take priority"},
     "results": {"metavar": "DIR", "help": "where runs are stored; default: amp-results"},
+    "fixed_bugs": {"metavar": "ID,...", "help": "known bugs that this Paddle has fixed"},
     "patch": {"action": "append", "metavar": "NAME", "help": "apply a fault or a fix to Paddle"},
 }
 _DOORBELL, _SESSION = "ampcheck-doorbell", "ampcheck-session"

@@ -147,3 +147,12 @@ def test_the_documented_files_are_valid(tmp_path):
     (tmp_path / "bounds.toml").write_text(bounds)
     found = load_settings(tmp_path, {"tolerances": tmp_path / "bounds.toml"})
     assert (found.steps, found.tolerances.bounds("fp16", "O1", "mine")["loss_rtol"]) == (40, 0.004)
+
+
+def test_fixed_bugs_are_a_list_in_the_project_and_have_commas_on_the_command_line(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.ampcheck]\nfixed_bugs = ["one"]')
+    assert load_settings(tmp_path).fixed_bugs == ("one",)
+    found = load_settings(tmp_path, {"fixed_bugs": "two, three"})
+    assert found.command("mlp") == "ampcheck run mlp --fixed-bugs two,three"
+    with pytest.raises(UsageError, match="a list of known bugs"):
+        load_settings(tmp_path, {"fixed_bugs": [1]})
