@@ -17,11 +17,11 @@ class ForkLauncher(Launcher):
     kind = "fork"
 
     def __init__(self, gpus: Sequence[Gpu], preload: Sequence[str] = ()) -> None:
-        super().__init__(gpus)
-        self._preload = list(preload)
+        super().__init__(gpus, preload)
         self._server: _ServerProcess | None = None
 
     def warm(self) -> None:
+        super().warm()
         self._started_server(self._shares_import(is_script=False))
 
     def close(self) -> None:
@@ -48,7 +48,10 @@ class ForkLauncher(Launcher):
         with reserved_port() as port, Watch(job) as watch:
             for rank in range(job.ranks):
                 wanted = common | environment.place_in_group(rank, job.ranks, port)
-                watch.start(rank, server.channel, self._order(job, server.environment, wanted))
+                order = self._order(
+                    job, server.environment, wanted, may_start_ahead=bool(self.gpus)
+                )
+                watch.start(rank, server.channel, order)
             return watch.finish(payload)
 
     def _shares_import(self, is_script: bool) -> bool:

@@ -36,6 +36,11 @@ class Job:
     may_idle: bool = False
     """Ranks may sleep or compute for any time. They hang only if all wait for one another."""
     needs_fp16: bool = False
+    shares: str | None = None
+    """Jobs of one rank that name the same group here may run one after another in one process.
+
+    That saves an import of Paddle where ranks cannot be forked. They must not disturb each other.
+    """
 
 
 @dataclass(frozen=True)

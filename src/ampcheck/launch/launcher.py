@@ -18,7 +18,10 @@ class Launcher(abc.ABC):
 
     kind: ClassVar[str]
 
-    def __init__(self, gpus: Sequence[Gpu]) -> None:
+    def __init__(self, gpus: Sequence[Gpu], preload: Sequence[str] = ()) -> None:
+        self._preload = list(preload)
+        self._expects_many_jobs = False
+        self._last_lent: dict[int, list[str]] = {}  # by the number of ranks
         self.gpus = tuple(gpus)
         self.device = "gpu" if gpus else "cpu"
 
@@ -33,8 +36,9 @@ class Launcher(abc.ABC):
         limits.check_job(job)
         return self._run(job, frame("payload", job.payload))
 
-    def warm(self) -> None:  # noqa: B027
-        """Begin in the background whatever the first job would otherwise wait for."""
+    def warm(self) -> None:
+        """Expect many jobs, and begin in the background whatever they would otherwise wait for."""
+        self._expects_many_jobs = True
 
     def close(self) -> None:  # noqa: B027
         """End the processes kept between jobs. Another job starts them again."""
@@ -57,7 +61,11 @@ class Launcher(abc.ABC):
             if self.gpus:
                 dtype = "bf16" if job.needs_bf16 else "fp16" if job.needs_fp16 else "fp32"
                 labels = {gpu.uuid: gpu.label for gpu in fit_for(self.gpus, ranks, dtype)}
-                lent = stack.enter_context(lending.borrow(list(labels), ranks, say_waiting))
+                # Ranks that were started ahead serve only the cards that they were shown.
+                names = [name for name in self._last_lent.get(ranks, ()) if name in labels]
+                names = list(dict.fromkeys([*names, *labels]))
+                lent = stack.enter_context(lending.borrow(names, ranks, say_waiting))
+                self._last_lent[ranks] = lent if self._expects_many_jobs else []
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(labels[uuid] for uuid in lent)
                 variables |= {} if job.is_script else environment.REPEATABLE_ON_GPU
             elif share_cores:
@@ -71,11 +79,16 @@ class Launcher(abc.ABC):
         inherited: Mapping[str, str],
         wanted: Mapping[str, str],
         loopback_only: bool = True,
+        may_start_ahead: bool = False,
     ) -> dict[str, Any]:
         """What a rank must know, whose parent has the environment `inherited`."""
         if loopback_only:
             wanted = {**wanted, "GLOO_SOCKET_IFNAME": "lo"}
+        starts_ahead = may_start_ahead and self._expects_many_jobs and not job.is_script
         return {
+            "ahead": limits.jobs_ahead(job.ranks) if starts_ahead else 0,
+            "shares": job.shares if job.ranks == 1 else None,
+            "preload": self._preload,
             "target": os.fsencode(job.target),
             "ranks": job.ranks,
             "is_script": job.is_script,

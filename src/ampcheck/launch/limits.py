@@ -1,6 +1,7 @@
 """Refuse at once a job that could only end in swapping or the out-of-memory killer."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ MAX_RANKS = 64
 # A rank's private memory: a fork shares the pages of Paddle that a fresh import has to itself.
 FORKED_RANK_BYTES = 40 << 20
 FRESH_RANK_BYTES = 300 << 20
+_MOST_JOBS_AHEAD = 3  # an import takes about as long as three jobs
 
 
 def check_job(job: Job) -> None:
@@ -27,6 +29,13 @@ def check_memory(ranks: int, bytes_per_rank: int, root: Path = Path("/")) -> Non
             f"ranks={ranks} would need about {needed / 2**30:.1f} GB of memory, and "
             f"{usable / 2**30:.1f} GB is available. Use fewer ranks or a smaller model."
         )
+
+
+def jobs_ahead(ranks: int, root: Path = Path("/")) -> int:
+    """For how many later jobs to start ranks now: none unless most of the memory would be left."""
+    by_memory = (usable_memory(root) or 0) // (4 * ranks * FRESH_RANK_BYTES)
+    by_cores = max(1, len(os.sched_getaffinity(0)) // (2 * ranks))
+    return min(by_memory, by_cores, _MOST_JOBS_AHEAD)
 
 
 def usable_memory(root: Path = Path("/")) -> int | None:

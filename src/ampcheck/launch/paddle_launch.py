@@ -21,6 +21,8 @@ from ampcheck.launch.peers import Peers, meet_peers
 from ampcheck.launch.processes import is_same_user, python_command, reserved_port
 from ampcheck.launch.watch import Watch
 
+_MOST_CREWS = 3  # one for the references, and two for cases
+
 
 @dataclass(frozen=True)
 class _Meeting:
@@ -37,12 +39,55 @@ class _Meeting:
         return ipaddress.ip_address(self.store.partition(":")[0]).is_loopback
 
 
+class _Crew:
+    """One run of `paddle.distributed.launch`, whose workers start a rank each for every job."""
+
+    def __init__(self, meeting: _Meeting, of_ranks: dict[str, str]) -> None:
+        ranks = meeting.local_ranks
+        self.environment = _environment_of_launch(of_ranks, ranks)
+        self.workers: dict[int, Channel] = {}
+        self._door, address = socket.socket(socket.AF_UNIX), f"ampcheck-{uuid.uuid4().hex}"
+        self._door.bind(f"\0{address}")
+        self._door.listen(ranks)
+        arguments = [*meeting.options, f"--nproc_per_node={ranks}", "--enable_gpu_log=false"]
+        arguments += python_command("ampcheck.launch.worker", address)
+        self._launch = Child(
+            "paddle.distributed.launch", "ampcheck.launch.keeper", arguments, self.environment
+        )
+
+    def gather(self, meeting: _Meeting) -> None:
+        while len(self.workers) < meeting.local_ranks:
+            number, worker = _next_worker(self._launch, self._door, meeting.peers)
+            self.workers[number] = worker
+        self._door.close()
+
+    @property
+    def is_whole(self) -> bool:
+        for worker in self.workers.values():
+            worker.send("ping")
+        return all(worker.receive() for worker in self.workers.values())
+
+    def close(self) -> None:
+        """Return once the ranks have ended, so that their GPUs are free to lend again."""
+        self._door.close()
+        for worker in self.workers.values():
+            _dismiss_worker(worker)
+        self._launch.close()
+
+
 class PaddleLauncher(Launcher):
     kind = "paddle"
 
-    def __init__(self, gpus: Sequence[Gpu], nodes: Nodes | None = None) -> None:
-        super().__init__(gpus)
+    def __init__(
+        self, gpus: Sequence[Gpu], nodes: Nodes | None = None, preload: Sequence[str] = ()
+    ) -> None:
+        super().__init__(gpus, preload)
         self._nodes = nodes
+        self._crews: dict[int, _Crew] = {}  # by the number of ranks, the last used last
+
+    def close(self) -> None:
+        while self._crews:
+            self._crews.popitem()[1].close()
 
     def _run(self, job: Job, payload: bytes) -> list[Any]:
         nodes = self._nodes
@@ -65,35 +110,35 @@ class PaddleLauncher(Launcher):
 
     def _launch(self, job: Job, payload: bytes, meeting: _Meeting) -> list[Any]:
         ranks, peers = meeting.local_ranks, meeting.peers
-        with contextlib.ExitStack() as stack:
-            # Two launchers of one job on one machine must not wait for each other's cores.
-            room = self._room_for(job, ranks, limits.FRESH_RANK_BYTES, share_cores=not peers)
-            wanted = stack.enter_context(room)
-            inherited = _environment_of_launch(wanted, ranks)
+        stays = self._expects_many_jobs and not peers
+        # Two launchers of one job on one machine must not wait for each other's cores.
+        with self._room_for(job, ranks, limits.FRESH_RANK_BYTES, share_cores=not peers) as wanted:
+            crew = (self._kept_crew(ranks) if stays else None) or _Crew(meeting, wanted)
             # Paddle picks a port seconds before rank 0 opens it. Ours cannot be taken meanwhile.
             wanted["PADDLE_MASTER"] = meeting.store
-            order = self._order(job, inherited, wanted, meeting.is_on_loopback)
-
-            door, address = socket.socket(socket.AF_UNIX), f"ampcheck-{uuid.uuid4().hex}"
-            stack.enter_context(door).bind(f"\0{address}")
-            door.listen(ranks)
-            arguments = [*meeting.options, f"--nproc_per_node={ranks}", "--enable_gpu_log=false"]
-            arguments += python_command("ampcheck.launch.worker", address)
-            launch = Child(
-                "paddle.distributed.launch", "ampcheck.launch.keeper", arguments, inherited
-            )
-            stack.callback(launch.close)
-
-            with contextlib.ExitStack() as workers, Watch(job, peers) as watch:
-                for _ in range(ranks):
-                    number, worker = _next_worker(launch, door, peers)
-                    workers.callback(_dismiss_worker, worker)
-                    watch.start(number, worker, order)
-                outcome = watch.finish(payload)
-            launch.wait_for_end()
+            order = self._order(job, crew.environment, wanted, meeting.is_on_loopback, stays)
+            with contextlib.ExitStack() as ending:
+                ending.callback(crew.close)
+                crew.gather(meeting)
+                with Watch(job, peers) as watch:
+                    for number, worker in crew.workers.items():
+                        watch.start(number, worker, order)
+                    outcome = watch.finish(payload)
+                if stays:
+                    self._crews[ranks] = crew
+                    ending.pop_all()
         if isinstance(outcome, AmpcheckError):
             raise outcome
         return outcome
+
+    def _kept_crew(self, ranks: int) -> _Crew | None:
+        crew = self._crews.pop(ranks, None)
+        while len(self._crews) >= _MOST_CREWS:
+            self._crews.pop(next(iter(self._crews))).close()
+        if crew and not crew.is_whole:
+            crew.close()
+            return None
+        return crew
 
 
 def _environment_of_launch(of_ranks: dict[str, str], ranks: int) -> dict[str, str]:
@@ -120,7 +165,6 @@ def _next_worker(launch: Child, door: socket.socket, peers: Peers | None) -> tup
 
 
 def _dismiss_worker(worker: Channel) -> None:
-    """Return once it has ended its rank, so that the rank's GPU is free to lend again."""
     with contextlib.suppress(OSError):
         worker.socket.shutdown(socket.SHUT_WR)
     while worker.receive():

@@ -3,12 +3,16 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
+import importlib
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 from ampcheck.errors import AmpcheckError, UsageError
@@ -33,6 +37,8 @@ class _Pulse:
 
 
 _pulse = _Pulse()
+_servers_variables: dict[bytes, bytes | None] = {}
+_early_error: Exception | None = None
 
 
 def heartbeat(note: str | None = None) -> None:
@@ -78,19 +84,49 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def live(channel: Channel, order: dict[str, Any]) -> None:
-    _pulse.channel = channel
+def prepare_ahead(like: dict[str, Any]) -> None:
+    """Import what the job will need. If that fails, the job is told so."""
+    global _early_error
+    try:
+        _adopt_surroundings(like)
+        import_paddle(like["device"], like["loopback_only"])
+        preload(like["preload"])
+    except Exception as error:
+        _early_error = error
+
+
+def preload(modules: Iterable[str]) -> None:
+    for module in modules:
+        # A rank that needs the module meets the same error, and fails only its own job.
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+
+
+def write_output_to(descriptor: int) -> None:
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
+def live(descriptor: int, output: int, order: dict[str, Any]) -> bool:
+    """Run one job, talking to its launcher through `descriptor`. True if the target returned."""
+    write_output_to(output)
+    os.close(output)
+    os.set_inheritable(descriptor, False)
+    channel = _pulse.channel = Channel(socket.socket(fileno=descriptor))
+    has_returned = False
     try:
         message = channel.receive()
         if message is None:
-            return
+            return False
+        if _early_error:
+            raise _early_error
         _adopt_surroundings(order)
         # `chain` ends the rank once its stack is written, so the launcher knows that it has all.
         faulthandler.register(STACK_SIGNAL, file=2, chain=True)
         if not order["is_script"]:
             _prepare_paddle(order)
         target = load_object(os.fsdecode(order["target"]))
-        report = frame("returned", target(message[1]))
+        report, has_returned = frame("returned", target(message[1])), True
     except BaseException as error:
         described = describe_error(error)
         with contextlib.suppress(OSError):
@@ -101,10 +137,21 @@ def live(channel: Channel, order: dict[str, Any]) -> None:
     _pulse.send(report)
     # To leave now would break the connections, and the store, that slower peers still use.
     channel.receive()
+    channel.close()
+    return has_returned
+
+
+def free_memory(device: str) -> None:
+    """Another job may borrow this GPU while the rank waits."""
+    gc.collect()
+    if device == "gpu":
+        sys.modules["paddle"].device.cuda.empty_cache()
 
 
 def _adopt_surroundings(order: dict[str, Any]) -> None:
-    for name, value in order["environment"].items():
+    """An order's variables are changes to the server's, so those of an earlier order are undone."""
+    for name, value in (_servers_variables | order["environment"]).items():
+        _servers_variables.setdefault(name, os.environb.get(name))
         if value is None:
             os.environb.pop(name, None)
         else:

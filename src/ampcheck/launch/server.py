@@ -1,26 +1,27 @@
 """The parent of ranks: it forks them on request, reports how each ends, and outlives none.
 
 The fork launcher keeps one server, with Paddle imported, for all its jobs. Under
-`paddle.distributed.launch` each worker is a server for one rank, since only a parent can learn
-the signal that killed a process. Either way it ends its ranks when the launcher's socket closes,
-however the launcher died.
+`paddle.distributed.launch` each worker is a server for one rank of each job, since only a parent
+can learn the signal that killed a process. Either way it ends its ranks when the launcher's socket
+closes, however the launcher died.
 """
 
 import contextlib
 import ctypes
 import gc
-import importlib
 import os
 import select
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ampcheck.launch import rank
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.processes import die_with_parent, send_signal
+from ampcheck.launch.standby import Standby, setting_of, wait_for_jobs
 
 _IMPORTED_ON_FIRST_USE = (
     "paddle.distributed.auto_parallel.fully_shard_fusion",
@@ -50,29 +51,42 @@ def serve(launcher: Channel) -> NoReturn:
 class _Server:
     def __init__(self, launcher: Channel) -> None:
         self._launcher = launcher
-        self._ranks: dict[int, int] = {}  # by process id
+        self._ranks: dict[int, int] = {}  # those in a job, by process id
+        self._standbys: dict[int, Standby] = {}  # by process id, the oldest first
+        self._children: set[int] = set()
         self._child_ended, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        poller = select.poll()
-        poller.register(self._launcher, select.POLLIN)
-        poller.register(self._child_ended, select.POLLIN)
         while not self._launcher.ended:
-            for descriptor, _ in poller.poll():
-                if descriptor == self._child_ended:
-                    os.read(descriptor, 4096)
-                    self._reap()
-                else:
-                    for word, value in self._launcher.receive_ready():
-                        self._obey(word, value)
+            links = {one.link.fileno(): pid for pid, one in self._standbys.items()}
+            poller = select.poll()
+            for descriptor in (self._launcher.fileno(), self._child_ended, *links):
+                poller.register(descriptor, select.POLLIN)
+            descriptor = poller.poll()[0][0]
+            if descriptor == self._child_ended:
+                os.read(descriptor, 4096)
+                self._reap()
+            elif descriptor in links:
+                self._hear_standby(links[descriptor])
+            else:
+                for word, value in self._launcher.receive_ready():
+                    self._obey(word, value)
 
     def end_ranks(self) -> None:
-        for pid in self._ranks:
-            send_signal(-pid, signal.SIGKILL)
-        for pid in self._ranks:
+        for pid in self._children:
+            self._dismiss(pid)
+        for pid in self._children:
             os.waitpid(pid, 0)
+
+    def _dismiss(self, pid: int) -> None:
+        standby = self._standbys.pop(pid, None)
+        if standby:
+            standby.link.close()
+        # One that rests between jobs leaves by itself, and so saves its coverage data.
+        if not standby or standby.shares is None or pid in self._ranks:
+            send_signal(-pid, signal.SIGKILL)
 
     def _obey(self, word: str, value: Any) -> None:
         if word == "warm":
@@ -83,44 +97,95 @@ class _Server:
         elif word == "ping":
             self._launcher.send("ready")
         else:
-            self._fork(value)
+            self._start(value)
 
-    def _fork(self, order: dict[str, Any]) -> None:
-        channel, output = self._launcher.files.popleft(), self._launcher.files.popleft()
+    def _start(self, order: dict[str, Any]) -> None:
+        # First, since a new standby closes only the files that are still in the launcher's queue.
+        pid = self._take_standby(order) if order["ahead"] else 0
+        files = self._launcher.files.popleft(), self._launcher.files.popleft()
+        if pid:
+            self._standbys[pid].link.send("job", order, files)
+            self._standbys[pid].shares = order["shares"]
+        else:
+            pid = self._fork(lambda: rank.live(*files, order))
+        for descriptor in files:
+            os.close(descriptor)
+        self._ranks[pid] = order["rank"]
+        self._launcher.send("started", [order["rank"], pid])
+        while len(self._idle(order, None)) < order["ahead"]:
+            self._add_standby(order)
+
+    def _take_standby(self, order: dict[str, Any]) -> int:
+        fit = self._idle(order, order["shares"]) or self._idle(order, None)
+        if not fit or order["shares"] not in (None, self._standbys[fit[0]].shares):
+            # Each waiting rank holds memory, so a new group ends the last, and a miss ends all.
+            for pid, one in list(self._standbys.items()):
+                is_peers = one.rank != order["rank"] or pid in self._ranks
+                if not is_peers and (not fit or one.shares is not None):
+                    self._dismiss(pid)
+        return fit[0] if fit else self._add_standby(order)
+
+    def _idle(self, order: dict[str, Any], shares: str | None) -> list[int]:
+        wanted = (order["rank"], setting_of(order), shares)
+        return [
+            pid
+            for pid, one in self._standbys.items()
+            if (one.rank, one.setting, one.shares) == wanted and pid not in self._ranks
+        ]
+
+    def _add_standby(self, like: dict[str, Any]) -> int:
+        ours, theirs = socket.socketpair()
+
+        def wait() -> None:
+            ours.close()
+            wait_for_jobs(theirs.detach(), like)
+
+        with theirs:
+            pid = self._fork(wait)
+        self._standbys[pid] = Standby(Channel(ours), like["rank"], setting_of(like))
+        return pid
+
+    def _hear_standby(self, pid: int) -> None:
+        link = self._standbys[pid].link
+        if link.receive_ready():  # it has finished a job, and stays for the next of its group
+            self._launcher.send("exited", [self._ranks.pop(pid), 0])
+        if link.ended:
+            self._standbys.pop(pid).link.close()
+
+    def _fork(self, life: Callable[[], object]) -> int:
         server = os.getpid()
         pid = os.fork()
         if pid == 0:
             try:
-                self._become_rank(server, channel, output)
-                rank.live(Channel(socket.socket(fileno=channel)), order)
+                self._become_rank(server)
+                life()
             finally:
                 os._exit(0)
         # A group of its own, so that whatever the rank starts can be ended with it.
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
-        os.close(channel)
-        os.close(output)
-        self._ranks[pid] = order["rank"]
-        self._launcher.send("started", [order["rank"], pid])
+        self._children.add(pid)
+        return pid
 
-    def _become_rank(self, server: int, channel: int, output: int) -> None:
+    def _become_rank(self, server: int) -> None:
         os.setpgid(0, 0)
         die_with_parent(server)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.set_inheritable(channel, False)
-        for descriptor in (output, self._child_ended, self._wake):
-            os.close(descriptor)
-        self._launcher.close()
+        os.close(self._child_ended)
+        os.close(self._wake)
+        for channel in (self._launcher, *(one.link for one in self._standbys.values())):
+            channel.close()
 
     def _reap(self) -> None:
-        for pid in list(self._ranks):
+        for pid in list(self._children):
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                self._dismiss(pid)
                 send_signal(-pid, signal.SIGKILL)  # before the id is free for another process
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                self._launcher.send("exited", [self._ranks.pop(pid), code])
+                self._children.remove(pid)
+                if pid in self._ranks:
+                    self._launcher.send("exited", [self._ranks.pop(pid), code])
 
 
 def _warm(preload: list[str]) -> None:
@@ -130,10 +195,7 @@ def _warm(preload: list[str]) -> None:
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
     rank.import_paddle("cpu", loopback_only=True)
     del sys.modules["httpx._main"]
-    for module in (*_IMPORTED_ON_FIRST_USE, *preload):
-        # A rank that needs the module meets the same error, and fails only its own job.
-        with contextlib.suppress(Exception):
-            importlib.import_module(module)
+    rank.preload([*_IMPORTED_ON_FIRST_USE, *preload])
     with contextlib.suppress(OSError):  # Paddle loads it at the first matmul, if its build has it
         ctypes.CDLL(os.path.join(*sys.modules["paddle"].__path__, "libs", "libmklml_intel.so"))
     sys.stdout.flush()
