@@ -35,6 +35,7 @@ FEATURES = {
     "excluded": "excluded_layers, and so gradients of mixed dtypes",
     "nested": "the loss under a disabled auto_cast that names the other half dtype",
     "nopromote": "auto_cast with use_promote=False",
+    "legacylinear": "FLAGS_use_legacy_linear, so that a bias's gradient is partial",
     "overflow": "overflows, each on one rank",
     "underflow": "gradients that fp16 cannot hold without scaling",
     "minimize": "scaler.minimize in place of step and update",
@@ -120,7 +121,7 @@ class Case:
 
     def in_fp32(self) -> "Case":
         only_amp = ("lists", "excluded", "nested", "nopromote", "minimize", "unscale")
-        case = self.without(*only_amp, "contracts")
+        case = self.without(*only_amp, "contracts", "legacylinear")
         return replace(case, dtype="fp32", level=None, mastergrad=False)
 
     def on_one_rank(self) -> "Case":

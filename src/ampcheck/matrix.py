@@ -20,7 +20,7 @@ PRECISIONS = (
 STATIC_LAYOUTS = ("dp2", "tp2", "pp2", "dp2-zero1", "dp2-tp2", "dp2-accum")
 BUG_PROBES = frozenset(
     {"resave", "onedict", "peek", "nested", "biggrad", "unscale", "submesh", "contracts"}
-)
+) | {"legacylinear"}
 """Words that each reach one known bug, which a few cases show as well as many."""
 
 _WIDE_LAYOUTS = ("dp4", "tp4", "pp4", "dp4-zero2", "dp2-tp2-sp-zero1", "dp2-pp2-zero1")

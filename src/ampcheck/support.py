@@ -16,7 +16,7 @@ _ONE_OF = [
     RESUME_VARIANTS - {"relayout"},
 ]
 _NEEDS_AMP = ("lists", "nested", "contracts")
-_NEEDS_O2 = ("excluded", "nopromote")
+_NEEDS_O2 = ("excluded", "nopromote", "legacylinear")
 _NEEDS_SCALER = ("overflow", "underflow", "minimize", "unscale")
 _NEEDS_MESH = ("static", "parallelize", "shardlayer", "lazy", "loader", "relayout", "peek")
 _ONLY_DYGRAPH = (

@@ -36,17 +36,7 @@ SIGNS = {
         ),
     ),
     "linear-gradient-not-partial": (
-        Sign(
-            # Under static stage 3, another bug rounds an earlier parameter's gradient.
-            lambda case: (
-                _shows_rounded_sums(case)
-                and case.model == "mlp"
-                and not (case.has("static") and case.zero == 3)
-            ),
-            _REDUCED_IN_HALF,
-            where=has_bias,
-        ),
-        Sign(_shows_rounded_sums, _REDUCED_IN_HALF, is_certain=False, where=has_bias),
+        Sign(lambda case: case.has("contracts") and case.dp > 1, r"\[contracts/linear-gradient\]"),
         Sign(
             lambda case: case.zero >= 2 and case.model not in MODELS,
             r"\[placements/gradient\].* none is sharded",

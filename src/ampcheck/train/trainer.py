@@ -18,7 +18,7 @@ from ampcheck.launch import heartbeat
 from ampcheck.model import BuildOptions, Model
 from ampcheck.recipe import TENSOR_STEPS, RunSpec
 from ampcheck.trace import ParameterSpec, RankTrace, Setup
-from ampcheck.train import placement
+from ampcheck.train import linear_probe, placement
 from ampcheck.train.partition import Partition, dotted, stage_meshes
 from ampcheck.train.recorder import Recorder
 from ampcheck.train.weights import set_weights
@@ -40,6 +40,7 @@ class Trainer(abc.ABC):
         self._check_batch_size()
         self.network = self._build()
         self.partition = Partition(self.network, model.plan, self.case, self.meshes)
+        self._probe_linear_layers()
         self.setup = Setup(
             self._parameter_specs(),
             self.recipe.initial_learning_rate(model.learning_rate, model.sgd_learning_rate),
@@ -164,6 +165,19 @@ class Trainer(abc.ABC):
             set_weights(network, self.spec.weights)
             network.to(dtype="float64")
         return network
+
+    def _probe_linear_layers(self) -> None:
+        if (
+            self.case.has("legacylinear")
+            and "FLAGS_use_legacy_linear" in paddle.base.core.globals()
+        ):
+            paddle.set_flags({"FLAGS_use_legacy_linear": True})
+        if self.case.mastergrad and self.case.dp > 1 and linear_probe.gathers_batch():
+            self.seen.probes["whole_batch"] = [
+                name
+                for name, layer in self.partition.layers.items()
+                if isinstance(layer, nn.Linear) and layer.bias is not None
+            ]
 
     def _parameter_specs(self) -> dict[str, ParameterSpec]:
         excluded = self.excluded_layers()

@@ -77,17 +77,14 @@ def test_only_the_crash_that_the_entry_describes_is_known():
     assert explained(name, crash("forward")).verdict == "error"
 
 
-def test_a_rounded_sum_is_known_only_in_a_layer_with_a_bias():
-    parameters = dict.fromkeys(["embed.weight", "up.weight", "up.bias"], 0.0)
-    outcomes = [
-        explained(
-            "mlp-dp2-bf16-O2-mastergrad",
-            found("dtypes/reduced-in-half", parameter=name),
-            layer_errors=parameters,
-        ).verdict
-        for name in ("up.weight", "embed.weight")
+def test_a_gathered_batch_is_reported_by_one_case_and_excuses_no_rounded_sum():
+    gathered = found("contracts/linear-gradient")
+    assert labels(explained("mlp-dp2-fp16-O2-contracts", gathered)) == [
+        "linear-gradient-not-partial"
     ]
-    assert outcomes == ["known-bug", "fail"]
+    rounded = found("dtypes/reduced-in-half", parameter="up.weight")
+    verdict = explained("mlp-dp2-bf16-O2-mastergrad", rounded, layer_errors={"up.bias": 0.0})
+    assert verdict.verdict == "fail"
 
 
 @pytest.mark.parametrize(("error", "outcome"), [(4e3, "known-bug"), (4e5, "fail")])
@@ -112,8 +109,8 @@ def test_a_bug_that_no_longer_shows_is_news_and_no_failure():
 
 
 def test_a_harmless_bug_does_not_hide_that_another_is_gone():
-    rounded = found("dtypes/reduced-in-half", parameter="up.weight")
-    verdict = explained("mlp-dp2-zero2-fp16-O2-mastergrad", rounded, layer_errors={"up.bias": 0.0})
+    rounded = found("dtypes/reduced-in-half", parameter="embed.weight")
+    verdict = explained("gpt-dp2-zero2-fp16-O2-mastergrad", rounded)
     assert verdict.verdict == "known-bug"
     assert [note.split()[2] for note in verdict.notes] == ["main-grad-not-unscaled"]
 

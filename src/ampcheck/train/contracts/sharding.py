@@ -10,6 +10,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
+from ampcheck.train import linear_probe
 from ampcheck.train.contracts.bench import Bench, Claims
 
 _SHAPES = [[5, 3], [1, 4], [1]]
@@ -49,6 +50,11 @@ def awkward_shapes(bench: Bench) -> Claims:
         yield claim, _trained(bench, stage, shapes), _trained(bench, 0, shapes)
 
 
+def linear_gradient(bench: Bench) -> Claims:
+    if bench.case.dp > 1:
+        yield "a Linear with a bias does not gather the batch", linear_probe.gathers_batch(), False
+
+
 @contextlib.contextmanager
 def _memory_calls_answered() -> Iterator[None]:
     """Fusion asks a GPU for its alignment, and to empty its cache."""
@@ -73,7 +79,11 @@ def tensor_fusion(bench: Bench) -> Claims:
     ]
     gradients = [np.arange(size, dtype=np.float32) % 7 - 2 for size in sizes]
     norm = 2 * rows * float(np.linalg.norm(np.concatenate(gradients)))
-    optimizer = paddle.optimizer.SGD(0.25, weights, None, paddle.nn.ClipGradByGlobalNorm(norm / 2))
+    # So large an epsilon makes this SGD at a rate of 0.25. SGD itself takes no master gradients.
+    clip, epsilon = paddle.nn.ClipGradByGlobalNorm(norm / 2), 2.0**40
+    optimizer = paddle.optimizer.AdamW(
+        0.25 * epsilon, 0.0, 0.0, epsilon, weights, 0.0, grad_clip=clip
+    )
     network = paddle.nn.ParameterList(weights)
     paddle.amp.decorate(network, optimizer, "O2", bench.half, master_grad=True)
     optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", bench.mesh))
@@ -93,4 +103,4 @@ def tensor_fusion(bench: Bench) -> Claims:
 
 
 # These come last of all: stage 3 and master_grad change Paddle for the rest of the process.
-EXPERIMENTS = (awkward_shapes, tensor_fusion)
+EXPERIMENTS = (linear_gradient, awkward_shapes, tensor_fusion)

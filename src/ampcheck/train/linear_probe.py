@@ -1,0 +1,26 @@
+"""Measures whether the backward pass of a Linear with a bias gathers the batch."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+
+def gathers_batch() -> bool:
+    """If so, no rank has a partial gradient, and a rounded one is no sign of a sum in half.
+
+    Call it on every rank, before `amp.decorate`.
+    """
+    ranks = dist.get_world_size()
+    mesh = dist.ProcessMesh(list(range(ranks)), ["dp"])
+    # Rank 0's rows sum to 2049, which fp16 rounds to 2048. With rank 1's that makes 2049 in fp32
+    # and 2048 in fp16. Only a rank that has all the rows can find 2050.
+    rows = np.zeros((2 * ranks, 1), np.float16)
+    rows[:3, 0] = 2048, 1, 1
+    x = dist.shard_tensor(paddle.to_tensor(rows), mesh, [dist.Shard(0)])
+    weight, bias = (
+        dist.shard_tensor(paddle.ones(shape, "float16"), mesh, [dist.Replicate()])
+        for shape in ([1, 1], [1])
+    )
+    weight.stop_gradient = False
+    paddle.nn.functional.linear(x, weight, bias).backward()
+    return bool(weight.grad._local_value().item() == 2050)
