@@ -109,7 +109,7 @@ def test_a_bug_that_no_longer_shows_is_news_and_no_failure():
 
 
 def test_a_harmless_bug_does_not_hide_that_another_is_gone():
-    rounded = found("dtypes/reduced-in-half", parameter="embed.weight")
+    rounded = Finding("dtypes", "reduced-in-half", "", 0, "embed.weight", (0, 1))
     verdict = explained("llama-dp2-zero2-fp16-O2-mastergrad-tied", rounded)
     assert verdict.verdict == "known-bug"
     assert [note.split()[2] for note in verdict.notes] == ["main-grad-not-unscaled"]
