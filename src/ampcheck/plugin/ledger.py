@@ -70,7 +70,9 @@ class Ledger:
             return self._lost(test, text)
         crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
         headline = crash.partition("\n")[0]
-        message = text if text.startswith(headline) else f"{headline}\n{text}"
+        message = (
+            text if text.startswith(headline.removeprefix("Failed: ")) else f"{headline}\n{text}"
+        )
         return Verdict(
             verdict="fail" if report.when == "call" else "error",
             findings=[Finding("test", "failed", message)],

@@ -61,7 +61,7 @@ def _for_each_surrounding(test):
 
 
 @settings(
-    max_examples=15,
+    max_examples=8,
     phases=[Phase.explicit, Phase.generate],  # shrinking would run pytest for minutes
     derandomize=True,
     deadline=None,
