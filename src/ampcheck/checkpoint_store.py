@@ -130,7 +130,9 @@ class CheckpointStore:
     def _read(self, folder: Path, last_step: int) -> Checkpoint:
         manifest = _read_manifest(folder)
         theirs = manifest["run"]
-        if key := next((k for k in {**self.run, **theirs} if theirs.get(k) != self.run.get(k)), ""):
+        # An earlier release wrote fewer fields, and a model that imports more has changed anyway.
+        compared = [key for key in self.run if key in theirs] or list(self.run)
+        if key := next((k for k in compared if theirs.get(k) != self.run[k]), ""):
             raise _Unusable(
                 f"foreign, with {key}={theirs.get(key)!r} where this run has {self.run.get(key)!r}"
             )

@@ -13,7 +13,7 @@ from ampcheck import codec
 from ampcheck.case import Case
 from ampcheck.checkpoint_store import BASELINES, CheckpointStore, digest
 from ampcheck.errors import UsageError
-from ampcheck.launch import paddle_build
+from ampcheck.launch import Job, paddle_build
 from ampcheck.models import MODELS
 from ampcheck.recipe import RunSpec
 from ampcheck.runs import Runs
@@ -23,6 +23,17 @@ SAVES_BY_DEFAULT = 10
 
 # Before each of these steps the loss scale has moved, and one of its counters is not at zero.
 _BETWEEN_TWO_OVERFLOWS, _AMID_GOOD_STEPS = 16, (12, 7)
+
+_BUILT_IN = {
+    "mlp": "eb37c32e863260a7",
+    "llama": "7b8a71a29cca4f42",
+    "gpt": "54073c06f06ae47e",
+    "resnext": "d70603fa3334cc87",
+    "moe": "22368d249d550977",
+    "conv3d": "86154a90545f2240",
+    "qwen": "81d9cd7ad48edba8",
+}
+"""What stored checkpoints call these models, whose code counts among the imports."""
 
 
 def train_with_checkpoints(runs: Runs, spec: RunSpec, logs: Path) -> Trace:
@@ -80,6 +91,7 @@ def _train_long_run(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Tra
     label = f"the baseline {spec.case}" if spec.is_baseline else spec.case.name
     if spec.is_baseline:
         folder = folder / BASELINES / digest(run)[:16]
+    run |= _code_checksums(runs, spec, logs)
     store = CheckpointStore(folder, run, lambda notice: runs.notify(f"{label}: {notice}"))
     with store.held():
         orders: dict[str, Any] = {}
@@ -123,8 +135,19 @@ def _identity(runs: Runs, spec: RunSpec) -> dict[str, Any]:
     }
 
 
+def _code_checksums(runs: Runs, spec: RunSpec, logs: Path) -> dict[str, str]:
+    """Only training shows all that a model imports, so one rank trains one step."""
+    recipe = replace(spec.recipe, steps=1)
+    trial = RunSpec(Case(spec.case.model), recipe, spec.source, is_baseline=True)
+    job = Job("ampcheck.train.imports:checksums", trial.to_payload(), 1, logs / "imports")
+    (by_package,) = runs.launcher.run(job)
+    return {f"import {name}": checksum for name, checksum in by_package.items()}
+
+
 def _source_checksum(source: str) -> str:
     """Of the file that defines the model, and of the model's name in it."""
+    if source in (built_in := {MODELS[name].source: old for name, old in _BUILT_IN.items()}):
+        return built_in[source]
     place, _, name = source.rpartition(":")
     with contextlib.suppress(ImportError, ValueError, OSError):
         if not place.endswith(".py") and (module := importlib.util.find_spec(place)):

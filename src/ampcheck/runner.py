@@ -1,6 +1,5 @@
 """One case, from its name to its verdict."""
 
-import shlex
 import shutil
 import time
 from dataclasses import asdict, dataclass, field, replace
@@ -78,7 +77,13 @@ class Runner:
         except RankFailure as failure:
             message = f"{failure.summary}\n{failure.details}"
             verdict.findings.append(
-                Finding("run", failure.kind, message, ranks=tuple(failure.ranks))
+                Finding(
+                    "run",
+                    failure.kind,
+                    message,
+                    ranks=tuple(failure.ranks),
+                    facts=dict(failure.facts),
+                )
             )
             verdict.verdict = "error"
 
@@ -97,8 +102,12 @@ class Runner:
         return Recipe.of(case, seed=settings.seed, steps=settings.steps, **text)
 
     def _blank_verdict(self, case: Case, model: ModelRef) -> Verdict:
-        words = ["ampcheck run", case.name, *self.settings.flags()]
-        if model != MODELS.get(model.name):
-            words.append(f"--model {shlex.quote(model.source)}")
-        words += [f"--patch {name}" for name in self.patches]
-        return Verdict(verdict="pass", command=" ".join(words), **identity(case))
+        command = self.settings.command(
+            case.name,
+            self.patches,
+            source=model.source if model != MODELS.get(model.name) else "",
+            reads_text="text" in model.supports,
+        )
+        return Verdict(
+            verdict="pass", command=command, patches=list(self.patches), **identity(case)
+        )

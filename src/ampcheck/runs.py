@@ -49,6 +49,7 @@ class Runs:
 
     def records(self, spec: RunSpec, log_dir: Path) -> list[dict[str, Any]]:
         progress = self.on_progress
+        is_reference = spec.is_baseline and spec.case.ranks == 1 and not spec.checkpoint
         job = Job(
             target="ampcheck.train:train",
             payload=spec.to_payload(),
@@ -56,6 +57,8 @@ class Runs:
             log_dir=log_dir,
             name=spec.case.name,
             needs_bf16=spec.case.dtype == "bf16",
+            needs_fp16=spec.case.dtype == "fp16",
+            shares=repr((spec.patches, spec.source)) if is_reference else None,
             stall_seconds=spec.stall_seconds or self.stall_seconds,
             on_progress=progress and (lambda note: progress(f"{spec.case}: {note}")),
         )

@@ -1,18 +1,14 @@
 """The bounds on every error, by dtype and level, read from TOML."""
 
 import math
-import sys
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ampcheck.errors import UsageError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ampcheck.files import read_toml
 
 DEFAULT_FILE = Path(__file__).with_name("tolerances.toml")
 FORMAT_VERSION = 1
@@ -62,20 +58,8 @@ def load_tolerances(path: Path | None = None) -> Tolerances:
     return tolerances
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return dict(tomllib.loads(content.decode(encoding)))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from error
-
-
 def _entries(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, str, float]]:
+    seen: dict[tuple[str, ...], str] = {}
     for keys, value in _leaves(document):
         if keys == ("version",):
             if value != FORMAT_VERSION:
@@ -95,6 +79,15 @@ def _entries(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, st
             raise UsageError(f"{origin}: {name} is unknown. The bounds are {', '.join(BOUNDS)}.")
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             raise UsageError(f"{origin}: {name}={value!r} must be a finite number, 0 or more.")
+        if table[0] == "model":  # a model's name, like a case's, may be typed in any letter case
+            table[1] = table[1].lower()
+            if not re.fullmatch("[a-z][a-z0-9]*", table[1]):
+                raise UsageError(
+                    f"{origin}: {name} is for no model. Write the name that the Model has, "
+                    "which is one word of letters and digits."
+                )
+        if (first := seen.setdefault((*table, bound), name)) != name:
+            raise UsageError(f"{origin}: {name} repeats {first}. Keep one.")
         yield ".".join(table), bound, float(value)
 
 

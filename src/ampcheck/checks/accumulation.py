@@ -9,15 +9,29 @@ from ampcheck.checks.evidence import (
     rounding,
     shared_steps,
 )
+from ampcheck.checks.needs import STEPS, Need, Scope, declare, holds, tensors
 
 
-def check(evidence: Evidence) -> Results:
-    trace = evidence.trace
-    left = [entry for rank in trace.ranks for entry in rank.uncleared]
+@declare("clearing", STEPS)
+def check_cleared(evidence: Evidence) -> Results:
+    left = [entry for rank in evidence.trace.ranks for entry in rank.uncleared]
     message = "the gradient is not zero after clear_grad"
     yield from evidence.first_of("accumulation/uncleared", [(*entry, message) for entry in left])
 
-    roles = [trace.role(f"micro{index}") for index in range(evidence.case.micro_batches)]
+
+def _micro_roles(evidence: Evidence) -> list[str]:
+    return [f"micro{index}" for index in range(evidence.intent.micro_batches)]
+
+
+@declare(
+    "accumulation",
+    Scope("runs with micro-batches", lambda evidence: evidence.intent.micro_batches > 1),
+    tensors("raw"),
+    Need("micro-batch tensors", lambda e: all(holds(e.trace, role) for role in _micro_roles(e))),
+)
+def check(evidence: Evidence) -> Results:
+    trace = evidence.trace
+    roles = [trace.role(role) for role in _micro_roles(evidence)]
     overflows = set(trace.overflow_steps)
     errors: Errors = {}
     for name, raw in trace.role("raw").items():

@@ -1,25 +1,39 @@
 """auto_cast obeys its level and its lists, nests, ends, and is the same when recomputed."""
 
-from ampcheck.case import Case
-from ampcheck.checks.evidence import Evidence, Results, others
+from ampcheck.checks.evidence import Evidence, Intent, Results, others
+from ampcheck.checks.needs import AMP, CASES, Scope, declare, probe
 
 
+@declare(
+    "autocast", CASES, AMP, Scope("dygraph mode", lambda e: not e.has("static")), probe("autocast")
+)
 def check(evidence: Evidence) -> Results:
-    wrong: dict[str, list[int]] = {}
+    wrong: dict[tuple[str, str, str, str], list[int]] = {}
     for rank, seen in enumerate(evidence.trace.ranks):
-        for situation, dtypes in seen.probes.get("autocast", {}).items():
+        for situation, dtypes in seen.probes["autocast"].items():
             for op, dtype in dtypes.items():
-                if dtype != (wanted := expected_dtypes(evidence.case, situation)[op]):
-                    message = f"{op} gives {dtype}, not {wanted}, under auto_cast ({situation})"
-                    wrong.setdefault(message, []).append(rank)
+                if dtype != (wanted := expected_dtypes(evidence.intent, situation)[op]):
+                    wrong.setdefault((op, dtype, wanted, situation), []).append(rank)
     if wrong:
-        message, ranks = next(iter(wrong.items()))
-        yield evidence.finding("autocast/dtype", message + others(len(wrong)), ranks=ranks)
+        (op, dtype, wanted, situation), ranks = next(iter(wrong.items()))
+        message = f"{op} gives {dtype}, not {wanted}, under auto_cast ({situation})"
+        yield evidence.finding(
+            "autocast/dtype",
+            message + others(len(wrong)),
+            ranks=ranks,
+            facts={
+                "op": op,
+                "found": dtype,
+                "wanted": wanted,
+                "situation": situation,
+                "count": len(wrong),
+            },
+        )
 
 
-def expected_dtypes(case: Case, situation: str) -> dict[str, str]:
+def expected_dtypes(intent: Intent, situation: str) -> dict[str, str]:
     """matmul takes fp32 inputs, softmax and silu a half one, and add one of each."""
-    half, level = case.dtype, case.level
+    half, level = intent.dtype, intent.level
     if situation == "outside" or situation.endswith((", disabled", "disabled inside")):
         return {"matmul": "fp32"}
     if situation == "other dtype":

@@ -1,23 +1,32 @@
 """Right after loading, the state is the one that was saved, bit for bit, under any layout."""
 
-from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.checks.evidence import Evidence, Found, Results
+from ampcheck.checks.needs import Scope, declare, probe
 from ampcheck.trace import Series, differing_rows
 
+_RESUMED = Scope(
+    "runs that load a checkpoint",
+    lambda e: e.has("resume") or any("checkpoint" in rank.probes for rank in e.trace.ranks),
+)
 
+
+@declare("checkpoint", _RESUMED, probe("checkpoint"), absent="checkpoint/not-resumed")
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
-    resumes = [rank.probes.get("checkpoint", []) for rank in trace.ranks]
-    if evidence.case.has("resume") and not all(resumes):
-        yield evidence.finding("checkpoint/not-resumed", "no checkpoint was loaded")
+    resumes = [rank.probes["checkpoint"] for rank in trace.ranks]
+    if not trace.role("saved weight"):
+        yield evidence.no_evidence("checkpoint", "no saved tensors")
 
-    found = []
+    found: list[Found] = []
     for role, by_name in trace.tensors.items():
         when, _, kind = role.partition(" ")
         for name, saved in by_name.items() if when == "saved" else ():
             loaded = trace.role(f"loaded {kind}").get(name)
             for step in saved.steps:
                 if fault := _fault(saved, loaded, step):
-                    found.append((step, name, f"after loading, its {kind} {fault}"))
+                    found.append(
+                        (step, name, f"after loading, its {kind} {fault}", {"tensor": kind})
+                    )
     yield from evidence.first_of("checkpoint/tensor-not-restored", found)
 
     for by_rank in zip(*resumes, strict=False):
@@ -27,7 +36,13 @@ def check(evidence: Evidence) -> Results:
                 new, old = pairs[ranks[0]]
                 message = f"after loading, the {key} is {new}, and {old} was saved"
                 step = by_rank[0]["step"]
-                yield evidence.finding("checkpoint/state-not-restored", message, step, ranks=ranks)
+                yield evidence.finding(
+                    "checkpoint/state-not-restored",
+                    message,
+                    step,
+                    ranks=ranks,
+                    facts={"state": key},
+                )
                 return
 
 

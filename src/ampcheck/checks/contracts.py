@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 from ampcheck.checks.evidence import Evidence, Results, others
+from ampcheck.checks.needs import declare, feature, probe
 
 RELATIVE, ABSOLUTE = 1e-5, 2e-5
 """The experiments take a few fp32 steps, with numbers near 1. fp32 holds 1 - 0.999 to 1e-5."""
 
 
+@declare("contracts", feature("contracts"), probe("contracts"), absent="contracts/not-run")
 def check(evidence: Evidence) -> Results:
-    by_rank = [rank.probes.get("contracts", []) for rank in evidence.trace.ranks]
-    if evidence.case.has("contracts") and not all(by_rank):
-        yield evidence.finding("contracts/not-run", "the experiments were not run")
+    by_rank = [rank.probes["contracts"] for rank in evidence.trace.ranks]
     broken: dict[str, dict[str, tuple[str, list[int]]]] = {}
     for rank, rows in enumerate(by_rank):
         for experiment, claim, actual, wanted in rows:
@@ -22,7 +22,12 @@ def check(evidence: Evidence) -> Results:
     for experiment, claims in broken.items():
         claim, (detail, ranks) = next(iter(claims.items()))
         message = f'"{claim}" does not hold: {detail}{others(len(claims))}'
-        yield evidence.finding(f"contracts/{experiment}", message, ranks=sorted(set(ranks)))
+        yield evidence.finding(
+            f"contracts/{experiment}",
+            message,
+            ranks=sorted(set(ranks)),
+            facts={"claim": claim, "count": len(claims)},
+        )
 
 
 def agree(actual: Any, wanted: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.checks.evidence import Evidence, Found, Results
+from ampcheck.checks.needs import Scope, declare, tensors
 from ampcheck.halves import rounded
 from ampcheck.trace import ParameterSpec
 
@@ -11,18 +12,11 @@ _ENOUGH_VALUES = 64
 """So many fp32 sums of half numbers do not all fit a half dtype by chance."""
 
 
-def check(evidence: Evidence) -> Results:
-    yield from _check_stored(evidence)
-    yield from _check_computed(evidence)
-    if evidence.case.mastergrad and evidence.case.dp > 1:
-        yield from _check_reduced_in_fp32(evidence)
-
-
 def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str | None]:
-    case = evidence.case
-    is_half = case.level == "O2" and not spec.keeps_fp32
-    weight = case.dtype if is_half else "fp32"
-    gradient = "fp32" if case.mastergrad else weight
+    intent = evidence.intent
+    is_half = intent.level == "O2" and not spec.keeps_fp32
+    weight = intent.dtype if is_half else "fp32"
+    gradient = "fp32" if intent.master_grad else weight
     return {
         "weight": weight,
         "master": "fp32" if is_half else None,
@@ -33,16 +27,22 @@ def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str | N
     }
 
 
-def _check_stored(evidence: Evidence) -> Results:
+@declare("dtypes", tensors("weight"))
+def check_stored(evidence: Evidence) -> Results:
     trace = evidence.trace
-    wrong: dict[str, list[tuple[int, str, str]]] = {}
+    wrong: dict[str, list[Found]] = {}
     for name, spec in trace.setup.parameters.items():
         for role, wanted in _stored_dtypes(evidence, spec).items():
             series, label = trace.role(role).get(name), _ROLE_NAMES.get(role, role)
             found = wrong.setdefault(role, [])
             if series:
                 found += [
-                    (step, name, f"its {label} is {layout.dtype}, not {wanted or 'absent'}")
+                    (
+                        step,
+                        name,
+                        f"its {label} is {layout.dtype}, not {wanted or 'absent'}",
+                        {"found": layout.dtype, "wanted": wanted or "absent"},
+                    )
                     for step, layout in zip(series.steps, series.layouts, strict=True)
                     if layout.dtype != wanted
                 ]
@@ -52,27 +52,44 @@ def _check_stored(evidence: Evidence) -> Results:
         yield from evidence.first_of(f"dtypes/{role}", found)
 
 
-def _check_computed(evidence: Evidence) -> Results:
-    case = evidence.case
-    wanted = {"matmul": case.dtype}
-    if case.has("lists"):
-        wanted |= {"softmax": case.dtype, "activation": "fp32"}
-    elif case.level == "O1":
+@declare("layer dtypes")
+def check_computed(evidence: Evidence) -> Results:
+    intent = evidence.intent
+    wanted = {"matmul": intent.dtype}
+    if evidence.has("lists"):
+        wanted |= {"softmax": intent.dtype, "activation": "fp32"}
+    elif intent.level == "O1" and evidence.case:  # a script may have lists of its own
         wanted["softmax"] = "fp32"
     computed = [entry for rank in evidence.trace.ranks for entry in rank.computed]
     if not any(kind == "matmul" for _, kind, _, _ in computed):
-        message = f"no Linear or convolution layer ran, so nothing shows a matmul in {case.dtype}"
+        message = f"no Linear or convolution layer ran, so nothing shows a matmul in {intent.dtype}"
         yield evidence.finding("dtypes/no-matmul", message)
     for kind, dtype in wanted.items():
-        found = [
-            (step, name, f"this {kind} ran in {seen}, not {dtype}")
+        found: list[Found] = [
+            (
+                step,
+                name,
+                f"this {kind} ran in {seen}, not {dtype}",
+                {"found": seen, "wanted": dtype},
+            )
             for step, seen_kind, name, seen in computed
             if seen_kind == kind and seen != dtype
         ]
         yield from evidence.first_of(f"dtypes/{kind}", found)
 
 
-def _check_reduced_in_fp32(evidence: Evidence) -> Results:
+def _sums_master_gradients(evidence: Evidence) -> bool:
+    """A script's ranks are taken to split the batch."""
+    ways = evidence.case.dp if evidence.case else len(evidence.trace.ranks)
+    return evidence.intent.master_grad and ways > 1
+
+
+@declare(
+    "reduction dtype",
+    Scope("master gradients under data parallelism", _sums_master_gradients),
+    tensors("raw"),
+)
+def check_reduced_in_fp32(evidence: Evidence) -> Results:
     """A sum that was rounded to half shows it, whatever dtype it has been given since."""
     trace, found = evidence.trace, []
     # After an op with no SPMD rule, such as batch norm, each rank has the whole batch to itself.
@@ -81,10 +98,10 @@ def _check_reduced_in_fp32(evidence: Evidence) -> Results:
         if trace.setup.parameters[name].keeps_fp32 or name.rpartition(".")[0] in unsplit:
             continue
         values = raw.values[np.isfinite(raw.values) & (raw.values != 0)]
-        fits = np.array_equal(rounded(values, evidence.case.dtype), values)
+        fits = np.array_equal(rounded(values, evidence.intent.dtype), values)
         if fits and values.size >= _ENOUGH_VALUES:
             message = (
-                f"its sum over the whole batch was rounded to {evidence.case.dtype} before it "
+                f"its sum over the whole batch was rounded to {evidence.intent.dtype} before it "
                 "became a master gradient"
             )
             found.append((raw.steps[0], name, message))

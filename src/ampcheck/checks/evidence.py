@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 from ampcheck.case import Case
 from ampcheck.recipe import Recipe
 from ampcheck.trace import Floats, Series, Trace
-from ampcheck.verdict import Finding
+from ampcheck.verdict import Facts, Finding
 
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Measure:
     error: float
     usage: float | None
     by_parameter: Mapping[str, float] = field(default_factory=dict)
+    bound: float | None = None
+    floor: float | None = None
 
 
 Results = Iterator[Finding | Measure | str]
@@ -30,19 +35,55 @@ Results = Iterator[Finding | Measure | str]
 Errors = dict[str, tuple[Sequence[int], Floats]]
 """For each parameter, steps and the error at each."""
 
+Found = tuple[int, str, str] | tuple[int, str, str, Facts]
+"""A step, a parameter, a message and perhaps its facts."""
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a run asked Paddle for."""
+
+    dtype: str = "fp32"
+    level: str | None = None
+    master_grad: bool = False
+    sharding_stage: int = 0
+    micro_batches: int = 1
+
 
 @dataclass(frozen=True)
 class Evidence:
-    case: Case
-    recipe: Recipe
+    """A user's script has no case or recipe, and may have no references."""
+
+    case: Case | None
+    recipe: Recipe | None
     bounds: Mapping[str, float]
     trace: Trace
-    baseline: Trace
+    baseline: Trace | None = None
     """The fp32 run from the same weights and batches: its losses and initial weights."""
-    replay: Trace
+    replay: Trace | None = None
     """The fp32 gradients, as role "raw", at the weights that `trace` had at each step."""
     twins: Mapping[str, Trace] = field(default_factory=dict)
     """Other runs that this one must match, by the feature that asks for them."""
+    script_intent: Intent = Intent()
+    unavailable: Mapping[str, str] = field(default_factory=dict)
+    """Why a piece of evidence could not be had, by the name of its Need.
+
+    For a script, that only costs the checks which need it. A case must have all its evidence.
+    """
+
+    @property
+    def intent(self) -> Intent:
+        if (case := self.case) is None:
+            return self.script_intent
+        return Intent(case.dtype, case.level, case.mastergrad, case.zero, case.micro_batches)
+
+    def has(self, *words: str) -> bool:
+        """Whether this is a case with any of these features."""
+        return self.case is not None and self.case.has(*words)
+
+    def no_evidence(self, check: str, reason: str, code: str = "run/no-evidence") -> Finding:
+        message = f"the {check} check lacks evidence, so a pass would prove too little: {reason}"
+        return self.finding(code, message, facts={"check": check})
 
     def judge(self, code: str, bound: str, errors: Errors, what: str) -> Results:
         """Measure errors against a bound, and find the first that exceeds it. NaN exceeds all."""
@@ -54,13 +95,16 @@ class Evidence:
             if len(steps):
                 worst[name] = float(sizes.max())
                 beyond += [(steps[i], -sizes[i], name) for i in np.flatnonzero(sizes > limit)[:1]]
-        if worst:
-            largest = max(worst.values())
-            yield Measure(bound, largest, share(largest, limit), worst)
+        if not worst:
+            yield self.no_evidence(code.partition("/")[0], f"nothing to hold to the bound {bound}")
+            return
+        largest = max(worst.values())
+        yield Measure(bound, largest, share(largest, limit), worst, limit)
         if beyond:
             step, size, name = min(beyond)
             message = f"{what.format(-size)}; the bound {bound} is {limit:.3g}"
-            yield self.finding(code, message + others(len(beyond)), step, name)
+            facts: Facts = {"error": float(-size), "bound": limit, "count": len(beyond)}
+            yield self.finding(code, message + others(len(beyond)), step, name, facts=facts)
 
     def finding(
         self,
@@ -69,20 +113,31 @@ class Evidence:
         step: int | None = None,
         parameter: str | None = None,
         ranks: Sequence[int] | None = None,
+        facts: Facts | None = None,
     ) -> Finding:
         """Without `ranks`, it names those that hold the parameter, or else all."""
         if ranks is None:
             spec = self.trace.setup.parameters.get(parameter or "")
             ranks = spec.ranks if spec else range(len(self.trace.ranks))
         check, kind = code.split("/")
-        return Finding(check, kind, message, step, parameter or None, tuple(ranks))
+        return Finding(
+            check, kind, message, step, parameter or None, tuple(ranks), facts=facts or {}
+        )
 
-    def first_of(self, code: str, found: Sequence[tuple[int, str, str]]) -> Results:
-        """One finding for the earliest of several (step, parameter, message)."""
+    def first_of(self, code: str, found: Sequence[Found]) -> Results:
+        """One finding for the earliest of several."""
         if found:
-            step, name, message = min(found, key=lambda one: one[0])
-            count = len({name for _, name, _ in found})
-            yield self.finding(code, message + others(count), step, name)
+            first = min(found, key=lambda one: one[0])
+            step, name, message = first[:3]
+            count = len({one[1] for one in found})
+            facts = {**(first[3] if len(first) == 4 else {}), "count": count}
+            yield self.finding(code, message + others(count), step, name, facts=facts)
+
+
+def given(value: T | None) -> T:
+    """Evidence that the check has declared."""
+    assert value is not None
+    return value
 
 
 def others(count: int) -> str:

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from ampcheck.checks.evidence import Evidence, Measure, Results
+from ampcheck.checks.evidence import Evidence, Measure, Results, given
 from ampcheck.checks.gradients import clipped_gradients, relative_errors
+from ampcheck.checks.needs import BASELINE, REPLAY, declare, feature, twin
 
 
+@declare("float64", feature("ref64"), BASELINE, REPLAY, twin("fp32 baseline"), twin("fp32 replay"))
 def check(evidence: Evidence) -> Results:
-    if "fp32 replay" not in evidence.twins:
-        return
-    exact = np.array(evidence.baseline.losses)
+    exact = np.array(given(evidence.baseline).losses)
     loss = float(np.max(abs(evidence.twins["fp32 baseline"].losses - exact) / (1 + abs(exact))))
     errors, _ = relative_errors(
-        clipped_gradients(evidence.twins["fp32 replay"]), clipped_gradients(evidence.replay)
+        clipped_gradients(evidence.twins["fp32 replay"]), clipped_gradients(given(evidence.replay))
     )
     gradient = max((float(values.max()) for _, values in errors.values()), default=0.0)
     yield Measure("fp32_loss", loss, None)

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ampcheck.checks.evidence import Errors, Evidence, Results, norms, per_step, shared_steps
+from ampcheck.checks.evidence import Errors, Evidence, Results, given, norms, per_step, shared_steps
+from ampcheck.checks.needs import REPLAY, declare, tensors
 from ampcheck.checks.reduction import clip_factors
 from ampcheck.trace import Series, Trace
 
@@ -17,8 +18,9 @@ NEAR_ZERO = 1e-4
 """A gradient this much smaller than the model's average is rounding noise in the baseline too."""
 
 
+@declare("gradients", tensors("gradient"), REPLAY)
 def check(evidence: Evidence) -> Results:
-    trace, expected = evidence.trace, clipped_gradients(evidence.replay)
+    trace, expected = evidence.trace, clipped_gradients(given(evidence.replay))
     if not any(np.any(series.values) for series in expected.values()):
         message = "the baseline's gradients are all zero, so comparing with them proves nothing"
         yield evidence.finding("gradients/near-zero", message)

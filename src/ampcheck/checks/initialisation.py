@@ -2,20 +2,22 @@
 
 import numpy as np
 
-from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.checks.evidence import Evidence, Results, given
+from ampcheck.checks.needs import BASELINE, declare, feature, tensors
 
 SPREAD_RATIO = 2.0
 _ENOUGH_VALUES = 64
 """The spread of so many draws does not halve or double by chance."""
 
 
+@declare("initialisation", feature("lazy"), tensors("drawn"), BASELINE)
 def check(evidence: Evidence) -> Results:
     found: dict[str, list[tuple[int, str, str]]] = {"spread": [], "repeated": []}
     owners: dict[bytes, str] = {}
     for name, series in evidence.trace.role("drawn").items():
         if not series.steps:
             continue
-        drawn, eager = series.values[0], evidence.baseline.role("weight")[name].values[0]
+        drawn, eager = series.values[0], given(evidence.baseline).role("weight")[name].values[0]
         if not np.ptp(eager):
             if not np.allclose(drawn, eager, rtol=0.01):
                 found["spread"].append((0, name, f"it is not the constant {eager.flat[0]:g}"))
@@ -28,7 +30,9 @@ def check(evidence: Evidence) -> Results:
             found["spread"].append((0, name, message))
         split = series.layouts[0].placements[1]
         shards = (
-            [drawn] if split == "R" else np.array_split(drawn, evidence.case.tp, int(split[1:]))
+            [drawn]
+            if split == "R"
+            else np.array_split(drawn, given(evidence.case).tp, int(split[1:]))
         )
         for shard in shards:
             if owner := owners.get(start := shard.ravel()[:8].tobytes()):

@@ -1,13 +1,13 @@
 """Each data-parallel rank reads its own part of the data, and together they read all of it."""
 
-from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.checks.evidence import Evidence, Results, given
+from ampcheck.checks.needs import declare, feature, probe
 
 
+@declare("loader", feature("loader"), probe("loader", ("read", "shuffled")))
 def check(evidence: Evidence) -> Results:
-    case = evidence.case
-    probes = [rank.probes["loader"] for rank in evidence.trace.ranks if "loader" in rank.probes]
-    if not probes:
-        return
+    case = given(evidence.case)
+    probes = [rank.probes["loader"] for rank in evidence.trace.ranks]
     readings = {"in order": ([probe["read"] for probe in probes], probes[0]["rows"])}
     for epoch in range(len(probes[0]["shuffled"])):
         by_rank = [probe["shuffled"][epoch] for probe in probes]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampcheck.checks.evidence import Evidence, Measure, Results
+from ampcheck.checks.evidence import Evidence, Measure, Results, given
+from ampcheck.checks.needs import BASELINE, declare
 from ampcheck.trace import Floats
 
 LEAST_FALL_IN_BANDS = 10
@@ -29,8 +30,9 @@ def fall_of(losses: Sequence[float]) -> float:
     return losses[0] - float(np.mean(losses[-3:]))
 
 
+@declare("loss", BASELINE)
 def check(evidence: Evidence) -> Results:
-    trace, baseline = evidence.trace, evidence.baseline
+    trace, baseline = evidence.trace, given(evidence.baseline)
     losses, expected = trace.losses, baseline.losses
     if len(losses) != len(expected):
         message = f"the run has {len(losses)} losses, the baseline {len(expected)}"
@@ -38,11 +40,16 @@ def check(evidence: Evidence) -> Results:
         return
     if trace.validation_loss is not None and baseline.validation_loss is not None:
         losses, expected = [*losses, trace.validation_loss], [*expected, baseline.validation_loss]
+    # With micro-batches, a static graph cannot run without training.
+    elif evidence.case and not (evidence.has("static") and evidence.intent.micro_batches > 1):
+        yield evidence.no_evidence("loss", "no validation loss")
     band = loss_band(expected, evidence.bounds["loss_rtol"], evidence.bounds["loss_atol"])
     gaps = np.nan_to_num(np.abs(np.subtract(losses, expected)), nan=np.inf, posinf=np.inf)
     error = np.nan_to_num(gaps / (1 + np.abs(expected)), nan=np.inf, posinf=np.inf)
     usage = np.nan_to_num(np.where(gaps == 0, 0, gaps / band), nan=np.inf, posinf=np.inf)
-    yield Measure("loss", float(error.max()), float(usage.max()))
+    yield Measure(
+        "loss", float(error.max()), float(usage.max()), bound=evidence.bounds["loss_rtol"]
+    )
 
     if (step := first_outside(losses, expected, band)) is not None:
         kind, what = "mismatch", "loss"
@@ -52,10 +59,19 @@ def check(evidence: Evidence) -> Results:
             f"the {what} is {losses[step]:.7g}, the baseline's {expected[step]:.7g}: "
             f"{gaps[step]:.3g} apart, where the bound is {band[step]:.3g}"
         )
-        yield evidence.finding(f"loss/{kind}", message, step)
+        yield evidence.finding(
+            f"loss/{kind}",
+            message,
+            step,
+            facts={"error": float(gaps[step]), "bound": float(band[step])},
+        )
 
     fall = fall_of(baseline.losses)
-    if not evidence.recipe.tiny_lr and not fall >= LEAST_FALL_IN_BANDS * band[0]:
+    if (
+        evidence.recipe
+        and not evidence.recipe.tiny_lr
+        and not fall >= LEAST_FALL_IN_BANDS * band[0]
+    ):
         message = (
             f"the baseline's loss falls by {fall:.3g}, less than {LEAST_FALL_IN_BANDS} times the "
             f"bound {band[0]:.3g}, so a match would prove little. Raise the learning rate, or "

@@ -1,14 +1,16 @@
 """Parameters, gradients and optimizer state really lie where the layout asks."""
 
-from ampcheck.case import Case
-from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.checks.evidence import Evidence, Found, Results, given
+from ampcheck.checks.needs import BASELINE, CASES, declare, tensors
 from ampcheck.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
+from ampcheck.verdict import Facts
 
 _SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
 
 
-def check(evidence: Evidence) -> Results:
-    case, trace = evidence.case, evidence.trace
+@declare("plan", CASES)
+def check_plan(evidence: Evidence) -> Results:
+    case, trace = given(evidence.case), evidence.trace
     specs = trace.setup.parameters
     for pattern in trace.setup.unmatched_patterns:
         yield evidence.finding("placements/unmatched", f"the plan's {pattern!r} matches no layer")
@@ -21,51 +23,65 @@ def check(evidence: Evidence) -> Results:
         message = "the plan gives these ranks no parameter"
         yield evidence.finding("placements/nothing-sharded", message, ranks=idle)
 
+
+@declare("placements", tensors("weight"))
+def check(evidence: Evidence) -> Results:
+    trace, stage = evidence.trace, evidence.intent.sharding_stage
+    specs = trace.setup.parameters
     # Paddle shards only the gradients that the backward pass leaves partial.
     over_dp = {raw.layouts[-1].placements[0][0] for raw in trace.role("raw").values() if raw.steps}
-    if case.zero >= 2 and over_dp and "S" not in over_dp and not case.has("static"):
-        message = f"stage {case.zero} must shard the gradients, and none is sharded"
+    if stage >= 2 and over_dp and "S" not in over_dp and not evidence.has("static"):
+        message = f"stage {stage} must shard the gradients, and none is sharded"
         yield evidence.finding("placements/gradient", message, trace.steps[0])
 
     # Until it is resumed, a relayout case trains under another layout.
-    loads = trace.ranks[0].probes.get("checkpoint") if case.has("relayout") else None
+    loads = trace.ranks[0].probes.get("checkpoint") if evidence.has("relayout") else None
     since = loads[-1]["step"] + 1 if loads else 0
     for role in STATE_ROLES:
-        found = []
+        found: list[Found] = []
         for name, series in trace.role(role).items():
             latest_first = zip(series.layouts[::-1], series.steps[::-1], strict=True)
             first_steps = {layout: step for layout, step in latest_first if step >= since}
             for layout, step in first_steps.items():
-                if fault := _fault(case, role, specs[name], layout, series.values.shape[1:]):
-                    found.append((step, name, f"its {role} {fault}"))
+                if fault := _fault(stage, role, specs[name], layout, series.values.shape[1:]):
+                    found.append((step, name, f"its {role} {fault[0]}", fault[1]))
         yield from evidence.first_of(f"placements/{role}", found)
-    yield from _check_initial_weights(evidence)
 
 
 def _fault(
-    case: Case, role: str, spec: ParameterSpec, layout: Layout, shape: tuple[int, ...]
-) -> str | None:
+    stage: int, role: str, spec: ParameterSpec, layout: Layout, shape: tuple[int, ...]
+) -> tuple[str, Facts] | None:
     if not spec.ranks:
         return None
     if sorted(layout.ranks) != sorted(spec.ranks):
-        return f"is on ranks {list(layout.ranks)}, not {spec.ranks}"
+        return f"is on ranks {list(layout.ranks)}, not {spec.ranks}", {
+            "axis": "ranks",
+            "found": len(layout.ranks),
+            "wanted": len(spec.ranks),
+        }
     over_dp, over_tp = layout.placements
     if shape[:1] == (1,) and role.startswith("moment") and layout.placements == ("R", "R"):
         return None  # Paddle does not split the moments of a single row
     if over_tp != (wanted := "R" if spec.tp_dim is None else f"S{spec.tp_dim}"):
-        return f"is {over_tp} over the tensor-parallel axis, not {wanted}"
-    if case.zero < _SHARDED_FROM_STAGE[role]:
-        return None if over_dp == "R" else f"is {over_dp} over the data-parallel axis, not R"
+        return f"is {over_tp} over the tensor-parallel axis, not {wanted}", {
+            "axis": "tp",
+            "found": over_tp,
+            "wanted": wanted,
+        }
+    is_sharded = stage >= _SHARDED_FROM_STAGE[role]
     has_free_dim = len(shape) > (spec.tp_dim is not None) and shape[0] > 1
-    if has_free_dim and not over_dp.startswith("S"):
-        return f"is {over_dp} over the data-parallel axis, and stage {case.zero} must shard it"
+    if has_free_dim and not over_dp.startswith("S") if is_sharded else over_dp != "R":
+        duty = f"and stage {stage} must shard it" if is_sharded else "not R"
+        facts: Facts = {"axis": "dp", "found": over_dp, "wanted": "S" if is_sharded else "R"}
+        return f"is {over_dp} over the data-parallel axis, {duty}", facts
     return None
 
 
-def _check_initial_weights(evidence: Evidence) -> Results:
+@declare("initial weights", CASES, BASELINE)
+def check_initial_weights(evidence: Evidence) -> Results:
     """Whole again, the shards must be the weights that the baseline starts from."""
     found = []
-    for name, expected in evidence.baseline.role("weight").items():
+    for name, expected in given(evidence.baseline).role("weight").items():
         actual = evidence.trace.role("weight").get(name)
         if not actual or not actual.steps:
             found.append((0, name, "no rank holds it"))

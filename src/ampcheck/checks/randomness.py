@@ -1,6 +1,7 @@
 """Random numbers follow from the seed, move on as they are drawn, and can be put back."""
 
 from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.checks.needs import declare, feature, probe
 
 PROPERTIES = {
     "seed repeats": "the same seed gave another dropout mask",
@@ -15,8 +16,9 @@ PROPERTIES = {
 }
 
 
+@declare("randomness", feature("dropout"), probe("randomness", list(PROPERTIES)))
 def check(evidence: Evidence) -> Results:
     for name, message in PROPERTIES.items():
-        seen = [rank.probes.get("randomness", {}) for rank in evidence.trace.ranks]
-        if ranks := [rank for rank, holds in enumerate(seen) if not holds.get(name, True)]:
+        seen = [rank.probes["randomness"] for rank in evidence.trace.ranks]
+        if ranks := [rank for rank, holds in enumerate(seen) if not holds[name]]:
             yield evidence.finding(f"randomness/{name.replace(' ', '-')}", message, ranks=ranks)

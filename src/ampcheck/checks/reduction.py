@@ -17,16 +17,20 @@ from ampcheck.checks.evidence import (
     rounding,
     shared_steps,
 )
+from ampcheck.checks.needs import declare, tensors
 from ampcheck.trace import Trace
 
 
+@declare("reduction", tensors("raw"), tensors("gradient"))
 def check(evidence: Evidence) -> Results:
     trace, threshold = evidence.trace, evidence.trace.setup.clip_norm
     raws, factors = trace.role("raw"), clip_factors(trace)
     norm_dtype = coarsest(*raws.values())
     errors: Errors = {}
+    unmatched = []
     for name, received in trace.role("gradient").items():
         if name not in raws:
+            unmatched.append(name)
             continue
         if not (steps := [step for step in shared_steps(received, raws[name]) if step in factors]):
             continue
@@ -43,7 +47,10 @@ def check(evidence: Evidence) -> Results:
         "it is off by {:.3g} rounding errors"
     )
     yield from evidence.judge(code, "reduction", errors, what)
-    if threshold and min(clip_factors(evidence.replay).values(), default=1) > 0.9:
+    if unmatched:
+        yield evidence.no_evidence("reduction", f"no raw gradient of {unmatched[0]}")
+    replay = evidence.replay if evidence.case else None  # a script's clip may well never fire
+    if threshold and replay and min(clip_factors(replay).values(), default=1) > 0.9:
         message = f"the gradient norm never clearly passed {threshold:.3g}, so no step was clipped"
         yield evidence.finding("clipping/never-fired", message)
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from ampcheck.checks.evidence import Evidence, Results, others
+from ampcheck.checks.needs import Scope, declare, tensors
 from ampcheck.trace import STATE_ROLES
 
 
+@declare("replicas", Scope("several ranks", lambda e: len(e.trace.ranks) > 1), tensors("weight"))
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
     for role in (*STATE_ROLES, "gradient", "drawn"):

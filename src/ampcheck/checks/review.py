@@ -1,7 +1,6 @@
 """Runs every check on the evidence of one case."""
 
 import traceback
-from types import ModuleType
 
 import numpy as np
 
@@ -9,8 +8,8 @@ from ampcheck.checks import (
     accumulation,
     autocast,
     checkpoint,
-    completeness,
     contracts,
+    digests,
     dtypes,
     float64,
     gradients,
@@ -27,43 +26,71 @@ from ampcheck.checks import (
     updates,
 )
 from ampcheck.checks.evidence import Evidence, Measure, Results
+from ampcheck.checks.needs import Check
 from ampcheck.verdict import Finding, Verdict
 
 # From causes to their effects, so that the first finding is the best lead.
 CHECKS = (
-    *(placements, initialisation, loader, autocast, randomness, dtypes, scaling, accumulation),
-    *(reduction, updates, replicas, tied, checkpoint, twins, gradients, loss, float64),
-    *(contracts, completeness),
+    *(placements.check_plan, placements.check, placements.check_initial_weights),
+    *(initialisation.check, loader.check, autocast.check, randomness.check),
+    *(dtypes.check_stored, dtypes.check_computed, dtypes.check_reduced_in_fp32),
+    *(scaling.check, accumulation.check_cleared, accumulation.check, reduction.check),
+    *(updates.check, replicas.check, tied.check, checkpoint.check),
+    *(twins.check_repeat, twins.check_static, twins.check_recompute, twins.check_resume),
+    *(gradients.check, loss.check, float64.check, contracts.check),
 )
 
 
 def review(evidence: Evidence, verdict: Verdict) -> None:
     """Add the findings, measures, notes and curves to `verdict`."""
-    with np.errstate(all="ignore"):  # NaN and infinity are findings, not warnings
-        results = [result for module in CHECKS for result in _results(module, evidence)]
+    results: list[Finding | Measure | str] = []
+    for check in CHECKS:
+        if reason := check.out_of_scope(evidence) or check.why_absent(evidence):
+            verdict.not_checked[check.name] = reason
+        else:
+            verdict.checks_run.append(check.name)
+        with np.errstate(all="ignore"):  # NaN and infinity are findings, not warnings
+            results += _results(check, evidence)
+    # What a fault has left out is its effect, and no lead.
+    results.sort(key=lambda one: isinstance(one, Finding) and one.kind == "no-evidence")
     for result in results:
         if isinstance(result, Finding):
             verdict.findings.append(result)
         elif isinstance(result, Measure):
-            verdict.errors[result.name] = max(result.error, verdict.errors.get(result.name, 0.0))
-            if result.usage is not None:
-                verdict.usage[result.name] = max(result.usage, verdict.usage.get(result.name, 0.0))
-            if result.name == "gradient":
-                verdict.layer_errors = dict(result.by_parameter)
+            _add_measure(result, verdict)
         else:
             verdict.notes.append(result)
-    verdict.losses, verdict.baseline_losses = evidence.trace.losses, evidence.baseline.losses
-    rtol, atol = evidence.bounds["loss_rtol"], evidence.bounds["loss_atol"]
-    verdict.loss_band = loss.loss_band(verdict.baseline_losses, rtol, atol).tolist()
-    if evidence.case.dtype == "fp16":
+    experiments = (
+        row[0] for rank in evidence.trace.ranks for row in rank.probes.get("contracts", ())
+    )
+    verdict.checks_run += [f"contracts/{name}" for name in dict.fromkeys(experiments)]
+    verdict.losses, verdict.digests = evidence.trace.losses, digests.of(evidence.trace)
+    if evidence.baseline:
+        verdict.baseline_losses = evidence.baseline.losses
+        rtol, atol = evidence.bounds["loss_rtol"], evidence.bounds["loss_atol"]
+        verdict.loss_band = loss.loss_band(verdict.baseline_losses, rtol, atol).tolist()
+    if evidence.intent.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
 
 
-def _results(module: ModuleType, evidence: Evidence) -> Results:
+def _add_measure(measure: Measure, verdict: Verdict) -> None:
+    name = measure.name
+    verdict.errors[name] = max(measure.error, verdict.errors.get(name, 0.0))
+    if measure.usage is not None and measure.usage >= verdict.usage.get(name, 0.0):
+        verdict.usage[name] = measure.usage
+        for figures, figure in (verdict.bounds, measure.bound), (verdict.floors, measure.floor):
+            if figure is not None:
+                figures[name] = figure
+    if name == "gradient":
+        verdict.layer_errors = dict(measure.by_parameter)
+
+
+def _results(check: Check, evidence: Evidence) -> Results:
     """A fault can leave tensors out or misshapen. The other checks then still get to say why."""
     try:
-        yield from module.check(evidence)
+        yield from check(evidence)
     except (ValueError, LookupError):
-        name = module.__name__.rpartition(".")[2]
-        message = f"the {name} check cannot read what the ranks recorded\n{traceback.format_exc()}"
-        yield evidence.finding("run/malformed", message)
+        message = f"the {check.name} check cannot read what the ranks recorded"
+        yield evidence.finding(
+            "run/malformed", f"{message}\n{traceback.format_exc()}", facts={"check": check.name}
+        )

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.checks.evidence import Evidence, Results, given
+from ampcheck.checks.needs import STEPS, declare
 from ampcheck.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 from ampcheck.trace import Trace
 
 SMALLEST_FP16 = 2.0**-24
 
 
+@declare("scaling", STEPS)
 def check(evidence: Evidence) -> Results:
-    trace, recipe = evidence.trace, evidence.recipe
-    has_scaler = evidence.case.dtype == "fp16"
+    trace, recipe = evidence.trace, given(evidence.recipe)
+    has_scaler = evidence.intent.dtype == "fp16"
     skips = skipped_steps(trace) if has_scaler else list(recipe.planted_overflows)
 
     wrong: dict[str, tuple[int, list[int]]] = {}
@@ -28,7 +30,13 @@ def check(evidence: Evidence) -> Results:
             if kind == "not-skipped"
             else "every gradient was finite, and these ranks did not step"
         )
-        yield evidence.finding(f"scaling/{kind}", message, step, ranks=ranks)
+        yield evidence.finding(
+            f"scaling/{kind}",
+            message,
+            step,
+            ranks=ranks,
+            facts={"overflowed_on": ",".join(map(str, where))},
+        )
     if 2 * len(skips) > len(trace.steps):
         message = (
             f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test"
@@ -50,11 +58,17 @@ def check(evidence: Evidence) -> Results:
                 f"the loss scale is {trace.ranks[ranks[0]].scales[index]:g}, and the schedule says "
                 f"{wanted:g}"
             )
-            yield evidence.finding("scaling/schedule", message, step, ranks=ranks)
+            yield evidence.finding(
+                "scaling/schedule",
+                message,
+                step,
+                ranks=ranks,
+                facts={"found": trace.ranks[ranks[0]].scales[index], "wanted": wanted},
+            )
             break
 
-    if evidence.case.has("underflow"):
-        gradients = evidence.replay.role("raw").values()
+    if evidence.has("underflow"):
+        gradients = given(evidence.replay).role("raw").values()
         if (
             np.median(np.concatenate([abs(g.values).ravel() for g in gradients]))
             > SMALLEST_FP16 / 2

@@ -1,10 +1,17 @@
 """The copies that pipeline stages keep of a tied weight are bit-identical at every step."""
 
 from ampcheck.checks.evidence import Evidence, Results, shared_steps
+from ampcheck.checks.needs import Scope, declare, probe, tensors
 from ampcheck.copies import COPIED_ROLES, copies_of, copy_role
 from ampcheck.trace import STATE_ROLES, Series, differing_rows
 
+_HAS_COPIES = Scope(
+    "tied weights under a pipeline schedule",
+    lambda e: bool(copies_of(e.trace) or (e.has("tied") and e.case and e.case.schedule)),
+)
 
+
+@declare("tied", _HAS_COPIES, probe("copies"), tensors("weight"))
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
     for copy, original in copies_of(trace).items():

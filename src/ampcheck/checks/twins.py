@@ -1,27 +1,22 @@
 """A run equals its twin: itself repeated, not recomputed, not interrupted, or in dygraph mode."""
 
+import functools
+
 import numpy as np
 
-from ampcheck.checks.evidence import Errors, Evidence, Results, shared_steps
+from ampcheck.checks.evidence import Errors, Evidence, Results, others, shared_steps
 from ampcheck.checks.gradients import relative_errors
-from ampcheck.trace import STATE_ROLES, Trace, differing_rows
-
-_IDENTICAL = {
-    "repeat": ("determinism", "a second run with the same seed"),
-    "recompute": ("recompute", "the run without recompute"),
-    "resume": ("checkpoint", "the unbroken run"),
-}
+from ampcheck.checks.needs import Check, Scope, declare, feature, tensors, twin
+from ampcheck.trace import STATE_ROLES, differing_rows
 
 
-def check(evidence: Evidence) -> Results:
-    for word, twin in evidence.twins.items():
-        if word == "static":
-            yield from _check_close(evidence, twin)
-        elif word in _IDENTICAL:
-            yield from _check_identical(evidence, twin, *_IDENTICAL[word])
+def _identical(name: str, word: str, label: str, *scopes: Scope, code: str = "") -> Check:
+    judge = functools.partial(_check_identical, word=word, check_name=code or name, label=label)
+    return declare(name, feature(word), *scopes, twin(word), tensors("weight"))(judge)
 
 
-def _check_identical(evidence: Evidence, twin: Trace, check_name: str, label: str) -> Results:
+def _check_identical(evidence: Evidence, word: str, check_name: str, label: str) -> Results:
+    twin = evidence.twins[word]
     trace = evidence.trace
     numbers = {
         "loss": (trace.losses, twin.losses),
@@ -32,6 +27,7 @@ def _check_identical(evidence: Evidence, twin: Trace, check_name: str, label: st
         for what, (ours, theirs) in numbers.items()
         for row in differing_rows(np.array(ours), np.array(theirs))[:1]
     ]
+    unmatched = []
     for role in ("gradient", *STATE_ROLES):
         for name, series in trace.role(role).items():
             other = twin.role(role).get(name)
@@ -39,12 +35,28 @@ def _check_identical(evidence: Evidence, twin: Trace, check_name: str, label: st
                 rows = differing_rows(series.at(steps).values, other.at(steps).values)
                 message = f"its {role} is not bit-identical to that of {label}"
                 found += [(steps[row], name, message) for row in rows[:1]]
+            if not other or not set(series.steps) <= set(other.steps):
+                unmatched.append(f"{label} lacks the {role} of {name}")
     yield from evidence.first_of(f"{check_name}/differs", found)
+    if unmatched and not found:
+        yield evidence.no_evidence(check_name, unmatched[0] + others(len(unmatched)))
 
 
-def _check_close(evidence: Evidence, twin: Trace) -> Results:
+check_repeat = _identical("determinism", "repeat", "a second run with the same seed")
+check_recompute = _identical("recompute", "recompute", "the run without recompute")
+check_resume = _identical(
+    "unbroken run",
+    "resume",
+    "the unbroken run",
+    Scope("runs that keep their layout", lambda e: not e.has("relayout")),
+    code="checkpoint",
+)
+
+
+@declare("static", feature("static"), twin("static"), tensors("gradient"))
+def check_static(evidence: Evidence) -> Results:
     """At the first update both have the same weights, and differ only in the order of rounding."""
-    trace = evidence.trace
+    trace, twin = evidence.trace, evidence.twins["static"]
     gaps = np.abs(np.subtract(trace.losses, twin.losses)) / (1 + np.abs(twin.losses))
     what = "the loss is off by {:.3g} of the dygraph twin's"
     yield from evidence.judge("static/loss", "twin_loss", {"": (trace.steps, gaps)}, what)

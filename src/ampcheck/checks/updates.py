@@ -10,15 +10,18 @@ from ampcheck.checks.evidence import (
     Evidence,
     Results,
     coarsest,
+    given,
     in_roundings,
     per_step,
     rounding,
 )
+from ampcheck.checks.needs import declare, tensors
 from ampcheck.halves import rounded
 from ampcheck.recipe import BETA1, BETA2, LR_DECAY
 from ampcheck.trace import STATE_ROLES, Floats, Series, differing_rows
 
 
+@declare("updates", tensors("weight"), tensors("gradient"))
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
     errors: dict[str, Errors] = {"weight": {}, "moment1": {}, "moment2": {}}
@@ -37,7 +40,7 @@ def check(evidence: Evidence) -> Results:
             stale += [(max(step - 1, 0), name, message) for step in _unrounded_steps(state)]
         if not gradient or not applied:
             continue
-        needed = STATE_ROLES[2:] if evidence.recipe.optimizer == "adamw" else ()
+        needed = STATE_ROLES[2:] if given(evidence.recipe).optimizer == "adamw" else ()
         if lacking := [
             r for r in needed if r not in state or applied[-1] + 1 not in state[r].steps
         ]:
@@ -50,13 +53,18 @@ def check(evidence: Evidence) -> Results:
     yield from evidence.first_of("updates/no-state", absent)
     for role, by_parameter in errors.items():
         what = f"the new {role} is not a float64 optimizer's: it is off by {{:.3g}} rounding errors"
-        yield from evidence.judge(f"updates/{role}", "update", by_parameter, what)
+        if by_parameter or (role == "weight" and not absent):
+            yield from evidence.judge(f"updates/{role}", "update", by_parameter, what)
 
 
 def _update_errors(
     evidence: Evidence, name: str, state: dict[str, Series], gradient: Series
 ) -> dict[str, Floats]:
-    trace, recipe, spec = evidence.trace, evidence.recipe, evidence.trace.setup.parameters[name]
+    trace, recipe, spec = (
+        evidence.trace,
+        given(evidence.recipe),
+        evidence.trace.setup.parameters[name],
+    )
     steps, after = gradient.steps, [step + 1 for step in gradient.steps]
     g = gradient.values
     # A gradient that is still partial is summed inside the update, in its own dtype.

@@ -11,7 +11,7 @@ from ampcheck.calibration import Run, Trial
 from ampcheck.case import Case
 from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
-from ampcheck.files import write_atomically
+from ampcheck.files import read_toml, write_atomically
 from ampcheck.launch import paddle_build
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.model import ModelRef
@@ -20,7 +20,6 @@ from ampcheck.report import results
 from ampcheck.session import drop_scratch, notify
 from ampcheck.settings import CHOICES, Settings
 from ampcheck.support import checked_case
-from ampcheck.tolerances import read_toml
 
 _MOST_RUNS = 100_000
 _MOST_WARNINGS = 20

@@ -111,3 +111,15 @@ def test_another_seed_or_an_edited_model_starts_afresh(bench):
     trace = bench.train(spec)
     assert any("foreign, with model=" in notice for notice in bench.notices)
     assert "checkpoint" not in trace.ranks[0].probes
+
+
+def test_a_finished_run_starts_afresh_once_a_file_that_it_imports_has_changed(bench):
+    bench.sabotage("import helper")
+    (bench.folder / "helper.py").write_text("WIDTH = 1")
+    spec = long_run(bench, "mlp-fp32", steps=2, every=None)
+    bench.train(spec)
+    assert "checkpoint" in bench.train(spec).ranks[0].probes
+
+    (bench.folder / "helper.py").write_text("WIDTH = 22")
+    assert "checkpoint" not in bench.train(spec).ranks[0].probes
+    assert "foreign, with import helper=" in bench.notices[-1]

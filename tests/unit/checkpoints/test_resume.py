@@ -19,7 +19,7 @@ from ampcheck.support import refusal
 def findings(spec, trace, twin=None):
     others = {"resume": twin} if twin else {}
     evidence = Evidence(spec.case, spec.recipe, {}, trace, trace, trace, others)
-    return [*checkpoint.check(evidence), *twins.check(evidence)]
+    return [*checkpoint.check(evidence), *(twins.check_resume(evidence) if twin else ())]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ampcheck import checks
+from ampcheck.checks.review import CHECKS
 
 UP = "block0.up.weight"
 ROOT = Path(__file__).parents[3]
@@ -65,15 +66,47 @@ def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split)
         ("split", lambda one: one.trace.tensors.pop("drawn"), "drawn tensors"),
         ("split", lambda one: one.trace.tensors.pop("raw"), "raw tensors"),
         ("split", lambda one: one.ranks[1].probes.pop("autocast"), "autocast probe"),
-        ("sharded", lambda one: one.trace.tensors.pop("micro3"), "micro3 tensors"),
+        ("sharded", lambda one: one.trace.tensors.pop("micro3"), "micro-batch tensors"),
         ("loaded", lambda one: one.ranks[0].probes.pop("loader"), "loader probe"),
         ("recomputed", lambda one: one.ranks[0].probes.pop("randomness"), "randomness probe"),
         ("recomputed", lambda one: setattr(one.ranks[0], "validation_loss", None), "validation"),
+        ("recomputed", lambda one: one.ranks[0].probes["randomness"].pop("rate"), "randomness"),
+        ("split", lambda one: one.swap(twins={}), "repeat twin"),
+        ("split", lambda one: one.evidence.twins["repeat"].tensors.clear(), "lacks the gradient"),
+        ("split", lambda one: one.evidence.twins["repeat"].tensors.pop("master"), "the master"),
+        ("split", lambda one: one.trace.tensors.pop("gradient"), "gradient tensors"),
+        ("split", lambda one: one.drop("raw", UP), f"raw gradient of {UP}"),
+        ("split", lambda one: one.swap(replay=None), "replay"),
+        ("split", lambda one: one.swap(baseline=None), "baseline"),
+        ("loaded", lambda one: one.swap(twins={}), "fp32 replay twin"),
     ],
 )
 def test_evidence_that_is_absent_is_no_pass(exhibit, key, lose, named):
     lose(one := exhibit(key))
     assert named in one.finding("run/no-evidence").message
+
+
+def test_every_check_either_ran_or_says_why_not(split):
+    split.swap(twins={})
+    verdict = split.verdict()
+    assert sorted([*verdict.checks_run, *verdict.not_checked]) == sorted(c.name for c in CHECKS)
+    assert verdict.not_checked["determinism"] == "no repeat twin"
+    assert verdict.not_checked["loader"] == "only for cases with loader"
+    assert "initialisation" in verdict.checks_run
+
+
+@pytest.mark.parametrize(("role", "first"), [("gradient", "7 gradients"), ("master", "6 weights")])
+def test_digests_part_where_the_numbers_do(split, role, first):
+    before = split.verdict().digests
+    split.values(role, UP, 7).flat[0] *= 1 + 2.0**-23
+    after = split.verdict().digests
+    assert list(before)[:4] == [
+        "initial weights",
+        "step 0 loss",
+        "step 0 gradients",
+        "step 0 weights",
+    ]
+    assert [key for key in before if before[key] != after[key]] == [f"step {first}"]
 
 
 def test_a_bound_of_zero_fails_any_error(split):

@@ -78,7 +78,8 @@ def test_ranks_that_disagree_in_the_last_bit(scaled, code, field):
 @pytest.mark.parametrize("role", ["gradient", "weight", "master", "moment2"])
 def test_a_twin_that_differs_in_one_bit(split, word, code, role):
     twin = split.evidence.twins["repeat"]
-    split.swap(twins={"repeat": split.trace, word: twin})
+    split.swap(twins={word: twin})
+    split.claim(features=frozenset({"lazy", word}))
     split.values(role, UP, 13, twin).flat[3] *= 1 + 2.0**-23
     assert split.place(code) == (13, UP)
 
@@ -92,6 +93,7 @@ def test_a_twin_with_another_loss_or_scale(recomputed, field):
 def test_a_static_graph_need_only_be_close_to_its_dygraph_twin(sharded):
     twin = copy.deepcopy(sharded.trace)
     sharded.swap(twins={"static": twin})
+    sharded.claim(features=frozenset({"accum", "static"}))
     twin.ranks[-1].losses[3] += 1e-7
     sharded.values("gradient", UP, 0, twin)[:] *= 1 + 1e-6
     assert sharded.codes() == []

@@ -1,0 +1,93 @@
+"""How a check declares which runs it is for, and the evidence without which it proves nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ampcheck.checks.evidence import Evidence, Results
+from ampcheck.trace import Trace
+
+Judge = Callable[[Evidence], Results]
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str
+    """Completes "there is no ...". `Evidence.unavailable` has the same keys."""
+    is_met: Callable[[Evidence], bool]
+
+
+@dataclass(frozen=True)
+class Scope:
+    runs: str
+    """Completes "only for ..."."""
+    covers: Callable[[Evidence], bool]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    judge: Judge
+    needs: Sequence[Need]
+    scopes: Sequence[Scope]
+    absence_code: str
+
+    def __call__(self, evidence: Evidence) -> Results:
+        """Judge the evidence if it is all there. If it is not, that is the finding."""
+        if self.out_of_scope(evidence):
+            return
+        if not (absent := self.absent(evidence)):
+            yield from self.judge(evidence)
+        elif evidence.case or not all(name in evidence.unavailable for name in absent):
+            yield evidence.no_evidence(self.name, self.why_absent(evidence), self.absence_code)
+
+    def out_of_scope(self, evidence: Evidence) -> str | None:
+        return next((f"only for {s.runs}" for s in self.scopes if not s.covers(evidence)), None)
+
+    def absent(self, evidence: Evidence) -> list[str]:
+        return [need.name for need in self.needs if not need.is_met(evidence)]
+
+    def why_absent(self, evidence: Evidence) -> str:
+        reasons = (evidence.unavailable.get(one, f"no {one}") for one in self.absent(evidence))
+        return ", ".join(dict.fromkeys(reasons))
+
+
+def declare(
+    name: str, *terms: Need | Scope, absent: str = "run/no-evidence"
+) -> Callable[[Judge], Check]:
+    """Make a check of a function. `absent` is the code of the finding for missing evidence."""
+    needs = [term for term in terms if isinstance(term, Need)]
+    scopes = [term for term in terms if isinstance(term, Scope)]
+    return lambda judge: Check(name, judge, needs, scopes, absent)
+
+
+def holds(trace: Trace, role: str) -> bool:
+    return any(series.steps for series in trace.role(role).values())
+
+
+def tensors(role: str) -> Need:
+    return Need(f"{role} tensors", lambda evidence: holds(evidence.trace, role))
+
+
+def probe(name: str, keys: Sequence[str] = ()) -> Need:
+    """Every rank must have made it, whole."""
+
+    def is_met(evidence: Evidence) -> bool:
+        seen = [rank.probes.get(name) for rank in evidence.trace.ranks]
+        return all(one and all(key in one for key in keys) for one in seen)
+
+    return Need(f"{name} probe", is_met)
+
+
+def twin(name: str) -> Need:
+    return Need(f"{name} twin", lambda e: name in e.twins and bool(e.twins[name].steps))
+
+
+def feature(word: str) -> Scope:
+    return Scope(f"cases with {word}", lambda evidence: evidence.has(word))
+
+
+CASES = Scope("the suite's cases", lambda evidence: evidence.case is not None)
+AMP = Scope("runs with AMP", lambda evidence: evidence.intent.level is not None)
+STEPS = Need("steps", lambda evidence: bool(evidence.trace.steps))
+BASELINE = Need("baseline", lambda e: e.baseline is not None and bool(e.baseline.losses))
+REPLAY = Need("replay", lambda e: e.replay is not None and holds(e.replay, "raw"))

@@ -1,0 +1,31 @@
+"""Checksums of the code that a model's training runs: a checkpoint holds only while they do."""
+
+import hashlib
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ampcheck import models
+from ampcheck.train import train
+
+
+def checksums(payload: dict[str, Any]) -> dict[str, str]:
+    """By top-level package. Paddle counts whole, since each layout imports other parts of it."""
+    before = set(sys.modules)
+    train(payload)
+    files: dict[str, list[Path]] = defaultdict(list)
+    for name in sorted(set(sys.modules) - before):
+        package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
+        if file and package not in (*sys.stdlib_module_names, "ampcheck", "paddle"):
+            files[package].append(Path(file))
+    for whole in [paddle, *[models] * payload["source"].startswith(f"{models.__name__}.")]:
+        files[whole.__name__] = sorted(Path(whole.__path__[0]).rglob("*.py"))
+    return {package: _checksum(paths) for package, paths in files.items()}
+
+
+def _checksum(files: list[Path]) -> str:
+    content = b"".join(file.read_bytes() for file in files if file.is_file())
+    return hashlib.sha256(content).hexdigest()[:16]
