@@ -23,9 +23,9 @@ _DEFAULT_DTYPE, _DEFAULT_LEVEL = "bf16", "O1"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "--column, --pattern and --case apply to both files. Given twice, the first is for "
+        "The options from --column on apply to both files. Given twice, the first is for "
         "BASELINE and the second for CANDIDATE. Exit status: 0 within tolerance, 1 outside, "
-        "2 for unusable input."
+        "2 for unusable or ambiguous input."
     )
     add = parser.add_argument
     add("baseline", type=Path, metavar="BASELINE", help="the log of the run that you trust")
@@ -123,7 +123,7 @@ def _read(arguments: argparse.Namespace, side: int) -> Curve:
     if abs(shift) >= 1 << 62:
         raise UsageError(f"--shift {shift} is beyond any step. Give a smaller one.")
     kept = Curve()
-    kept.notices, kept.precision = curve.notices, curve.precision
+    kept.notices, kept.doubts, kept.precision = curve.notices, curve.doubts, curve.precision
     for step, loss in curve:
         if first <= step + shift <= last:
             kept.append(step + shift, loss)

@@ -10,6 +10,8 @@ SELECTION_OPTIONS = {
     "column": ("NAME", "the column, key, tag or W&B run that holds the loss"),
     "pattern": ("REGEX", "what the lines look like, with the groups (?P<step>..) and (?P<loss>..)"),
     "case": ("NAME", "the case to read from the suite's own results"),
+    "step": ("NAME", "the counter or column that counts training steps"),
+    "restart": ("epoch|run", "what starts where steps go back and the log names no new epoch"),
 }
 
 
@@ -22,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    selection = Selection(arguments.column, arguments.pattern, arguments.case)
+    selection = Selection(**{name: getattr(arguments, name) for name in SELECTION_OPTIONS})
     curve = read_with_notices(arguments.file, selection)
     print("step,loss")
     sys.stdout.writelines(f"{step},{loss!r}\n" for step, loss in curve)

@@ -1,51 +1,58 @@
 """Gathers every quantity that could be the loss, and chooses one at the end of the file."""
 
+import math
 from collections.abc import Iterable
 
 from ampcheck.errors import UsageError
-from ampcheck.logs.curve import NO_RANK, Curve
-from ampcheck.logs.names import Match
-from ampcheck.logs.series import Notices, Series, UnnumberedSeries
+from ampcheck.logs.curve import Curve
+from ampcheck.logs.names import Match, Selection
+from ampcheck.logs.series import Place, Series, UnnumberedSeries
+from ampcheck.logs.timeline import Notices
 
 _MOST_NAMES = 30
-# A plain "loss" with no step ranks below a likely name with steps, and above a guess.
-_UNNUMBERED_PENALTY = 3
 
 
 class Collector:
-    def __init__(self, column: str | None) -> None:
-        self.column = column
+    def __init__(self, selection: Selection) -> None:
+        self.selection, self.column = selection, selection.column
         self.notices = Notices()
         self._series: dict[tuple[int, str], Series] = {}
-        self._guesses: set[str] = set()
         self._passed_over: dict[str, None] = {}
+        self._latest = Place(0)
+        self._vanished: Place | None = None
 
-    def add(
-        self,
-        line: int,
-        name: str,
-        match: Match,
-        value: object,
-        step: object,
-        rank: int = NO_RANK,
-        *,
-        bar: int | None = None,
-        epoch: object = None,
-    ) -> None:
-        """Without a step, the progress bar and the epoch help to number the value."""
-        key = (match + _UNNUMBERED_PENALTY * (step is None), name)
-        if (series := self._series.get(key)) is None:
+    def add(self, name: str, match: Match, value: object, place: Place) -> None:
+        if self._vanished and match <= min(self._series, default=(match, name))[0]:
+            self._settle_vanished(place)
+        standing: int = match
+        if place.step is None:  # a plain "loss" with no step still beats a guess; nothing else does
+            standing = Match.GUESS + (match or -1)
+        else:
+            self._latest = place
+        if (series := self._series.get(key := (standing, name))) is None:
             if len(self._series) >= _MOST_NAMES:
-                if key[0] >= (worst := max(self._series))[0]:
+                if standing >= (worst := max(self._series))[0]:
                     return
                 del self._series[worst]
-            series = self._series[key] = UnnumberedSeries() if step is None else Series()
-            if match == Match.GUESS and not self.column:
-                self._guesses.add(name)
-        if isinstance(series, UnnumberedSeries):
-            series.add_next(line, value, rank, bar, epoch)
-        else:
-            series.add(line, step, value, rank)
+            kind = UnnumberedSeries if place.step is None else Series
+            is_guess = match == Match.GUESS and not self.column
+            series = self._series[key] = kind(self.selection, is_guess)
+        series.add(value, place)
+
+    def add_vanished(self, place: Place) -> None:
+        """A step that has a NaN and no loss. Its loss may yet stand on the next line."""
+        self._settle_vanished(place)
+        if place.step is not None and place.step != self._latest.step:
+            self._vanished = place
+
+    def _settle_vanished(self, following: Place) -> None:
+        place, self._vanished = self._vanished, None
+        if place and place.step != following.step:
+            self.notices.add("nan", f"line {place.line}: a NaN and no loss, so the loss is NaN")
+            if self._series and (best := min(self._series))[0] != Match.GUESS - 1:
+                self._series[best].add(math.nan, place)
+            else:
+                self.add(self.column or "loss", Match.LIKELY, math.nan, place)
 
     def pass_over(self, names: Iterable[str]) -> None:
         """Remember names that are not the loss, to offer them if none is."""
@@ -53,21 +60,33 @@ class Collector:
             self._passed_over.update(dict.fromkeys(filter(None, names)))
 
     def finish(self) -> Curve | None:
-        filled = [key for key, series in self._series.items() if series.count]
+        self._settle_vanished(Place(0))
+        filled = sorted(key for key, series in self._series.items() if series.count)
         if not filled:
             return None
-        best = min(filled)
-        if best[1] in self._guesses and min(self._series)[0] < best[0]:
+        (standing, name), chosen = filled[0], self._series[filled[0]]
+        if chosen.is_guess and min(self._series)[0] < standing:
             return None  # another loss must not stand in for an empty one
-        if len(rivals := [name for rank, name in filled if rank == best[0]]) > 1:
+        if len(rivals := [key[1] for key in filled if key[0] == standing]) > 1:
             raise UsageError(
                 f"several names could be the loss: {listed(rivals)}. Choose one with --column."
             )
-        curve = self._series[best].finish()
-        curve.notices += self.notices.messages()
-        if best[1] in self._guesses:
-            curve.notices.append(f"{best[1]!r} is taken as the loss; --column chooses another")
-        return curve
+        if chosen.is_guess:
+            self.notices.add("guess", f"{name!r} is taken as the loss; --column chooses another")
+        for key in filled[1:]:
+            if not (other := self._series[key]).is_guess:
+                self._mention_left_out(key[1], other, chosen)
+        return self.notices.attach(chosen.finish())
+
+    def _mention_left_out(self, name: str, other: Series, chosen: Series) -> None:
+        if other.is_beside(chosen):
+            return
+        what = f"{name!r}{' with no step' * isinstance(other, UnnumberedSeries)}"
+        message = f"line {other.first_line}: {what} is left out ({other.count} in all)"
+        if other.not_finite_line:
+            message += f", and is not finite on line {other.not_finite_line}"
+        is_doubt = bool(other.not_finite_line) or other.count > chosen.count
+        self.notices.add(what, f"{message}; --column or --pattern says what to read", is_doubt)
 
     def why_empty(self) -> str:
         if self._series:

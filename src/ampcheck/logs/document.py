@@ -1,22 +1,28 @@
 """JSON documents: trainer_state.json, exports of rows or columns, and the suite's own results."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+import json_stream
+from json_stream.base import StreamingJSONList, StreamingJSONObject
 
 from ampcheck.errors import UsageError
 from ampcheck.logs.collector import Collector, listed
 from ampcheck.logs.curve import Curve
-from ampcheck.logs.json_stream import JsonStream
-from ampcheck.logs.names import STEP_NAMES, Match, match_loss, words
+from ampcheck.logs.names import Match, match_loss, words
 from ampcheck.logs.records import add_object
-from ampcheck.logs.source import Line, bare
+from ampcheck.logs.series import Place
+from ampcheck.logs.source import LINE_LIMIT, Line, bare
 from ampcheck.logs.text import mentions_a_loss
-from ampcheck.logs.values import is_blank, parse_number, parse_step
+from ampcheck.logs.values import is_blank, parse_number
 
 _OPENING = re.compile(r"""\s*(?:(?:\[\s*)?\{\s*"|\[\s*\[(?:\s*[\w.+"]+\s*,){2})""")
+_LAST_COMMA = re.compile(r",(?=\s*(?:[\]}]|$))")
 _TITLE_LINES = 20
 _MOST_FIELDS = 1000
-_RESULTS_VERSION = 1
+_TOO_LONG = f"a value is longer than the limit of {LINE_LIMIT} characters"
 
 
 def find_opening(head: Sequence[Line]) -> int | None:
@@ -31,121 +37,126 @@ def find_opening(head: Sequence[Line]) -> int | None:
 
 
 class DocumentReader:
-    def __init__(self, stream: JsonStream, collector: Collector, case: str | None) -> None:
+    """json-stream is the streaming parser that takes the bare NaN of Python's trainers."""
+
+    def __init__(self, pieces: Iterator[Line], collector: Collector) -> None:
         self.cases: list[str] = []
         self.precision = ""
-        self._stream, self._collector, self._wanted_case = stream, collector, case
-        self._chosen: list[str] = []
+        self._pieces, self._collector = pieces, collector
+        self._chosen = self._line = self._unparsed = 0
+        self._is_between_documents = False
 
     def read(self) -> Iterator[Line]:
         """Read the document, or several that are indented, and give the lines that follow."""
-        if self._stream.peek() == "[":
-            self._read_rows(may_hold_cases=True)
-        else:
-            while self._read_object() and self._stream.peek() == "{":
-                pass  # one case a line
-            while self._stream.opens_indented_object():
-                self._read_object()
-        if self.cases and len(self._chosen) != 1:
-            wanted = f"no case {self._wanted_case!r}" if self._wanted_case else "several cases"
-            if len(self._chosen) > 1 and self._wanted_case:
-                wanted = f"{self._wanted_case!r} more than once"
+        try:
+            for document in json_stream.load_many(self._feed()):
+                self._is_between_documents = False
+                self._read_item(document, "")
+                self._is_between_documents = True
+        except UsageError:
+            raise
+        except (ValueError, OSError, RecursionError) as error:
+            if not self._is_between_documents:
+                reason = error if self._unparsed <= LINE_LIMIT else _TOO_LONG
+                raise UsageError(
+                    f"line {self._line} is not valid JSON ({reason}). The file may be cut short: "
+                    "save it again, or correct that line."
+                ) from error
+        if self.cases and self._chosen != 1:
+            case = self._collector.selection.case
+            held = f"{case!r} more than once" if self._chosen else f"no case {case!r}"
             raise UsageError(
-                f"these results hold {wanted}. Choose one of {listed(self.cases)} with --case."
+                f"these results hold {held if case else 'several cases'}. "
+                f"Choose one of {listed(self.cases)} with --case."
             )
-        return self._stream.rest()
+        return self._pieces
 
-    def _read_rows(self, *, may_hold_cases: bool, key: str = "") -> None:
-        stream, collector = self._stream, self._collector
-        for _ in stream.items():
-            opener, line = stream.peek(), stream.line
-            if opener == "{" and may_hold_cases:  # a case can be too long to read in one piece
-                may_hold_cases = self._read_object()
-            elif isinstance(row := stream.value(), dict):
-                if key == "log_history" and not collector.column:
-                    row.pop("train_loss", None)  # the mean over the whole run
-                add_object(collector, line, row)
-            elif isinstance(row, list) and len(row) == 3 and key in ("", "data"):
+    def _feed(self) -> Iterator[str]:
+        for number, piece in self._pieces:
+            text = piece if number == self._line else bare(piece)
+            if self._is_between_documents and (start := text.strip()):
+                if start != "{" and not (self.cases and start[0] == "{"):
+                    self._pieces = itertools.chain([(number, piece)], self._pieces)
+                    return
+                self._is_between_documents = False
+            if self._unparsed > LINE_LIMIT:
+                return
+            self._line, self._unparsed = number, self._unparsed + len(text)
+            yield _LAST_COMMA.sub(" ", text) or " "
+
+    def _read_item(self, item: Any, key: str) -> None:
+        self._unparsed = 0
+        if isinstance(item, StreamingJSONObject):
+            self._read_object(item, key)
+        elif isinstance(item, StreamingJSONList):
+            numbers: list[object] = []
+            for element in item:
+                self._read_item(element, key)
+                numbers += [element] * (len(numbers) < 4 and isinstance(element, int | float | str))
+            if len(numbers) == 3 and key in ("", "data") and parse_number(numbers[0]):
                 # TensorBoard and VisualDL export [wall time, step, value].
-                collector.add(line, "value", Match.LIKELY, row[2], row[1])
+                place = Place(self._line, numbers[1])
+                self._collector.add("value", Match.LIKELY, numbers[2], place)
 
-    def _read_object(self) -> bool:
-        """Whether the object was one of the suite's cases."""
-        stream, line = self._stream, self._stream.line
+    def _read_object(self, fields: Any, parent: str) -> None:
+        collector, line = self._collector, self._line
+        step_names = collector.selection.step_names
         scalars: dict[str, object] = {}
         columns: dict[str, Curve] = {}
-        for key in stream.keys():  # noqa: SIM118 - not a dict
-            name = words(key)
-            if len(scalars) + len(columns) > _MOST_FIELDS:
-                stream.value()
-            elif stream.peek() != "[":
-                scalars[key] = stream.value()
-                _check_version(scalars)
-            elif name in STEP_NAMES or self._could_be_losses(key):
-                columns[key] = self._read_column(key)
+        for key, value in itertools.islice(fields.items(), _MOST_FIELDS):
+            if not isinstance(value, StreamingJSONList):
+                is_object = isinstance(value, StreamingJSONObject)
+                scalars[key] = json_stream.to_standard_types(value) if is_object else value
+                if scalars.get("format") == "ampcheck-results" and scalars.get("version", 1) != 1:
+                    raise UsageError(f"version={value!r:.40} is a newer format. Upgrade ampcheck.")
+            elif words(key) in step_names or self._match(key) is not None:
+                columns[key] = self._read_column(key, value)
             else:
-                self._collector.pass_over([key])
-                self._read_rows(may_hold_cases=name == "cases", key=name.replace(" ", "_"))
+                collector.pass_over([key])
+                self._read_item(value, words(key))
+        if parent == "log history" and not collector.column:
+            scalars.pop("train_loss", None)  # the mean over the whole run
         plain = {words(key): value for key, value in scalars.items()}
+        steps = next((c for key, c in columns.items() if words(key) in step_names), None)
         has_losses = any("losses" in key for key in columns)
         if is_case := "case" in plain and ("verdict" in plain or has_losses):
-            self._add_case(line, str(plain["case"]), str(plain.get("precision", "")), columns)
-        elif any(len(column) > 1 for column in columns.values()):
-            self._add_columns(line, columns)
-        else:
+            if not self._choose(str(plain["case"]), str(plain.get("precision", ""))):
+                return
+        elif all(len(column) <= 1 for column in columns.values()):
             singles = {key: column[0][1] for key, column in columns.items() if column}
-            add_object(self._collector, line, scalars | singles)
-        return is_case
-
-    def _could_be_losses(self, key: str) -> bool:
-        return match_loss(key, self._collector.column) is not None and words(key) != "loss band"
-
-    def _read_column(self, key: str) -> Curve:
-        column = Curve()
-        for index, _ in enumerate(self._stream.items()):
-            value = self._stream.value()
-            if number := parse_number(value):
-                column.append(index, number[0])
-            elif is_blank(value):
-                message = f"line {self._stream.line}: a gap in {key!r:.40} is left out"
-                self._collector.notices.add("gap", message)
-            else:
-                raise UsageError(
-                    f"line {self._stream.line}: {value!r:.40} in {key!r:.40} is not a number. "
-                    "Correct it."
-                )
-        return column
-
-    def _add_case(self, line: int, case: str, precision: str, columns: dict[str, Curve]) -> None:
-        self.cases.append(case)
-        # Like `ampcheck run`, take a name in any letter case and word order.
-        if sorted(words(self._wanted_case or case).split()) != sorted(words(case).split()):
+            add_object(collector, line, scalars | singles)
             return
-        self._chosen.append(case)
-        if len(self._chosen) == 1:
-            self.precision = precision
-            for key, match, column in self._loss_columns(columns):
-                for step, loss in column:
-                    self._collector.add(line, key, match, loss, step)
-
-    def _add_columns(self, line: int, columns: dict[str, Curve]) -> None:
-        steps = next((column for key, column in columns.items() if words(key) in STEP_NAMES), None)
-        for key, match, column in self._loss_columns(columns):
+        for key, column in columns.items():
+            if (match := self._match(key)) is None:
+                continue
             if steps is not None and column and column[-1][0] >= len(steps):
                 raise UsageError(f"{key!r:.40} has more values than there are steps. Correct it.")
             for index, loss in column:
-                self._collector.add(line, key, match, loss, steps[index][1] if steps else None)
+                step = steps[index][1] if steps else index if is_case else None
+                collector.add(key, match, loss, Place(line, step))
 
-    def _loss_columns(self, columns: dict[str, Curve]) -> Iterator[tuple[str, Match, Curve]]:
-        for key, column in columns.items():
-            if (match := match_loss(key, self._collector.column)) is not None:
-                yield key, match, column
+    def _match(self, key: str) -> Match | None:
+        return None if words(key) == "loss band" else match_loss(key, self._collector.column)
 
+    def _read_column(self, key: str, values: Any) -> Curve:
+        column = Curve()
+        for index, value in enumerate(values):
+            self._unparsed = 0
+            if number := parse_number(list(value) if type(value) is type(values) else value):
+                column.append(index, number[0])
+            elif is_blank(value):
+                message = f"line {self._line}: a gap in {key!r:.40} is left out"
+                self._collector.notices.add("gap", message)
+            else:
+                raise UsageError(
+                    f"line {self._line}: {value!r:.40} in {key!r:.40} is not a number. Correct it."
+                )
+        return column
 
-def _check_version(fields: dict[str, object]) -> None:
-    version = fields.get("version", _RESULTS_VERSION)
-    if fields.get("format") == "ampcheck-results" and parse_step(version, ".") != _RESULTS_VERSION:
-        raise UsageError(
-            f"these results have version={version!r:.40}, and this release reads version "
-            f"{_RESULTS_VERSION}. Upgrade ampcheck."
-        )
+    def _choose(self, case: str, precision: str) -> bool:
+        """Like `ampcheck run`, take a name in any letter case and word order."""
+        self.cases.append(case)
+        wanted = self._collector.selection.case or case
+        if is_chosen := sorted(words(wanted).split()) == sorted(words(case).split()):
+            self._chosen, self.precision = self._chosen + 1, precision
+        return is_chosen

@@ -1,7 +1,7 @@
 """A folder: the logs of a launch's ranks, a trainer's output, or the suite's results."""
 
+import contextlib
 import itertools
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +10,10 @@ from ampcheck.errors import UsageError
 from ampcheck.logs.collector import listed
 from ampcheck.logs.curve import Curve
 
-_RANK_LOG = re.compile(r"(?:workerlog\.|rank[-_]?)(\d+)(?:\.log|\.txt)?(?:\.gz)?", re.IGNORECASE)
+_RANK_LOG = re.compile(
+    r"(?:workerlog\.|rank[-_]?)(\d+)(?:\.log|\.txt)?(?:\.gz|\.bz2|\.xz|\.zst)?", re.IGNORECASE
+)
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_NOT_FINITE, _ORDINARY, _ONLY_ZEROS = range(3)
 
 
 class NoLossError(UsageError):
@@ -49,33 +50,25 @@ def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 def _read_ranks(folder: Path, logs: list[Path], read_file: Callable[[Path], Curve]) -> Curve:
     """The lowest rank that has a loss, unless another rank's loss is not finite."""
-    best: tuple[int, Path, Curve] | None = None
-    differing = []
+    curves: dict[Path, Curve] = {}
     for log in logs:
-        try:
-            curve = read_file(log)
-        except NoLossError:
-            continue
-        standing = _standing(curve)
-        if best is not None and max(standing, best[0]) < _ONLY_ZEROS:
-            pairs = itertools.zip_longest(curve, best[2])
-            if any(repr(ours) != repr(theirs) for ours, theirs in pairs):
-                differing.append(best[1].name if standing < best[0] else log.name)
-        if best is None or standing < best[0]:
-            best = (standing, log, curve)
-    if best is None:
+        with contextlib.suppress(NoLossError):
+            curves[log] = read_file(log)
+    if not curves:
         raise UsageError(
             f"{folder}: no training loss found in {listed(log.name for log in logs)}. Look there "
             "for an early crash, or name the loss with --column or --pattern."
         )
-    _, log, curve = best
+    # PaddleNLP's pipeline stages before the last print a loss of 0.
+    real = [log for log in curves if any(loss for _, loss in curves[log])]
+    best = min(real or curves, key=lambda log: not curves[log].first_not_finite())
+    curve = curves[best]
+    differing = [
+        log.name
+        for log in real
+        if any(repr(a) != repr(b) for a, b in itertools.zip_longest(curve, curves[log]))
+    ]
     others = f"; the curve differs in {listed(differing)}" if differing else ""
-    curve.notices.insert(0, f"reading {log.relative_to(folder)}{others}")
+    curve.notices.insert(0, f"reading {best.relative_to(folder)}{others}")
+    curve.doubts = [f"{log.name}: {doubt}" for log in curves for doubt in curves[log].doubts]
     return curve
-
-
-def _standing(curve: Curve) -> int:
-    """PaddleNLP's pipeline stages before the last print a loss of 0."""
-    if not all(math.isfinite(loss) for _, loss in curve):
-        return _NOT_FINITE
-    return _ORDINARY if any(loss for _, loss in curve) else _ONLY_ZEROS

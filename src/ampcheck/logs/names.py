@@ -3,6 +3,7 @@
 import functools
 import re
 import unicodedata
+from dataclasses import dataclass
 from enum import IntEnum
 
 EVALUATION_WORDS = frozenset(
@@ -16,10 +17,27 @@ _TRAINING_LOSSES = (
     *("train loss", "training loss", "loss train", "lm loss", "train lm loss"),
     *("train loss step", "reduced train loss", "loss metrics global avg loss", "losses"),
 )
+GLOBAL_STEP_NAMES = ("global step", "train global step", "trainer global step", "num updates")
 STEP_NAMES = (
-    *("global step", "train global step", "trainer global step", "step", "train step"),
-    *("training step", "iteration", "iter", "steps", "global steps", "iterations", "iters"),
+    *(*GLOBAL_STEP_NAMES, "step", "train step", "training step", "iteration", "iter"),
+    *("steps", "global steps", "iterations", "iters"),
 )
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What to read, where a file does not make it plain."""
+
+    column: str | None = None
+    pattern: str | None = None
+    case: str | None = None
+    step: str | None = None
+    restart: str | None = None
+    """What it means when steps go back with no new epoch named: "epoch" or "run"."""
+
+    @property
+    def step_names(self) -> tuple[str, ...]:
+        return (words(self.step),) if self.step else STEP_NAMES
 
 
 class Match(IntEnum):

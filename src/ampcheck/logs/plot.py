@@ -4,7 +4,7 @@ import math
 import warnings
 from pathlib import Path
 
-from ampcheck.errors import SetupError, UsageError
+from ampcheck.errors import UsageError
 from ampcheck.files import atomic_file
 from ampcheck.logs.comparison import OUTLINE_POINTS, Comparison
 from ampcheck.logs.curve import Curve
@@ -21,10 +21,8 @@ def plot_format(path: Path) -> str:
 
 def write_plot(path: Path, curves: dict[str, Curve], comparison: Comparison, title: str) -> None:
     """`curves` holds the baseline and then the candidate, by their labels."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise SetupError("--plot needs matplotlib: pip install matplotlib") from error
+    from matplotlib.figure import Figure  # slow to load, so only for a plot
+
     figure = Figure(figsize=(9, 6), layout="constrained")
     losses, gaps = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     for (label, curve), style in zip(curves.items(), ("-", "--"), strict=True):

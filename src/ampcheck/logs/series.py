@@ -1,93 +1,61 @@
-"""One named quantity, from its values in file order to a curve whose steps only rise."""
+"""One named quantity: its values, and the steps at which they stand."""
 
 import bisect
+import functools
 import math
-from collections import Counter
+from collections import defaultdict
+from typing import NamedTuple
 
 from ampcheck.errors import UsageError
 from ampcheck.logs.curve import NO_RANK, Curve
+from ampcheck.logs.names import GLOBAL_STEP_NAMES, Selection, words
+from ampcheck.logs.timeline import Notices, Timeline
 from ampcheck.logs.values import is_blank, parse_number, parse_step
 
 
-class Notices:
-    """Keeps the first notice of each kind, and counts the rest."""
+class Place(NamedTuple):
+    """What a line says about where in the training it stands."""
 
-    def __init__(self) -> None:
-        self._first: dict[str, str] = {}
-        self._counts: Counter[str] = Counter()
-
-    def add(self, kind: str, message: str) -> None:
-        self._first.setdefault(kind, message)
-        self._counts[kind] += 1
-
-    def messages(self) -> list[str]:
-        return [
-            f"{message} ({more} more like this)" if (more := self._counts[kind] - 1) else message
-            for kind, message in self._first.items()
-        ]
+    line: int
+    step: object = None
+    counter: str = ""
+    """The step's name."""
+    total: int | None = None
+    """The 30 of "step 10/30"."""
+    epoch: object = None
+    rank: int = NO_RANK
+    bar: int | None = None
+    """The count of the progress bar, for a line with no step."""
 
 
-class Timeline:
-    """Where steps go back, the later lines win. A rank that only lags is not going back."""
+class _Epochs:
+    """Joins the epochs of one rank whose counter starts again in each."""
 
-    def __init__(self) -> None:
-        self._curve = Curve()
-        self._notices = Notices()
-        self._last_step: float = -math.inf
-        self._last_step_of: dict[int, int] = {}
-        self._newest_first: Curve | None = Curve()
+    def __init__(self, offsets: dict[int | None, int]) -> None:
+        self.offset, self._offsets = 0, offsets  # by epoch, and shared among the ranks
+        self._epoch: int | None = None
+        self._first, self._gap = 0, 1
+        self._last: tuple[int, int | None] | None = None
 
-    def add(self, line: int, step: int, loss: float, rank: int) -> None:
-        if self._newest_first is not None:
-            if not self._newest_first or step < self._last_step:
-                self._newest_first.append(step, loss)
-            else:
-                self._newest_first = None
-        previous = self._last_step_of.get(rank)
-        self._last_step_of[rank] = step
-        if step <= self._last_step:
-            index = self._index_of(step)
-            if previous is None or step > previous:
-                self._merge_rank(line, index, step, loss, rank)
-                return
-            if step < self._last_step:
-                went = f"steps go back from {self._last_step} to {step}"
-                self._notices.add("back", f"line {line}: {went}; the later lines win from there")
-                self._last_step_of = {rank: step}
-            elif _differ(earlier := self._curve[index][1], loss):
-                again = f"step {step} comes again, with {loss} after {earlier}"
-                self._notices.add("again", f"line {line}: {again}; the later line wins")
-            self._curve.truncate(index)
-        self._curve.append(step, loss, rank)
-        self._last_step = step
-
-    def finish(self) -> Curve:
-        if self._newest_first is None or len(self._newest_first) < 3:
-            self._curve.notices = self._notices.messages()
-            return self._curve
-        curve = Curve()
-        for index in reversed(range(len(self._newest_first))):
-            curve.append(*self._newest_first[index])
-        curve.notices = ["the steps are listed newest first, so they were put in rising order"]
-        return curve
-
-    def _index_of(self, step: int) -> int:
-        if step == self._last_step:
-            return len(self._curve) - 1
-        return bisect.bisect_left(self._curve, step, key=lambda point: point[0])
-
-    def _merge_rank(self, line: int, index: int, step: int, loss: float, rank: int) -> None:
-        known_step, known_loss, known_rank = self._curve[index]
-        if known_step != step:
-            return
-        if _differ(loss, known_loss):
-            self._notices.add(
-                "ranks",
-                f"line {line}: the ranks' losses differ at step {step}; the lowest rank's is "
-                "used, unless another is not finite",
-            )
-        if (math.isfinite(loss), rank) < (math.isfinite(known_loss), known_rank):
-            self._curve[index] = (step, loss, rank)
+    def count(self, step: int, place: Place, always: bool) -> int:
+        epoch = self._epoch if place.epoch is None else parse_step(place.epoch, ".")
+        passed = 0 if epoch is None else 1 if self._epoch is None else epoch - self._epoch
+        last, total = self._last or (step, None)
+        starts_again = self._last and (step < last or step <= self._first)
+        if passed < 0:
+            for later in [e for e in self._offsets if e is None or e > (epoch or 0)]:
+                del self._offsets[later]
+            self.offset = max(self._offsets.values(), default=0)
+        elif passed and epoch in self._offsets:
+            self.offset = self._offsets[epoch]
+        elif (passed and self.offset) or ((passed or always) and starts_again):
+            length = total if total and last <= total else last + self._gap * (step == 0)
+            self.offset = self._offsets[epoch] = self.offset + max(passed, 1) * length
+        if passed or starts_again or not self._last:
+            self._first = step
+        self._gap = step - last if step > last else self._gap
+        self._epoch, self._last = self._epoch if epoch is None else epoch, (step, place.total)
+        return min(self.offset + step, 1 << 62)
 
 
 class Series:
@@ -96,53 +64,72 @@ class Series:
     A bad value is an error only in `finish`, since a better name may yet turn up in the file.
     """
 
-    def __init__(self) -> None:
-        self.count = 0
-        self._timeline = Timeline()
+    def __init__(self, selection: Selection, is_guess: bool) -> None:
+        self.is_guess, self._selection = is_guess, selection
+        self.count = self.first_line = self.not_finite_line = self._last_line = 0
+        self._timeline = Timeline(doubts_restarts=not selection.restart)
+        self._epochs: dict[int, _Epochs] = defaultdict(functools.partial(_Epochs, {}))
         self._notices = Notices()
-        self._problem = ""
+        self._counter = self._problem = ""
         self._marks: dict[str, str] = {}
 
-    def add(self, line: int, step: object, value: object, rank: int = NO_RANK) -> None:
-        if (loss := self._parse_loss(line, value)) is None:
+    def add(self, value: object, place: Place) -> None:
+        if (loss := self._parse_loss(place.line, value)) is None:
             return
-        if (number := parse_step(step, next(iter(self._marks), "."))) is None:
-            self._refuse(f"line {line}: the step {step!r:.40} is not a whole number. Correct it.")
+        if (step := parse_step(place.step, next(iter(self._marks), "."))) is None:
+            self._refuse(place.line, f"the step {place.step!r:.40} is not a whole number")
         else:
-            self._timeline.add(line, number, loss, rank)
+            self._add_step(step, loss, place)
+
+    def is_beside(self, other: "Series") -> bool:
+        """Whether the two stand on the same lines, so that neither leaves a line out."""
+        same_ends = (self.first_line, self._last_line) == (other.first_line, other._last_line)
+        return same_ends and self.count <= other.count
 
     def finish(self) -> Curve:
         if self._problem:
             raise UsageError(self._problem)
-        curve = self._timeline.finish()
-        curve.notices += self._notices.messages()
+        curve = self._timeline.finish(words(self._counter) in GLOBAL_STEP_NAMES)
+        is_guessed = self._counter and not (self._selection.step or self._selection.pattern)
+        if is_guessed and self._timeline.notices.counts["again"] > len(curve):
+            message = f"most lines repeat their {self._counter!r}. Name the counter with --step"
+            self._notices.add("counter", message, is_doubt=True)
         if "," in self._marks:
-            curve.notices.append(f"commas are read as decimal marks, as in {self._marks[',']}")
-        return curve
+            self._notices.add(",", f"commas are read as decimal marks, as in {self._marks[',']}")
+        return self._notices.attach(curve)
+
+    def _add_step(self, step: int, loss: float, place: Place) -> None:
+        self._counter, epochs = place.counter, self._epochs[place.rank]
+        always = self._selection.restart == "epoch"
+        if always or words(place.counter) not in GLOBAL_STEP_NAMES:
+            step = epochs.count(step, place, always)
+        if epochs.offset and not self._notices.counts["epochs"]:
+            self._notices.add("epochs", "steps start again in each epoch, so they are counted on")
+        total = None if epochs.offset else place.total
+        self._timeline.add(place.line, step, loss, place.rank, total)
 
     def _parse_loss(self, line: int, value: object) -> float | None:
         if (number := parse_number(value)) is None:
             if is_blank(value):
                 self._notices.add("blank", f"line {line}: a step with no loss is left out")
             else:
-                self._refuse(
-                    f"line {line}: the loss {value!r:.40} is not a number. Correct or clear it."
-                )
+                self._refuse(line, f"the loss {value!r:.40} is not a number")
             return None
         loss, mark = number
         if mark and mark not in self._marks:
             self._marks[mark] = f"{value!r:.40} on line {line}"
-            if len(self._marks) > 1:
-                self._refuse(
+            if len(self._marks) > 1 and not self._problem:
+                self._problem = (
                     f"the losses mix commas and points ({' and '.join(self._marks.values())}), so "
                     "a comma could mark decimals or thousands. Save them with decimal points only."
                 )
-        self.count += 1
+        self.count, self.first_line, self._last_line = self.count + 1, self.first_line or line, line
+        self.not_finite_line = self.not_finite_line or line * (not math.isfinite(loss))
         return loss
 
-    def _refuse(self, problem: str) -> None:
-        self._problem = self._problem or problem
-        self.count += 1
+    def _refuse(self, line: int, problem: str) -> None:
+        self._problem = self._problem or f"line {line}: {problem}. Correct or clear it."
+        self.count, self.first_line = self.count + 1, self.first_line or line
 
 
 class UnnumberedSeries(Series):
@@ -151,38 +138,32 @@ class UnnumberedSeries(Series):
     A progress bar gives the steps if each value has one of its own. Otherwise they are counted.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._by_bar: Timeline | None = Timeline()
-        self._epochs: dict[int, Curve] = {}
+    def __init__(self, selection: Selection, is_guess: bool) -> None:
+        super().__init__(selection, is_guess)
+        self._has_bars = True
+        self._counted = Timeline(doubts_restarts=not selection.restart)
+        self._epochs_of: dict[int, Curve] = defaultdict(Curve)
 
-    def add_next(self, line: int, value: object, rank: int, bar: int | None, epoch: object) -> None:
-        if (loss := self._parse_loss(line, value)) is None:
+    def add(self, value: object, place: Place) -> None:
+        if (loss := self._parse_loss(place.line, value)) is None:
             return
-        if bar is None:
-            self._by_bar = None
-        elif self._by_bar:
-            self._by_bar.add(line, bar, loss, rank)
-        self._timeline.add(line, self._position(rank, epoch), loss, rank)
-
-    def finish(self) -> Curve:
-        self._timeline = self._by_bar or self._timeline
-        how = "taken from the progress bar" if self._by_bar else "counted from 1"
-        self._notices.add("steps", f"the losses have no step, so steps are {how}")
-        return super().finish()
-
-    def _position(self, rank: int, epoch: object) -> int:
-        """The count of this rank's values. It goes back where the epoch does: that is a restart."""
-        if rank not in self._epochs:
-            self._epochs[rank] = Curve()
-        epochs = self._epochs[rank]
+        self._has_bars &= place.bar is not None
+        if self._has_bars:
+            self._add_step(place.bar or 0, loss, place)
+        # The count of this rank's values goes back where the epoch does: that is a restart.
+        epochs = self._epochs_of[place.rank]
         latest = epochs[-1][1] if epochs else 0.0
-        now = number[0] if epoch is not None and (number := parse_number(epoch)) else latest
+        now = (parse_number(place.epoch) or [latest])[0]
         if now < latest:
             epochs.truncate(bisect.bisect_left(epochs, now, key=lambda point: point[1]))
         epochs.append(0, now)
-        return len(epochs)
+        self._counted.add(place.line, len(epochs), loss, place.rank, None)
 
-
-def _differ(first: float, second: float) -> bool:
-    return first != second and not (math.isnan(first) and math.isnan(second))
+    def finish(self) -> Curve:
+        if self._selection.step:
+            raise UsageError(f"no counter {self._selection.step!r} beside the loss. Check --step.")
+        if not self._has_bars:
+            self._timeline = self._counted
+        how = "taken from the progress bar" if self._has_bars else "counted from 1"
+        self._notices.add("steps", f"the losses have no step, so steps are {how}; --step names one")
+        return super().finish()

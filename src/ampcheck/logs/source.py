@@ -1,17 +1,17 @@
 """A file's lines, whatever its compression, encoding, line ends and decoration."""
 
-import bz2
-import codecs
-import contextlib
-import gzip
 import io
 import lzma
+import os
 import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
+from xopen import xopen
 
 from ampcheck.errors import UsageError
 
@@ -21,15 +21,8 @@ STANDARD_INPUT = Path("-")
 Line = tuple[int, str]
 """A line's number, and its text with its line end."""
 
-_SNIFFED_BYTES = 1 << 16
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_SAMPLE_BYTES = 1 << 16
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
 _BINARY_FORMATS = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet. Save the sheet as CSV",
@@ -51,18 +44,33 @@ _CI_PREFIX = re.compile(
 def read_pieces(path: Path) -> Iterator[Line]:
     """A line over the limit comes in several pieces of one number."""
     try:
-        with contextlib.ExitStack() as stack:
-            raw = (
-                sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
-            )
-            text = stack.enter_context(_decode(raw))
-            number = 1
+        # Given a descriptor, xopen goes by the content: downloads often keep a stale ".gz".
+        with (
+            sys.stdin.buffer
+            if path == STANDARD_INPUT
+            else open(os.open(path, os.O_RDONLY), "rb") as raw
+        ):
+            text, number = _as_text(raw), 1
             while piece := text.readline(LINE_LIMIT + 1):
                 yield number, piece
                 number += piece[-1] == "\n"
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"cannot be read: {reason}. Check the path and the file.") from error
+
+
+def _as_text(raw: Any) -> io.TextIOWrapper:
+    plain: Any = xopen(raw, "rb", threads=0)
+    stream = io.BufferedReader(plain, _SAMPLE_BYTES)
+    sample = stream.peek()
+    for magic, description in _BINARY_FORMATS.items():
+        if re.match(magic, sample):
+            raise UsageError(f"this is {description}.")
+    # A rotated log's leading zeros, colour codes and a cut character say nothing of the encoding.
+    sample = re.sub(rb"\A\0{3,}", b"", sample).replace(b"\x1b", b" ").rstrip(bytes(range(128, 256)))
+    if not (guess := from_bytes(sample, cp_isolation=_ENCODINGS, threshold=100).best()):
+        raise UsageError("this is a binary file, not a text log. Export the loss as CSV.")
+    return io.TextIOWrapper(stream, guess.encoding, "replace")
 
 
 def whole_lines(pieces: Iterable[Line]) -> Iterator[Line]:
@@ -87,44 +95,3 @@ def without_ci_prefix(line: str) -> str:
 
 def bare(line: str) -> str:
     return without_ci_prefix(undecorated(line))
-
-
-def _decode(raw: Any) -> io.TextIOWrapper:
-    head = raw.read(_SNIFFED_BYTES)
-    for magic, module in _DECOMPRESSORS.items():
-        if head.startswith(magic):
-            raw = module.open(_Rejoined(head, raw))
-            head = raw.read(_SNIFFED_BYTES)
-    for magic, description in _BINARY_FORMATS.items():
-        if re.match(magic, head):
-            raise UsageError(f"this is {description}.")
-    return io.TextIOWrapper(io.BufferedReader(_Rejoined(head, raw)), _encoding(head), "replace")
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    could_be_chinese = re.search(rb"[\x81-\xfe]{2}", head)
-    for encoding in ["utf-8", "gb18030"] if could_be_chinese else ["utf-8"]:
-        with contextlib.suppress(UnicodeError):
-            codecs.getincrementaldecoder(encoding)().decode(head)
-            return encoding
-    # A killed process can leave a broken character in a file that is otherwise UTF-8.
-    return "cp1252" if head.decode(errors="ignore").isascii() else "utf-8"
-
-
-class _Rejoined(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: Any) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._head.readinto(buffer) or int(self._rest.readinto(buffer))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ampcheck.errors import UsageError
 from ampcheck.logs.collector import Collector
-from ampcheck.logs.names import words
+from ampcheck.logs.names import Selection, words
 from ampcheck.logs.records import Fields, add_row, find_fields
 from ampcheck.logs.source import Line, without_ci_prefix
 from ampcheck.logs.values import is_blank, is_number
@@ -23,8 +23,7 @@ _LOG_LINE = re.compile(r"""loss["']?: *[-+\d]""")
 
 @dataclass(frozen=True)
 class Header:
-    index: int
-    """Its place among the lines that were searched."""
+    index: int  # among the lines that were searched
     separator: str
     has_ci_prefix: bool
     fields: Fields
@@ -41,17 +40,15 @@ def find_header(head: Sequence[Line], collector: Collector) -> Header | None:
             collector.pass_over(best.fields.names)
             best = None
         below = [text for _, text in lines[place + 1 : place + 1 + _LINES_AS_EVIDENCE]]
-        headers = _possible_headers(index, text, collector.column)
+        headers = _possible_headers(index, text, collector.selection)
         confirmed = [header for header in headers if _has_numbers_below(header, below)]
         # A title such as "Training loss" can pass for a header, but the real one comes later.
         best = max(filter(None, [*confirmed, best]), key=_standing, default=None)
-    if len(lines) > 1 and all(_is_all_numbers(text) for _, text in lines):
-        raise UsageError(
-            "there is no header row, so nothing says which numbers are losses. "
-            "Add a first line such as `step,loss`."
-        )
+    cells = (cell for _, text in lines for cell in re.split(r"[\s,;]+", text))
+    if len(lines) > 1 and all(is_number(cell) or is_blank(cell) for cell in cells):
+        raise UsageError("there is no header row to name the losses. Add one, such as `step,loss`.")
     if len(lines) == 1 and not re.search(r"\d", lines[0][1]):
-        headers = _possible_headers(*lines[0], collector.column)
+        headers = _possible_headers(*lines[0], collector.selection)
         if any(all(_standing(header)) for header in headers):
             raise UsageError("there is a header and no row below it. Export it again.")
     return None
@@ -62,7 +59,6 @@ def _standing(header: Header) -> tuple[bool, bool]:
 
 
 def read_table(header: Header, lines: Iterable[Line], collector: Collector) -> None:
-    """Read the lines below the header."""
     fields, number = header.fields, 0
 
     def texts() -> Iterator[str]:
@@ -79,7 +75,7 @@ def read_table(header: Header, lines: Iterable[Line], collector: Collector) -> N
                 continue
             if is_number(cells[key]):
                 _check_width(number, row, header.separator, width)
-            elif (again := find_fields(_names(row), collector.column)).losses and len(row) > 1:
+            elif (again := find_fields(_names(row), collector.selection)).losses and len(row) > 1:
                 fields = again  # another export was appended, perhaps with other columns
                 continue
             elif not any(map(is_number, row)) or (fields.step is not None and len(row) == 1):
@@ -100,9 +96,9 @@ def _check_width(number: int, row: list[str], separator: str, width: int) -> Non
         )
 
 
-def _possible_headers(index: int, line: str, column: str | None) -> Iterator[Header]:
+def _possible_headers(index: int, line: str, selection: Selection) -> Iterator[Header]:
     text = without_ci_prefix(line)
-    hints = ["loss", "step", "iter", "value", *words(column or "").split()[:1]]
+    hints = ["loss", "step", "iter", "value", *words(selection.column or "").split()[:1]]
     lowered = text.casefold()
     if not any(hint in lowered for hint in hints) or _LOG_LINE.search(lowered):
         return
@@ -110,7 +106,7 @@ def _possible_headers(index: int, line: str, column: str | None) -> Iterator[Hea
         names = _names(_split_one(text.lstrip("# "), separator))
         if any(is_number(name) for name in names) or (len(names) == 1 and separator != ";"):
             continue  # a lone column is read with ";", which lets it hold decimal commas
-        fields = find_fields(names, column)
+        fields = find_fields(names, selection)
         if fields.losses or fields.step is not None:
             yield Header(index, separator, text != line, fields)
 
@@ -131,10 +127,6 @@ def _is_row(header: Header, line: str) -> bool:
     keys = fields.losses if fields.step is None else [fields.step]
     has_fields = len(row) >= min(2, len(fields.names))
     return has_fields and any(key < len(row) and is_number(row[key]) for key in keys)
-
-
-def _is_all_numbers(line: str) -> bool:
-    return all(is_number(cell) or is_blank(cell) for cell in re.split(r"[\s,;]+", line.strip()))
 
 
 def _names(row: Sequence[str]) -> tuple[str, ...]:

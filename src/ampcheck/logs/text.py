@@ -3,137 +3,221 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterator
 
+from ampcheck.errors import UsageError
 from ampcheck.logs.collector import Collector
 from ampcheck.logs.curve import NO_RANK
 from ampcheck.logs.names import EVALUATION_WORDS, Match, match_loss, words
 from ampcheck.logs.records import add_object
+from ampcheck.logs.series import Place
 from ampcheck.logs.source import Line, without_ci_prefix
+from ampcheck.logs.values import TENSOR_HEAD, is_blank
 
 # These patterns meet lines in lower case. Every repeat is bounded or cannot backtrack far.
 _VALUE = (
-    r"""(?:["']?\s{0,80}[:=]\s{0,80}|\s{1,80})"""
+    r"""(?: is| train)?(?:["']?\s{0,80}[:=]\s{0,80}|\s{1,80})"""
     r"""(?:tensor\(|array\(|np\.float\d\d\()?["'\[]{0,2}"""
     r"([-+]?(?:nan\b|inf(?:inity)?\b|1\.#[a-z]+|\.?\d+(?:[.,]\d+){0,5}(?:e[-+]?\d+)?))"
 )
-_WHOLE = (
+_COUNT = (
     r"""["']?[\s:=#\[("']{0,40}"""
     r"(\d{1,3}(?:[,.]\d{3}){1,5}|\d(?:\.\d+)?e\+?\d+|\d+(?:\.0+)?)(?!\d|\.\d)"
+    r"(?:\]? {0,9}(?:/|\(?of|out of) {0,9}\[?(\d{1,18})(?![.,]?\d))?"
 )
-_STEPS = [
-    re.compile(name + _WHOLE)
-    for name in (
-        r"global[_ ]?steps?",
-        r"(?<![\w/])(?<!per )(?:train[_/]|training_|current_|_)?(?:step|iteration|iter)",
-        r"(?<![\w/])(?<![a-z] )(?:steps|iters|num_updates|batch)",
-    )
-]
+# The counter of optimizer steps comes first: beside it, "iter" or "batch" counts micro-batches.
+_COUNTERS = (
+    r"(global[_ ]?steps?|num_updates|optimizer[_ ]step)",
+    r"(?<![\w/])(?<!per )(?<!micro.)(?:train[_/]|training_|current_|_)?(step)(?:_id)?",
+    r"(?<![\w/])(?<!per )(?:train[_/]|training_|current_|_)?(iteration|iter)",
+    r"(?<![\w/])(?:(?<![a-z] )|(?<=train ))(steps|iters|update|it|batch)(?:[_ ]?idx?)?",
+)
+_EPOCH = re.compile(
+    r"(?=ep|pa|第)(?<![a-z])(?<!best.)(?<!max.)(?<!num.)(?<!per.)(?<!total.)"
+    r"(?:(?:epoch|ep|pass)(?:_id|\(\w+\)|s(?=\W{1,3}\d+/))?|第(?=\d+轮))"
+    r"""["']?[\s:=#\[("']{0,9}(\d+(?:[.,]\d+)?(?:e-\d+)?)(?: ?(?:/|of) {0,4}\d+)?"""
+)
+# "[ 20/87]", "[2/5][20/87]", "train: 2 [20/87", "| 20/87", "[2, 20] loss" and "20 loss"; no date.
+_NAMELESS = re.compile(
+    r"(?:(?:\[ *|train: )(\d+)(?:/\d+)?(?:\] ?\[| \[|, (?=\s*\d+\] loss))|^|[\[(|][\]:,]{0,2})"
+    r"\s{0,9}(\d{1,18})(?: ?/ {0,9}(\d{1,18})(?![\d/.:]| \d\d:)|(?=\]?,?\s{1,9}loss))"
+)
 _NAME_BACKWARDS = re.compile(r"[\w/.]*(?:[ -]([a-z_]+)(?![\w/]))?", re.ASCII)
 _NOT_A_QUALIFIER = {"info", "debug", "warning", "warn", "error", "critical", "nan", "inf"}
 _EVALUATION = re.compile(
-    rf"\b(?:{'|'.join(EVALUATION_WORDS)})\b"
-    r"(?:\W{1,6}(?:global.|at )?(?:step|iter|epoch|result|metric)|\W{0,3}[:|\]]\W{0,6}loss)"
+    rf"\b(?:{'|'.join(EVALUATION_WORDS)})\b(?:\W{{0,3}}[:|\]]\W{{0,6}}loss|\W{{1,6}}"
+    r"(?:(?:global.|at )?(?:step|iter|batch|epoch|result|metric|set\b)|(?<=[\[ ])\d+[\]/]))"
 )
-_RANK = re.compile(r"\[(?:rank|default)[ _:=]?(\d{1,6})\]")
-_BAR = re.compile(r"%\|[^|]{0,400}\| *(\d{1,18})/\d+ \[")
-_EPOCH = re.compile("epoch" + _VALUE)
-_MEGATRON_NAN = re.compile(r"number of nan iterations: *[1-9]")
+_RANK = re.compile(
+    r"(?=[\[lgrwt])(?:\[default|(?<![a-z_])(?:(?:local_|global_)?rank|worker|trainer)(?:_id)?)"
+    r"""["']?[ _:=\[]{0,3}(\d{1,6})"""
+)
+_BAR = re.compile(r"%\|.{0,400}? (\d{1,18})/(\d{1,18}) \[")
+_NAN_SIGN = re.compile(r"nan iterations: *[1-9]|(?:grad\w{0,5}[ _]?|\bg)norm\W{1,9}nan\b")
+_SKIPPED = re.compile(r"skip(?![a-z _]{0,30}[:=] *0)")
 _NO_LOSS_ON_THIS_STAGE = re.compile(r"-1(?:[.,]0+)?")
+_ANY_LOSS = re.compile(r"""(?<![\w/])loss["']? ?[:=] *([^\s,|]*)""")
 _LOOSE_LOSS = re.compile("loss" + _VALUE)
-_DECODER = json.JSONDecoder()
 
 
 def mentions_a_loss(line: str) -> bool:
     return bool(_LOOSE_LOSS.search(line.lower()))
 
 
-def rank_of(line: str) -> int:
-    prefix = _RANK.search(line, 0, 400)
-    return int(prefix[1]) if prefix else NO_RANK
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(re.sub(r"\(\?<(?=step>|loss>)", "(?P<", pattern), re.IGNORECASE)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(f"--pattern {pattern!r} is not a regular expression: {error}.") from error
+    if "loss" not in compiled.groupindex and (compiled.groupindex or compiled.groups not in (1, 2)):
+        raise UsageError(
+            f"--pattern {pattern!r} needs a group named loss, and may have one named step: "
+            r"'it (?P<step>\d+) cost (?P<loss>\S+)'."
+        )
+    return compiled
 
 
-def read_text(lines: Iterable[Line], collector: Collector) -> None:
-    reader = _TextReader(collector)
+def read_text(lines: Iterator[Line], collector: Collector, pattern: re.Pattern[str] | None) -> None:
+    reader = _TextReader(collector, pattern)
     for number, line in lines:
+        while "=" in line and (head := TENSOR_HEAD.search(line)):
+            rest = line[head.end() :] or without_ci_prefix(next(lines, (0, ""))[1])
+            rest = re.sub(r"^(?:\[\w*\d\]:)?\s*\[?([^\])]*)\]?\)", r"\1", rest)
+            line = line[: head.start()] + rest
         reader.read(number, line)
 
 
 class _TextReader:
-    def __init__(self, collector: Collector) -> None:
-        self._collector = collector
+    def __init__(self, collector: Collector, pattern: re.Pattern[str] | None) -> None:
+        self._collector, self._pattern = collector, pattern
         wanted = words(collector.column or "loss").split() or [""]
-        self._keyword = wanted[-1]
-        name = r"[\W_]{0,3}".join(map(re.escape, wanted))
-        self._pairs = re.compile(rf"({name}[\w/]{{0,40}}\)?){_VALUE}")
-        self._bar: int | None = None
-        self._used_bar: int | None = None
-        self._last_step = ""
+        self._keyword, self._wants_training = wanted[-1], EVALUATION_WORDS.isdisjoint(wanted)
+        self._pairs = re.compile(rf"({_spelt_freely(wanted)}[\w/]{{0,40}}\)?){_VALUE}")
+        chosen = words(collector.selection.step or "").split()
+        counters = [rf"(?<![\w/])({_spelt_freely(chosen)})"] if chosen else _COUNTERS
+        self._counters = [re.compile(name + _COUNT) for name in counters]
+        self._bar: tuple[int, int] | None = None
+        self._used_bar: tuple[int, int] | None = None
+        self._last = Place(0, "")
+        self._epoch: str | None = None
+        self._is_evaluating = False
 
     def read(self, number: int, original: str) -> None:
         line = original.lower()
         if "%|" in line and (bars := _BAR.findall(line)):
-            self._bar = int(bars[-1])
-        if "nan iterations" in line and "lm loss" not in line and _MEGATRON_NAN.search(line):
-            line = f"lm loss: nan | {line}"  # Megatron-LM counts a NaN loss instead of printing it
+            self._bar = int(bars[-1][0]), int(bars[-1][1])
         if not line.isascii():
             line = unicodedata.normalize("NFKC", line).replace("\N{MINUS SIGN}", "-")
-        could_hold_loss = self._keyword in line or '"value"' in line
-        if could_hold_loss and not self._read_json(number, original):
+        if "epoch" in line and (epoch := _EPOCH.search(line)):
+            self._epoch, self._is_evaluating = epoch[1], False
+        if "eval " in line and (mark := re.search("eval (begin|samples)", line)):
+            self._is_evaluating = mark[1] == "begin"  # paddle.Model's lines look alike in both
+        may_count = self._keyword in line or '"value"' in line or "nan" in line
+        if self._pattern:
+            self._read_pattern(self._pattern, number, original.rstrip("\n"), line)
+        elif may_count and not self._read_json(number, original):
             self._read_pairs(number, line)
+
+    def _read_pattern(self, pattern: re.Pattern[str], number: int, text: str, line: str) -> None:
+        """Groups without names are the loss alone, or the step and then the loss."""
+        if found := pattern.search(text) or pattern.search(without_ci_prefix(text).strip()):
+            loss = pattern.groupindex.get("loss", pattern.groups)
+            step = pattern.groupindex.get("step", int(loss == 2 and not pattern.groupindex))
+            place = self._places(number, line)[0]
+            if not step or place.step != found[step]:
+                place = Place(number, found[step] if step else None, rank=place.rank)
+            place = place._replace(epoch=self._epoch if step else None)
+            self._collector.add("loss", Match.EXACT, (found[loss] or "").rstrip(",;|"), place)
 
     def _read_json(self, number: int, line: str) -> bool:
         if (start := line.find('{"')) < 0 and (start := line.find('{ "')) < 0:
             return False
         is_whole_line = not without_ci_prefix(line[:start]).strip()
         try:
-            record, _ = _DECODER.raw_decode(line, start)
+            record, _ = json.JSONDecoder().raw_decode(line, start)
         except (ValueError, RecursionError):
             if is_cut := is_whole_line and "}" not in line:
                 self._collector.notices.add("cut", f"line {number} is cut short, and is left out")
             return is_cut
-        has_step_outside = not is_whole_line and _find_steps(line[:start].lower())
+        has_step_outside = not is_whole_line and self._places(number, line[:start].lower())[0].step
         return not has_step_outside and add_object(self._collector, number, record)
 
     def _read_pairs(self, number: int, line: str) -> None:
-        found = [
-            (name, match, pair[2])
-            for pair in self._pairs.finditer(line)
-            for name, match in [self._identify(line, pair)]
-            if match is not None
-        ]
-        if not found:
+        collector, pairs = self._collector, list(self._pairs.finditer(line))
+        found = [(*named, pair[2]) for pair in pairs if (named := self._identify(line, pair))]
+        places = self._places(number, line)
+        place, last = places[0], self._last
+        goes_on = _is_lower(last.step, place.step or "") and place.counter == last.counter
+        self._is_evaluating &= not (goes_on and place.total == last.total)
+        if self._is_evaluating and self._wants_training:
             return
-        steps = _find_steps(line)
+        if not any(match < Match.GUESS for _, match, _ in found) and place.step:
+            self._read_without_loss(line, place, is_expected=goes_on and not pairs)
         # A killed process can leave "step: 1" of "step: 12", which would discard the whole run.
-        if steps and line.endswith(steps[-1]) and _is_lower(steps[-1], self._last_step):
-            self._collector.notices.add("cut", f"line {number} is cut short, and is left out")
+        end = places[-1].step
+        if found and end and line.endswith(str(end)) and _is_lower(end, last.step):
+            collector.notices.add("cut", f"line {number} is cut short, and is left out")
             return
-        rank = rank_of(line)
-        bar, epoch = (None, None) if steps else self._progress(line)
         # Two processes that write at once can put two records on one line.
-        in_pairs = len(steps) == len(found) and len({name for name, _, _ in found}) == 1
+        in_pairs = len(places) == len(found) and len({name for name, _, _ in found}) == 1
         for index, (name, match, value) in enumerate(found):
+            place = places[index if in_pairs else 0]
+            is_sure = match == Match.EXACT or (match == Match.CLOSE and "epoch" in line)
             if self._keyword == "loss" and _NO_LOSS_ON_THIS_STAGE.fullmatch(value):
                 message = f"line {number}: a loss of -1 marks an early pipeline stage; left out"
-                self._collector.notices.add("stage", message)
-            elif steps:
-                self._last_step = steps[index if in_pairs else 0]
-                self._collector.add(number, name, match, value, self._last_step, rank)
-            elif match == Match.EXACT or self._collector.column:
-                self._used_bar = self._bar
-                self._collector.add(number, name, match, value, None, rank, bar=bar, epoch=epoch)
+                collector.notices.add("stage", message)
+            elif place.step:
+                if place.counter != self._last.counter:
+                    self._mention_counter(line, place)
+                self._last = place
+                collector.add(name, match, value, place)
+            elif is_sure or collector.column:
+                collector.add(name, match, value, self._with_bar(line, place))
             else:
-                self._collector.pass_over([name])
+                collector.pass_over([name])
 
-    def _progress(self, line: str) -> tuple[int | None, str | None]:
-        """The progress bar's count and the epoch, for a line with no step."""
-        # A bar that has not moved is stale, unless the loss is written inside it.
-        is_fresh = self._bar != self._used_bar or ("%|" in line and line.rstrip().endswith("]"))
-        epoch = _EPOCH.search(line)
-        return self._bar if is_fresh else None, epoch[1] if epoch else None
+    def _read_without_loss(self, line: str, place: Place, is_expected: bool) -> None:
+        if _EVALUATION.search(line) or self._keyword != "loss" or not self._wants_training:
+            return
+        # Megatron-LM counts a NaN loss, or drops it. A step that the scaler skips is only a gap.
+        if (sign := _NAN_SIGN.search(line)) and ("iter" in sign[0] or not _SKIPPED.search(line)):
+            self._collector.add_vanished(place)
+        elif is_expected and (loss := _ANY_LOSS.search(line)):
+            message = f"line {place.line}: the loss {loss[1]!r:.40} is no number; try --pattern"
+            is_doubt = not is_blank(loss[1])
+            self._collector.notices.add(f"unread {is_doubt}", message, is_doubt)
 
-    def _identify(self, line: str, pair: re.Match[str]) -> tuple[str, Match | None]:
+    def _places(self, number: int, line: str) -> list[Place]:
+        """One for each record on the line, and one with no step if there is no counter."""
+        ranks = [int(rank) for rank in _RANK.findall(line)] or [NO_RANK]
+        epoch = own[1] if (own := _EPOCH.search(line)) else None
+        counts = next(filter(None, (counter.findall(line) for counter in self._counters)), [])
+        if not counts and "%|" not in line and not self._collector.selection.step:
+            count = _NAMELESS.search(rest := without_ci_prefix(_EPOCH.sub("|", line)))
+            # After the loss, "(45/100)" is an accuracy.
+            if count and ("[" in count[0] or "loss" in rest[count.end() :]):
+                counts, epoch = [("nameless counter", count[2], count[3])], epoch or count[1]
+        ranks += ranks[-1:] * len(counts)
+        return [
+            Place(number, step, name, int(total or 0) or None, epoch or self._epoch, rank)
+            for (name, step, total), rank in zip(counts, ranks, strict=False)
+        ] or [Place(number, epoch=epoch, rank=ranks[0])]
+
+    def _mention_counter(self, line: str, place: Place) -> None:
+        names = [found[1] for counter in self._counters if (found := counter.search(line))]
+        if not names or (len(names) > 1 and "global" not in names[0]):
+            message = f"line {place.line}: {place.counter!r} is taken as the step"
+            self._collector.notices.add("counter", f"{message}; --step or --pattern names another")
+
+    def _with_bar(self, line: str, place: Place) -> Place:
+        """A bar that has not moved is stale, unless the loss is written inside it."""
+        is_inside = "%|" in line and line.rstrip().endswith("]")
+        bar = self._bar if is_inside or self._bar != self._used_bar else None
+        self._used_bar = self._bar
+        epoch = place.epoch or (self._epoch if is_inside else None)
+        return place._replace(bar=bar[0], total=bar[1], epoch=epoch) if bar else place
+
+    def _identify(self, line: str, pair: re.Match[str]) -> tuple[str, Match] | None:
         """The whole name of a value: "loss" may be the end of "eval_loss" or of "sop loss"."""
         start, column = pair.start(), self._collector.column
         before = _NAME_BACKWARDS.match(line[max(start - 60, 0) : start][::-1])
@@ -145,21 +229,17 @@ class _TextReader:
         match = match_loss(name, column)
         if column and match is None and match_loss(bare, column) is not None:
             match = Match.GUESS
-        if not column and _EVALUATION.search(line, max(start - 200, 0), pair.end()):
-            match = None
-        if name == "train_loss" and "train_runtime" in line and not column:
-            match = None  # the mean over the whole run
-        if match is None:
+        is_evaluation = _EVALUATION.search(line, max(start - 200, 0), pair.end())
+        is_mean_of_run = name == "train_loss" and "train_runtime" in line and not column
+        if match is None or (is_evaluation and self._wants_training) or is_mean_of_run:
             self._collector.pass_over([name])
+            return None
         return name, match
 
 
-def _is_lower(step: str, other: str) -> bool:
-    return (len(step), step) < (len(other), other)
+def _spelt_freely(name: list[str]) -> str:
+    return r"[\W_]{0,3}".join(map(re.escape, name))
 
 
-def _find_steps(line: str) -> list[str]:
-    for pattern in _STEPS:
-        if steps := pattern.findall(line):
-            return steps
-    return []
+def _is_lower(step: object, other: object) -> bool:
+    return (len(str(step)), str(step)) < (len(str(other)), str(other))

@@ -4,6 +4,11 @@ import math
 import re
 import unicodedata
 
+TENSOR_HEAD = re.compile(
+    r"tensor\(shape=\[1?\],.{0,200}?stop_gradient=\w+,(?:.{0,999}?densetensor=)?\s*", re.IGNORECASE
+)
+"""What Paddle prints before the value of a tensor, which follows on the next line."""
+
 _NO_VALUE = {"", "-", "--", "—", "na", "n/a", "#n/a", "<na>", "null", "none", "no log"}
 _WRAPPED = re.compile(r"(?:tensor|array|(?:np\.)?float\d*)?[(\[]+([^()\[\]]+)[)\]]+")
 _WINDOWS_NAN = re.compile(r"[-+]?(?:nan\(\w+\)|1\.#(?:qnan|snan|ind)\d*)")
@@ -54,7 +59,8 @@ def _plain(text: str) -> str:
 
 
 def _parse_unusual(text: str) -> tuple[float, str] | None:
-    text = _plain(text).strip("'\"").replace("∞", "inf").replace("1.#inf", "inf")
+    text = TENSOR_HEAD.sub("tensor(", _plain(text))
+    text = text.strip("'\"").replace("∞", "inf").replace("1.#inf", "inf")
     if _WINDOWS_NAN.fullmatch(text):
         return math.nan, ""
     if not text.startswith("(") and (wrapped := _WRAPPED.fullmatch(text)):

@@ -1,6 +1,5 @@
 import json
 import math
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -13,6 +12,7 @@ def run_of(steps, **changes):
 
 
 FULL = run_of(range(1, 13))
+TOLERANCE = ("--rtol", 0.25, "--atol", 0.125)
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_a_jump_after_the_last_shared_step_is_no_pass(compare, end):
     [
         (range(100, 1001, 100), range(30, 1001, 30), "every 100 and every 30 steps"),
         (range(10, 101, 10), range(9, 100, 10), "--shift 1."),
-        (range(1, 13), range(9, 13), "--from 9 "),
+        (range(1, 13), range(9, 13), "--from 9."),
         ([0, 7, 9, 20, 24, 39, 47, 60], [2, 5, 13, 19, 33, 35, 52, 59], "scan_history"),
     ],
 )
@@ -123,7 +123,7 @@ def test_poor_overlap_gets_advice_that_fits(compare, baseline, candidate, advice
     status, _, err = compare(run_of(baseline), run_of(candidate))
     assert status == 2
     assert advice in err
-    assert "--shift" not in err or advice.startswith("--")
+    assert ("--shift" in err) == advice.startswith("--")
 
 
 def test_steps_can_be_shifted_and_limited(compare):
@@ -142,8 +142,16 @@ def test_json_is_strict_and_whole(compare):
     assert [finding["kind"] for finding in result["findings"]] == ["mismatch", "not-finite"]
 
 
+def test_json_has_every_field_of_version_1(compare, formats):
+    """The stored file was written by release 0.1.0, for these same curves."""
+    stored = json.loads((formats / "comparison-1.json").read_text())
+    result = json.loads(compare(FULL, run_of(FULL, at3=3, at5=math.nan), *TOLERANCE, "--json")[1])
+    for old, new in zip(stored.pop("findings"), result.pop("findings"), strict=True):
+        assert old.items() <= new.items()
+    assert result == stored
+
+
 def test_a_long_curve_is_judged_at_every_step(compare, monkeypatch):
-    monkeypatch.setattr("ampcheck.logs.comparison._BLOCK_POINTS", 16)
     monkeypatch.setattr("ampcheck.logs.comparison.OUTLINE_POINTS", 10)
     result = json.loads(compare(run_of(range(99)), run_of(range(99), at37=3, at71=4), "--json")[1])
     assert (result["steps_compared"], result["first_step"], result["last_step"]) == (99, 0, 98)
@@ -193,10 +201,3 @@ def test_the_plot_shows_a_failure(compare, tmp_path):
     picture = (tmp_path / "new" / "p.SVG").read_text()
     assert ElementTree.fromstring(picture).tag.endswith("svg")
     assert "not-finite at step 5" in picture
-
-
-def test_a_plot_without_its_library(compare, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    status, _, err = compare(FULL, FULL, "--plot", "p.png")
-    assert status == 2
-    assert "pip install matplotlib" in err

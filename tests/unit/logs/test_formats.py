@@ -51,6 +51,8 @@ SAVINGS = {
     "colour": before_each_line("\x1b[0m"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
+    "bzip2-1": lambda text: bz2.compress(text.encode(), 1),
+    "rotated": lambda text: bytes(70_000) + text.encode(),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
 

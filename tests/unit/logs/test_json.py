@@ -4,7 +4,6 @@ import math
 import pytest
 
 from ampcheck.errors import UsageError
-from ampcheck.logs import json_stream
 from ampcheck.report.results import Run, verdict_to_json, write_results
 from ampcheck.verdict import Verdict
 
@@ -40,6 +39,10 @@ def test_one_object_after_another(shown, indent):
     assert shown("\n".join(json.dumps(row, indent=indent) for row in ROWS)) == "1:2.5 2:nan"
 
 
+def test_a_comma_left_by_an_edit(shown):
+    assert shown('{"rows": [\n{"step": 1, "loss": 2,},\n{"step": 2, "loss": 1},\n]}') == "1:2 2:1"
+
+
 def test_json_lines_with_tags_and_noise(shown):
     rows = [("lr", 1, 9), ("loss", 1, 5), ("loss", 2, 4)]
     lines = [json.dumps({"tag": tag, "step": step, "value": value}) for tag, step, value in rows]
@@ -53,9 +56,8 @@ def test_a_run_with_only_its_closing_row_has_no_curve(read):
 
 
 def test_a_document_on_one_line_may_pass_the_limit_for_lines(read, monkeypatch):
-    for module in ("source", "reader", "json_stream"):
+    for module in ("source", "reader", "document"):
         monkeypatch.setattr(f"ampcheck.logs.{module}.LINE_LIMIT", 61)
-    monkeypatch.setattr(json_stream, "_READ_AHEAD", 1)
     losses = [1e-9 / step for step in range(1, 200)]
     rows = [{"step": step, "loss": loss} for step, loss in enumerate(losses)]
     for document in ({"log_history": rows}, [{"losses": losses, "case": "a"}]):
@@ -66,9 +68,9 @@ def test_a_document_on_one_line_may_pass_the_limit_for_lines(read, monkeypatch):
     ("text", "message"),
     [
         ('{\n"log_history": [\n{"loss": 1, "step": 1},\n{"loss": 2', "line 4 is not valid JSON"),
-        ('{\n"a": 1\n"b": 2}', "line 3 is not valid JSON .Expecting ','"),
-        ('{"a": ' + "[" * 9999, "too deeply nested"),
-        ('{"cases": [' * 999, "nested deeper than the limit"),
+        ('{\n"a": 1,\n"b" 2}', "line 3 is not valid JSON .Expecting :"),
+        ('{"a": ' + "[" * 9999, "not valid JSON .maximum recursion"),
+        ('{"cases": [' * 999, "not valid JSON .maximum recursion"),
         ('{"loss": [1, "x"]}', "'x' in 'loss' is not a number"),
         ('{"loss": [1, 2, 3], "step": [1, 2]}', "more values than there are steps"),
         ('{"format": "ampcheck-results", "version": 2}', "version=2.*Upgrade"),

@@ -44,6 +44,10 @@ def test_a_trainers_folder_gives_its_latest_state(save, tmp_path):
     assert list(read_curve(tmp_path)) == [(10, 1)]
 
 
+def test_the_content_decides_the_compression(save):
+    assert list(read_curve(save(log(5), "unpacked-by-the-browser.gz"))) == [(1, 5)]
+
+
 def test_other_folders(save, tmp_path):
     with pytest.raises(UsageError, match=r"holds no workerlog\.N"):
         read_curve(tmp_path)
@@ -80,13 +84,12 @@ class Endless(io.RawIOBase):
     def __init__(self, start):
         self.start, self.given = start, 0
 
-    def read(self, size):
-        data, self.start = (self.start + b"x" * size)[:size], b""
-        self.given += size
-        return data
+    def readable(self):
+        return True
 
     def readinto(self, buffer):
-        buffer[:] = self.read(len(buffer))
+        buffer[:], self.start = (self.start + b"x" * len(buffer))[: len(buffer)], b""
+        self.given += len(buffer)
         return len(buffer)
 
 
@@ -127,7 +130,7 @@ def test_no_room_for_a_long_curve(little_memory, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     curve = Curve()
     with pytest.raises(SetupError, match="TMPDIR"):
-        [curve.append(step, 1.0) for step in range(4)]
+        [curve.append(step, 1.0) for step in range(5)]
 
 
 def test_neither_command_loads_paddle_and_curve_loads_no_numpy(save):
