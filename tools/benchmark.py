@@ -20,16 +20,16 @@ from typing import Any, ClassVar
 
 from soak import family
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.recipe import Recipe, RunSpec
+from ampcheck.cases.support import checked_case
 from ampcheck.errors import AmpcheckError, SetupError
 from ampcheck.launch import Job, load_object, open_launcher, paddle_build, trial
-from ampcheck.models import MODELS
-from ampcheck.recipe import Recipe, RunSpec
-from ampcheck.runner import Runner
-from ampcheck.runs import Runs
-from ampcheck.session import open_runner
+from ampcheck.running.runner import Runner
+from ampcheck.running.runs import Runs
+from ampcheck.running.session import open_runner
 from ampcheck.settings import Settings
-from ampcheck.support import checked_case
 
 CASES = (
     *("mlp-dp2-fp16-O1", "llama-tp2-bf16-O2"),
@@ -55,7 +55,7 @@ class TimedRuns(Runs):
 
 def train_warm(payload: dict[str, Any]) -> float:
     """Runs on a rank. The first training warms the process, and the second is timed."""
-    train = load_object("ampcheck.train:train")
+    train = load_object("ampcheck.running.rank:train")
     train(payload)
     return seconds(lambda: train(payload))
 
@@ -64,7 +64,7 @@ def step_warm(payload: dict[str, Any]) -> float:
     """Runs on a rank. Times the steps alone of a second training, which records no tensor."""
     spec, times = RunSpec.from_payload(payload), []
     for _ in range(2):
-        trainer = load_object("ampcheck.train:new_trainer")(spec)
+        trainer = load_object("ampcheck.train.choice:new_trainer")(spec)
         trainer.records = lambda _step: False
         if spec.case.ranks > 1:
             load_object("paddle.distributed:barrier")()

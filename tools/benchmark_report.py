@@ -14,11 +14,11 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import main as ampcheck
 from ampcheck.report import history
 from ampcheck.report.results import Run, write_results
-from ampcheck.verdict import Verdict
 
 _BOUNDS = ("loss", "gradient", "first_gradient", "update")
 _WORDS = (

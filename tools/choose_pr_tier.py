@@ -10,10 +10,8 @@ import math
 import random
 from collections.abc import Iterable
 
-from ampcheck.case import FEATURES, SCHEDULES, Case
-from ampcheck.files import write_atomically
-from ampcheck.known_bugs import is_spoiled
-from ampcheck.matrix import (
+from ampcheck.cases.case import FEATURES, SCHEDULES, Case
+from ampcheck.cases.matrix import (
     BUG_PROBES,
     LAYOUT_KINDS,
     PR_TIER_FILE,
@@ -22,7 +20,9 @@ from ampcheck.matrix import (
     supported,
     tier,
 )
-from ampcheck.models import MODELS
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.files import write_atomically
+from ampcheck.known_bugs import is_spoiled
 
 Meeting = tuple[str, str]
 WORDS = [word for word in FEATURES if word not in BUG_PROBES]

@@ -10,19 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ampcheck import matrix, patching
-from ampcheck.case import Case
+from ampcheck.cases import matrix
+from ampcheck.cases.case import Case
+from ampcheck.cases.support import checked_case
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.files import write_atomically
 from ampcheck.launch import paddle_build
-from ampcheck.patching import NotApplicable, Patch
+from ampcheck.patches import patching
+from ampcheck.patches.patching import NotApplicable, Patch
 from ampcheck.report.documents import dump_document
 from ampcheck.report.scores import Fault, FaultScore
-from ampcheck.runner import Runner
-from ampcheck.session import open_runner
+from ampcheck.running.runner import Runner
+from ampcheck.running.session import open_runner
 from ampcheck.settings import CHOICES, load_settings
-from ampcheck.support import checked_case
-from ampcheck.verdict import Finding, Verdict
 
 
 @dataclass

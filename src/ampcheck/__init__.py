@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ampcheck.errors import AmpcheckError
-    from ampcheck.model import BuildOptions, Model, Plan
-    from ampcheck.user_suite import suite
+    from ampcheck.models.api import BuildOptions, Model, Plan
+    from ampcheck.models.user_suite import suite
 
 __all__ = ["AmpcheckError", "BuildOptions", "Model", "Plan", "suite"]
 
-_HOMES = {"AmpcheckError": "errors", "suite": "user_suite"}
+_HOMES = {"AmpcheckError": "errors", "suite": "models.user_suite"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'ampcheck' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ampcheck.{_HOMES.get(name, 'model')}"), name)
+    return getattr(importlib.import_module(f"ampcheck.{_HOMES.get(name, 'models.api')}"), name)

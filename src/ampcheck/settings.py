@@ -11,9 +11,9 @@ from typing import Any
 
 from ampcheck.errors import UsageError
 from ampcheck.files import read_toml
-from ampcheck.recipe import DEFAULT_STEPS
 from ampcheck.tolerances import Tolerances, load_tolerances
 
+DEFAULT_STEPS = 20
 MAX_STEPS = 1_000_000
 MAX_SEED = 2**31 - 1
 CHOICES = {"device": ("auto", "gpu", "cpu"), "launcher": ("fork", "paddle"), "tier": ("pr", "full")}

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from ampcheck import known_bugs, patching
+from ampcheck import known_bugs
+from ampcheck.cases.support import checked_case
 from ampcheck.launch import paddle_build
+from ampcheck.patches import patching
 from ampcheck.report.terminal import describe_failure
 from ampcheck.settings import load_settings
-from ampcheck.support import checked_case
 
 # Without these the pr tier would have no verdict on overflows across stages, on unscaling under
 # stage 2, or on SGD's master weights.

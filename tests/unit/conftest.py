@@ -12,7 +12,7 @@ PATCHES_ARE_FOR = "3.3.1"
 def launcher():
     """CPU ranks forked from one warm process, so that all tests share one import of Paddle."""
     from ampcheck.launch import open_launcher
-    from ampcheck.runs import TRAINING_MODULES
+    from ampcheck.running.runs import TRAINING_MODULES
 
     with open_launcher("cpu", "fork", preload=TRAINING_MODULES) as opened:
         yield opened
@@ -39,7 +39,7 @@ def jobs(launcher, monkeypatch):
 
     monkeypatch.setattr(launcher, "run", note_and_run)
     monkeypatch.setattr(
-        "ampcheck.session.open_launcher", lambda *_: contextlib.nullcontext(launcher)
+        "ampcheck.running.session.open_launcher", lambda *_: contextlib.nullcontext(launcher)
     )
     return launched
 

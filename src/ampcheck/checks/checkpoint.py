@@ -2,7 +2,7 @@
 
 from ampcheck.checks.evidence import Evidence, Found, Results
 from ampcheck.checks.needs import Scope, declare, probe
-from ampcheck.trace import Series, differing_rows
+from ampcheck.record.trace import Series, differing_rows
 
 _RESUMED = Scope(
     "runs that load a checkpoint",

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from ampcheck.trace import Trace
+from ampcheck.record.trace import Trace
 
 
 def of(trace: Trace) -> dict[str, str]:

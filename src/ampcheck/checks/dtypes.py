@@ -4,8 +4,8 @@ import numpy as np
 
 from ampcheck.checks.evidence import Evidence, Found, Results
 from ampcheck.checks.needs import Scope, declare, tensors
-from ampcheck.halves import rounded
-from ampcheck.trace import ParameterSpec
+from ampcheck.record.halves import rounded
+from ampcheck.record.trace import ParameterSpec
 
 _ROLE_NAMES = {"raw": "accumulated gradient", "master": "master weight"}
 _ENOUGH_VALUES = 64

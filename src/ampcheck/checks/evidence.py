@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from ampcheck.case import Case
-from ampcheck.recipe import Recipe
-from ampcheck.trace import Floats, Series, Trace
-from ampcheck.verdict import Facts, Finding
+from ampcheck.cases.case import Case
+from ampcheck.cases.recipe import Recipe
+from ampcheck.checks.verdict import Facts, Finding
+from ampcheck.record.trace import Floats, Series, Trace
 
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}

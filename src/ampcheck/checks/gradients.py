@@ -12,7 +12,7 @@ import numpy as np
 from ampcheck.checks.evidence import Errors, Evidence, Results, given, norms, per_step, shared_steps
 from ampcheck.checks.needs import REPLAY, declare, tensors
 from ampcheck.checks.reduction import clip_factors
-from ampcheck.trace import Series, Trace
+from ampcheck.record.trace import Series, Trace
 
 NEAR_ZERO = 1e-4
 """A gradient this much smaller than the model's average is rounding noise in the baseline too."""

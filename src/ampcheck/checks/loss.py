@@ -6,7 +6,7 @@ import numpy as np
 
 from ampcheck.checks.evidence import Evidence, Measure, Results, given
 from ampcheck.checks.needs import BASELINE, declare
-from ampcheck.trace import Floats
+from ampcheck.record.trace import Floats
 
 LEAST_FALL_IN_BANDS = 10
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ampcheck.checks.evidence import Evidence, Results
-from ampcheck.trace import Trace
+from ampcheck.record.trace import Trace
 
 Judge = Callable[[Evidence], Results]
 

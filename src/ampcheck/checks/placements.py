@@ -2,8 +2,8 @@
 
 from ampcheck.checks.evidence import Evidence, Found, Results, given
 from ampcheck.checks.needs import BASELINE, CASES, declare, tensors
-from ampcheck.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
-from ampcheck.verdict import Facts
+from ampcheck.checks.verdict import Facts
+from ampcheck.record.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
 
 _SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
 

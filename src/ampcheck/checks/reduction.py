@@ -18,7 +18,7 @@ from ampcheck.checks.evidence import (
     shared_steps,
 )
 from ampcheck.checks.needs import declare, tensors
-from ampcheck.trace import Trace
+from ampcheck.record.trace import Trace
 
 
 @declare("reduction", tensors("raw"), tensors("gradient"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ampcheck.checks.evidence import Evidence, Results, others
 from ampcheck.checks.needs import Scope, declare, tensors
-from ampcheck.trace import STATE_ROLES
+from ampcheck.record.trace import STATE_ROLES
 
 
 @declare("replicas", Scope("several ranks", lambda e: len(e.trace.ranks) > 1), tensors("weight"))

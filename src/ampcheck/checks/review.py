@@ -27,7 +27,7 @@ from ampcheck.checks import (
 )
 from ampcheck.checks.evidence import Evidence, Measure, Results
 from ampcheck.checks.needs import Check
-from ampcheck.verdict import Finding, Verdict
+from ampcheck.checks.verdict import Finding, Verdict
 
 # From causes to their effects, so that the first finding is the best lead.
 CHECKS = (

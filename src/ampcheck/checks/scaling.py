@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ampcheck.cases.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 from ampcheck.checks.evidence import Evidence, Results, given
 from ampcheck.checks.needs import STEPS, declare
-from ampcheck.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
-from ampcheck.trace import Trace
+from ampcheck.record.trace import Trace
 
 SMALLEST_FP16 = 2.0**-24
 

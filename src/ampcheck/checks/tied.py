@@ -2,8 +2,8 @@
 
 from ampcheck.checks.evidence import Evidence, Results, shared_steps
 from ampcheck.checks.needs import Scope, declare, probe, tensors
-from ampcheck.copies import COPIED_ROLES, copies_of, copy_role
-from ampcheck.trace import STATE_ROLES, Series, differing_rows
+from ampcheck.record.copies import COPIED_ROLES, copies_of, copy_role
+from ampcheck.record.trace import STATE_ROLES, Series, differing_rows
 
 _HAS_COPIES = Scope(
     "tied weights under a pipeline schedule",

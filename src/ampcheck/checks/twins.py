@@ -7,7 +7,7 @@ import numpy as np
 from ampcheck.checks.evidence import Errors, Evidence, Results, others, shared_steps
 from ampcheck.checks.gradients import relative_errors
 from ampcheck.checks.needs import Check, Scope, declare, feature, tensors, twin
-from ampcheck.trace import STATE_ROLES, differing_rows
+from ampcheck.record.trace import STATE_ROLES, differing_rows
 
 
 def _identical(name: str, word: str, label: str, *scopes: Scope, code: str = "") -> Check:

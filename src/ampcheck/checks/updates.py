@@ -5,6 +5,7 @@ A regression in Paddle's optimizer moves the baseline too, and only this check s
 
 import numpy as np
 
+from ampcheck.cases.recipe import BETA1, BETA2, LR_DECAY
 from ampcheck.checks.evidence import (
     Errors,
     Evidence,
@@ -16,9 +17,8 @@ from ampcheck.checks.evidence import (
     rounding,
 )
 from ampcheck.checks.needs import declare, tensors
-from ampcheck.halves import rounded
-from ampcheck.recipe import BETA1, BETA2, LR_DECAY
-from ampcheck.trace import STATE_ROLES, Floats, Series, differing_rows
+from ampcheck.record.halves import rounded
+from ampcheck.record.trace import STATE_ROLES, Floats, Series, differing_rows
 
 
 @declare("updates", tensors("weight"), tensors("gradient"))

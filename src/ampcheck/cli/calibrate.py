@@ -6,20 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ampcheck import calibration, matrix
+from ampcheck import calibration
 from ampcheck.calibration import Run, Trial
-from ampcheck.case import Case
+from ampcheck.calibration.proposal import Proposal
+from ampcheck.cases import matrix
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import ModelRef
+from ampcheck.cases.support import checked_case
 from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import read_toml, write_atomically
 from ampcheck.launch import paddle_build
 from ampcheck.launch.choice import choose_gpus
-from ampcheck.model import ModelRef
-from ampcheck.proposal import Proposal
 from ampcheck.report import results
-from ampcheck.session import drop_scratch, notify
+from ampcheck.running.session import drop_scratch, notify
 from ampcheck.settings import CHOICES, Settings
-from ampcheck.support import checked_case
 
 _MOST_RUNS = 100_000
 _MOST_WARNINGS = 20

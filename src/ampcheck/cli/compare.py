@@ -6,7 +6,7 @@ import math
 import sys
 from pathlib import Path
 
-from ampcheck.case import parse_dtype
+from ampcheck.cases.case import parse_dtype
 from ampcheck.cli.curve import SELECTION_OPTIONS, read_with_notices
 from ampcheck.errors import UsageError
 from ampcheck.logs import Curve, Selection

@@ -2,10 +2,10 @@
 
 import argparse
 
-from ampcheck import matrix
-from ampcheck.case import FEATURES
+from ampcheck.cases import matrix
+from ampcheck.cases.case import FEATURES
+from ampcheck.cases.model_refs import MODELS
 from ampcheck.cli import options
-from ampcheck.models import MODELS
 from ampcheck.settings import CHOICES
 
 _AXES = {

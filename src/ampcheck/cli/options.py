@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from ampcheck.model import ModelRef
-from ampcheck.models import MODELS
+from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.models.loading import load_model_ref
 from ampcheck.settings import CHOICES, Settings, load_settings
-from ampcheck.user_models import load_model_ref
 
 _SETTINGS = (
     "device",

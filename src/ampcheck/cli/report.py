@@ -5,12 +5,12 @@ import os
 import sys
 from pathlib import Path
 
+from ampcheck.cases.names import Renames
 from ampcheck.errors import UsageError
 from ampcheck.files import write_atomically
 from ampcheck.report.content import gather
 from ampcheck.report.digest import abridge, count_outcomes
 from ampcheck.report.markdown import render_markdown
-from ampcheck.report.names import Renames
 from ampcheck.report.page import render_page
 from ampcheck.report.results import read_results
 from ampcheck.report.scores import read_scores

@@ -5,17 +5,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ampcheck import patching
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.support import checked_case
+from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import Nodes
-from ampcheck.models import MODELS
+from ampcheck.patches import patching
 from ampcheck.report import results, terminal
 from ampcheck.report.recording import record_run
-from ampcheck.session import blank_fields, notify, open_runner
-from ampcheck.support import checked_case
-from ampcheck.verdict import Verdict
+from ampcheck.running.session import blank_fields, notify, open_runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ whatever it explains, no regression can turn red.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.checks.verdict import Verdict
 from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state, static
 from ampcheck.known_bugs.entry import SEVERITIES, KnownBug, Sign, read_area
-from ampcheck.verdict import Verdict
 
 __all__ = [
     "BUGS_BY_ID",

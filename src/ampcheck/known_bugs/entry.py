@@ -10,9 +10,9 @@ from types import ModuleType
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from ampcheck import patching
-from ampcheck.case import Case
-from ampcheck.verdict import Finding, Verdict
+from ampcheck.cases.case import Case
+from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.patches import patching
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -1,10 +1,10 @@
 """Bugs in the backward pass, in recompute and in master gradients."""
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import has_bias, is_tied
-from ampcheck.models import MODELS
-from ampcheck.verdict import Finding, Verdict
 
 _REDUCED_IN_HALF = r"\[dtypes/reduced-in-half\]"
 # The CPU's kernel raises IndexError. cuDNN rejects the shapes, or the process aborts.

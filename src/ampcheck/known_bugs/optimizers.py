@@ -1,6 +1,8 @@
 """Bugs in the optimizers, their sharding and the clip."""
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import (
     DRIFT,
@@ -9,8 +11,6 @@ from ampcheck.known_bugs.terms import (
     REPLICAS_PART,
     WRONG_GRADIENTS,
 )
-from ampcheck.models import MODELS
-from ampcheck.verdict import Finding, Verdict
 
 
 def _clips_across_meshes(case: Case) -> bool:

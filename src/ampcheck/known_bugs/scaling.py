@@ -5,7 +5,8 @@ import importlib.metadata
 
 from packaging.version import Version
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.recipe import OVERFLOW_STEPS
 from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import (
     COPIES_PART,
@@ -13,7 +14,6 @@ from ampcheck.known_bugs.terms import (
     NAN_WEIGHTS,
     WRONG_GRADIENTS,
 )
-from ampcheck.recipe import OVERFLOW_STEPS
 
 _STAGES_PART = ("scaling/schedule", "replicas/scale", *COPIES_PART, *WRONG_GRADIENTS)
 _UNSEEN_OVERFLOW = ("scaling/not-skipped", *NAN_WEIGHTS)

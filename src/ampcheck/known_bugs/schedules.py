@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
 from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import (
     COPIES_PART,

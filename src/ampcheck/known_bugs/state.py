@@ -1,8 +1,8 @@
 """Bugs in placing, saving and loading state."""
 
+from ampcheck.cases.model_refs import MODELS
 from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import DRIFT
-from ampcheck.models import MODELS
 
 SIGNS = {
     "state-dict-takes-a-step": (

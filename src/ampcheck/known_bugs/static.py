@@ -1,6 +1,6 @@
 """Bugs in the passes over a static graph."""
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
 from ampcheck.known_bugs.entry import Sign
 from ampcheck.known_bugs.terms import NAN_WEIGHTS, WRONG_GRADIENTS, has_bias
 

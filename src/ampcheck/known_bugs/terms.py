@@ -1,8 +1,8 @@
 """What several entries say: the usual aftermaths, as codes of findings, and shared conditions."""
 
-from ampcheck.case import Case
-from ampcheck.models import MODELS
-from ampcheck.verdict import Finding, Verdict
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.checks.verdict import Finding, Verdict
 
 DRIFT = ("loss/mismatch", "loss/validation")
 WRONG_GRADIENTS = ("gradients/mismatch", *DRIFT)

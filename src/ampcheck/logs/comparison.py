@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ampcheck.checks.verdict import Finding
 from ampcheck.errors import UsageError
 from ampcheck.logs.curve import Curve
-from ampcheck.verdict import Finding
 
 FEWEST_STEPS = 3
 OUTLINE_POINTS = 1000

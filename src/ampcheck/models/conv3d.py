@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ampcheck.model import BuildOptions, Model, Plan
+from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, cross_entropy, pattern_batch
 
 CHANNELS, SIDE = 4, 4

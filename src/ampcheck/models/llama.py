@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ampcheck.model import BuildOptions, Model, Plan
+from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import cross_entropy, token_batch
 from ampcheck.models.transformer import (
     LEARNING_RATE,

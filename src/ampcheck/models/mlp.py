@@ -4,7 +4,7 @@ from typing import Any
 
 from paddle import nn
 
-from ampcheck.model import BuildOptions, Model, Plan
+from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, SEQUENCE, WIDTH, cross_entropy, pattern_batch
 
 

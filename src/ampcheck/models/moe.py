@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck.model import BuildOptions, Model, Plan
+from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
 from ampcheck.models.transformer import LEARNING_RATE, Attention, Block, RMSNorm, language_model
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ampcheck.model import BuildOptions, Model
+from ampcheck.models.api import BuildOptions, Model
 from ampcheck.models.llama import PLAN
 from ampcheck.models.tasks import cross_entropy, token_batch
 from ampcheck.models.transformer import (

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from ampcheck.model import IGNORED_LABEL
+from ampcheck.models.api import IGNORED_LABEL
 
 ROWS, SEQUENCE, WIDTH, VOCAB_SIZE, CLASSES = 16, 8, 16, 32, 4
 

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ampcheck.model import BuildOptions
+from ampcheck.models.api import BuildOptions
 from ampcheck.models.tasks import SEQUENCE, WIDTH, widened
 
 HEADS = 4

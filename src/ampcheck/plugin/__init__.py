@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from ampcheck.checks.verdict import Verdict
     from ampcheck.plugin.session import AmpSession
-    from ampcheck.runner import Runner
-    from ampcheck.verdict import Verdict
+    from ampcheck.running.runner import Runner
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "device": {"choices": ("auto", "gpu", "cpu"), "help": "default: auto"},

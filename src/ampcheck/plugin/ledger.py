@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report import digest
 from ampcheck.report.recording import NOT_REACHED
 from ampcheck.report.results import verdict_from_json
-from ampcheck.verdict import Finding, Verdict
 
 _WORST_LAST = ("skip", "pass", "known-bug", "fail", "error")
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import pytest
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.matrix import cost
 from ampcheck.errors import UsageError
-from ampcheck.matrix import cost
 
 _COST_OF_ANOTHER_TEST = 0.5
 _COST_OF_ANOTHER_AMP_TEST = 5.0

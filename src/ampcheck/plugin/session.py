@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ampcheck import matrix
-from ampcheck.case import Case
+from ampcheck.cases import matrix
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.support import checked_case
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.known_bugs import fixed_bug_notes
-from ampcheck.model import Model, ModelRef
-from ampcheck.models import MODELS
+from ampcheck.models.api import Model
+from ampcheck.models.loading import find_model_ref
 from ampcheck.plugin import ordering, uses_ampcheck
 from ampcheck.plugin.ledger import Ledger, blank_of_test, severity
 from ampcheck.plugin.ordering import case_of
 from ampcheck.report import digest, results, terminal
 from ampcheck.report.recording import INTERRUPTED, Recording
-from ampcheck.session import blank_fields, open_runner
+from ampcheck.running.session import blank_fields, open_runner
 from ampcheck.settings import load_settings
-from ampcheck.support import checked_case
-from ampcheck.user_models import find_model_ref
-from ampcheck.verdict import Verdict
 
 if TYPE_CHECKING:
-    from ampcheck.runner import Runner
+    from ampcheck.running.runner import Runner
 
 _VERDICTS = pytest.StashKey[list[dict[str, Any]]]()
 
@@ -44,7 +44,7 @@ class AmpSession:
             self.shard = None if shard is None else ordering.parse_shard(shard)
             self.settings = load_settings(config.rootpath, given)
             if self.patches:
-                from ampcheck.patching import check_names
+                from ampcheck.patches.patching import check_names
 
                 check_names(self.patches)
         except AmpcheckError as error:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ampcheck.cases.names import Renames
 from ampcheck.report import history
-from ampcheck.report.names import Renames
 from ampcheck.report.results import Run
 from ampcheck.report.scores import Scores
 from ampcheck.report.shards import in_order, merge_shards

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from ampcheck.verdict import Verdict
+from ampcheck.checks.verdict import Verdict
 
 _OUTCOME_WORDS = {
     "fail": ("failed", "failed"),

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.report import digest
 from ampcheck.report.content import Report
 from ampcheck.report.scores import Scores
 from ampcheck.report.terminal import describe_failure, describe_setting
-from ampcheck.verdict import Verdict
 
 # With these limits the summary fits GitHub's 65,536 characters for a comment.
 _COMMENT_CHARACTERS = 60_000

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError, SetupError
 from ampcheck.launch import paddle_build
 from ampcheck.report import digest, results
 from ampcheck.settings import Settings
-from ampcheck.verdict import Verdict
 
 INTERRUPTED = "it was interrupted"
 NOT_REACHED = "the run ended early"

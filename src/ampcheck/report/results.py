@@ -11,11 +11,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
 from ampcheck.report.digest import failures, known_bugs, was_judged, worst_bound
 from ampcheck.report.documents import dump_document, from_json, read_document, to_json
-from ampcheck.verdict import Verdict
 
 DEFAULT_ROOT = Path("amp-results")
 RESULTS_FILE = "results.json"

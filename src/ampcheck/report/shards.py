@@ -8,10 +8,10 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import UsageError
 from ampcheck.report.digest import abridge, failures
 from ampcheck.report.results import RESULTS_FILE, Run
-from ampcheck.verdict import Verdict
 
 _MUST_AGREE = ("commit", "device", "paddle_version", "seed", "patches")
 _MUST_AGREE_IF_SHARDED = ("tier", "selection")

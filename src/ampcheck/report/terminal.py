@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.report import digest
 from ampcheck.report.results import Run
-from ampcheck.verdict import Verdict
 
 _HEIGHT = 10
 _WIDTH = 60

@@ -7,8 +7,8 @@ from statistics import median
 import numpy as np
 from numpy.typing import NDArray
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.report.history import OUTCOME_LETTERS, Point
-from ampcheck.verdict import Verdict
 
 ABSENT = "-"
 _PASSED = ord(OUTCOME_LETTERS["pass"])

@@ -7,8 +7,8 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 from paddle.distributed.fleet.utils import recompute
 
-from ampcheck.case import PADDLE_DTYPES, Case
-from ampcheck.train.recorder import dtype_name
+from ampcheck.cases.case import PADDLE_DTYPES, Case
+from ampcheck.record.recorder import dtype_name
 
 
 def observe(case: Case, meshes: list[Any]) -> dict[str, dict[str, str]]:

@@ -21,13 +21,13 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import checkpoint_store, codec
+from ampcheck import codec
+from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import heartbeat
-from ampcheck.model import Model
-from ampcheck.recipe import RunSpec
-from ampcheck.train import state_dicts
+from ampcheck.models.api import Model
+from ampcheck.record.recorder import Recorder
+from ampcheck.train import checkpoint_store, state_dicts
 from ampcheck.train.dygraph import DygraphTrainer
-from ampcheck.train.recorder import Recorder
 
 _SCALER_FIELDS = (
     *("incr_count", "decr_count", "incr_ratio", "decr_ratio"),

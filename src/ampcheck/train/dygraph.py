@@ -7,16 +7,16 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils import recompute
 
-from ampcheck import recipe as constants
-from ampcheck.batches import micro_batches, validation_batch
-from ampcheck.case import PADDLE_DTYPES
-from ampcheck.model import Model
-from ampcheck.recipe import RunSpec
+from ampcheck.cases import recipe as constants
+from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.data.batches import micro_batches, validation_batch
+from ampcheck.models.api import Model
+from ampcheck.record.observer import Observer
+from ampcheck.record.recorder import Recorder, local_part
 from ampcheck.train import autocast_probe, contracts, random_probe
 from ampcheck.train.loader import ShardedLoader
-from ampcheck.train.observer import Observer
 from ampcheck.train.overflow import plant_overflow
-from ampcheck.train.recorder import Recorder, local_part
 from ampcheck.train.trainer import Trainer
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.batches import training_batch
+from ampcheck.data.batches import training_batch
 
 if TYPE_CHECKING:
     from ampcheck.train.trainer import Trainer

@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.train.observer import gradient_of
-from ampcheck.train.recorder import local_part, mesh_of
+from ampcheck.record.observer import gradient_of
+from ampcheck.record.recorder import local_part, mesh_of
 
 if TYPE_CHECKING:
     from ampcheck.train.dygraph import DygraphTrainer

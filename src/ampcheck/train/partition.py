@@ -6,9 +6,9 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
 from ampcheck.errors import UsageError
-from ampcheck.model import Plan, matches
+from ampcheck.models.api import Plan, matches
 
 
 def stage_meshes(case: Case) -> list[Any]:

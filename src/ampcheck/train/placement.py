@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.model import matches
+from ampcheck.models.api import matches
 from ampcheck.train.partition import Partition
 
 

@@ -13,14 +13,14 @@ from paddle import nn
 from paddle.distributed.auto_parallel.pipelining import schedules
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
-from ampcheck.batches import Batch, micro_batches, validation_batch
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.errors import UsageError
-from ampcheck.model import Model
-from ampcheck.recipe import RunSpec
+from ampcheck.models.api import Model
+from ampcheck.record.observer import Observer
+from ampcheck.record.recorder import Recorder
 from ampcheck.train.dygraph import DygraphTrainer, _number
-from ampcheck.train.observer import Observer
 from ampcheck.train.partition import dotted
-from ampcheck.train.recorder import Recorder
 
 
 class ObservedStage(PipelineStage):

@@ -13,11 +13,11 @@ from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedI
 from paddle.jit.dy2static.convert_call_func import is_unsupported
 from paddle.jit.dy2static.utils import get_temp_dir
 
-from ampcheck import recipe as constants
-from ampcheck.batches import Batch, micro_batches, validation_batch
-from ampcheck.case import PADDLE_DTYPES
-from ampcheck.model import Model
-from ampcheck.recipe import RunSpec
+from ampcheck.cases import recipe as constants
+from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.data.batches import Batch, micro_batches, validation_batch
+from ampcheck.models.api import Model
 from ampcheck.train.static_observer import StaticObserver
 from ampcheck.train.static_overflow import Poisons
 from ampcheck.train.static_values import placements_of

@@ -18,9 +18,9 @@ import paddle
 from paddle import nn
 from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
 
-from ampcheck.halves import from_bfloat16_bits
-from ampcheck.model import matches
-from ampcheck.train.recorder import note_overflow
+from ampcheck.models.api import matches
+from ampcheck.record.halves import from_bfloat16_bits
+from ampcheck.record.recorder import note_overflow
 from ampcheck.train.static_values import (
     Variable,
     dtype_of,

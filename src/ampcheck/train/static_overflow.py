@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.trace import ParameterSpec
+from ampcheck.record.trace import ParameterSpec
 from ampcheck.train.static_values import Variable, join_job
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.case import PADDLE_DTYPES
-from ampcheck.train.recorder import placement_name
+from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.record.recorder import placement_name
 
 _DTYPE_NAMES = {long.upper(): short for short, long in PADDLE_DTYPES.items()}
 

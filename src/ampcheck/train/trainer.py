@@ -11,16 +11,16 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck import recipe as constants
-from ampcheck.batches import Batch, training_batch
+from ampcheck.cases import recipe as constants
+from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
+from ampcheck.data.batches import Batch, training_batch
 from ampcheck.errors import UsageError
 from ampcheck.launch import heartbeat
-from ampcheck.model import BuildOptions, Model
-from ampcheck.recipe import TENSOR_STEPS, RunSpec
-from ampcheck.trace import ParameterSpec, RankTrace, Setup
+from ampcheck.models.api import BuildOptions, Model
+from ampcheck.record.recorder import Recorder
+from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
 from ampcheck.train import linear_probe, placement
 from ampcheck.train.partition import Partition, dotted, stage_meshes
-from ampcheck.train.recorder import Recorder
 from ampcheck.train.weights import set_weights
 
 _BATCHES_AT_ONCE = 20

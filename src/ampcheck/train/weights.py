@@ -7,8 +7,8 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.errors import UsageError
-from ampcheck.halves import rounded
-from ampcheck.train.recorder import local_part, mesh_of
+from ampcheck.record.halves import rounded
+from ampcheck.record.recorder import local_part, mesh_of
 
 
 def set_weights(network: Any, weights: dict[str, Any] | None) -> None:

@@ -2,7 +2,7 @@
 
 import runpy
 
-from ampcheck import patching
+from ampcheck.patches import patching
 
 
 def run(payload):

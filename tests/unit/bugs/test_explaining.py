@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from ampcheck import known_bugs
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.checks.verdict import Finding, Verdict, identity
 from ampcheck.known_bugs import scaling
-from ampcheck.verdict import Finding, Verdict, identity
 
 PIPELINE = "mlp-pp2-fp16-O1-overflow"
 NOT_SKIPPED = Finding("scaling", "not-skipped", "these ranks stepped", 4)

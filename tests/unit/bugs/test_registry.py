@@ -6,13 +6,14 @@ from pathlib import Path
 import bug_docs
 import pytest
 
-from ampcheck import known_bugs, patching
+from ampcheck import known_bugs
+from ampcheck.cases.support import checked_case
 from ampcheck.known_bugs import KNOWN_BUGS, scaling
 from ampcheck.launch import Job, RankFailure
-from ampcheck.runner import Runner
-from ampcheck.runs import Runs
+from ampcheck.patches import patching
+from ampcheck.running.runner import Runner
+from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
-from ampcheck.support import checked_case
 
 DOCS = Path(__file__).parents[3] / "docs"
 IDS = [bug.id for bug in KNOWN_BUGS]

@@ -2,11 +2,11 @@ import pytest
 
 from ampcheck import calibration
 from ampcheck.calibration import Run
-from ampcheck.case import parse_case
+from ampcheck.calibration.proposal import Proposal
+from ampcheck.cases.case import parse_case
+from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import main
-from ampcheck.proposal import Proposal
 from ampcheck.tolerances import DEFAULT_FILE, load_tolerances
-from ampcheck.verdict import Verdict
 
 
 def measured(name, losses=(2.0, 1.0, 0.5, 0.5, 0.5), **errors):

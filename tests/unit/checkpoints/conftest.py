@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from ampcheck.case import parse_case
-from ampcheck.recipe import Recipe, RunSpec
-from ampcheck.resume import train_with_checkpoints
-from ampcheck.runs import Runs
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.recipe import Recipe, RunSpec
+from ampcheck.running.resume import train_with_checkpoints
+from ampcheck.running.runs import Runs
 
 # The file stays the same while the sabotage changes: a long run knows its model by the checksum.
 MODEL = """

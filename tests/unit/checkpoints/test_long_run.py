@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ampcheck.launch import RankFailure
-from ampcheck.runner import Runner
+from ampcheck.running.runner import Runner
 from ampcheck.settings import load_settings
 
 DIE_WHILE_PADDLE_WRITES = """
@@ -20,7 +20,7 @@ DIE_WHILE_PADDLE_WRITES = """
     paddle.save = save
 """
 DIE_WHILE_IT_IS_COPIED = """
-    from ampcheck import checkpoint_store
+    from ampcheck.train import checkpoint_store
 
     whole = checkpoint_store._copy
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ampcheck import matrix
-from ampcheck.case import parse_case
+from ampcheck.cases import matrix
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.recipe import Recipe, RunSpec
+from ampcheck.cases.support import refusal
 from ampcheck.checks import checkpoint, twins
 from ampcheck.checks.evidence import Evidence
 from ampcheck.errors import UsageError
-from ampcheck.models import MODELS
-from ampcheck.recipe import Recipe, RunSpec
-from ampcheck.resume import break_step, other_layout
-from ampcheck.support import refusal
+from ampcheck.running.resume import break_step, other_layout
 
 
 def findings(spec, trace, twin=None):

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from ampcheck.checkpoint_store import MANIFEST, CheckpointStore, digest, publish
 from ampcheck.errors import SetupError
+from ampcheck.train.checkpoint_store import MANIFEST, CheckpointStore, digest, publish
 
 RUN = {"case": "mlp-dp2-fp32", "seed": 0}
 DATA = "tensors/0_0.distcp"

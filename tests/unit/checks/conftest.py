@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.review import review
-from ampcheck.comparisons import Comparisons
-from ampcheck.models import MODELS
-from ampcheck.recipe import Recipe, RunSpec
-from ampcheck.runs import Runs
+from ampcheck.checks.verdict import Verdict
+from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
-from ampcheck.verdict import Verdict
 
 CASES = {
     "split": "mlp-tp2-bf16-O2-lazy-repeat",

@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from ampcheck.checks import autocast
-from ampcheck.halves import rounded
+from ampcheck.record.halves import rounded
 
 UP = "block0.up.weight"
 

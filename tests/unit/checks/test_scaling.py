@@ -1,8 +1,8 @@
 from dataclasses import replace
 from itertools import pairwise
 
+from ampcheck.cases.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 from ampcheck.checks.scaling import scale_schedule
-from ampcheck.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 
 
 def test_the_healthy_run_met_its_overflows_and_moved_its_scale_both_ways(scaled):

@@ -8,8 +8,8 @@ import cobertura
 import coverage
 import pytest
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.report.results import Run, write_results
-from ampcheck.verdict import Verdict
 
 PADDLE = '''
 def cast(half):

@@ -11,8 +11,8 @@ import zipfile
 import installer
 import pytest
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.report.results import Run, write_results
-from ampcheck.verdict import Verdict
 
 OPTIONAL_IMPORTS = {"paddle", "tokenizers", "tomli", "tomllib"}
 

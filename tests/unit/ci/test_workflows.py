@@ -6,7 +6,7 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
-from ampcheck import matrix
+from ampcheck.cases import matrix
 
 
 @pytest.fixture

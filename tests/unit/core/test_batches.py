@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ampcheck.batches import micro_batches, training_batch, validation_batch
+from ampcheck.cases.recipe import Recipe
+from ampcheck.data.batches import micro_batches, training_batch, validation_batch
 from ampcheck.errors import UsageError
-from ampcheck.model import IGNORED_LABEL, Model
-from ampcheck.recipe import Recipe
+from ampcheck.models.api import IGNORED_LABEL, Model
 
 MODEL = Model("toy", print, lambda rng: (rng.random((16, 8)), rng.integers(9, size=(16, 8))), print)
 

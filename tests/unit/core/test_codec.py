@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ampcheck import codec
-from ampcheck.case import parse_case
-from ampcheck.recipe import Recipe, RunSpec
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.recipe import Recipe, RunSpec
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from ampcheck import matrix
-from ampcheck.case import FEATURES, parse_case
+from ampcheck.cases import matrix
+from ampcheck.cases.case import FEATURES, parse_case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.launch import Unavailable, open_launcher
-from ampcheck.models import MODELS
-from ampcheck.recipe import Recipe, RunSpec
 from ampcheck.report.results import read_results
-from ampcheck.runs import Runs
+from ampcheck.running.runs import Runs
 
 
 def baselines(jobs):

@@ -6,11 +6,11 @@ from pathlib import Path
 import choose_pr_tier
 import pytest
 
-from ampcheck import matrix
-from ampcheck.case import FEATURES, parse_case
-from ampcheck.model import Model, Plan
-from ampcheck.models import MODELS
-from ampcheck.support import refusal
+from ampcheck.cases import matrix
+from ampcheck.cases.case import FEATURES, parse_case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.support import refusal
+from ampcheck.models.api import Model, Plan
 
 ROOT = Path(__file__).parents[3]
 

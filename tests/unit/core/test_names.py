@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ampcheck.case import FEATURES, Case, parse_case, parse_dtype
+from ampcheck.cases.case import FEATURES, Case, parse_case, parse_dtype
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.support import checked_case
 from ampcheck.errors import UsageError
-from ampcheck.models import MODELS
-from ampcheck.support import checked_case
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

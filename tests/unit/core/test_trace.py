@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ampcheck.diagnosis import first_diverging_layer
-from ampcheck.halves import rounded
-from ampcheck.trace import RankTrace, Setup, Trace, differing_rows
+from ampcheck.record.halves import rounded
+from ampcheck.record.trace import RankTrace, Setup, Trace, differing_rows
+from ampcheck.running.diagnosis import first_diverging_layer
 
 WHOLE = np.arange(48, dtype=np.float32).reshape(2, 4, 6) - 20
 """Two steps of a matrix."""

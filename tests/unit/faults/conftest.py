@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from ampcheck.runner import Runner
-from ampcheck.runs import Runs
+from ampcheck.running.runner import Runner
+from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
 
 

@@ -1,5 +1,6 @@
-from ampcheck import matrix, patching
-from ampcheck.case import parse_case
+from ampcheck.cases import matrix
+from ampcheck.cases.case import parse_case
+from ampcheck.patches import patching
 
 FAULTS = [patch for patch in patching.catalogue().values() if patch.is_fault]
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
 from ampcheck.checks import contracts
 from ampcheck.checks.evidence import Evidence
 

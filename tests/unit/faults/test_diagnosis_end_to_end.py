@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
 
 
 def diagnosis(runner, case, patch):

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from ampcheck import patching
 from ampcheck.errors import UsageError
-from ampcheck.patching import Edit, NotApplicable, Patch
+from ampcheck.patches import patching
+from ampcheck.patches.patching import Edit, NotApplicable, Patch
 
 SOURCE = '''
 import contextlib

@@ -5,10 +5,10 @@ import fault_score
 import pytest
 from fault_score import Scorer
 
-from ampcheck import patching
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.patches import patching
 from ampcheck.report.scores import read_scores
-from ampcheck.verdict import Finding, Verdict
 
 QUICK = ("clip-leaves-out-half-gradients", "skipped-step-moves", "growth-ratio-ignored")
 

@@ -3,9 +3,9 @@ import math
 
 import pytest
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import UsageError
 from ampcheck.report.results import Run, verdict_to_json, write_results
-from ampcheck.verdict import Verdict
 
 ROWS = [{"step": 1, "loss": 2.5}, {"step": 1, "eval_loss": 9}, {"step": 2, "loss": math.nan}]
 CASES = [

@@ -6,13 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 # pytester forgets the modules that a run imports, and NumPy cannot be imported twice.
-import ampcheck.patching
-import ampcheck.plugin.session
-import ampcheck.user_suite  # noqa: F401
+from ampcheck.checks.verdict import Verdict
 from ampcheck.files import cache_dir
 from ampcheck.report.results import read_results
-from ampcheck.runner import Runner, identity
-from ampcheck.verdict import Verdict
+from ampcheck.running.runner import Runner, identity
 
 ROOT = Path(__file__).parents[3]
 
@@ -85,7 +82,7 @@ def scripted(monkeypatch):
         return contextlib.nullcontext(SimpleNamespace(device=device, kind=kind or "", warm=list))
 
     monkeypatch.setattr(Runner, "judge", judge)
-    monkeypatch.setattr("ampcheck.session.open_launcher", open_launcher)
+    monkeypatch.setattr("ampcheck.running.session.open_launcher", open_launcher)
     return script
 
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, example, given, settings
 from hypothesis import strategies as st
 
+from ampcheck.checks.verdict import Finding
 from ampcheck.report import history
 from ampcheck.report.documents import read_document
 from ampcheck.report.results import read_results
-from ampcheck.verdict import Finding
 
 CASES = ["toy-dp2-fp32", "toy-dp2-fp16-O1", "toy-dp2-bf16-O1"]
 
@@ -37,7 +37,7 @@ SURROUNDINGS = {
     "other-test-fails": "def test_other(): assert 0",
     "amp-test-fails": "def test_other(amp_runner): pytest.fail('no')",
     "fails-after-its-verdict": (
-        "from ampcheck.verdict import Verdict\n"
+        "from ampcheck.checks.verdict import Verdict\n"
         "def test_other(amp_record): amp_record(Verdict('op', 'pass', kind='op')); assert 0"
     ),
     "teardown-fails": "@pytest.fixture(autouse=True)\ndef spoil():\n    yield\n    assert 0",
@@ -108,9 +108,9 @@ def test_every_output_gives_the_one_status(command, project, scripted):
 
 KILL_AT_THE_SECOND_CASE = """
 import contextlib, os, types
-import ampcheck.session
-from ampcheck.runner import Runner
-from ampcheck.verdict import Verdict
+import ampcheck.running.session
+from ampcheck.running.runner import Runner
+from ampcheck.checks.verdict import Verdict
 
 def judge(runner, case, model):
     if case.dtype == "{dtype}":
@@ -119,7 +119,8 @@ def judge(runner, case, model):
     return Verdict(case.name, "fail")
 
 launcher = types.SimpleNamespace(device="cpu", kind="fork", warm=list)
-Runner.judge, ampcheck.session.open_launcher = judge, lambda *_: contextlib.nullcontext(launcher)
+Runner.judge = judge
+ampcheck.running.session.open_launcher = lambda *_: contextlib.nullcontext(launcher)
 """
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ampcheck import matrix
-from ampcheck.case import parse_case
+from ampcheck.cases import matrix
+from ampcheck.cases.case import parse_case
 
 
 def test_the_tier_comes_from_the_option_or_the_project(project):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from ampcheck.checks.verdict import Finding
 from ampcheck.errors import SetupError, UsageError
-from ampcheck.verdict import Finding
 
 CASES = ["toy-dp2-fp32", "toy-dp2-fp16-O1", "toy-dp2-bf16-O1"]
 FIRST, SECOND, THIRD = CASES
@@ -67,7 +67,7 @@ def test_a_machine_that_cannot_run_cases_says_so_once(project, monkeypatch):
     def refuse(*_):
         raise SetupError("no GPU is visible")
 
-    monkeypatch.setattr("ampcheck.session.open_launcher", refuse)
+    monkeypatch.setattr("ampcheck.running.session.open_launcher", refuse)
     done = project.run("-rN")
     done.assert_outcomes(errors=1)
     assert done.ret == pytest.ExitCode.TESTS_FAILED

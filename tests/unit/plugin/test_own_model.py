@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ampcheck
-from ampcheck import matrix
+from ampcheck.cases import matrix
 
 SHARDS_NOTHING = """
 import dataclasses
@@ -137,7 +137,7 @@ def test_a_suite_that_cannot_work_is_a_collection_error(project, suite, said):
 
 
 def test_ranks_import_a_test_module_of_a_package_by_its_name(project, scripted, monkeypatch):
-    from ampcheck.runner import Runner
+    from ampcheck.running.runner import Runner
 
     sources, judge = [], Runner.judge
     monkeypatch.setattr(Runner, "judge", lambda *a: sources.append(a[2].source) or judge(*a))

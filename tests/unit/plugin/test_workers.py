@@ -19,7 +19,7 @@ Launcher.run = note_and_run
 """
 TWO_CASES = """
 import pytest
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
 
 @pytest.mark.parametrize("amp_case", map(parse_case, ["mlp-bf16-O2", "mlp-dp2-fp16"]), ids=str)
 def test_case(amp_case, amp_check):
@@ -28,8 +28,8 @@ def test_case(amp_case, amp_check):
 CRASH_ON_DP4 = """
 import os
 from ampcheck.launch.fork import ForkLauncher
-from ampcheck.runner import Runner, identity
-from ampcheck.verdict import Verdict
+from ampcheck.running.runner import Runner, identity
+from ampcheck.checks.verdict import Verdict
 
 def judge(runner, case, model):
     with open("order", "a") as file:

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.checks.verdict import Verdict
 from ampcheck.report.results import Run
-from ampcheck.verdict import Verdict
 
 
 def _make_case(name="mlp-dp2-fp16-O1", verdict="pass", error=0.002, **changes):

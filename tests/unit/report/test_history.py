@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from ampcheck.cases.names import Renames
 from ampcheck.errors import SetupError
 from ampcheck.report import history
 from ampcheck.report.content import gather
-from ampcheck.report.names import Renames
 from ampcheck.report.scores import Scores
 
 

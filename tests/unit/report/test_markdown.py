@@ -1,10 +1,10 @@
 from dataclasses import replace
 
+from ampcheck.cases.names import Renames
+from ampcheck.checks.verdict import Finding
 from ampcheck.report.content import gather
 from ampcheck.report.markdown import render_markdown
-from ampcheck.report.names import Renames
 from ampcheck.report.scores import Scores, read_scores
-from ampcheck.verdict import Finding
 
 
 def test_the_summary_holds_what_a_reviewer_needs(tmp_path, make_case, make_run, score_files):

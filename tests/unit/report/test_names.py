@@ -1,8 +1,8 @@
 import pytest
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.names import Renames, from_paddlenlp
 from ampcheck.errors import UsageError
-from ampcheck.report.names import Renames, from_paddlenlp
 
 PADDLENLP = {
     "llama_dygraph_auto_bs8_fp16_DP2-MP2-PP2": "llama-dp2-tp2-pp2-fp16-O2-mastergrad",

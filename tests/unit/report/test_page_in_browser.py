@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from ampcheck.cases.names import Renames
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report.content import gather
-from ampcheck.report.names import Renames
 from ampcheck.report.page import render_page
 from ampcheck.report.scores import Scores, read_scores
-from ampcheck.verdict import Finding, Verdict
 
 MARKUP = "</script><img src=x onerror=alert(1)><a href='x'>&amp;/*plotly*/"
 JUMPED = "llama-dp2-tp2-pp2-fp16-O2-mastergrad"

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from ampcheck.checks.verdict import Finding
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.report import results
-from ampcheck.verdict import Finding
 
 
 def test_a_run_comes_back_as_it_was_written(tmp_path, make_case, make_run):

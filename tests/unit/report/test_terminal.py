@@ -3,8 +3,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report.terminal import describe_failure, plot_curves, summary_lines
-from ampcheck.verdict import Finding, Verdict
 
 
 def test_the_plot_shows_where_the_curves_part():

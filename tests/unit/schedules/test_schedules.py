@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.review import review
-from ampcheck.comparisons import Comparisons
-from ampcheck.copies import copy_role
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError
-from ampcheck.models import MODELS
-from ampcheck.recipe import Recipe, RunSpec
-from ampcheck.runs import Runs
+from ampcheck.record.copies import copy_role
+from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
-from ampcheck.verdict import Verdict
 
 ORIGINAL, COPY = "embed.weight", "head.weight"
 

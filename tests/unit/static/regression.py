@@ -3,7 +3,7 @@
 import numpy as np
 from paddle import nn
 
-from ampcheck.model import Model
+from ampcheck.models.api import Model
 
 
 def build(_):

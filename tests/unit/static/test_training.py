@@ -5,12 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ampcheck.case import Case, parse_case
-from ampcheck.model import ModelRef
-from ampcheck.models import MODELS
-from ampcheck.recipe import OVERFLOW_STEPS, Recipe, RunSpec
-from ampcheck.runner import Runner
-from ampcheck.runs import Runs
+from ampcheck.cases.case import Case, parse_case
+from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.recipe import OVERFLOW_STEPS, Recipe, RunSpec
+from ampcheck.running.runner import Runner
+from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
 
 STEPS = 10

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
 from ampcheck.launch import heartbeat
 from ampcheck.train.contracts import (
     casting,

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.case import PADDLE_DTYPES, Case
-from ampcheck.halves import from_bfloat16_bits
+from ampcheck.cases.case import PADDLE_DTYPES, Case
+from ampcheck.record.halves import from_bfloat16_bits
 
 Claims = Iterator[tuple[str, Any, Any]]
 

@@ -7,8 +7,8 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 
+from ampcheck.record.recorder import dtype_name
 from ampcheck.train.contracts.bench import Bench, Claims
-from ampcheck.train.recorder import dtype_name
 
 _NEED_FP32: dict[str, Callable[[Any], Any]] = {
     **{

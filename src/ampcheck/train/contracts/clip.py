@@ -6,7 +6,7 @@ import numpy as np
 from paddle import nn
 from paddle.optimizer import SGD
 
-from ampcheck.halves import rounded
+from ampcheck.record.halves import rounded
 from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims, to_numpy
 
 _NORM = float(np.linalg.norm(GRADIENT))

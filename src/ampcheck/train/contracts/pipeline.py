@@ -11,8 +11,8 @@ from paddle import nn
 from paddle.distributed.auto_parallel.pipelining import schedules
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
+from ampcheck.record.recorder import dtype_name
 from ampcheck.train.contracts.bench import WEIGHT, Bench, Claims
-from ampcheck.train.recorder import dtype_name
 
 _MICRO_BATCHES = 4
 

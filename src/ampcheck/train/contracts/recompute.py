@@ -8,8 +8,8 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from paddle.incubate.distributed.fleet import recompute_sequential
 
+from ampcheck.record.recorder import dtype_name
 from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims
-from ampcheck.train.recorder import dtype_name
 
 
 def _block(x: Any, mask: Any, pair: Any, gain: float = 1.0, shift: Any = None) -> Any:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ampcheck import known_bugs
-from ampcheck.case import Case
-from ampcheck.comparisons import Comparisons
+from ampcheck.cases.case import Case
+from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
+from ampcheck.checks.verdict import Verdict
 from ampcheck.launch import RankFailure, Unavailable, paddle_build
-from ampcheck.recipe import TENSOR_STEPS, RunSpec
-from ampcheck.trace import Trace
-from ampcheck.verdict import Verdict
+from ampcheck.record.trace import Trace
+from ampcheck.running.comparisons import Comparisons
 
 if TYPE_CHECKING:
-    from ampcheck.runner import Runner
+    from ampcheck.running.runner import Runner
 
 _BLAME = {
     (True, False): "The layout is at fault",

@@ -1,6 +1,6 @@
 """Makes one parameter of the two copies that pipeline stages keep of a tied weight."""
 
-from ampcheck.trace import STATE_ROLES, Series, Trace
+from ampcheck.record.trace import STATE_ROLES, Series, Trace
 
 COPIED_ROLES = (*STATE_ROLES, "gradient")
 

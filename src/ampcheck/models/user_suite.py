@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
 from ampcheck.errors import UsageError
-from ampcheck.model import Model
+from ampcheck.models.api import Model
 
 
 def suite(model: Model, cases: Sequence[str] | None = None) -> Callable[..., None]:

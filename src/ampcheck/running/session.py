@@ -8,16 +8,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.recipe import TRAINING_MODULES
+from ampcheck.checks.verdict import identity
 from ampcheck.launch import Nodes, open_launcher
-from ampcheck.model import ModelRef
-from ampcheck.models import MODELS
-from ampcheck.recipe import TRAINING_MODULES
 from ampcheck.settings import Settings
-from ampcheck.verdict import identity
 
 if TYPE_CHECKING:
-    from ampcheck.runner import Runner
+    from ampcheck.running.runner import Runner
 
 _SECONDS_BETWEEN_PROGRESS = 2.0
 
@@ -40,8 +39,8 @@ def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) ->
     with open_launcher(settings.device, settings.launcher, TRAINING_MODULES, nodes) as launcher:
         launcher.warm()
         # NumPy and the checks load here while Paddle loads there, and never for collection.
-        from ampcheck.runner import Runner
-        from ampcheck.runs import Runs
+        from ampcheck.running.runner import Runner
+        from ampcheck.running.runs import Runs
 
         runs = Runs(launcher, folder / "scratch", settings.stall_seconds, show_progress, notify)
         yield Runner(runs, settings, folder / "logs")

@@ -5,10 +5,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ampcheck.case import FEATURES, SCHEDULES, Case, parse_case
-from ampcheck.model import ModelRef
-from ampcheck.models import MODELS
-from ampcheck.support import refusal
+from ampcheck.cases.case import FEATURES, SCHEDULES, Case, parse_case
+from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.support import refusal
 
 PR_TIER_FILE = Path(__file__).with_name("pr_tier.txt")
 LAYOUT_KINDS = ("dp2", "tp2", "tp2-sp", "pp2", "dp2-zero1", "dp2-zero2", "dp2-zero3")

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ampcheck.cases.recipe import Recipe
 from ampcheck.data import TokenFile, token_windows
 from ampcheck.errors import UsageError
-from ampcheck.model import IGNORED_LABEL, Model
-from ampcheck.recipe import Recipe
+from ampcheck.models.api import IGNORED_LABEL, Model
 
 Batch = tuple[Any, Any]
 

@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ampcheck import diagnosis, known_bugs
-from ampcheck.case import Case
+from ampcheck import known_bugs
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.review import review
-from ampcheck.comparisons import Comparisons
+from ampcheck.checks.verdict import Finding, Verdict, identity
 from ampcheck.data import prepare_tokens
 from ampcheck.launch import RankFailure, Unavailable, paddle_build
-from ampcheck.model import ModelRef
-from ampcheck.models import MODELS
-from ampcheck.recipe import Recipe, RunSpec
-from ampcheck.runs import Runs
+from ampcheck.running import diagnosis
+from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
-from ampcheck.verdict import Finding, Verdict, identity
 
 __all__ = ["Runner", "identity"]
 

@@ -5,28 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ampcheck.cases.model_refs import ABILITIES, ModelRef
 from ampcheck.errors import UsageError
 
 IGNORED_LABEL = -100
-
-ABILITIES = {
-    "tp": "a plan that splits parameters",
-    "pp": "a plan that names the blocks",
-    "sp": "activations whose dim 1 is a sequence",
-    "accum": "rows that do not influence each other, which rules out batch norm",
-    "recompute": "named blocks, and no batch norm, whose statistics would move twice",
-    "parallelize": "a plan of whole layers, in `columns` and `rows`",
-    "shardlayer": "parameters that the plan places",
-    "lazy": "Xavier and constant initializers, the only ones that Paddle runs lazily on shards",
-    "static": "a forward pass that converts to a static graph",
-    "schedules": "an nn.Sequential whose children include the blocks",
-    "ragged": f"a loss that leaves out the label {IGNORED_LABEL}",
-    "dropout": "a model that obeys BuildOptions.dropout",
-    "tied": "a model that obeys BuildOptions.tied",
-    "submesh": "experts that obey BuildOptions.experts_on_submeshes",
-    "text": "a language model that obeys BuildOptions.vocab_size",
-    "ref64": "a model and a loss that compute in float64 when their weights are float64",
-}
 
 
 @dataclass(frozen=True)
@@ -65,18 +47,6 @@ class Plan:
         for name in ("columns", "rows"):
             if isinstance(value := getattr(self, name), str):
                 raise UsageError(f"{name}={value!r} must be a list of patterns: write [{value!r}].")
-
-
-@dataclass(frozen=True)
-class ModelRef:
-    """What the pytest process knows of a model without importing it, or Paddle."""
-
-    name: str
-    source: str
-    """"package.module:attribute" or "file.py:attribute", which holds the Model."""
-    supports: frozenset[str]
-    always: frozenset[str] = frozenset()
-    """Feature words that the model has anyway, and that so leave no trace in its cases' names."""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.errors import UsageError
-from ampcheck.model import ModelRef
-from ampcheck.models import MODELS
 
 FEATURES = {
     "static": "a static graph, through dist.to_static",

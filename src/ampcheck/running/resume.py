@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ampcheck import codec
-from ampcheck.case import Case
-from ampcheck.checkpoint_store import BASELINES, CheckpointStore, digest
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.recipe import RunSpec
 from ampcheck.errors import UsageError
 from ampcheck.launch import Job, paddle_build
-from ampcheck.models import MODELS
-from ampcheck.recipe import RunSpec
-from ampcheck.runs import Runs
-from ampcheck.trace import Trace
+from ampcheck.record.trace import Trace
+from ampcheck.running.runs import Runs
+from ampcheck.train.checkpoint_store import BASELINES, CheckpointStore, digest
 
 SAVES_BY_DEFAULT = 10
 

@@ -6,10 +6,10 @@ A case, its baseline and its twins share one Recipe: they differ only in their C
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ampcheck.case import Case
-from ampcheck.models import MODELS
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.settings import DEFAULT_STEPS
 
-DEFAULT_STEPS = 20
 TENSOR_STEPS = 20
 """Tensors are recorded for this many steps of a run, which bounds the memory of long runs."""
 
@@ -27,7 +27,7 @@ CUSTOM_BLACK_LIST = ("silu", "gelu")
 OVERFLOW_STEPS = (0, 4, 7, 8, 15, 16)
 
 TRAINING_MODULES = (
-    "ampcheck.train",
+    "ampcheck.running.rank",
     "ampcheck.train.checkpoint",
     "ampcheck.train.schedules",
     "ampcheck.train.static",

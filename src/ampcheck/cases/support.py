@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from ampcheck.case import RESUME_VARIANTS, SCHEDULES, Case, parse_case
+from ampcheck.cases.case import RESUME_VARIANTS, SCHEDULES, Case, parse_case
+from ampcheck.cases.model_refs import ABILITIES, MODELS, ModelRef
 from ampcheck.errors import UsageError
 from ampcheck.launch import MAX_RANKS
-from ampcheck.model import ABILITIES, ModelRef
-from ampcheck.models import MODELS
 
 _ONE_OF = [
     {"parallelize", "shardlayer"},
@@ -33,7 +32,7 @@ def checked_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
     try:
         case = parse_case(text, models)
     except UsageError:
-        from ampcheck.report.names import Renames  # former names, and PaddleNLP's
+        from ampcheck.cases.names import Renames  # former names, and PaddleNLP's
 
         case = parse_case(Renames().resolve(text), models)
     if reason := refusal(case, models[case.model]):

@@ -6,15 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from paddle import nn
 
-from ampcheck.model import matches
+from ampcheck.models.api import matches
 from ampcheck.record.products import watching_products
-from ampcheck.train.recorder import (
-    dtype_name,
-    is_float,
-    local_part,
-    note_overflow,
-    placement_name,
-)
+from ampcheck.record.recorder import dtype_name, is_float, local_part, note_overflow, placement_name
 
 if TYPE_CHECKING:
     from ampcheck.train.dygraph import DygraphTrainer

@@ -24,7 +24,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-FOLDER = Path(__file__).with_name("patches")
+FOLDER = Path(__file__).parent
 FORMAT_VERSION = 1
 _GAP = r"(?:\s|#[^\n]*\n)*"
 

@@ -9,11 +9,11 @@ from typing import Any
 from filelock import FileLock
 
 from ampcheck import codec
-from ampcheck.copies import merge_copies
+from ampcheck.cases.recipe import TRAINING_MODULES, RunSpec
 from ampcheck.files import write_atomically
 from ampcheck.launch import Job, Launcher
-from ampcheck.recipe import TRAINING_MODULES, RunSpec
-from ampcheck.trace import Trace
+from ampcheck.record.copies import merge_copies
+from ampcheck.record.trace import Trace
 
 __all__ = ["TRAINING_MODULES", "Runs"]
 
@@ -51,7 +51,7 @@ class Runs:
         progress = self.on_progress
         is_reference = spec.is_baseline and spec.case.ranks == 1 and not spec.checkpoint
         job = Job(
-            target="ampcheck.train:train",
+            target="ampcheck.running.rank:train",
             payload=spec.to_payload(),
             ranks=spec.case.ranks,
             log_dir=log_dir,

@@ -7,11 +7,11 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.launch import load_object
-from ampcheck.model import Model, ModelRef
-from ampcheck.models import MODELS
+from ampcheck.models.api import Model
 
 
 def load_model_ref(spec: str) -> ModelRef:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ampcheck.halves import from_bfloat16_bits
+from ampcheck.record.halves import from_bfloat16_bits
 
 Floats = NDArray[np.float64]
 

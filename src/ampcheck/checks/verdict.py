@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
 
 Outcome = Literal["pass", "fail", "known-bug", "error", "skip"]
 Kind = Literal["case", "op", "script", "test"]

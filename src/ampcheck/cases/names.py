@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from ampcheck.case import parse_case
+from ampcheck.cases.case import parse_case
 from ampcheck.errors import UsageError
 from ampcheck.report.documents import VERSION, read_bytes
 

@@ -11,9 +11,9 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.case import PADDLE_DTYPES
-from ampcheck.halves import from_bfloat16_bits
-from ampcheck.trace import RankTrace
+from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.record.halves import from_bfloat16_bits
+from ampcheck.record.trace import RankTrace
 
 _LARGEST_FP16 = 65504
 _DTYPE_NAMES = {getattr(paddle, long): short for short, long in PADDLE_DTYPES.items()}

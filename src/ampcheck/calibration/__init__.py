@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ampcheck.case import Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import ModelRef
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs import KNOWN_BUGS
-from ampcheck.model import ModelRef
-from ampcheck.session import open_runner
+from ampcheck.running.session import open_runner
 from ampcheck.settings import Settings
 from ampcheck.tolerances import table_name
-from ampcheck.verdict import Finding, Verdict
 
 FIRST_CALIBRATION_SEED = 1_000
 FIRST_HOLDOUT_SEED = 1_000_000_000

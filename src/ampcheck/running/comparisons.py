@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ampcheck.case import RESUME_VARIANTS, Case
+from ampcheck.cases.case import RESUME_VARIANTS, Case
+from ampcheck.cases.recipe import RunSpec
 from ampcheck.checks.evidence import Evidence, shared_steps
 from ampcheck.checks.scaling import skipped_steps
 from ampcheck.launch import RankFailure
-from ampcheck.recipe import RunSpec
-from ampcheck.runs import Runs
-from ampcheck.trace import Trace
+from ampcheck.record.trace import Trace
+from ampcheck.running.runs import Runs
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Comparisons:
 
     def _train(self, spec: RunSpec, logs: Path) -> Trace:
         if spec.case.has("resume") or spec.checkpoint:
-            from ampcheck.resume import train_with_checkpoints
+            from ampcheck.running.resume import train_with_checkpoints
 
             return train_with_checkpoints(self.runs, spec, logs)
         return self.runs.fresh(spec, logs)

@@ -1,0 +1,57 @@
+"""What cases know of a model without importing it, and the built-in models."""
+
+from dataclasses import dataclass
+
+ABILITIES = {
+    "tp": "a plan that splits parameters",
+    "pp": "a plan that names the blocks",
+    "sp": "activations whose dim 1 is a sequence",
+    "accum": "rows that do not influence each other, which rules out batch norm",
+    "recompute": "named blocks, and no batch norm, whose statistics would move twice",
+    "parallelize": "a plan of whole layers, in `columns` and `rows`",
+    "shardlayer": "parameters that the plan places",
+    "lazy": "Xavier and constant initializers, the only ones that Paddle runs lazily on shards",
+    "static": "a forward pass that converts to a static graph",
+    "schedules": "an nn.Sequential whose children include the blocks",
+    "ragged": "a loss that leaves out the label -100",
+    "dropout": "a model that obeys BuildOptions.dropout",
+    "tied": "a model that obeys BuildOptions.tied",
+    "submesh": "experts that obey BuildOptions.experts_on_submeshes",
+    "text": "a language model that obeys BuildOptions.vocab_size",
+    "ref64": "a model and a loss that compute in float64 when their weights are float64",
+}
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    """What the pytest process knows of a model without importing it, or Paddle."""
+
+    name: str
+    source: str
+    """"package.module:attribute" or "file.py:attribute", which holds the Model."""
+    supports: frozenset[str]
+    always: frozenset[str] = frozenset()
+    """Feature words that the model has anyway, and that so leave no trace in its cases' names."""
+
+
+_ANY = "tp pp shardlayer ref64"
+_SEQUENCES = f"{_ANY} lazy sp accum recompute ragged dropout schedules"
+_LANGUAGE = f"{_SEQUENCES} parallelize static text tied"
+
+
+def _built_in(name: str, supports: str, always: str = "") -> tuple[str, ModelRef]:
+    source = f"ampcheck.models.{name}:model"
+    return name, ModelRef(name, source, frozenset(supports.split()), frozenset(always.split()))
+
+
+MODELS = dict(
+    [
+        _built_in("mlp", f"{_SEQUENCES} parallelize static"),
+        _built_in("llama", _LANGUAGE),
+        _built_in("gpt", _LANGUAGE, always="tied"),
+        _built_in("qwen", _LANGUAGE),
+        _built_in("moe", f"{_SEQUENCES} text submesh"),
+        _built_in("resnext", _ANY),
+        _built_in("conv3d", f"{_ANY} accum recompute"),
+    ]
+)

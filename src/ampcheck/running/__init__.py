@@ -1,0 +1,1 @@
+"""Orders a case's runs, judges them, and diagnoses a failure."""

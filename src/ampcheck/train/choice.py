@@ -1,0 +1,31 @@
+"""Which trainer a run needs."""
+
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.launch import load_object
+from ampcheck.train.baseline import BaselineTrainer, ReplayTrainer
+from ampcheck.train.dygraph import DygraphTrainer
+from ampcheck.train.trainer import Trainer
+
+
+def new_trainer(spec: RunSpec) -> Trainer:
+    return _trainer_type(spec)(spec, load_object(spec.source))
+
+
+def _trainer_type(spec: RunSpec) -> type[Trainer]:
+    if spec.replay:
+        return ReplayTrainer
+    if spec.checkpoint:
+        from ampcheck.train.checkpoint import CheckpointTrainer
+
+        return CheckpointTrainer
+    if spec.is_baseline:
+        return BaselineTrainer
+    if spec.case.has("static"):
+        from ampcheck.train.static import StaticTrainer
+
+        return StaticTrainer
+    if spec.case.schedule:
+        from ampcheck.train.schedules import ScheduleTrainer
+
+        return ScheduleTrainer
+    return DygraphTrainer
