@@ -31,9 +31,9 @@ def install(loopback_only: bool = True) -> None:
     if loopback_only:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     native.library().cpu_half_set_loopback_only(loopback_only)
-    import paddle  # noqa: F401
+    import paddle
 
-    native.register_kernels()
+    native.register_kernels(paddle.version.full_version)
     try:
         from ampcheck.cpu_half import autocast, groups, messages, self_test, static_graph
 

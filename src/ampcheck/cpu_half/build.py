@@ -25,6 +25,8 @@ _FLAGS = [
 # Only the first is linked, and it loads the others just as `import paddle` does. Were libphi_core
 # ahead of it, libpaddle would get its copies of shared templates, some of which need AVX-512.
 _PADDLE_LIBRARIES = ["base/libpaddle.so", "libs/libphi_core.so", "libs/libcommon.so"]
+# Runs its arguments, and kills their process group once nobody holds the other end of its input.
+_TETHER = 'exec 3<&0; { read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 
 
 def build_library() -> Path:
@@ -69,7 +71,9 @@ def paddle_root() -> Path:
     spec = importlib.util.find_spec("paddle")
     if spec is None or not spec.origin:
         raise SetupError("Paddle is not installed. Install it: pip install 'ampcheck[cpu]'")
-    return Path(spec.origin).parent
+    # `ampcheck pr` lays a diff over a folder of links, which must not cost another compile.
+    linked = Path(spec.origin).parent / _PADDLE_LIBRARIES[0]
+    return (linked.resolve() if linked.exists() else linked).parents[1]
 
 
 def _key(paddle: Path) -> str:
@@ -107,17 +111,31 @@ def _build(paddle: Path, library: Path) -> None:
 
 def _produce(target: Path, arguments: list[str]) -> None:
     """Run the compiler, and keep its output as `target` beside a checksum."""
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+    for abandoned in target.parent.glob("scratch-*"):  # by a build that was killed
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=target.parent) as scratch:
         output = Path(scratch, "output")
-        done = subprocess.run(
-            [*_compiler(), *arguments, "-o", str(output)],
-            capture_output=True,
-            env={**os.environ, "LC_ALL": "C", "TMPDIR": scratch},
-        )
+        done = _run_tethered([*_compiler(), *arguments, "-o", str(output)], scratch)
         if done.returncode:
             raise _compile_error(target, done.stderr.decode(errors="replace"))
         files.write_atomically(_checksum_file(target), _checksum(output))
         output.replace(target)
+
+
+def _run_tethered(command: list[str], scratch: str) -> subprocess.CompletedProcess[bytes]:
+    """Run a command whose processes all end with this one, even if this one is killed."""
+    watched, held = os.pipe()
+    try:
+        return subprocess.run(
+            ["sh", "-c", _TETHER, "sh", *command],
+            stdin=watched,
+            capture_output=True,
+            start_new_session=True,
+            env={**os.environ, "LC_ALL": "C", "TMPDIR": scratch},
+        )
+    finally:
+        os.close(watched)
+        os.close(held)
 
 
 def _compile_error(target: Path, messages: str) -> SetupError:

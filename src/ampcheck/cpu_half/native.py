@@ -26,10 +26,20 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def register_kernels() -> None:
+def register_kernels(paddle_version: str) -> None:
     """Call once Paddle is imported. It first checks that Paddle calls each of the overrides."""
+    if sgd_takes_fp32_gradient(paddle_version):
+        library().cpu_half_accept_fp32_gradient(b"sgd")
     if problem := library().cpu_half_install():
         raise unsupported_paddle(problem.decode(errors="replace"))
+
+
+def sgd_takes_fp32_gradient(paddle_version: str) -> bool:
+    """Whether CUDA's kernel does, for a half parameter. A CPU wheel cannot show it.
+
+    That came after the 3.3 branch, so a build from source, which calls itself 0.0.0, has it.
+    """
+    return not paddle_version.startswith(("3.2.", "3.3."))
 
 
 def replace(owner: Any, name: str, replacement: Any) -> Any:

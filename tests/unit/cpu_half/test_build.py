@@ -1,7 +1,10 @@
 """The real compiler, on a stand-in Paddle and a one-line source."""
 
 import ctypes
+import multiprocessing
 import os
+import select
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,6 +107,21 @@ def test_what_keeps_it_from_building_is_named(shop, compiler, message):
         shop.compiler.unlink()
     with pytest.raises(SetupError, match=message):
         build.build_library()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL, signal.SIGINT])
+def test_a_build_that_is_ended_leaves_no_compiler_running(shop, tmp_path, ending):
+    os.mkfifo(tmp_path / "alive")
+    # As g++ does, it leaves the work to a child. That holds the pipe open while it lives.
+    shop.compile_with(f'[ "$1" = -E ] || {{ sleep 300 > "{tmp_path}/alive" & wait; }}')
+    builder = multiprocessing.get_context("fork").Process(target=build.build_library)
+    builder.start()
+    with (tmp_path / "alive").open("rb") as alive:
+        os.kill(builder.pid, ending)
+        builder.join()
+        assert select.select([alive], [], [], 60)[0], "the compiler's child is still running"
+    shop.compile_with('exec g++ "$@"')
+    assert not list(build.build_library().parent.glob("scratch-*"))
 
 
 def test_a_paddle_without_a_needed_library_is_named(shop):

@@ -45,6 +45,15 @@ def test_cross_entropy_has_a_gradient(ops, half):
     np.testing.assert_allclose(gradient, (softmax - np.eye(8)[[0, 3, 7, 1, 1, 2]]) / 6, atol=1e-3)
 
 
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_nan_or_infinite_logits_give_nan_in_their_own_row(ops, dtype, axis):
+    loss, softmax, gradient = ops[f"spoilt_logits/{dtype}/{axis}"]
+    assert np.isnan(loss).tolist() == [False, True, True, True, False, False]
+    assert np.isnan(softmax).sum(1).tolist() == [0, 16, 16, 16, 0, 16]
+    assert np.isnan(gradient[:5]).sum(1).tolist() == [0, 16, 16, 16, 0]
+
+
 @pytest.mark.parametrize("op", ["matmul", "linear", "conv2d"])
 @pytest.mark.parametrize("second", ["float32", "other"])
 def test_mixed_dtypes_are_refused(ops, op, half, second):

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from ampcheck.cpu_half import native
+
 RATE = 1e-2
 
 
@@ -65,6 +67,23 @@ def test_the_master_weight_moves_as_in_fp32_and_is_rounded_into_the_parameter(
     )
     assert run["dtype"] == half
     assert_array_equal(run["weight"], rounded(run["master"], half))
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Momentum", *OTHERS, *WITH_HALF_RATE])
+def test_only_optimizers_whose_cuda_kernel_takes_an_fp32_gradient_do(outcomes, name, half):
+    takes_it = name in GPU_FORMULAS or (
+        name == "SGD" and native.sgd_takes_fp32_gradient(outcomes["version"])
+    )
+    if takes_it:
+        assert (outcomes[f"fp32_gradient/{name}/{half}"] < 0).all()
+    else:
+        refusal = f"trying to retrieve ({half}) does not match the type of data (float32)"
+        assert refusal in outcomes.error(f"fp32_gradient/{name}/{half}")
+
+
+def test_sgd_takes_an_fp32_gradient_after_3_3():
+    versions = ["3.2.0", "3.3.1", "3.4.0", "3.30.0", "0.0.0"]
+    assert list(filter(native.sgd_takes_fp32_gradient, versions)) == versions[2:]
 
 
 @pytest.mark.parametrize("mode", ["skipping", "skipping_static"])

@@ -15,6 +15,16 @@ const float* Values(const DenseTensor& x) { return x.numel() ? x.data<float>() :
 float* Allocate(DenseTensor* out) { return static_cast<float*>(Cpu().Alloc(out, DataType::FLOAT32)); }
 void RoundAsStored(float* values, int64_t count) { Round(values, StandingFor::Real(DataType::FLOAT32), count); }
 
+int64_t IndexAt(const DenseTensor& indices, int64_t at) {
+  switch (indices.dtype()) {
+    case DataType::INT64: return indices.data<int64_t>()[at];
+    case DataType::INT32: return indices.data<int32_t>()[at];
+    case DataType::INT16: return indices.data<int16_t>()[at];
+    case DataType::INT8: return indices.data<int8_t>()[at];
+    default: return indices.data<uint8_t>()[at];
+  }
+}
+
 // The CPU's kernel tests its inputs, and zeroes every tensor from the first overflow on.
 void CheckFiniteAndUnscale(Arguments& arguments) {
   auto& [inputs, attributes, outputs] = arguments;
@@ -51,15 +61,57 @@ void EmbeddingGrad(Arguments& arguments) {
   float* gradient = Allocate(&outputs.At(0)->Resize(table.dims()));
   std::fill_n(gradient, rows * width, 0.f);
   for (int64_t token = 0; token < ids.numel(); ++token, upstream += width) {
-    const int64_t row = ids.dtype() == DataType::INT64   ? ids.data<int64_t>()[token]
-                        : ids.dtype() == DataType::INT32 ? ids.data<int32_t>()[token]
-                                                         : ids.data<int16_t>()[token];
+    const int64_t row = IndexAt(ids, token);
     if (row == padding) continue;
     if (row < 0 || row >= rows) Fail("embedding_grad: the table has no row " + std::to_string(row));
     for (int64_t at = 0; at < width; ++at) gradient[row * width + at] += upstream[at];
     RoundAsStored(gradient + row * width, width);
   }
 }
+
+// The CPU's softmax clips each logit's distance from the largest, which turns a NaN into a number.
+// This makes such a row NaN, and calls `also` with the row's index among all rows.
+template <typename Also>
+void SpreadNan(const DenseTensor& logits, int axis, DenseTensor* softmax, Also also) {
+  const int rank = logits.dims().size();
+  if (!logits.numel() || !rank) return;
+  if (axis < 0) axis += rank;
+  int64_t stride = 1;
+  for (int dim = axis + 1; dim < rank; ++dim) stride *= logits.dims()[dim];
+  const int64_t classes = logits.dims()[axis];
+  const float* values = Values(logits);
+  for (int64_t row = 0; row < logits.numel() / classes; ++row) {
+    const int64_t first = row / stride * classes * stride + row % stride;
+    bool has_finite = false, is_spoilt = false;
+    for (int64_t at = 0; at < classes; ++at) {
+      const float value = values[first + at * stride];
+      has_finite |= value > -INFINITY;
+      is_spoilt |= !(value < INFINITY);
+    }
+    if (has_finite && !is_spoilt) continue;
+    for (int64_t at = 0; at < classes; ++at) softmax->data<float>()[first + at * stride] = NAN;
+    also(row);
+  }
+}
+
+void NanInSoftmax(Arguments& arguments) {
+  SpreadNan(*arguments.inputs.At(0), arguments.attributes[0], arguments.outputs.At(0), [](int64_t) {});
+}
+
+void NanInCrossEntropy(Arguments& arguments) {
+  const auto& attributes = arguments.attributes;
+  const int64_t is_soft = attributes[0], uses_softmax = attributes[1], ignored = attributes[3], axis = attributes[4];
+  if (!uses_softmax) return;
+  const DenseTensor& labels = *arguments.inputs.At(1);
+  SpreadNan(*arguments.inputs.At(0), axis, arguments.outputs.At(0), [&](int64_t row) {
+    if (is_soft || IndexAt(labels, row) != ignored) arguments.outputs.At(1)->data<float>()[row] = NAN;
+  });
+}
+
+const std::map<std::string, Formula> kAfterwards = {
+    {"cross_entropy_with_softmax", NanInCrossEntropy},
+    {"softmax", NanInSoftmax},
+};
 
 const std::map<std::string, Formula> kFormulas = {
     {"check_finite_and_unscale", CheckFiniteAndUnscale},
@@ -74,6 +126,13 @@ const std::map<std::string, MasterWeights> kMasterWeights = {
     {"merged_momentum", {4, 2, 4}}, {"momentum", {4, 2, 4}},    {"nadam", {8, 6, 4}},
     {"radam", {8, 6, 3}},       {"rmsprop", {6, 4, 4}},         {"rprop", {4, 3, 0}},
     {"sgd", {3, 1, 0}},
+};
+
+// Where the gradient is among the inputs. Only the Adams and Momentum take an fp32 one for a half
+// parameter, and SGD in a Paddle that has pull request 77321.
+std::map<std::string, int> gradient_like_parameter = {
+    {"adadelta", 1}, {"adagrad", 1}, {"adamax", 1},  {"asgd", 1},  {"lamb", 1},
+    {"nadam", 1},    {"radam", 1},   {"rmsprop", 2}, {"rprop", 1}, {"sgd", 2},
 };
 
 const std::map<std::string, int> kInputsOfOneDtype = {
@@ -95,11 +154,16 @@ const std::set<std::string> kMixHalfIntoFp32 = {"add", "add_n", "cross_entropy_w
 Traits TraitsOf(const std::string& op) {
   Traits traits;
   if (kFormulas.count(op)) traits.formula = kFormulas.at(op);
+  if (kAfterwards.count(op)) traits.afterwards = kAfterwards.at(op);
+  if (gradient_like_parameter.count(op)) traits.gradient_like_parameter = gradient_like_parameter.at(op);
   if (kMasterWeights.count(op)) traits.master = kMasterWeights.at(op);
   if (kInputsOfOneDtype.count(op)) traits.inputs_of_one_dtype = kInputsOfOneDtype.at(op);
   traits.has_fp32_statistics = op.find("norm") != std::string::npos;
   traits.mixes_half_into_fp32 = kMixHalfIntoFp32.count(op);
   return traits;
 }
+
+// Call before the kernels are installed.
+extern "C" void cpu_half_accept_fp32_gradient(const char* op) { gradient_like_parameter.erase(op); }
 
 }  // namespace cpu_half

@@ -20,6 +20,15 @@ void RefuseMixedDtypes(const HalfOp& op, const Tensors<const DenseTensor>& input
   }
 }
 
+// Reads the gradient as the GPU's kernel does, and so raises what that raises.
+void ReadGradientLikeParameter(const HalfOp& op, Tensors<const DenseTensor>& inputs) {
+  if (op.traits.gradient_like_parameter < 0) return;
+  const DenseTensor& gradient = *inputs.At(op.traits.gradient_like_parameter);
+  if (gradient.dtype() == op.dtype) return;
+  if (op.dtype == DataType::FLOAT16) gradient.data<phi::dtype::float16>();
+  else gradient.data<phi::dtype::bfloat16>();
+}
+
 bool IsSameMemory(const DenseTensor& one, const DenseTensor& other) {
   return one.initialized() && one.Holder() == other.Holder() && one.offset() == other.offset() &&
          one.numel() == other.numel() && one.dtype() == other.dtype();
@@ -112,6 +121,7 @@ void StepMasterWeights(const MasterWeights& where, Arguments& arguments, StandIn
 
 void RunInFp32(const HalfOp& op, Arguments& arguments, const std::function<void()>& run_fp32) {
   RefuseMixedDtypes(op, arguments.inputs);
+  ReadGradientLikeParameter(op, arguments.inputs);
   StandIns stand_ins(arguments.inputs.all.size() + arguments.outputs.all.size());
   StepMasterWeights(op.traits.master, arguments, stand_ins);
   for (auto& x : arguments.inputs.all) x = stand_ins.ForInput(x);
@@ -123,6 +133,7 @@ void RunInFp32(const HalfOp& op, Arguments& arguments, const std::function<void(
   StandingFor scope(op.dtype);
   if (op.traits.formula) op.traits.formula(arguments);
   else run_fp32();
+  if (op.traits.afterwards) op.traits.afterwards(arguments);
   stand_ins.Finish();
 }
 

@@ -23,7 +23,7 @@ struct Tensors {
 
 struct Arguments {
   Tensors<const DenseTensor> inputs;
-  paddle::small_vector<int64_t, 16> attributes;  // the bool and int64 ones, else 0; a bool may be changed
+  paddle::small_vector<int64_t, 16> attributes;  // the bool and integer ones, else 0; a bool may be changed
   Tensors<DenseTensor> outputs;
 };
 
@@ -38,8 +38,10 @@ struct MasterWeights {
 // How an op's GPU kernel differs from "the CPU's fp32 kernel, rounded".
 struct Traits {
   Formula formula = nullptr;
+  Formula afterwards = nullptr;  // corrects what the CPU's kernel gave
   MasterWeights master;
   int inputs_of_one_dtype = 0;  // how many of the leading arguments must agree
+  int gradient_like_parameter = -1;  // an optimizer's input that must have the parameter's dtype
   bool has_fp32_statistics = false;
   bool mixes_half_into_fp32 = false;
 };

@@ -110,7 +110,8 @@ class Wrapper {
       const phi::Attribute& attribute = context->AttrAt(at);
       const auto* flag = paddle::get_if<bool>(&attribute);
       const auto* number = paddle::get_if<int64_t>(&attribute);
-      arguments.attributes.push_back(flag ? *flag : number ? *number : 0);
+      const auto* small = paddle::get_if<int>(&attribute);
+      arguments.attributes.push_back(flag ? *flag : number ? *number : small ? *small : 0);
     }
     RunInFp32(op_, arguments, [&] {
       auto& [inputs, attributes, outputs] = arguments;
@@ -153,6 +154,7 @@ class Wrapper {
       using Type = phi::AttributeType;
       arguments.attributes.push_back(type == Type::BOOL    ? *static_cast<bool*>(*value)
                                      : type == Type::INT64 ? *static_cast<int64_t*>(*value)
+                                     : type == Type::INT32 ? *static_cast<int32_t*>(*value)
                                                            : 0);
       ++value;
     }
@@ -257,7 +259,8 @@ void InstallHalfKernels() {
       if (kIgnoreDtype.count(name)) Register(name, half, fp32, fp32.GetVariadicKernelFn<void*>());
       else if (!kOnlyMoveData.count(name) || !kernels.count(CpuKey(half))) Wrap({name, half, traits}, fp32);
     }
-    if (traits.mixes_half_into_fp32 || traits.inputs_of_one_dtype) Wrap({name, DataType::FLOAT32, traits}, fp32);
+    if (traits.mixes_half_into_fp32 || traits.inputs_of_one_dtype || traits.afterwards)
+      Wrap({name, DataType::FLOAT32, traits}, fp32);
     missing.erase(name);
   }
   if (!missing.empty()) throw std::runtime_error("the kernel " + *missing.begin() + " cannot be wrapped");

@@ -147,6 +147,27 @@ def mixed(name, half, second):
     function(tensor(normal(first), half), *(tensor(normal(shape), second) for shape in rest))
 
 
+@probes.add([*HALVES, "float32"], [0, -1])
+def spoilt_logits(dtype, axis):
+    """Rows: healthy, a NaN, an infinity, all masked, one masked, and a NaN that is ignored."""
+    rows = normal((6, 16))
+    rows[1, 3], rows[2, 9], rows[3], rows[4, 2], rows[5, 0] = (
+        np.nan,
+        np.inf,
+        -np.inf,
+        -np.inf,
+        np.nan,
+    )
+    logits = tensor(rows if axis else rows.T, dtype, needs_grad=True)
+    labels = ids(1, 1, 1, 1, 1, -100).unsqueeze(axis)
+    loss = F.cross_entropy(logits, labels, reduction="none", axis=axis)
+    loss.sum().backward()
+    by_row = [
+        array(one) if axis else array(one).T for one in (F.softmax(logits, axis), logits.grad)
+    ]
+    return array(loss).ravel(), *by_row
+
+
 @probes.add(HALVES)
 def squared_l2_norm(half):
     inputs = [tensor(values, half) for values in (normal(999), np.full(999, 1e-4), [300.0])]

@@ -49,6 +49,21 @@ def steps(name, half):
     }
 
 
+@probes.add(OPTIMIZERS, HALVES)
+def fp32_gradient(name, half):
+    weight = paddle.base.framework.EagerParamBase.from_tensor(tensor(normal(SIZE), half))
+    optimizer = OPTIMIZERS[name]([weight])
+    optimizer._multi_precision = True
+    before = array(weight)
+    optimizer._apply_optimize(None, None, [(weight, paddle.ones([SIZE]))])
+    return array(optimizer._master_weights[weight.name]) - before
+
+
+@probes.add()
+def version():
+    return paddle.version.full_version
+
+
 def call_adam(weight, gradient, master, skip, *state):
     rate, moment1, moment2, power1, power2 = state
     return paddle._C_ops.adam_(

@@ -60,7 +60,7 @@ def measure(payload=None):
 def load_too_late():
     """Paddle is bound to its own functions by now, as a build that hides them would be."""
     try:
-        native.register_kernels()
+        native.register_kernels("3.3.1")
     except SetupError as error:
         return str(error)
 
