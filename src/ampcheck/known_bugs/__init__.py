@@ -10,7 +10,8 @@ from dataclasses import replace
 from ampcheck.cases.case import Case
 from ampcheck.checks.verdict import Verdict
 from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state, static
-from ampcheck.known_bugs.entry import SEVERITIES, KnownBug, Sign, read_area
+from ampcheck.known_bugs.entry import SEVERITIES, KnownBug, read_area
+from ampcheck.known_bugs.signs import Sign
 
 __all__ = [
     "BUGS_BY_ID",
@@ -22,6 +23,7 @@ __all__ = [
     "fixed_bug_notes",
     "fixes_for",
     "is_spoiled",
+    "meets_a_bug",
 ]
 
 _AREAS = (scaling, gradients, optimizers, schedules, static, state)
@@ -46,7 +48,7 @@ def explain(verdict: Verdict, case: Case, version: str, patches: Sequence[str] =
     # A patch, or a bug that spoils the run, can keep another bug from showing.
     if not patches and not any(sign.spoils_the_run for _, sign, _ in shown):
         steps = len(verdict.losses)
-        due = {bug.id for bug, sign in signs if sign.is_certain and steps > sign.after_steps}
+        due = {bug.id for bug, sign in signs if sign.is_due(case) and steps > sign.after_steps}
         verdict.notes += [
             f"Known bug {name} {_NO_LONGER} in Paddle {version}: if it is fixed, close its range "
             "of versions in ampcheck/known_bugs/."
@@ -60,7 +62,12 @@ def fixed_bug_notes(verdicts: Iterable[Verdict]) -> list[str]:
 
 def expects_hang(case: Case, version: str, patches: Sequence[str] = ()) -> bool:
     """Whether there is no use in waiting long for this case's ranks, once they are idle."""
-    return any(s.is_certain and "hung" in s.symptom for _, s in _signs(case, version, patches))
+    signs = [sign for _, sign in _signs(case, version, patches)]
+    return any(sign.is_due(case) and "run/hung" in sign.symptom.codes for sign in signs)
+
+
+def meets_a_bug(case: Case, version: str) -> bool:
+    return any(sign.is_due(case) for _, sign in _signs(case, version, ()))
 
 
 def fixes_for(case: Case, version: str) -> tuple[str, ...]:
@@ -71,7 +78,7 @@ def fixes_for(case: Case, version: str) -> tuple[str, ...]:
 def is_spoiled(case: Case) -> bool:
     """Whether a known bug, in any version, leaves the rest of this case untested."""
     signs = [sign for bug in KNOWN_BUGS for sign in bug.signs]
-    return any(sign.is_certain and sign.spoils_the_run and sign.hits(case) for sign in signs)
+    return any(sign.spoils_the_run and sign.is_due(case) for sign in signs)
 
 
 def _signs(case: Case, version: str, patches: Sequence[str]) -> list[tuple[KnownBug, Sign]]:

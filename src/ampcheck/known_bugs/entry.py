@@ -1,8 +1,5 @@
-"""What the registry says about one bug: the versions, the cases, and the findings."""
+"""What the registry says about one bug."""
 
-import re
-import sys
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -10,14 +7,9 @@ from types import ModuleType
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from ampcheck.cases.case import Case
-from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.files import read_toml
+from ampcheck.known_bugs.signs import Sign
 from ampcheck.patches import patching
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 SEVERITIES = {
     "wrong-result": "wrong result in silence",
@@ -26,42 +18,6 @@ SEVERITIES = {
     "limitation": "limitation",
 }
 """From the worst down, with their words for a reader."""
-
-
-@dataclass(frozen=True)
-class Sign:
-    """One way in which a bug shows."""
-
-    hits: Callable[[Case], bool]
-    symptom: str
-    """A pattern for the start of the finding that the bug explains, as the finding prints."""
-    aftermath: Collection[str] = ()
-    """Codes of findings that follow from the symptom, at its step or later."""
-    is_certain: bool = True
-    """Every case that it hits shows it, so a case that does not is news."""
-    after_steps: int = 0
-    """A run no longer than this need not show it."""
-    where: Callable[[Finding, Verdict], bool] | None = None
-    """What a pattern cannot say about the symptom."""
-
-    @property
-    def spoils_the_run(self) -> bool:
-        """Other faults could hide behind it."""
-        return bool(self.aftermath) or "run/" in self.symptom
-
-    def explained(self, verdict: Verdict) -> list[Finding]:
-        """The symptoms and their aftermath. Without a symptom there is no aftermath."""
-        symptoms = [
-            finding
-            for finding in verdict.findings
-            if re.match(self.symptom, str(finding), re.DOTALL)
-            and (self.where is None or self.where(finding, verdict))
-        ]
-        if not symptoms:
-            return []
-        start = min(finding.step or 0 for finding in symptoms)
-        later = [finding for finding in verdict.findings if (finding.step or 0) >= start]
-        return symptoms + [finding for finding in later if finding.code in self.aftermath]
 
 
 @dataclass(frozen=True)
@@ -103,7 +59,7 @@ class KnownBug:
 
 def read_area(module: ModuleType) -> list[KnownBug]:
     """The entries in the TOML file beside `module`, with the module's SIGNS."""
-    tables = tomllib.loads(Path(str(module.__file__)).with_suffix(".toml").read_text())
+    tables = read_toml(Path(str(module.__file__)).with_suffix(".toml"))
     area = tables.pop("area")
     texts = {
         name: {key: " ".join(text.split()) for key, text in table.items()}

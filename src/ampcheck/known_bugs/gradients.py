@@ -1,15 +1,18 @@
-"""Bugs in the backward pass, in recompute and in master gradients."""
+"""Signs of the bugs in the backward pass, in recompute and in master gradients."""
 
 from ampcheck.cases.case import Case
-from ampcheck.cases.model_refs import MODELS
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.known_bugs.entry import Sign
-from ampcheck.known_bugs.terms import has_bias, is_tied
-
-_REDUCED_IN_HALF = r"\[dtypes/reduced-in-half\]"
-# The CPU's kernel raises IndexError. cuDNN rejects the shapes, or the process aborts.
-_BACKWARD_FAILS = r"\[run/(raised|died)\].*tensor_patch_methods\.py[^\n]* in backward"
-_STAYS_HALF = r"\[dtypes/(raw|gradient)\] step 0,.*16, not fp32"
+from ampcheck.known_bugs.signs import (
+    TENSOR_METHODS,
+    Sign,
+    found,
+    has_bias,
+    is_mlp,
+    is_own_model,
+    is_tied,
+    raised,
+    stopped,
+)
 
 
 def _shows_rounded_sums(case: Case) -> bool:
@@ -28,41 +31,40 @@ def _comes_first(finding: Finding, verdict: Verdict) -> bool:
     return finding.parameter in list(verdict.layer_errors)[:2]
 
 
+_STAYS_HALF = found("dtypes/raw", "dtypes/gradient", step=0, where=_comes_first)
+
 SIGNS = {
     "tied-gradient-reduced-in-half": (
         Sign(
             lambda case: _shows_rounded_sums(case) and is_tied(case),
-            rf"{_REDUCED_IN_HALF} step \d+, embed\.weight,",
+            found("dtypes/reduced-in-half", parameter="embed.weight"),
         ),
     ),
     "linear-gradient-not-partial": (
-        Sign(lambda case: case.has("contracts") and case.dp > 1, r"\[contracts/linear-gradient\]"),
         Sign(
-            lambda case: case.zero >= 2 and case.model not in MODELS,
-            r"\[placements/gradient\].* none is sharded",
-            is_certain=False,
+            lambda case: case.has("contracts") and case.dp > 1, found("contracts/linear-gradient")
+        ),
+        Sign(
+            lambda case: case.zero >= 2 and is_own_model(case),
+            found("placements/gradient"),
+            certain=False,
         ),
         # SGD's kernel moves the master weight to where the gradient is.
         Sign(
             lambda case: case.zero == 2 and case.level == "O2" and case.has("sgd"),
-            r"\[placements/master\].* is R over the data-parallel axis",
-            is_certain=False,
-            where=has_bias,
+            found("placements/master", axis="dp", found="R", where=has_bias),
+            certain=False,
         ),
     ),
     "split-input-reduces-in-half": (
         Sign(
             lambda case: _shows_rounded_sums(case) and case.tp > 1 and case.model == "qwen",
-            rf"{_REDUCED_IN_HALF} step \d+, block0\.attention_norm\.weight,",
-            is_certain=False,
+            found("dtypes/reduced-in-half", parameter="block0.attention_norm.weight"),
+            certain=False,
         ),
     ),
     "recompute-ends-master-grad-early": (
-        Sign(
-            lambda case: _casts_in_recompute(case) and case.model == "mlp",
-            _STAYS_HALF,
-            where=_comes_first,
-        ),
+        Sign(_casts_in_recompute, _STAYS_HALF, certain=is_mlp),
         # Summing, unscaling or clipping in half then rounds what the twin does not.
         Sign(
             lambda case: (
@@ -71,32 +73,28 @@ SIGNS = {
             ),
             _STAYS_HALF,
             ("recompute/differs",),
-            is_certain=False,
-            where=_comes_first,
+            certain=False,
         ),
-        Sign(_casts_in_recompute, _STAYS_HALF, is_certain=False, where=_comes_first),
     ),
     "conv-gradient-with-split-filter": (
+        # The CPU's kernel raises IndexError. cuDNN rejects the shapes, or the process aborts.
         Sign(
-            lambda case: case.zero == 3 and case.model == "conv3d",
-            _BACKWARD_FAILS,
+            lambda case: case.zero == 3 and case.model in ("conv3d", "resnext"),
+            stopped(TENSOR_METHODS, by=("raised", "died")),
+            certain=lambda case: case.model == "conv3d",
         ),
         Sign(
-            lambda case: case.zero == 3 and (case.model == "resnext" or case.model not in MODELS),
-            _BACKWARD_FAILS,
-            is_certain=False,
+            lambda case: case.zero == 3 and is_own_model(case),
+            raised("IndexError", inside=TENSOR_METHODS),
+            certain=False,
         ),
     ),
     "recompute-forgets-use-promote": (
         # The MLP's ops never meet two dtypes. Whether a model's do depends on its other words.
         Sign(
-            lambda case: case.has("recompute") and case.has("nopromote") and case.model == "llama",
-            r"\[recompute/differs\] step 0,",
-        ),
-        Sign(
             lambda case: case.has("recompute") and case.has("nopromote"),
-            r"\[recompute/differs\] step 0,",
-            is_certain=False,
+            found("recompute/differs", step=0),
+            certain=lambda case: case.model == "llama",
         ),
     ),
     "nonreentrant-raises-off-mesh": (
@@ -105,7 +103,7 @@ SIGNS = {
                 case.has("nonreentrant")
                 and ((case.pp > 1 and not case.schedule) or case.has("submesh"))
             ),
-            r"\[run/raised\].*please initialize src tensor.*inner_pack",
+            raised("OSError", inside="paddle.distributed.fleet.recompute"),
         ),
     ),
 }

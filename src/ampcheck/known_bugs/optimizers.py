@@ -1,22 +1,35 @@
-"""Bugs in the optimizers, their sharding and the clip."""
+"""Signs of the bugs in the optimizers, their sharding and the clip."""
+
+import math
 
 from ampcheck.cases.case import Case
-from ampcheck.cases.model_refs import MODELS
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.known_bugs.entry import Sign
-from ampcheck.known_bugs.terms import (
+from ampcheck.known_bugs.signs import (
+    AUTO_PARALLEL,
     DRIFT,
-    IN_THE_TWIN,
     NAN_WEIGHTS,
     REPLICAS_PART,
+    SCALER,
+    TENSOR_METHODS,
     WRONG_GRADIENTS,
+    Sign,
+    found,
+    in_the_twin,
+    is_mlp,
+    is_own_model,
+    raised,
+    stopped,
 )
+
+_WRONG_CLIP = found("clipping/mismatch")
+_PLACEMENTS = [f"placements/{role}" for role in ("weight", "master", "moment1", "moment2")]
 
 
 def _clips_across_meshes(case: Case) -> bool:
     """With biased Linear layers, whose gradients are split."""
     is_split = (case.tp > 1 or case.zero == 3) and case.model not in ("llama", "moe")
-    return case.pp > 1 and not case.schedule and case.has("clip") and is_split
+    is_unscheduled = case.pp > 1 and not case.schedule and not case.has("static")
+    return is_unscheduled and case.has("clip") and is_split
 
 
 def _clips_big_half_gradients(case: Case) -> bool:
@@ -27,10 +40,6 @@ def _steps_masters_by_sgd(case: Case) -> bool:
     return case.has("sgd") and case.level == "O2"
 
 
-def _gives_sgd_master_gradients(case: Case) -> bool:
-    return case.has("sgd") and case.mastergrad
-
-
 def _is_one_half_rounding(_: Finding, verdict: Verdict) -> bool:
     """No update is further off than a rounded rate explains, counted in fp32's roundings."""
     limit = 2**16 if verdict.precision.startswith("bf16") else 2**14  # a rate may be subnormal
@@ -39,118 +48,85 @@ def _is_one_half_rounding(_: Finding, verdict: Verdict) -> bool:
 
 SIGNS = {
     "clip-norm-overflows-fp16": (
-        Sign(
-            _clips_big_half_gradients,
-            r"\[clipping/mismatch\]",
-            WRONG_GRADIENTS,
-        ),
-        Sign(
-            lambda case: _clips_big_half_gradients(case) and case.has("static"),
-            IN_THE_TWIN,
-            is_certain=False,
-        ),
+        Sign(_clips_big_half_gradients, _WRONG_CLIP, WRONG_GRADIENTS),
+        in_the_twin(_clips_big_half_gradients),
     ),
     "clip-norm-loses-shards": (
         Sign(
-            lambda case: (
-                _clips_across_meshes(case)
-                and case.model == "mlp"
-                and case.tp > 1
-                and not case.has("static")
-            ),
-            r"\[clipping/mismatch\]",
+            _clips_across_meshes,
+            _WRONG_CLIP,
             (*REPLICAS_PART, *WRONG_GRADIENTS),
+            certain=lambda case: is_mlp(case) and case.tp > 1,
         ),
-        Sign(
-            lambda case: _clips_across_meshes(case) and not case.has("static"),
-            r"\[clipping/mismatch\]",
-            (*REPLICAS_PART, *WRONG_GRADIENTS),
-            is_certain=False,
-        ),
-        Sign(
-            lambda case: _clips_across_meshes(case) and case.has("static"),
-            IN_THE_TWIN,
-            is_certain=False,
-        ),
+        in_the_twin(_clips_across_meshes),
     ),
     "sgd-rounds-learning-rate": (
         Sign(
-            lambda case: (
-                _steps_masters_by_sgd(case)
-                and not (case.mastergrad or case.has("static", "tinylr"))
-            ),
-            r"\[updates/weight\]",
-            where=_is_one_half_rounding,
-        ),
-        Sign(
             _steps_masters_by_sgd,
-            r"\[updates/weight\]",
-            is_certain=False,
-            where=_is_one_half_rounding,
+            found("updates/weight", where=_is_one_half_rounding),
+            certain=lambda case: not (case.mastergrad or case.has("static", "tinylr")),
         ),
         # The rate that makes up for such small gradients is infinite in fp16.
         Sign(
             lambda case: _steps_masters_by_sgd(case) and case.has("underflow"),
-            r"\[updates/weight\].* off by inf ",
+            found("updates/weight", error=math.inf),
             NAN_WEIGHTS,
         ),
     ),
-    "sgd-rejects-master-grad": (
+    "sgd-rejects-master-grad": tuple(
         Sign(
-            _gives_sgd_master_gradients,
-            r"\[run/raised\].*ValueError.*The type of data we are trying to retrieve",
-        ),
+            lambda case: case.has("sgd") and case.mastergrad,
+            raised("ValueError", inside=module, origin="dense_tensor"),
+        )
+        for module in ("paddle.optimizer.sgd", "paddle.base.executor")
     ),
     "sharded-groups-mix-betas": (
-        Sign(lambda case: case.has("contracts") and case.ranks > 1, r"\[contracts/group-betas\]"),
+        Sign(lambda case: case.has("contracts") and case.ranks > 1, found("contracts/group-betas")),
     ),
-    "update-keeps-gradient-split": tuple(
-        Sign(hits, r"\[placements/.* over the tensor-parallel axis, not R", is_certain=certain)
-        for hits, certain in (
-            (lambda case: case.zero == 1 and case.sp and case.model == "llama", True),
-            (lambda case: case.zero == 1 and case.sp, False),
-        )
+    "update-keeps-gradient-split": (
+        Sign(
+            lambda case: case.zero == 1 and case.sp,
+            found(*_PLACEMENTS, axis="tp", wanted="R"),
+            certain=lambda case: case.model == "llama",
+        ),
     ),
     "sharding-hooks-frozen-parameters": (
         Sign(
-            lambda case: case.zero >= 2 and case.model == "resnext",
-            r"\[run/raised\].*Cannot register hook.* in _register_hook_for_param_grad",
-        ),
-        Sign(
-            lambda case: case.zero >= 2 and case.model not in MODELS,
-            r"\[run/raised\].*Cannot register hook.* in _register_hook_for_param_grad",
-            is_certain=False,
+            lambda case: case.zero >= 2 and (case.model == "resnext" or is_own_model(case)),
+            raised("RuntimeError", inside=TENSOR_METHODS, through=AUTO_PARALLEL),
+            certain=lambda case: case.model == "resnext",
         ),
     ),
     "empty-shard-skips-collectives": (
         Sign(
-            lambda case: case.zero == 3 and case.model not in MODELS,
-            r"\[run/raised\].*(Tensor holds no memory|memory's size is 0\.).* in _loss\n",
-            is_certain=False,
+            lambda case: case.zero == 3 and is_own_model(case),
+            raised("RuntimeError", through="paddle.nn.layer", origin="dense_tensor"),
+            certain=False,
         ),
+        # CPU ranks raise on calls that do not match. NCCL hangs or aborts.
         Sign(
-            lambda case: case.zero == 2 and case.dtype == "fp16" and case.model not in MODELS,
-            r"\[run/(raised|hung|died)\].* in unscale_method",
-            is_certain=False,
+            lambda case: case.zero == 2 and case.dtype == "fp16" and is_own_model(case),
+            stopped(SCALER, AUTO_PARALLEL, by=("raised", "hung", "died")),
+            certain=False,
         ),
     ),
     "sharded-step-rejects-scalars": (
         Sign(
-            lambda case: case.model not in MODELS,
-            r"\[run/raised\].*IndexError.* in _shard_accumulator\n",
-            is_certain=False,
+            is_own_model,
+            raised("IndexError", inside=AUTO_PARALLEL, through="paddle.optimizer"),
+            certain=False,
         ),
     ),
     "minimize-rejects-pipelines": (
         Sign(
             lambda case: case.has("minimize") and (case.pp > 1 or case.has("submesh")),
-            r"\[run/raised\].*has different mesh.*get_all_grads",
+            raised("ValueError", inside="paddle.optimizer.optimizer"),
         ),
     ),
     "minimize-ignores-main-grad": (
         Sign(
             lambda case: case.has("minimize") and case.zero >= 2 and case.mastergrad,
-            r"\[accumulation/uncleared\] step 0,",
+            found("accumulation/uncleared", step=0),
             (
                 *("scaling/not-applied", "scaling/schedule", "scaling/too-few-steps"),
                 *("accumulation/mismatch", "loss/no-learning", *DRIFT),

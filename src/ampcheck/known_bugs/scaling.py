@@ -1,4 +1,4 @@
-"""Bugs in the loss scaler and in auto_cast."""
+"""Signs of the bugs in the loss scaler and in auto_cast."""
 
 import functools
 import importlib.metadata
@@ -7,18 +7,24 @@ from packaging.version import Version
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import OVERFLOW_STEPS
-from ampcheck.known_bugs.entry import Sign
-from ampcheck.known_bugs.terms import (
+from ampcheck.known_bugs.signs import (
+    AUTO_PARALLEL,
     COPIES_PART,
-    IN_THE_TWIN,
     NAN_WEIGHTS,
+    SCALER,
     WRONG_GRADIENTS,
+    Sign,
+    found,
+    in_the_twin,
+    raised,
+    stopped,
 )
 
 _STAGES_PART = ("scaling/schedule", "replicas/scale", *COPIES_PART, *WRONG_GRADIENTS)
 _UNSEEN_OVERFLOW = ("scaling/not-skipped", *NAN_WEIGHTS)
-_SCALER_IS_OFF = r"\[scaling/schedule\] step \d+,[^:]*: the loss scale is 1,"
-_NUMPY_REFUSES = r"\[run/raised\].*TypeError.*grad_scaler\.py[^\n]*in _update"
+_NOT_SKIPPED = found("scaling/not-skipped")
+_STILL_SCALED = found("reduction/mismatch", "clipping/mismatch")
+_SCALER_IS_OFF = found("scaling/schedule", found=1)
 
 
 @functools.cache
@@ -30,8 +36,12 @@ def _has_scaler(case: Case) -> bool:
     return case.dtype == "fp16" and not case.has("static")
 
 
-def _scales_stages(case: Case) -> bool:
-    return _has_scaler(case) and case.pp > 1
+def _overflows(case: Case) -> bool:
+    return _has_scaler(case) and case.has("overflow")
+
+
+def _overflows_on_a_stage(case: Case) -> bool:
+    return _overflows(case) and case.pp > 1
 
 
 def _scales_main_grad(case: Case) -> bool:
@@ -44,75 +54,60 @@ def _nests(case: Case) -> bool:
 
 SIGNS = {
     "overflow-stays-on-stage": (
+        # Training can overflow by itself.
         Sign(
-            lambda case: _scales_stages(case) and case.has("overflow"),
-            r"\[scaling/not-skipped\]",
-            _STAGES_PART,
+            lambda case: _has_scaler(case) and case.pp > 1, _NOT_SKIPPED, _STAGES_PART, _overflows
         ),
         # The clip's norm carries the NaN to the stages that step.
         Sign(
-            lambda case: _scales_stages(case) and case.has("overflow") and case.has("clip"),
-            r"\[scaling/not-skipped\]",
-            NAN_WEIGHTS,
+            lambda case: _overflows_on_a_stage(case) and case.has("clip"), _NOT_SKIPPED, NAN_WEIGHTS
         ),
-        # Training can overflow by itself.
-        Sign(_scales_stages, r"\[scaling/not-skipped\]", _STAGES_PART, is_certain=False),
-        Sign(
-            lambda case: case.has("static") and case.has("overflow") and case.pp > 1,
-            IN_THE_TWIN,
-        ),
+        in_the_twin(_overflows_on_a_stage, certain=True),
     ),
     "main-grad-not-unscaled": (
         Sign(
-            lambda case: _scales_main_grad(case) and not case.has("overflow"),
-            r"\[(reduction|clipping)/mismatch\]",
+            lambda case: _scales_main_grad(case) and not _overflows(case),
+            _STILL_SCALED,
             WRONG_GRADIENTS,
         ),
         Sign(
-            lambda case: _scales_main_grad(case) and case.has("overflow"),
-            r"\[scaling/not-skipped\] step 0,",
+            lambda case: _scales_main_grad(case) and _overflows(case),
+            found("scaling/not-skipped", step=0),
             NAN_WEIGHTS,
         ),
         # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
         Sign(
             lambda case: _scales_main_grad(case) and case.has("sgd"),
-            r"\[(reduction|clipping)/mismatch\]",
+            _STILL_SCALED,
             _UNSEEN_OVERFLOW,
-            is_certain=False,
+            certain=False,
         ),
-        Sign(
-            lambda case: case.has("static") and _scales_main_grad(case.without("static")),
-            IN_THE_TWIN,
-        ),
+        in_the_twin(_scales_main_grad, certain=True),
     ),
     "scaler-hangs-on-submeshes": (
         Sign(
             lambda case: _has_scaler(case) and case.has("submesh"),
-            # NCCL does not compare the ranks' calls: they hang, abort or raise.
-            r"\[run/(hung|died|raised)\].*auto_parallel/api\.py[^\n]* in unscale_method",
+            # NCCL does not compare the ranks' calls, so on GPUs they may also abort or raise.
+            stopped(SCALER, AUTO_PARALLEL, by=("hung", "died", "raised")),
         ),
     ),
     "unscale-bypasses-shard-scaler": (
         Sign(
             lambda case: case.has("unscale") and case.ranks > 1 and not _scales_main_grad(case),
-            r"\[run/raised\].*(Unrecognized egr::EagerVar|has different mesh).* in unscale_\n",
+            raised("SystemError", "ValueError", inside=SCALER),
         ),
     ),
     "scaler-raises-on-new-numpy": (
         Sign(
-            lambda case: _has_scaler(case) and case.has("overflow") and _has_new_numpy(),
-            _NUMPY_REFUSES,
-            after_steps=OVERFLOW_STEPS[-1],
-        ),
-        Sign(
             lambda case: (case.dtype == "fp16" or case.has("contracts")) and _has_new_numpy(),
-            _NUMPY_REFUSES,
-            is_certain=False,
+            raised("TypeError", inside="paddle.base.dygraph.math_op_patch", through=SCALER),
+            certain=_overflows,
+            after_steps=OVERFLOW_STEPS[-1],
         ),
     ),
     "nested-autocast-leaks-dtype": (
         Sign(_nests, _SCALER_IS_OFF),
         Sign(lambda case: _nests(case) and case.has("underflow"), _SCALER_IS_OFF, WRONG_GRADIENTS),
-        Sign(lambda case: _nests(case) and case.has("overflow"), _SCALER_IS_OFF, _UNSEEN_OVERFLOW),
+        Sign(lambda case: _nests(case) and _overflows(case), _SCALER_IS_OFF, _UNSEEN_OVERFLOW),
     ),
 }

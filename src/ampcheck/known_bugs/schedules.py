@@ -1,32 +1,43 @@
-"""Bugs in the dygraph pipeline schedules."""
+"""Signs of the bugs in the dygraph pipeline schedules."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from ampcheck.cases.case import Case
-from ampcheck.known_bugs.entry import Sign
-from ampcheck.known_bugs.terms import (
+from ampcheck.known_bugs.signs import (
     COPIES_PART,
-    IN_THE_TWIN,
     REPLICAS_PART,
     WRONG_GRADIENTS,
+    Cases,
+    Sign,
+    Symptom,
+    found,
+    in_the_twin,
     is_tied,
+    stopped,
 )
 
-_TIED_SUM = r"\[accumulation/mismatch\] step \d+, embed\.weight,"
+_TIED_SUM = found("accumulation/mismatch", parameter="embed.weight")
+_STAGE = "paddle.distributed.auto_parallel.pipelining.stage"
 
 
 def _ties_across_stages(case: Case) -> bool:
     return bool(case.schedule) and is_tied(case)
 
 
+def _has_main_grad(case: Case) -> bool:
+    return case.zero >= 2 and case.mastergrad
+
+
+def _ties_main_grad(case: Case) -> bool:
+    return _ties_across_stages(case) and _has_main_grad(case)
+
+
 def _in_dygraph(
-    hits: Callable[[Case], bool], symptom: str, aftermath: Collection[str], is_certain: bool = True
+    hits: Cases, symptom: Symptom, aftermath: Collection[str], certain: bool = True
 ) -> tuple[Sign, Sign]:
     """A static case has schedules of its own, and meets these only in its twin."""
-    return (
-        Sign(lambda case: hits(case) and not case.has("static"), symptom, aftermath, is_certain),
-        Sign(lambda case: hits(case) and case.has("static"), IN_THE_TWIN, is_certain=False),
-    )
+    own = Sign(lambda case: hits(case) and not case.has("static"), symptom, aftermath, certain)
+    return own, in_the_twin(hits)
 
 
 SIGNS = {
@@ -38,21 +49,23 @@ SIGNS = {
         _TIED_SUM,
         (*REPLICAS_PART, *COPIES_PART, *WRONG_GRADIENTS),
     ),
+    # The empty gradient goes to the process group, and Gloo and NCCL refuse it in different ways.
     "tied-sum-ignores-main-grad": (
         Sign(
-            lambda case: _ties_across_stages(case) and case.zero >= 2 and case.mastergrad,
-            r"\[run/(raised|died)\].* in _sync_shared_param_grads",
+            _ties_main_grad,
+            stopped(_STAGE, "paddle.distributed.communication", by=("raised", "died")),
         ),
     ),
     "clip-counts-tied-weight-twice": _in_dygraph(
         lambda case: _ties_across_stages(case) and case.has("clip"),
-        r"\[clipping/mismatch\]",
+        found("clipping/mismatch"),
         WRONG_GRADIENTS,
     ),
+    # It takes a parameter whose gradient is not zero when the input is, such as a bias.
     "dry-run-stays-in-main-grad": _in_dygraph(
-        lambda case: bool(case.schedule) and case.zero >= 2 and case.mastergrad,
-        r"\[accumulation/mismatch\] step 0,",
+        lambda case: bool(case.schedule) and _has_main_grad(case),
+        found("accumulation/mismatch", step=0),
         WRONG_GRADIENTS,
-        is_certain=False,
+        certain=False,
     ),
 }

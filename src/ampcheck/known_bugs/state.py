@@ -1,50 +1,46 @@
-"""Bugs in placing, saving and loading state."""
+"""Signs of the bugs in placing, saving and loading state."""
 
-from ampcheck.cases.model_refs import MODELS
-from ampcheck.known_bugs.entry import Sign
-from ampcheck.known_bugs.terms import DRIFT
+from ampcheck.cases.case import Case
+from ampcheck.known_bugs.signs import DRIFT, TENSOR_METHODS, Sign, found, is_own_model, raised
+
+_CHECKPOINTS = "paddle.distributed.flex_checkpoint"
+
+
+def _saves_twice(case: Case) -> bool:
+    return case.has("resave") and case.ranks > 1
+
 
 SIGNS = {
     "state-dict-takes-a-step": (
         Sign(
             lambda case: case.has("peek") and not case.has("sgd"),
-            r"\[(placements/initial-weight|updates/weight)\]",
+            found("placements/initial-weight", "updates/weight"),
             DRIFT,
         ),
         # That step leaves an empty gradient on a parameter that the model never uses.
         Sign(
-            lambda case: case.has("resume") and case.model not in MODELS,
-            r"\[run/raised\].*(holds no memory|is not defined yet).* in _update\n",
-            is_certain=False,
+            lambda case: case.has("resume") and is_own_model(case),
+            raised("RuntimeError", "ValueError", inside="paddle.optimizer"),
+            certain=False,
         ),
     ),
     "resave-keeps-old-metadata": (
-        Sign(
-            lambda case: case.has("resave") and case.ranks > 1,
-            r"\[run/raised\].*(KeyError|must be equal with out shape).*flex_checkpoint/dcp/",
-        ),
-        Sign(
-            lambda case: case.has("resave") and case.ranks > 1,
-            r"\[checkpoint/tensor-not-restored\]",
-            ("checkpoint/differs", *DRIFT),
-        ),
+        Sign(_saves_twice, raised("KeyError", "ValueError", through=_CHECKPOINTS)),
+        Sign(_saves_twice, found("checkpoint/tensor-not-restored"), ("checkpoint/differs", *DRIFT)),
     ),
     "load-rejects-nested-dicts": (
-        Sign(
-            lambda case: case.has("onedict"),
-            r"\[run/raised\].*should be a paddle\.Tensor.* in check_resumable_locally",
-        ),
+        Sign(lambda case: case.has("onedict"), raised("ValueError", inside=_CHECKPOINTS)),
     ),
     "set-value-raises-off-mesh": (
         Sign(
             lambda case: case.has("setstate") and (case.pp > 1 or case.has("submesh")),
-            r"\[run/raised\].*memory's size is 0.* in set_value",
+            raised("RuntimeError", inside=TENSOR_METHODS, through="paddle.nn.layer.layers"),
         ),
     ),
     "shard-layer-counts-tensor-dims": (
         Sign(
             lambda case: case.has("shardlayer") and case.has("lazy"),
-            r"\[run/raised\].*IndexError.* in determinate_rng",
+            raised("IndexError", inside="paddle.distributed.auto_parallel.random"),
         ),
     ),
 }

@@ -1,10 +1,19 @@
-"""Bugs in the passes over a static graph."""
+"""Signs of the bugs in the passes over a static graph."""
 
 from ampcheck.cases.case import Case
-from ampcheck.known_bugs.entry import Sign
-from ampcheck.known_bugs.terms import NAN_WEIGHTS, WRONG_GRADIENTS, has_bias
+from ampcheck.known_bugs.signs import (
+    AUTO_PARALLEL,
+    NAN_WEIGHTS,
+    WRONG_GRADIENTS,
+    Sign,
+    found,
+    has_bias,
+    is_mlp,
+    raised,
+)
 
 _AFTERMATH = ("static/loss", "static/gradient", *WRONG_GRADIENTS)
+_STILL_SCALED = found("reduction/mismatch", "clipping/mismatch")
 
 
 def _scales_shards(case: Case) -> bool:
@@ -18,18 +27,18 @@ def _merges(case: Case) -> bool:
 
 SIGNS = {
     "static-unscale-misses-shards": (
-        Sign(_scales_shards, r"\[(reduction|clipping)/mismatch\]", _AFTERMATH),
+        Sign(_scales_shards, _STILL_SCALED, _AFTERMATH),
         # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
         Sign(
             lambda case: _scales_shards(case) and case.has("sgd"),
-            r"\[(reduction|clipping)/mismatch\]",
+            _STILL_SCALED,
             ("scaling/not-skipped", *NAN_WEIGHTS),
         ),
     ),
     "static-stage2-raises": (
         Sign(
             lambda case: case.has("static") and case.zero == 2 and case.level is not None,
-            r"\[run/raised\].*(in shard_tensor.*use_empty is not|sharded by shard_tensor op)",
+            raised("RuntimeError", "ValueError", inside=AUTO_PARALLEL, through="paddle.static.amp"),
         ),
     ),
     "static-stage3-reduces-in-half": (
@@ -37,27 +46,19 @@ SIGNS = {
             lambda case: (
                 case.has("static") and case.zero == 3 and case.mastergrad and not _merges(case)
             ),
-            r"\[dtypes/reduced-in-half\]",
+            found("dtypes/reduced-in-half"),
         ),
     ),
     "merge-clips-before-averaging": (
         Sign(
-            lambda case: _merges(case) and case.has("clip"),
-            r"\[clipping/mismatch\]",
-            _AFTERMATH,
+            lambda case: _merges(case) and case.has("clip"), found("clipping/mismatch"), _AFTERMATH
         ),
     ),
     "merge-misses-master-grad": (
         Sign(
-            lambda case: _merges(case) and case.mastergrad and case.tp > 1 and case.model == "mlp",
-            r"\[dtypes/raw\]",
-            where=has_bias,
-        ),
-        Sign(
             lambda case: _merges(case) and case.mastergrad and case.tp > 1,
-            r"\[dtypes/raw\]",
-            is_certain=False,
-            where=has_bias,
+            found("dtypes/raw", where=has_bias),
+            certain=is_mlp,
         ),
     ),
 }
