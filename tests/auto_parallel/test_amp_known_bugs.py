@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc):
     is_full = load_settings(config.rootpath, {"tier": config.getoption("amp_tier")}).tier == "full"
     fixable = [bug.id for bug in known_bugs.KNOWN_BUGS if bug.signs and bug.has_fix]
     bugs = fixable if is_full else IN_THE_PR_TIER
-    pairs = [(bug, name) for bug in bugs for name in patching.lookup(bug).cases]
+    pairs = [(bug, name) for bug in bugs if (name := known_bugs.BUGS_BY_ID[bug].case)]
     metafunc.parametrize(("bug", "name"), pairs, ids=[f"{name}+{bug}" for bug, name in pairs])
 
 

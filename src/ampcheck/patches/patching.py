@@ -10,19 +10,17 @@ import gc
 import importlib
 import importlib.util
 import re
-import sys
 import textwrap
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import msgspec
 
 from ampcheck.errors import SetupError, UsageError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ampcheck.files import read_toml
 
 FOLDER = Path(__file__).parent
 FORMAT_VERSION = 1
@@ -36,24 +34,28 @@ class NotApplicable(SetupError):
     """The installed Paddle's source is not what the patch was written for."""
 
 
-@dataclass(frozen=True)
-class Edit:
+class Edit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     module: str
     function: str
-    """Dotted, through classes and enclosing functions."""
+    """Dotted, through classes and enclosing functions. A `*` bridges a renaming."""
     old: str
     new: str
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     title: str
     edits: tuple[Edit, ...]
     is_fault: bool = False
     area: str = ""
     cases: tuple[str, ...] = ()
-    """The cases that should catch the fault, or that the fix should turn green."""
+    """The cases that should catch the fault."""
+
+
+class _Source(NamedTuple):
+    text: str
+    origins: list[int]
+    """For each line, its number in the installed file."""
 
 
 @functools.cache
@@ -78,8 +80,7 @@ def lookup(name: str) -> Patch:
 
 
 def own_patches(file: str) -> dict[str, Patch]:
-    patches = (replace(patch, name=f"{file}:{patch.name}") for patch in _read(Path(file)))
-    return {patch.name: patch for patch in patches}
+    return {patch.name: patch for patch in _read(Path(file), prefix=f"{file}:")}
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -96,7 +97,7 @@ def apply_patches(patches: Iterable[Patch]) -> None:
     fresh = {patch.name: patch for patch in patches if patch.name not in _applied}
     edits = [edit for patch in fresh.values() for edit in patch.edits]
     modules = {edit.module for edit in edits}
-    sources = edited_sources({**_applied, **fresh}.values())
+    sources = _edit_all({**_applied, **fresh}.values())
     for module in sorted(modules):
         _swap_code(module, sources[module], {e.function for e in edits if e.module == module})
     _applied.update(fresh)
@@ -104,7 +105,11 @@ def apply_patches(patches: Iterable[Patch]) -> None:
 
 def edited_sources(patches: Iterable[Patch]) -> dict[str, str]:
     """The new text of each module that the patches touch."""
-    sources: dict[str, str] = {}
+    return {module: source.text for module, source in _edit_all(patches).items()}
+
+
+def _edit_all(patches: Iterable[Patch]) -> dict[str, _Source]:
+    sources: dict[str, _Source] = {}
     for patch in patches:
         for edit in patch.edits:
             try:
@@ -117,40 +122,36 @@ def edited_sources(patches: Iterable[Patch]) -> dict[str, str]:
     return sources
 
 
-def _read(file: Path) -> Iterator[Patch]:
-    try:
-        tables = tomllib.loads(file.read_text(encoding="utf-8"))
-        if tables.pop("version", None) != FORMAT_VERSION:
-            raise ValueError(f"it must begin with `version = {FORMAT_VERSION}`")
-        for name, table in tables.items():
-            fields = dict(table)
+def _read(file: Path, prefix: str = "") -> Iterator[Patch]:
+    tables = read_toml(file)
+    if tables.pop("version", None) != FORMAT_VERSION:
+        raise UsageError(f"{file}: it must begin with `version = {FORMAT_VERSION}`.")
+    for name, table in tables.items():
+        try:
+            fields = msgspec.convert(table, dict[str, Any])
             if "edits" not in fields:
-                fields["edits"] = [{key: fields.pop(key) for key in Edit.__annotations__}]
-            fields["edits"] = tuple(Edit(**edit) for edit in fields["edits"])
-            fields["cases"] = tuple(fields.get("cases", ()))
-            texts = [text for edit in fields["edits"] for text in vars(edit).values()]
-            if not all(isinstance(text, str) for text in [*texts, *fields["cases"]]):
-                raise ValueError(f"the edits and cases of {name} must be strings")
-            yield Patch(name, is_fault=file.name != "fixes.toml", **fields)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}. Check the path.") from None
-    except (KeyError, TypeError, ValueError) as error:
-        problem = f"a patch lacks {error}" if isinstance(error, KeyError) else error
-        raise UsageError(f"{file}: {problem}. docs/faults.md has the format.") from None
+                keys = fields.keys() & set(Edit.__struct_fields__)
+                fields["edits"] = [{key: fields.pop(key) for key in keys}]
+            fields |= {"name": prefix + name, "is_fault": file.name != "fixes.toml"}
+            yield msgspec.convert(fields, Patch)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{file}: [{name}]: {error}. docs/faults.md has the format.") from None
 
 
-def _read_module(module: str) -> str:
+def _read_module(module: str) -> _Source:
     package, *parts = module.split(".")
     spec = importlib.util.find_spec(package)
     if spec and spec.origin:
         stem = Path(spec.origin).parent.joinpath(*parts)
         for file in (stem / "__init__.py", stem.with_suffix(".py")):
             if file.is_file():
-                return file.read_text(encoding="utf-8")
+                text = file.read_text(encoding="utf-8")
+                return _Source(text, list(range(1, text.count("\n") + 2)))
     raise NotApplicable(f"there is no module {module}")
 
 
-def _edited(source: str, edit: Edit) -> str:
+def _edited(current: _Source, edit: Edit) -> _Source:
+    source, origins = current
     lines = source.split("\n")
     pattern = _pattern(edit.old)
     matches = []
@@ -171,7 +172,11 @@ def _edited(source: str, edit: Edit) -> str:
     before, after = source[: matches[0].start()], source[matches[0].end() :]
     line = _line_before(matches[0])
     indent = line[: len(line) - len(line.lstrip())]
-    return before + textwrap.indent(textwrap.dedent(edit.new), indent).strip() + after
+    new = textwrap.indent(textwrap.dedent(edit.new), indent).strip()
+    first = before.count("\n")
+    last = first + matches[0][0].count("\n")
+    replaced = [origins[min(first + index, last)] for index in range(new.count("\n") + 1)]
+    return _Source(before + new + after, origins[:first] + replaced + origins[last + 1 :])
 
 
 def _line_before(match: re.Match[str]) -> str:
@@ -196,30 +201,30 @@ def _definitions(scope: ast.AST, path: list[str]) -> Iterator[ast.FunctionDef]:
         if not isinstance(node, ast.FunctionDef | ast.ClassDef):
             if not isinstance(node, ast.expr):
                 yield from _definitions(node, path)
-        elif node.name == path[0]:
+        elif fnmatchcase(node.name, path[0]):
             if path[1:]:
                 yield from _definitions(node, path[1:])
             elif isinstance(node, ast.FunctionDef):
                 yield node
 
 
-def _swap_code(name: str, source: str, functions: set[str]) -> None:
+def _swap_code(name: str, source: _Source, functions: set[str]) -> None:
     module = importlib.import_module(name)
     file = str(module.__file__)
-    new = dict(_code_objects(compile(source, file, "exec", dont_inherit=True)))
+    compiled = _code_objects(_compiled(source, file))
+    new = {(code.co_name, code.co_firstlineno): (path, code) for path, code in compiled}
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()  # The collector does not search frozen objects.
     live = [held for held in gc.get_referrers(vars(module)) if isinstance(held, FunctionType)]
     if was_frozen:
         gc.freeze()
-    places = _places(name)
     for target in functions:
         # A nested function is reached through whatever encloses it, unless it already exists.
         swaps = [
-            (function, new[place])
+            (function, place[1])
             for function in live
-            if (place := places.get((function.__code__.co_name, _first_line(function))))
-            and f"{target}.".startswith(f"{place[0]}.")
+            if (place := new.get((function.__code__.co_name, function.__code__.co_firstlineno)))
+            and _encloses(place[0].split("."), target.split("."))
             and function.__code__.co_filename == file
         ]
         if not swaps:
@@ -230,25 +235,31 @@ def _swap_code(name: str, source: str, functions: set[str]) -> None:
                     f"The patch of {name}.{target} cannot be applied: it changes the function's "
                     f"closure from {function.__code__.co_freevars} to {code.co_freevars}."
                 )
-            function.__dict__.setdefault("_unpatched_line", function.__code__.co_firstlineno)
             function.__code__ = code
 
 
-def _first_line(function: FunctionType) -> int:
-    return int(vars(function).get("_unpatched_line", function.__code__.co_firstlineno))
+def _encloses(path: list[str], target: list[str]) -> bool:
+    return len(path) <= len(target) and all(map(fnmatchcase, path, target))
 
 
-def _places(module: str) -> dict[tuple[str, int], tuple[str, int]]:
-    """Each installed function's place, by its name and first line."""
-    installed = sys.modules[module].__loader__.get_code(module)  # type: ignore[union-attr]
-    return {(code.co_name, code.co_firstlineno): place for place, code in _code_objects(installed)}
+def _compiled(source: _Source, file: str) -> CodeType:
+    """With the installed file's line numbers, so that tracebacks and coverage stay true."""
+    tree = ast.parse(source.text)
+    nodes: Iterator[Any] = ast.walk(tree)
+    for node in nodes:
+        if hasattr(node, "lineno"):
+            span = node.end_lineno - node.lineno
+            node.lineno, node.end_lineno = (
+                source.origins[line - 1] for line in (node.lineno, node.end_lineno)
+            )
+            if span and node.lineno == node.end_lineno:
+                node.col_offset = node.end_col_offset = 0
+    return compile(tree, file, "exec", dont_inherit=True)
 
 
-def _code_objects(scope: CodeType, prefix: str = "") -> Iterator[tuple[tuple[str, int], CodeType]]:
-    """With its place: the dotted name and a count, since a getter and its setter share a name."""
-    names = []
+def _code_objects(scope: CodeType, prefix: str = "") -> Iterator[tuple[str, CodeType]]:
+    """Each with its dotted name."""
     for code in scope.co_consts:
         if isinstance(code, CodeType):
-            names.append(code.co_name)
-            yield (prefix + code.co_name, names.count(code.co_name)), code
+            yield prefix + code.co_name, code
             yield from _code_objects(code, f"{prefix}{code.co_name}.")

@@ -8,13 +8,20 @@ from ampcheck import known_bugs
 from ampcheck.cases.case import parse_case
 from ampcheck.checks.verdict import Finding, Verdict, identity
 from ampcheck.known_bugs import scaling
+from ampcheck.known_bugs.signs import AUTO_PARALLEL, SCALER
 
+RANDOM = "paddle.distributed.auto_parallel.random"
 PIPELINE = "mlp-pp2-fp16-O1-overflow"
 NOT_SKIPPED = Finding("scaling", "not-skipped", "these ranks stepped", 4)
 
 
-def found(code, message="", step=0, parameter=None):
-    return Finding(*code.split("/"), message, step, parameter)
+def found(code, step=0, parameter=None, **facts):
+    return Finding(*code.split("/"), "any words", step, parameter, facts=facts)
+
+
+def crash(exception, *modules, kind="raised"):
+    stack = " ".join(f"{module}:any_name" for module in ("ampcheck.train", *modules))
+    return found(f"run/{kind}", None, exception=exception, stack=stack)
 
 
 def explained(name, *findings, version="3.3.1", patches=(), steps=20, **fields):
@@ -68,13 +75,35 @@ def test_a_bug_whose_fix_is_applied_explains_nothing():
     assert explained(PIPELINE, NOT_SKIPPED, patches=["overflow-stays-on-stage"]).verdict == "fail"
 
 
-def test_only_the_crash_that_the_entry_describes_is_known():
-    def crash(function):
-        return found("run/raised", f"rank 1 raised IndexError\n  File 'x', line 1, in {function}\n")
+@pytest.mark.parametrize(
+    ("finding", "outcome"),
+    [
+        (crash("IndexError", AUTO_PARALLEL, RANDOM), "known-bug"),
+        (crash("IndexError", RANDOM, "contextlib"), "known-bug"),
+        (crash("KeyError", AUTO_PARALLEL, RANDOM), "error"),
+        (crash("IndexError", RANDOM, AUTO_PARALLEL), "error"),
+        (crash("IndexError", f"{RANDOM}_state"), "error"),
+        (crash("IndexError"), "error"),
+        (found("run/raised"), "error"),
+    ],
+)
+def test_a_crash_is_known_by_its_exception_and_its_innermost_module(finding, outcome):
+    assert explained("mlp-tp2-fp32-shardlayer-lazy", finding).verdict == outcome
 
-    name = "mlp-tp2-fp32-shardlayer-lazy"
-    assert explained(name, crash("determinate_rng")).verdict == "known-bug"
-    assert explained(name, crash("forward")).verdict == "error"
+
+@pytest.mark.parametrize("kind", ["hung", "died", "raised"])
+def test_calls_that_do_not_match_are_known_however_the_device_fails(kind):
+    name = "moe-tp2-fp16-O1-submesh"
+    assert (
+        explained(name, crash("OSError", SCALER, AUTO_PARALLEL, kind=kind)).verdict == "known-bug"
+    )
+    assert explained(name, crash("OSError", AUTO_PARALLEL, kind=kind)).verdict == "error"
+
+
+@pytest.mark.parametrize(("scale", "outcome"), [(1.0, "known-bug"), (512.0, "fail")])
+def test_a_symptom_needs_its_facts(scale, outcome):
+    finding = found("scaling/schedule", found=scale, wanted=1024.0)
+    assert explained("mlp-fp16-O1-nested", finding).verdict == outcome
 
 
 def test_a_gathered_batch_is_reported_by_one_case_and_excuses_no_rounded_sum():
@@ -94,10 +123,10 @@ def test_a_rounded_rate_explains_only_so_large_an_error(error, outcome):
 
 
 def test_the_crash_of_a_new_numpy_is_known_only_with_one(monkeypatch):
-    crash = found("run/raised", "TypeError\n  File 'grad_scaler.py', line 469, in _update\n")
-    assert explained("mlp-dp2-fp16-O1-overflow", crash).verdict == "error"
+    refusal = crash("TypeError", SCALER, "paddle.base.dygraph.math_op_patch")
+    assert explained("mlp-dp2-fp16-O1-overflow", refusal).verdict == "error"
     monkeypatch.setattr(scaling, "_has_new_numpy", lambda: True)
-    assert labels(explained("mlp-dp2-fp16-O1-overflow", crash)) == ["scaler-raises-on-new-numpy"]
+    assert labels(explained("mlp-dp2-fp16-O1-overflow", refusal)) == ["scaler-raises-on-new-numpy"]
     assert explained("mlp-dp2-fp16-O1-overflow", steps=3).notes == []
 
 
@@ -118,8 +147,7 @@ def test_a_harmless_bug_does_not_hide_that_another_is_gone():
 def test_there_is_no_news_where_the_bug_had_no_chance_to_show():
     assert explained("mlp-pp2-fp16-O1").notes == []
     assert explained(PIPELINE, patches=["some-fault"]).notes == []
-    crash = found("run/raised", "ValueError: has different mesh\n  core.eager.get_all_grads(")
-    verdict = explained(f"{PIPELINE}-minimize", crash)
+    verdict = explained(f"{PIPELINE}-minimize", crash("ValueError", "paddle.optimizer.optimizer"))
     assert (labels(verdict), verdict.notes) == (["minimize-rejects-pipelines"], [])
 
 

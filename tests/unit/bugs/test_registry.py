@@ -35,11 +35,10 @@ def test_each_entry_has_a_severity_and_a_reproducer():
     assert sorted((DOCS / "reproducers").glob("*.py")) == sorted(map(reproducer, IDS))
 
 
-def test_each_fix_belongs_to_an_entry_and_names_cases_that_the_entry_hits():
+def test_each_fix_belongs_to_an_entry_and_each_entry_hits_its_case():
     assert set(FIXES) <= set(IDS)
     for bug in KNOWN_BUGS:
-        for name in FIXES[bug.id].cases if bug.id in FIXES else ():
-            assert any(sign.hits(checked_case(name)) for sign in bug.signs)
+        assert not bug.case or any(sign.hits(checked_case(bug.case)) for sign in bug.signs), bug.id
 
 
 @needs_that_paddle

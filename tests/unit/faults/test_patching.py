@@ -3,6 +3,7 @@
 import gc
 import importlib
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -83,8 +84,18 @@ def test_a_from_import_sees_the_edit_even_when_frozen(subject):
 
 
 def test_formatting_does_not_matter(subject):
-    edit("wrapped", "max('a', 'b')", "'c'")
+    edit("wrap*", "max('a', 'b')", "'c'")
     assert subject.wrapped() == "c"
+
+
+def test_lines_keep_their_installed_numbers(subject):
+    edit("plain", "return x + 1", "x += 1\nx = max(\n    x,\n    1,\n)\nreturn x")
+    edit("wrapped", "max('a', 'b')", "'c'")
+    edit("Base.value", "return 1", "one = 1\nreturn one / 0")
+    with pytest.raises(ZeroDivisionError) as raised:
+        subject.Base().value()
+    assert SOURCE.split("\n")[raised.traceback[-1].lineno] == "        return 1"
+    assert (subject.plain(), subject.wrapped()) == (2, "c")
 
 
 def test_a_decorator_stays(subject):
@@ -146,13 +157,24 @@ EDIT = 'module = "m"\nfunction = "f"\nold = "a"\n'
     ("text", "problem"),
     [
         ("version = 2", "version = 1"),
-        ("version = 1\n[x", "Expected"),
-        (f'version = 1\n[x]\ntitle = "t"\n{EDIT}', "lacks 'new'"),
-        (f'version = 1\n[x]\ntitle = "t"\n{EDIT}new = 0', "must be strings"),
+        ("version = 1\n[x", "not valid TOML"),
+        ("version = 1\nx = 3", "Expected `object`"),
+        (f'version = 1\n[x]\ntitle = "t"\n{EDIT}', "missing required field `new`"),
+        (f'version = 1\n[x]\ntitle = "t"\n{EDIT}new = 0', "Expected `str`, got `int`"),
         (f'version = 1\n[x]\ntitel = "t"\n{EDIT}new = ""', "titel"),
     ],
 )
 def test_a_bad_file_is_named_with_its_problem(tmp_path, text, problem):
     (tmp_path / "mine.toml").write_text(text)
-    with pytest.raises(UsageError, match=rf"mine\.toml: .*{problem}"):
+    with pytest.raises(UsageError, match=rf"mine\.toml.*{problem}"):
         patching.lookup(f"{tmp_path}/mine.toml:x")
+
+
+def test_a_file_that_the_first_release_read_still_opens():
+    file = Path(__file__).with_name("written_by_0.1.0") / "patches.toml"
+    one, several = patching.own_patches(str(file)).values()
+    assert (one.area, len(one.cases), one.edits[0].new) == ("optimizer", 1, "pass")
+    assert [edit.old for edit in several.edits] == [
+        "range(len(param.shape))",
+        "range(len(buffer.shape))",
+    ]
