@@ -12,7 +12,7 @@ from pathlib import Path
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.known_bugs import KNOWN_BUGS
+from ampcheck.known_bugs import meets_a_bug
 from ampcheck.running.session import open_runner
 from ampcheck.settings import Settings
 from ampcheck.tolerances import table_name
@@ -44,8 +44,7 @@ class Run:
 
 
 def healthy(cases: Iterable[Case], version: str) -> list[Case]:
-    signs = [sign for bug in KNOWN_BUGS if bug.is_in(version) for sign in bug.signs]
-    return [case for case in cases if not any(s.is_certain and s.hits(case) for s in signs)]
+    return [case for case in cases if not meets_a_bug(case, version)]
 
 
 def calibration_trials(cases: Sequence[Case], seeds: int, offset: int = 0) -> list[Trial]:

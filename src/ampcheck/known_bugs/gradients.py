@@ -103,7 +103,7 @@ SIGNS = {
                 case.has("nonreentrant")
                 and ((case.pp > 1 and not case.schedule) or case.has("submesh"))
             ),
-            raised("OSError", inside="paddle.distributed.fleet.recompute"),
+            raised("OSError", inside=TENSOR_METHODS, origin="eager_utils"),
         ),
     ),
 }

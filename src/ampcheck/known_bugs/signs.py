@@ -77,11 +77,16 @@ def raised(*exceptions: str, inside: str = "", through: str = "", origin: str = 
 
 
 def stopped(*through: str, by: Collection[str]) -> Symptom:
-    """The ranks "hung", "died" or "raised" with all these modules on their stacks."""
-    return Symptom(
-        tuple(f"run/{kind}" for kind in by),
-        lambda finding, _: all(_has(_paddle_modules(finding), module) for module in through),
-    )
+    """For a fault in a kernel or a collective, which each device reports in its own way.
+
+    The ranks "hung", "died" or "raised" from C++, with all these modules on their stacks.
+    """
+
+    def holds(finding: Finding, _: Verdict) -> bool:
+        is_native = finding.kind != "raised" or "origin" in finding.facts
+        return is_native and all(_has(_paddle_modules(finding), module) for module in through)
+
+    return Symptom(tuple(f"run/{kind}" for kind in by), holds)
 
 
 def _paddle_modules(finding: Finding) -> list[str]:

@@ -20,6 +20,10 @@ def _scales_shards(case: Case) -> bool:
     return case.has("static") and case.dtype == "fp16" and case.zero in (1, 2)
 
 
+def _shards_gradients(case: Case) -> bool:
+    return case.has("static") and case.zero == 2 and case.level is not None
+
+
 def _merges(case: Case) -> bool:
     """A static pipeline schedule turns gradient merge on too."""
     return case.has("static") and case.micro_batches > 1
@@ -37,8 +41,14 @@ SIGNS = {
     ),
     "static-stage2-raises": (
         Sign(
-            lambda case: case.has("static") and case.zero == 2 and case.level is not None,
-            raised("RuntimeError", "ValueError", inside=AUTO_PARALLEL, through="paddle.static.amp"),
+            _shards_gradients,
+            raised("RuntimeError", inside=AUTO_PARALLEL, through="paddle.static.amp"),
+        ),
+        Sign(
+            _shards_gradients,
+            raised(
+                "RuntimeError", inside="paddle.distributed.auto_parallel.static.mix_to_dist_pass"
+            ),
         ),
     ),
     "static-stage3-reduces-in-half": (

@@ -19,9 +19,9 @@ def found(code, step=0, parameter=None, **facts):
     return Finding(*code.split("/"), "any words", step, parameter, facts=facts)
 
 
-def crash(exception, *modules, kind="raised"):
+def crash(exception, *modules, kind="raised", **facts):
     stack = " ".join(f"{module}:any_name" for module in ("ampcheck.train", *modules))
-    return found(f"run/{kind}", None, exception=exception, stack=stack)
+    return found(f"run/{kind}", None, exception=exception, stack=stack, **facts)
 
 
 def explained(name, *findings, version="3.3.1", patches=(), steps=20, **fields):
@@ -93,11 +93,12 @@ def test_a_crash_is_known_by_its_exception_and_its_innermost_module(finding, out
 
 @pytest.mark.parametrize("kind", ["hung", "died", "raised"])
 def test_calls_that_do_not_match_are_known_however_the_device_fails(kind):
-    name = "moe-tp2-fp16-O1-submesh"
-    assert (
-        explained(name, crash("OSError", SCALER, AUTO_PARALLEL, kind=kind)).verdict == "known-bug"
-    )
-    assert explained(name, crash("OSError", AUTO_PARALLEL, kind=kind)).verdict == "error"
+    def outcome(*modules, **facts):
+        return explained("moe-tp2-fp16-O1-submesh", crash("OSError", *modules, **facts)).verdict
+
+    assert outcome(SCALER, AUTO_PARALLEL, kind=kind, origin="nccl.cc") == "known-bug"
+    assert outcome(AUTO_PARALLEL, kind=kind, origin="nccl.cc") == "error"
+    assert outcome(SCALER, AUTO_PARALLEL) == "error"
 
 
 @pytest.mark.parametrize(("scale", "outcome"), [(1.0, "known-bug"), (512.0, "fail")])
