@@ -20,6 +20,15 @@ class MissingName(SetupError):
     """This Paddle lacks a private name that ampcheck relies on."""
 
 
+@contextlib.contextmanager
+def noting_missing(missing: dict[str, str], evidence: str) -> Iterator[None]:
+    """Go on without `evidence` if a name that it needs has gone, and keep the reason."""
+    try:
+        yield
+    except MissingName as error:
+        missing[evidence] = str(error)
+
+
 def _private(owner: Any, path: str) -> Any:
     for name in path.split("."):
         if (found := getattr(owner, name, _ABSENT)) is _ABSENT:

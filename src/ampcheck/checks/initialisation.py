@@ -28,7 +28,7 @@ def check(evidence: Evidence) -> Results:
         ):
             message = f"its spread is {drawn.std():.3g}, and {eager.std():.3g} when drawn eagerly"
             found["spread"].append((0, name, message))
-        split = series.layouts[0].placements[1]
+        split = series.layouts[0].over("mp")
         shards = (
             [drawn]
             if split == "R"

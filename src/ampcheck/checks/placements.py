@@ -29,7 +29,7 @@ def check(evidence: Evidence) -> Results:
     trace, stage = evidence.trace, evidence.intent.sharding_stage
     specs = trace.setup.parameters
     # Paddle shards only the gradients that the backward pass leaves partial.
-    over_dp = {raw.layouts[-1].placements[0][0] for raw in trace.role("raw").values() if raw.steps}
+    over_dp = {raw.layouts[-1].over("dp")[0] for raw in trace.role("raw").values() if raw.steps}
     if stage >= 2 and over_dp and "S" not in over_dp and not evidence.has("static"):
         message = f"stage {stage} must shard the gradients, and none is sharded"
         yield evidence.finding("placements/gradient", message, trace.steps[0])
@@ -59,8 +59,8 @@ def _fault(
             "found": len(layout.ranks),
             "wanted": len(spec.ranks),
         }
-    over_dp, over_tp = layout.placements
-    if shape[:1] == (1,) and role.startswith("moment") and layout.placements == ("R", "R"):
+    over_dp, over_tp = layout.over("dp"), layout.over("mp")
+    if shape[:1] == (1,) and role.startswith("moment") and over_dp == over_tp == "R":
         return None  # Paddle does not split the moments of a single row
     if over_tp != (wanted := "R" if spec.tp_dim is None else f"S{spec.tp_dim}"):
         return f"is {over_tp} over the tensor-parallel axis, not {wanted}", {

@@ -165,11 +165,13 @@ def _prepare_paddle(order: dict[str, Any]) -> None:
         import_paddle(order["device"], order["loopback_only"])
     import paddle
 
+    from ampcheck import paddle_internals
+
     # After the import, which installs Paddle's own handlers.
     faulthandler.enable(file=2)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # A preloaded module that asked for its rank has left a world of one cached here.
-    paddle.distributed.parallel._global_parallel_env = None
+    paddle_internals.forget_parallel_environment()
     gpu = os.environ.get("FLAGS_selected_gpus", "0")  # noqa: SIM112
     paddle.set_device(f"gpu:{gpu}" if order["device"] == "gpu" else "cpu")
     if order["ranks"] > 1:

@@ -5,6 +5,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from ampcheck import paddle_internals
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, cross_entropy, pattern_batch
 
@@ -15,10 +16,10 @@ class Convolution(nn.Conv3D):
     """conv3d is on none of Paddle's lists, so O1 would leave it in fp32."""
 
     def forward(self, x: Any) -> Any:
-        state = paddle.base.core._get_amp_attrs()
-        if state._amp_dtype == "float32":
+        _, dtype = paddle_internals.amp_state()
+        if dtype == "float32":
             return super().forward(x)
-        with paddle.amp.auto_cast(custom_white_list=["conv3d"], dtype=state._amp_dtype):
+        with paddle.amp.auto_cast(custom_white_list=["conv3d"], dtype=dtype):
             return super().forward(x)
 
 

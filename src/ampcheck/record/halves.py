@@ -1,23 +1,27 @@
-"""Rounding to the half dtypes in plain NumPy, which has no bfloat16."""
+"""The half dtypes in NumPy."""
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+
+_HALVES: dict[str, Any] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def from_bfloat16_bits(bits: Any) -> Any:
     """Paddle hands bfloat16 to NumPy as uint16."""
-    return (bits.astype(np.uint32) << 16).view(np.float32)
+    return bits.view(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def widened(values: Any) -> Any:
+    """A float tensor's `numpy()`, in at least fp32."""
+    if values.dtype == np.uint16:
+        return from_bfloat16_bits(values)
+    return values.astype(np.float32) if values.dtype == np.float16 else values
 
 
 def rounded(values: Any, dtype: str) -> Any:
     """`values` after rounding to fp32 and then, to nearest-even, to "fp16" or "bf16"."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         single = np.array(values, np.float32)
-        if dtype == "fp16":
-            return single.astype(np.float16).astype(np.float32)
-    if dtype != "bf16":
-        return single
-    bits = single.view(np.uint32)
-    nearest = from_bfloat16_bits((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    return np.where(np.isnan(single), single, nearest)
+        return single.astype(_HALVES.get(dtype, np.float32)).astype(np.float32)

@@ -1,145 +1,166 @@
-"""Watches dygraph training through hooks: gradients, optimizer state and the layers' dtypes."""
+"""Watches any dygraph training: gradients, state, hyperparameters and the layers' dtypes.
+
+The loop, whoever wrote it, calls `begin`, `after_backward` and `end` in each step, and
+`record_state` between steps.
+"""
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
 
-from paddle import nn
+import paddle.distributed as dist
 
-from ampcheck.models.api import matches
-from ampcheck.record.products import watching_products
-from ampcheck.record.recorder import dtype_name, is_float, local_part, note_overflow, placement_name
-
-if TYPE_CHECKING:
-    from ampcheck.train.dygraph import DygraphTrainer
-
-_MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D)
-_KINDS = {
-    "softmax": (nn.Softmax,),
-    "activation": (nn.Silu, nn.GELU),
-}
-
-
-def gradient_of(parameter: Any) -> Any:
-    main = getattr(parameter, "main_grad", None)
-    return parameter._grad_ivar() if main is None else main
+from ampcheck import paddle_internals
+from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
+from ampcheck.record import reading
+from ampcheck.record.layers import LayerWatch
+from ampcheck.record.recorder import Recorder, is_float, note_overflow
+from ampcheck.record.trace import RankTrace, Setup
 
 
 class Observer:
-    def __init__(self, trainer: "DygraphTrainer") -> None:
-        self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
+    def __init__(
+        self,
+        network: Any,
+        optimizers: Sequence[Any],
+        scaler: Any,
+        setup: Setup,
+        seen: RankTrace,
+        recorder: Recorder,
+        is_exempt: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`scaler` may be None. `is_exempt` names the layers that are meant to stay in fp32."""
+        self.setup, self.seen, self.recorder, self.scaler = setup, seen, recorder, scaler
+        self.network, self.parameters = network, dict(network.named_parameters())
+        self.layers = dict(network.named_sublayers(include_self=True))
+        self.optimizers = [paddle_internals.inner_optimizer(one) for one in optimizers]
         self.step = self.micro_batch = 0
-        self._stepped = False
+        self.records = True
+        """Whether this step's tensors are kept."""
+        self._is_exempt, self._stepped, self._is_paused = is_exempt, False, False
         self._watching = contextlib.ExitStack()
-        self._running: list[tuple[str, Any]] = []
-        self._names = {parameter.name: name for name, parameter in trainer.parameters.items()}
-        self._watch_optimizer(trainer.inner_optimizer)
-        # These hooks come before the sharding stages' own, which release the gradient.
-        for name, parameter in trainer.parameters.items():
-            if trainer.case.micro_batches > 1 and not parameter.stop_gradient:
-                parameter.register_hook(functools.partial(self._record_micro_gradient, name))
+        self._names = {parameter.name: name for name, parameter in self.parameters.items()}
+        self._buffer_shapes: dict[str, list[int]] = {}
+        with noting_missing(seen.missing, "rules"):
+            setup.rules = reading.update_rules(self.optimizers, self.parameters)
+        with noting_missing(seen.missing, "scales"):
+            setup.scaler = reading.scaler_settings(scaler)
+        for optimizer in self.optimizers:
+            with noting_missing(seen.missing, "gradient"):
+                paddle_internals.before_each_update(optimizer, self._see_update)
 
-    def begin(self, step: int) -> None:
-        self.step, self._stepped = step, False
-        trainer = self.trainer
-        # What goes wrong in the first step can differ from what goes wrong once state has built up.
-        if step in (trainer.setup.first_step, trainer.recipe.steps - 1, trainer.spec.watch_step):
-            self._watching.enter_context(watching_products(self._see_product))
-            for name, layer in trainer.partition.layers.items():
-                enter = layer.register_forward_pre_hook(functools.partial(self._enter, name))
-                leave = layer.register_forward_post_hook(functools.partial(self._see_layer, name))
-                self._watching.callback(enter.remove)
-                self._watching.callback(leave.remove)
+    def watch_micro_batches(self) -> None:
+        """Call it before sharding the optimizer: the stages' own hooks release the gradient."""
+        for name, parameter in self.parameters.items():
+            if not parameter.stop_gradient:
+                parameter.register_hook(functools.partial(self._see_micro_gradient, name))
+
+    def begin(self, step: int, records: bool, dtypes: bool, outputs: bool = False) -> None:
+        """The flags ask for the step's tensors, its layers' dtypes, and their outputs too."""
+        self.step, self.records, self._stepped = step, records, False
+        if dtypes or outputs:
+            on_output = self._see_output if outputs else None
+            watch = LayerWatch(self.setup, self.seen, step, self._is_exempt, on_output)
+            self._watching.enter_context(watch.over(self.layers))
 
     def after_backward(self) -> None:
+        """The gradients are complete, and still scaled."""
         self.close()
-        gradients = []
-        records = self.trainer.records(self.step)
-        for name, parameter in self.trainer.parameters.items():
-            gradient = gradient_of(parameter)
-            if (local := local_part(gradient)) is None:
-                continue
-            gradients.append(
-                self.recorder.add("raw", name, self.step, gradient) if records else local.numpy()
-            )
-        note_overflow(self.seen, self.step, gradients, self.trainer.case.ranks)
+        note_overflow(self.seen, self.step, self._raw_gradients(), dist.get_world_size())
+        self.seen.scales.append(self.scale())
+        self.seen.rates[self.step] = [float(one.get_lr()) for one in self.optimizers]
 
     def end(self) -> None:
+        """The update is done or skipped, and the gradients are cleared."""
         self.seen.stepped.append(self._stepped)
-        if self.step - self.trainer.setup.first_step < 2 or not self._stepped:
-            for name, parameter in self.trainer.parameters.items():
-                local = local_part(gradient_of(parameter))
-                if local is not None and local.numpy().any():
-                    self.seen.uncleared.append((self.step, name))
+        if self.step - self.setup.first_step < 2 or not self._stepped:
+            self.seen.uncleared += [(self.step, name) for name in self.nonzero_gradients()]
 
     def close(self) -> None:
         self._watching.close()
 
     def record_state(self, step: int) -> None:
-        optimizer = self.trainer.inner_optimizer
-        for name, parameter in self.trainer.parameters.items():
-            if self.recorder.add("weight", name, step, parameter) is None:
-                continue
-            master = optimizer._master_weights.get(parameter.name)
-            self.recorder.add("master", name, step, master, parameter)
-            owner = parameter.name if master is None else master.name
-            for role in ("moment1", "moment2"):
-                moment = optimizer._accumulators.get(role, {}).get(owner)
-                self.recorder.add(role, name, step, moment, parameter)
+        """As it is before `step`."""
+        for name, parameter in self.parameters.items():
+            if self.recorder.add("weight", name, step, parameter) is not None:
+                with noting_missing(self.seen.missing, "state"):
+                    self._record_optimizer_state(name, parameter, step)
+        for name, buffer in self.network.named_buffers():
+            # One that changes its shape is a cache.
+            if (
+                is_float(buffer)
+                and self._buffer_shapes.setdefault(name, buffer.shape) == buffer.shape
+            ):
+                self.recorder.add("buffer", name, step, buffer)
 
-    def _watch_optimizer(self, optimizer: Any) -> None:
-        """Here a gradient has been through everything but the update's own kernel."""
-        update = optimizer._append_optimize_op
+    def record(self) -> dict[str, Any]:
+        """What `Trace.from_records` takes from each rank."""
+        tensors = self.recorder.export()
+        return {"setup": asdict(self.setup), "rank": vars(self.seen), "tensors": tensors}
 
-        def record_and_update(block: Any, pair: Any) -> Any:
-            parameter, gradient = pair["params"] if isinstance(pair, dict) else pair
-            self._stepped = True
-            if self.trainer.records(self.step):
-                name = self._names[parameter.name]
-                self.recorder.add("gradient", name, self.step, gradient, parameter)
-            return update(block, pair)
+    def scale(self) -> float:
+        with noting_missing(self.seen.missing, "scales"):
+            return reading.current_scale(self.scaler)
+        return float("nan")
 
-        optimizer._append_optimize_op = record_and_update
+    def nonzero_gradients(self) -> list[str]:
+        return [
+            name
+            for name, gradient in self._gradients()
+            if (local := local_part(gradient)) is not None and local.numpy().any()
+        ]
 
-    def _record_micro_gradient(self, name: str, gradient: Any) -> None:
-        if self.trainer.records(self.step):
-            self.recorder.add(f"micro{self.micro_batch}", name, self.step, gradient)
+    @contextlib.contextmanager
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
+        """For passes and updates that are no part of a step. Their tensors are not kept."""
+        was_paused, self._is_paused = self._is_paused, is_paused
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
 
-    def _enter(self, name: str, layer: Any, _inputs: Any) -> None:
-        self._running.append((name, layer))
+    def _gradients(self) -> Iterator[tuple[str, Any]]:
+        with noting_missing(self.seen.missing, "raw"):
+            for name, parameter in self.parameters.items():
+                yield name, gradient_of(parameter)
 
-    def _see_product(self, product: Any, is_promised: bool) -> None:
-        if self._running and is_promised and isinstance(self._running[-1][1], _MATMUL_LAYERS):
-            self._note("matmul", self._running[-1][0], product)
+    def _raw_gradients(self) -> Iterator[Any]:
+        for name, gradient in self._gradients():
+            if (local := local_part(gradient)) is not None:
+                add = self.recorder.add
+                yield add("raw", name, self.step, gradient) if self.records else local.numpy()
 
-    def _note(self, kind: str, name: str, result: Any) -> None:
-        entry = (self.step, kind, name, dtype_name(result))
-        if entry not in self.seen.computed and not matches(name, self.trainer.model.fp32_layers):
-            self.seen.computed.append(entry)
+    def _record_optimizer_state(self, name: str, parameter: Any, step: int) -> None:
+        roles = self.setup.state_roles
+        for optimizer in self.optimizers:
+            for role, tensor in reading.state_of(optimizer, parameter).items():
+                if not role.endswith("_pow_acc"):
+                    self.recorder.add(role, name, step, tensor, parameter)
+                    roles += [role] * (role != "master" and role not in roles)
+                elif step == self.setup.first_step:  # it tells how many updates came before
+                    self.recorder.add(role, name, step, tensor)
 
-    def _see_layer(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
-        self._running.pop()
-        output = output[0] if isinstance(output, tuple | list) and output else output
-        if not is_float(output):
-            return
-        if output.is_dist() and not _keeps_batch_split(inputs, output):
-            self.seen.probes.setdefault("whole_batch", []).append(name)
-        for kind, types in _KINDS.items():
-            if isinstance(layer, types):
-                self._note(kind, name, output)
-        if self.step == self.trainer.spec.watch_step and name:
-            self.seen.probes.setdefault("layer_order", []).append(name)
-            self.recorder.add("output", name, self.micro_batch, output)
-            if not output.stop_gradient:
-                hook = functools.partial(self._record_output_gradient, name, self.micro_batch)
-                output.register_hook(hook)
+    def _add(self, role: str, name: str, row: int, tensor: Any, owner: Any = None) -> None:
+        if self.records and not self._is_paused:
+            self.recorder.add(role, name, row, tensor, owner)
 
-    def _record_output_gradient(self, name: str, micro_batch: int, gradient: Any) -> None:
-        self.recorder.add("output_grad", name, micro_batch, gradient)
+    def _see_update(self, parameter: Any, gradient: Any) -> None:
+        self._stepped = True
+        if name := self._names.get(parameter.name):
+            self._add("gradient", name, self.step, gradient, parameter)
 
+    def _see_micro_gradient(self, name: str, gradient: Any) -> None:
+        self._add(f"micro{self.micro_batch}", name, self.step, gradient)
 
-def _keeps_batch_split(inputs: Any, output: Any) -> bool:
-    """Whether each data-parallel rank computed only its own rows, so that gradients are partial."""
-    tensors = [one for one in (*inputs[:1], output) if is_float(one) and one.is_dist()]
-    splits = {placement_name(one.placements[0]) for one in tensors}
-    return output.placements[0].is_shard() and len(splits) == 1
+    def _see_output(self, name: str, output: Any) -> None:
+        self.seen.probes.setdefault("layer_order", []).append(name)
+
+        def add(role: str, row: int, tensor: Any) -> None:
+            if not self._is_paused:
+                self.recorder.add(role, name, row, tensor)
+
+        add("output", self.micro_batch, output)
+        if not output.stop_gradient:
+            output.register_hook(functools.partial(add, "output_grad", self.micro_batch))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,15 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.cases.case import PADDLE_DTYPES
-from ampcheck.record.halves import from_bfloat16_bits
+from ampcheck.paddle_internals import local_part
+from ampcheck.record.halves import widened
+from ampcheck.record.layout import Layout
+from ampcheck.record.sampling import sample
 from ampcheck.record.trace import RankTrace
 
 _LARGEST_FP16 = 65504
-_DTYPE_NAMES = {getattr(paddle, long): short for short, long in PADDLE_DTYPES.items()}
+DTYPE_NAMES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_NAMES_BY_DTYPE = {getattr(paddle, long): short for long, short in DTYPE_NAMES.items()}
 _REDUCTIONS = {
     dist.ReduceType.kRedSum: "sum",
     dist.ReduceType.kRedAvg: "avg",
@@ -25,18 +28,11 @@ _REDUCTIONS = {
 
 
 def dtype_name(tensor: Any) -> str:
-    return _DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype)
+    return _NAMES_BY_DTYPE.get(tensor.dtype) or str(tensor.dtype)
 
 
 def is_float(tensor: Any) -> bool:
-    return isinstance(tensor, paddle.Tensor) and tensor.dtype in _DTYPE_NAMES
-
-
-def local_part(tensor: Any) -> Any | None:
-    """The dense tensor that this rank holds, if any."""
-    if tensor is None or not tensor._is_initialized():
-        return None
-    return tensor._local_value() if tensor.is_dist() else tensor
+    return isinstance(tensor, paddle.Tensor) and tensor.dtype in _NAMES_BY_DTYPE
 
 
 def mesh_of(tensor: Any) -> Any:
@@ -45,58 +41,80 @@ def mesh_of(tensor: Any) -> Any:
     return np.array(mesh.process_ids).reshape(mesh.shape)
 
 
-def largest_magnitude(values: Any) -> float:
-    """NaN if any value is."""
-    if values.dtype == np.uint16:
-        values = from_bfloat16_bits(values)
-    return float(np.abs(values).max(initial=0))
-
-
-def note_overflow(seen: RankTrace, step: int, gradients: Sequence[Any], ranks: int) -> None:
-    """From this rank's parts of a step's gradients, as arrays."""
-    peaks = {}
-    for dtype in {values.dtype for values in gradients}:
-        joined = np.concatenate([one for one in gradients if one.dtype == dtype], axis=None)
-        peaks[dtype.type] = largest_magnitude(joined)
-    seen.overflowed.append(not all(map(math.isfinite, peaks.values())))
-    if peaks.get(np.float16, 0) * ranks > _LARGEST_FP16:
-        seen.near_overflow.append(step)
-
-
 def placement_name(placement: Any) -> str:
     if placement.is_shard():  # a dim that two axes split has a placement without get_dim
         return f"S{next(dim for dim in itertools.count() if placement.is_shard(dim))}"
     return _REDUCTIONS[placement.reduce_type()] if placement.is_partial() else "R"
 
 
+def layout_of(tensor: Any, owner: Any = None, data_parallel: int = 1) -> Layout:
+    """`owner` is the parameter whose state or gradient it is.
+
+    A dense tensor is this rank's own, unless `data_parallel` ranks each hold a copy.
+    """
+    dtype = dtype_name(tensor)
+    if tensor.is_dist():
+        placements = [placement_name(one) for one in tensor.placements]
+        return Layout.of(dtype, mesh_of(tensor), tensor.process_mesh.dim_names, placements)
+    # Paddle places no state for a single row, and replicates a dense tensor at its first use.
+    if owner is not None and owner.is_dist() and owner.shape[:1] == [1]:
+        return Layout.of(dtype, mesh_of(owner), owner.process_mesh.dim_names, ())
+    if data_parallel > 1:
+        return Layout.of(dtype, range(data_parallel), ["dp"], ())
+    return Layout(dtype, (dist.get_rank(),))
+
+
+def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: int) -> None:
+    """From this rank's parts of a step's gradients, as arrays."""
+    overflowed = is_near = False
+    for values in gradients:
+        wide = widened(values)
+        peak = float(max(wide.max(initial=0), -wide.min(initial=0)))
+        overflowed |= not math.isfinite(peak)
+        is_near |= values.dtype == np.float16 and peak * ranks > _LARGEST_FP16
+    seen.overflowed.append(overflowed)
+    if is_near:
+        seen.near_overflow.append(step)
+
+
 @dataclass
 class _Segment:
-    layout: dict[str, Any]
-    dtype: Any
-    shape: tuple[int, ...]
+    layout: Layout
     steps: list[int] = field(default_factory=list)
     content: bytearray = field(default_factory=bytearray)
     """Copied, since Paddle gives each tensor that is kept a page of memory to itself."""
+    like: Any = None
+    sampled: dict[str, Any] = field(default_factory=dict)
 
     def append(self, step: int, values: Any) -> None:
-        if values.shape != self.shape:
-            raise ValueError(f"a tensor of shape {self.shape} has become one of {values.shape}")
+        self.like = self.like or (values.dtype, values.shape)
+        if values.shape != self.like[1]:
+            raise ValueError(f"a tensor of shape {self.like[1]} has become one of {values.shape}")
         self.steps.append(step)
         self.content += values.tobytes()
 
     def export(self) -> dict[str, Any]:
-        values = np.frombuffer(bytes(self.content), self.dtype)
-        rows = values.reshape(len(self.steps), *self.shape)
-        return {**self.layout, "steps": self.steps, "values": rows}
+        layout, (dtype, shape) = self.layout, self.like
+        return {
+            "dtype": layout.dtype,
+            "mesh": layout.mesh.tolist(),
+            "axes": [axis.name for axis in layout.axes],
+            "placements": list(layout.placements),
+            "steps": self.steps,
+            "values": np.frombuffer(bytes(self.content), dtype).reshape(len(self.steps), *shape),
+            **self.sampled,
+        }
 
 
 class Recorder:
-    def __init__(self) -> None:
-        self._segments: dict[tuple[str, str], dict[str, _Segment]] = defaultdict(dict)
+    def __init__(self, sample_above: int | None = None, data_parallel: int = 1) -> None:
+        """Of a tensor with more than `sample_above` elements, only so many are kept."""
+        self.sample_above, self.data_parallel = sample_above, data_parallel
+        self._segments: dict[tuple[str, str], dict[Layout, _Segment]] = defaultdict(dict)
         self._shortcuts: dict[Any, _Segment] = {}
 
     def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
-        """Record this rank's part of a dygraph tensor, and return it.
+        """Record this rank's part of a dygraph tensor, and return all of that part.
 
         `owner` is the parameter whose state or gradient it is.
         """
@@ -108,18 +126,14 @@ class Recorder:
         # Asking for the layout is slow, and a tensor keeps its mesh from step to step.
         key = role, name, values.dtype, "" if local is tensor else repr(tensor.placements)
         if (segment := self._shortcuts.get(key)) is None:
-            layout = _layout(dtype_name(tensor), *_where(tensor, owner))
-            segment = self._shortcuts[key] = self._segment(role, name, layout, values)
+            layout = layout_of(tensor, owner, self.data_parallel)
+            segment = self._shortcuts[key] = self._segment(role, name, layout)
         if segment.steps[-1:] != [step]:
-            segment.append(step, values)
+            segment.append(step, self._kept(segment, values, tensor))
         return values
 
-    def add_array(
-        self, role: str, name: str, step: int, values: Any, dtype: str, mesh: Any, placements: Any
-    ) -> None:
-        """Record a local array, with its mesh as an array of ranks and its placements by name."""
-        layout = _layout(dtype, np.asarray(mesh), tuple(placements))
-        self._segment(role, name, layout, values).append(step, values)
+    def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
+        self._segment(role, name, layout).append(step, values)
 
     def export(self) -> dict[str, dict[str, list[dict[str, Any]]]]:
         tensors: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
@@ -127,33 +141,15 @@ class Recorder:
             tensors[role][name] = [segment.export() for segment in segments.values()]
         return dict(tensors)
 
-    def _segment(self, role: str, name: str, layout: dict[str, Any], like: Any) -> _Segment:
-        empty = _Segment(layout, like.dtype, like.shape)
-        return self._segments[role, name].setdefault(repr(layout), empty)
+    def _segment(self, role: str, name: str, layout: Layout) -> _Segment:
+        return self._segments[role, name].setdefault(layout, _Segment(layout))
 
-
-def _where(tensor: Any, owner: Any) -> tuple[Any, tuple[str, ...]]:
-    if tensor.is_dist():
-        return mesh_of(tensor), tuple(map(placement_name, tensor.placements))
-    # Paddle places no state for a single row, and replicates a dense tensor at its first use.
-    if owner is not None and owner.is_dist() and owner.shape[:1] == [1]:
-        return mesh_of(owner), ("R",) * len(owner.placements)
-    return np.array(dist.get_rank()), ()
-
-
-def _layout(dtype: str, mesh: Any, placements: tuple[str, ...]) -> dict[str, Any]:
-    """The layout on two axes, data-parallel then tensor-parallel, whatever the mesh has."""
-    names = list(placements[: mesh.ndim])
-    while mesh.ndim > 2 and 1 in mesh.shape:
-        axis = mesh.shape.index(1)
-        mesh = mesh.squeeze(axis)
-        del names[axis]
-    if mesh.ndim > 2:  # the global mesh, whose pipeline axis can only replicate
-        stage = int(np.argwhere(mesh == dist.get_rank())[0][0])
-        mesh, names = mesh[stage], names[1:]
-    mesh = mesh.reshape([*mesh.shape, 1, 1][:2])
-    names = [
-        name if size > 1 else "R"
-        for name, size in zip([*names, "R", "R"], mesh.shape, strict=False)
-    ]
-    return {"dtype": dtype, "mesh": mesh.tolist(), "placements": names}
+    def _kept(self, segment: _Segment, values: Any, tensor: Any) -> Any:
+        if self.sample_above is None or (size := math.prod(tensor.shape)) <= self.sample_above:
+            return values
+        flat = widened(values).ravel()
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = float(np.einsum("i,i", flat, flat, dtype=np.float64))
+        segment.sampled = {"size": size, "squares": [*segment.sampled.get("squares", ()), squares]}
+        region = segment.layout.region(tensor.shape, dist.get_rank())
+        return sample(values, tensor.shape, region, self.sample_above)

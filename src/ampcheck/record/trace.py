@@ -1,7 +1,7 @@
 """What a run did, as plain arrays: the ranks' records, joined into whole tensors.
 
 A rank's record is a dict with the fields of RankTrace and Setup, and "tensors": for each role and
-name, a list of segments. A segment holds that rank's values at the steps that share a layout.
+name, a list of segments.
 """
 
 from collections import defaultdict
@@ -10,14 +10,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ampcheck.record.halves import from_bfloat16_bits
+from ampcheck.record.hyperparameters import Amp, Clip, ScalerSettings, UpdateRule
+from ampcheck.record.layout import Layout
+from ampcheck.record.series import Floats, Series, concatenate, differing_rows, join
 
-Floats = NDArray[np.float64]
+__all__ = [
+    "STATE_ROLES",
+    "Floats",
+    "Layout",
+    "ParameterSpec",
+    "RankTrace",
+    "Series",
+    "Setup",
+    "Trace",
+    "concatenate",
+    "differing_rows",
+]
 
 STATE_ROLES = ("weight", "master", "moment1", "moment2")
-"""At step s these hold the state before step s. The other roles hold what step s computed:
+"""At step s these hold the state before step s. So do "buffer" and any other optimizer state.
+
+The other roles hold what step s computed:
 
 raw: the gradient after the backward pass, still scaled and perhaps not yet reduced
 micro0, micro1, ...: what each micro-batch added to it
@@ -25,41 +39,6 @@ gradient: the gradient as the optimizer receives it
 drawn: the weights that lazy initialisation drew
 output, output_grad: each layer's, at the watched step, with micro-batches in place of steps
 """
-
-
-@dataclass(frozen=True)
-class Layout:
-    dtype: str
-    mesh: tuple[tuple[int, ...], ...]
-    """Ranks, by data-parallel and then tensor-parallel position."""
-    placements: tuple[str, ...]
-    """For each axis of the mesh: "R", "S0", "S1", ..., or "sum", "avg" or "max" for a partial."""
-
-    @property
-    def ranks(self) -> tuple[int, ...]:
-        return tuple(rank for row in self.mesh for rank in row)
-
-
-@dataclass
-class Series:
-    """One whole tensor over steps. Shards are joined, and partial values summed in float64."""
-
-    steps: list[int]
-    layouts: list[Layout]
-    values: Floats
-    magnitudes: Floats
-    """The sum of the absolute partial values, to which rounding errors are proportional."""
-    disagreements: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
-    """Steps at which replicas differ, or at which only some ranks hold a value, with the ranks."""
-
-    @property
-    def ranks(self) -> tuple[int, ...]:
-        return self.layouts[0].ranks if self.layouts else ()
-
-    def at(self, steps: Sequence[int]) -> "Series":
-        rows = [self.steps.index(step) for step in steps]
-        layouts = [self.layouts[row] for row in rows]
-        return Series(list(steps), layouts, self.values[rows], self.magnitudes[rows])
 
 
 @dataclass
@@ -78,10 +57,33 @@ class ParameterSpec:
 @dataclass
 class Setup:
     parameters: dict[str, ParameterSpec]
-    learning_rate: float
+    learning_rate: float = 0.0
     clip_norm: float | None = None
     unmatched_patterns: list[str] = field(default_factory=list)
     first_step: int = 0
+    rules: dict[str, UpdateRule] = field(default_factory=dict)
+    """This and what follows are read from the live objects."""
+    scaler: ScalerSettings | None = None
+    amp: Amp = field(default_factory=Amp)
+    state_roles: list[str] = field(default_factory=list)
+    """The kinds of state that the optimizers keep for each element of a parameter."""
+
+    @classmethod
+    def from_records(cls, records: Sequence[dict[str, Any]]) -> "Setup":
+        """Under a pipeline schedule a rank may know only its own stage's parameters."""
+        setup = cls(**records[0])
+        setup.scaler = ScalerSettings(**found) if (found := records[0].get("scaler")) else None
+        amps = [Amp(**one.get("amp", {})) for one in records]
+        setup.amp = next((amp for amp in amps if amp.level), amps[0])
+        setup.parameters, setup.rules = {}, {}
+        for one in records:
+            setup.parameters |= {name: ParameterSpec(**s) for name, s in one["parameters"].items()}
+            for name, rule in one.get("rules", {}).items():
+                clip = rule["clip"] and Clip(**rule["clip"])
+                setup.rules[name] = UpdateRule(**{**rule, "clip": clip})
+        roles = (role for one in records for role in one.get("state_roles", ()))
+        setup.state_roles = list(dict.fromkeys(roles))
+        return setup
 
 
 @dataclass
@@ -101,9 +103,17 @@ class RankTrace:
     uncleared: list[tuple[int, str]] = field(default_factory=list)
     """Steps and parameters whose gradient outlived clear_grad."""
     computed: list[tuple[int, str, str, str]] = field(default_factory=list)
-    """The step, kind ("matmul", "softmax" or "activation"), name and dtype of real layers."""
+    """The step, kind, name and dtype of real layers.
+
+    The kinds are "softmax", "activation", "matmul" for a linear layer's or a convolution's own op,
+    and "product" for any other matmul or convolution, of which AMP promises nothing.
+    """
     probes: dict[str, Any] = field(default_factory=dict)
     """Observations beside the training itself, each for the check of that name."""
+    rates: dict[int, list[float]] = field(default_factory=dict)
+    """By step, each optimizer's learning rate."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """Evidence that this version of Paddle keeps out of reach, with the reason."""
 
 
 @dataclass
@@ -119,23 +129,30 @@ class Trace:
             for role, by_name in record["tensors"].items():
                 for name, segments in by_name.items():
                     pieces[role][name] += [(rank, segment) for segment in segments]
-        # Under a pipeline schedule a rank may know only its own stage's parameters.
-        parameters = {
-            name: ParameterSpec(**spec)
-            for record in records
-            for name, spec in record["setup"]["parameters"].items()
-        }
         return cls(
-            Setup(**{**records[0]["setup"], "parameters": parameters}),
+            Setup.from_records([record["setup"] for record in records]),
             [RankTrace(**record["rank"]) for record in records],
             {
-                role: {name: _join(segments) for name, segments in by_name.items()}
+                role: {name: join(segments) for name, segments in by_name.items()}
                 for role, by_name in pieces.items()
             },
         )
 
     def role(self, role: str) -> dict[str, Series]:
         return self.tensors.get(role, {})
+
+    def rates(self, name: str, steps: Sequence[int]) -> Floats:
+        """The parameter's own learning rate at each of the steps."""
+        rule, by_step = self.setup.rules[name], self.ranks[0].rates
+        return np.array([by_step[step][rule.optimizer] * rule.lr_factor for step in steps])
+
+    @property
+    def state_roles(self) -> tuple[str, ...]:
+        return ("weight", "master", *self.setup.state_roles)
+
+    @property
+    def missing(self) -> dict[str, str]:
+        return {what: why for rank in self.ranks for what, why in rank.missing.items()}
 
     @property
     def steps(self) -> range:
@@ -155,77 +172,3 @@ class Trace:
     def overflow_steps(self) -> list[int]:
         by_step = zip(*(rank.overflowed for rank in self.ranks), strict=True)
         return [step for step, flags in zip(self.steps, by_step, strict=True) if any(flags)]
-
-
-def _join(segments: list[tuple[int, dict[str, Any]]]) -> Series:
-    held: dict[Layout, dict[int, tuple[list[int], Any]]] = defaultdict(dict)
-    for rank, segment in segments:
-        mesh = tuple(tuple(row) for row in segment["mesh"])
-        layout = Layout(segment["dtype"], mesh, tuple(segment["placements"]))
-        held[layout][rank] = segment["steps"], segment["values"]
-    parts = [_join_ranks(layout, by_rank) for layout, by_rank in held.items()]
-    return parts[0] if len(parts) == 1 else concatenate(parts)
-
-
-def concatenate(parts: Sequence[Series]) -> Series:
-    """One series from several that hold different steps of the same tensor."""
-    disagreements = sorted(found for part in parts for found in part.disagreements)
-    filled = [part for part in parts if part.steps] or parts[:1]
-    steps = [step for part in filled for step in part.steps]
-    joined = Series(
-        steps,
-        [layout for part in filled for layout in part.layouts],
-        np.concatenate([part.values for part in filled]),
-        np.concatenate([part.magnitudes for part in filled]),
-    ).at(sorted(set(steps)))
-    joined.disagreements = disagreements
-    return joined
-
-
-def _join_ranks(layout: Layout, by_rank: dict[int, tuple[list[int], Any]]) -> Series:
-    ranks = layout.ranks
-    recorded = [set(by_rank[rank][0]) if rank in by_rank else set() for rank in ranks]
-    steps = sorted(set.intersection(*recorded))
-    disagreements = [(step, ranks) for step in sorted(set.union(*recorded).difference(steps))]
-    if not steps:
-        return Series([], [], np.zeros(0), np.zeros(0), disagreements)
-
-    def join(mesh: Any, placements: tuple[str, ...]) -> tuple[Floats, Floats]:
-        if not placements:
-            own_steps, stored = by_rank[mesh]
-            values = np.asarray(
-                from_bfloat16_bits(stored) if layout.dtype == "bf16" else stored, np.float64
-            )
-            if own_steps != steps:
-                values = values[[own_steps.index(step) for step in steps]]
-            return values, np.abs(values)
-        parts = [join(submesh, placements[1:]) for submesh in mesh]
-        if len(parts) == 1:
-            return parts[0]
-        values, magnitudes = (list(column) for column in zip(*parts, strict=True))  # type: ignore[assignment]
-        if placements[0] == "R":
-            for submesh, other in zip(mesh[1:], values[1:], strict=True):
-                for row in differing_rows(values[0], other):
-                    pair = tuple(int(rank) for rank in (*np.ravel(mesh[0]), *np.ravel(submesh)))
-                    disagreements.append((steps[row], pair))
-            return parts[0]
-        if placements[0].startswith("S"):
-            dim = 1 + int(placements[0][1:])
-            return np.concatenate(values, dim), np.concatenate(magnitudes, dim)
-        reduce: Any = {"sum": np.sum, "avg": np.mean, "max": np.max}[placements[0]]
-        return reduce(values, axis=0), reduce(magnitudes, axis=0)
-
-    with np.errstate(invalid="ignore"):
-        values, magnitudes = join(layout.mesh, layout.placements)
-    return Series(steps, [layout] * len(steps), values, magnitudes, sorted(disagreements))
-
-
-def differing_rows(left: Floats, right: Floats) -> list[int]:
-    """The rows that are not equal, where NaN equals NaN."""
-    if left.shape != right.shape:
-        return list(range(len(left)))
-    differs = left != right
-    if not differs.any():
-        return []
-    differs &= ~(np.isnan(left) & np.isnan(right))
-    return [int(row) for row in np.flatnonzero(differs.reshape(len(left), -1).any(axis=1))]

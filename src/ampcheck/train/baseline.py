@@ -20,10 +20,9 @@ class ReplayTrainer(DygraphTrainer):
         self.setup.first_step = steps[0]
         for row, step in enumerate(steps):
             set_weights(self.network, {name: values[row] for name, values in weights.items()})
-            self.observer.begin(step)
+            self.begin(step)
             self.seen.losses.append(self.forward_backward(step))
             self.observer.after_backward()
-            self.seen.scales.append(1.0)
             self.seen.stepped.append(False)
             for parameter in self.parameters.values():
                 parameter.clear_gradient(False)

@@ -8,12 +8,10 @@ stop: present if these ranks end after their last save
 publish: for a long run, the user's "folder" to move each save to, its "name" there, and the "run"
 """
 
-import contextlib
 import hashlib
 import pickle
 import random
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +19,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import codec
-from ampcheck.cases.recipe import RunSpec
+from ampcheck import codec, paddle_internals
+from ampcheck.cases.recipe import LR_DECAY, RunSpec
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import Model
+from ampcheck.record.reading import state_of
 from ampcheck.record.recorder import Recorder
 from ampcheck.train import checkpoint_store, state_dicts
 from ampcheck.train.dygraph import DygraphTrainer
@@ -64,7 +63,8 @@ class CheckpointTrainer(DygraphTrainer):
         step, record = len(self.seen.stepped), self.record()
         tensors, numbers = self._observe_state("saved")
         folder.mkdir(mode=0o700, exist_ok=True)
-        with self._unobserved():
+        # A sharded SGD's state_dict() steps with gradients of zero, which are no step's.
+        with self.observer.paused():
             contents = state_dicts.save(self, folder / "tensors")
         own = {
             **contents,
@@ -97,6 +97,8 @@ class CheckpointTrainer(DygraphTrainer):
 
         self.recorder = self.observer.recorder = Recorder()
         vars(self.seen).update(record["rank"])
+        for step in range(len(self.seen.stepped)):  # older records hold no rates
+            self.seen.rates.setdefault(step, [self.setup.learning_rate / (1 + LR_DECAY * step)])
         tensors, numbers = self._observe_state("loaded")
         self._earlier = _joined(record["tensors"], tensors)
         resumed = {"step": len(self.seen.stepped), "saved": record["saved"], "loaded": numbers}
@@ -106,32 +108,22 @@ class CheckpointTrainer(DygraphTrainer):
         """Read from the objects themselves: a state dict that leaves something out must show."""
         recorder, step, optimizer = Recorder(), len(self.seen.stepped), self.inner_optimizer
         for name, parameter in self.parameters.items():
-            master = optimizer._master_weights.get(parameter.name)
-            owner = parameter.name if master is None else master.name
-            state = {
-                kind: by_owner.get(owner) for kind, by_owner in optimizer._accumulators.items()
-            }
             if recorder.add(f"{when} weight", name, step, parameter) is not None:
-                for kind, tensor in {"master weight": master, **state}.items():
-                    recorder.add(f"{when} {kind}", name, step, tensor)
+                for kind, tensor in state_of(optimizer, parameter).items():
+                    label = "master weight" if kind == "master" else kind
+                    recorder.add(f"{when} {label}", name, step, tensor)
         for path, layer in self.partition.layers.items():
-            for name, buffer in layer._buffers.items():
+            for name, buffer in layer.named_buffers(include_sublayers=False):
                 recorder.add(f"{when} buffer", f"{path}.{name}", step, buffer)
         random_state = pickle.dumps(_random_state()["paddle"])
+        fields = _SCALER_FIELDS if self.scaler.is_enable() else ()
         return recorder.export(), {
-            "loss scale": self.scale(),
-            **{f"scaler's {key}": getattr(self.scaler, f"_{key}", None) for key in _SCALER_FIELDS},
+            "loss scale": self.observer.scale(),
+            **{f"scaler's {key}": paddle_internals.setting(self.scaler, key) for key in fields},
             "learning rate": self.optimizer.get_lr(),
             "scheduler's step": self.schedule.last_epoch,
             "random state": hashlib.sha256(random_state).hexdigest()[:12],
         }
-
-    @contextlib.contextmanager
-    def _unobserved(self) -> Iterator[None]:
-        """A sharded SGD's state_dict() steps with gradients of zero, which are no step's."""
-        self.observer.recorder = Recorder()
-        yield
-        self.observer.recorder = self.recorder
 
 
 def _own_file(folder: Path, kind: str) -> Path:
@@ -155,18 +147,8 @@ def _set_random_state(state: dict[str, Any]) -> None:
 
 
 def _joined(earlier: _Tensors, later: _Tensors) -> _Tensors:
-    """Both records' tensors, with one segment for each layout."""
-    joined = {role: dict(by_name) for role, by_name in earlier.items()}
-    for role, by_name in later.items():
+    joined: _Tensors = {}
+    for role, by_name in (*earlier.items(), *later.items()):
         for name, segments in by_name.items():
-            by_layout: dict[str, dict[str, Any]] = {}
-            for segment in [*joined.setdefault(role, {}).get(name, []), *segments]:
-                layout = repr([segment["dtype"], segment["mesh"], segment["placements"]])
-                if before := by_layout.get(layout):
-                    values = np.concatenate([before["values"], segment["values"]])
-                    steps = [*before["steps"], *segment["steps"]]
-                    by_layout[layout] = {**segment, "steps": steps, "values": values}
-                else:
-                    by_layout[layout] = segment
-            joined[role][name] = list(by_layout.values())
+            joined.setdefault(role, {}).setdefault(name, []).extend(segments)
     return joined

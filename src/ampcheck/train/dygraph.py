@@ -7,16 +7,16 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils import recompute
 
+from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
 from ampcheck.cases.case import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import micro_batches, validation_batch
-from ampcheck.models.api import Model
+from ampcheck.models.api import Model, matches
 from ampcheck.record.observer import Observer
-from ampcheck.record.recorder import Recorder, local_part
+from ampcheck.record.overflow import plant_overflow
 from ampcheck.train import autocast_probe, contracts, random_probe
 from ampcheck.train.loader import ShardedLoader
-from ampcheck.train.overflow import plant_overflow
 from ampcheck.train.trainer import Trainer
 
 
@@ -24,7 +24,7 @@ class DygraphTrainer(Trainer):
     def __init__(self, spec: RunSpec, model: Model) -> None:
         super().__init__(spec, model)
         case = self.case
-        self.inner_optimizer = getattr(self.optimizer, "_inner_opt", self.optimizer)
+        self.inner_optimizer = paddle_internals.inner_optimizer(self.optimizer)
         if case.level:
             paddle.amp.decorate(
                 self.network,
@@ -34,18 +34,22 @@ class DygraphTrainer(Trainer):
                 master_grad=case.mastergrad,
                 excluded_layers=self.excluded_layers() or None,
             )
-        self.observer = Observer(self)
-        self.shard_optimizer()
         self.scaler = self._new_scaler()
+        self.observer = Observer(
+            self.network, [self.optimizer], self.scaler, self.setup, self.seen, self.recorder,
+            is_exempt=lambda layer: matches(layer, model.fp32_layers),
+        )  # fmt: skip
+        if case.micro_batches > 1:
+            self.observer.watch_micro_batches()
+        self.shard_optimizer()
         for name in self.partition.blocks if case.has("recompute") else ():
             block = self.partition.layers[name]
             reentrant = not case.has("nonreentrant")
             block.forward = functools.partial(_recomputed, block.forward, reentrant)
         self.loader = ShardedLoader(self) if case.has("loader") else None
         if case.has("peek"):
-            self.observer.recorder = Recorder()  # whatever this call does is no part of step 0
-            self.optimizer.state_dict()
-            self.observer.recorder = self.recorder
+            with self.observer.paused():  # whatever this call does is no part of step 0
+                self.optimizer.state_dict()
 
     def auto_cast(self) -> Any:
         case = self.case
@@ -58,14 +62,19 @@ class DygraphTrainer(Trainer):
             use_promote=not case.has("nopromote"),
         )
 
+    def begin(self, step: int) -> None:
+        # What goes wrong in the first step can differ from what goes wrong once state has built up.
+        is_outermost = step in (self.setup.first_step, self.recipe.steps - 1)
+        self.observer.begin(step, self.records(step), is_outermost, step == self.spec.watch_step)
+
     def step(self, step: int) -> None:
-        self.observer.begin(step)
+        self.begin(step)
         self.seen.losses.append(self.forward_backward(step))
         is_planted = step in self.recipe.planted_overflows
         if is_planted and self.case.dtype == "fp16":
-            plant_overflow(self, step)
+            turn = self.recipe.planted_overflows.index(step)
+            plant_overflow(self.parameters, self.setup.parameters, turn)
         self.observer.after_backward()
-        self.seen.scales.append(self.scale())
         if not is_planted or self.case.dtype == "fp16":
             self._update()
         self.optimizer.clear_grad(set_to_zero=not self.case.has("release"))
@@ -82,11 +91,6 @@ class DygraphTrainer(Trainer):
             self.scaler.scale(loss if weight == 1 else loss * weight).backward()
             losses += [share * value for value in [_number(loss)] if value is not None]
         return sum(losses) if losses else None
-
-    def scale(self) -> float:
-        if not self.scaler.is_enable():
-            return 1.0
-        return float(local_part(self.scaler._scale).numpy().item())  # type: ignore[union-attr]
 
     def record_state(self, step: int) -> None:
         self.observer.record_state(step)
@@ -146,9 +150,9 @@ def _recomputed(forward: Any, reentrant: bool, *inputs: Any, **keywords: Any) ->
 
 
 def _number(loss: Any) -> float | None:
-    if not loss._is_initialized():
+    if paddle_internals.local_part(loss) is None:
         return None
     loss = loss.detach()
     if loss.is_dist() and any(placement.is_partial() for placement in loss.placements):
         loss = dist.reshard(loss, loss.process_mesh, [dist.Replicate()] * len(loss.placements))
-    return float(local_part(loss))  # type: ignore[arg-type]
+    return float(paddle_internals.local_part(loss))  # type: ignore[arg-type]

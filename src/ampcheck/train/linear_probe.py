@@ -1,8 +1,12 @@
 """Measures whether the backward pass of a Linear with a bias gathers the batch."""
 
+from typing import Any
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
+
+from ampcheck.paddle_internals import local_part
 
 
 def gathers_batch() -> bool:
@@ -23,4 +27,5 @@ def gathers_batch() -> bool:
     )
     weight.stop_gradient = False
     paddle.nn.functional.linear(x, weight, bias).backward()
-    return bool(weight.grad._local_value().item() == 2050)
+    own: Any = local_part(weight.grad)
+    return bool(own.item() == 2050)

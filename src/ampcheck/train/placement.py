@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
+from ampcheck import paddle_internals
 from ampcheck.models.api import matches
 from ampcheck.train.partition import Partition
 
@@ -46,9 +47,10 @@ def _shard_parameters(
 
 
 def shard_buffers(layer: Any, mesh: Any) -> None:
-    for attribute, buffer in list(layer._buffers.items()):
+    buffers = paddle_internals.buffer_table(layer)
+    for attribute, buffer in list(buffers.items()):
         if buffer is not None and not buffer.is_dist():
-            layer._buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * 2)
+            buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * 2)
 
 
 def _borrow_tied_parameters(layer: Any, mesh: Any) -> None:
@@ -60,8 +62,9 @@ def _borrow_tied_parameters(layer: Any, mesh: Any) -> None:
     placements = {name: getattr(layer, name).placements for name in foreign}
 
     def borrow(layer: Any, _: Any) -> None:
+        parameters = dict(layer.named_parameters(include_sublayers=False))
         for name in foreign:
-            vars(layer)[name] = dist.reshard(layer._parameters[name], mesh, placements[name])
+            vars(layer)[name] = dist.reshard(parameters[name], mesh, placements[name])
 
     def give_back(layer: Any, *_: Any) -> None:
         for name in foreign:

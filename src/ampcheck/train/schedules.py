@@ -18,7 +18,6 @@ from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
 from ampcheck.record.observer import Observer
-from ampcheck.record.recorder import Recorder
 from ampcheck.train.dygraph import DygraphTrainer, _number
 from ampcheck.train.partition import dotted
 
@@ -41,12 +40,9 @@ class ObservedStage(PipelineStage):
 
     @contextlib.contextmanager
     def _observing(self, index: int) -> Iterator[None]:
-        observer, discarding = self.observer, self.observer.recorder
-        observer.micro_batch = index
-        if observer.trainer.network.training:
-            observer.recorder = observer.trainer.recorder
-        yield
-        observer.recorder = discarding
+        self.observer.micro_batch = index
+        with self.observer.paused(not self.observer.network.training):
+            yield
 
 
 class ScheduleTrainer(DygraphTrainer):
@@ -64,7 +60,7 @@ class ScheduleTrainer(DygraphTrainer):
         losses, _, _ = self._run(self.batch(step), weight)
         if not losses:
             return None
-        return sum(_number(loss) or 0.0 for loss in losses) / (weight * self.scale())
+        return sum(_number(loss) or 0.0 for loss in losses) / (weight * self.observer.scale())
 
     def validate(self) -> float | None:
         """From the merged output. A schedule cannot run without its backward pass."""
@@ -93,10 +89,8 @@ class ScheduleTrainer(DygraphTrainer):
         arguments = [inputs] if rank in self.meshes[0].process_ids else []
         target = labels if rank in self.meshes[-1].process_ids else None
         losses: list[Any] = []
-        self.observer.recorder = Recorder()
-        with self.auto_cast():
+        with self.observer.paused(), self.auto_cast():
             output = self.pipeline.step(*arguments, target=target, losses=losses, **options)
-        self.observer.recorder = self.recorder
         return losses, output, labels
 
     def _dealt(self, rows: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import paddle
 import paddle.distributed as dist
 
+from ampcheck import paddle_internals
+
 if TYPE_CHECKING:
     from ampcheck.train.dygraph import DygraphTrainer
 
@@ -89,8 +91,7 @@ def _optimizer_tensors(trainer: "DygraphTrainer") -> dict[str, Any]:
 def _create_optimizer_state(trainer: "DygraphTrainer") -> None:
     """As PaddleNLP's auto trainer does it."""
     trained = [one for one in trainer.parameters.values() if not one.stop_gradient]
-    block = paddle.base.framework.default_main_program().global_block()
-    trainer.optimizer._create_accumulators(block, trained)
+    paddle_internals.create_accumulators(trainer.optimizer, trained)
 
 
 def _as_stored(trainer: "DygraphTrainer", state: dict[str, Any]) -> dict[str, Any]:

@@ -13,11 +13,14 @@ from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedI
 from paddle.jit.dy2static.convert_call_func import is_unsupported
 from paddle.jit.dy2static.utils import get_temp_dir
 
+from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
 from ampcheck.cases.case import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.models.api import Model
+from ampcheck.record.hyperparameters import Amp, ScalerSettings
+from ampcheck.record.reading import update_rules
 from ampcheck.train.static_observer import StaticObserver
 from ampcheck.train.static_overflow import Poisons
 from ampcheck.train.static_values import placements_of
@@ -35,14 +38,17 @@ class StaticTrainer(Trainer):
         case = self.case
         if case.level:
             paddle.amp.decorate(self.network, self.optimizer, case.level, PADDLE_DTYPES[case.dtype])
+        self.setup.rules = update_rules([self.optimizer], self.parameters)
         self.shard_optimizer()
+        strategy = self._strategy()
+        self._note_amp(strategy.amp)
         self.poisons = Poisons(self.setup.parameters, self.recipe.planted_overflows)
         self.observer = StaticObserver(self)
         self.program = dist.to_static(
             self.network,
             loss=_WeightedLoss(model),
             optimizer=self.optimizer,
-            strategy=self._strategy(),
+            strategy=strategy,
             input_spec=self._input_specs(),
         )
         with _removing_converted_code(), self.observer.watching_compilation():
@@ -53,6 +59,7 @@ class StaticTrainer(Trainer):
     def step(self, step: int) -> None:
         self.poisons.set_for(step)
         self.seen.scales.append(self.observer.scale())
+        self.seen.rates[step] = [self.optimizer.get_lr()]
         batch, weight = self.batch(step), self.recipe.loss_weight(step)
         loss = self.program(*self._feeds(batch, weight))
         self.seen.losses.append(None if loss is None else self._whole_loss(loss) / weight)
@@ -95,6 +102,15 @@ class StaticTrainer(Trainer):
             strategy.gradient_merge.k_steps = case.micro_batches
         return strategy
 
+    def _note_amp(self, amp: Any) -> None:
+        if amp.enable:
+            self.setup.amp = Amp(self.case.dtype, amp.level, amp.use_master_grad)
+        if amp.enable and amp.dtype == "float16":
+            self.setup.scaler = ScalerSettings(
+                amp.init_loss_scaling, amp.use_dynamic_loss_scaling, amp.incr_every_n_steps,
+                amp.incr_ratio, amp.decr_every_n_nan_or_inf, amp.decr_ratio,
+            )  # fmt: skip
+
     def _input_specs(self) -> list[list[Any]]:
         """The program is compiled for one micro-batch."""
         batch = self.batch(0)
@@ -117,7 +133,7 @@ class StaticTrainer(Trainer):
 
     def _find_loss_placements(self) -> list[Any]:
         """None are found on a pipeline stage that does not hold the loss."""
-        name = self.program._engine._loss_names[0]
+        name = paddle_internals.loss_name(self.program)
         loss = self.program.dist_main_program().get_output_value_by_name(name)
         return [] if paddle.pir.is_fake_value(loss) else placements_of(loss)
 
@@ -128,7 +144,10 @@ class StaticTrainer(Trainer):
             return float(mean)
         mesh = self.meshes[-1]
         partial = dtensor_from_local(paddle.to_tensor(mean, "float32"), mesh, placements)
-        return float(dist.reshard(partial, mesh, [dist.Replicate()] * 2)._local_value())
+        whole: Any = paddle_internals.local_part(
+            dist.reshard(partial, mesh, [dist.Replicate()] * 2)
+        )
+        return float(whole)
 
 
 class _WeightedLoss(paddle.nn.Layer):

@@ -18,6 +18,7 @@ import paddle
 from paddle import nn
 from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
 
+from ampcheck import paddle_internals
 from ampcheck.models.api import matches
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.recorder import note_overflow
@@ -72,15 +73,14 @@ class StaticObserver:
     @contextlib.contextmanager
     def watching_compilation(self) -> Iterator[None]:
         """Paddle has no public hook between its passes, so two of them are wrapped."""
-        pir = paddle.base.libpaddle.pir
-        remove, make_dense = RemovePasses.apply_all, pir.apply_dist2dense_pass
+        remove = RemovePasses.apply_all
         pending = []
 
         def note_and_remove(program: Any, startup: Any, pairs: list[Any]) -> None:
             pending.append((program, pairs))
             remove(program, startup, pairs)
 
-        def tap_and_make_dense(program: Any) -> None:
+        def tap_and_make_dense(make_dense: Any, program: Any) -> None:
             if pending:  # or else it is the startup program
                 self._plan_edits(program, *pending.pop())
             make_dense(program)
@@ -90,7 +90,8 @@ class StaticObserver:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(RemovePasses, "apply_all", note_and_remove))
-            stack.enter_context(mock.patch.object(pir, "apply_dist2dense_pass", tap_and_make_dense))
+            tapped = functools.partial(functools.partial, tap_and_make_dense)
+            stack.enter_context(paddle_internals.wrapped_dist_to_dense(tapped))
             for name, layer in self.trainer.partition.layers.items():
                 hook = layer.register_forward_post_hook(functools.partial(self._see_layer, name))
                 stack.callback(hook.remove)
@@ -98,16 +99,14 @@ class StaticObserver:
 
     def attach(self, program: Any) -> None:
         """Read the dtypes off the programs that will run, and fetch the micro-batch gradients."""
-        plan = program._engine._job_plan
-        jobs = [plan.ir_program(job) for job in plan.job_types()] if plan else []
-        for job in jobs or [program._engine.main_program]:
+        for job in paddle_internals.training_programs(program):
             for op in job.global_block().ops:
                 if op.has_attr(_LAYER_MARK):
                     kind, name = op.str_attr(_LAYER_MARK).split(" ", 1)
                     self.seen.computed.append((0, kind, name, dtype_of(op.result(0))))
                 output = op.str_attr("output_name") if op.has_attr("output_name") else ""
                 if output.startswith("ampcheck.micro."):
-                    program._fetch_value(op.operand_source(0), output)
+                    paddle_internals.fetch(program, op.operand_source(0), output)
 
     def scale(self) -> float:
         return float(read(self._scale).item()) if self._scale else 1.0
@@ -144,7 +143,7 @@ class StaticObserver:
         self.seen.stepped.append(stepped)
 
     def _record(self, role: str, name: str, step: int, like: Variable, values: Any) -> None:
-        self.recorder.add_array(role, name, step, values, like.dtype, like.mesh, like.placements)
+        self.recorder.add_array(role, name, step, values, like.layout)
 
     def _see_layer(self, name: str, layer: Any, _inputs: Any, output: Any) -> None:
         """Runs once, as the layer is traced. A bias or a reshard may follow the op that matters."""
@@ -187,6 +186,7 @@ class StaticObserver:
                 state = {r: stored_source(v) for r, v in inputs.items() if v is not None}
                 name = self._names[state["weight"].name]
                 self._watched[name].state = state
+                self.trainer.setup.state_roles = [r for r in state if r not in ("weight", "master")]
                 self._tap("gradient", name, operand(op, "grad"), op, _OPTIMIZE)
                 if (skip := operand(op, "skip_update")) is not None:
                     self._tap("skip", name, skip, op, _OPTIMIZE)
@@ -227,9 +227,9 @@ def _master_gradients(ops: list[Any], gradients: dict[str, Any]) -> dict[str, An
 def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> None:
     """A copy, because unscaling, averaging and clearing all work in place."""
     paddle.pir.set_insertion_point(before)
-    copy = paddle._C_ops.assign(value)
+    copy = paddle_internals.operation("assign")(value)
     copy.persistable = persistable
-    paddle._C_ops.set_persistable_value(copy, name)
+    paddle_internals.operation("set_persistable_value")(copy, name)
     for op in (copy.get_defining_op(), *copy.all_used_ops()):
         join_job(op, phase, before)
 

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from ampcheck import paddle_internals
 from ampcheck.record.trace import ParameterSpec
 from ampcheck.train.static_values import Variable, join_job
 
@@ -20,23 +21,25 @@ class Poisons:
         )
         self._zeros: dict[str, Any] = {}
         self._variables: list[Variable] = []
-        self._place = paddle.framework._current_expected_place_()
+        self._place = paddle_internals.current_place()
 
     def declare(self, name: str, gradient: Any) -> Variable:
         """Call it while `gradient` still has its placements."""
         variable = Variable.like(gradient, f"ampcheck.poison.{name}")
-        dtype = np.float16 if variable.dtype == "fp16" else np.float32
-        self._zeros[variable.name] = np.zeros(gradient._local_shape, dtype)
+        dtype = np.float16 if variable.layout.dtype == "fp16" else np.float32
+        self._zeros[variable.name] = np.zeros(paddle_internals.local_shape(gradient), dtype)
         self._variables.append(variable)
         return variable
 
     def insert(self, variable: Variable, gradient: Any) -> None:
         source = gradient.get_defining_op()
         paddle.pir.set_insertion_point_after(source)
-        anywhere = paddle.base.core.Place()
-        poison = paddle._C_ops.data(variable.name, gradient.shape, gradient.dtype, anywhere)
+        anywhere = paddle_internals.undefined_place()
+        poison = paddle_internals.operation("data")(
+            variable.name, gradient.shape, gradient.dtype, anywhere
+        )
         poison.persistable = True
-        poisoned = paddle._C_ops.add(gradient, poison)
+        poisoned = paddle_internals.operation("add")(gradient, poison)
         gradient.replace_all_uses_with(poisoned)
         poisoned.get_defining_op().operand(0).set_source(gradient)
         for value in (poison, poisoned):
@@ -57,6 +60,6 @@ class Poisons:
             return None
         chosen = ranks[(visit + stage - 1) % len(ranks)]
         candidates = self._variables
-        rarest = min(candidates, key=lambda one: len(one.replicas(chosen)))
+        rarest = min(candidates, key=lambda one: len(one.layout.replicas(chosen)))
         target = [rarest, candidates[-1], candidates[len(candidates) // 2]][visit % 3]
-        return target if dist.get_rank() in target.replicas(chosen) else None
+        return target if dist.get_rank() in target.layout.replicas(chosen) else None

@@ -9,6 +9,7 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.record.layout import Layout
 from ampcheck.record.recorder import placement_name
 
 _DTYPE_NAMES = {long.upper(): short for short, long in PADDLE_DTYPES.items()}
@@ -19,24 +20,16 @@ class Variable:
     """A value that outlives a run of the program, under `name` in the global scope."""
 
     name: str
-    dtype: str
-    mesh: Any
-    placements: list[str]
+    layout: Layout
 
     @classmethod
     def like(cls, value: Any, name: str) -> "Variable":
-        attribute = value.dist_attr()
-        mesh = np.reshape(attribute.process_mesh.process_ids, attribute.process_mesh.shape)
-        return cls(name, dtype_of(value), mesh, list(map(placement_name, placements_of(value))))
+        mesh, placements = value.dist_attr().process_mesh, placements_of(value)
+        ranks, names = np.reshape(mesh.process_ids, mesh.shape), [*map(placement_name, placements)]
+        return cls(name, Layout.of(dtype_of(value), ranks, mesh.dim_names, names))
 
     def read(self) -> Any:
         return read(self.name)
-
-    def replicas(self, rank: int) -> list[int]:
-        """The ranks whose part is a copy of `rank`'s."""
-        position = zip(self.placements, np.argwhere(self.mesh == rank)[0], strict=True)
-        index = tuple(slice(None) if placement == "R" else at for placement, at in position)
-        return [int(replica) for replica in np.ravel(self.mesh[index])]
 
 
 def read(name: str) -> Any:

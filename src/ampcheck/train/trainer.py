@@ -167,11 +167,9 @@ class Trainer(abc.ABC):
         return network
 
     def _probe_linear_layers(self) -> None:
-        if (
-            self.case.has("legacylinear")
-            and "FLAGS_use_legacy_linear" in paddle.base.core.globals()
-        ):
-            paddle.set_flags({"FLAGS_use_legacy_linear": True})
+        if self.case.has("legacylinear"):
+            with contextlib.suppress(ValueError):  # before Paddle 3.3 there is no other kind
+                paddle.set_flags({"FLAGS_use_legacy_linear": True})
         if self.case.mastergrad and self.case.dp > 1 and linear_probe.gathers_batch():
             self.seen.probes["whole_batch"] = [
                 name

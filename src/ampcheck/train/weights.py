@@ -7,8 +7,9 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.errors import UsageError
+from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import rounded
-from ampcheck.record.recorder import local_part, mesh_of
+from ampcheck.record.recorder import mesh_of
 
 
 def set_weights(network: Any, weights: dict[str, Any] | None) -> None:

@@ -77,8 +77,8 @@ def test_tensors_arrive_whole_under_another_layout(bench):
     saved, loaded = (
         trace.role(f"{when} moment1")["block0.up.weight"] for when in ("saved", "loaded")
     )
-    assert saved.layouts[0].placements == ("S0", "R")
-    assert loaded.layouts[0].placements == ("R", "S1")
+    assert saved.layouts[0].axes == (("dp", 2, "S0"),)
+    assert loaded.layouts[0].axes == (("mp", 2, "S1"),)
     assert findings(spec, trace) == []
 
     loaded.values = np.flip(loaded.values, -1)

@@ -11,18 +11,18 @@ STATE = ["weight", "master", "moment1", "moment2"]
 
 @pytest.mark.parametrize("role", STATE)
 def test_a_tensor_that_tensor_parallelism_stops_splitting(split, role):
-    split.relabel(role, UP, since=3, placements=("R", "R"))
+    split.relabel(role, UP, since=3, axes=())
     assert split.place(f"placements/{role}") == (3, UP)
 
 
 def test_a_weight_on_other_ranks(split):
-    split.relabel("weight", BIAS, mesh=((0,),))
+    split.relabel("weight", BIAS, ranks=(0,), axes=())
     assert "is on ranks [0]" in split.finding("placements/weight").message
 
 
 @pytest.mark.parametrize("role", STATE[1:])
 def test_optimizer_state_that_the_sharding_stage_left_whole(sharded, role):
-    sharded.relabel(role, UP, placements=("R", "R"))
+    sharded.relabel(role, UP, axes=())
     assert sharded.finding(f"placements/{role}").parameter == UP
 
 
@@ -34,7 +34,7 @@ def test_one_sharding_stage_does_not_pass_for_another(sharded, stage, code):
 
 def test_stage_two_with_whole_gradients(sharded):
     for name in sharded.trace.role("raw"):
-        sharded.relabel("raw", name, placements=("R", "R"))
+        sharded.relabel("raw", name, axes=())
     assert sharded.codes() == ["placements/gradient"]
 
 

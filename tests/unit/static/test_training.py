@@ -67,8 +67,8 @@ def test_every_parameter_is_recorded_in_every_role(trace):
 
 def test_shards_are_joined_by_their_placements(trace):
     up, down = (trace.role("moment1")[f"block0.{name}.weight"] for name in ("up", "down"))
-    assert (up.layouts[0].placements, up.values.shape[1:]) == (("R", "S1"), (16, 32))
-    assert (down.layouts[0].placements, down.values.shape[1:]) == (("R", "S0"), (32, 16))
+    assert (up.layouts[0].over("mp"), up.values.shape[1:]) == ("S1", (16, 32))
+    assert (down.layouts[0].over("mp"), down.values.shape[1:]) == ("S0", (32, 16))
 
 
 def test_gradients_are_copied_before_paddle_changes_them_in_place(trace):

@@ -9,6 +9,7 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.cases.case import PADDLE_DTYPES, Case
+from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import from_bfloat16_bits
 
 Claims = Iterator[tuple[str, Any, Any]]
@@ -72,5 +73,6 @@ class Bench:
 
 def to_numpy(tensor: Any) -> Any:
     """This rank's part."""
-    values = (tensor._local_value() if tensor.is_dist() else tensor).numpy()
+    part: Any = local_part(tensor)
+    values = part.numpy()
     return from_bfloat16_bits(values) if values.dtype == np.uint16 else values

@@ -10,6 +10,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
+from ampcheck import paddle_internals
 from ampcheck.train import linear_probe
 from ampcheck.train.contracts.bench import Bench, Claims
 
@@ -87,7 +88,7 @@ def tensor_fusion(bench: Bench) -> Claims:
     network = paddle.nn.ParameterList(weights)
     paddle.amp.decorate(network, optimizer, "O2", bench.half, master_grad=True)
     optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", bench.mesh))
-    optimizer._enable_tensor_fusion()
+    paddle_internals.enable_tensor_fusion(optimizer)
     by_rows = [dist.Shard(0), dist.Replicate()]
     inputs = [dist.shard_tensor(np.tile(g, (rows, 1)), bench.mesh, by_rows) for g in gradients]
     with _memory_calls_answered():

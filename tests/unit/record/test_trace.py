@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ampcheck.record.halves import rounded
-from ampcheck.record.trace import RankTrace, Setup, Trace, differing_rows
+from ampcheck.record.trace import Layout, RankTrace, Setup, Trace, differing_rows
 from ampcheck.running.diagnosis import first_diverging_layer
 
 WHOLE = np.arange(48, dtype=np.float32).reshape(2, 4, 6) - 20
@@ -68,7 +68,23 @@ def test_a_tensor_may_change_its_layout_between_steps():
     halves = np.split(WHOLE[1:], 2, axis=1)
     series = join(*([segment(half, placements=("S0", "R"), steps=[1]), first] for half in halves))
     np.testing.assert_array_equal(series.values, WHOLE)
-    assert [layout.placements[0] for layout in series.layouts] == ["R", "S0"]
+    assert [layout.over("dp") for layout in series.layouts] == ["R", "S0"]
+
+
+def test_any_number_of_axes_keep_their_names():
+    mesh = np.arange(8).reshape(2, 1, 2, 2)
+    form = {"mesh": mesh.tolist(), "axes": ["pp", "one", "sep", "tp"]}
+    layout = Layout.of("fp32", mesh, form["axes"], ["R", "S0", "S1", "S0"])
+    pieces = [WHOLE[np.ix_([0, 1], *layout.region((4, 6), rank))] for rank in range(8)]
+    series = join(*([segment(one, placements=("R", "S0", "S1", "S0")) | form] for one in pieces))
+    np.testing.assert_array_equal(series.values, WHOLE)
+    assert [series.layouts[0].over(name) for name in form["axes"]] == ["R", "R", "S1", "S0"]
+    assert layout.replicas(5) == [1, 5]
+
+
+def test_a_rank_may_hold_several_segments_of_one_layout():
+    parts = [segment(WHOLE[step : step + 1], steps=[step]) for step in (0, 1)]
+    np.testing.assert_array_equal(join(parts, [segment(WHOLE)]).values, WHOLE)
 
 
 def test_bfloat16_arrives_as_bits():
@@ -90,12 +106,10 @@ def test_rows_differ_by_value_or_shape_but_not_by_a_shared_nan():
     assert differing_rows(left, np.zeros((3, 2))) == [0, 1, 2]
 
 
-@pytest.mark.parametrize(("dtype", "kind"), [("bf16", ml_dtypes.bfloat16), ("fp16", np.float16)])
-def test_rounding_agrees_with_ml_dtypes_at_ties_and_extremes(dtype, kind):
-    high = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16
-    values = (high | np.array([0, 0x1000, 0x7FFF, 0x8000, 0x8001], np.uint32)).view(np.float32)
-    with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(rounded(values, dtype), values.astype(kind).astype("float32"))
+@pytest.mark.parametrize(("dtype", "gap"), [("bf16", 2.0**-7), ("fp16", 2.0**-10)])
+def test_ties_round_to_even_and_extremes_stay(dtype, gap):
+    values = [1 + gap / 2, 1 + 3 * gap / 2, 3.4e38, np.nan]
+    np.testing.assert_array_equal(rounded(values, dtype), [1, 1 + 2 * gap, np.inf, np.nan])
 
 
 def watched(scale=1.0, output=(1, 1, 1), output_grad=(1, 1, 1)):

@@ -1,0 +1,56 @@
+"""What the live optimizers, scaler and auto_cast were set to, as plain data."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Parameters with equal clips share one global norm."""
+
+    kind: str
+    """"global_norm", "norm", "value", or the name of a class that ampcheck does not know."""
+    limit: float = 0.0
+    low: float = 0.0
+    """The lower limit of a clip by value."""
+    group: int = 0
+    """Paddle clips each optimizer's, and each parameter group's, gradients apart."""
+
+
+@dataclass
+class UpdateRule:
+    """How an optimizer is set to move one parameter."""
+
+    kind: str
+    """"adamw", "adam", "sgd", "momentum", "lamb", or another class's name in lower case."""
+    optimizer: int = 0
+    settings: dict[str, float] = field(default_factory=dict)
+    """By the constructor's names, such as "beta1". "l2" is the decay inside Momentum's kernel."""
+    lr_factor: float = 1.0
+    weight_decay: float = 0.0
+    """The decoupled kind, which AdamW and Lamb have."""
+    l1: float = 0.0
+    l2: float = 0.0
+    """The regularizer's term is added after clipping, and is part of the role "gradient"."""
+    clip: Clip | None = None
+
+
+@dataclass(frozen=True)
+class ScalerSettings:
+    initial_scale: float
+    is_dynamic: bool
+    grow_after: int
+    grow_by: float
+    back_off_after: int
+    back_off_by: float
+    good_steps: int = 0
+    bad_steps: int = 0
+    """The counters before the first recorded step."""
+
+
+@dataclass(frozen=True)
+class Amp:
+    """What the layers ran under."""
+
+    dtype: str = "fp32"
+    level: str | None = None
+    master_grad: bool = False

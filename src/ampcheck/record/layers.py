@@ -1,0 +1,95 @@
+"""Watches layers through hooks: the dtypes that they compute in, and their outputs on request."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from paddle import nn
+
+from ampcheck import paddle_internals
+from ampcheck.paddle_internals import noting_missing
+from ampcheck.record.hyperparameters import Amp
+from ampcheck.record.products import watching_products
+from ampcheck.record.recorder import DTYPE_NAMES, dtype_name, is_float, placement_name
+from ampcheck.record.trace import RankTrace, Setup
+
+_MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D)
+_KINDS = {"softmax": (nn.Softmax,), "activation": (nn.Silu, nn.GELU)}
+
+
+class LayerWatch:
+    """Lasts for one step."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        seen: RankTrace,
+        step: int,
+        is_exempt: Callable[[str], bool],
+        on_output: Callable[[str, Any], None] | None = None,
+    ) -> None:
+        """`is_exempt` takes a layer's name, and says whether it is meant to stay in fp32."""
+        self._setup, self._seen, self._step = setup, seen, step
+        self._is_exempt, self._on_output = is_exempt, on_output
+        self._running: list[tuple[str, Any]] = []
+        self._noted: set[tuple[int, str, str, str]] = set()
+        self._with_products: set[str] = set()
+
+    @contextlib.contextmanager
+    def over(self, layers: Mapping[str, Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with noting_missing(self._seen.missing, "amp"):
+                paddle_internals.white_list()
+                stack.enter_context(watching_products(self._see_product))
+            for name, layer in layers.items():
+                enter, leave = (functools.partial(see, name) for see in (self._enter, self._leave))
+                stack.callback(layer.register_forward_pre_hook(enter).remove)
+                stack.callback(layer.register_forward_post_hook(leave).remove)
+            yield
+
+    def _enter(self, name: str, layer: Any, _inputs: Any) -> None:
+        self._running.append((name, layer))
+        if not self._setup.amp.level:
+            with noting_missing(self._seen.missing, "amp"):
+                level, dtype = paddle_internals.amp_state()
+                if level != "O0":
+                    master_grad = paddle_internals.uses_master_gradients()
+                    self._setup.amp = Amp(DTYPE_NAMES[dtype], level, master_grad)
+
+    def _see_product(self, product: Any, is_promised: bool) -> None:
+        if self._running and is_float(product):
+            name, layer = self._running[-1]
+            self._with_products.add(name)
+            is_own = is_promised and isinstance(layer, _MATMUL_LAYERS)
+            self._note("matmul" if is_own else "product", name, product)
+
+    def _leave(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
+        self._running.pop()
+        output = output[0] if isinstance(output, tuple | list) and output else output
+        if not is_float(output):
+            return
+        if output.is_dist() and not _keeps_batch_split(inputs, output):
+            self._seen.probes.setdefault("whole_batch", []).append(name)
+        # A subclass may multiply by means of its own. Without a bias, its output tells.
+        is_unseen = isinstance(layer, _MATMUL_LAYERS) and name not in self._with_products
+        if is_unseen and getattr(layer, "bias", None) is None:
+            self._note("matmul", name, output)
+        for kind, types in _KINDS.items():
+            if isinstance(layer, types):
+                self._note(kind, name, output)
+        if self._on_output and name:
+            self._on_output(name, output)
+
+    def _note(self, kind: str, name: str, result: Any) -> None:
+        entry = (self._step, kind, name, dtype_name(result))
+        if entry not in self._noted and not self._is_exempt(name):
+            self._noted.add(entry)
+            self._seen.computed.append(entry)
+
+
+def _keeps_batch_split(inputs: Any, output: Any) -> bool:
+    """Whether each data-parallel rank computed only its own rows, so that gradients are partial."""
+    tensors = [one for one in (*inputs[:1], output) if is_float(one) and one.is_dist()]
+    splits = {placement_name(one.placements[0]) for one in tensors}
+    return output.placements[0].is_shard() and len(splits) == 1

@@ -1,0 +1,62 @@
+"""Where a tensor's parts lie."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int
+    placement: str
+    """"R", "S0", "S1", ..., or "sum", "avg" or "max" for a partial."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: str
+    ranks: tuple[int, ...]
+    """In the mesh's order, with the last axis changing fastest."""
+    axes: tuple[Axis, ...] = ()
+    """An axis of size 1 places nothing, and is left out."""
+
+    @classmethod
+    def of(cls, dtype: str, mesh: Any, names: Sequence[str], placements: Sequence[str]) -> "Layout":
+        """`mesh` is an array of ranks. Axes past the end of `placements` replicate."""
+        mesh = np.asarray(mesh)
+        padded = (*placements, *["R"] * mesh.ndim)
+        axes = map(Axis, names, mesh.shape, padded)
+        return cls(dtype, tuple(mesh.ravel().tolist()), tuple(one for one in axes if one.size > 1))
+
+    @property
+    def mesh(self) -> Any:
+        return np.reshape(self.ranks, [axis.size for axis in self.axes])
+
+    @property
+    def placements(self) -> tuple[str, ...]:
+        return tuple(axis.placement for axis in self.axes)
+
+    def over(self, name: str) -> str:
+        """The placement over the axis of that name."""
+        return next((axis.placement for axis in self.axes if axis.name == name), "R")
+
+    def replicas(self, rank: int) -> list[int]:
+        """The ranks whose part is a copy of `rank`'s."""
+        position = zip(self.placements, self._position(rank), strict=True)
+        index = tuple(slice(None) if placement == "R" else at for placement, at in position)
+        return [int(replica) for replica in np.ravel(self.mesh[index])]
+
+    def region(self, shape: Sequence[int], rank: int) -> list[range]:
+        """For each dim of a whole tensor of `shape`, the indices that `rank` holds."""
+        region = [range(size) for size in shape]
+        for axis, at in zip(self.axes, self._position(rank), strict=True):
+            if axis.placement.startswith("S"):
+                dim = int(axis.placement[1:])
+                each = -(-len(region[dim]) // axis.size)
+                region[dim] = region[dim][at * each : (at + 1) * each]
+        return region
+
+    def _position(self, rank: int) -> list[int]:
+        return [int(at) for at in np.unravel_index(self.ranks.index(rank), self.mesh.shape)]

@@ -1,0 +1,122 @@
+"""Reads hyperparameters and state from live optimizers and scalers."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.regularizer import L1Decay, L2Decay
+
+from ampcheck import paddle_internals
+from ampcheck.paddle_internals import setting
+from ampcheck.record.hyperparameters import Clip, ScalerSettings, UpdateRule
+
+_ADAM = ("beta1", "beta2", "epsilon")
+_SETTINGS = {
+    "adamw": (*_ADAM, "amsgrad"),
+    "adam": (*_ADAM, "amsgrad"),
+    "lamb": _ADAM,
+    "momentum": ("momentum", "use_nesterov", "rescale_grad"),
+}
+
+
+def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> dict[str, UpdateRule]:
+    """For each of the named `parameters` that an optimizer holds."""
+    names = {parameter.name: name for name, parameter in parameters.items()}
+    rules, numbers = {}, itertools.count()
+    for index, optimizer in enumerate(map(paddle_internals.inner_optimizer, optimizers)):
+        for group, number in zip(
+            paddle_internals.parameter_groups(optimizer), numbers, strict=False
+        ):
+            for parameter in group["params"]:
+                if parameter.name in names:
+                    rule = rules[names[parameter.name]] = _rule(optimizer, group, parameter)
+                    rule.optimizer = index
+                    if getattr(parameter, "need_clip", True):
+                        rule.clip = _clip(_option(optimizer, group, "grad_clip"), number)
+    return rules
+
+
+def state_of(optimizer: Any, parameter: Any) -> dict[str, Any]:
+    """The parameter's "master" weight and its accumulators, by kind, as far as they exist."""
+    master = paddle_internals.master_weights(optimizer).get(parameter.name)
+    owner = parameter.name if master is None else master.name
+    state = {kind: one.get(owner) for kind, one in paddle_internals.accumulators(optimizer).items()}
+    return {kind: one for kind, one in {"master": master, **state}.items() if one is not None}
+
+
+def scaler_settings(scaler: Any) -> ScalerSettings | None:
+    if scaler is None or not scaler.is_enable():
+        return None
+    return ScalerSettings(
+        current_scale(scaler),
+        scaler.is_use_dynamic_loss_scaling(),
+        scaler.get_incr_every_n_steps(),
+        scaler.get_incr_ratio(),
+        scaler.get_decr_every_n_nan_or_inf(),
+        scaler.get_decr_ratio(),
+        setting(scaler, "incr_count"),
+        setting(scaler, "decr_count"),
+    )
+
+
+def current_scale(scaler: Any) -> float:
+    """1 without a working scaler."""
+    if scaler is None or not scaler.is_enable():
+        return 1.0
+    scale: Any = paddle_internals.local_part(paddle_internals.scale_of(scaler))
+    return float(scale.numpy().item())
+
+
+def _option(optimizer: Any, group: dict[str, Any], name: str) -> Any:
+    return group[name] if name in group else setting(optimizer, name)
+
+
+def _rule(optimizer: Any, group: dict[str, Any], parameter: Any) -> UpdateRule:
+    kind = _kind(optimizer)
+    settings = {name: float(_option(optimizer, group, name)) for name in _SETTINGS.get(kind, ())}
+    own_factor = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
+    factor = float(group.get("learning_rate", own_factor))
+    rule = UpdateRule(kind, settings=settings, lr_factor=factor)
+    regularizer = getattr(parameter, "regularizer", None) or optimizer.regularization
+    if kind == "adamw":
+        if ratio := setting(optimizer, "lr_ratio"):
+            rule.lr_factor *= float(ratio(parameter))
+        decays = setting(optimizer, "apply_decay_param_fun")
+        if decays is None or decays(parameter.name):
+            rule.weight_decay = float(_option(optimizer, group, "weight_decay"))
+    elif kind == "lamb":
+        settings["always_adapt"] = float(optimizer.always_adapt)
+        excludes = _option(optimizer, group, "exclude_from_weight_decay_fn")
+        if excludes is None or not excludes(parameter):
+            rule.weight_decay = float(_option(optimizer, group, "lamb_weight_decay"))
+    elif kind == "momentum":
+        own = getattr(parameter, "regularizer", None)
+        settings["l2"] = 0.0 if own else float(_option(optimizer, group, "regularization_coeff"))
+        if isinstance(own, L2Decay):
+            settings["l2"], regularizer = float(setting(own, "coeff")), None
+    if isinstance(regularizer, L1Decay):
+        rule.l1 = float(setting(regularizer, "coeff"))
+    elif isinstance(regularizer, L2Decay):
+        rule.l2 = float(setting(regularizer, "coeff"))
+    return rule
+
+
+def _kind(optimizer: Any) -> str:
+    """A subclass may update in a way of its own, so only Paddle's classes get Paddle's names."""
+    kind = type(optimizer)
+    is_paddles = getattr(paddle.optimizer, kind.__name__, None) is kind
+    return (kind.__name__ if is_paddles else f"{kind.__module__}.{kind.__name__}").lower()
+
+
+def _clip(clip: Any, group: int) -> Clip | None:
+    if clip is None:
+        return None
+    if type(clip) is nn.ClipGradByGlobalNorm:
+        return Clip("global_norm", clip.clip_norm, group=group)
+    if type(clip) is nn.ClipGradByNorm:
+        return Clip("norm", clip.clip_norm, group=group)
+    if type(clip) is nn.ClipGradByValue:
+        return Clip("value", clip.max, clip.min, group)
+    return Clip(type(clip).__name__, group=group)

@@ -1,0 +1,139 @@
+"""Joins the ranks' pieces of one tensor into the whole tensor, over steps.
+
+A segment holds one rank's values at the steps that share a layout.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampcheck.record.halves import widened
+from ampcheck.record.layout import Layout
+
+Floats = NDArray[np.float64]
+Segment = dict[str, Any]
+
+_UNNAMED_AXES = ("dp", "mp")
+"""Checkpoints of version 1 hold segments on these two axes, without their names."""
+
+
+@dataclass
+class Series:
+    """One whole tensor over steps. Shards are joined, and partial values summed in float64."""
+
+    steps: list[int]
+    layouts: list[Layout]
+    values: Floats
+    magnitudes: Floats
+    """The sum of the absolute partial values, to which rounding errors are proportional."""
+    disagreements: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
+    """Steps at which replicas differ, or at which only some ranks hold a value, with the ranks."""
+    whole_norms: Floats | None = None
+    """Present if `values` is a sample. Exact, except that a partial tensor's are estimates."""
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self.layouts[0].ranks if self.layouts else ()
+
+    @property
+    def is_sample(self) -> bool:
+        return self.whole_norms is not None
+
+    def norms(self) -> Floats:
+        """The norm of each step's whole tensor."""
+        return _norms(self.values) if self.whole_norms is None else self.whole_norms
+
+    def at(self, steps: Sequence[int]) -> "Series":
+        rows = [self.steps.index(step) for step in steps]
+        layouts = [self.layouts[row] for row in rows]
+        whole = None if self.whole_norms is None else self.whole_norms[rows]
+        return Series(list(steps), layouts, self.values[rows], self.magnitudes[rows], [], whole)
+
+
+def join(segments: Sequence[tuple[int, Segment]]) -> Series:
+    """From each rank's segments of one tensor."""
+    held: dict[Layout, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
+    for rank, one in segments:
+        names = one.get("axes", _UNNAMED_AXES)
+        held[Layout.of(one["dtype"], one["mesh"], names, one["placements"])][rank].append(one)
+    parts = [_join_ranks(layout, by_rank) for layout, by_rank in held.items()]
+    return parts[0] if len(parts) == 1 else concatenate(parts)
+
+
+def concatenate(parts: Sequence[Series]) -> Series:
+    """One series from several that hold different steps of the same tensor."""
+    filled = [part for part in parts if part.steps] or parts[:1]
+    steps = [step for part in filled for step in part.steps]
+    joined = Series(
+        steps,
+        [layout for part in filled for layout in part.layouts],
+        np.concatenate([part.values for part in filled]),
+        np.concatenate([part.magnitudes for part in filled]),
+        [],
+        np.concatenate([part.norms() for part in filled]) if filled[0].is_sample else None,
+    ).at(sorted(set(steps)))
+    joined.disagreements = sorted(found for part in parts for found in part.disagreements)
+    return joined
+
+
+def differing_rows(left: Floats, right: Floats) -> list[int]:
+    """The rows that are not equal, where NaN equals NaN."""
+    if left.shape != right.shape:
+        return list(range(len(left)))
+    differs = left != right
+    if not differs.any():
+        return []
+    differs &= ~(np.isnan(left) & np.isnan(right))
+    return [int(row) for row in np.flatnonzero(differs.reshape(len(left), -1).any(axis=1))]
+
+
+def _norms(values: Floats) -> Floats:
+    rows = values.reshape(len(values), int(np.prod(values.shape[1:])))
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)))
+
+
+def _join_ranks(layout: Layout, by_rank: dict[int, list[Segment]]) -> Series:
+    own_steps = {rank: [s for one in by_rank[rank] for s in one["steps"]] for rank in layout.ranks}
+    recorded = [set(one) for one in own_steps.values()]
+    steps = sorted(set.intersection(*recorded))
+    disagreements = [(s, layout.ranks) for s in sorted(set.union(*recorded).difference(steps))]
+    if not steps:
+        return Series([], [], np.zeros(0), np.zeros(0), disagreements)
+    size = by_rank[layout.ranks[0]][0].get("size")
+
+    def column(rank: int, key: str) -> Floats:
+        stored = np.concatenate([widened(np.asarray(one[key])) for one in by_rank[rank]])
+        if own_steps[rank] != steps:
+            stored = stored[[own_steps[rank].index(step) for step in steps]]
+        return np.asarray(stored, np.float64)
+
+    def join(mesh: Any, placements: tuple[str, ...]) -> tuple[Floats, Floats, Any]:
+        """The values, their magnitudes, and a sample's whole sums of squares."""
+        if not placements:
+            own = column(int(mesh), "values")
+            return own, np.abs(own), column(int(mesh), "squares") if size else 0.0
+        parts = [join(submesh, placements[1:]) for submesh in mesh]
+        values, magnitudes, squares = zip(*parts, strict=True)
+        if placements[0] == "R":
+            for submesh, other in zip(mesh[1:], values[1:], strict=True):
+                for row in differing_rows(values[0], other):
+                    pair = tuple(int(rank) for rank in (*np.ravel(mesh[0]), *np.ravel(submesh)))
+                    disagreements.append((steps[row], pair))
+            return parts[0]
+        if placements[0].startswith("S"):
+            dim = 1 + int(placements[0][1:])
+            return np.concatenate(values, dim), np.concatenate(magnitudes, dim), sum(squares)
+        reduce: Any = {"sum": np.sum, "avg": np.mean, "max": np.max}[placements[0]]
+        return reduce(values, axis=0), reduce(magnitudes, axis=0), np.nan
+
+    with np.errstate(invalid="ignore"):
+        values, magnitudes, squares = join(layout.mesh, layout.placements)
+    series = Series(steps, [layout] * len(steps), values, magnitudes, sorted(disagreements))
+    if size:
+        estimates = _norms(values) * np.sqrt(size / values[0].size)
+        series.whole_norms = np.where(np.isnan(squares), estimates, np.sqrt(squares))
+    return series

@@ -1,0 +1,69 @@
+"""The observer records any loop, and reads its hyperparameters from the live objects."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ampcheck.launch import Job
+from ampcheck.record.hyperparameters import Amp, Clip, ScalerSettings
+from ampcheck.record.trace import Trace
+
+LOOPS = Path(__file__).with_name("observed_on_ranks.py")
+
+
+@pytest.fixture(scope="module")
+def traces(launcher, tmp_path_factory):
+    (records,) = launcher.run(Job(f"{LOOPS}:optimizers", {}, 1, tmp_path_factory.mktemp("loops")))
+    return {name: Trace.from_records([record]) for name, record in records.items()}
+
+
+def test_state_of_any_name_and_buffers_are_recorded(traces):
+    trace = traces["momentum"]
+    assert trace.state_roles == ("weight", "master", "velocity")
+    assert trace.role("velocity")["0.weight"].steps == [1, 2]
+    assert trace.role("buffer")["calls"].values.ravel().tolist() == [0, 1, 2]
+
+
+def test_the_scaler_and_the_amp_state_travel_in_the_trace(traces):
+    trace = traces["momentum"]
+    assert trace.setup.scaler == ScalerSettings(8, True, 1, 4, 1, 0.5)
+    assert (trace.ranks[0].scales, trace.setup.amp) == ([8, 32], Amp("fp16", "O1"))
+    assert traces["adamw"].setup.scaler is None
+
+
+def test_a_parameter_s_own_options_win(traces):
+    trace = traces["momentum"]
+    plain, own = trace.setup.rules["1.weight"], trace.setup.rules["1.bias"]
+    assert plain.settings == {"momentum": 0.7, "use_nesterov": 1, "rescale_grad": 1, "l2": 0.01}
+    assert (plain.clip, plain.l1) == (Clip("value", 2, -2), 0)
+    assert (own.clip, own.l1, own.settings["l2"]) == (None, 0.3, 0)
+    np.testing.assert_allclose(trace.rates("1.bias", [0, 1]), [0.05, 0.025])
+
+
+def test_groups_have_their_own_settings_and_norms(traces):
+    first, second = (traces["adamw"].setup.rules[name] for name in ("0.bias", "1.weight"))
+    assert (first.settings["beta1"], first.weight_decay, first.lr_factor) == (0.5, 0.01, 0.1)
+    assert (second.settings["beta1"], second.weight_decay, second.lr_factor) == (0.9, 0, 1)
+    assert first.clip.limit == second.clip.limit == 3
+    assert first.clip != second.clip
+
+
+def test_a_missing_private_name_costs_only_its_evidence(traces):
+    trace = traces["renamed"]
+    assert list(trace.missing) == ["state"]
+    assert "ampcheck needs updating" in trace.missing["state"]
+    assert "Renamed._accumulators" in trace.missing["state"]
+    assert trace.role("gradient")["0.weight"].steps == [0, 1]
+
+
+def test_a_sample_is_the_same_under_any_layout_and_keeps_the_whole_norm(launcher, tmp_path):
+    weights = Trace.from_records(launcher.run(Job(f"{LOOPS}:samples", {}, 2, tmp_path))).role(
+        "weight"
+    )
+    whole = np.random.default_rng(0).normal(size=(67, 45)).astype("float32")
+    assert 25 < weights["R"].values.size <= 100
+    assert np.isin(weights["R"].values, whole).all()
+    for series in weights.values():
+        np.testing.assert_array_equal(series.values, weights["R"].values)
+        np.testing.assert_allclose(series.norms(), np.linalg.norm(whole), rtol=1e-6)
