@@ -1,14 +1,17 @@
 """`ampcheck launch`: run a script written for GPUs, on CPU ranks if need be."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ampcheck import cpu_half
 from ampcheck.errors import UsageError
-from ampcheck.launch import DEVICES, LAUNCHERS, Job, RankFailure, open_launcher
+from ampcheck.launch import DEVICES, LAUNCHERS, Job, Launcher, RankFailure, open_launcher
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.launch.limits import check_job
 
@@ -45,13 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
 
-def run(arguments: argparse.Namespace) -> int:
+@contextlib.contextmanager
+def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, Job]]:
     if not os.path.isfile(arguments.script):
         raise UsageError(f"there is no script {arguments.script}")
     device = arguments.device
     if device == "auto":
         device = "gpu" if len(choose_gpus("auto")) >= max(arguments.ranks, 1) else "cpu"
-    printer = _Printer()
     argv = [os.fsencode(word) for word in (arguments.script, *arguments.arguments)]
     job = Job(
         "ampcheck.launch.script:run_script",
@@ -59,8 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.ranks,
         arguments.log_dir,
         stall_seconds=arguments.stall_seconds,
-        on_progress=_say,
-        on_output=printer.write,
+        on_progress=say,
         is_script=True,
         may_idle=arguments.stall_seconds is None,
     )
@@ -68,10 +70,16 @@ def run(arguments: argparse.Namespace) -> int:
     with open_launcher(device, arguments.launcher) as launcher:
         if device == "cpu":
             cpu_half.build_library()  # here, so that a failure is told once and not by each rank
-            _say(f"emulating {job.ranks} GPU{'s' * (job.ranks != 1)} on CPU ranks")
+            say(f"emulating {job.ranks} GPU{'s' * (job.ranks != 1)} on CPU ranks")
+        yield launcher, job
+
+
+def run(arguments: argparse.Namespace) -> int:
+    printer = _Printer()
+    with script_launcher(arguments) as (launcher, job):
         try:
             try:
-                launcher.run(job)
+                launcher.run(replace(job, on_output=printer.write))
             finally:
                 printer.finish()
         except RankFailure as failure:
@@ -79,12 +87,12 @@ def run(arguments: argparse.Namespace) -> int:
             has_news = failure.kind == "hung" or (
                 failure.kind == "died" and "stack" in failure.facts
             )
-            _say(str(failure) if has_news else failure.summary)
+            say(str(failure) if has_news else failure.summary)
             return failure.exit_status
     return 0
 
 
-def _say(notice: str) -> None:
+def say(notice: str) -> None:
     print(f"ampcheck: {notice}", file=sys.stderr, flush=True)
 
 

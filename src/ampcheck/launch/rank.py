@@ -49,6 +49,15 @@ def heartbeat(note: str | None = None) -> None:
         _pulse.send(frame("beat", note))
 
 
+def leave(result: Any) -> None:
+    """Return `result` from anywhere inside the target, none of whose handlers then run."""
+    _flush_output()
+    _pulse.send(frame("returned", result))
+    if _pulse.channel:
+        _pulse.channel.receive()
+    os._exit(0)
+
+
 def import_paddle(device: str, loopback_only: bool) -> None:
     if device == "cpu":
         from ampcheck import cpu_half

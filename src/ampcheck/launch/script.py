@@ -12,18 +12,19 @@ import runpy
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 from ampcheck import cpu_half
 
 
-def run_script(payload: dict[str, Any]) -> None:
+def run_script(payload: dict[str, Any], after_import: Callable[[], None] | None = None) -> None:
+    """`after_import` is called once the script has imported Paddle."""
     sys.argv = [os.fsdecode(word) for word in payload["argv"]]
     sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
-    if payload["emulate"]:
-        sys.meta_path.insert(0, _EmulatedPaddle())
+    if payload["emulate"] or after_import:
+        sys.meta_path.insert(0, _EmulatedPaddle(payload["emulate"], after_import))
     atexit._clear()
     status = 1
     try:
@@ -60,6 +61,9 @@ def _flush_files() -> None:
 class _EmulatedPaddle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Waits for the script's own `import paddle`: flags that it sets first must still count."""
 
+    def __init__(self, emulates: bool, after_import: Callable[[], None] | None) -> None:
+        self._emulates, self._after_import = emulates, after_import
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
@@ -75,6 +79,10 @@ class _EmulatedPaddle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.meta_path.remove(self)
         del sys.modules["paddle"]  # the import statement takes whatever replaces it there
         warnings.filterwarnings("ignore", "No ccache found")  # nothing here compiles with it
-        cpu_half.install()
-        cpu_half.emulate_gpu()
+        if self._emulates:
+            cpu_half.install()
+            cpu_half.emulate_gpu()
+        importlib.import_module("paddle")
         faulthandler.enable(file=2)
+        if self._after_import:
+            self._after_import()
