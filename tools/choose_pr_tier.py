@@ -1,6 +1,8 @@
-"""Extends the pr tier until every feature meets every precision and every kind of layout.
+"""Brings the tiers up to date with the tests, the models and the features.
 
-Cases that are there stay, so names keep their history. With --check it only lists what is unmet.
+It indexes the cases that tests/auto_parallel lists, and then adds to the pr tier until every
+feature meets every precision and kind of layout. Cases that are there stay, so names keep their
+history. With --check it only says what is out of date.
 """
 
 import argparse
@@ -8,24 +10,29 @@ import functools
 import itertools
 import math
 import random
+import runpy
 from collections.abc import Iterable
+from pathlib import Path
 
-from ampcheck.cases.case import FEATURES, SCHEDULES, Case
+from ampcheck.cases.case import Case
+from ampcheck.cases.features import FEATURES, SCHEDULES
 from ampcheck.cases.matrix import (
-    BUG_PROBES,
+    CHOSEN_FILE,
     LAYOUT_KINDS,
-    PR_TIER_FILE,
+    LISTED_FILE,
     PRECISIONS,
     cost,
     supported,
     tier,
 )
 from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.support import checked_case
 from ampcheck.files import write_atomically
 from ampcheck.known_bugs import is_spoiled
 
 Meeting = tuple[str, str]
-WORDS = [word for word in FEATURES if word not in BUG_PROBES]
+SUITE = Path(__file__).parents[1] / "tests" / "auto_parallel"
+WORDS = [word for word, feature in FEATURES.items() if not feature.is_rare]
 MOST_WORDS = 5
 # The first makes the gradients all but constant, and the others give up a bit-exact comparison.
 WEAKENING = [{"tinylr", word} for word in ("resume", "static", *SCHEDULES)]
@@ -45,9 +52,9 @@ def meetings(case: Case) -> set[Meeting]:
 
 def alone(subject: str) -> list[Case]:
     """Every case that has this model or word, and nothing that it does not need."""
-    extra = "-pp2" * (subject in SCHEDULES)
-    start = subject if subject in MODELS else f"{'llama' if subject == 'tied' else 'mlp'}-{subject}"
-    names = (f"{start}-{a}-{b}{extra}" for a, b in itertools.product(LAYOUT_KINDS, PRECISIONS))
+    starts = {str(word): f"{feature.host}-{word}" for word, feature in FEATURES.items()}
+    start = starts.get(subject, subject)
+    names = (f"{start}-{a}-{b}" for a, b in itertools.product(LAYOUT_KINDS, PRECISIONS))
     return [case for case in supported(names) if not is_hidden_by_a_bug(case)]
 
 
@@ -87,18 +94,37 @@ def best_case(missing: set[Meeting], rng: random.Random) -> Case:
     return max(grown, key=worth)
 
 
+def index() -> str:
+    """The text of LISTED_FILE."""
+    lines = ["# Written by tools/choose_pr_tier.py from tests/auto_parallel: add cases there."]
+    for file in sorted(SUITE.glob("test_*.py")):
+        tests = runpy.run_path(str(file)).values()
+        marks = [mark for test in tests for mark in getattr(test, "pytestmark", ())]
+        lines += [
+            f"{first_tier} {checked_case(name)}"
+            for mark in marks
+            if mark.name == "amp" and "model" not in mark.kwargs
+            for first_tier, key in (("pr", "cases"), ("full", "nightly"))
+            for name in mark.kwargs.get(key, ())
+        ]
+    return "".join(f"{line}\n" for line in lines)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
-    missing, added, rng = unmet(tier("pr")), [], random.Random(0)
     if parser.parse_args().check:
-        print(*(f"{subject} never meets {other}" for subject, other in sorted(missing)), sep="\n")
-        return int(bool(missing))
+        gaps = [f"{subject} never meets {other}" for subject, other in sorted(unmet(tier("pr")))]
+        gaps += [f"{LISTED_FILE.name} is out of date"] * (index() != LISTED_FILE.read_text())
+        print(*gaps, "Run tools/choose_pr_tier.py." if gaps else "Up to date.", sep="\n")
+        return int(bool(gaps))
+    write_atomically(LISTED_FILE, index())
+    missing, added, rng = unmet(tier("pr")), [], random.Random(0)
     while missing:
         added.append(best_case(missing, rng))
         missing -= meetings(added[-1])
     lines = "".join(f"{name}\n" for name in sorted(map(str, added)))
-    write_atomically(PR_TIER_FILE, PR_TIER_FILE.read_text() + lines)
+    write_atomically(CHOSEN_FILE, CHOSEN_FILE.read_text() + lines)
     print(f"added {len(added)} cases, of cost {sum(map(cost, added)):.0f}")
     return 0
 

@@ -2,93 +2,49 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ampcheck.cases.axes import AXES, Frame
+from ampcheck.cases.axes import PADDLE_DTYPES as PADDLE_DTYPES
+from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.terms import Twin
 from ampcheck.errors import UsageError
 
-FEATURES = {
-    "static": "a static graph, through dist.to_static",
-    "parallelize": "placed by a dist.parallelize plan",
-    "shardlayer": "placed by dist.shard_layer",
-    "lazy": "built under LazyGuard",
-    "loader": "fed by dist.shard_dataloader",
-    "fthenb": "the FThenB pipeline schedule",
-    "1f1b": "the 1F1B pipeline schedule",
-    "vpp": "the interleaved pipeline schedule",
-    "tied": "the output layer shares the embedding's weight",
-    "submesh": "each expert lives on a sub-mesh",
-    "sgd": "SGD in place of AdamW",
-    "tinylr": "a learning rate so small that only master weights move",
-    "groups": "two parameter groups, with their own learning rates and decay",
-    "clip": "clipping by global norm",
-    "biggrad": "gradients whose norm is in the thousands",
-    "accum": "each batch in four micro-batches",
-    "ragged": "rows with unequal numbers of labels",
-    "dropout": "dropout",
-    "recompute": "blocks are recomputed in the backward pass",
-    "nonreentrant": "recompute with use_reentrant=False",
-    "lists": "custom_white_list and custom_black_list",
-    "excluded": "excluded_layers, and so gradients of mixed dtypes",
-    "nested": "the loss under a disabled auto_cast that names the other half dtype",
-    "nopromote": "auto_cast with use_promote=False",
-    "legacylinear": "FLAGS_use_legacy_linear, so that a bias's gradient is partial",
-    "overflow": "overflows, each on one rank",
-    "underflow": "gradients that fp16 cannot hold without scaling",
-    "minimize": "scaler.minimize in place of step and update",
-    "unscale": "scaler.unscale_ before the step",
-    "release": "clear_grad(set_to_zero=False)",
-    "repeat": "run twice, which must give the same bits",
-    "resume": "saved on the way, then loaded in place by new ranks",
-    "setstate": "resumed through set_state_dict",
-    "relayout": "resumed under another layout",
-    "resave": "saved over a checkpoint of another layout",
-    "onedict": "resumed from one nested state dict",
-    "peek": "the optimizer's state_dict is read before the first step",
-    "contracts": "small experiments with the arguments that training leaves alone",
-    "ref64": "judged against float64, which measures fp32's own error too",
-}
-SCHEDULES = frozenset({"fthenb", "1f1b", "vpp"})
-RESUME_VARIANTS = frozenset({"setstate", "relayout", "resave", "onedict"})
-PADDLE_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-
-# A word that makes no sense without another brings it along.
-_NEEDS = {"nonreentrant": "recompute", **dict.fromkeys(RESUME_VARIANTS, "resume")}
 _DTYPES = {
     **{name: name for name in ("fp32", "fp16", "bf16")},
     **{"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"},
 }
-_SYNONYMS = {"mg": "mastergrad", "mp": "tp", "sharding": "zero", "stage": "zero"}
+ALIASES = {
+    **{axis.mesh_name: axis.word for axis in AXES if axis.mesh_name != axis.word},
+    **{"mg": "mastergrad", "sharding": "zero", "stage": "zero"},
+    **{alias: name for alias, name in _DTYPES.items() if alias != name},
+}
+"""Other spellings of a word, or of the part of it before the number."""
+
+MEANINGS = {
+    **{axis.word: f"{axis.meaning}, with its degree: {axis.word}2" for axis in AXES},
+    "sp": "sequence parallelism, over the tensor-parallel ranks",
+    "zero": "sharding over the data-parallel ranks, with its stage: zero1, zero2 or zero3",
+    "fp32": "no AMP, which tests the layout alone",
+    "fp16": "AMP in float16, with dynamic loss scaling",
+    "bf16": "AMP in bfloat16",
+    "O1": "the AMP level at which the weights stay in fp32",
+    "O2": "the AMP level at which the weights are half, with fp32 master weights",
+    "mastergrad": "fp32 master gradients, at O2",
+    **{str(word): feature.meaning for word, feature in FEATURES.items()},
+}
+"""Every word of a name but the models', without its number."""
 
 
 @dataclass(frozen=True)
-class Case:
-    model: str
-    dp: int = 1
-    tp: int = 1
-    pp: int = 1
-    sp: bool = False
-    zero: int = 0
-    dtype: str = "fp32"
-    level: str | None = None
-    mastergrad: bool = False
-    features: frozenset[str] = frozenset()
+class Case(Frame):
+    features: frozenset[Word] = frozenset()
 
-    @property
-    def ranks(self) -> int:
-        return self.dp * self.tp * self.pp
-
-    @property
-    def layout(self) -> str:
-        axes = {"dp": self.dp, "tp": self.tp, "pp": self.pp}
-        words = [f"{axis}{degree}" for axis, degree in axes.items() if degree > 1]
-        return "-".join(words + ["sp"] * self.sp + [f"zero{self.zero}"] * bool(self.zero))
-
-    @property
-    def precision(self) -> str:
-        return "-".join(filter(None, [self.dtype, self.level, "mastergrad" * self.mastergrad]))
+    def __post_init__(self) -> None:
+        _check_spelling(self.features)
 
     @property
     def feature_words(self) -> list[str]:
@@ -101,7 +57,7 @@ class Case:
         )
 
     @property
-    def schedule(self) -> str | None:
+    def schedule(self) -> Word | None:
         return min(self.features & SCHEDULES, default=None)
 
     @property
@@ -111,23 +67,49 @@ class Case:
     def __str__(self) -> str:
         return self.name
 
-    def has(self, *words: str) -> bool:
+    def has(self, *words: Word) -> bool:
         """Whether it has any of these features."""
+        _check_spelling(words)
         return not self.features.isdisjoint(words)
 
-    def without(self, *words: str) -> "Case":
-        return replace(self, features=self.features.difference(words))
+    def without(self, *words: Word) -> "Case":
+        """Features that would bring one of these back go too."""
+        _check_spelling(words)
+        rest = self.features.difference(words)
+        kept = (word for word in rest if set(FEATURES[word].brings).isdisjoint(words))
+        return replace(self, features=frozenset(kept))
+
+    def twins(self) -> dict[Twin, "Case"]:
+        """The runs that it is compared with, apart from the fp32 baseline."""
+        rows = {word: row for word, row in FEATURES.items() if word in self.features}
+        cancelled = {row.cancels for row in rows.values()}
+        return {
+            twin: self.without(*(word for word, row in rows.items() if row.twin == twin))
+            for twin in (row.twin for row in rows.values())
+            if twin and twin not in cancelled
+        }
 
     def in_fp32(self) -> "Case":
-        only_amp = ("lists", "excluded", "nested", "nopromote", "minimize", "unscale")
-        case = self.without(*only_amp, "contracts", "legacylinear")
-        return replace(case, dtype="fp32", level=None, mastergrad=False)
+        return replace(self, dtype="fp32", level=None, mastergrad=False).with_what_can_run()
 
     def on_one_rank(self) -> "Case":
-        placing = ("parallelize", "shardlayer", "lazy", "loader", "submesh", "relayout", "static")
-        features = self.without(*placing, *SCHEDULES).features
-        features |= {"accum"} if self.schedule else set()
-        return replace(self, dp=1, tp=1, pp=1, sp=False, zero=0, features=features)
+        degrees: dict[str, Any] = {axis.word: 1 for axis in AXES}
+        return replace(self, **degrees, sp=False, zero=0).with_what_can_run()
+
+    def with_what_can_run(self) -> "Case":
+        """Without the features whose needs are unmet. A schedule leaves its micro-batches."""
+        unmet = (w for w in self.features if not all(n.holds(self) for n in FEATURES[w].needs))
+        case = self.without(*unmet)
+        if self.schedule and not case.schedule:
+            return replace(case, features=case.features | {"accum"})
+        return case
+
+
+def _check_spelling(words: Iterable[str]) -> None:
+    for word in words:
+        if word not in FEATURES:
+            nearest = difflib.get_close_matches(word, list(FEATURES), n=1, cutoff=0)[0]
+            raise UsageError(f"{word!r} is not a feature. Did you mean {nearest!r}?")
 
 
 def parse_dtype(text: str) -> str:
@@ -145,11 +127,11 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
             f"{text!r} is not a case: {unknown[0]!r} is unknown. {_suggest(words, models)}"
         )
     fields: dict[str, Any] = {}
-    features = set()
+    features: set[Word] = set()
     for word in words:
         key, value = _meaning(word, models) or ("", "")
         if key == "feature":
-            features |= {value, _NEEDS.get(value, value)}
+            features |= {value, *FEATURES[value].brings}
         elif fields.setdefault(key, value) != value:
             raise UsageError(f"{text!r} gives {key} twice, as {fields[key]} and {value}: keep one.")
     if "model" not in fields:
@@ -161,7 +143,7 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
         fields.setdefault("level", "O2" if fields.get("mastergrad") else "O1")
     if features & SCHEDULES:
         features.discard("accum")
-    return Case(**fields, features=frozenset(features - models[fields["model"]].always))
+    return Case(**fields, features=frozenset(features.difference(models[fields["model"]].always)))
 
 
 def _meaning(word: str, models: Mapping[str, ModelRef]) -> tuple[str, Any] | None:
@@ -175,17 +157,17 @@ def _meaning(word: str, models: Mapping[str, ModelRef]) -> tuple[str, Any] | Non
         return "level", word.upper()
     if not (parts := re.fullmatch("([a-z]+)([1-9][0-9]{0,8})?", word)):
         return None
-    stem, number = _SYNONYMS.get(parts[1], parts[1]), parts[2]
+    stem, number = ALIASES.get(parts[1], parts[1]), parts[2]
     if stem in ("sp", "mastergrad") and not number:
         return stem, True
-    if number and (stem in ("dp", "tp", "pp") or (stem == "zero" and int(number) <= 3)):
+    if number and (stem in (axis.word for axis in AXES) or (stem == "zero" and int(number) <= 3)):
         return stem, int(number)
     return None
 
 
 def _suggest(words: list[str], models: Mapping[str, ModelRef]) -> str:
     vocabulary = [*models, *FEATURES, *_DTYPES, "o1", "o2", "sp", "mastergrad"]
-    vocabulary += ["dp2", "tp2", "pp2", "zero1", "zero2", "zero3"]
+    vocabulary += [*(f"{axis.word}2" for axis in AXES), "zero1", "zero2", "zero3"]
     known = [word for word in words if _meaning(word, models)]
     taken = {(_meaning(word, models) or ("",))[0] for word in known} - {"feature"}
     free = [word for word in vocabulary if (_meaning(word, models) or ("",))[0] not in taken]

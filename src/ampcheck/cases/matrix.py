@@ -2,14 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ampcheck.cases.case import FEATURES, SCHEDULES, Case, parse_case
+from ampcheck.cases.case import Case, parse_case
+from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS, ModelRef
-from ampcheck.cases.support import refusal
+from ampcheck.cases.support import checked_case, refusal
 
-PR_TIER_FILE = Path(__file__).with_name("pr_tier.txt")
+LISTED_FILE = Path(__file__).with_name("listed.txt")
+"""An index of the cases that the suite's tests list, for where only the package is installed."""
+CHOSEN_FILE = Path(__file__).with_name("chosen.txt")
 LAYOUT_KINDS = ("dp2", "tp2", "tp2-sp", "pp2", "dp2-zero1", "dp2-zero2", "dp2-zero3")
 LAYOUTS = (*LAYOUT_KINDS, "dp2-tp2", "dp2-pp2", "tp2-pp2", "dp2-tp2-pp2")
 PRECISIONS = (
@@ -17,10 +20,6 @@ PRECISIONS = (
     *(f"{half}-{level}" for half in ("fp16", "bf16") for level in ("O1", "O2", "O2-mastergrad")),
 )
 STATIC_LAYOUTS = ("dp2", "tp2", "pp2", "dp2-zero1", "dp2-tp2", "dp2-accum")
-BUG_PROBES = frozenset(
-    {"resave", "onedict", "peek", "nested", "biggrad", "unscale", "submesh", "contracts"}
-) | {"legacylinear"}
-"""Words that each reach one known bug, which a few cases show as well as many."""
 
 _WIDE_LAYOUTS = ("dp4", "tp4", "pp4", "dp4-zero2", "dp2-tp2-sp-zero1", "dp2-pp2-zero1")
 # What a user's model gets beyond the plain matrix, so that every check has work to do.
@@ -35,9 +34,32 @@ _FEATURE_CASES = (
 
 @functools.cache
 def tier(name: str) -> list[Case]:
-    lines = (line.partition("#")[0].strip() for line in PR_TIER_FILE.read_text().splitlines())
-    chosen = [parse_case(line) for line in lines if line]
-    return chosen if name == "pr" else list(dict.fromkeys([*chosen, *_nightly_cases()]))
+    cases = [*listed(name), *map(parse_case, _lines(CHOSEN_FILE))]
+    return list(dict.fromkeys(cases if name == "pr" else [*cases, *_nightly_cases()]))
+
+
+def listed(tier_name: str) -> list[Case]:
+    rows = (line.split() for line in _lines(LISTED_FILE))
+    return [parse_case(name) for first_tier, name in rows if first_tier in ("pr", tier_name)]
+
+
+def select(
+    tier_name: str,
+    cases: Sequence[str] | None = None,
+    nightly: Sequence[str] = (),
+    wanted_topic: str | None = None,
+) -> list[Case]:
+    """The built-in models' cases for one test, from the arguments of its `amp` mark."""
+    if cases is not None:
+        return [checked_case(name) for name in [*cases, *(nightly if tier_name == "full" else ())]]
+    if wanted_topic == "unlisted":
+        in_tests = set(listed(tier_name))
+        return [case for case in tier(tier_name) if case not in in_tests]
+    return [case for case in tier(tier_name) if topic(case) == wanted_topic]
+
+
+def _lines(path: Path) -> list[str]:
+    return [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
 
 
 def for_model(model: ModelRef, tier_name: str = "pr") -> list[Case]:
@@ -62,10 +84,8 @@ def _nightly_cases() -> Iterator[Case]:
     others = [model for model in MODELS if model not in ("mlp", "llama")]
     subjects = [f"{model}-{layout}" for model in others for layout in LAYOUTS]
     subjects += [f"llama-{layout}" for layout in _WIDE_LAYOUTS]
-    for word in FEATURES:
-        model = {"tied": "llama", "submesh": "moe"}.get(word, "mlp")
-        extra = "-pp2" if word in SCHEDULES else "-clip" if word == "biggrad" else ""
-        subjects += [f"{model}-{layout}-{word}{extra}" for layout in LAYOUT_KINDS]
+    for word, feature in FEATURES.items():
+        subjects += [f"{feature.host}-{layout}-{word}" for layout in LAYOUT_KINDS]
     for turn, subject in enumerate(subjects):
         start = (turn + turn // len(PRECISIONS)) % len(PRECISIONS)
         precisions = PRECISIONS[start:] + PRECISIONS[:start]
@@ -73,16 +93,16 @@ def _nightly_cases() -> Iterator[Case]:
 
 
 def topic(case: Case) -> str:
-    """Which test of the suite runs it."""
+    """What `@pytest.mark.amp(topic=...)` and `-k` call its kind."""
     if case.schedule:
         return "schedule"
-    special = (word for word in ("static", "resume") if case.has(word))
-    return next(special, "features" if case.features else "plain")
+    if case.has("static"):
+        return "static"
+    return "resume" if case.has("resume") else "features" if case.features else "plain"
 
 
 def cost(case: Case) -> float:
     """Processor time, where an MLP's plain training on one rank is about 1."""
-    runs = 1 + sum(case.has(word) for word in ("repeat", "recompute", "resume", "dropout"))
-    runs += 4 * case.has("static")
+    runs = 1 + sum(FEATURES[word].extra_runs for word in case.features)
     per_run = case.ranks * (1 + (case.micro_batches - 1) / 2)
     return (1 if case.model in ("mlp", "conv3d") else 2.5) * (0.7 + runs * per_run)

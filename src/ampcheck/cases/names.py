@@ -2,18 +2,13 @@
 
 import math
 import re
-import sys
 from pathlib import Path
 
 from ampcheck.cases.case import parse_case
 from ampcheck.errors import UsageError
-from ampcheck.report.documents import VERSION, read_bytes
+from ampcheck.files import read_toml
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
+VERSION = 1
 _BUILT_IN = Path(__file__).with_name("renames.toml")
 
 # In PaddleNLP's scripts, half precision means O2 with master gradients, and SD means stage 2.
@@ -80,11 +75,7 @@ class Renames:
 
 def _read_renames(path: Path) -> dict[str, str]:
     advice = 'Write `version = 1`, then `[renames]`, then lines such as "old-name" = "new-name".'
-    content = read_bytes(path)
-    try:
-        document = tomllib.loads(content.decode("utf-8-sig"))
-    except ValueError as error:
-        raise UsageError(f"{path} is not TOML in UTF-8 ({error}). {advice}") from error
+    document = read_toml(path)
     if (version := document.pop("version", VERSION)) != VERSION:
         raise UsageError(
             f"{path} has version {version!r}, and this ampcheck reads version {VERSION}. "

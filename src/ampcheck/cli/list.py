@@ -3,19 +3,10 @@
 import argparse
 
 from ampcheck.cases import matrix
-from ampcheck.cases.case import FEATURES
+from ampcheck.cases.case import MEANINGS
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cli import options
 from ampcheck.settings import CHOICES
-
-_AXES = {
-    "dpN tpN ppN": "the degrees of data, tensor and pipeline parallelism",
-    "sp": "sequence parallelism, over the tensor-parallel ranks",
-    "zero1 zero2 zero3": "the sharding stage, over the data-parallel ranks",
-    "fp32 fp16 bf16": "the dtype; fp16 has dynamic loss scaling",
-    "O1 O2": "the AMP level",
-    "mastergrad": "fp32 master gradients, at O2",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     tier, models = options.settings_from(arguments).tier, options.models_from(arguments)
     if arguments.words:
         print("models:", *models)
-        print(*(f"{words:18} {text}" for words, text in {**_AXES, **FEATURES}.items()), sep="\n")
+        print(*(f"{word:14} {meaning}" for word, meaning in MEANINGS.items()), sep="\n")
     elif models is MODELS:
         print(*matrix.tier(tier), sep="\n")
     else:

@@ -74,12 +74,11 @@ class AmpSession:
         model: Model | None = None,
         cases: Sequence[str] | None = None,
         topic: str | None = None,
+        nightly: Sequence[str] = (),
     ) -> list[Case]:
         """The keyword arguments are those of the `amp` mark."""
         if model is None:
-            found = [
-                case for case in matrix.tier(self.settings.tier) if matrix.topic(case) == topic
-            ]
+            found = matrix.select(self.settings.tier, cases, nightly, topic)
         elif cases is None:
             found = matrix.for_model(self._register(model, module), self.settings.tier)
         else:

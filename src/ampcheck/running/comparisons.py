@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ampcheck.cases.case import RESUME_VARIANTS, Case
+from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.checks.evidence import Evidence, shared_steps
 from ampcheck.checks.scaling import skipped_steps
@@ -76,7 +76,7 @@ class Comparisons:
             "repeat": case,
             "static": case.without("static"),
             "recompute": case.without("recompute", "nonreentrant"),
-            "resume": case.without("resume", *RESUME_VARIANTS),
+            "resume": case.without("resume"),
         }
         twins = {}
         for word, twin in others.items():

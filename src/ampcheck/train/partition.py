@@ -13,9 +13,10 @@ from ampcheck.models.api import Plan, matches
 
 def stage_meshes(case: Case) -> list[Any]:
     """Set the global mesh, as PaddleNLP does, and return each pipeline stage's."""
-    ranks = np.arange(case.ranks).reshape(case.pp, case.dp, case.tp)
-    dist.auto_parallel.set_mesh(dist.ProcessMesh(ranks, ["pp", "dp", "mp"]))
-    return [dist.ProcessMesh(stage, ["dp", "mp"]) for stage in ranks]
+    names = list(case.mesh_shape)
+    ranks = np.arange(case.ranks).reshape(*case.mesh_shape.values())
+    dist.auto_parallel.set_mesh(dist.ProcessMesh(ranks, names))
+    return [dist.ProcessMesh(stage, names[1:]) for stage in ranks]
 
 
 class Partition:

@@ -43,7 +43,7 @@ class StaticTrainer(Trainer):
         strategy = self._strategy()
         self._note_amp(strategy.amp)
         self.poisons = Poisons(self.setup.parameters, self.recipe.planted_overflows)
-        self.observer = StaticObserver(self)
+        self.observer = StaticObserver(self, self.poisons)
         self.program = dist.to_static(
             self.network,
             loss=_WeightedLoss(model),

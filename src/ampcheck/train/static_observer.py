@@ -10,7 +10,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -22,6 +22,7 @@ from ampcheck import paddle_internals
 from ampcheck.models.api import matches
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.recorder import note_overflow
+from ampcheck.train.static_overflow import Poisons
 from ampcheck.train.static_values import (
     Variable,
     dtype_of,
@@ -32,9 +33,7 @@ from ampcheck.train.static_values import (
     read,
     stored_source,
 )
-
-if TYPE_CHECKING:
-    from ampcheck.train.static import StaticTrainer
+from ampcheck.train.trainer import Trainer
 
 _KINDS = {
     "matmul": ((nn.Linear, nn.Conv2D, nn.Conv3D), r"matmul|linear_v2|(depthwise_)?conv[23]d"),
@@ -63,7 +62,8 @@ class _Watched:
 
 
 class StaticObserver:
-    def __init__(self, trainer: "StaticTrainer") -> None:
+    def __init__(self, trainer: Trainer, poisons: Poisons) -> None:
+        self._poisons = poisons
         self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
         self._names = {parameter.name: name for name, parameter in trainer.parameters.items()}
         self._watched: dict[str, _Watched] = {}
@@ -169,7 +169,7 @@ class StaticObserver:
         }
         self._watch_updates(ops)
         self._watch_backward(program.global_block(), gradients)
-        if (poisons := self.trainer.poisons).steps:
+        if (poisons := self._poisons).steps:
             for key, gradient in gradients.items():
                 variable = poisons.declare(self._names[key], gradient)
                 self._edits.append(functools.partial(poisons.insert, variable, gradient))

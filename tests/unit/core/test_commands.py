@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from ampcheck.cases import matrix
-from ampcheck.cases.case import FEATURES, parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.launch import Unavailable, open_launcher

@@ -1,5 +1,7 @@
+import ast
 import itertools
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -7,7 +9,8 @@ import choose_pr_tier
 import pytest
 
 from ampcheck.cases import matrix
-from ampcheck.cases.case import FEATURES, parse_case
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.support import refusal
 from ampcheck.models.api import Model, Plan
@@ -70,6 +73,34 @@ def test_the_keyword_selects_every_case_of_the_tier_and_nothing_else(start_pytes
     assert "deselected" in output
     selected = [line for line in output.splitlines() if re.match(r"\S+\.py::", line)]
     assert [test for test in selected if not test.startswith("tests/auto_parallel/")] == []
-    trained = [test for test in selected if "test_amp_training.py" in test]
-    names = [test.partition("[")[2].removesuffix("]") for test in trained]
-    assert sorted(names) == sorted(case.name for case in matrix.tier("full"))
+    tests = [test.removesuffix("]").partition("[") for test in selected]
+    tier = {case.name for case in matrix.tier("full")}
+    trained = [(test, name) for test, _, name in tests if name in tier]
+    assert sorted(name for _, name in trained) == sorted(tier)
+    words = [*FEATURES, *MODELS, "fp32", "fp16", "bf16", "zero", "mastergrad"]
+    stray = {(test, w) for test, name in trained for w in words if w in test and w not in name}
+    assert stray == set(), "-k with such a word would select cases that lack it"
+
+
+def test_the_index_of_listed_cases_must_be_up_to_date(monkeypatch, capsys, tmp_path):
+    test = "@pytest.mark.amp(cases=['O2-bf16-mlp'], nightly=['gpt'])\ndef test_it(): ..."
+    (tmp_path / "test_amp_new.py").write_text(f"import pytest\n{test}")
+    monkeypatch.setattr(choose_pr_tier, "SUITE", tmp_path)
+    assert choose_pr_tier.index().splitlines()[1:] == ["pr mlp-bf16-O2", "full gpt-fp32"]
+    monkeypatch.setattr(sys, "argv", ["choose_pr_tier.py", "--check"])
+    assert choose_pr_tier.main() == 1
+    assert "listed.txt is out of date" in capsys.readouterr().out
+
+
+def test_each_contract_has_one_test():
+    defined = [
+        node.name.replace("_", "-")
+        for file in (ROOT / "src/ampcheck/train/contracts").glob("*.py")
+        for node in ast.parse(file.read_text()).body
+        if isinstance(node, ast.FunctionDef) and node.returns and not node.name.startswith("_")
+        if ast.unparse(node.returns) == "Claims"
+    ]
+    tests = runpy.run_path(str(ROOT / "tests/auto_parallel/test_amp_contracts.py")).values()
+    marks = [mark for test in tests for mark in getattr(test, "pytestmark", ())]
+    tested = [row.id for mark in marks if mark.name == "parametrize" for row in mark.args[1]]
+    assert sorted(tested) == sorted(set(defined))

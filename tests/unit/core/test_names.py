@@ -1,14 +1,17 @@
 """Each case has one name, input is forgiving, and a case that cannot run says why."""
 
 import re
+import typing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ampcheck.cases.case import FEATURES, Case, parse_case, parse_dtype
+from ampcheck.cases import matrix
+from ampcheck.cases.case import Case, parse_case, parse_dtype
+from ampcheck.cases.features import FEATURES, Word
 from ampcheck.cases.model_refs import MODELS
-from ampcheck.cases.support import checked_case
+from ampcheck.cases.support import checked_case, refusal
 from ampcheck.errors import UsageError
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -117,6 +120,31 @@ def test_the_halves_of_a_case_keep_what_each_can_run():
     assert case.in_fp32().name == "mlp-dp2-pp2-zero1-fp32-1f1b-clip"
     assert case.on_one_rank().name == "mlp-bf16-O2-mastergrad-clip-accum-lists"
     assert Case("mlp").in_fp32().on_one_rank() == Case("mlp")
+
+
+@pytest.mark.parametrize("half", [Case.in_fp32, Case.on_one_rank, Case.twins])
+def test_whatever_a_case_is_compared_with_can_run(half):
+    for case in matrix.tier("full"):
+        others = half(case)
+        for other in others.values() if isinstance(others, dict) else [others]:
+            assert refusal(other, MODELS[case.model]) is None, case
+
+
+def test_a_twin_lacks_its_feature_and_all_that_bring_it():
+    twins = checked_case("mlp-dp2-clip-nonreentrant-setstate").twins()
+    assert {twin.name: case.name for twin, case in twins.items()} == {
+        "recompute": "mlp-dp2-fp32-clip-resume-setstate",
+        "resume": "mlp-dp2-fp32-clip-recompute-nonreentrant",
+    }
+    assert checked_case("mlp-dp2-relayout").twins() == {}
+
+
+def test_a_misspelt_feature_is_an_error():
+    case = Case("mlp")
+    for use in (case.has, case.without, lambda word: Case("mlp", features=frozenset({word}))):
+        with pytest.raises(UsageError, match="Did you mean 'overflow'"):
+            use("overflwo")
+    assert set(typing.get_args(Word)) == set(FEATURES)
 
 
 def test_dtypes_go_by_several_names():

@@ -1,0 +1,66 @@
+"""The mesh axes, and the part of a case that lays it out and sets its precision."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Axis:
+    word: str
+    """In a case's name, before the degree. It is the name of the Frame's field too."""
+    mesh_name: str
+    """In Paddle's ProcessMesh."""
+    meaning: str
+    needs_ability: bool = True
+    """Whether a model must list the word in `supports`."""
+
+
+DP = Axis("dp", "dp", "data parallelism", needs_ability=False)
+TP = Axis("tp", "mp", "tensor parallelism")
+PP = Axis("pp", "pp", "pipeline parallelism")
+
+AXES = (DP, TP, PP)
+"""In the order of a case's name."""
+
+PADDLE_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A case without its features."""
+
+    model: str
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    sp: bool = False
+    zero: int = 0
+    dtype: str = "fp32"
+    level: str | None = None
+    mastergrad: bool = False
+
+    def degree(self, axis: Axis) -> int:
+        return int(getattr(self, axis.word))
+
+    @property
+    def mesh_shape(self) -> dict[str, int]:
+        """The global mesh's axes by Paddle's names, the outermost first, as PaddleNLP has them."""
+        return {axis.mesh_name: self.degree(axis) for axis in (PP, *self.stage_axes)}
+
+    @property
+    def stage_axes(self) -> tuple[Axis, ...]:
+        """The axes of one pipeline stage's mesh, in the order of a tensor's placements."""
+        return (DP, TP)
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(map(self.degree, AXES))
+
+    @property
+    def layout(self) -> str:
+        words = [f"{axis.word}{self.degree(axis)}" for axis in AXES if self.degree(axis) > 1]
+        return "-".join(words + ["sp"] * self.sp + [f"zero{self.zero}"] * bool(self.zero))
+
+    @property
+    def precision(self) -> str:
+        return "-".join(filter(None, [self.dtype, self.level, "mastergrad" * self.mastergrad]))

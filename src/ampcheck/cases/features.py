@@ -1,0 +1,209 @@
+"""Every feature: what it means, needs, excludes and is compared with.
+
+To add one, put its word in `Word` and its row in `FEATURES`, and act on it with `case.has(word)`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+
+from ampcheck.cases import terms
+from ampcheck.cases.terms import AMP, O2, RANKS, SCALER, STAGES, Need, Twin
+
+Word = Literal[
+    "static", "parallelize", "shardlayer", "lazy", "loader", "fthenb", "1f1b", "vpp", "tied",
+    "submesh", "sgd", "tinylr", "groups", "clip", "biggrad", "accum", "ragged", "dropout",
+    "recompute", "nonreentrant", "lists", "excluded", "nested", "nopromote", "legacylinear",
+    "overflow", "underflow", "minimize", "unscale", "release", "repeat", "resume", "setstate",
+    "relayout", "resave", "onedict", "peek", "contracts", "ref64",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Feature:
+    meaning: str
+    needs: tuple[Need, ...] = ()
+    _: KW_ONLY
+    brings: tuple[Word, ...] = ()
+    """Features without which it makes no sense. A name that leaves them out gets them."""
+    one_of: Literal["placing", "schedule", "loss factor", "update", "checkpoint"] | None = None
+    """A case has at most one feature of each such family."""
+    excludes: Mapping[Word, str] = field(default_factory=dict)
+    """Other features that it cannot run with, each with the reason."""
+    static: bool = True
+    """Whether it is tested in a static graph."""
+    scheduled: bool = True
+    """Whether it is tested under a pipeline schedule."""
+    twin: Twin | None = None
+    cancels: Twin | None = None
+    """A twin that cannot be compared with, once the case has this feature."""
+    extra_runs: int = 0
+    """About what it costs, in runs of the case without it."""
+    host: str = "mlp"
+    """The model, and any other words, with which the nightly sweep tries it in each layout."""
+    is_rare: bool = False
+    """A few cases show it as well as many, so the pr tier need not try it in every layout."""
+
+
+_NO_BASELINE = "dropout masks depend on the layout and the dtype, so there would be no baseline"
+
+
+def _schedule(meaning: str) -> Feature:
+    return Feature(meaning, (STAGES,), one_of="schedule", host="mlp-pp2")
+
+
+def _resumed(meaning: str, is_rare: bool = False) -> Feature:
+    return Feature(meaning, brings=("resume",), one_of="checkpoint", is_rare=is_rare)
+
+
+# The order is that of the words in a case's name.
+FEATURES: dict[Word, Feature] = {
+    "static": Feature(
+        "a static graph, through dist.to_static", (RANKS,), twin=terms.IN_DYGRAPH, extra_runs=4
+    ),
+    "parallelize": Feature(
+        "placed by a dist.parallelize plan",
+        (
+            RANKS,
+            Need(
+                lambda case: not case.sp,
+                "has sequence-parallel plans that need a model written for their transposes",
+            ),
+            Need(
+                lambda case: case.zero < 2 or not case.mastergrad,
+                "adds the sharding hooks before amp.decorate turns master_grad on",
+            ),
+        ),
+        one_of="placing",
+        static=False,
+        scheduled=False,
+    ),
+    "shardlayer": Feature("placed by dist.shard_layer", (RANKS,), one_of="placing"),
+    "lazy": Feature("built under LazyGuard", (RANKS,), static=False),
+    "loader": Feature("fed by dist.shard_dataloader", (RANKS,), static=False, scheduled=False),
+    "fthenb": _schedule("the FThenB pipeline schedule"),
+    "1f1b": _schedule("the 1F1B pipeline schedule"),
+    "vpp": _schedule("the interleaved pipeline schedule"),
+    "tied": Feature("the output layer shares the embedding's weight", static=False, host="llama"),
+    "submesh": Feature(
+        "each expert lives on a sub-mesh",
+        (Need(lambda case: case.tp == 2, "has two groups of experts, so use tp2"),),
+        static=False,
+        scheduled=False,
+        host="moe",
+        is_rare=True,
+    ),
+    "sgd": Feature("SGD in place of AdamW"),
+    "tinylr": Feature("a learning rate so small that only master weights move"),
+    "groups": Feature(
+        "two parameter groups, with their own learning rates and decay",
+        (Need(lambda case: not case.zero, "makes parameter groups, which sharding does not take"),),
+        excludes={
+            "parallelize": "dist.parallelize drops an optimizer's parameter groups",
+            "minimize": "Paddle's Optimizer.minimize does not take parameter groups",
+            "clip": "Paddle clips each parameter group by its own norm, so there is no global norm",
+        },
+        static=False,
+    ),
+    "clip": Feature("clipping by global norm"),
+    "biggrad": Feature(
+        "gradients whose norm is in the thousands",
+        one_of="loss factor",
+        host="mlp-clip",
+        is_rare=True,
+    ),
+    "accum": Feature("each batch in four micro-batches"),
+    "ragged": Feature("rows with unequal numbers of labels", scheduled=False),
+    "dropout": Feature(
+        "dropout",
+        excludes={"relayout": _NO_BASELINE, "ref64": _NO_BASELINE},
+        static=False,
+        scheduled=False,
+        extra_runs=1,
+    ),
+    "recompute": Feature(
+        "blocks are recomputed in the backward pass",
+        static=False,
+        twin=terms.NOT_RECOMPUTED,
+        extra_runs=1,
+    ),
+    "nonreentrant": Feature(
+        "recompute with use_reentrant=False", brings=("recompute",), static=False
+    ),
+    "lists": Feature("custom_white_list and custom_black_list", (AMP,)),
+    "excluded": Feature("excluded_layers, and so gradients of mixed dtypes", (O2,), static=False),
+    "nested": Feature(
+        "the loss under a disabled auto_cast that names the other half dtype",
+        (AMP,),
+        static=False,
+        scheduled=False,
+        is_rare=True,
+    ),
+    "nopromote": Feature("auto_cast with use_promote=False", (O2,), static=False),
+    "legacylinear": Feature(
+        "FLAGS_use_legacy_linear, so that a bias's gradient is partial", (O2,), is_rare=True
+    ),
+    "overflow": Feature("overflows, each on one rank", (SCALER,)),
+    "underflow": Feature(
+        "gradients that fp16 cannot hold without scaling",
+        (
+            SCALER,
+            Need(
+                lambda case: case.level != "O2" or case.mastergrad,
+                "is lost when O2 unscales gradients in fp16, by design, so add mastergrad",
+            ),
+        ),
+        one_of="loss factor",
+    ),
+    "minimize": Feature(
+        "scaler.minimize in place of step and update", (SCALER,), one_of="update", static=False
+    ),
+    "unscale": Feature(
+        "scaler.unscale_ before the step", (SCALER,), one_of="update", static=False, is_rare=True
+    ),
+    "release": Feature("clear_grad(set_to_zero=False)", static=False),
+    "repeat": Feature(
+        "run twice, which must give the same bits", twin=terms.REPEATED, extra_runs=1
+    ),
+    "resume": Feature(
+        "saved on the way, then loaded in place by new ranks",
+        static=False,
+        scheduled=False,
+        twin=terms.UNBROKEN,
+        extra_runs=1,
+    ),
+    "setstate": _resumed("resumed through set_state_dict"),
+    "relayout": Feature(
+        "resumed under another layout", (RANKS,), brings=("resume",), cancels=terms.UNBROKEN
+    ),
+    "resave": _resumed("saved over a checkpoint of another layout", is_rare=True),
+    "onedict": _resumed("resumed from one nested state dict", is_rare=True),
+    "peek": Feature(
+        "the optimizer's state_dict is read before the first step",
+        (RANKS,),
+        static=False,
+        scheduled=False,
+        is_rare=True,
+    ),
+    "contracts": Feature(
+        "small experiments with the arguments that training leaves alone",
+        (
+            AMP,
+            Need(
+                lambda case: case.pp == 1 and not case.zero and not case.mastergrad,
+                "brings its own optimizers, so drop pp, zero and mastergrad",
+            ),
+        ),
+        static=False,
+        is_rare=True,
+    ),
+    "ref64": Feature("judged against float64, which measures fp32's own error too"),
+}
+
+
+def family(name: str) -> frozenset[Word]:
+    return frozenset(word for word, feature in FEATURES.items() if feature.one_of == name)
+
+
+SCHEDULES = family("schedule")
+TWINS = {feature.twin.name: feature.twin for feature in FEATURES.values() if feature.twin}
