@@ -35,9 +35,9 @@ def install(loopback_only: bool = True) -> None:
 
     native.register_kernels(paddle.version.full_version)
     try:
-        from ampcheck.cpu_half import autocast, groups, messages, self_test, static_graph
+        from ampcheck.cpu_half import autocast, groups, messages, reference, self_test, static_graph
 
-        for part in (autocast, groups, messages, static_graph):
+        for part in (autocast, groups, messages, reference, static_graph):
             part.install()
     except (AttributeError, ImportError) as error:  # what a part builds on has gone
         raise native.unsupported_paddle(str(error)) from error

@@ -1,0 +1,17 @@
+"""Plain CPU kernels for the fused ops of production runs, which Paddle has for CUDA only.
+
+They take and give the dtypes and shapes that the CUDA kernels do. The SPMD rules, AMP lists and
+passes around them stay Paddle's.
+"""
+
+import paddle
+
+from ampcheck.cpu_half import native
+
+
+def install() -> None:
+    library = native.library()
+    library.cpu_half_add_attention_kernels()
+    library.cpu_half_add_linear_and_loss_kernels()
+    if hasattr(paddle._C_ops, "fused_rms_norm_quant"):  # which used to be called rms_norm
+        library.cpu_half_add_rms_norm_kernels()
