@@ -15,6 +15,11 @@ repos:
         entry: ci/lint.sh mypy
         files: ^(ci|src|tools)/.*\.py$|^pyproject\.toml$
       - <<: *linter
+        id: imports
+        name: imports
+        entry: ci/lint.sh imports
+        files: ^src/.*\.py$|^pyproject\.toml$
+      - <<: *linter
         id: shellcheck
         name: shellcheck
         entry: ci/lint.sh shellcheck

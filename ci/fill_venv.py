@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -18,6 +19,13 @@ _PROJECT_STAMP = Path(sys.prefix, "ampcheck-project.stamp")
 _WHEEL_STAMP = Path(sys.prefix, "ampcheck-paddle-wheel.stamp")
 _LINK_TO_OUTSIDE = Path(sysconfig.get_path("purelib"), "paddle_outside.pth")
 _GPU_REQUIREMENT = "paddlepaddle-gpu>=3.2,<4"
+# With protobuf 7, every static graph raises in the releases before 3.3.1.
+_OLD_PROTOBUF, _NEEDS_OLD_PROTOBUF = "protobuf<7", re.compile(r"-3\.([012]\.|3\.0)")
+# A folder on PYTHONPATH holds Paddle's files, and often no record of what they import.
+_PADDLE_IMPORTS = (
+    *("httpx", "networkx", "opt_einsum==3.3.0", "pillow"),
+    *(_OLD_PROTOBUF, "safetensors", "typing_extensions"),
+)
 
 
 def main() -> None:
@@ -32,10 +40,13 @@ def main() -> None:
         _fail(f"cannot put pip into {sys.prefix}. Remove that folder, and run this again.")
 
     extras, outside = "dev", None
+    imports: tuple[str, ...] = ()
     if wheel and (new_wheel or not has_paddle):
         _install_given_build(wheel)
     elif paddle := paddle_of(sys.executable) or (outside := paddle_outside_venv()):
         say(f"using Paddle {paddle.version} in {paddle.folders[0]}")
+        if paddle.folders[0] in map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(":")):
+            imports = _PADDLE_IMPORTS
     elif index := gpu_index():
         _install_gpu_build(index)
     else:
@@ -43,7 +54,7 @@ def main() -> None:
         extras = "dev,cpu"
 
     say(f"installing ampcheck[{extras}]")
-    if not install("-e", f"{ROOT}[{extras}]"):
+    if not install(*imports, "-e", f"{ROOT}[{extras}]"):
         _fail(f"cannot install ampcheck[{extras}]: see the installer's message above.")
     if outside:  # only now, or pip would take the outside's pytest for this environment's
         _LINK_TO_OUTSIDE.write_text("\n".join(outside.folders) + "\n")
@@ -72,7 +83,8 @@ def _install_given_build(wheel: str) -> None:
         _LINK_TO_OUTSIDE.unlink(missing_ok=True)
         # Both names own the same files, and every build from source has the version 0.0.0.
         pip("uninstall", "-qq", "-y", *DISTRIBUTIONS)
-        if not install(*extra_index, str(files[0])):
+        pins = [_OLD_PROTOBUF] if _NEEDS_OLD_PROTOBUF.search(files[0].name) else []
+        if not install(*extra_index, *pins, str(files[0])):
             _fail(f"cannot install PADDLE_WHEEL={wheel}: see the installer's message above.")
     _WHEEL_STAMP.write_text(_wheel_key(wheel))
 

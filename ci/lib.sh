@@ -6,6 +6,16 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 VENV=${AMPCHECK_VENV:-$ROOT/.venv}
 [[ $VENV == /* ]] || VENV=$PWD/$VENV
 
+# The scripts and the ranks change folder, where a relative entry would lead nowhere.
+if [[ -n ${PYTHONPATH:-} ]]; then
+    IFS=: read -ra folders <<<"$PYTHONPATH"
+    PYTHONPATH=
+    for folder in "${folders[@]}"; do
+        [[ $folder == /* ]] || folder=$PWD/$folder
+        PYTHONPATH+=${PYTHONPATH:+:}$folder
+    done
+fi
+
 # Container images often set this. Every rank would then compile what it imports, for every case.
 unset PYTHONDONTWRITEBYTECODE
 

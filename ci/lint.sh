@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: ci/lint.sh [ruff] [mypy] [shellcheck] [actionlint] [codecov]
+# Usage: ci/lint.sh [ruff] [mypy] [imports] [shellcheck] [actionlint] [codecov]
 # Runs the named linters, or all of them, and fails if any has a complaint.
 # shellcheck source=ci/lib.sh
 source "$(dirname "$0")/lib.sh"
@@ -25,14 +25,15 @@ lint() {
     case $1 in
     ruff) ruff check && ruff format --check ;;
     mypy) mypy ;;
+    imports) lint-imports ;;
     shellcheck) ensure_program shellcheck && shellcheck -x ci/*.sh .ci/run ;;
     actionlint) ensure_program actionlint && actionlint .github/workflows/*.yml ;;
-    codecov) python tools/codecov_config.py ;;
+    codecov) check-jsonschema --schemafile tools/codecov.schema.yml codecov.yml ;;
     *) die "there is no linter $1. Choose from: ${LINTERS[*]}" ;;
     esac
 }
 
-LINTERS=(ruff mypy shellcheck actionlint codecov)
+LINTERS=(ruff mypy imports shellcheck actionlint codecov)
 use_venv
 PATH=$PATH:$VENV/linters/bin
 cd "$ROOT" || exit

@@ -1,5 +1,5 @@
-# A JSON Schema for the part of Codecov's settings that suits this project. It refuses every
-# other key, so add a key here when you first use it. A description completes "... is not".
+# Codecov's published schema admits `treshold:` and `target: banana`, and Codecov then falls back
+# to its defaults. This one refuses every key that it does not list: add one when you first use it.
 type: object
 additionalProperties: false
 properties:

@@ -6,7 +6,6 @@ Exits with 1 below a target of codecov.yml. Whatever has not been measured yet i
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,8 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import codecov_config
 from cobertura import Lines, percent, read_lines
+from diff_cover.diff_reporter import GitDiffReporter
+from diff_cover.git_diff import GitDiffTool
+from diff_cover.report_generator import TemplateReportGenerator
+from ruamel.yaml import YAML
 
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.files import write_atomically
@@ -43,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _judge(arguments: argparse.Namespace) -> tuple[str, bool]:
     root = Path(_git(Path(), "rev-parse", "--show-toplevel"))
-    settings = codecov_config.load(root / "codecov.yml")
+    settings = _settings(root / "codecov.yml")
     base = _merge_base(root, arguments.base)
     lines = read_lines(arguments.report or _current_report(root))
     if not any((root / name).is_file() for name in lines):
@@ -101,24 +103,18 @@ def changed_lines(root: Path, base: str, lines: Lines) -> Lines:
     """The measured lines that differ from `base`, committed or not."""
     untracked = _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
     changed = {name: lines[name] for name in untracked if name in lines}
-    plain = [
-        "--no-color",
-        "--no-ext-diff",
-        "--no-prefix",
-        "--find-renames",
-        "--inter-hunk-context=0",
-    ]
-    diff = _git(root, "-c", "core.quotePath=false", "diff", "--unified=0", *plain, base, "--")
-    for section in re.split(r"^diff --git .*", diff, flags=re.MULTILINE):
-        header = re.search(r"^\+\+\+ (.*?)\t?$", section, re.MULTILINE)
-        if header and (file := lines.get(header[1])):
-            changed[header[1]] = {
-                number: file[number]
-                for start, count in re.findall(r"^@@ \S+ \+(\d+),?(\d*)", section, re.MULTILINE)
-                for number in range(int(start), int(start) + int(count or 1))
-                if number in file
-            }
-    return changed
+    diff = GitDiffReporter(base, GitDiffTool("...", ignore_whitespace=False))
+    for name in lines.keys() & set(diff.src_paths_changed()):
+        changed[name] = {n: lines[name][n] for n in diff.lines_changed(name) if n in lines[name]}
+    return dict(sorted(changed.items()))
+
+
+def _settings(path: Path) -> Any:
+    schema = Path(__file__).with_name("codecov.schema.yml")
+    command = [sys.executable, "-m", "check_jsonschema", "--schemafile", str(schema), str(path)]
+    if (check := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise UsageError(f"correct {path}: {(check.stdout + check.stderr).strip()}")
+    return YAML(typ="safe").load(path)
 
 
 def _merge_base(root: Path, chosen: str | None) -> str:
@@ -195,13 +191,8 @@ def _show(figure: float | None, otherwise: str = "") -> str:
 
 def _spans(file: dict[int, bool]) -> str:
     """The lines that are not covered, such as "3, 7-9"."""
-    spans: list[list[int]] = []
-    for number in sorted(number for number, covered in file.items() if not covered):
-        if spans and spans[-1][-1] == number - 1:
-            spans[-1][1:] = [number]
-        else:
-            spans.append([number])
-    return ", ".join("-".join(map(str, span)) for span in spans)
+    missed = sorted(number for number, covered in file.items() if not covered)
+    return ", ".join(TemplateReportGenerator.combine_adjacent_lines(missed))
 
 
 if __name__ == "__main__":

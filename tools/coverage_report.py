@@ -80,7 +80,7 @@ def _report_on_paddle(measured: coverage.Coverage, paddle: Path) -> None:
     report = paddle_coverage.measure(measured, paddle)
     write_atomically(Path("paddle-coverage.json"), json.dumps(report, indent=1))
     write_atomically(Path("paddle-coverage.md"), paddle_coverage.to_markdown(report))
-    print(f"Paddle: {report['percent']:.1f}% of AMP and auto-parallel lines (paddle-coverage.md)")
+    print(f"Paddle: {report['percent']:.1f}% of the measured statements (paddle-coverage.md)")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,13 @@ _AREAS = {
     "paddle/distributed/auto_parallel/static/": "Auto-parallel, static graph",
     "paddle/distributed/auto_parallel/": "Auto-parallel, dygraph",
     "paddle/distributed/passes/": "Auto-parallel passes",
+    "paddle/nn/clip.py": "Clipping and optimizers",
+    "paddle/optimizer/": "Clipping and optimizers",
+    "paddle/distributed/fleet/recompute/": "Recompute",
+    "paddle/distributed/checkpoint/": "Checkpoints",
+    "paddle/distributed/flex_checkpoint/": "Checkpoints",
 }
+_DYGRAPH = ("AMP, dygraph", "Auto-parallel, dygraph")
 
 
 class FileReport(TypedDict):
@@ -23,6 +29,7 @@ class FileReport(TypedDict):
     percent: float
     statements: int
     covered: int
+    unreached_lines: list[int]
     unreached_functions: list[str]
 
 
@@ -51,6 +58,7 @@ def measure(measured: coverage.Coverage, paddle: Path) -> Report:
                 percent=round(100 * len(ran) / len(statements), 2),
                 statements=len(statements),
                 covered=len(ran),
+                unreached_lines=list(missing),
                 unreached_functions=[
                     function
                     for function, body in _function_bodies(ast.parse(path.read_bytes()))
@@ -69,7 +77,9 @@ def to_markdown(report: Report) -> str:
         title = next((t for start, t in _AREAS.items() if file["path"].startswith(start)), "Other")
         areas.setdefault(title, []).append(file)
     lines = ["# Coverage of Paddle's source", "", "| area | statements | run |", "|---|--:|--:|"]
-    for title, files in {**areas, "All": report["files"]}.items():
+    dygraph = [file for title in _DYGRAPH for file in areas.get(title, [])]
+    totals = {"Dygraph AMP and auto-parallel together": dygraph, "All": report["files"]}
+    for title, files in (areas | totals).items():
         lines.append(
             f"| {title} | {sum(f['statements'] for f in files)} | {_percent(files):.1f}% |"
         )

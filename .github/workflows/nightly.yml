@@ -23,6 +23,24 @@ jobs:
       # The job is strict, so it leaves the layout of 16 ranks to the CPU job.
       select: amp and not dp4-tp2-pp2
 
+  releases:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        paddle: ["3.2.0", "3.2.1", "3.2.2", "3.3.0", "3.3.1"]
+    env:
+      PADDLE_WHEEL: paddlepaddle==${{ matrix.paddle }}
+    steps:
+      - uses: actions/checkout@v6
+        with: {persist-credentials: false}
+      - uses: ./.github/actions/setup
+      - run: ci/test.sh tests/auto_parallel -n auto --amp-strict --amp-device cpu
+      - if: failure()
+        uses: actions/upload-artifact@v6
+        with: {name: "paddle-${{ matrix.paddle }}", path: amp-results/runs/, overwrite: true}
+
   paddlenlp:
     runs-on: ubuntu-latest
     timeout-minutes: 60

@@ -1,30 +1,35 @@
-import codecov_config
 import pytest
+from jsonschema import Draft202012Validator
+from ruamel.yaml import YAML
+
+load = YAML(typ="safe").load
 
 
-def test_the_projects_file_is_valid(root):
-    assert codecov_config.main([str(root / "codecov.yml")]) == 0
+def test_every_path_matches_a_file(root):
+    """Otherwise its flag or component would measure nothing, in silence."""
+    settings = load(root / "codecov.yml")
+    parts = [
+        *settings["flags"].values(),
+        *settings["component_management"]["individual_components"],
+    ]
+    assert [path for part in parts for path in part["paths"] if not any(root.glob(path))] == []
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    "text",
     [
-        ("coverage: {status: {patch: {default: {treshold: 1%}}}}", "Did you mean threshold?"),
-        ("coverage: {status: {project: {default: {target: banana}}}}", "auto or a percentage"),
-        ("coverage: {status: {project: {default: {target: 900%}}}}", "auto or a percentage"),
-        ("coverage: {status: {project: {target: 90%}}}", "coverage.status.project.target"),
-        ("coverage: {status: {patch: {default: {flags: [tpu]}}}}", "flag tpu is not declared"),
-        ("coment: false", "Did you mean comment?"),
-        ("comment: {layout: 'diff, flagz'}", "comment.layout"),
-        ("flags: {cpu: {carry_forward: true}}", "Did you mean carryforward?"),
-        ("flags: {cpu: {paths: [gone/**]}}", "gone/** matches nothing"),
-        ("component_management: {individual_components: [{name: x}]}", "component_id"),
-        ("comment: false\ncomment: true", "duplicate key"),
-        ("flags: [", "cannot read"),
-        ("", "top level"),
+        "coverage: {status: {patch: {default: {treshold: 1%}}}}",
+        "coverage: {status: {project: {default: {target: banana}}}}",
+        "coverage: {status: {project: {default: {target: 900%}}}}",
+        "coverage: {status: {project: {target: 90%}}}",
+        "coment: false",
+        "comment: {layout: 'diff, flagz'}",
+        "flags: {cpu: {carry_forward: true}}",
+        "component_management: {individual_components: [{name: x}]}",
     ],
     ids=lambda text: text[-20:],
 )
-def test_mistake_is_named(tmp_path, write, capsys, text, message):
-    assert codecov_config.main([str(write(tmp_path / "codecov.yml", text))]) == 1
-    assert message in capsys.readouterr().err
+def test_the_schema_refuses_a_mistake(root, text):
+    validator = Draft202012Validator(load(root / "tools/codecov.schema.yml"))
+    assert validator.is_valid(load(root / "codecov.yml"))
+    assert not validator.is_valid(load(text))

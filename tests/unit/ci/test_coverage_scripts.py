@@ -3,9 +3,12 @@
 import json
 import shutil
 import xml.etree.ElementTree as ET
+from importlib.util import find_spec
+from pathlib import Path
 
 import cobertura
 import coverage
+import paddle_coverage
 import pytest
 
 from ampcheck.checks.verdict import Verdict
@@ -71,6 +74,7 @@ def test_one_run_reports_on_the_project_and_paddle_from_inside_ranks(toy, run):
     assert (idle["path"], idle["covered"]) == ("paddle/amp/idle.py", 0)
     assert (used["statements"], used["covered"]) == (7, 5)
     assert used["unreached_functions"] == ["Scaler.unscale"]
+    assert used["unreached_lines"] == [5, 10]
     assert report["percent"] == 62.5
     assert "`Scaler.unscale`" in (toy / "paddle-coverage.md").read_text()
 
@@ -106,3 +110,16 @@ def test_shards_from_other_machines_merge_and_a_lost_one_fails(toy, run, write, 
 
     shutil.rmtree(toy / "shards/2")
     assert "2/2" in run(toy / "ci/report.sh", "shards", cwd=toy, status=1).stderr
+
+
+def test_the_list_of_paddles_files_is_whole_and_each_has_an_area(root):
+    patterns = coverage.Coverage(config_file=root / "pyproject.toml").config.run_include
+    names = [pattern.removeprefix("*/") for pattern in patterns if pattern.startswith("*/paddle/")]
+    paddle = Path(find_spec("paddle").origin).parent
+    # Releases have one or the other of the checkpoint folders.
+    assert all(any(paddle.parent.glob(name)) for name in names if "checkpoint" not in name)
+    file = {"statements": 2, "covered": 1, "percent": 50, "unreached_functions": []}
+    page = paddle_coverage.to_markdown({"files": [{**file, "path": name} for name in names]})
+    assert "Other" not in page
+    assert "| Clipping and optimizers | 4 | 50.0% |" in page
+    assert "| Dygraph AMP and auto-parallel together | 4 | 50.0% |" in page

@@ -103,6 +103,13 @@ def test_report_older_than_the_source_is_made_again(write, coverage_xml, capfd):
     assert "80.00% after" in capfd.readouterr().out
 
 
+def test_mistake_in_the_settings_is_an_error(gate, write):
+    write(Path("codecov.yml"), SETTINGS.replace("threshold", "treshold"))
+    status, text = gate("c")
+    assert status == 2
+    assert "treshold" in text
+
+
 def test_unknown_base_is_an_error(gate):
     status, text = gate("c", "--base", "nowhere")
     assert status == 2

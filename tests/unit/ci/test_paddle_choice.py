@@ -42,17 +42,12 @@ def test_gpu_build_follows_card_and_driver(tmp_path, monkeypatch, write, capsys,
     assert bool(said) == bool(message)
 
 
-def test_uv_is_told_what_pip_would_do(tmp_path, monkeypatch, write):
+def test_uv_gets_pips_sources(tmp_path, monkeypatch, write):
     settings = "[global]\nindex-url = file:///a\n[install]\nfind-links =\n /b\n /c\n"
     monkeypatch.setenv("PIP_CONFIG_FILE", str(write(tmp_path / "pip.conf", settings)))
     monkeypatch.setenv("PIP_INDEX_URL", "file:///mirror")
-    monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
-    found = installer.pip_settings()
-    variables = installer.uv_variables({key: found[key] for key in ("index-url", "find-links")})
-    assert variables["UV_INDEX_URL"] == "file:///mirror"
-    assert variables["UV_FIND_LINKS"] == "/b,/c"
-
-
-def test_setting_that_uv_would_ignore_leaves_the_work_to_pip():
-    assert installer.uv_variables({"timeout": "9"}) is not None
-    assert installer.uv_variables({"timeout": "9", "client-cert": "me.pem"}) is None
+    for name in ("PIP_FIND_LINKS", "PIP_NO_INDEX"):
+        monkeypatch.delenv(name, raising=False)
+    wanted = {"--index-url=file:///mirror", "--find-links=/b", "--find-links=/c"}
+    assert wanted <= set(installer.pip_sources())
+    assert "--index-url=file:///a" not in installer.pip_sources()

@@ -19,7 +19,8 @@ paddle = pathlib.Path(sysconfig.get_path("purelib"), "paddle")
 if "unobtainable" in " ".join(words):
     sys.exit(1)
 if words[0] == "download":
-    pathlib.Path(words[words.index("--dest") + 1], "paddlepaddle-0.0.0.whl").touch()
+    version = words[-1].partition("==")[2] or "0.0.0"
+    pathlib.Path(words[words.index("--dest") + 1], f"paddlepaddle-{version}.whl").touch()
 elif words[0] == "uninstall":
     shutil.rmtree(paddle, ignore_errors=True)
 elif words[-1].endswith(("cpu]", "<4", ".whl")):
@@ -56,7 +57,7 @@ class Machine:
         metadata = prefix / SITE_PACKAGES / f"{name}-{version}.dist-info/METADATA"
         self._write(metadata, f"Name: {name}\nVersion: {version}\n")
 
-    def test(self, *arguments, **options):
+    def test(self, *arguments, more_path="", **options):
         """Runs ci/test.sh. The result's `calls` are those to pip and apt."""
         log = self._write(self.folder / "log", "")
         result = self._run(
@@ -64,7 +65,7 @@ class Machine:
             *arguments,
             AMPCHECK_VENV="",
             PATH=f"{self.bin}:{self.folder}/outside/bin",
-            PYTHONPATH=self.folder / "modules",
+            PYTHONPATH=f"{self.folder}/modules{more_path}",
             PADDLE_SOURCE=self.folder / "source",
             LOG=log,
             **options,
@@ -121,6 +122,15 @@ def test_installed_paddle_is_used_and_left_alone(gpu_machine, checkout, tmp_path
     assert [call.rpartition("[")[2] for call in result.calls] == ["dev]"]
 
 
+def test_paddle_on_a_relative_pythonpath_gets_what_it_imports(machine, tmp_path):
+    shutil.copytree(tmp_path / "source", tmp_path / "my-paddle/paddle")
+    result = machine.test(cwd=tmp_path, more_path=":my-paddle")
+    (call,) = result.calls
+    assert " protobuf<7 " in call
+    assert call.endswith("[dev]")
+    assert result.stdout.startswith(f"{tmp_path}/my-paddle/")
+
+
 def test_old_paddle_outside_is_left_aside(machine, checkout, tmp_path):
     machine.give_paddle(tmp_path / "outside", "paddlepaddle_gpu", "2.6.2")
     result = machine.test()
@@ -138,6 +148,12 @@ def test_given_wheel_is_installed_whenever_it_changes(machine, checkout, tmp_pat
     assert machine.test(**relative).calls == []
     write(wheel, "the second build")
     assert len(machine.test(**relative).calls) == len(first.calls)
+
+
+@pytest.mark.parametrize(("version", "is_held"), [("3.3.0", True), ("3.3.1", False)])
+def test_an_older_release_gets_an_older_protobuf(machine, version, is_held):
+    install = machine.test(PADDLE_WHEEL=f"paddlepaddle=={version}").calls[2]
+    assert ("protobuf<7" in install) == is_held
 
 
 @pytest.mark.parametrize("wheel", ["missing.whl", "unobtainable==1"])
