@@ -1,16 +1,14 @@
 """Feeds the batches through dist.shard_dataloader, and notes which rows this rank read."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
 from ampcheck.data.batches import training_batch
-
-if TYPE_CHECKING:
-    from ampcheck.train.trainer import Trainer
+from ampcheck.train.trainer import Trainer
 
 SHUFFLED_BATCHES = 4
 
@@ -18,7 +16,7 @@ SHUFFLED_BATCHES = 4
 class _Rows(paddle.io.Dataset):
     """Every step's batch, one after another."""
 
-    def __init__(self, trainer: "Trainer", steps: int) -> None:
+    def __init__(self, trainer: Trainer, steps: int) -> None:
         draw = functools.partial(training_batch, trainer.model, trainer.recipe)
         self.batch = functools.lru_cache(maxsize=2)(draw)
         self.batch_rows = len(self.batch(0)[0])
@@ -35,7 +33,7 @@ class _Rows(paddle.io.Dataset):
 
 
 class ShardedLoader:
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.rows = _Rows(trainer, trainer.recipe.steps)
         self.batch_size = self.rows.batch_rows // trainer.case.micro_batches

@@ -1,20 +1,19 @@
 """The network's and the optimizer's state dicts, through Paddle's distributed checkpoint."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
 from ampcheck import paddle_internals
-
-if TYPE_CHECKING:
-    from ampcheck.train.dygraph import DygraphTrainer
+from ampcheck.train.dygraph import DygraphTrainer
 
 _SCHEDULER = "LR_Scheduler"
 
 
-def save(trainer: "DygraphTrainer", path: Path) -> dict[str, Any]:
+def save(trainer: DygraphTrainer, path: Path) -> dict[str, Any]:
     """Return what `load` needs beside the path: a distributed checkpoint holds only tensors."""
     optimizer = dict(trainer.optimizer.state_dict())
     scheduler = optimizer.pop(_SCHEDULER, None)
@@ -24,77 +23,66 @@ def save(trainer: "DygraphTrainer", path: Path) -> dict[str, Any]:
     return {"scheduler": scheduler, "optimizer": forms}
 
 
-def load(trainer: "DygraphTrainer", path: Path, contents: dict[str, Any]) -> None:
+def load(trainer: DygraphTrainer, path: Path, contents: dict[str, Any]) -> None:
     if trainer.case.has("setstate"):
         _load_through_set_state_dict(trainer, path, contents)
         return
     optimizer = _optimizer_tensors(trainer) if contents["optimizer"] else {}
     _fill(trainer, path, contents, trainer.network.state_dict(), optimizer)
-    trainer.schedule.set_state_dict(contents["scheduler"])
+    if trainer.schedule:
+        trainer.schedule.set_state_dict(contents["scheduler"])
 
 
 def _load_through_set_state_dict(
-    trainer: "DygraphTrainer", path: Path, contents: dict[str, Any]
+    trainer: DygraphTrainer, path: Path, contents: dict[str, Any]
 ) -> None:
     """Into new tensors, so that only set_state_dict can bring the values to the live ones."""
-    if trainer.is_distributed and contents["optimizer"]:
-        optimizer = _blank_where_saved(_optimizer_tensors(trainer), contents["optimizer"])
+    if _is_sharded(trainer) and contents["optimizer"]:
+        live = _optimizer_tensors(trainer)
+        optimizer = _mapped(live, _blank_like, contents["optimizer"], keeps_rest=True)
     else:  # a plain optimizer holds the values back until it creates its state
         optimizer = _mapped(contents["optimizer"], lambda form: _blank(*form))
     model = _mapped(trainer.network.state_dict(), _blank_like)
     _fill(trainer, path, contents, model, optimizer)
     trainer.network.set_state_dict(model)
     trainer.optimizer.set_state_dict({**optimizer, _SCHEDULER: contents["scheduler"]})
-    if optimizer and not trainer.is_distributed:
+    if optimizer and not _is_sharded(trainer):
         _create_optimizer_state(trainer)
 
 
 def _fill(
-    trainer: "DygraphTrainer",
+    trainer: DygraphTrainer,
     path: Path,
     contents: dict[str, Any],
     model: dict[str, Any],
     optimizer: dict[str, Any],
 ) -> None:
     """A parameter that has never had a gradient had no optimizer state to save."""
-    state = {"model": model, "optimizer": _among(optimizer, contents["optimizer"])}
+    saved = _mapped(optimizer, lambda tensor: tensor, contents["optimizer"])
+    state = {"model": model, "optimizer": saved}
     dist.load_state_dict(_as_stored(trainer, state), str(path))
 
 
-def _among(state: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _among(value, saved[key]) if isinstance(value, dict) else value
-        for key, value in state.items()
-        if key in saved
-    }
+def _is_sharded(trainer: DygraphTrainer) -> bool:
+    return trainer.optimizer is not trainer.inner_optimizer
 
 
-def _blank_where_saved(state: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    return state | {
-        key: _blank_where_saved(value, saved[key])
-        if isinstance(value, dict)
-        else _blank_like(value)
-        for key, value in state.items()
-        if key in saved
-    }
-
-
-def _optimizer_tensors(trainer: "DygraphTrainer") -> dict[str, Any]:
+def _optimizer_tensors(trainer: DygraphTrainer) -> dict[str, Any]:
     """A sharded optimizer creates its state when asked for it. A plain one has to be told."""
-    if not trainer.is_distributed:
+    if not _is_sharded(trainer):
         _create_optimizer_state(trainer)
     state = dict(trainer.optimizer.state_dict())
     state.pop(_SCHEDULER, None)
     return state
 
 
-def _create_optimizer_state(trainer: "DygraphTrainer") -> None:
+def _create_optimizer_state(trainer: DygraphTrainer) -> None:
     """As PaddleNLP's auto trainer does it."""
     trained = [one for one in trainer.parameters.values() if not one.stop_gradient]
     paddle_internals.create_accumulators(trainer.optimizer, trained)
 
 
-def _as_stored(trainer: "DygraphTrainer", state: dict[str, Any]) -> dict[str, Any]:
+def _as_stored(trainer: DygraphTrainer, state: dict[str, Any]) -> dict[str, Any]:
     return state if trainer.case.has("onedict") else _flattened(state)
 
 
@@ -106,11 +94,22 @@ def _flattened(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _mapped(state: dict[str, Any], change: Any) -> dict[str, Any]:
-    return {
-        key: _mapped(value, change) if isinstance(value, dict) else change(value)
+def _mapped(
+    state: dict[str, Any],
+    change: Callable[[Any], Any],
+    among: dict[str, Any] | None = None,
+    keeps_rest: bool = False,
+) -> dict[str, Any]:
+    """Change the entries that `among` has too, or all. The rest are dropped, or kept."""
+    among = state if among is None else among
+    changed = {
+        key: _mapped(value, change, among[key], keeps_rest)
+        if isinstance(value, dict)
+        else change(value)
         for key, value in state.items()
+        if key in among
     }
+    return state | changed if keeps_rest else changed
 
 
 def _blank(name: str, shape: list[int], dtype: Any) -> Any:
