@@ -65,7 +65,11 @@ def _lines(path: Path) -> list[str]:
 def for_model(model: ModelRef, tier_name: str = "pr") -> list[Case]:
     feature_layouts = LAYOUT_KINDS if tier_name == "full" else ("dp2", "tp2", "pp2")
     names = [*itertools.product(LAYOUTS, PRECISIONS)]
-    names += itertools.product(feature_layouts, _FEATURE_CASES)
+    features = (
+        "-".join(word for word in name.split("-") if word not in model.fixed)
+        for name in _FEATURE_CASES
+    )
+    names += itertools.product(feature_layouts, features)
     return list(supported((f"{model.name}-{a}-{b}" for a, b in names), {model.name: model}))
 
 

@@ -20,6 +20,8 @@ ABILITIES = {
     "text": "a language model that obeys BuildOptions.vocab_size",
     "ref64": "a model and a loss that compute in float64 when their weights are float64",
 }
+SETS_OPTIMIZER = ("sgd", "tinylr", "groups", "clip", "biggrad", "underflow")
+SETS_SCALER = ("biggrad", "underflow", "static")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class ModelRef:
     supports: frozenset[str]
     always: frozenset[str] = frozenset()
     """Feature words that the model has anyway, and that so leave no trace in its cases' names."""
+    fixed: tuple[str, ...] = ()
+    """Words that its own optimizer or scaler rules out."""
 
 
 _ANY = "tp pp shardlayer ref64"
@@ -39,9 +43,11 @@ _SEQUENCES = f"{_ANY} lazy sp accum recompute ragged dropout schedules"
 _LANGUAGE = f"{_SEQUENCES} parallelize static text tied"
 
 
-def _built_in(name: str, supports: str, always: str = "") -> tuple[str, ModelRef]:
-    source = f"ampcheck.models.{name}:model"
-    return name, ModelRef(name, source, frozenset(supports.split()), frozenset(always.split()))
+def _built_in(
+    name: str, supports: str, always: str = "", fixed: tuple[str, ...] = ()
+) -> tuple[str, ModelRef]:
+    abilities, words = frozenset(supports.split()), frozenset(always.split())
+    return name, ModelRef(name, f"ampcheck.models.{name}:model", abilities, words, fixed)
 
 
 MODELS = dict(
@@ -53,5 +59,8 @@ MODELS = dict(
         _built_in("moe", f"{_SEQUENCES} text submesh"),
         _built_in("resnext", _ANY),
         _built_in("conv3d", f"{_ANY} accum recompute"),
+        _built_in("relunet", "tp shardlayer", fixed=(*SETS_OPTIMIZER, "zero")),
+        _built_in("hardroute", "tp shardlayer accum"),
+        _built_in("finetune", "tp pp shardlayer accum", fixed=SETS_OPTIMIZER + SETS_SCALER),
     ]
 )

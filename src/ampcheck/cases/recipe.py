@@ -107,6 +107,8 @@ class RunSpec:
     clip_norm: float | None = None
     """The baseline's threshold. Without it the run takes half of its first gradient norm."""
     is_baseline: bool = False
+    is_random: bool = False
+    """The model draws random numbers by itself, as stock dropout does."""
     replay: dict[str, Any] | None = None
     """"steps", and each parameter's "weights" at them: compute only the gradients there."""
     watch_step: int | None = None

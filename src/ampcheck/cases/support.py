@@ -55,6 +55,9 @@ def _of_model(case: Case, model: ModelRef) -> Iterator[str]:
     for ability, need in ABILITIES.items():
         if asked.get(ability) and ability not in model.supports:
             yield f"{model.name} does not support {ability}, which needs {need}"
+    for word in model.fixed:
+        if case.zero if word == "zero" else word in case.features:
+            yield f"{model.name} brings its own optimizer or scaler, which rules out {word}"
 
 
 def _of_pairs(case: Case) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The batches of a run. Each follows from the seed and the step alone, on every rank."""
 
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,9 @@ from ampcheck.errors import UsageError
 from ampcheck.models.api import IGNORED_LABEL, Model
 
 Batch = tuple[Any, Any]
+"""Inputs and labels. Each is an array, or tuples and dicts of arrays and constants."""
+
+_CONSTANTS = (bool, int, float, str, type(None))
 
 
 def training_batch(model: Model, recipe: Recipe, step: int) -> Batch:
@@ -20,29 +24,97 @@ def validation_batch(model: Model, recipe: Recipe) -> Batch:
     return _draw(model, recipe, "validation", np.random.default_rng([recipe.seed, 1]))
 
 
+def arrays(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, np.ndarray):
+        yield tree
+    elif isinstance(tree, Mapping | tuple | list):
+        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from arrays(branch)
+
+
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    """The same tuples and dicts, with `change` applied to each array."""
+    if isinstance(tree, Mapping):
+        return {key: mapped(change, branch) for key, branch in tree.items()}
+    if isinstance(tree, tuple | list):
+        return tuple(mapped(change, branch) for branch in tree)
+    return change(tree) if isinstance(tree, np.ndarray) else tree
+
+
+def row_count(batch: Batch) -> int:
+    return len(next(arrays(batch)))
+
+
+def has_rows(array: Any, rows: int) -> bool:
+    """An array of another length, such as a causal mask, serves every row."""
+    return bool(array.shape[:1] == (rows,))
+
+
 def micro_batches(batch: Batch, count: int) -> list[tuple[Batch, float]]:
     """Each part with its share of the labels, which is its weight in the mean loss."""
-    inputs, labels = (np.split(array, count) for array in batch)
-    sizes = [np.count_nonzero(part != IGNORED_LABEL) for part in labels]
-    return [((x, y), size / sum(sizes)) for x, y, size in zip(inputs, labels, sizes, strict=True)]
+    if count == 1:
+        return [(batch, 1.0)]
+    rows = row_count(batch)
+    parts = [_rows_of(batch, slice(at, at + rows // count)) for at in range(0, rows, rows // count)]
+    sizes = [np.count_nonzero(next(arrays(part[::-1])) != IGNORED_LABEL) for part in parts]
+    return [(part, size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)]
+
+
+def require_two_arrays(model: Model, batch: Batch, feature: str) -> None:
+    if not all(isinstance(part, np.ndarray) for part in batch):
+        raise UsageError(
+            f"{feature} needs one array of inputs and one of labels, and {model.name}'s batch has "
+            f"a tuple or a dict in their place. Choose a case without {feature}."
+        )
+
+
+def _rows_of(batch: Batch, chosen: slice) -> Any:
+    rows = row_count(batch)
+    return mapped(lambda array: array[chosen] if has_rows(array, rows) else array, batch)
 
 
 def _draw(
     model: Model, recipe: Recipe, split: Literal["train", "validation"], rng: np.random.Generator
 ) -> Batch:
-    batch = model.batch(rng)
-    if not (len(batch) == 2 and all(isinstance(part, np.ndarray) and part.ndim for part in batch)):
-        raise UsageError(f"{model.name}'s batch must return two NumPy arrays: inputs and labels.")
-    inputs, labels = batch
+    inputs, labels = _inputs_and_labels(model, model.batch(rng))
     if recipe.tokens:
+        require_two_arrays(model, (inputs, labels), "--data")
         rows, length = inputs.shape
         tokens = TokenFile(**recipe.tokens)
         windows = token_windows(tokens, split, recipe.validation_fraction, rng, rows, length + 1)
         inputs, labels = windows[:, :-1], windows[:, 1:]
     if recipe.ragged:
+        require_two_arrays(model, (inputs, labels), "ragged")
         # Later rows are longer, so that both micro-batches and data-parallel ranks are unequal.
         rows, length = labels.shape
         lengths = rng.integers(1, np.linspace(2, length, rows).astype(int), endpoint=True)
         labels = np.where(np.arange(length) < lengths[:, None], labels, IGNORED_LABEL)
     # Copies: several batches are held at once, and a model may refill the same arrays.
-    return np.array(inputs, order="C"), np.array(labels, order="C")
+    inputs, labels = mapped(lambda array: np.array(array, order="C"), (inputs, labels))
+    return inputs, labels
+
+
+def _inputs_and_labels(model: Model, batch: Any) -> Batch:
+    if fault := next(_faults(batch, "the batch"), None):
+        raise UsageError(
+            f"{model.name}'s batch must return NumPy arrays, alone or in tuples and dicts, and "
+            f"{fault}. Convert it with numpy.asarray."
+        )
+    if not np.ndim(next(arrays(batch), 0)):
+        raise UsageError(f"{model.name}'s batch must start with a NumPy array, rows first.")
+    if isinstance(batch, Mapping):
+        return batch, batch.get("labels")
+    # A model that computes its own loss takes its labels among its arguments.
+    if isinstance(batch, np.ndarray) or not (model.loss or isinstance(batch[0], Mapping)):
+        return batch, None
+    return batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
+
+
+def _faults(tree: Any, place: str) -> Iterator[str]:
+    if isinstance(tree, Mapping | tuple | list):
+        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _faults(branch, f"{place}[{key!r}]")
+    elif isinstance(tree, np.ndarray) and tree.dtype.kind not in "biufc":
+        yield f"{place} holds {tree.dtype}, not numbers"
+    elif not isinstance(tree, (np.ndarray, *_CONSTANTS)):
+        yield f"{place} is a {type(tree).__name__}"

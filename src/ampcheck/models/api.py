@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampcheck.cases.model_refs import ABILITIES, ModelRef
+from ampcheck.cases.model_refs import ABILITIES, SETS_OPTIMIZER, SETS_SCALER, ModelRef
 from ampcheck.errors import UsageError
 
 IGNORED_LABEL = -100
@@ -56,21 +56,32 @@ class Model:
     name: str
     """The first word of its cases' names."""
     build: Callable[[BuildOptions], Any]
-    """Returns the fp32 nn.Layer, whose forward takes the inputs."""
-    batch: Callable[[Any], tuple[Any, Any]]
-    """Draws one batch from a NumPy Generator: arrays of inputs and labels, rows first."""
-    loss: Callable[[Any, Any], Any]
-    """The mean loss, from the model's output and the labels."""
+    """Returns the fp32 nn.Layer. Its forward takes a tuple's items in order, a dict's by name."""
+    batch: Callable[[Any], Any]
+    """Draws inputs and labels from a NumPy Generator: arrays, rows first, or tuples or dicts."""
+    loss: Callable[[Any, Any], Any] | None = None
+    """The mean loss, from the output and the labels. Without it, the model returns its own."""
     plan: Plan = field(default_factory=Plan)
     learning_rate: float = 0.01
-    """For AdamW. The loss must clearly fall within 20 steps."""
+    """For the suite's own AdamW."""
     sgd_learning_rate: float = 0.15
     supports: Collection[str] = ("accum",)
     """Keys of ABILITIES, beyond those that follow from the plan."""
     fp32_layers: Sequence[str] = ()
     """Patterns of Linear or Conv2D layers that the model itself keeps out of auto_cast."""
+    optimizer: Callable[[Any], Any] | None = None
+    """Makes the optimizer for a network, with its schedule, groups and clip."""
+    scaler: Callable[[], Any] | None = None
+    """Makes the GradScaler of fp16 cases."""
 
     def __post_init__(self) -> None:
+        for name in ("build", "batch", "loss", "optimizer", "scaler"):
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name in ("build", "batch")):
+                raise UsageError(
+                    f"{name} is a {type(value).__name__}, and must be a function, "
+                    "because each run makes its own."
+                )
         if not re.fullmatch("[a-z][a-z0-9]*", self.name):
             raise UsageError(
                 f"name={self.name!r} must be one word of lower-case letters and digits, "
@@ -89,7 +100,8 @@ class Model:
             "shardlayer": not plan.placed_by_model,
         }
         abilities = {name for name, holds in from_plan.items() if holds}
-        return ModelRef(self.name, source, frozenset({*abilities, *self.supports}))
+        fixed = SETS_OPTIMIZER * bool(self.optimizer) + SETS_SCALER * bool(self.scaler)
+        return ModelRef(self.name, source, frozenset({*abilities, *self.supports}), fixed=fixed)
 
 
 def matches(name: str, patterns: Collection[str]) -> bool:

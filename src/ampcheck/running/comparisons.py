@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.checks.evidence import Evidence, shared_steps
 from ampcheck.checks.scaling import skipped_steps
 from ampcheck.launch import RankFailure
 from ampcheck.record.trace import Trace
 from ampcheck.running.runs import Runs
+from ampcheck.running.traits import adapted
 
 
 @dataclass
@@ -36,16 +38,17 @@ class Comparisons:
             first = self._shared(_one_rank(spec), spec, self.logs / "baseline")
         # The ellipsis keeps a parameter without dims an array.
         weights = {name: series.values[0, ...] for name, series in first.role("weight").items()}
-        return replace(spec, weights=weights, clip_norm=first.setup.clip_norm)
+        return replace(adapted(spec, first), weights=weights, clip_norm=first.setup.clip_norm)
 
     def baseline(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
         """It skips the steps that overflowed in `trace`."""
         if spec.case.dtype == "fp16":
             skips = tuple(skipped_steps(trace))
             spec = replace(spec, recipe=replace(spec.recipe, planted_overflows=skips))
-        is_plain = dtype == "fp32" and not spec.recipe.dropout
+        reference = _reference(spec, dtype)
+        if reference.case == Case(spec.case.model) and not spec.recipe.dropout:
+            reference = _one_rank(spec)
         with _blaming("the baseline"):
-            reference = _one_rank(spec) if is_plain else _reference(spec, dtype)
             return self._shared(reference, spec, self.logs / f"baseline-{dtype}")
 
     def replay(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
@@ -97,7 +100,10 @@ def _one_rank(spec: RunSpec) -> RunSpec:
 
 def _reference(spec: RunSpec, dtype: str) -> RunSpec:
     case = Case(spec.case.model, dtype=dtype)
-    if spec.recipe.dropout:  # each rank draws its own masks, so the layout must stay
+    if spec.case.micro_batches > 1 and spec.case.model not in MODELS:
+        # With batch norm, or a mean over a mask, a user's micro-batches do not add up to a batch.
+        case = replace(case, features=frozenset({"accum"}))
+    if spec.recipe.dropout or spec.is_random:  # each rank draws its own masks: keep the layout
         kept = spec.case.features & {"accum", "parallelize", "submesh"}
         case = replace(spec.case.in_fp32(), features=kept, zero=0)
     return replace(spec, case=case, is_baseline=True, checkpoint={})

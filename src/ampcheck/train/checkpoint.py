@@ -121,7 +121,7 @@ class CheckpointTrainer(DygraphTrainer):
             "loss scale": self.observer.scale(),
             **{f"scaler's {key}": paddle_internals.setting(self.scaler, key) for key in fields},
             "learning rate": self.optimizer.get_lr(),
-            "scheduler's step": self.schedule.last_epoch,
+            "scheduler's step": self.schedule and self.schedule.last_epoch,
             "random state": hashlib.sha256(random_state).hexdigest()[:12],
         }
 

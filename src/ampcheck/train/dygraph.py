@@ -15,7 +15,7 @@ from ampcheck.data.batches import micro_batches, validation_batch
 from ampcheck.models.api import Model, matches
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
-from ampcheck.train import autocast_probe, contracts, random_probe
+from ampcheck.train import autocast_probe, calling, contracts, optimizers, random_probe
 from ampcheck.train.loader import ShardedLoader
 from ampcheck.train.trainer import Trainer
 
@@ -34,7 +34,8 @@ class DygraphTrainer(Trainer):
                 master_grad=case.mastergrad,
                 excluded_layers=self.excluded_layers() or None,
             )
-        self.scaler = self._new_scaler()
+        scaler = optimizers.new_scaler(model, self.recipe, case.dtype == "fp16")
+        self.scaler = dist.shard_scaler(scaler) if self.is_distributed else scaler
         self.observer = Observer(
             self.network, [self.optimizer], self.scaler, self.setup, self.seen, self.recorder,
             is_exempt=lambda layer: matches(layer, model.fp32_layers),
@@ -97,6 +98,8 @@ class DygraphTrainer(Trainer):
 
     def finish(self) -> None:
         self.observer.close()
+        if self.spec.is_baseline:
+            self.seen.probes["traits"] = self._traits()
         self.seen.validation_loss = self.validate()
         if self.case.level:
             self.seen.probes["autocast"] = autocast_probe.observe(self.case, self.meshes)
@@ -112,9 +115,16 @@ class DygraphTrainer(Trainer):
         with paddle.no_grad():
             return _number(self._loss(*self.to_tensors(validation_batch(self.model, self.recipe))))
 
+    def _traits(self) -> dict[str, Any]:
+        is_shardable = isinstance(self.inner_optimizer, optimizers.SHARDABLE)
+        return {
+            "is_random": random_probe.has_drawn(self.recipe.seed),
+            "unshardable": "" if is_shardable else type(self.inner_optimizer).__name__,
+        }
+
     def _loss(self, inputs: Any, labels: Any) -> Any:
         with self.auto_cast():
-            loss = self.model.loss(self.network(inputs), labels)
+            loss = calling.loss_of(self.model, self.network, inputs, labels)
             if not self.case.has("nested"):
                 return loss
             other = "bfloat16" if self.case.dtype == "fp16" else "float16"
@@ -130,17 +140,6 @@ class DygraphTrainer(Trainer):
             self.scaler.unscale_(self.optimizer)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-
-    def _new_scaler(self) -> Any:
-        scaler = paddle.amp.GradScaler(
-            enable=self.case.dtype == "fp16",
-            init_loss_scaling=self.recipe.initial_scale,
-            incr_ratio=constants.GROW_BY,
-            decr_ratio=constants.BACK_OFF_BY,
-            incr_every_n_steps=constants.GROW_AFTER,
-            decr_every_n_nan_or_inf=constants.BACK_OFF_AFTER,
-        )
-        return dist.shard_scaler(scaler) if self.is_distributed else scaler
 
 
 def _recomputed(forward: Any, reentrant: bool, *inputs: Any, **keywords: Any) -> Any:

@@ -29,6 +29,13 @@ def _draw_from_every_source() -> list[Any]:
     return [_mask(), _tracked_mask(), np.random.random(), random.random()]
 
 
+def has_drawn(seed: int) -> bool:
+    """Whether anything has drawn from Paddle's generator since `paddle.seed(seed)`."""
+    following = paddle.rand([8]).tolist()
+    paddle.seed(seed)
+    return bool(following != paddle.rand([8]).tolist())
+
+
 def observe(seed: int) -> dict[str, bool]:
     """Whether each property holds. It spends the random state, so it comes after the training."""
     first, second = _seeded_mask(seed), _mask()

@@ -18,6 +18,7 @@ from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
 from ampcheck.record.observer import Observer
+from ampcheck.train.calling import output_loss
 from ampcheck.train.dygraph import DygraphTrainer, _number
 from ampcheck.train.partition import dotted
 
@@ -70,7 +71,7 @@ class ScheduleTrainer(DygraphTrainer):
         if output is None:
             return None
         with paddle.no_grad(), self.auto_cast():
-            return _number(self.model.loss(output, labels))
+            return _number(output_loss(self.model, output, labels))
 
     def excluded_layers(self) -> list[Any]:
         """The copies of a tied weight need one dtype, so neither is kept in fp32."""
@@ -100,7 +101,7 @@ class ScheduleTrainer(DygraphTrainer):
 
     def _scaled_loss(self, output: Any, labels: Any) -> Any:
         weight = self._weights[self.observer.micro_batch]
-        loss = self.model.loss(output, labels)
+        loss = output_loss(self.model, output, labels)
         # The whole step runs under auto_cast, which at O2 may multiply by the scale in fp16.
         with paddle.amp.auto_cast(enable=False):
             return self.scaler.scale(loss * weight)

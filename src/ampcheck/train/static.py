@@ -155,7 +155,7 @@ class _WeightedLoss(paddle.nn.Layer):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.loss = model.loss
+        self.loss: Any = model.loss
 
     def forward(self, output: Any, labels: Any, weight: Any) -> Any:
         loss = self.loss(output, labels)

@@ -12,14 +12,15 @@ import paddle.distributed as dist
 from paddle import nn
 
 from ampcheck.cases import recipe as constants
+from ampcheck.cases.features import SCHEDULES
 from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
-from ampcheck.data.batches import Batch, training_batch
+from ampcheck.data.batches import Batch, require_two_arrays, row_count, training_batch
 from ampcheck.errors import UsageError
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import BuildOptions, Model
 from ampcheck.record.recorder import Recorder
 from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
-from ampcheck.train import linear_probe, placement
+from ampcheck.train import calling, linear_probe, optimizers, placement
 from ampcheck.train.partition import Partition, dotted, stage_meshes
 from ampcheck.train.weights import set_weights
 
@@ -37,7 +38,7 @@ class Trainer(abc.ABC):
         self.is_distributed = self.case.ranks > 1 or model.plan.placed_by_model
         self.meshes = stage_meshes(self.case) if self.is_distributed else []
         self._batches: dict[int, Batch] = {}
-        self._check_batch_size()
+        self._check_batch()
         self.network = self._build()
         self.partition = Partition(self.network, model.plan, self.case, self.meshes)
         self._probe_linear_layers()
@@ -50,10 +51,8 @@ class Trainer(abc.ABC):
             set_weights(self.network, spec.weights)
         if self.recipe.clip:
             self.setup.clip_norm = spec.clip_norm or self._half_of_first_gradient_norm()
-        self.schedule = paddle.optimizer.lr.InverseTimeDecay(
-            self.setup.learning_rate, constants.LR_DECAY
-        )
         self.optimizer = self._place()
+        self.schedule = optimizers.schedule_of(self.optimizer)
         self.parameters: dict[str, Any] = dict(self.network.named_parameters())
         # Placing a parameter renames it, and dist.parallelize does so after the optimizer is made.
         specs = self.setup.parameters
@@ -85,7 +84,8 @@ class Trainer(abc.ABC):
             self.record_state(start)
         for step in range(start, stop):
             self.step(step)
-            self.schedule.step()
+            if self.schedule:
+                self.schedule.step()
             if self.records(step):
                 self.record_state(step + 1)
             reports = self.recipe.steps > TENSOR_STEPS and dist.get_rank() == self.case.ranks - 1
@@ -106,22 +106,13 @@ class Trainer(abc.ABC):
             self._batches = drawn
         return self._batches[step]
 
-    def to_tensors(self, batch: Batch) -> tuple[Any, Any]:
-        """The inputs on the first stage and the labels on the last, split by rows."""
-        inputs, labels = (
-            paddle.to_tensor(x.astype(np.float64) if self._needs_widening(x) else x) for x in batch
-        )
-        if not self.is_distributed:
-            return inputs, labels
-        by_rows = [dist.Shard(0), dist.Replicate()]
-        return (
-            dist.shard_tensor(inputs, self.meshes[0], by_rows),
-            dist.shard_tensor(labels, self.meshes[-1], by_rows),
-        )
+    def to_tensors(self, batch: Batch) -> Batch:
+        return calling.to_tensors(batch, self.meshes, widen=self.case.dtype == "fp64")
 
     def shard_optimizer(self) -> None:
         """Call it after amp.decorate: sharding stages 2 and 3 ask whether master_grad is on."""
-        if self.is_distributed and not self.case.has("parallelize"):
+        is_shardable = isinstance(self.optimizer, optimizers.SHARDABLE)
+        if self.is_distributed and is_shardable and not self.case.has("parallelize"):
             stage = getattr(dist, f"ShardingStage{self.case.zero}") if self.case.zero else None
             sharding = stage and stage("dp", self.meshes[0])
             self.optimizer = dist.shard_optimizer(self.optimizer, sharding)
@@ -133,16 +124,15 @@ class Trainer(abc.ABC):
         last = (self.partition.blocks or list(self.partition.layers))[-1]
         return [self.partition.layers[last], nn.Embedding]
 
-    def _needs_widening(self, array: Any) -> bool:
-        return self.case.dtype == "fp64" and array.dtype == np.float32
-
     def _seed(self) -> None:
         paddle.seed(self.recipe.seed)
         np.random.seed(self.recipe.seed)
         random.seed(self.recipe.seed)
 
-    def _check_batch_size(self) -> None:
-        rows = len(self.batch(0)[0])
+    def _check_batch(self) -> None:
+        for word in sorted(self.case.features & {"static", "loader", *SCHEDULES}):
+            require_two_arrays(self.model, self.batch(0), word)
+        rows = row_count(self.batch(0))
         if rows % (parts := self.case.dp * self.case.micro_batches):
             raise UsageError(
                 f"{self.case} splits each batch {parts} ways, and {self.model.name}'s has "
@@ -216,8 +206,7 @@ class Trainer(abc.ABC):
     def _half_of_first_gradient_norm(self) -> float:
         """Only one-rank baselines get here. Training draws its random numbers afresh."""
         statistics = {name: t.clone() for name, t in self.network.state_dict().items()}
-        inputs, labels = self.to_tensors(self.batch(0))
-        self.model.loss(self.network(inputs), labels).backward()
+        calling.loss_of(self.model, self.network, *self.to_tensors(self.batch(0))).backward()
         gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
         norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
         self.network.clear_gradients(set_to_zero=False)
@@ -234,26 +223,8 @@ class Trainer(abc.ABC):
         return self._new_optimizer()
 
     def _new_optimizer(self) -> Any:
-        parameters = self.network.parameters()
-        options = {}
-        if self.recipe.groups:
-            vectors = {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0}
-            vectors["learning_rate"] = constants.VECTOR_GROUP_LR_FACTOR
-            parameters = [{"params": [p for p in parameters if p.ndim >= 2]}, vectors]
-        else:
-            options["apply_decay_param_fun"] = lambda name: name in self._decayed
-        clip = nn.ClipGradByGlobalNorm(self.setup.clip_norm) if self.setup.clip_norm else None
-        if self.recipe.optimizer == "sgd":
-            return paddle.optimizer.SGD(self.schedule, parameters, grad_clip=clip)
-        return paddle.optimizer.AdamW(
-            self.schedule,
-            constants.BETA1,
-            constants.BETA2,
-            self.recipe.epsilon,
-            parameters,
-            constants.WEIGHT_DECAY,
-            grad_clip=clip,
-            **options,
+        return optimizers.new_optimizer(
+            self.model, self.recipe, self.network, self.setup, lambda name: name in self._decayed
         )
 
     def _initialize_lazily(self) -> None:

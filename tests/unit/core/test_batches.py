@@ -29,10 +29,49 @@ def test_ragged_micro_batches_weigh_in_by_their_labels():
     assert mean == pytest.approx(inputs[labels != IGNORED_LABEL].mean())
 
 
-@pytest.mark.parametrize("batch", [([1], [2]), (np.ones(2),) * 3, (np.ones(2), np.array(1))])
-def test_a_batch_that_is_not_two_arrays_is_refused(batch):
-    with pytest.raises(UsageError, match="toy's batch must return two NumPy arrays"):
-        training_batch(replace(MODEL, batch=lambda _: batch), Recipe(), 0)
+X, MASK, Y = np.ones((4, 3)), np.zeros((4, 3)), np.arange(4)
+
+
+def drawn(batch, **fields):
+    return training_batch(replace(MODEL, batch=lambda _: batch, **fields), Recipe(), 0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "fields", "wanted"),
+    [
+        ([X, Y], {}, (X, Y)),
+        ((X, MASK, Y), {}, ((X, MASK), Y)),
+        (({"x": X, "cache": False}, (Y, MASK)), {}, ({"x": X, "cache": False}, (Y, MASK))),
+        ({"x": X, "labels": Y}, {}, ({"x": X, "labels": Y}, Y)),
+        ((X, Y), {"loss": None}, ((X, Y), None)),
+        (({"x": X, "labels": Y}, Y), {"loss": None}, ({"x": X, "labels": Y}, Y)),
+        (X, {"loss": None}, (X, None)),
+    ],
+)
+def test_each_form_of_batch_gives_inputs_and_labels(batch, fields, wanted):
+    np.testing.assert_equal(drawn(batch, **fields), wanted)
+
+
+def test_micro_batches_cut_every_array_that_has_rows():
+    causal, labels = np.tri(3), np.array([1, IGNORED_LABEL, 2, 3])
+    batch = drawn({"x": X, "causal": causal, "labels": labels})
+    ((first, _), share), _ = micro_batches(batch, 2)
+    np.testing.assert_equal(first, {"x": X[:2], "causal": causal, "labels": labels[:2]})
+    assert share == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("batch", "said"),
+    [
+        (([1], [2]), "must start with a NumPy array"),
+        ((np.array(1), Y), "must start with a NumPy array"),
+        (({"x": X, "y": range(4)}, Y), r"the batch\[0\]\['y'\] is a range"),
+        ((X, np.array(["a"] * 4)), "holds <U1, not numbers"),
+    ],
+)
+def test_a_batch_that_is_not_arrays_is_refused(batch, said):
+    with pytest.raises(UsageError, match=said):
+        drawn(batch)
 
 
 def test_a_batch_outlives_the_next_one_of_a_model_that_refills_its_arrays():

@@ -1,0 +1,42 @@
+"""A convolutional network with ReLU and max pooling, under Momentum with a stepped rate.
+
+One rounding can flip a unit or the winner of a pool, so its healthy errors are large and uneven.
+"""
+
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ampcheck.models.api import BuildOptions, Model, Plan
+from ampcheck.models.tasks import CLASSES, ROWS, pattern_batch
+
+CHANNELS, SIDE = 8, 8
+
+
+def build(options: BuildOptions) -> Any:
+    return nn.Sequential(
+        ("stem", nn.Conv2D(3, CHANNELS, 3, padding=1, bias_attr=False)),
+        ("norm", nn.BatchNorm2D(CHANNELS)),
+        ("first", nn.Sequential(nn.ReLU(), nn.MaxPool2D(2))),
+        ("convolution", nn.Conv2D(CHANNELS, CHANNELS, 3, padding=1)),
+        ("second", nn.Sequential(nn.ReLU(), nn.MaxPool2D(2), nn.Flatten())),
+        ("up", nn.Linear(4 * CHANNELS, 16)),
+        ("activation", nn.ReLU()),
+        ("down", nn.Linear(16, CLASSES)),
+    )
+
+
+def optimizer(network: Any) -> Any:
+    rate = paddle.optimizer.lr.StepDecay(0.01, step_size=8, gamma=0.5)
+    return paddle.optimizer.Momentum(rate, 0.9, network.parameters(), weight_decay=1e-4)
+
+
+model = Model(
+    "relunet",
+    build,
+    lambda rng: pattern_batch(rng, (2 * ROWS,), 3, SIDE, SIDE),
+    nn.functional.cross_entropy,
+    Plan(columns=["up"], rows=["down"]),
+    optimizer=optimizer,
+)

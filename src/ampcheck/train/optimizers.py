@@ -1,0 +1,76 @@
+"""The optimizer and the scaler of a run: the suite's own, or those that the model brings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ampcheck import paddle_internals
+from ampcheck.cases import recipe as constants
+from ampcheck.cases.recipe import Recipe
+from ampcheck.errors import UsageError
+from ampcheck.models.api import Model
+from ampcheck.record.trace import Setup
+
+SHARDABLE = (paddle.optimizer.AdamW, paddle.optimizer.SGD)
+"""dist.shard_optimizer refuses every other."""
+
+
+def new_optimizer(
+    model: Model, recipe: Recipe, network: Any, setup: Setup, is_decayed: Callable[[str], bool]
+) -> Any:
+    if model.optimizer:
+        optimizer = model.optimizer(network)
+        _require(isinstance(optimizer, paddle.optimizer.Optimizer), model, "optimizer", optimizer)
+        return optimizer
+    rate = paddle.optimizer.lr.InverseTimeDecay(setup.learning_rate, constants.LR_DECAY)
+    clip = nn.ClipGradByGlobalNorm(setup.clip_norm) if setup.clip_norm else None
+    parameters = network.parameters()
+    if recipe.groups:
+        vectors = {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0}
+        vectors["learning_rate"] = constants.VECTOR_GROUP_LR_FACTOR
+        parameters = [{"params": [p for p in parameters if p.ndim >= 2]}, vectors]
+    if recipe.optimizer == "sgd":
+        return paddle.optimizer.SGD(rate, parameters, grad_clip=clip)
+    return paddle.optimizer.AdamW(
+        rate,
+        constants.BETA1,
+        constants.BETA2,
+        recipe.epsilon,
+        parameters,
+        constants.WEIGHT_DECAY,
+        apply_decay_param_fun=None if recipe.groups else is_decayed,
+        grad_clip=clip,
+    )
+
+
+def schedule_of(optimizer: Any) -> Any | None:
+    """The scheduler to step after each batch. A constant rate has none."""
+    rate = paddle_internals.setting(paddle_internals.inner_optimizer(optimizer), "learning_rate")
+    # This one is stepped with a validation result, and a run ends before its first.
+    waits = isinstance(rate, paddle.optimizer.lr.ReduceOnPlateau)
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) and not waits else None
+
+
+def new_scaler(model: Model, recipe: Recipe, is_needed: bool) -> Any:
+    if model.scaler and is_needed:
+        scaler = model.scaler()
+        _require(isinstance(scaler, paddle.amp.GradScaler), model, "scaler", scaler)
+        return scaler
+    return paddle.amp.GradScaler(
+        enable=is_needed,
+        init_loss_scaling=recipe.initial_scale,
+        incr_ratio=constants.GROW_BY,
+        decr_ratio=constants.BACK_OFF_BY,
+        incr_every_n_steps=constants.GROW_AFTER,
+        decr_every_n_nan_or_inf=constants.BACK_OFF_AFTER,
+    )
+
+
+def _require(holds: bool, model: Model, field: str, made: Any) -> None:
+    if not holds:
+        raise UsageError(
+            f"{model.name}'s {field} function returned a {type(made).__name__}. Return one of "
+            f"Paddle's {field}s alone, neither sharded nor decorated: the case does that."
+        )
