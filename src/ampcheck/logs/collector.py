@@ -74,13 +74,13 @@ class Collector:
         if chosen.is_guess:
             self.notices.add("guess", f"{name!r} is taken as the loss; --column chooses another")
         for key in filled[1:]:
-            if not (other := self._series[key]).is_guess:
+            other = self._series[key]
+            same_ends = (other.first_line, other.last_line) == (chosen.first_line, chosen.last_line)
+            if not other.is_guess and not (same_ends and other.count <= chosen.count):
                 self._mention_left_out(key[1], other, chosen)
         return self.notices.attach(chosen.finish())
 
     def _mention_left_out(self, name: str, other: Series, chosen: Series) -> None:
-        if other.is_beside(chosen):
-            return
         what = f"{name!r}{' with no step' * isinstance(other, UnnumberedSeries)}"
         message = f"line {other.first_line}: {what} is left out ({other.count} in all)"
         if other.not_finite_line:

@@ -14,15 +14,14 @@ from ampcheck.logs.curve import Curve
 from ampcheck.logs.names import Match, match_loss, words
 from ampcheck.logs.records import add_object
 from ampcheck.logs.series import Place
-from ampcheck.logs.source import LINE_LIMIT, Line, bare
-from ampcheck.logs.text import mentions_a_loss
+from ampcheck.logs.source import LINE_LIMIT, TOO_LONG, Line, bare
+from ampcheck.logs.text import A_LOSS
 from ampcheck.logs.values import is_blank, parse_number
 
 _OPENING = re.compile(r"""\s*(?:(?:\[\s*)?\{\s*"|\[\s*\[(?:\s*[\w.+"]+\s*,){2})""")
 _LAST_COMMA = re.compile(r",(?=\s*(?:[\]}]|$))")
 _TITLE_LINES = 20
 _MOST_FIELDS = 1000
-_TOO_LONG = f"a value is longer than the limit of {LINE_LIMIT} characters"
 
 
 def find_opening(head: Sequence[Line]) -> int | None:
@@ -31,7 +30,7 @@ def find_opening(head: Sequence[Line]) -> int | None:
     for index, line in enumerate(lines[:_TITLE_LINES]):
         if line.strip() and _OPENING.match("".join(lines[index : index + 5])):
             return index
-        if mentions_a_loss(line):
+        if A_LOSS.search(line.lower()):
             break
     return None
 
@@ -45,6 +44,7 @@ class DocumentReader:
         self._pieces, self._collector = pieces, collector
         self._chosen = self._line = self._unparsed = 0
         self._is_between_documents = False
+        self._failure: UsageError | None = None
 
     def read(self) -> Iterator[Line]:
         """Read the document, or several that are indented, and give the lines that follow."""
@@ -53,15 +53,16 @@ class DocumentReader:
                 self._is_between_documents = False
                 self._read_item(document, "")
                 self._is_between_documents = True
-        except UsageError:
-            raise
         except (ValueError, OSError, RecursionError) as error:
-            if not self._is_between_documents:
-                reason = error if self._unparsed <= LINE_LIMIT else _TOO_LONG
+            if isinstance(error, UsageError):
+                raise
+            if not self._is_between_documents and not self._failure:
                 raise UsageError(
-                    f"line {self._line} is not valid JSON ({reason}). The file may be cut short: "
+                    f"line {self._line} is not valid JSON ({error}). The file may be cut short: "
                     "save it again, or correct that line."
                 ) from error
+        if self._failure:
+            raise self._failure
         if self.cases and self._chosen != 1:
             case = self._collector.selection.case
             held = f"{case!r} more than once" if self._chosen else f"no case {case!r}"
@@ -72,17 +73,20 @@ class DocumentReader:
         return self._pieces
 
     def _feed(self) -> Iterator[str]:
-        for number, piece in self._pieces:
-            text = piece if number == self._line else bare(piece)
-            if self._is_between_documents and (start := text.strip()):
-                if start != "{" and not (self.cases and start[0] == "{"):
-                    self._pieces = itertools.chain([(number, piece)], self._pieces)
-                    return
-                self._is_between_documents = False
-            if self._unparsed > LINE_LIMIT:
-                return
-            self._line, self._unparsed = number, self._unparsed + len(text)
-            yield _LAST_COMMA.sub(" ", text) or " "
+        try:
+            for number, piece in self._pieces:
+                text = piece if number == self._line else bare(piece)
+                if self._is_between_documents and (start := text.strip()):
+                    if start != "{" and not (self.cases and start[0] == "{"):
+                        self._pieces = itertools.chain([(number, piece)], self._pieces)
+                        return
+                    self._is_between_documents = False
+                if self._unparsed > LINE_LIMIT:
+                    raise UsageError(f"line {number}: a value is {TOO_LONG}.")
+                self._line, self._unparsed = number, self._unparsed + len(text)
+                yield _LAST_COMMA.sub(" ", text) or " "
+        except UsageError as error:  # the parser would wrap it in an error of its own
+            self._failure = error
 
     def _read_item(self, item: Any, key: str) -> None:
         self._unparsed = 0

@@ -10,9 +10,7 @@ from ampcheck.errors import UsageError
 from ampcheck.logs.collector import listed
 from ampcheck.logs.curve import Curve
 
-_RANK_LOG = re.compile(
-    r"(?:workerlog\.|rank[-_]?)(\d+)(?:\.log|\.txt)?(?:\.gz|\.bz2|\.xz|\.zst)?", re.IGNORECASE
-)
+_RANK_LOG = re.compile(r"(?i)(?:workerlog\.|rank[-_]?)(\d+)(?:\.(?:log|txt|gz|bz2|xz|zst))*")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 

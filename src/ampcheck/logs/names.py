@@ -46,8 +46,7 @@ class Match(IntEnum):
     EXACT = 0
     CLOSE = 1
     LIKELY = 2
-    # A loss that has no step ranks here: see `Collector`.
-    GUESS = 4
+    GUESS = 4  # 3 is for a plain "loss" that has no step
 
 
 @functools.lru_cache(4096)

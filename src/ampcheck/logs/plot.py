@@ -10,7 +10,6 @@ from ampcheck.logs.comparison import OUTLINE_POINTS, Comparison
 from ampcheck.logs.curve import Curve
 
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
-_LARGEST_DRAWN = 1e100  # the axes' own arithmetic overflows near the largest floats
 
 
 def plot_format(path: Path) -> str:
@@ -48,7 +47,7 @@ def write_plot(path: Path, curves: dict[str, Curve], comparison: Comparison, tit
 
 
 def _drawable(value: float) -> float:
-    return value if abs(value) < _LARGEST_DRAWN else math.nan
+    return value if abs(value) < 1e100 else math.nan  # the axes overflow near the largest floats
 
 
 def _as_text(label: str) -> str:

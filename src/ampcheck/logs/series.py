@@ -66,7 +66,7 @@ class Series:
 
     def __init__(self, selection: Selection, is_guess: bool) -> None:
         self.is_guess, self._selection = is_guess, selection
-        self.count = self.first_line = self.not_finite_line = self._last_line = 0
+        self.count = self.first_line = self.not_finite_line = self.last_line = 0
         self._timeline = Timeline(doubts_restarts=not selection.restart)
         self._epochs: dict[int, _Epochs] = defaultdict(functools.partial(_Epochs, {}))
         self._notices = Notices()
@@ -80,11 +80,6 @@ class Series:
             self._refuse(place.line, f"the step {place.step!r:.40} is not a whole number")
         else:
             self._add_step(step, loss, place)
-
-    def is_beside(self, other: "Series") -> bool:
-        """Whether the two stand on the same lines, so that neither leaves a line out."""
-        same_ends = (self.first_line, self._last_line) == (other.first_line, other._last_line)
-        return same_ends and self.count <= other.count
 
     def finish(self) -> Curve:
         if self._problem:
@@ -123,7 +118,7 @@ class Series:
                     f"the losses mix commas and points ({' and '.join(self._marks.values())}), so "
                     "a comma could mark decimals or thousands. Save them with decimal points only."
                 )
-        self.count, self.first_line, self._last_line = self.count + 1, self.first_line or line, line
+        self.count, self.first_line, self.last_line = self.count + 1, self.first_line or line, line
         self.not_finite_line = self.not_finite_line or line * (not math.isfinite(loss))
         return loss
 

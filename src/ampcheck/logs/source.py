@@ -1,11 +1,9 @@
 """A file's lines, whatever its compression, encoding, line ends and decoration."""
 
 import io
-import lzma
 import os
 import re
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from xopen import xopen
 from ampcheck.errors import UsageError
 
 LINE_LIMIT = 1 << 20
+TOO_LONG = f"longer than the limit of {LINE_LIMIT} characters (1 MiB). Check that this is a log"
 STANDARD_INPUT = Path("-")
 
 Line = tuple[int, str]
@@ -54,9 +53,10 @@ def read_pieces(path: Path) -> Iterator[Line]:
             while piece := text.readline(LINE_LIMIT + 1):
                 yield number, piece
                 number += piece[-1] == "\n"
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except Exception as error:  # each of xopen's decompressors has its own kind
         reason = getattr(error, "strerror", None) or error
-        raise UsageError(f"cannot be read: {reason}. Check the path and the file.") from error
+        fix = "" if isinstance(error, UsageError) else ". Check the path and the file."
+        raise UsageError(f"cannot be read: {reason}{fix}") from error
 
 
 def _as_text(raw: Any) -> io.TextIOWrapper:
@@ -76,10 +76,7 @@ def _as_text(raw: Any) -> io.TextIOWrapper:
 def whole_lines(pieces: Iterable[Line]) -> Iterator[Line]:
     for number, piece in pieces:
         if len(piece) > LINE_LIMIT and piece[-1] != "\n":
-            raise UsageError(
-                f"line {number} is longer than the limit of {LINE_LIMIT} characters (1 MiB). "
-                "Check that this is a training log, or remove that line."
-            )
+            raise UsageError(f"line {number} is {TOO_LONG}, or remove that line.")
         yield number, undecorated(piece)
 
 

@@ -130,10 +130,8 @@ def _is_row(header: Header, line: str) -> bool:
 
 
 def _names(row: Sequence[str]) -> tuple[str, ...]:
-    names = [cell.strip() for cell in row]
-    while names and not names[-1]:
-        names.pop()
-    return tuple(names)
+    width = max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)
+    return tuple(cell.strip() for cell in row[:width])
 
 
 def _split_one(line: str, separator: str) -> list[str]:

@@ -31,6 +31,7 @@ _COUNTERS = (
     r"(?<![\w/])(?<!per )(?<!micro.)(?:train[_/]|training_|current_|_)?(step)(?:_id)?",
     r"(?<![\w/])(?<!per )(?:train[_/]|training_|current_|_)?(iteration|iter)",
     r"(?<![\w/])(?:(?<![a-z] )|(?<=train ))(steps|iters|update|it|batch)(?:[_ ]?idx?)?",
+    r"(?<![\w/])(total_step|total_iter)",
 )
 _EPOCH = re.compile(
     r"(?=ep|pa|第)(?<![a-z])(?<!best.)(?<!max.)(?<!num.)(?<!per.)(?<!total.)"
@@ -57,11 +58,7 @@ _NAN_SIGN = re.compile(r"nan iterations: *[1-9]|(?:grad\w{0,5}[ _]?|\bg)norm\W{1
 _SKIPPED = re.compile(r"skip(?![a-z _]{0,30}[:=] *0)")
 _NO_LOSS_ON_THIS_STAGE = re.compile(r"-1(?:[.,]0+)?")
 _ANY_LOSS = re.compile(r"""(?<![\w/])loss["']? ?[:=] *([^\s,|]*)""")
-_LOOSE_LOSS = re.compile("loss" + _VALUE)
-
-
-def mentions_a_loss(line: str) -> bool:
-    return bool(_LOOSE_LOSS.search(line.lower()))
+A_LOSS = re.compile("loss" + _VALUE)
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -98,7 +95,7 @@ class _TextReader:
         self._counters = [re.compile(name + _COUNT) for name in counters]
         self._bar: tuple[int, int] | None = None
         self._used_bar: tuple[int, int] | None = None
-        self._last = Place(0, "")
+        self._last, self._last_line = Place(0, ""), ""
         self._epoch: str | None = None
         self._is_evaluating = False
 
@@ -146,6 +143,10 @@ class _TextReader:
         collector, pairs = self._collector, list(self._pairs.finditer(line))
         found = [(*named, pair[2]) for pair in pairs if (named := self._identify(line, pair))]
         places = self._places(number, line)
+        if found and _is_lower(places[0].step or "", self._last.step):
+            # A counter that goes on where the chosen one starts again is the one that counts steps.
+            self._counters = [c for c in self._counters if self._rises(c, line)] or self._counters
+            places = self._places(number, line)
         place, last = places[0], self._last
         goes_on = _is_lower(last.step, place.step or "") and place.counter == last.counter
         self._is_evaluating &= not (goes_on and place.total == last.total)
@@ -169,12 +170,16 @@ class _TextReader:
             elif place.step:
                 if place.counter != self._last.counter:
                     self._mention_counter(line, place)
-                self._last = place
+                self._last, self._last_line = place, line
                 collector.add(name, match, value, place)
             elif is_sure or collector.column:
                 collector.add(name, match, value, self._with_bar(line, place))
             else:
                 collector.pass_over([name])
+
+    def _rises(self, counter: re.Pattern[str], line: str) -> bool:
+        before, now = counter.search(self._last_line), counter.search(line)
+        return bool(before and now and _is_lower(before[2], now[2]))
 
     def _read_without_loss(self, line: str, place: Place, is_expected: bool) -> None:
         if _EVALUATION.search(line) or self._keyword != "loss" or not self._wants_training:

@@ -4,11 +4,10 @@ import math
 import re
 import unicodedata
 
+# What Paddle prints before the value of a tensor, which follows on the next line.
 TENSOR_HEAD = re.compile(
     r"tensor\(shape=\[1?\],.{0,200}?stop_gradient=\w+,(?:.{0,999}?densetensor=)?\s*", re.IGNORECASE
 )
-"""What Paddle prints before the value of a tensor, which follows on the next line."""
-
 _NO_VALUE = {"", "-", "--", "—", "na", "n/a", "#n/a", "<na>", "null", "none", "no log"}
 _WRAPPED = re.compile(r"(?:tensor|array|(?:np\.)?float\d*)?[(\[]+([^()\[\]]+)[)\]]+")
 _WINDOWS_NAN = re.compile(r"[-+]?(?:nan\(\w+\)|1\.#(?:qnan|snan|ind)\d*)")

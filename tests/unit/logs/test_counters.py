@@ -112,6 +112,12 @@ def test_a_loss_that_vanishes_from_rows(shown):
     assert shown(json.dumps(rows)) == shown("\n".join(map(json.dumps, rows))) == "1:5 2:nan"
 
 
+@pytest.mark.parametrize("name", ["iter", "total_step"])
+def test_of_several_counters_the_one_that_goes_on_is_the_step(shown, name):
+    rows = [(10, 10, 4), (20, 20, 3), (10, 35, 2), (20, 45, 1)]
+    assert shown(lines(f"step {{}} {name} {{}} loss {{}}", rows)) == "10:4 20:3 35:2 45:1"
+
+
 def test_step_names_the_counter(read, shown):
     text = lines("iter {} step {} loss 1", [(4, 1), (8, 2)])
     assert "'step' is taken as the step; --step" in read(text).notices[0]

@@ -69,9 +69,14 @@ def test_other_folders(save, tmp_path):
         (bytes(23) + b"brain.Event:2", "a TensorBoard event file"),
         (bytes(range(256)), "a binary file"),
         (gzip.compress(b"step,loss\n1,2\n")[:-9], "cannot be read"),
+        (gzip.compress(b"")[:10] + b"\xff" * 99, "cannot be read"),
+        (
+            gzip.compress(b'{"rows": [\n' + b'{"step": 1, "loss": 2},\n' * 9999)[:-9],
+            "cannot be read",
+        ),
         (None, "cannot be read: No such file"),
     ],
-    ids=["empty", "xlsx", "events", "binary", "cut-gzip", "missing"],
+    ids=["empty", "xlsx", "events", "binary", "cut-gzip", "bad-gzip", "cut-gzip-json", "missing"],
 )
 def test_an_unusable_file_is_named(command, save, content, message):
     status, out, err = command("curve", save(content) if content else "log")
