@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ampcheck.errors import AmpcheckError, UsageError
+from ampcheck.launch import lines
 from ampcheck.launch.channel import Channel, frame
 from ampcheck.launch.loading import load_object
 
@@ -58,12 +59,18 @@ def leave(result: Any) -> None:
     os._exit(0)
 
 
-def import_paddle(device: str, loopback_only: bool) -> None:
-    if device == "cpu":
-        from ampcheck import cpu_half
+def import_paddle(device: str, loopback_only: bool, preload: Iterable[str] = ()) -> None:
+    with lines.noting_import():
+        if device == "cpu":
+            from ampcheck import cpu_half
 
-        cpu_half.install(loopback_only=loopback_only)
-    import paddle.distributed  # noqa: F401
+            cpu_half.install(loopback_only=loopback_only)
+        import paddle.distributed  # noqa: F401
+
+        for module in preload:
+            # A rank that needs the module meets the same error, and fails only its own job.
+            with contextlib.suppress(Exception):
+                importlib.import_module(module)
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
@@ -98,17 +105,9 @@ def prepare_ahead(like: dict[str, Any]) -> None:
     global _early_error
     try:
         _adopt_surroundings(like)
-        import_paddle(like["device"], like["loopback_only"])
-        preload(like["preload"])
+        import_paddle(like["device"], like["loopback_only"], like["preload"])
     except Exception as error:
         _early_error = error
-
-
-def preload(modules: Iterable[str]) -> None:
-    for module in modules:
-        # A rank that needs the module meets the same error, and fails only its own job.
-        with contextlib.suppress(Exception):
-            importlib.import_module(module)
 
 
 def write_output_to(descriptor: int) -> None:
@@ -132,10 +131,13 @@ def live(descriptor: int, output: int, order: dict[str, Any]) -> bool:
         _adopt_surroundings(order)
         # `chain` ends the rank once its stack is written, so the launcher knows that it has all.
         faulthandler.register(STACK_SIGNAL, file=2, chain=True)
-        if not order["is_script"]:
-            _prepare_paddle(order)
-        target = load_object(os.fsdecode(order["target"]))
-        report, has_returned = frame("returned", target(message[1])), True
+        if not (order["is_script"] or "paddle" in sys.modules):
+            import_paddle(order["device"], order["loopback_only"])
+        with lines.noting_job():
+            if not order["is_script"]:
+                _prepare_paddle(order)
+            result = load_object(os.fsdecode(order["target"]))(message[1])
+        report, has_returned = frame("returned", result), True
     except BaseException as error:
         described = describe_error(error)
         with contextlib.suppress(OSError):
@@ -170,8 +172,6 @@ def _adopt_surroundings(order: dict[str, Any]) -> None:
 
 
 def _prepare_paddle(order: dict[str, Any]) -> None:
-    if "paddle" not in sys.modules:
-        import_paddle(order["device"], order["loopback_only"])
     import paddle
 
     from ampcheck import paddle_internals

@@ -193,9 +193,8 @@ def _warm(preload: list[str]) -> None:
     gc.disable()  # imports make next to no garbage, and collecting slows them by a tenth
     # Paddle imports httpx, which imports its optional command line: an eighth of the whole wait.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
-    rank.import_paddle("cpu", loopback_only=True)
+    rank.import_paddle("cpu", loopback_only=True, preload=[*_IMPORTED_ON_FIRST_USE, *preload])
     del sys.modules["httpx._main"]
-    rank.preload([*_IMPORTED_ON_FIRST_USE, *preload])
     with contextlib.suppress(OSError):  # Paddle loads it at the first matmul, if its build has it
         ctypes.CDLL(os.path.join(*sys.modules["paddle"].__path__, "libs", "libmklml_intel.so"))
     sys.stdout.flush()
