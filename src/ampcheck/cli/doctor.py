@@ -16,7 +16,7 @@ from ampcheck.errors import AmpcheckError, SetupError
 from ampcheck.launch import DEVICES, Job, open_launcher, paddle_build, trial
 from ampcheck.launch.allocator import find_tcmalloc
 from ampcheck.launch.choice import choose_gpus
-from ampcheck.launch.gpus import visible_gpus
+from ampcheck.launch.gpus import Gpu, visible_gpus
 from ampcheck.launch.limits import usable_memory
 
 _NAME_WIDTH = 10
@@ -75,10 +75,7 @@ def _paddle() -> str:
 def _devices(device: str, has_paddle: bool) -> str:
     chosen = choose_gpus(device) if has_paddle else []
     if chosen:
-        return "\n".join(
-            f"{gpu.name} ({gpu.label}){'' if gpu.has_bf16 else ': no bf16, so those cases skip'}"
-            for gpu in chosen
-        )
+        return "\n".join(f"{gpu.name} ({gpu.label}){_lacks(gpu)}" for gpu in chosen)
     try:
         unused = visible_gpus() if device == "auto" else []
     except SetupError:  # a broken driver is no problem for a build that cannot use it
@@ -129,3 +126,8 @@ def _trial(device: str) -> str:
         f"an fp16 matmul and all-reduce are right on {ranks} {launcher.device.upper()} rank"
         + "s" * (ranks != 1)
     )
+
+
+def _lacks(gpu: Gpu) -> str:
+    lacking = " or ".join(dtype for dtype in ("fp16", "bf16") if not gpu.has(dtype))
+    return f": no {lacking}, so those cases skip" if lacking else ""

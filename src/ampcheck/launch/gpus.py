@@ -1,17 +1,14 @@
-"""The GPUs that ranks may use, learnt from nvidia-smi so that this process starts no driver."""
+"""The GPUs that ranks may use, learnt from NVML so that this process starts no CUDA context."""
 
-import csv
 import os
-import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ampcheck.errors import SetupError
 from ampcheck.launch.job import Unavailable
 
 # Below these, auto_cast warns and runs in fp32.
 _CAPABILITY_FOR = {"fp16": (7, 0), "bf16": (8, 0)}
-_SECONDS_TO_ANSWER = 60
 
 
 @dataclass(frozen=True)
@@ -20,38 +17,33 @@ class Gpu:
     """Its entry in CUDA_VISIBLE_DEVICES."""
     uuid: str
     name: str
-    capability: tuple[int, ...] | None
-    """None where the driver is too old to say."""
+    capability: tuple[int, ...]
 
     def has(self, dtype: str) -> bool:
-        return self.capability is None or self.capability >= _CAPABILITY_FOR.get(dtype, ())
-
-    @property
-    def has_bf16(self) -> bool:
-        return self.has("bf16")
+        return self.capability >= _CAPABILITY_FOR.get(dtype, ())
 
 
 def visible_gpus() -> list[Gpu]:
-    """In CUDA_VISIBLE_DEVICES's order. Raises SetupError where nvidia-smi exists but fails."""
+    """In CUDA_VISIBLE_DEVICES's order. Raises SetupError where the driver exists but fails."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is not None and not chosen.strip():
         return []
-    rows = _ask_nvidia_smi()
-    labels = [row[1] for row in rows] if chosen is None else chosen.split(",")
+    cards = _cards()
+    if chosen is None:
+        return cards
     gpus: list[Gpu] = []
-    for label in (label.strip() for label in labels):
-        if label.startswith("MIG-") and rows:
+    for label in (label.strip() for label in chosen.split(",")):
+        if label.startswith("MIG-") and cards:
             # CUDA shows a process only one such slice, and every card that has them has bf16.
             return gpus or [Gpu(label, label, "MIG instance", _CAPABILITY_FOR["bf16"])]
         found = [
-            row
-            for row in rows
-            if label == row[0] or (label.startswith("GPU-") and row[1].startswith(label))
+            card
+            for index, card in enumerate(cards)
+            if label == str(index) or (label.startswith("GPU-") and card.uuid.startswith(label))
         ]
-        if len(found) != 1 or any(gpu.uuid == found[0][1] for gpu in gpus):
+        if len(found) != 1 or any(gpu.uuid == found[0].uuid for gpu in gpus):
             break  # as CUDA does, ignore a wrong entry and all that follow it
-        _, uuid, name, *capability = found[0]
-        gpus.append(Gpu(label, uuid, name, _parse_capability("".join(capability))))
+        gpus.append(replace(found[0], label=label))
     return gpus
 
 
@@ -70,35 +62,20 @@ def fit_for(gpus: Sequence[Gpu], ranks: int, dtype: str) -> list[Gpu]:
     return fit
 
 
-def _ask_nvidia_smi() -> list[list[str]]:
-    for fields in ("index,uuid,name,compute_cap", "index,uuid,name"):  # older drivers: the second
-        try:
-            answer = subprocess.run(
-                ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"],
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_SECONDS_TO_ANSWER,
-                check=False,
-            )
-        except FileNotFoundError:
-            return []
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise _broken_driver(str(error)) from error
-        if answer.returncode == 0:
-            rows = csv.reader(answer.stdout.splitlines(), skipinitialspace=True)
-            return [row for row in rows if len(row) >= 3 and row[0].isdecimal()]
-    if "No devices were found" in answer.stdout:
+def _cards() -> list[Gpu]:
+    import pynvml as nvml
+
+    try:
+        nvml.nvmlInit()
+        cards = []
+        for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
+            uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+            cards.append(Gpu(uuid, uuid, name, nvml.nvmlDeviceGetCudaComputeCapability(handle)))
+        nvml.nvmlShutdown()
+    except nvml.NVMLError_LibraryNotFound:
         return []
-    raise _broken_driver((answer.stdout + answer.stderr).strip())
-
-
-def _broken_driver(complaint: str) -> SetupError:
-    return SetupError(
-        f"nvidia-smi failed: {complaint}\nRepair the NVIDIA driver, or choose the device cpu."
-    )
-
-
-def _parse_capability(text: str) -> tuple[int, ...] | None:
-    parts = text.strip().split(".")
-    return tuple(map(int, parts)) if all(part.isdecimal() for part in parts) else None
+    except nvml.NVMLError as error:
+        raise SetupError(
+            f"cannot list the GPUs: {error}\nRepair the NVIDIA driver, or choose the device cpu."
+        ) from error
+    return cards

@@ -1,6 +1,9 @@
+import json
 import os
 import socket
+import sys
 import time
+import types
 import uuid
 from pathlib import Path
 
@@ -23,18 +26,13 @@ def job(tmp_path):
 
 
 @pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    """Puts a stand-in first on PATH, with this shell code as its body."""
-    folder = tmp_path / "bin"
-    folder.mkdir()
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+def driver(monkeypatch):
+    """Makes a stand-in for NVIDIA's library answer with these cards, or fail with this error."""
+    stand_in = types.ModuleType("pynvml")
+    exec((HERE / "stand_in" / "pynvml.py").read_text(), vars(stand_in))
+    monkeypatch.setitem(sys.modules, "pynvml", stand_in)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-    def install(body):
-        (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{body}\n")
-        (folder / "nvidia-smi").chmod(0o755)
-
-    return install
+    return lambda answer: monkeypatch.setenv("STAND_IN_CARDS", json.dumps(answer))
 
 
 @pytest.fixture
@@ -45,15 +43,18 @@ def cuda_paddle(monkeypatch):
 
 
 @pytest.fixture
-def cards(nvidia_smi):
-    """Makes nvidia-smi list cards of these models, and returns their UUIDs."""
-    capabilities = {"A100": "8.0", "H100": "9.0", "V100": "7.0", "P100": "6.0"}
+def cards(driver):
+    """Gives the machine cards of these models, and returns their UUIDs."""
+    capabilities = {"A100": (8, 0), "H100": (9, 0), "V100": (7, 0), "P100": (6, 0)}
 
     def install(*models):
-        uuids = [f"GPU-{uuid.uuid4()}" for _ in models]  # no other test can be holding these
-        rows = [f"{n}, {uuids[n]}, NVIDIA {m}, {capabilities[m]}" for n, m in enumerate(models)]
-        nvidia_smi("\n".join(f"echo '{row}'" for row in rows))
-        return uuids
+        found = [
+            # No other test can be holding a card of this name.
+            {"uuid": f"GPU-{uuid.uuid4()}", "name": f"NVIDIA {m}", "capability": capabilities[m]}
+            for m in models
+        ]
+        driver(found)
+        return [card["uuid"] for card in found]
 
     return install
 

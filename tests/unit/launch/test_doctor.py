@@ -72,11 +72,9 @@ def test_gpus_that_a_cpu_build_cannot_use_are_pointed_out(examine, paddle_versio
     assert examine("--device=gpu")[0] == 2
 
 
-def test_a_broken_driver_is_no_problem_for_a_cpu_build(
-    examine, paddle_version, nvidia_smi, no_trial
-):
+def test_a_broken_driver_is_no_problem_for_a_cpu_build(examine, paddle_version, driver, no_trial):
     paddle_version("3.3.1")
-    nvidia_smi("exit 9")
+    driver("Driver Not Loaded")
     assert examine()[0] == 0
 
 

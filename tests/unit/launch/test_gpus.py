@@ -1,4 +1,4 @@
-"""The GPU path's decisions, with stand-ins for nvidia-smi and for a CUDA build of Paddle."""
+"""The GPU path's decisions, with stand-ins for NVIDIA's library and for a CUDA build of Paddle."""
 
 import threading
 
@@ -32,23 +32,17 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(cards, monkeypatch, chose
 def test_only_one_mig_instance_is_usable(cards, monkeypatch):
     cards("A100")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
-    assert [(gpu.label, gpu.has_bf16) for gpu in visible_gpus()] == [("MIG-a", True)]
+    assert [(gpu.label, gpu.has("bf16")) for gpu in visible_gpus()] == [("MIG-a", True)]
 
 
-def test_an_old_driver_that_knows_no_capability_still_lists_cards(nvidia_smi):
-    nvidia_smi('case "$1" in *compute_cap*) exit 2;; esac; echo "0, GPU-a, Tesla T4"')
-    assert [(gpu.name, gpu.capability) for gpu in visible_gpus()] == [("Tesla T4", None)]
-
-
-def test_no_nvidia_smi_or_no_card_is_no_gpu(nvidia_smi, monkeypatch, tmp_path):
-    nvidia_smi("echo No devices were found; exit 6")
-    assert visible_gpus() == []
-    monkeypatch.setenv("PATH", str(tmp_path))
+@pytest.mark.parametrize("answer", [[], "LibraryNotFound"])
+def test_no_driver_or_no_card_is_no_gpu(driver, answer):
+    driver(answer)
     assert visible_gpus() == []
 
 
-def test_a_broken_driver_does_not_quietly_become_a_cpu_run(cuda_paddle, nvidia_smi):
-    nvidia_smi("echo Driver/library version mismatch; exit 18")
+def test_a_broken_driver_does_not_quietly_become_a_cpu_run(cuda_paddle, driver):
+    driver("Driver/library version mismatch")
     with pytest.raises(SetupError, match="version mismatch\nRepair the NVIDIA driver"):
         open_launcher("auto")
     assert open_launcher("cpu").device == "cpu"
