@@ -11,6 +11,8 @@ from ampcheck.errors import AmpcheckError
 _COMMANDS = {
     "list": "print the names of the cases",
     "run": "train cases and give their verdicts",
+    "pr": "say whether a change to Paddle may merge",
+    "same": "say whether two stored runs gave the same numbers",
     "calibrate": "measure healthy errors and propose tolerances",
     "doctor": "check Paddle, the devices and the compiler",
     "launch": "run a script written for GPUs, on CPU ranks if need be",

@@ -1,0 +1,229 @@
+"""Runs the suite's tests on a given Paddle, in a pytest of its own, and caches what a base gave."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ampcheck
+from ampcheck.errors import SetupError, UsageError
+from ampcheck.files import cache_dir, write_atomically
+from ampcheck.gate import watcher
+from ampcheck.gate.records import Record, file_of, read_record, write_record
+from ampcheck.gate.trees import Tree
+from ampcheck.launch import lines, paddle_build
+from ampcheck.launch.gpus import Gpu
+from ampcheck.launch.processes import python_command
+
+_SOURCE = Path(ampcheck.__file__).parent
+OWN_SUITE = _SOURCE.parents[1] / "tests" / "auto_parallel"
+_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.1, 30.0
+_OUTPUT_SHOWN = 3000
+_CACHES_KEPT = 12
+_TESTS_PER_WORKER = 3  # a worker first imports Paddle, which takes as long as that many tests
+
+
+@dataclass(frozen=True)
+class Suite:
+    path: Path
+    keyword: str
+    tier: str
+    gpus: Sequence[Gpu]
+    workers: int
+    """The most; fewer run a short selection."""
+
+    @functools.cached_property
+    def machine(self) -> str:
+        processor = re.findall(r"(?m)^(?:model name|flags).*", Path("/proc/cpuinfo").read_text())
+        return _digest([*processor[:2], *sorted({gpu.name for gpu in self.gpus})])
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """All but Paddle that decides what a test does."""
+        folder = self.path if self.path.is_dir() else self.path.parent
+        files = [*_SOURCE.rglob("*"), *folder.rglob("*.py"), *folder.rglob("*.toml")]
+        files += [up / name for up in folder.parents for name in ("pyproject.toml", "conftest.py")]
+        kept = sorted(file for file in files if file.is_file() and file.suffix != ".pyc")
+        flags = sorted(item for item in os.environ.items() if item[0].startswith("FLAGS_"))
+        facts = (sys.version, importlib.metadata.version("numpy"), bool(self.gpus), flags)
+        return _digest([repr(facts), *(file.read_bytes() for file in kept)])
+
+
+class Side:
+    """The suite on one Paddle. `watched` are the files whose lines are noted, or None for all."""
+
+    def __init__(
+        self, suite: Suite, tree: Tree, scratch: Path, watched: Sequence[str] | None = None
+    ) -> None:
+        self.suite, self.tree, self._scratch, self._watched = suite, tree, scratch, watched
+        self._package = tree.lay_out(scratch / "site")
+        is_installed = self._package == paddle_build().location
+        self._site = "" if is_installed else str(self._package.parent)
+        self._imports = scratch / "imports"
+
+    @property
+    def imported(self) -> lines.Lines:
+        """The lines that run on import. Known once a test has run."""
+        return lines.read_lines(self._imports)
+
+    def list_tests(self) -> list[str]:
+        with self._pytest(None, ["--collect-only"]) as (process, folder):
+            if process.wait() == 5:
+                raise UsageError(f"no test in {self.suite.path} matches -k {self.suite.keyword!r}.")
+            if process.returncode:
+                raise _failure("cannot collect the suite", folder)
+            return list(json.loads((folder / watcher.LISTING).read_bytes()))
+
+    def run(self, tests: Sequence[str]) -> Generator[Record, None, None]:
+        """Each record as its test ends. Closing the generator ends the run."""
+        if not tests:
+            return
+        workers = min(self.suite.workers, len(tests) // _TESTS_PER_WORKER)
+        is_parallel = workers > 1 and importlib.util.find_spec("xdist")
+        waiting = list(tests)
+        with self._pytest(tests, [f"-n{workers}"] if is_parallel else []) as (process, folder):
+            while waiting:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_SECONDS_BETWEEN_LOOKS)
+                has_ended, present = process.returncode is not None, set(folder.iterdir())
+                for test in [test for test in waiting if file_of(folder, test) in present]:
+                    if record := read_record(folder, test):
+                        waiting.remove(test)
+                        yield record
+                if has_ended and waiting:
+                    raise _failure(f"pytest ended before {waiting[0]}", folder)
+
+    def import_error(self) -> str:
+        """The last words of `import paddle`, if that fails."""
+        code = "import sys; sys.path[0] = sys.argv[1]; import paddle.distributed"
+        command = [sys.executable, "-c", code, self._package.parent]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        return (done.stderr[-_OUTPUT_SHOWN:].strip() or "it crashed") if done.returncode else ""
+
+    @contextlib.contextmanager
+    def _pytest(
+        self, tests: Sequence[str] | None, options: Sequence[str]
+    ) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
+        suite = self.suite
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        write_atomically(folder / "plan", json.dumps({"tests": tests, "machine": suite.machine}))
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {
+            watcher.PLAN: str(folder / "plan"),
+            lines.PACKAGE: str(self._package),
+            lines.OF_IMPORTS: str(self._imports),
+            "PYTHONPATH": os.pathsep.join(filter(None, [self._site, os.getenv("PYTHONPATH")])),
+        }
+        variables |= {} if self._watched is None else {lines.ONLY: "\n".join(self._watched)}
+        command = [
+            *python_command(watcher.__name__, str(os.getpid()), self._site),
+            *(str(suite.path), "-q", "-pno:cacheprovider", f"-k={suite.keyword}", *options),
+            *(f"--amp-tier={suite.tier}", f"--amp-device={'gpu' if suite.gpus else 'cpu'}"),
+            f"--amp-results={folder / 'results'}",
+        ]
+        with (folder / "output").open("wb") as output:
+            process = subprocess.Popen(
+                command,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        try:
+            yield process, folder
+        finally:
+            _stop(process)
+
+
+class Base(Side):
+    """A side whose records are kept from one run to the next."""
+
+    def __init__(
+        self, suite: Suite, tree: Tree, scratch: Path, watched: Sequence[str] | None = None
+    ) -> None:
+        super().__init__(suite, tree, scratch, watched)
+        self.fresh: set[str] = set()
+        """The tests that ran in this run."""
+        self._cache = _cache_folder(_digest([suite.identity, *_contents(tree), repr(watched)]))
+        self._imports = self._cache / "imports"
+
+    def list_tests(self) -> list[str]:
+        suite = self.suite
+        file = self._cache / f"{_digest([suite.path.name, suite.keyword, suite.tier])}.json"
+        with contextlib.suppress(OSError, ValueError):
+            return list(json.loads(file.read_bytes()))
+        tests = super().list_tests()
+        write_atomically(file, json.dumps(tests))
+        return tests
+
+    def cached(self, tests: Iterable[str]) -> dict[str, Record]:
+        return {test: record for test in tests if (record := read_record(self._cache, test))}
+
+    def refresh(self, tests: Sequence[str], on_record: Callable[[Record], None]) -> None:
+        with contextlib.closing(self.run(tests)) as records:
+            for record in records:
+                if record.stopped_the_run:
+                    raise SetupError(f"the suite cannot run on the base: {last_words(record)}")
+                write_record(record, self._cache)
+                self.fresh.add(record.test)
+                on_record(record)
+
+
+def last_words(record: Record) -> str:
+    findings = [finding for verdict in record.verdicts for finding in verdict.findings]
+    return findings[-1].message.removeprefix("ampcheck: ") if findings else "pytest was stopped"
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    """Its ranks end with it, however it ends."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGINT)
+        try:
+            process.wait(_SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _failure(what: str, folder: Path) -> SetupError:
+    output = (folder / "output").read_text(errors="replace").strip()
+    return SetupError(f"{what}. Its last output:\n{output[-_OUTPUT_SHOWN:]}")
+
+
+def _contents(tree: Tree) -> Iterator[str | bytes]:
+    """By content and size, not by time or place, so that a CI job's cache fits a new install."""
+    for file in sorted(tree.package.rglob("*.py")):
+        yield file.read_bytes()
+    yield repr([file.stat().st_size for file in sorted(tree.package.glob("*/*.so*"))])
+    yield repr(sorted(tree.files.items()))
+    yield tree.package.parent.name if tree.package != paddle_build().location else ""
+
+
+def _cache_folder(name: str) -> Path:
+    folder = cache_dir() / "pr" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.touch()
+    by_last_use = sorted(folder.parent.iterdir(), key=lambda other: other.stat().st_mtime)
+    for unused in by_last_use[:-_CACHES_KEPT]:
+        shutil.rmtree(unused, ignore_errors=True)
+    return folder
+
+
+def _digest(parts: Iterable[str | bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(os.fsencode(part) + b"\0")
+    return digest.hexdigest()[:24]

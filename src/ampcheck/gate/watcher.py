@@ -1,0 +1,87 @@
+"""The gate's part inside pytest: run the planned tests in order, and leave a record of each."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.files import write_atomically
+from ampcheck.gate.records import Record, file_of, write_record
+from ampcheck.launch import lines
+from ampcheck.launch.processes import die_with_parent
+from ampcheck.report import digest
+from ampcheck.report.results import verdict_from_json
+
+PLAN = "AMPCHECK_GATE_PLAN"
+"""Names a JSON file: "tests" in order, or null to list them, and this "machine"."""
+LISTING = "tests.json"
+
+
+def main(parent: str, site: str, *arguments: str) -> NoReturn:
+    die_with_parent(int(parent))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a CI may start us with it ignored
+    sys.path[:0] = [site] if site else []
+    sys.exit(pytest.main(["-p", __name__, *arguments]))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.option.loadscopereorder = False  # xdist would hand out the biggest groups first
+    config.pluginmanager.register(_Watcher(Path(os.environ[PLAN])))
+
+
+class _Watcher:
+    def __init__(self, plan: Path) -> None:
+        self._folder, self._plan = plan.parent, json.loads(plan.read_bytes())
+        self._reports: list[pytest.TestReport] = []
+        self._lines_by_file: dict[Path, lines.Lines] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
+        result = yield
+        by_id = {item.nodeid: item for item in items}
+        if self._plan["tests"] is None:
+            write_atomically(self._folder / LISTING, json.dumps(list(by_id)))
+        else:
+            items[:] = [by_id[test] for test in self._plan["tests"] if test in by_id]
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        noted = file_of(self._folder, item.nodeid).with_suffix(".lines")
+        os.environ[lines.OF_JOBS], self._reports = str(noted), []
+        result = yield
+        earlier = self._lines_by_file.get(item.path, {})
+        # A test that started no rank judges what the ranks of an earlier one in its file ran.
+        ran = lines.read_lines(noted) if noted.exists() else earlier
+        self._lines_by_file[item.path] = lines.joined([earlier, ran])
+        noted.unlink(missing_ok=True)
+        seconds = sum(report.duration for report in self._reports)
+        verdicts, stopped = self._verdicts(item), bool(item.session.shouldfail)
+        record = Record(item.nodeid, verdicts, ran, seconds, self._plan["machine"], stopped)
+        write_record(record, self._folder)
+        return result
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    def _verdicts(self, item: pytest.Item) -> list[Verdict]:
+        """The test's own, and one for any outcome that they do not account for."""
+        given = [getattr(report, "amp", {}).get("verdicts", []) for report in self._reports]
+        verdicts = [verdict_from_json(verdict) for group in given for verdict in group]
+        plain = Verdict(f"{item.path.name}::{item.name}", "pass", kind="test")
+        for report in self._reports:
+            if report.failed and not digest.failures(verdicts):
+                plain.verdict = "fail"
+                plain.findings.append(Finding("test", "failed", report.longreprtext))
+                return [*verdicts, plain]
+            if report.skipped:
+                is_xfail = not isinstance(report.longrepr, tuple)
+                plain.verdict = "known-bug" if is_xfail else "skip"
+                plain.notes = [getattr(report, "wasxfail", "") or report.longreprtext]
+        return verdicts or [plain]
