@@ -18,13 +18,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import benchmark_gate
 from soak import family
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.cases.support import checked_case
-from ampcheck.errors import AmpcheckError, SetupError
+from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.launch import Job, load_object, open_launcher, paddle_build, trial
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
@@ -168,6 +169,13 @@ def run_pr_tier() -> dict[str, float]:
         return {"pr_tier_seconds": time.perf_counter() - started, "pr_tier_peak_mb": memory}
 
 
+def tier_against(other: Path, keyword: str) -> dict[str, Any]:
+    if not (other / "tests" / "auto_parallel").is_dir():
+        raise UsageError(f"{other} is no checkout of ampcheck.")
+    ours, theirs = (benchmark_gate.time_tier(root.resolve(), keyword) for root in (ROOT, other))
+    return {"version": 1, "seconds": ours, "other_seconds": theirs, "ratio": ours / theirs}
+
+
 def command(*words: str) -> None:
     done = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, cwd=ROOT)
     if done.returncode:
@@ -226,16 +234,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="also ten times the steps and the cases, 16 ranks, a cold start and collection",
     )  # fmt: skip
     parser.add_argument("--tier", action="store_true", help="also the pr tier's time and memory")
+    parser.add_argument(
+        "--gate", nargs="*", metavar="FAULT",
+        help="instead, the time to a red `ampcheck pr -x` for these faults, or for all",
+    )  # fmt: skip
+    parser.add_argument(
+        "--against", type=Path, metavar="CHECKOUT",
+        help="instead, the pr tier's time over that of another checkout of ampcheck",
+    )  # fmt: skip
+    parser.add_argument("-k", default="", metavar="EXPR", help="narrow the tier for those two")
     arguments = parser.parse_args(argv)
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     try:
-        cases = [checked_case(text) for text in arguments.cases]
-        figures = measure(cases, arguments.repeats, arguments.scale, arguments.tier)
+        if arguments.gate is not None:
+            figures = benchmark_gate.measure(arguments.gate, arguments.k)
+        elif arguments.against:
+            figures = tier_against(arguments.against, arguments.k)
+        else:
+            cases = [checked_case(text) for text in arguments.cases]
+            figures = measure(cases, arguments.repeats, arguments.scale, arguments.tier)
     except AmpcheckError as error:
         parser.exit(2, f"{error}\n")
-    if arguments.json:
+    if arguments.json or arguments.against:
         print(json.dumps(figures, indent=2))
+    elif arguments.gate is not None:
+        benchmark_gate.show(figures)
     else:
         show(figures)
     return 0

@@ -13,12 +13,12 @@ from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.gate import answer, trees
 from ampcheck.gate.checkout import Checkout, read_checkout
 from ampcheck.gate.decision import Gate, Wishes
-from ampcheck.gate.suite import OWN_SUITE, Suite
+from ampcheck.gate.suite import OWN_SUITE, Base, Suite
 from ampcheck.launch import DEVICES, paddle_build
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.report import digest, terminal
 from ampcheck.report.recording import record_run
-from ampcheck.settings import load_settings
+from ampcheck.settings import Settings, load_settings
 
 _STATUSES = {"passed": 0, "failed": 1, "incomplete": 2}
 _CANNOT_BE_TESTED = 125  # to `git bisect run`, which takes 1 and 2 alike for a bad commit
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--all", "run the whole tier, not only the tests that reach the change"),
         ("--same-numbers", "fail if any loss, gradient or weight changes"),
         ("--allow-untested", "exit with 0, not 2, when no test reaches the change"),
+        ("--map-only", "only build the cached map of which tests run which lines"),
         ("--bisect", "for `git bisect run`: exit with 125 where a commit cannot be tested"),
     ):
         parser.add_argument(flag, action="store_true", help=purpose)
@@ -57,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
+        if arguments.map_only:
+            return _build_map(arguments)
         status, gate = _decide(arguments)
     except Exception as error:
         if isinstance(error, AmpcheckError | OSError):
@@ -70,12 +73,19 @@ def run(arguments: argparse.Namespace) -> int:
     return _CANNOT_BE_TESTED if arguments.bisect and (status == 2 or gate.is_broken) else status
 
 
+def _build_map(arguments: argparse.Namespace) -> int:
+    suite = _suite(arguments, _settings(arguments))
+    with tempfile.TemporaryDirectory(prefix="ampcheck-pr-") as scratch:
+        known = Base(suite, _built(arguments), Path(scratch), _say).map()
+    print(f"The map has {len(known)} tests.")
+    return 0
+
+
 def _decide(arguments: argparse.Namespace) -> tuple[int, Gate]:
-    options = {name: getattr(arguments, name) for name in ("tier", "device", "results")}
-    settings = load_settings(Path.cwd(), options)
+    settings = _settings(arguments)
     for stale in (answer.COMMENT, answer.PAGE, answer.COVERAGE):  # or CI would post the last run's
         (settings.results / stale).unlink(missing_ok=True)
-    suite = _suite(arguments, settings.tier, settings.device)
+    suite = _suite(arguments, settings)
     wishes = Wishes(arguments.all, arguments.x, arguments.same_numbers, _command(arguments))
     facts = {"tier": settings.tier, "device": "gpu" if suite.gpus else "cpu"}
     with (
@@ -105,7 +115,12 @@ def _decide(arguments: argparse.Namespace) -> tuple[int, Gate]:
     return _STATUSES[stored.status], gate
 
 
-def _suite(arguments: argparse.Namespace, tier: str, device: str) -> Suite:
+def _settings(arguments: argparse.Namespace) -> Settings:
+    options = {name: getattr(arguments, name) for name in ("tier", "device", "results")}
+    return load_settings(Path.cwd(), options)
+
+
+def _suite(arguments: argparse.Namespace, settings: Settings) -> Suite:
     path = arguments.suite or OWN_SUITE
     if not path.exists():
         raise UsageError(
@@ -115,12 +130,16 @@ def _suite(arguments: argparse.Namespace, tier: str, device: str) -> Suite:
     if arguments.n is not None and arguments.n < 1:
         raise UsageError(f"-n {arguments.n} must be at least 1.")
     workers = arguments.n or len(os.sched_getaffinity(0))
-    return Suite(path.resolve(), arguments.k, tier, choose_gpus(device), workers)
+    return Suite(path.resolve(), arguments.k, settings.tier, choose_gpus(settings.device), workers)
+
+
+def _built(arguments: argparse.Namespace) -> trees.Tree:
+    wheel = arguments.base_wheel
+    return trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
 
 
 def _trees(arguments: argparse.Namespace, checkout: Checkout) -> tuple[trees.Tree, trees.Tree]:
-    wheel = arguments.base_wheel
-    built = trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
+    built = _built(arguments)
     if arguments.wheel:
         return built, trees.unpacked(arguments.wheel)
     return trees.overlaid(checkout, built.package)

@@ -14,7 +14,7 @@ from ampcheck.gate import comparing, reach, selection
 from ampcheck.gate.checkout import PACKAGE, Checkout
 from ampcheck.gate.coverage import FileCoverage, coverage_of
 from ampcheck.gate.records import Record
-from ampcheck.gate.suite import Base, Side, Suite, last_words
+from ampcheck.gate.suite import Base, Side, Suite, in_brief, last_words
 from ampcheck.gate.trees import Tree, differing_files, some
 from ampcheck.launch.lines import joined
 from ampcheck.report import digest
@@ -70,10 +70,10 @@ class Gate:
         if not (spots or why_all):
             self.choice = "The change alters no code of Paddle's package."
             return
-        mapped = Base(suite, built, scratch / "map")
-        known = self._map(mapped)
+        mapped = Base(suite, built, scratch / "map", self._say)
+        known = mapped.map()
         self._select(spots, known, mapped, why_all)
-        base = Base(suite, base_tree, scratch / "base", watched=()) if base_tree.files else mapped
+        base = Base(suite, base_tree, scratch / "base", self._say) if base_tree.files else mapped
         head = Side(suite, head_tree, scratch / "head", [change.path for change in changes])
         self._compare(base, head)
         if self.is_broken:
@@ -100,19 +100,6 @@ class Gate:
         self.is_broken, findings = True, [Finding("pr", "broken", why)]
         self._recording.add(Verdict("import paddle", "error", findings=findings, kind="test"))
 
-    def _map(self, mapped: Base) -> dict[str, Record]:
-        tests = mapped.list_tests()
-        known = mapped.cached(tests)
-        if missing := [test for test in tests if test not in known]:
-            self._say(f"mapping which lines {len(missing)} tests run: once for this Paddle")
-            self._refresh(mapped, missing)
-            known = mapped.cached(tests)
-        return known
-
-    def _refresh(self, base: Base, tests: Sequence[str]) -> None:
-        count = iter(range(1, len(tests) + 1))
-        base.refresh(tests, lambda one: self._show("base", next(count), len(tests), one.verdicts))
-
     def _select(
         self, spots: Sequence[reach.Spot], known: dict[str, Record], mapped: Base, why_all: str
     ) -> None:
@@ -137,7 +124,7 @@ class Gate:
 
     def _compare(self, base: Base, head: Side) -> None:
         for batch, missing in self._batches(base):
-            self._refresh(base, missing)
+            base.refresh(missing)
             bases = base.cached(batch)
             with contextlib.closing(head.run(batch)) as records:
                 for record in records:
@@ -145,7 +132,7 @@ class Gate:
                         return self._explain_stop(head, record)
                     self._heads[record.test] = record
                     verdicts = self._judge(bases[record.test], record)
-                    self._show("head", len(self._heads), len(self.selected), verdicts)
+                    self._say(f"head {len(self._heads)}/{len(self.selected)} {in_brief(verdicts)}")
                     if self._wishes.stops_at_red and digest.failures(verdicts):
                         return None
         # A red in the cache may have been the machine's fault, and would excuse every later change.
@@ -154,7 +141,7 @@ class Gate:
             for test, before in base.cached(self._heads.keys() - base.fresh).items()
             if digest.failures(before.verdicts) and digest.failures(self._heads[test].verdicts)
         ]
-        self._refresh(base, doubtful)
+        base.refresh(doubtful)
         for test, before in base.cached(doubtful).items():
             self._judge(before, self._heads[test])
         return None
@@ -196,7 +183,3 @@ class Gate:
             return ""
         kept = self._recording.folder / "logs" / Path(verdict.log_dir).name
         return str(shutil.copytree(verdict.log_dir, kept, dirs_exist_ok=True))
-
-    def _show(self, side: str, number: int, total: int, verdicts: Sequence[Verdict]) -> None:
-        told = digest.failures(verdicts) or verdicts
-        self._say(f"{side} {number}/{total} {told[0].case}: {told[0].verdict}")

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ampcheck
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import cache_dir, write_atomically
 from ampcheck.gate import watcher
@@ -26,6 +27,7 @@ from ampcheck.gate.trees import Tree
 from ampcheck.launch import lines, paddle_build
 from ampcheck.launch.gpus import Gpu
 from ampcheck.launch.processes import python_command
+from ampcheck.report import digest
 
 _SOURCE = Path(ampcheck.__file__).parent
 OWN_SUITE = _SOURCE.parents[1] / "tests" / "auto_parallel"
@@ -151,13 +153,13 @@ class Side:
 class Base(Side):
     """A side whose records are kept from one run to the next."""
 
-    def __init__(
-        self, suite: Suite, tree: Tree, scratch: Path, watched: Sequence[str] | None = None
-    ) -> None:
-        super().__init__(suite, tree, scratch, watched)
+    def __init__(self, suite: Suite, tree: Tree, scratch: Path, say: Callable[[str], None]) -> None:
+        # Only a Paddle as it was built is mapped.
+        super().__init__(suite, tree, scratch, () if tree.files else None)
+        self._say = say
         self.fresh: set[str] = set()
         """The tests that ran in this run."""
-        self._cache = _cache_folder(_digest([suite.identity, *_contents(tree), repr(watched)]))
+        self._cache = _cache_folder(_digest([suite.identity, *_contents(tree)]))
         self._imports = self._cache / "imports"
 
     def list_tests(self) -> list[str]:
@@ -172,14 +174,28 @@ class Base(Side):
     def cached(self, tests: Iterable[str]) -> dict[str, Record]:
         return {test: record for test in tests if (record := read_record(self._cache, test))}
 
-    def refresh(self, tests: Sequence[str], on_record: Callable[[Record], None]) -> None:
+    def map(self) -> dict[str, Record]:
+        """Every test's record. A run that is cut short keeps those that it has made."""
+        tests = self.list_tests()
+        known = self.cached(tests)
+        if missing := [test for test in tests if test not in known]:
+            self._say(f"mapping which lines {len(missing)} tests run: once for this Paddle")
+            self.refresh(missing)
+        return self.cached(tests) if missing else known
+
+    def refresh(self, tests: Sequence[str]) -> None:
         with contextlib.closing(self.run(tests)) as records:
-            for record in records:
+            for number, record in enumerate(records, 1):
                 if record.stopped_the_run:
                     raise SetupError(f"the suite cannot run on the base: {last_words(record)}")
                 write_record(record, self._cache)
                 self.fresh.add(record.test)
-                on_record(record)
+                self._say(f"base {number}/{len(tests)} {in_brief(record.verdicts)}")
+
+
+def in_brief(verdicts: Sequence[Verdict]) -> str:
+    told = (digest.failures(verdicts) or verdicts)[0]
+    return f"{told.case}: {told.verdict}"
 
 
 def last_words(record: Record) -> str:
@@ -223,7 +239,7 @@ def _cache_folder(name: str) -> Path:
 
 
 def _digest(parts: Iterable[str | bytes]) -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for part in parts:
-        digest.update(os.fsencode(part) + b"\0")
-    return digest.hexdigest()[:24]
+        hashed.update(os.fsencode(part) + b"\0")
+    return hashed.hexdigest()[:24]
