@@ -17,6 +17,7 @@ _LOST_PEER = re.compile(
 )
 _CRASH_REPORT = re.compile(r"Fatal Python error|-+\nC\+\+ Traceback")
 _CPP_ORIGIN = re.compile(r"\(at (?:\S*/)?(\S+):\d+\)")
+_FRAMING = re.compile(r"[-{\s]*|\(External\)\s*|\s*====.*")
 _LINES_OF_OUTPUT = 30
 _LONGEST_SUMMARY = 300
 
@@ -116,5 +117,5 @@ def _frames(rank: RankHandle) -> list[Frame]:
 def _headline(error: dict[str, Any]) -> str:
     # Paddle may put a C++ traceback before what it has to say.
     message = error["message"].rpartition("Error Message Summary:")[2]
-    line = next((line.strip() for line in message.splitlines() if line.strip("- ")), "")
+    line = next((line.strip() for line in message.splitlines() if not _FRAMING.fullmatch(line)), "")
     return f"{error['name']}: {line[:_LONGEST_SUMMARY]}" if line else str(error["name"])

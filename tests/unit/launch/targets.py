@@ -93,6 +93,8 @@ def go_wrong(how):
             "\nC++ Traceback\n0 f()\n----\nError Message Summary:\n----\nbad shape\n"
             "  (at /paddle/phi/dense_tensor.cc:57)"
         )
+    if how == "in backward":
+        raise RuntimeError("(External) \n{\n  ==== Error message in backward ====\n  bad shape\n}")
     if how in ("UsageError", "SetupError"):
         raise getattr(errors, how)("a message for the user")
     if how == "timeout":

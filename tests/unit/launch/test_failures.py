@@ -131,6 +131,7 @@ def test_the_summary_skips_paddles_cpp_traceback(launcher, job):
     failure = failure_of(launcher, job("go_wrong", "long", 1))
     assert failure.summary == "rank 0 raised RuntimeError: bad shape"
     assert failure.facts["origin"] == "dense_tensor.cc"
+    assert failure_of(launcher, job("go_wrong", "in backward", 1)).summary == failure.summary
 
 
 @pytest.mark.parametrize("kind", [UsageError, SetupError])
