@@ -27,6 +27,7 @@ _IMPORTED_ON_FIRST_USE = (
     "paddle.distributed.auto_parallel.fully_shard_fusion",
     "paddle.optimizer.fusion_utils",
 )
+_MOST_RESTING = 3  # processes that groups of jobs share, besides the one in use
 
 
 def main(descriptor: str) -> NoReturn:
@@ -117,12 +118,15 @@ class _Server:
 
     def _take_standby(self, order: dict[str, Any]) -> int:
         fit = self._idle(order, order["shares"]) or self._idle(order, None)
-        if not fit or order["shares"] not in (None, self._standbys[fit[0]].shares):
-            # Each waiting rank holds memory, so a new group ends the last, and a miss ends all.
-            for pid, one in list(self._standbys.items()):
-                is_peers = one.rank != order["rank"] or pid in self._ranks
-                if not is_peers and (not fit or one.shares is not None):
-                    self._dismiss(pid)
+        own = [
+            pid
+            for pid, one in self._standbys.items()
+            if one.rank == order["rank"] and pid not in (*self._ranks, *fit[:1])
+        ]
+        resting = [pid for pid in own if self._standbys[pid].shares is not None]
+        # Each holds memory. If none fits, the settings have changed, and none will fit again.
+        for pid in resting[:-_MOST_RESTING] if fit else own:
+            self._dismiss(pid)
         return fit[0] if fit else self._add_standby(order)
 
     def _idle(self, order: dict[str, Any], shares: str | None) -> list[int]:

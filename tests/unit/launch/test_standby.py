@@ -49,6 +49,7 @@ def test_only_jobs_of_one_group_share_a_process(warm, job, tmp_path):
     first, alone, again, other = pid("a"), pid(None), pid("a"), pid("b")
     assert first == again
     assert len({first, alone, other}) == 3
+    assert pid("a") == first
     warm.run(job("echo", ranks=1, shares="b"))
     assert (tmp_path / "logs" / "rank0.log").read_text() == "out of 0\nerr of 0\n"
 
