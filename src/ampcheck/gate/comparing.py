@@ -66,7 +66,10 @@ def _regression(base: Verdict, head: Verdict) -> str:
         return ""
     if head.verdict == "skip":
         return f"it ran on the base, and is now skipped: {' '.join(head.notes[:1])}"
-    new = [bug for bug in digest.known_bugs(head) if bug not in digest.known_bugs(base)]
+    bugs = digest.known_bugs(head)
+    if bugs and set(bugs) <= set(base.patches):
+        return ""  # the base has that bug too: the change only moved the code that its fix edits
+    new = [bug for bug in bugs if bug not in digest.known_bugs(base)]
     # A bug that stopped the base may have hidden another, which its fix brings to light.
     was_stopped = not digest.was_judged(base)
     if (new and not was_stopped) or (base.verdict, head.verdict) == ("pass", "known-bug"):

@@ -128,6 +128,12 @@ def test_a_change_answers_only_for_what_it_made_worse(base, head, expected):
     assert comparing.judged(verdict(base), verdict(head)).verdict == expected
 
 
+def test_a_bug_whose_fix_no_longer_fits_is_not_the_changes_fault():
+    base = Verdict("case", "pass", patches=["a"])
+    assert comparing.judged(base, verdict("known-bug a")).verdict == "known-bug"
+    assert comparing.judged(base, verdict("known-bug a b")).verdict == "fail"
+
+
 def test_an_op_whose_known_bug_spreads_to_another_precision_is_worse():
     base, head = verdict("known-bug a"), verdict("known-bug a")
     base.by_precision, head.by_precision = {"fp16": "right"}, {"fp16": "wrong"}
