@@ -64,7 +64,7 @@ class Ledger:
     def _failed(
         self, report: pytest.TestReport | pytest.CollectReport, *, has_verdict: bool
     ) -> Verdict:
-        test, text = report.nodeid, report.longreprtext
+        test, text = report.nodeid, str(report.longrepr)
         blank = None if has_verdict else self.selected.get(test)
         if blank and blank.get("kind") != "test":
             return self._lost(test, text)

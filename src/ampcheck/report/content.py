@@ -1,5 +1,6 @@
 """Gathers what the Markdown summary and the page both say."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ class Report:
     scores: Scores
     trends: Trends
     jumps: list[Jump]
+    """Those that are new. `trends` also knows the older ones."""
     warnings: list[str]
 
 
@@ -34,6 +36,7 @@ def gather(
     """Merge the shards, and set them against the history in `store`, which gains them."""
     shards = in_order(runs)
     run = merge_shards(shards)
+    run.cases = [replace(case, log_dir=_below_results(case.log_dir)) for case in run.cases]
     warnings = [f"This run is not complete: {run.gap}."] if run.gap else []
     if run.patches:
         warnings.append(
@@ -54,4 +57,9 @@ def gather(
         if len(unreadable) > 3:
             warnings.append(f"Left out of the history: {len(unreadable) - 3} more files.")
     trends = Trends([*earlier, current], run.cases, renames.resolve)
-    return Report(run, scores, trends, trends.jumps(), warnings)
+    return Report(run, scores, trends, [jump for jump in trends.jumps if jump.is_new], warnings)
+
+
+def _below_results(path: str) -> str:
+    """The rest of the path means something only on the machine that ran the case."""
+    return re.sub(r"^.*/(?=runs/[^/]+/logs(/|$))", "", path)

@@ -77,4 +77,6 @@ def abridge(names: Sequence[str], shown: int = 3) -> str:
 def percent(share: float) -> str:
     if not math.isfinite(share):
         return str(share)
+    if share != 1 and round(share * 100) == 100:  # rounded away from 100%, where a pass ends
+        return f"{(math.floor if share < 1 else math.ceil)(share * 1000) / 10:.1f}%"
     return f"{share:.0%}" if abs(share) < 100 else f"{share:.3g}x"

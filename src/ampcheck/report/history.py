@@ -44,6 +44,7 @@ class Entry:
     errors: dict[str, list[float | None]]
     unfinished: str = ""
     has_judged: bool = False
+    paddle_commit: str = ""
 
     def __post_init__(self) -> None:
         start_time(self.started)
@@ -59,13 +60,36 @@ Point = list[Entry]
 """One run in a trend: its only entry, or one for each of its shards."""
 
 
+def outcomes_by_case(point: Point) -> dict[str, str]:
+    """As when shards are merged, a later try wins unless it skipped the case."""
+    found: dict[str, str] = {}
+    for entry in point:
+        for case, outcome in zip(entry.cases, entry.outcomes, strict=True):
+            if outcome != OUTCOME_LETTERS["skip"] or case not in found:
+                found[case] = outcome
+    return found
+
+
+def last_tries(point: Point) -> Point:
+    return list({entry.shard or entry.run_id: entry for entry in point}.values())
+
+
+def is_whole(point: Point) -> bool:
+    has_stopped = any(entry.unfinished for entry in last_tries(point))
+    has_judged = any(entry.has_judged or {"p", "f"} & set(entry.outcomes) for entry in point)
+    return has_judged and not has_stopped and not missing_shards(entry.shard for entry in point)
+
+
 def point_status(point: Point) -> Status:
-    has_holes = any(e.unfinished for e in point) or missing_shards(e.shard for e in point)
-    return status_of(
-        has_failed=any({"f", "e"} & set(entry.outcomes) for entry in point),
-        has_finished=not has_holes,
-        has_judged=any("p" in entry.outcomes or entry.has_judged for entry in point),
-    )
+    has_failed = not {"f", "e"}.isdisjoint(outcomes_by_case(point).values())
+    return status_of(has_failed=has_failed, is_whole=is_whole(point))
+
+
+def point_name(point: Point) -> str:
+    """Such as "commit 3fa9c1d, 2025-01-31 12:00"."""
+    first = point[0]
+    commit = f"commit {first.commit[:7]}, " if first.commit else "the run of "
+    return f"{commit}{start_time(first.started):%Y-%m-%d %H:%M}"
 
 
 def make_entry(run: Run, scores: dict[str, float]) -> Entry:
@@ -89,6 +113,7 @@ def make_entry(run: Run, scores: dict[str, float]) -> Entry:
         errors={bound: _column(case.errors.get(bound) for case in cases) for bound in bounds},
         unfinished=run.unfinished,
         has_judged=run.has_judged,
+        paddle_commit=run.paddle_commit,
     )
 
 
@@ -128,20 +153,31 @@ def read_earlier(
             continue
         if entry.device != current[0].device:
             continue
-        if siblings := next((p for p in reversed(points) if _is_shard_of(entry, p)), None):
+        if siblings := next((p for p in points if _is_shard_of(entry, p)), None):
             siblings.insert(0, entry)
         elif len(points) < limit:
             points.append([entry])
         else:
             break
-    return points[::-1], warnings
+    return _without_earlier_tries(points, list(current))[::-1], warnings
+
+
+def _run_of(entry: Entry) -> tuple[object, ...]:
+    return entry.commit, entry.paddle_version, entry.tier, entry.seed, entry.shard.partition("/")[2]
 
 
 def _is_shard_of(entry: Entry, point: Point) -> bool:
-    def run_of(e: Entry) -> tuple[object, ...]:
-        return e.commit, e.paddle_version, e.tier, e.seed, e.shard.partition("/")[2]
+    return _run_of(entry) == _run_of(point[0]) and all(e.shard != entry.shard for e in point)
 
-    return run_of(entry) == run_of(point[0]) and all(e.shard != entry.shard for e in point)
+
+def _without_earlier_tries(newest_first: list[Point], current: Point) -> list[Point]:
+    """A shard that was repeated leaves its first try behind, as a run that lacks the others."""
+    kept, seen = [], {_run_of(current[0])}
+    for point in newest_first:
+        if _run_of(point[0]) not in seen or not missing_shards(e.shard for e in point):
+            kept.append(point)
+        seen.add(_run_of(point[0]))
+    return kept
 
 
 def _stamp(entry: Entry) -> str:

@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 
 from ampcheck.checks.verdict import Verdict
+from ampcheck.known_bugs import BUGS_BY_ID, SEVERITIES
 from ampcheck.report import digest
 from ampcheck.report.content import Report
+from ampcheck.report.history import point_name
 from ampcheck.report.scores import Scores
-from ampcheck.report.terminal import describe_failure, describe_setting
+from ampcheck.report.terminal import describe_commits, describe_failure, describe_setting
 
 # With these limits the summary fits GitHub's 65,536 characters for a comment.
 _COMMENT_CHARACTERS = 60_000
@@ -21,33 +23,29 @@ _ICONS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️"}
 
 def render_markdown(report: Report) -> str:
     run = report.run
-    commit = f"commit {run.commit[:10]}, " if run.commit else ""
     patched = ", with Paddle patched" if run.patches else ""
     failed = digest.failures(run.cases)
     blocks = [
         f"## {_ICONS[run.status]} AMP suite {run.status}{patched}",
         f"**{digest.count_outcomes(run.cases)}** in {run.seconds:.0f} s: "
-        + _code(commit + describe_setting(run)),
+        + _code(", ".join(filter(None, [describe_commits(run), describe_setting(run)]))),
         *(f"> ⚠️ {_code(warning)}" for warning in report.warnings),
         _scores(report.scores),
-        _table(
-            "Failures",
-            ["Case", "Verdict", "First finding"],
-            [[_cell(case.case), case.verdict, _cell(_first_finding(case))] for case in failed],
-        ),
+        _failures(report),
         *map(_details, failed[:_FAILURES_IN_FULL]),
         _table(
             "Errors that jumped, still within bounds",
-            ["Case", "Bound", "Usual error", "Now", "Share of the bound"],
+            ["Case", "Bound", "Usual error", "Now", "Share of the bound", "Jumped at"],
             [
                 [
                     *(_cell(jump.case), _cell(jump.bound)),
                     *(f"{jump.usual:.3g}", f"{jump.error:.3g}", digest.percent(jump.usage)),
+                    _cell(point_name(report.trends.points[jump.since])),
                 ]
                 for jump in report.jumps
             ],
         ),
-        _groups("Known bugs in Paddle", "Bug", digest.cases_by_known_bug(run.cases)),
+        _known_bugs(run.cases),
         _groups("Skipped", "Reason", digest.cases_by_skip_reason(run.cases)),
         _closest(run.cases),
     ]
@@ -68,6 +66,29 @@ def _scores(scores: Scores) -> str:
             line += f"; not caught: {_code(digest.abridge(escaped, 5))}"
         lines.append(line)
     return "\n".join(lines)
+
+
+def _failures(report: Report) -> str:
+    trends, rows = report.trends, []
+    for row, case in enumerate(report.run.cases):
+        if digest.failures([case]):
+            rows.append([_cell(case.case), case.verdict, _cell(_first_finding(case))])
+            if failing := trends.failing(row):
+                rows[-1].append(_cell(point_name(trends.points[failing.since])))
+    since = ["Failing since"] if len(trends.points) > 1 else []
+    return _table("Failures", ["Case", "Verdict", "First finding", *since], rows)
+
+
+def _known_bugs(cases: Sequence[Verdict]) -> str:
+    groups = digest.cases_by_known_bug(cases)
+    severities = {name: BUGS_BY_ID[name].severity for name in groups if name in BUGS_BY_ID}
+    rows = [
+        [_cell(name), words, str(len(names)), _cell(digest.abridge(names))]
+        for severity, words in {**SEVERITIES, None: "unknown"}.items()
+        for name, names in groups.items()
+        if severities.get(name) == severity
+    ]
+    return _table("Known bugs in Paddle, worst first", ["Bug", "Severity", "Count", "Cases"], rows)
 
 
 def _first_finding(case: Verdict) -> str:

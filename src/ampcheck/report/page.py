@@ -10,16 +10,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ampcheck.cases.case import ALIASES, MEANINGS
 from ampcheck.errors import SetupError
-from ampcheck.report import digest
+from ampcheck.known_bugs import BUGS_BY_ID, SEVERITIES
+from ampcheck.report import digest, history
 from ampcheck.report.content import Report
 from ampcheck.report.documents import to_json
-from ampcheck.report.history import OUTCOME_LETTERS, Point, point_status
+from ampcheck.report.history import OUTCOME_LETTERS, Point
 from ampcheck.report.shards import start_time
-from ampcheck.report.terminal import describe_setting
+from ampcheck.report.terminal import describe_commits, describe_setting
 from ampcheck.report.trends import Trends
 
-_SCRIPTS = ("common.js", "charts.js", "grid.js", "detail.js", "tabs.js", "main.js")
+_SCRIPTS = (
+    *("common.js", "address.js", "words.js", "bugs.js", "charts.js"),
+    *("grid.js", "detail.js", "coverage.js", "tabs.js", "main.js"),
+)
+_BUG_TEXTS = ("id", "title", "severity", "versions", "effect", "workaround", "cause", "fix")
 
 
 def render_page(report: Report) -> str:
@@ -41,20 +47,32 @@ def page_data(report: Report) -> dict[str, Any]:
     for row, (case, verdict) in enumerate(zip(cases, run.cases, strict=True)):
         case["worst"] = to_json(digest.worst_bound(verdict)[1]) if verdict.usage else None
         case["layer_errors"] = list(case["layer_errors"].items())  # JavaScript reorders "0", "1"
+        case["failing"] = to_json(trends.failing(row))
+        del case["digests"]
         case["former_names"] = trends.former_names[row]
         case["history"] = _case_history(trends, row) if len(trends.points) > 1 else None
     return {
         "status": run.status,
         "counts": digest.count_outcomes(run.cases),
         "setting": describe_setting(run),
-        "commit": run.commit,
+        "commits": describe_commits(run),
+        "paddle_commit": run.paddle_commit,
+        "is_patched": bool(run.patches),
         "started": f"{start_time(run.started):%Y-%m-%d %H:%M} UTC",
         "seconds": to_json(run.seconds),
         "warnings": report.warnings,
         "cases": cases,
-        "jumps": to_json(report.jumps),
+        "jumps": to_json(trends.jumps),
         "scores": to_json(report.scores),
         "runs": [to_json(_run_summary(point)) for point in trends.points],
+        "meanings": MEANINGS,
+        "aliases": ALIASES,
+        "severities": SEVERITIES,
+        "bugs": [
+            {name: getattr(bug, name) for name in _BUG_TEXTS}
+            | {"is_in_this_paddle": bug.is_in(run.paddle_version)}
+            for bug in BUGS_BY_ID.values()
+        ],
     }
 
 
@@ -78,20 +96,24 @@ def _pack(values: NDArray[np.float64]) -> str:
 
 
 def _run_summary(point: Point) -> dict[str, Any]:
-    outcomes = "".join(entry.outcomes for entry in point)
+    outcomes, tries = list(history.outcomes_by_case(point).values()), history.last_tries(point)
     usage = [
         share
-        for entry in point
+        for entry in tries
         for outcome, share in zip(entry.outcomes, entry.usage, strict=True)
         if outcome == "p" and share is not None
     ]
     return {
-        "status": point_status(point),
+        "name": history.point_name(point),
+        "status": history.point_status(point),
+        "is_whole": history.is_whole(point),
+        "size": len(outcomes),
+        "paddle_commit": point[0].paddle_commit,
         "commit": point[0].commit,
         "started": f"{start_time(point[0].started):%Y-%m-%d %H:%M}",
         "paddle_version": point[0].paddle_version,
         "tier": point[0].tier,
-        "seconds": sum(entry.seconds for entry in point),
+        "seconds": sum(entry.seconds for entry in tries),
         "counts": {name: outcomes.count(letter) for name, letter in OUTCOME_LETTERS.items()},
         "median_usage": median(usage) if usage else None,
         "max_usage": max(usage, default=None),

@@ -24,11 +24,14 @@ METRICS_FILE = "metrics.csv"
 Status = Literal["passed", "failed", "incomplete"]
 
 
-def status_of(*, has_failed: bool, has_finished: bool, has_judged: bool) -> Status:
-    """The one rule, for the terminal, the summary, the page, `--check` and the history."""
+def status_of(*, has_failed: bool, is_whole: bool) -> Status:
+    """The one rule, for the terminal, the summary, the page, `--check` and the history.
+
+    A run is whole if it came to a regular end and judged something.
+    """
     if has_failed:
         return "failed"
-    return "passed" if has_finished and has_judged else "incomplete"
+    return "passed" if is_whole else "incomplete"
 
 
 def utc_now() -> str:
@@ -67,11 +70,8 @@ class Run:
 
     @property
     def status(self) -> Status:
-        return status_of(
-            has_failed=bool(failures(self.cases)),
-            has_finished=not self.unfinished,
-            has_judged=self.has_judged,
-        )
+        is_whole = self.has_judged and not self.unfinished
+        return status_of(has_failed=bool(failures(self.cases)), is_whole=is_whole)
 
     @property
     def gap(self) -> str:

@@ -58,12 +58,10 @@ def plot_curves(
 
 def describe_failure(verdict: Verdict) -> str:
     """All that the reader of a red case needs: what broke, the curves, and what to do next."""
-    lines = [f"{verdict.case}: {verdict.verdict}"]
+    lines = [f"{verdict.case}: {verdict.verdict}", *verdict.notes]
     lines += [f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN]]
     if (hidden := len(verdict.findings) - _FINDINGS_SHOWN) > 0:
         lines.append(f"  and {hidden} more findings, which results.json holds")
-    if verdict.notes:
-        lines += ["", *verdict.notes]
     if verdict.losses:
         lines += ["", plot_curves(verdict.losses, verdict.baseline_losses)]
     if verdict.log_dir or verdict.command:
@@ -89,6 +87,11 @@ def summary_lines(run: Run) -> list[str]:
             lines.append(f"  {case.case:<{width}}  {digest.percent(share):>4} of the {bound} bound")
     lines += [f"warning: {warning}" for warning in run.warnings]
     return [*lines, f"AMP suite {run.status}" + (f": {run.gap}" if run.gap else "")]
+
+
+def describe_commits(run: Run) -> str:
+    commits = {"commit": run.commit, "Paddle's commit": run.paddle_commit}
+    return ", ".join(f"{name} {value[:10]}" for name, value in commits.items() if value)
 
 
 def describe_setting(run: Run) -> str:

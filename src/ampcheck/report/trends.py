@@ -1,7 +1,8 @@
-"""Lines past runs up case by case, and finds errors that jumped while still within bounds."""
+"""Lines past runs up case by case, and finds when an error jumped or a case began to fail."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 
 import numpy as np
@@ -11,7 +12,9 @@ from ampcheck.checks.verdict import Verdict
 from ampcheck.report.history import OUTCOME_LETTERS, Point
 
 ABSENT = "-"
-_PASSED = ord(OUTCOME_LETTERS["pass"])
+_PASSED, _KNOWN_BUG, _FAILED, _ERROR = (
+    ord(OUTCOME_LETTERS[outcome]) for outcome in ("pass", "known-bug", "fail", "error")
+)
 
 _RECENT_RUNS = 10
 _RUNS_NEEDED_OF_OTHER_SEEDS = 3
@@ -27,6 +30,16 @@ class Jump:
     usual: float
     error: float
     usage: float
+    since: int
+    """The index of the first run at the new level."""
+    is_new: bool
+    """False once the new level has become the usual one."""
+
+
+@dataclass(frozen=True)
+class Failing:
+    since: int
+    last_good: int | None
 
 
 class Trends:
@@ -50,6 +63,12 @@ class Trends:
                 # Where a run has a case under two names, today's name comes last and wins.
                 sources = [i for i, name in enumerate(entry.cases) if name in rows]
                 sources.sort(key=[name in current for name in entry.cases].__getitem__)
+                sources = [  # a skip in one shard or try does not undo a verdict in another
+                    i
+                    for i in sources
+                    if entry.outcomes[i] != OUTCOME_LETTERS["skip"]
+                    or self.outcomes[rows[entry.cases[i]], column] == ord(ABSENT)
+                ]
                 source = np.array(sources, int)
                 target = np.array([rows[entry.cases[i]] for i in sources], int), column
                 self.outcomes[target] = np.frombuffer(entry.outcomes.encode(), np.uint8)[source]
@@ -70,6 +89,18 @@ class Trends:
                     self.former_names[row].append(name)
         return rows
 
+    def failing(self, row: int) -> Failing | None:
+        """Runs that left the case out, or skipped it, neither start nor end a spell of failure."""
+        outcomes = self.outcomes[row]
+        if outcomes[-1] not in (_FAILED, _ERROR) or len(outcomes) == 1:
+            return None
+        good = np.flatnonzero(np.isin(outcomes, (_PASSED, _KNOWN_BUG)))
+        bad = np.flatnonzero(np.isin(outcomes, (_FAILED, _ERROR)))
+        if not good.size:
+            return Failing(int(bad[0]), None)
+        return Failing(int(bad[bad > good[-1]][0]), int(good[-1]))
+
+    @cached_property
     def jumps(self) -> list[Jump]:
         """Raw errors are compared, so a changed tolerance neither causes nor hides a jump."""
         seeds = [point[0].seed for point in self.points]
@@ -86,11 +117,27 @@ class Trends:
                     usable &= same_seed
                 elif usable.sum() < _RUNS_NEEDED_OF_OTHER_SEEDS:
                     continue
-                recent = past[usable][-_RECENT_RUNS:].tolist()
-                usage = case.usage.get(bound, 0.0)
-                if _has_jumped(recent, error, usage):
-                    found.append(Jump(case.case, bound, median(recent), error, usage))
+                usage, runs = case.usage.get(bound, 0.0), np.flatnonzero(usable)
+                if jump := _last_jump(past[runs], error, usage):
+                    usual, position, is_new = jump
+                    since = int(np.append(runs, len(past))[position])
+                    found.append(Jump(case.case, bound, usual, error, usage, since, is_new))
         return sorted(found, key=lambda jump: -jump.usage)
+
+
+def _last_jump(
+    past: NDArray[np.float64], error: float, usage: float
+) -> tuple[float, int, bool] | None:
+    """The usual error before the jump, its position in `past`, and whether it is new."""
+    low = np.flatnonzero(past < error / _JUMP_FACTOR)
+    if not low.size:
+        return None
+    position = int(low[-1]) + 1
+    for end, is_new in ((len(past), True), (position, False)):
+        before = past[:end][-_RECENT_RUNS:].tolist()
+        if _has_jumped(before, error, usage):
+            return median(before), position, is_new
+    return None
 
 
 def _has_jumped(recent: list[float], error: float, usage: float) -> bool:

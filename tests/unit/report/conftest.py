@@ -8,6 +8,8 @@ from ampcheck.cases.case import parse_case
 from ampcheck.checks.verdict import Verdict
 from ampcheck.report.results import Run
 
+LONG_PATH = "paddle/distributed/passes/auto_parallel_sequence_parallel_optimization.py"
+
 
 def _make_case(name="mlp-dp2-fp16-O1", verdict="pass", error=0.002, **changes):
     """A verdict whose bounds are all 0.01."""
@@ -55,13 +57,21 @@ def make_run():
 def score_files(tmp_path_factory):
     """Coverage of 90%, Paddle coverage of 41.5%, and 1 of 3 applicable faults caught."""
     folder = tmp_path_factory.mktemp("scores")
+    (folder / "low.py").write_text("if ran:\n    never()\n    nor_this()\n")
     (folder / "coverage.xml").write_text(
-        '<coverage lines-valid="80" lines-covered="76" branches-valid="20" branches-covered="14"/>'
+        '<coverage lines-valid="80" lines-covered="76" branches-valid="20" branches-covered="14">'
+        '<class filename="full.py"><lines><line number="1" hits="1"/></lines></class>'
+        '<class filename="low.py"><lines><line number="1" hits="1" condition-coverage="50% (1/2)"/>'
+        '<line number="2" hits="0"/><line number="3" hits="0"/></lines></class></coverage>'
     )
-    file = {"path": "paddle/scaler.py", "percent": 50, "statements": 10, "covered": 5}
+    files = [
+        {"path": "paddle/scaler.py", "percent": 50, "statements": 10, "covered": 5},
+        {"path": LONG_PATH, "percent": 10, "statements": 4, "covered": 1},
+    ]
+    files[0] |= {"unreached_functions": ["step"], "unreached_lines": [3, 4, 9]}
     statuses = ["caught", "missed", "not-applicable", "injection-crashed"]
     documents = {
-        "paddle-coverage": {"percent": 41.5, "files": [{**file, "unreached_functions": ["step"]}]},
+        "paddle-coverage": {"percent": 41.5, "files": files},
         "fault-score": {"faults": [{"name": f"was-{s}", "status": s} for s in statuses]},
     }
     for kind, content in documents.items():

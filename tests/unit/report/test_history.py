@@ -10,6 +10,7 @@ from ampcheck.errors import SetupError
 from ampcheck.report import history
 from ampcheck.report.content import gather
 from ampcheck.report.scores import Scores
+from ampcheck.report.trends import Failing
 
 
 @pytest.fixture
@@ -49,6 +50,38 @@ def test_shards_recorded_apart_make_one_point(report, make_case, make_run):
     report(make_run(make_case("gpt-fp32", "fail"), day=1, shard="2/2"))
     trends = report(make_run(make_case("mlp-fp32"), make_case("gpt-fp32"), make_case())).trends
     assert [row.tobytes() for row in trends.outcomes] == [b"pp", b"fp", b"-p"]
+
+
+def test_a_repeated_shard_makes_no_second_point_but_a_repeated_run_does(
+    report, make_case, make_run
+):
+    def shard(day, label, verdict="pass", commit="one"):
+        case = make_case(f"mlp-dp{2 * int(label[0])}", verdict)
+        return make_run(case, day=day, shard=label, commit=commit)
+
+    tries = [shard(1, "1/2"), shard(2, "2/2", "fail"), shard(3, "2/2")]
+    for shown in (tries[:2], tries[::2], tries):
+        (point,) = report(*shown).trends.points
+    assert (history.point_status(point), len(history.last_tries(point))) == ("passed", 2)
+    report(shard(4, "1/2"), shard(5, "2/2"))
+    points = report(shard(6, "1/2", commit="two")).trends.points
+    assert list(map(history.point_status, points)) == ["passed", "passed", "incomplete"]
+
+
+def test_a_failure_is_traced_to_its_first_run_past_runs_that_left_it_out(
+    report, make_case, make_run
+):
+    for day, verdict in enumerate(["fail", "pass", "skip", "error", "skip", "fail"], 1):
+        trends = report(make_run(make_case(verdict=verdict), day=day)).trends
+    assert trends.failing(0) == Failing(since=3, last_good=1)
+
+
+def test_an_old_jump_keeps_its_commit(report, store, make_case, make_run):
+    for day, error in enumerate([0.002] * 3 + [0.006] * 16, 1):
+        history.record(store, history.make_entry(make_run(make_case(error=error), day=day), {}))
+    latest = report(make_run(make_case(error=0.006)))
+    (jump,) = latest.trends.jumps
+    assert (latest.jumps, jump.usual, commits(latest)[jump.since]) == ([], 0.002, "04")
 
 
 def test_concurrent_writers_lose_nothing(store, make_case, make_run):

@@ -5,6 +5,7 @@ import pytest
 
 from ampcheck.cases.names import Renames
 from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.known_bugs import BUGS_BY_ID, SEVERITIES
 from ampcheck.report.content import gather
 from ampcheck.report.page import render_page
 from ampcheck.report.scores import Scores, read_scores
@@ -12,6 +13,9 @@ from ampcheck.report.scores import Scores, read_scores
 MARKUP = "</script><img src=x onerror=alert(1)><a href='x'>&amp;/*plotly*/"
 JUMPED = "llama-dp2-tp2-pp2-fp16-O2-mastergrad"
 FAILED = "mlp-tp2-fp16-O1"
+SHARDED = "gpt-dp2-zero2-bf16-O2-mastergrad"
+FIGURES = {"error": 0.5, "floor": 0.0004, "bound": 0.01}
+WRONG, CRASH = BUGS_BY_ID["main-grad-not-unscaled"], BUGS_BY_ID["scaler-hangs-on-submeshes"]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +31,7 @@ def open_page(browser, folder, report, width=1500):
     path = folder / "report.html"
     path.write_text(render_page(report), "utf-8")
     page = browser.new_page(viewport={"width": width, "height": 900}, offline=True)
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(60_000)
     trouble = []
     for event in ("pageerror", "dialog"):
         page.on(event, lambda problem: trouble.append(problem))
@@ -40,9 +44,16 @@ def open_page(browser, folder, report, width=1500):
 @pytest.fixture(scope="module")
 def opened(browser, tmp_path_factory, make_case, make_run, score_files):
     folder = tmp_path_factory.mktemp("page")
-    for day in (1, 2):
+    for day in (1, 2, 3):
         old = replace(make_case(JUMPED, error=2**-10), case="old-name")
-        gather([make_run(old, day=day)], Scores(coverage=80.0 + day), Renames(), folder)
+        cases = old, make_case(FAILED, "pass" if day == 1 else "fail", error=0.001)
+        facts = {"day": day, "commit": str(day) * 40, "unfinished": "killed" * (day == 3)}
+        gather([make_run(*cases, **facts)], Scores(coverage=80.0 + day), Renames(), folder)
+
+    def explained(name, bug):
+        return make_case(name, "known-bug", findings=[Finding("a", "b", "c", known_bug=bug)])
+
+    op = {"fp32": "right", "fp16": "crashes", "bf16": "wrong"}
     run = make_run(
         make_case("mlp-dp2-fp32"),
         make_case("mlp-dp2-fp32-clip", error=0.009),
@@ -53,14 +64,26 @@ def opened(browser, tmp_path_factory, make_case, make_run, score_files):
             loss_scales=[1024.0, 512.0, 512.0],
             usage={"loss": math.nan},
             layer_errors={"2": 0.25, "1": math.inf, MARKUP: 0.5},
-            findings=[Finding("loss", "mismatch", "2.5 against 2", 1, "2", (0, 1))],
-            log_dir="logs/here",
+            findings=[Finding("loss", "mismatch", "2.5 against 2", 1, "2", (0, 1), facts=FIGURES)],
+            floors={"loss": 0.0004},
+            bounds={"loss": 0.01},
+            checks_run=["loss"],
+            not_checked={"tied": "no weight is shared"},
+            notes=["The layout is at fault"],
+            log_dir="/home/runner/amp-results/runs/7/logs/here",
         ),
-        make_case("mlp-tp2-fp16-O2", "known-bug", findings=[Finding("a", "b", "c", known_bug="k")]),
+        explained("mlp-tp2-fp16-O2", "a-bug-that-is-gone"),
+        explained("mlp-dp2-zero1-bf16-O2", WRONG.id),
+        explained(f"{SHARDED}-clip", CRASH.id),
+        make_case(SHARDED, usage={"loss": 0.997}),
+        make_case(f"{SHARDED}-accum", patches=[WRONG.id]),
+        Verdict("layer_norm", "known-bug", kind="op", by_precision=op),
+        Verdict("train.py", "pass", kind="script", losses=[2.0, 1.0]),
         make_case("mlp-tp2-bf16-O1", "skip", losses=[], usage={}, notes=["no bf16 on this card"]),
         make_case(JUMPED, error=2**-7),
         Verdict(MARKUP, "error", notes=[MARKUP], command=MARKUP),
         tier=MARKUP,
+        paddle_commit="a" * 40,
     )
     (folder / "map.toml").write_text(f'[renames]\nold-name = "{JUMPED}"')
     report = gather([run], read_scores(*score_files), Renames(folder / "map.toml"), folder)
@@ -71,16 +94,33 @@ def opened(browser, tmp_path_factory, make_case, make_run, score_files):
 @pytest.fixture
 def page(opened):
     page, trouble, _ = opened
-    show_view(page, "cases")
-    page.fill("#search", "")
-    page.select_option("#outcome", "")
+    page.set_viewport_size({"width": 1500, "height": 900})
+    visit(page, "view=cases")
     yield page
     assert trouble == []
 
 
+def visit(page, address):
+    page.evaluate(
+        "address => { history.pushState(null, '', '#' + address); followAddress() }", address
+    )
+
+
+def shown(page):
+    return page.locator("#grids a").evaluate_all("all => all.map(a => a.dataset.case)")
+
+
+def is_cut(page):
+    """Whether anything on the screen reaches beyond its box."""
+    return page.evaluate(
+        "[document.documentElement, ...document.querySelectorAll('.card')]"
+        ".some(box => box.scrollWidth > box.clientWidth + 1)"
+    )
+
+
 def show_view(page, view):
     page.click(f"nav [data-view={view}]")
-    page.wait_for_selector(f"section#{view}")
+    page.wait_for_selector(f"nav [data-view={view}][aria-current=true]")
 
 
 def click_case(page, name):
@@ -94,7 +134,7 @@ def curves(page, title):
     """What Plotly was given, once it has drawn it."""
     chart = page.get_by_label(title)
     chart.locator(".trace").first.wait_for(state="attached")
-    return chart.evaluate("chart => chart.data.map(t => [t.name, t.type === 'bar' ? t.x : t.y])")
+    return chart.evaluate("chart => chart.data.map(t => [t.name, t.orientation ? t.x : t.y])")
 
 
 def test_it_opens_on_the_scores_and_the_first_failure(page, opened):
@@ -106,7 +146,7 @@ def test_it_opens_on_the_scores_and_the_first_failure(page, opened):
 
 def test_the_grid_tells_outcomes_apart_without_colour(page):
     rows = page.locator(".model").first.locator("tbody tr")
-    dp2, tp2 = (rows.nth(i).locator("th, td").all_text_contents() for i in range(2))
+    dp2, tp2 = (rows.nth(i).locator("th, td").all_text_contents() for i in (0, 2))
     untested = "\N{EN DASH}"
     assert dp2[:3] == ["dp2", "✓ 20%✓ 90%clip", untested]
     assert tp2[:6] == ["tp2", untested, "✕ fail", "◆ known bug", untested, "○ skip"]
@@ -128,7 +168,18 @@ def test_a_click_shows_curves_layers_scale_findings_and_command(page):
     assert curves(page, "Difference from fp32")[-1] == ["out of bounds", [0.5]]
     assert curves(page, "Loss scale") == [["scale", [1024, 512, 512]]]
     assert curves(page, "error by layer")[0][1] == [0.25, 0.5, 0.5]
-    assert page.inner_text(".finding") == "[loss/mismatch] step 1, 2, ranks 0,1: 2.5 against 2"
+    assert page.locator(".note, .finding").all_inner_texts() == [
+        "The layout is at fault",
+        "[loss/mismatch] step 1, 2, ranks 0,1: 2.5 against 2\n"
+        "error 0.5 · floor 4.00e-4 · bound 0.01",
+    ]
+    assert page.locator(".bounds td").all_inner_texts()[:4] == ["loss", "0.001", "4.00e-4", "0.01"]
+    assert "1 ran, 1 did not" in page.inner_text(".checks")
+    assert "no weight is shared" in page.text_content(".checks")
+    assert page.inner_text(".logs") == "runs/7/logs/here"
+    assert "Failing since commit 2222222, 2025-01-02 12:00 (2 runs ago)" in page.inner_text(
+        "#detail"
+    )
     assert page.inner_text(".command") == f"ampcheck run {FAILED}"
     assert page.locator("#detail svg a").count() == 0
 
@@ -136,9 +187,10 @@ def test_a_click_shows_curves_layers_scale_findings_and_command(page):
 def test_a_jump_is_shown_with_the_history_of_the_former_name(page):
     click_case(page, JUMPED)
     assert page.text_content("#grids .jump") == "▲ 78%"
+    assert "jumped at commit c0ffee2" in page.inner_text("#detail")
     assert "rose from its usual 9.77e-4 to 0.00781" in page.inner_text("#detail")
-    assert dict(curves(page, "Error over runs"))["gradient"] == [0.000977, 0.000977, 0.00781]
-    assert dict(curves(page, "Time over runs"))["seconds"] == [2, 2, 2]
+    assert dict(curves(page, "Error over runs"))["gradient"] == [0.000977] * 3 + [0.00781]
+    assert dict(curves(page, "Time over runs"))["seconds"] == [2] * 4
 
 
 def test_markup_stays_text(page):
@@ -147,45 +199,160 @@ def test_markup_stays_text(page):
     assert page.locator("img").count() == 0
 
 
+def test_a_known_bug_shows_its_severity_effect_and_workaround(page):
+    visit(page, "q=bf16 O2")
+    labels = page.locator("#grids a").evaluate_all("all => all.map(a => a.firstChild.data)")
+    assert labels == ["✓ 99.7%", "✓ 20% with fix", "◆ crash", "◆ wrong result"]
+    click_case(page, f"{SHARDED}-clip")
+    for text in (CRASH.title, CRASH.effect, CRASH.workaround):
+        assert text.replace("`", "") in page.inner_text("#detail .bug")
+    page.click("#detail .bug a:last-child")
+    assert f"{SHARDED}-clip" in page.inner_text(".bug-entry[aria-current=true]")
+    severities = page.locator(".bug-entry:not(:has-text('not in this Paddle')) .chip")
+    order = severities.evaluate_all("all => all.map(chip => chip.classList[2])")
+    assert order == sorted(order, key=list(SEVERITIES).index)
+    assert set(order) == set(SEVERITIES)
+
+
 def test_filters_take_any_spelling_and_former_names(page):
-    def shown():
-        return page.locator("#grids a:visible").evaluate_all(
-            "all => all.map(a => a.title.split(':')[0])"
+    sharded = [SHARDED, f"{SHARDED}-accum", f"{SHARDED}-clip"]
+    for text, names in {
+        "llama_dygraph_auto_bs8_fp16_DP2-MP2-PP2": [JUMPED],
+        "float16 MP2 lla": [JUMPED],
+        "old-name": [JUMPED],
+        "bf16 O2 master grad zero2": sharded,
+        "BF16, O2 with master gradients under sharding stage 2": sharded,
+        "master_grad": [*sharded, JUMPED],
+        "sharding": [*sharded, "mlp-dp2-zero1-bf16-O2"],
+        CRASH.id: sharded[2:],
+        "unscaled": [],
+    }.items():
+        page.fill("#search", text)
+        assert shown(page) == names, text
+    assert "not a word of any name" in page.inner_text("#understood")
+    page.fill("#search", "mlp stage 1")
+    assert "sharding over the data-parallel ranks" in page.inner_text("#understood")
+    assert page.locator("#grids th").all_text_contents() == ["layout", "bf16\xa0O2", "dp2-zero1"]
+
+
+def test_the_address_is_the_whole_state(page):
+    def state():
+        opened = page.is_visible("#detail") and page.inner_text("#detail h2")
+        return page.input_value("#search"), page.input_value("#outcome"), len(shown(page)), opened
+
+    states = [state()]
+    page.type("#search", "tp2")
+    states.append(state())
+    page.select_option("#outcome", label="Failed")
+    states.append(state())
+    click_case(page, FAILED)
+    assert page.url.endswith(f"#view=cases&q=tp2&outcome=failed&case={FAILED}")
+    assert states[1:] == [("tp2", "", 4, False), ("tp2", "failed", 1, False)]
+    for before in reversed(states):
+        page.evaluate(
+            "new Promise(done => { addEventListener('hashchange', () => done()); history.back() })"
+        )
+        assert state() == before
+    visit(page, "case=nothing")
+    assert page.inner_text("#unknown") == "This run has no case named nothing."
+
+
+def test_the_focus_moves_into_the_panel_and_back(page):
+    def focused():
+        return page.evaluate(
+            "document.activeElement.dataset.case ?? document.activeElement.innerText"
         )
 
-    for text in ["llama_dygraph_auto_bs8_fp16_DP2-MP2-PP2", "float16 MP2 llama", "old-name"]:
-        page.fill("#search", text)
-        assert shown() == [JUMPED]
-    page.fill("#search", "mlp")
-    page.select_option("#outcome", label="Failed")
-    assert shown() == [FAILED]
-    assert page.inner_text("#matches") == "1 of 7 cases"
+    page.press("#grids [data-case=mlp-tp2-bf16-O1]", "Enter")
+    page.wait_for_selector("#detail:focus")
+    for _ in range(2):
+        page.keyboard.press("Tab")
+    assert focused() == "Copy"
+    page.keyboard.press("Escape")
+    assert (page.is_hidden("#detail"), focused()) == (True, "mlp-tp2-bf16-O1")
+    visit(page, "case=mlp-tp2-bf16-O1")
+    page.press("#search", "Escape")
+    assert page.is_visible("#detail")
+    visit(page, "view=faults&case=mlp-tp2-bf16-O1")
+    page.press("body", "Escape")
+    assert page.is_visible("#faults")
 
 
-def test_trends_coverage_and_faults_have_their_views(page):
+def test_ops_have_a_grid_by_precision_and_scripts_a_list(page):
+    assert "train.py" in shown(page)
+    show_view(page, "ops")
+    cells = page.locator("#grids th, #grids td").all_text_contents()
+    assert cells == ["op", "fp32", "fp16", "bf16", "layer_norm", "✓ right", "◆ crashes", "◆ wrong"]
+
+
+def test_trends_name_the_commits_and_keep_an_incomplete_run_off_their_lines(page):
     show_view(page, "trends")
-    assert dict(curves(page, "Coverage and fault"))["Project coverage"] == [81, 82, 90]
-    assert dict(curves(page, "Error: share"))["closest case"] == [0.1, 0.1, 0.9]
-    assert dict(curves(page, "Time: seconds"))["no tier"] == [10, 10, None]
+    assert dict(curves(page, "Coverage and fault"))["Project coverage"] == [81, 82, None, 90]
+    assert dict(curves(page, "Error: share"))["closest case"] == [0.1, 0.1, None, 0.997]
+    times = dict(curves(page, "Time: seconds"))
+    assert (times["no tier"], times["incomplete run"]) == (
+        [10, 10, None, None],
+        [None, None, 1, None],
+    )
+    assert "Failing since commit 2222222" in page.inner_text("#changes")
+    assert "failed, incomplete" in page.inner_text("#runs tr:has-text('3333333')")
     assert page.locator("#trends svg a").count() == 0
-    show_view(page, "paddle")
-    assert page.text_content("#paddle tbody tr") == "paddle/scaler.py50.0%5 of 101step"
     show_view(page, "faults")
     assert "✕ missed" in page.inner_text("#faults tbody tr")
 
 
-def test_a_lone_shard_on_a_phone_says_what_it_lacks(browser, tmp_path, make_case, make_run):
-    report = gather([make_run(make_case(), shard="1/2")], Scores(), Renames())
-    page, trouble = open_page(browser, tmp_path, report, width=390)
-    assert page.inner_text("#status") == "! incomplete"
+def test_coverage_lists_sort_filter_and_lead_to_the_lines(page):
+    visit(page, "view=project")
+    assert page.locator("#project td").all_inner_texts()[:3] == ["low.py", "40.0%", "2 of 3"]
+    page.click("#project .path")
+    assert "2      never()" in page.inner_text("#project .unreached")
+    visit(page, "view=paddle")
+    assert page.inner_text("#paddle .path") == "paddle/scaler.py"
+    page.press("#paddle [data-focus=percent]", "Enter")
+    page.wait_for_selector("#paddle tbody tr:first-child:has-text('passes')")
+    assert page.locator("[data-focus=percent]:focus").count() == 1
+    page.fill("#paddle input", "STEP")
+    page.click("#paddle .path")
+    lines = page.get_attribute("#paddle .unreached a", "href")
+    assert lines.endswith(f"/blob/{'a' * 40}/python/paddle/scaler.py#L3-L4")
+
+
+def test_at_1200_px_the_panel_covers_nothing_and_charts_follow_the_theme(page):
+    page.set_viewport_size({"width": 1200, "height": 900})
+    visit(page, f"case={FAILED}")
+    last, panel = (page.locator(s).first.bounding_box() for s in ("thead th:last-child", "#detail"))
+    assert last["x"] + last["width"] < panel["x"]
+    assert not is_cut(page)
+    page.emulate_media(color_scheme="dark")
+    label = page.locator("#detail .xtick text").first
+    assert label.evaluate("t => getComputedStyle(t).fill === getComputedStyle(document.body).color")
+    page.emulate_media(color_scheme="light")
+
+
+def test_on_a_phone_nothing_is_cut_and_charts_do_not_zoom(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    for address in (
+        "q=bf16",
+        "view=ops",
+        "view=bugs",
+        "view=paddle",
+        "view=faults",
+        f"case={FAILED}",
+    ):
+        visit(page, address)
+        assert not is_cut(page), address
+    assert page.locator("#detail .chart").first.evaluate("chart => chart.layout.dragmode") is False
+
+
+def test_a_lone_patched_shard_says_what_it_lacks(
+    browser, tmp_path, make_case, make_run, monkeypatch
+):
+    monkeypatch.setattr("ampcheck.report.page._plotly_source", str)  # slow to load, and not needed
+    report = gather([make_run(make_case(), shard="1/2", patches=["some-fix"])], Scores(), Renames())
+    page, trouble = open_page(browser, tmp_path, report, width=900)
+    assert page.inner_text("#status") == "! incomplete, with Paddle patched"
     assert "shard 2/2" in page.inner_text("#warnings")
     assert page.locator("#scores b").all_inner_texts() == ["not measured"] * 3
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
-    assert page.is_hidden("#detail")
-    page.press("#grids a", "Enter")
-    page.wait_for_selector("#detail .trace", state="attached")
-    page.keyboard.press("Escape")
-    page.wait_for_selector("#detail", state="hidden")
     for view, option in {"trends": "history", "paddle": "paddle", "faults": "fault"}.items():
         show_view(page, view)
         assert f"--{option}" in page.inner_text(f"#{view}")

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.report.digest import percent
 from ampcheck.report.terminal import describe_failure, plot_curves, summary_lines
 
 
@@ -29,8 +30,14 @@ def test_a_failure_says_what_broke_and_what_to_do(make_case):
     text = describe_failure(case)
     for part in ["step 0: 2.1 against 2", "3 more findings", "See tp.", "fp32 baseline", "logs/x"]:
         assert part in text
+    assert text.index("See tp.") < text.index("step 0")
     assert text.endswith("ampcheck run mlp-dp2-fp16-O1")
     assert describe_failure(Verdict("c", "error")) == "c: error"
+
+
+def test_shares_on_either_side_of_the_bound_never_read_the_same():
+    shares = [0.994, 0.997, 0.99999, 1.0, 1.00001, 1.003]
+    assert list(map(percent, shares)) == ["99%", "99.7%", "99.9%", "100%", "100.1%", "100.3%"]
 
 
 def test_the_summary_groups_skips_and_bugs_and_ranks_the_passes(make_case, make_run):

@@ -20,18 +20,19 @@ function logAxis(values) {
 function drawChart(parent, title, traces, { xaxis, yaxis, ...layout } = {}) {
   const node = element("div", { class: "chart", role: "img", "aria-label": title });
   parent.append(element("h3", {}, title), node);
-  const style = getComputedStyle(document.body);
-  const line = style.getPropertyValue("--line");
-  const axis = { gridcolor: line, zerolinecolor: line, automargin: true };
+  // A finger on a chart scrolls the page. page.css colours text and lines, so they follow the theme.
+  const fixedrange = matchMedia("(pointer: coarse), (max-width: 700px)").matches;
+  const axis = { automargin: true, fixedrange };
   node.style.height = `${layout.height ?? 200}px`;
   return Plotly.newPlot(node, traces, {
     margin: { l: 52, r: 12, t: 8, b: 28 },
-    font: { family: style.fontFamily, size: 11, color: style.color },
+    font: { family: getComputedStyle(document.body).fontFamily, size: 11 },
+    dragmode: fixedrange ? false : "zoom",
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     colorway: PALETTE,
     hovermode: "x unified",
-    hoverlabel: { bgcolor: style.getPropertyValue("--card"), namelength: -1 },
+    hoverlabel: { namelength: -1 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     xaxis: { ...axis, ...xaxis },
     yaxis: { ...axis, ...yaxis },
@@ -82,7 +83,8 @@ function drawLayerErrors(parent, item) {
   const errors = item.layer_errors.map(([, error]) => error);
   const blamed = new Set(item.findings.map((finding) => finding.parameter));
   const largest = Math.max(0, ...errors.filter(Number.isFinite)) || 1;
-  const label = (name) => plainLabel(name.length > 34 ? `…${name.slice(-33)}` : name);
+  const room = Math.max(Math.floor(parent.clientWidth / 13), 20);
+  const label = (name) => plainLabel(name.length > room ? `…${name.slice(1 - room)}` : name);
   drawChart(parent, "Gradient error by layer, relative to fp32", [{
     type: "bar",
     orientation: "h",
@@ -118,12 +120,12 @@ function drawLossScale(parent, item) {
   });
 }
 
-// Runs stand at equal distances, oldest first, and are labelled with their commits.
-function drawOverRuns(parent, title, traces, layout = {}) {
+// Runs stand at equal distances, oldest first. `marks` are pairs of a run's index and a label.
+function drawOverRuns(parent, title, traces, layout = {}, marks = []) {
   const runs = data.runs;
   const labels = runs.map((run, index) => plainLabel(
-    `${index + 1}. ${run.commit.slice(0, 7)}, ${run.started}, Paddle ${run.paddle_version}`));
-  const stride = Math.ceil(runs.length / 5);
+    `${index + 1}. ${run.name}, Paddle ${run.paddle_version}, ${run.is_whole ? "" : "incomplete, "}${run.size} cases`));
+  const stride = Math.ceil(runs.length / (parent.clientWidth < 420 ? 3 : 5));
   const ticks = indices(runs).filter((index) => (runs.length - 1 - index) % stride === 0);
   const look = { x: labels, mode: "lines+markers", connectgaps: true, marker: { size: runs.length > 80 ? 3 : 5 } };
   drawChart(parent, title, traces.map((trace) => ({ ...look, ...trace, name: plainLabel(trace.name) })), {
@@ -133,6 +135,11 @@ function drawOverRuns(parent, title, traces, layout = {}) {
       tickvals: ticks.map((index) => labels[index]),
       ticktext: ticks.map((index) => plainLabel(runs[index].commit.slice(0, 7) || runs[index].started)),
     },
+    shapes: marks.map(([x]) =>
+      ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: RED, width: 1, dash: "dot" } })),
+    annotations: marks.map(([x, text]) => ({
+      x, text, yref: "paper", y: 0, yanchor: "bottom", xanchor: x > runs.length / 2 ? "right" : "left", showarrow: false,
+    })),
     ...layout,
   });
 }
@@ -144,11 +151,15 @@ function unpack(text) {
   return Array.from(new Float32Array(words.buffer), (value) => finite(Number(value.toPrecision(3))));
 }
 
-function drawCaseHistory(parent, { errors, seconds, outcomes }) {
+function drawCaseHistory(parent, item) {
+  const { errors, seconds, outcomes } = item.history;
+  const marks = item.failing
+    ? [[item.failing.since, "failing since"]]
+    : distinct((jumpsByCase.get(item.case) ?? []).map((jump) => jump.since)).map((run) => [run, "jumped"]);
   const times = unpack(seconds);
   const traces = Object.entries(errors).map(([name, packed]) => ({ name, y: unpack(packed) }));
   const yaxis = logAxis(traces.flatMap((trace) => trace.y));
-  if (traces.length) drawOverRuns(parent, "Error over runs", traces, { yaxis, height: 230 });
+  if (traces.length) drawOverRuns(parent, "Error over runs", traces, { yaxis, height: 230 }, marks);
   const failures = times.map((time, run) => ("fe".includes(outcomes[run]) ? time ?? 0 : null));
   drawOverRuns(parent, "Time over runs", [
     { name: "seconds", y: times },

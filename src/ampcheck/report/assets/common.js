@@ -17,7 +17,8 @@ const OUTCOMES = {
 const USAGE_COLOURS = [[222, 245, 230], [176, 223, 170], [232, 208, 96], [238, 143, 66]];
 
 const byId = (id) => document.getElementById(id);
-const caseLink = (name) => "#" + new URLSearchParams({ case: name });
+const distinct = (values) => [...new Set(values)];
+const naturally = new Intl.Collator("en", { numeric: true }).compare;
 const isFailure = (item) => item.verdict === "fail" || item.verdict === "error";
 const outcomeLabel = (outcome) => `${OUTCOMES[outcome].mark} ${OUTCOMES[outcome].word}`;
 
@@ -50,6 +51,10 @@ function formatNumber(value) {
 
 function formatShare(share) {
   if (!Number.isFinite(share)) return String(share ?? "");
+  // Rounded away from 100%, which is where a pass ends.
+  if (share !== 1 && Math.round(share * 100) === 100) {
+    return `${((share < 1 ? Math.floor : Math.ceil)(share * 1000) / 10).toFixed(1)}%`;
+  }
   return share < 10 ? `${Math.round(share * 100)}%` : `${formatNumber(share)}×`;
 }
 
@@ -68,9 +73,10 @@ function bar(share, colour) {
   return element("span", { class: "bar" }, filled);
 }
 
-function listTable(headings, rows) {
-  const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-  return element("table", { class: "list" },
+function listTable(headings, rows, look = "") {
+  const label = (column) => (typeof headings[column] === "string" ? { "data-label": headings[column] } : {});
+  const row = (tag, cells) => element("tr", {}, cells.map((cell, column) => element(tag, label(column), cell)));
+  return element("table", { class: `list ${look}` },
     element("thead", {}, row("th", headings)),
     element("tbody", {}, rows.map((cells) => row("td", cells))));
 }
@@ -85,6 +91,20 @@ function describeFinding(finding) {
   return `[${finding.check}/${finding.kind}] ${where && where + ": "}${finding.message}${bug}`;
 }
 
+const hint = (text, option) =>
+  element("p", { class: "card muted" }, `${text} Pass `, element("code", {}, option), " to ampcheck report.");
+
+const runName = (index) => data.runs[index].name;
+
+function runNameAndAge(index) {
+  const age = data.runs.length - 1 - index;
+  return `${runName(index)} (${age === 0 ? "this run" : age === 1 ? "1 run ago" : `${age} runs ago`})`;
+}
+
 const describeJump = (jump) =>
-  `The ${jump.bound} error rose from its usual ${formatNumber(jump.usual)} to ` +
-  `${formatNumber(jump.error)}, which is ${formatShare(jump.usage)} of its bound.`;
+  `The ${jump.bound} error jumped at ${runNameAndAge(jump.since)}: it rose from its usual ` +
+  `${formatNumber(jump.usual)} to ${formatNumber(jump.error)}, which is ${formatShare(jump.usage)} of its bound.`;
+
+const describeFailing = ({ since, last_good: good }) =>
+  `Failing since ${runNameAndAge(since)}. ` +
+  (good === null ? "No earlier run has a verdict on it." : `The last run in which it did not fail was ${runName(good)}.`);

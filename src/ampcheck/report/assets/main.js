@@ -1,51 +1,93 @@
-// Fills the page, and follows the address: #case=NAME and #view=NAME can be shared as links.
+// Fills the page, and draws what the address says.
 
-const undrawnViews = new Map([
-  ["trends", showTrends], ["paddle", showPaddleCoverage], ["faults", showFaults],
+const STATUS_MARKS = { passed: "✓", failed: "✕", incomplete: "!" };
+// Each view's name, its section and what draws it.
+const VIEWS = new Map([
+  ["cases", ["Cases", "cases", showCases]],
+  ["ops", ["Ops", "cases", showCases]],
+  ["bugs", ["Known bugs", "bugs", showBugs]],
+  ["trends", ["Trends", "trends", showTrends]],
+  ["project", ["Project coverage", "project", showProjectCoverage]],
+  ["paddle", ["Paddle coverage", "paddle", showPaddleCoverage]],
+  ["faults", ["Faults", "faults", showFaults]],
 ]);
-const VIEWS = ["cases", ...undrawnViews.keys()];
+const panelCoversGrid = matchMedia("(max-width: 999px)");
+// The state that is on the screen, and where the focus was when the panel opened.
+let drawn = {};
+let opener = null;
+
+const findCase = (name) => casesByName.get(name) ?? data.cases.find((item) => item.former_names.includes(name));
+const chipsOf = (name) => [...byId("grids").querySelectorAll(`[data-case="${CSS.escape(name)}"]`)];
 
 function showHeader() {
-  const mark = { passed: "✓", failed: "✕", incomplete: "!" }[data.status];
-  document.title = `ampcheck: ${data.counts}`;
-  byId("status").append(`${mark} ${data.status}`);
+  document.title = `ampcheck ${data.status}: ${data.counts}`;
+  byId("status").append(`${STATUS_MARKS[data.status]} ${data.status}${data.is_patched ? ", with Paddle patched" : ""}`);
   byId("status").className = data.status;
   byId("counts").append(`${data.counts} in ${Math.round(data.seconds)} s`);
-  const commit = data.commit && `commit ${data.commit.slice(0, 10)}`;
-  byId("setting").append([data.setting, commit, data.started].filter(Boolean).join(" · "));
+  byId("setting").append([data.setting, data.commits, data.started].filter(Boolean).join(" · "));
   byId("warnings").append(...data.warnings.map((text) => element("p", { class: "warning" }, text)));
+  const hasOps = data.cases.some((item) => item.kind === "op");
+  document.querySelector("nav").append(...[...VIEWS].filter(([view]) => view !== "ops" || hasOps)
+    .map(([view, [name]]) => link(toView(view), { "data-view": view }, name)));
+}
+
+function showCases() {
+  const changed = (...keys) => keys.some((key) => state[key] !== drawn[key]);
+  const item = findCase(state.case);
+  const focused = document.activeElement;
+  const wasInPanel = byId("detail").contains(focused);
+  if (changed("view", "q", "outcome")) showOverview();
+  for (const chip of byId("grids").querySelectorAll("[aria-current]")) chip.removeAttribute("aria-current");
+  for (const chip of item ? chipsOf(item.case) : []) chip.setAttribute("aria-current", "true");
+  byId("unknown").hidden = Boolean(item || !state.case);
+  byId("unknown").textContent = `This run has no case named ${state.case}.`;
+  if (!changed("view", "case")) return;
+
+  showCase(item);
+  if (item && location.hash) {
+    opener = byId("overview").contains(focused) ? focused : null;
+    byId("detail").focus({ preventScroll: true });
+  } else if (!item && wasInPanel) {
+    (opener?.isConnected ? opener : chipsOf(drawn.case)[0] ?? byId("search")).focus();
+  }
 }
 
 function followAddress() {
-  const address = new URLSearchParams(location.hash.slice(1));
-  const view = VIEWS.includes(address.get("view")) ? address.get("view") : "cases";
-  for (const link of document.querySelectorAll("nav a")) {
-    link.setAttribute("aria-current", link.dataset.view === view);
-    byId(link.dataset.view).hidden = link.dataset.view !== view;
+  state = readAddress();
+  if (!location.hash && !panelCoversGrid.matches) state.case = mostInterestingCase()?.case ?? "";
+  if (!VIEWS.has(state.view)) {
+    const item = findCase(state.case) ?? data.cases.find((one) => one.kind !== "op") ?? data.cases[0];
+    state.view = state.bug ? "bugs" : viewOf(item ?? {});
   }
-  undrawnViews.get(view)?.(byId(view));
-  undrawnViews.delete(view);
-  if (view !== "cases") return;
-  const name = address.get("case");
-  if (name !== null) {
-    showCase(casesByName.get(name) ?? data.cases.find((item) => item.former_names.includes(name)));
-  } else if (!location.hash) {
-    // On a narrow screen the panel would cover the grid.
-    showCase(matchMedia("(max-width: 1250px)").matches ? undefined : mostInterestingCase());
+  const [, id, show] = VIEWS.get(state.view);
+  for (const tab of document.querySelectorAll("nav a")) tab.setAttribute("aria-current", tab.dataset.view === state.view);
+  for (const section of document.querySelectorAll("main > section")) section.hidden = section.id !== id;
+
+  // Lists are drawn anew, which must not cost a keyboard its place.
+  const place = document.activeElement.dataset?.focus;
+  show(byId(id));
+  if (place && document.activeElement === document.body) {
+    byId(id).querySelector(`[data-focus="${CSS.escape(place)}"]`)?.focus({ preventScroll: true });
   }
+  drawn = state;
 }
 
 showHeader();
 showScores();
 showAttention();
-showLegend();
-showGrids();
-byId("search").addEventListener("input", applyFilters);
-byId("outcome").addEventListener("change", applyFilters);
-addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !byId("detail").hidden) location.hash = caseLink("");
-});
+byId("outcome").append(...[...OUTCOME_FILTERS].map(([value, [name]]) => element("option", { value }, name)));
+// Charts must wait for Plotly, but the grid need not.
+state = { ...readAddress(), view: "cases" };
+showOverview();
+byId("cases").hidden = false;
+
 addEventListener("DOMContentLoaded", () => {
+  bindInput(byId("search"), "q");
+  byId("outcome").addEventListener("change", ({ target }) => go({ outcome: target.value }));
+  addEventListener("keydown", ({ key, target }) => {
+    const isOpen = !byId("cases").hidden && !byId("detail").hidden;
+    if (key === "Escape" && isOpen && !target.matches("input, select")) go({ case: "" });
+  });
   addEventListener("hashchange", followAddress);
   followAddress();
 });

@@ -1,4 +1,4 @@
-// The views about the suite as a whole: trends, Paddle's coverage and the faults.
+// The views about the suite as a whole: its trends and its faults.
 
 const SCORE_NAMES = {
   coverage: "Project coverage",
@@ -12,8 +12,6 @@ const FAULT_STATUSES = {
   "not-applicable": ["○ not applicable", "muted"],
 };
 
-const hint = (text, option) =>
-  element("p", { class: "card muted" }, `${text} Pass `, element("code", {}, option), " to ampcheck report.");
 const faultsWith = (...statuses) =>
   data.scores.fault_score.faults.filter((fault) => statuses.includes(fault.status));
 const caughtOfApplicable = () =>
@@ -21,28 +19,59 @@ const caughtOfApplicable = () =>
 
 function showScores() {
   const { coverage, paddle_coverage: paddle, fault_score: faults } = data.scores;
-  const tile = (name, view, figure) => element("a", { class: "card", href: `#view=${view}` },
+  const tile = (name, view, figure) => link(toView(view), { class: "card" },
     element("span", { class: "muted" }, name),
     element("b", { class: figure ? "" : "muted" }, figure || "not measured"));
   byId("scores").append(
-    tile(SCORE_NAMES.coverage, "trends", coverage !== null && formatPercent(coverage)),
+    tile(SCORE_NAMES.coverage, "project", coverage !== null && formatPercent(coverage)),
     tile(SCORE_NAMES.paddle_coverage, "paddle", paddle && formatPercent(paddle.percent)),
     tile("Faults caught", "faults", faults && caughtOfApplicable()));
 }
 
+function changesCard() {
+  const row = (since, item, text) => ({ since, cells: [link(toCase(item), { class: "mono" }, item.case), text] });
+  const rows = [
+    ...data.cases.filter((item) => item.failing).map((item) => row(item.failing.since, item, describeFailing(item.failing))),
+    ...data.jumps.map((jump) => row(jump.since, casesByName.get(jump.case), describeJump(jump))),
+  ].sort((a, b) => b.since - a.since);
+  return rows.length > 0 && element("div", { class: "card", id: "changes" }, element("h2", {}, "What changed, and when"),
+    listTable(["Case", "Change"], rows.map(({ cells }) => cells), "stacked"));
+}
+
+function runsCard() {
+  const looks = { passed: "good", failed: "bad", incomplete: "bad" };
+  const rows = data.runs.map((run) => [
+    element("span", { class: "mono" }, run.commit.slice(0, 10) || "unknown"),
+    run.started,
+    element("span", { class: looks[run.status] }, run.status, !run.is_whole && run.status === "failed" && ", incomplete"),
+    Object.entries(run.counts).filter(([, count]) => count).map(([outcome, count]) => `${count} ${OUTCOMES[outcome].word}`).join(", "),
+    [run.paddle_version, run.paddle_commit.slice(0, 10)].filter(Boolean).join(" at "),
+    run.tier,
+  ]);
+  return element("div", { class: "card", id: "runs" }, element("h2", {}, "Runs, newest first"),
+    listTable(["Commit", "Started (UTC)", "Status", "Cases", "Paddle", "Tier"], rows.reverse(), "stacked"));
+}
+
 function showTrends(section) {
+  if (section.childElementCount) return;
   const runs = data.runs;
   if (runs.length < 2) {
     section.append(hint("Trends need an earlier run on this device.", "--history DIR"));
     return;
   }
   const cards = Array.from({ length: 4 }, () => element("div", { class: "card" }));
-  section.append(element("div", { class: "charts" }, cards));
-  const series = (name, valueOf) => ({ name, y: runs.map((run) => finite(valueOf(run))) });
-  const draw = (card, title, traces, yaxis) =>
-    drawOverRuns(cards[card], title, traces, { height: 270, yaxis });
+  section.append(changesCard() || "", element("div", { class: "charts" }, cards), runsCard());
+  // A run that stopped early is quick and has few failures. It gets a mark, and no place on a line.
+  const series = (name, valueOf) => ({ name, y: runs.map((run) => (run.is_whole ? finite(valueOf(run)) : null)) });
+  const holes = runs.every((run) => run.is_whole) ? [] : [{
+    name: "incomplete run", type: "bar", yaxis: "y2", y: runs.map((run) => (run.is_whole ? null : 1)),
+    marker: { color: "rgba(224, 138, 30, 0.25)" }, hoverinfo: "name",
+  }];
+  const draw = (card, title, traces, yaxis) => drawOverRuns(cards[card], title, [...traces, ...holes], {
+    height: 270, yaxis, yaxis2: { overlaying: "y", visible: false, range: [0, 1], fixedrange: true },
+  });
 
-  draw(0, "Error: share of the tolerance that passing cases used", [
+  draw(0, "Error: share of the bound that passing cases used", [
     series("closest case", (run) => run.max_usage),
     series("median case", (run) => run.median_usage),
   ], { tickformat: ".0%", rangemode: "tozero" });
@@ -65,28 +94,8 @@ function showTrends(section) {
   ], { rangemode: "tozero", dtick: Math.ceil(most / 6) });
 }
 
-function showPaddleCoverage(section) {
-  const coverage = data.scores.paddle_coverage;
-  if (!coverage) {
-    section.append(hint("Paddle's coverage was not measured.", "--paddle-coverage FILE"));
-    return;
-  }
-  const unreached = (file) => file.statements - file.covered;
-  const rows = [...coverage.files].sort((a, b) => unreached(b) - unreached(a)).map((file) => [
-    element("span", { class: "mono" }, file.path),
-    [bar(file.percent / 100, PALETTE[0]), formatPercent(file.percent)],
-    `${file.covered} of ${file.statements}`,
-    file.unreached_functions.length > 0 && element("details", {},
-      element("summary", {}, file.unreached_functions.length),
-      element("ul", { class: "mono" }, file.unreached_functions.map((name) => element("li", {}, name)))),
-  ]);
-  section.append(element("div", { class: "card" },
-    element("h2", {}, `The suite runs ${formatPercent(coverage.percent)} of Paddle's AMP and auto-parallel source`),
-    element("p", { class: "muted" }, "Files with the most unreached statements come first."),
-    listTable(["File", "Coverage", "Statements run", "Unreached functions"], rows)));
-}
-
 function showFaults(section) {
+  if (section.childElementCount) return;
   if (!data.scores.fault_score) {
     section.append(hint("The fault score was not measured.", "--fault-score FILE"));
     return;
@@ -104,5 +113,5 @@ function showFaults(section) {
   section.append(element("div", { class: "card" },
     element("h2", {}, `The suite caught ${caughtOfApplicable()} injected faults`),
     element("p", { class: "muted" }, `The loss curve alone would have caught ${byLoss}.`),
-    listTable(["Fault", "Area", "Result", "Case", "Checks that fired", "Loss alone"], rows)));
+    listTable(["Fault", "Area", "Result", "Case", "Checks that fired", "Loss alone"], rows, "stacked")));
 }

@@ -1,0 +1,52 @@
+// The address is the page's whole state. Controls only change it, and main.js draws what it says.
+
+// view; q and outcome filter the cases, and case opens one; bug opens a known bug;
+// find, sort and file filter, order and open the files of a coverage list.
+const ADDRESS_KEYS = ["view", "q", "outcome", "case", "bug", "find", "sort", "file"];
+let state = {};
+
+function readAddress() {
+  const address = new URLSearchParams(location.hash.slice(1));
+  return Object.fromEntries(ADDRESS_KEYS.map((key) => [key, address.get(key) ?? ""]));
+}
+
+function addressWith(changes) {
+  const pairs = Object.entries({ ...state, ...changes }).filter(([, value]) => value);
+  return `#${new URLSearchParams(pairs)}`;
+}
+
+// Another view starts afresh, apart from the filter, which waits for the reader's return.
+const toView = (view, more) => ({ view, case: "", bug: "", find: "", sort: "", file: "", ...more });
+const viewOf = (item) => (item.kind === "op" ? "ops" : "cases");
+const toCase = (item) => toView(viewOf(item), { case: item.case });
+
+const linkChanges = new WeakMap();
+
+function link(changes, attributes, ...children) {
+  const node = element("a", { href: addressWith(changes), ...attributes }, children);
+  linkChanges.set(node, changes);
+  return node;
+}
+
+// Of thousands of links, only the one that is about to be followed or copied needs to be current.
+for (const type of ["pointerover", "focusin", "click"]) {
+  addEventListener(type, ({ target }) => {
+    const node = target.closest?.("a");
+    if (linkChanges.has(node)) node.href = addressWith(linkChanges.get(node));
+  }, true);
+}
+
+function go(changes, { replace = false } = {}) {
+  history[replace ? "replaceState" : "pushState"](null, "", addressWith(changes));
+  followAddress();
+}
+
+// A spell of typing is one step for the Back button.
+function bindInput(input, key) {
+  let typedAt = null;
+  input.addEventListener("input", () => {
+    go({ [key]: input.value }, { replace: typedAt === location.hash });
+    typedAt = location.hash;
+  });
+  input.addEventListener("blur", () => { typedAt = null; });
+}
