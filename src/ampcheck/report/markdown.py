@@ -84,9 +84,9 @@ def _known_bugs(cases: Sequence[Verdict]) -> str:
     severities = {name: BUGS_BY_ID[name].severity for name in groups if name in BUGS_BY_ID}
     rows = [
         [_cell(name), words, str(len(names)), _cell(digest.abridge(names))]
-        for severity, words in {**SEVERITIES, None: "unknown"}.items()
+        for severity, words in {**SEVERITIES, "": "unknown"}.items()
         for name, names in groups.items()
-        if severities.get(name) == severity
+        if severities.get(name, "") == severity
     ]
     return _table("Known bugs in Paddle, worst first", ["Bug", "Severity", "Count", "Cases"], rows)
 

@@ -27,7 +27,7 @@ class Recording:
     ) -> None:
         self._started, self._written = started or time.time(), 0.0
         self.folder = settings.results.absolute() / "runs" / (run_id or results.new_run_id())
-        known = {"commit": results.current_commit(), "seed": settings.seed}
+        known: dict[str, Any] = {"commit": results.current_commit(), "seed": settings.seed}
         with contextlib.suppress(SetupError):  # whoever needs Paddle says what is wrong with it
             build = paddle_build()
             known |= {"paddle_version": build.version, "paddle_commit": build.commit}
