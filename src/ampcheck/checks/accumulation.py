@@ -9,10 +9,10 @@ from ampcheck.checks.evidence import (
     rounding,
     shared_steps,
 )
-from ampcheck.checks.needs import STEPS, Need, Scope, declare, holds, tensors
+from ampcheck.checks.needs import STEPS, Need, Scope, declare, holds, readable, tensors
 
 
-@declare("clearing", STEPS)
+@declare("clearing", STEPS, readable("raw"))
 def check_cleared(evidence: Evidence) -> Results:
     left = [entry for rank in evidence.trace.ranks for entry in rank.uncleared]
     message = "the gradient is not zero after clear_grad"

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ampcheck.checks.evidence import Evidence, Found, Results
-from ampcheck.checks.needs import Scope, declare, tensors
+from ampcheck.checks.evidence import Evidence, Found, Results, state_roles
+from ampcheck.checks.needs import Scope, declare, readable, tensors
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import ParameterSpec
 
@@ -20,14 +20,13 @@ def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str | N
     return {
         "weight": weight,
         "master": "fp32" if is_half else None,
-        "moment1": "fp32",
-        "moment2": "fp32",
+        **dict.fromkeys(state_roles(evidence.trace)[2:], "fp32"),
         "raw": gradient,
         "gradient": gradient,
     }
 
 
-@declare("dtypes", tensors("weight"))
+@declare("dtypes", tensors("weight"), readable("state"))
 def check_stored(evidence: Evidence) -> Results:
     trace = evidence.trace
     wrong: dict[str, list[Found]] = {}
@@ -52,7 +51,7 @@ def check_stored(evidence: Evidence) -> Results:
         yield from evidence.first_of(f"dtypes/{role}", found)
 
 
-@declare("layer dtypes")
+@declare("layer dtypes", readable("amp"))
 def check_computed(evidence: Evidence) -> Results:
     intent = evidence.intent
     wanted = {"matmul": intent.dtype}

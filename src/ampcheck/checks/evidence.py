@@ -9,7 +9,7 @@ import numpy as np
 from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import Recipe
 from ampcheck.checks.verdict import Facts, Finding
-from ampcheck.record.trace import Floats, Series, Trace
+from ampcheck.record.trace import STATE_ROLES, Floats, Series, Trace
 
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}
@@ -29,7 +29,15 @@ class Measure:
     floor: float | None = None
 
 
-Results = Iterator[Finding | Measure | str]
+@dataclass(frozen=True)
+class Unchecked:
+    """A part of a check that has no rule for what it met."""
+
+    name: str
+    reason: str
+
+
+Results = Iterator[Finding | Measure | Unchecked | str]
 """A string is a note for the reader."""
 
 Errors = dict[str, tuple[Sequence[int], Floats]]
@@ -64,7 +72,10 @@ class Evidence:
     """The fp32 gradients, as role "raw", at the weights that `trace` had at each step."""
     twins: Mapping[str, Trace] = field(default_factory=dict)
     """Other runs that this one must match, by the feature that asks for them."""
-    script_intent: Intent = Intent()
+    noisy: Sequence[Trace] = ()
+    """Replays under the noise of one half-precision rounding. They may skip steps."""
+    script_intent: Intent | None = None
+    """Without it, a script is taken to have asked for what its layers ran under."""
     unavailable: Mapping[str, str] = field(default_factory=dict)
     """Why a piece of evidence could not be had, by the name of its Need.
 
@@ -74,7 +85,8 @@ class Evidence:
     @property
     def intent(self) -> Intent:
         if (case := self.case) is None:
-            return self.script_intent
+            amp = self.trace.setup.amp
+            return self.script_intent or Intent(amp.dtype, amp.level, amp.master_grad)
         return Intent(case.dtype, case.level, case.mastergrad, case.zero, case.micro_batches)
 
     def has(self, *words: str) -> bool:
@@ -138,6 +150,10 @@ def given(value: T | None) -> T:
     """Evidence that the check has declared."""
     assert value is not None
     return value
+
+
+def state_roles(trace: Trace) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*STATE_ROLES, *trace.state_roles]))
 
 
 def others(count: int) -> str:

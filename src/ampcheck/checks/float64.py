@@ -3,8 +3,9 @@
 import numpy as np
 
 from ampcheck.checks.evidence import Evidence, Measure, Results, given
-from ampcheck.checks.gradients import clipped_gradients, relative_errors
+from ampcheck.checks.gradients import relative_errors
 from ampcheck.checks.needs import BASELINE, REPLAY, declare, feature, twin
+from ampcheck.checks.reduction import as_received
 
 
 @declare("float64", feature("ref64"), BASELINE, REPLAY, twin("fp32 baseline"), twin("fp32 replay"))
@@ -12,7 +13,8 @@ def check(evidence: Evidence) -> Results:
     exact = np.array(given(evidence.baseline).losses)
     loss = float(np.max(abs(evidence.twins["fp32 baseline"].losses - exact) / (1 + abs(exact))))
     errors, _ = relative_errors(
-        clipped_gradients(evidence.twins["fp32 replay"]), clipped_gradients(given(evidence.replay))
+        as_received(evidence.twins["fp32 replay"], evidence.trace),
+        as_received(given(evidence.replay), evidence.trace),
     )
     gradient = max((float(values.max()) for _, values in errors.values()), default=0.0)
     yield Measure("fp32_loss", loss, None)

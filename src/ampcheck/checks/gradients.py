@@ -5,22 +5,21 @@ own ways drift so far apart in 20 steps of bf16 that no useful bound would hold.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from ampcheck.checks.evidence import Errors, Evidence, Results, given, norms, per_step, shared_steps
-from ampcheck.checks.needs import REPLAY, declare, tensors
-from ampcheck.checks.reduction import clip_factors
+from ampcheck.checks.evidence import Errors, Evidence, Results, given, norms, shared_steps
+from ampcheck.checks.needs import REPLAY, declare, readable, tensors
+from ampcheck.checks.reduction import KNOWN_CLIP, as_received
 from ampcheck.record.trace import Series, Trace
 
 NEAR_ZERO = 1e-4
 """A gradient this much smaller than the model's average is rounding noise in the baseline too."""
 
 
-@declare("gradients", tensors("gradient"), REPLAY)
+@declare("gradients", tensors("gradient"), REPLAY, readable("rules"), KNOWN_CLIP)
 def check(evidence: Evidence) -> Results:
-    trace, expected = evidence.trace, clipped_gradients(given(evidence.replay))
+    trace, expected = evidence.trace, as_received(given(evidence.replay), evidence.trace)
     if not any(np.any(series.values) for series in expected.values()):
         message = "the baseline's gradients are all zero, so comparing with them proves nothing"
         yield evidence.finding("gradients/near-zero", message)
@@ -34,18 +33,6 @@ def check(evidence: Evidence) -> Results:
         )
     what = "the gradient is off by {:.3g} of the baseline's norm"
     yield from evidence.judge("gradients/mismatch", "gradient", errors, what)
-
-
-def clipped_gradients(replay: Trace) -> dict[str, Series]:
-    """Clipped here, so that they owe nothing to Paddle's clip."""
-    factors = clip_factors(replay)
-    return {
-        name: replace(
-            raw, values=raw.values * per_step([factors.get(s, 1) for s in raw.steps], raw.values)
-        )
-        for name, raw in replay.role("raw").items()
-        if raw.steps
-    }
 
 
 def relative_errors(

@@ -14,6 +14,13 @@ class Need:
     name: str
     """Completes "there is no ...". `Evidence.unavailable` has the same keys."""
     is_met: Callable[[Evidence], bool]
+    key: str = ""
+    """Its name in `Trace.missing`."""
+    is_ours: bool = False
+    """ampcheck lacks it, not the run, so its absence is no finding."""
+
+    def excuse(self, evidence: Evidence) -> str | None:
+        return evidence.unavailable.get(self.name) or evidence.trace.missing.get(self.key)
 
 
 @dataclass(frozen=True)
@@ -37,17 +44,17 @@ class Check:
             return
         if not (absent := self.absent(evidence)):
             yield from self.judge(evidence)
-        elif evidence.case or not all(name in evidence.unavailable for name in absent):
+        elif any(not n.is_ours and (evidence.case or not n.excuse(evidence)) for n in absent):
             yield evidence.no_evidence(self.name, self.why_absent(evidence), self.absence_code)
 
     def out_of_scope(self, evidence: Evidence) -> str | None:
         return next((f"only for {s.runs}" for s in self.scopes if not s.covers(evidence)), None)
 
-    def absent(self, evidence: Evidence) -> list[str]:
-        return [need.name for need in self.needs if not need.is_met(evidence)]
+    def absent(self, evidence: Evidence) -> list[Need]:
+        return [need for need in self.needs if not need.is_met(evidence)]
 
     def why_absent(self, evidence: Evidence) -> str:
-        reasons = (evidence.unavailable.get(one, f"no {one}") for one in self.absent(evidence))
+        reasons = (one.excuse(evidence) or f"no {one.name}" for one in self.absent(evidence))
         return ", ".join(dict.fromkeys(reasons))
 
 
@@ -65,7 +72,12 @@ def holds(trace: Trace, role: str) -> bool:
 
 
 def tensors(role: str) -> Need:
-    return Need(f"{role} tensors", lambda evidence: holds(evidence.trace, role))
+    return Need(f"{role} tensors", lambda evidence: holds(evidence.trace, role), role)
+
+
+def readable(key: str) -> Need:
+    """What the recorder reads through Paddle's private names, which a new version may lack."""
+    return Need(f"readable {key}", lambda evidence: key not in evidence.trace.missing, key)
 
 
 def probe(name: str, keys: Sequence[str] = ()) -> Need:

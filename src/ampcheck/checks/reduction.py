@@ -1,8 +1,11 @@
-"""The optimizer receives the backward pass's gradients: summed, unscaled, and clipped by norm.
+"""The optimizer receives the backward pass's gradients: summed, unscaled, clipped and regularized.
 
 This needs no baseline, so it is exact to rounding at every step, and sees a fault that the
 baseline shares.
 """
+
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,62 +15,109 @@ from ampcheck.checks.evidence import (
     Results,
     coarsest,
     in_roundings,
-    norms,
     per_step,
     rounding,
     shared_steps,
 )
-from ampcheck.checks.needs import declare, tensors
-from ampcheck.record.trace import Trace
+from ampcheck.checks.needs import Need, declare, readable, tensors
+from ampcheck.checks.settings import is_the_suites
+from ampcheck.record.hyperparameters import Clip, UpdateRule
+from ampcheck.record.trace import Series, Trace
+
+_CLIPS = ("global_norm", "norm", "value")
+_NO_RULE = UpdateRule("")
+
+KNOWN_CLIP = Need(
+    "rule for this kind of gradient clip",
+    lambda e: all(r.clip.kind in _CLIPS for r in e.trace.setup.rules.values() if r.clip),
+    is_ours=True,
+)
 
 
-@declare("reduction", tensors("raw"), tensors("gradient"))
+@declare(
+    "reduction",
+    *(tensors("raw"), tensors("gradient"), readable("rules"), readable("scales"), KNOWN_CLIP),
+)
 def check(evidence: Evidence) -> Results:
-    trace, threshold = evidence.trace, evidence.trace.setup.clip_norm
-    raws, factors = trace.role("raw"), clip_factors(trace)
-    norm_dtype = coarsest(*raws.values())
+    trace, overflows = evidence.trace, set(evidence.trace.overflow_steps)
+    expected = as_received(trace, trace)
+    is_clipped = bool(trace.setup.clip_norm) or any(r.clip for r in trace.setup.rules.values())
+    norm_dtype = coarsest(*trace.role("raw").values())
     errors: Errors = {}
-    unmatched = []
     for name, received in trace.role("gradient").items():
-        if name not in raws:
-            unmatched.append(name)
+        if name not in expected:
             continue
-        if not (steps := [step for step in shared_steps(received, raws[name]) if step in factors]):
-            continue
-        raw, received = raws[name].at(steps), received.at(steps)
-        factor = per_step([factors[s] / _scale(trace, s, raw.ranks[0]) for s in steps], raw.values)
-        # One half gradient makes the norm, and so every clipped gradient, only as exact as it is.
-        unit = rounding(
-            raw.magnitudes * factor, norm_dtype if threshold else coarsest(raw, received)
-        )
-        errors[name] = steps, in_roundings(received.values, raw.values * factor, unit)
-    code, duty = ("clipping/mismatch", " and clipped") if threshold else ("reduction/mismatch", "")
+        if steps := [s for s in shared_steps(received, expected[name]) if s not in overflows]:
+            wanted, received = expected[name].at(steps), received.at(steps)
+            # One half gradient makes the norm, and so every clipped one, only as exact as it is.
+            unit = rounding(
+                wanted.magnitudes, norm_dtype if is_clipped else coarsest(wanted, received)
+            )
+            errors[name] = steps, in_roundings(received.values, wanted.values, unit)
+    code, duty = ("clipping/mismatch", " and clipped") if is_clipped else ("reduction/mismatch", "")
     what = (
         f"the optimizer's gradient is not the backward pass's, summed over ranks, unscaled{duty}: "
         "it is off by {:.3g} rounding errors"
     )
     yield from evidence.judge(code, "reduction", errors, what)
-    if unmatched:
+    if unmatched := [name for name in trace.role("gradient") if name not in trace.role("raw")]:
         yield evidence.no_evidence("reduction", f"no raw gradient of {unmatched[0]}")
-    replay = evidence.replay if evidence.case else None  # a script's clip may well never fire
-    if threshold and replay and min(clip_factors(replay).values(), default=1) > 0.9:
-        message = f"the gradient norm never clearly passed {threshold:.3g}, so no step was clipped"
-        yield evidence.finding("clipping/never-fired", message)
+    if (
+        (threshold := trace.setup.clip_norm)
+        and evidence.replay
+        and is_the_suites(evidence, "optimizer")
+    ):
+        seen = _clipped_norms(evidence.replay, trace).values()
+        if seen and not any(threshold <= 0.9 * norm for one in seen for norm in one.values()):
+            message = (
+                f"the gradient norm never clearly passed {threshold:.3g}, so no step was clipped"
+            )
+            yield evidence.finding("clipping/never-fired", message)
 
 
-def clip_factors(trace: Trace) -> dict[int, float]:
-    """What clipping must multiply the gradients by, at each step without an overflow."""
-    squares: dict[int, float] = {}
-    for raw in trace.role("raw").values():
-        for step, norm in zip(raw.steps, norms(raw.values), strict=True):
-            squares[step] = squares.get(step, 0.0) + (norm / _scale(trace, step, raw.ranks[0])) ** 2
-    overflows, threshold = set(trace.overflow_steps), trace.setup.clip_norm
+def as_received(source: Trace, run: Trace) -> dict[str, Series]:
+    """What the optimizers of `run` must get from the raw gradients of `source`.
+
+    Clipped here, so that they owe nothing to Paddle's clip.
+    """
+    norms, received = _clipped_norms(source, run), {}
+    for name, raw in source.role("raw").items():
+        if not raw.steps:
+            continue
+        rule = run.setup.rules.get(name, _NO_RULE)
+        clip, factors = rule.clip, np.ones(len(raw.steps))
+        if clip and (by_step := norms.get(_clipped_with(name, clip))):
+            factors = np.array([clip.limit / max(by_step[s], clip.limit) for s in raw.steps])
+        factor = per_step(np.nan_to_num(factors, nan=1.0) / _scales(source, raw), raw.values)
+        values, magnitudes = raw.values * factor, raw.magnitudes * factor
+        if clip and clip.kind == "value":
+            values = np.clip(values, clip.low, clip.limit)
+        if rule.l1 or rule.l2:
+            weights = run.role("weight")[name].at(raw.steps).values
+            term = rule.l1 * np.sign(weights) + rule.l2 * weights
+            values, magnitudes = values + term, magnitudes + abs(term)
+        received[name] = replace(raw, values=values, magnitudes=magnitudes, whole_norms=None)
+    return received
+
+
+def _clipped_norms(source: Trace, run: Trace) -> dict[Clip | str, dict[int, float]]:
+    """By step, the unscaled norm of each set of gradients that is clipped as one."""
+    squares: dict[Clip | str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for name, raw in source.role("raw").items():
+        clip = run.setup.rules.get(name, _NO_RULE).clip
+        if raw.steps and clip and clip.kind != "value":
+            for step, norm in zip(raw.steps, raw.norms() / _scales(source, raw), strict=True):
+                squares[_clipped_with(name, clip)][step] += norm**2
     return {
-        step: threshold / max(float(np.sqrt(square)), threshold) if threshold else 1.0
-        for step, square in squares.items()
-        if step not in overflows
+        key: {step: float(np.sqrt(square)) for step, square in by_step.items()}
+        for key, by_step in squares.items()
     }
 
 
-def _scale(trace: Trace, step: int, rank: int) -> float:
-    return trace.ranks[rank].scales[step - trace.setup.first_step] or float("nan")
+def _clipped_with(name: str, clip: Clip) -> Clip | str:
+    return clip if clip.kind == "global_norm" else name
+
+
+def _scales(trace: Trace, raw: Series) -> list[float]:
+    scales, first = trace.ranks[raw.ranks[0]].scales, trace.setup.first_step
+    return [scales[step - first] or float("nan") for step in raw.steps]

@@ -1,6 +1,7 @@
 """Runs every check on the evidence of one case."""
 
 import traceback
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -21,11 +22,12 @@ from ampcheck.checks import (
     reduction,
     replicas,
     scaling,
+    settings,
     tied,
     twins,
     updates,
 )
-from ampcheck.checks.evidence import Evidence, Measure, Results
+from ampcheck.checks.evidence import Evidence, Measure, Results, Unchecked
 from ampcheck.checks.needs import Check
 from ampcheck.checks.verdict import Finding, Verdict
 
@@ -34,17 +36,22 @@ CHECKS = (
     *(placements.check_plan, placements.check, placements.check_initial_weights),
     *(initialisation.check, loader.check, autocast.check, randomness.check),
     *(dtypes.check_stored, dtypes.check_computed, dtypes.check_reduced_in_fp32),
-    *(scaling.check, accumulation.check_cleared, accumulation.check, reduction.check),
-    *(updates.check, replicas.check, tied.check, checkpoint.check),
-    *(twins.check_repeat, twins.check_static, twins.check_recompute, twins.check_resume),
+    *(settings.check_scaler, settings.check_optimizer),
+    *(scaling.check, scaling.check_schedule, scaling.check_underflow),
+    *(accumulation.check_cleared, accumulation.check, reduction.check),
+    *(updates.check_stored, updates.check, replicas.check, tied.check, checkpoint.check),
+    *twins.CHECKS.values(),
     *(gradients.check, loss.check, float64.check, contracts.check),
 )
 
 
-def review(evidence: Evidence, verdict: Verdict) -> None:
-    """Add the findings, measures, notes and curves to `verdict`."""
-    results: list[Finding | Measure | str] = []
+def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | None = None) -> None:
+    """Add findings, measures, notes and curves to `verdict`. `waived` checks have a reason each."""
+    results: list[Finding | Measure | Unchecked | str] = []
     for check in CHECKS:
+        if waived and check.name in waived:
+            verdict.not_checked[check.name] = waived[check.name]
+            continue
         if reason := check.out_of_scope(evidence) or check.why_absent(evidence):
             verdict.not_checked[check.name] = reason
         else:
@@ -58,6 +65,8 @@ def review(evidence: Evidence, verdict: Verdict) -> None:
             verdict.findings.append(result)
         elif isinstance(result, Measure):
             _add_measure(result, verdict)
+        elif isinstance(result, Unchecked):
+            verdict.not_checked[result.name] = result.reason
         else:
             verdict.notes.append(result)
     experiments = (

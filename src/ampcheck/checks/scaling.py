@@ -4,19 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampcheck.cases.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 from ampcheck.checks.evidence import Evidence, Results, given
-from ampcheck.checks.needs import STEPS, declare
+from ampcheck.checks.needs import REPLAY, STEPS, Scope, declare, feature, readable
+from ampcheck.checks.verdict import Facts
+from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import Trace
 
 SMALLEST_FP16 = 2.0**-24
+_SCALED = Scope("runs with a scaler", lambda evidence: evidence.trace.setup.scaler is not None)
 
 
-@declare("scaling", STEPS)
+@declare("scaling", STEPS, readable("raw"), readable("gradient"), readable("scales"))
 def check(evidence: Evidence) -> Results:
-    trace, recipe = evidence.trace, given(evidence.recipe)
-    has_scaler = evidence.intent.dtype == "fp16"
-    skips = skipped_steps(trace) if has_scaler else list(recipe.planted_overflows)
+    trace, scaler = evidence.trace, evidence.trace.setup.scaler
+    planted = evidence.recipe.planted_overflows if evidence.recipe else ()
+    has_scaler = evidence.intent.dtype == "fp16" if evidence.case else scaler is not None
+    skips = skipped_steps(trace) if has_scaler else list(planted)
 
     wrong: dict[str, tuple[int, list[int]]] = {}
     for index, step in enumerate(trace.steps):
@@ -49,32 +52,31 @@ def check(evidence: Evidence) -> Results:
             )
         return
 
-    if unseen := sorted(set(recipe.planted_overflows).intersection(trace.steps).difference(skips)):
+    if unseen := sorted(set(planted).intersection(trace.steps).difference(skips)):
         yield evidence.finding("scaling/no-overflow", "the planted overflow is missing", unseen[0])
-    expected = scale_schedule(recipe.initial_scale, [step in skips for step in trace.steps])
+
+
+@declare(
+    "scale schedule", _SCALED, STEPS, readable("raw"), readable("gradient"), readable("scales")
+)
+def check_schedule(evidence: Evidence) -> Results:
+    trace, skips = evidence.trace, skipped_steps(evidence.trace)
+    expected = scale_schedule(given(trace.setup.scaler), [step in skips for step in trace.steps])
     for index, (step, wanted) in enumerate(zip(trace.steps, expected, strict=True)):
         if ranks := [r for r, rank in enumerate(trace.ranks) if rank.scales[index] != wanted]:
-            message = (
-                f"the loss scale is {trace.ranks[ranks[0]].scales[index]:g}, and the schedule says "
-                f"{wanted:g}"
-            )
-            yield evidence.finding(
-                "scaling/schedule",
-                message,
-                step,
-                ranks=ranks,
-                facts={"found": trace.ranks[ranks[0]].scales[index], "wanted": wanted},
-            )
-            break
+            found = trace.ranks[ranks[0]].scales[index]
+            message = f"the loss scale is {found:g}, and the schedule says {wanted:g}"
+            facts: Facts = {"found": found, "wanted": wanted}
+            yield evidence.finding("scaling/schedule", message, step, ranks=ranks, facts=facts)
+            return
 
-    if evidence.has("underflow"):
-        gradients = given(evidence.replay).role("raw").values()
-        if (
-            np.median(np.concatenate([abs(g.values).ravel() for g in gradients]))
-            > SMALLEST_FP16 / 2
-        ):
-            message = "most gradients would survive in fp16 without scaling, so this proves nothing"
-            yield evidence.finding("scaling/no-underflow", message)
+
+@declare("underflow", feature("underflow"), REPLAY)
+def check_underflow(evidence: Evidence) -> Results:
+    gradients = given(evidence.replay).role("raw").values()
+    if np.median(np.concatenate([abs(g.values).ravel() for g in gradients])) > SMALLEST_FP16 / 2:
+        message = "most gradients would survive in fp16 without scaling, so this proves nothing"
+        yield evidence.finding("scaling/no-underflow", message)
 
 
 def skipped_steps(trace: Trace) -> list[int]:
@@ -88,14 +90,15 @@ def skipped_steps(trace: Trace) -> list[int]:
     return sorted(overflows)
 
 
-def scale_schedule(scale: float, overflowed: Sequence[bool]) -> list[float]:
-    """The scale that each step must use."""
-    scales, good, bad = [], 0, 0
+def scale_schedule(scaler: ScalerSettings, overflowed: Sequence[bool]) -> list[float]:
+    """The scale that each step must use. Paddle keeps it in fp32."""
+    scale, good, bad = np.float32(scaler.initial_scale), scaler.good_steps, scaler.bad_steps
+    scales = []
     for is_bad in overflowed:
-        scales.append(scale)
+        scales.append(float(scale))
         good, bad = (0, bad + 1) if is_bad else (good + 1, 0)
-        if bad == BACK_OFF_AFTER:
-            scale, bad = scale * BACK_OFF_BY, 0
-        if good == GROW_AFTER:
-            scale, good = scale * GROW_BY, 0
+        if scaler.is_dynamic and bad == scaler.back_off_after:
+            scale, bad = scale * np.float32(scaler.back_off_by), 0
+        if scaler.is_dynamic and good == scaler.grow_after:
+            scale, good = scale * np.float32(scaler.grow_by), 0
     return scales

@@ -12,6 +12,7 @@ from ampcheck.checks.evidence import Evidence, shared_steps
 from ampcheck.checks.scaling import skipped_steps
 from ampcheck.launch import RankFailure
 from ampcheck.record.trace import Trace
+from ampcheck.running.resume import train_with_checkpoints
 from ampcheck.running.runs import Runs
 from ampcheck.running.traits import adapted
 
@@ -68,26 +69,15 @@ class Comparisons:
 
     def _train(self, spec: RunSpec, logs: Path) -> Trace:
         if spec.case.has("resume") or spec.checkpoint:
-            from ampcheck.running.resume import train_with_checkpoints
-
             return train_with_checkpoints(self.runs, spec, logs)
         return self.runs.fresh(spec, logs)
 
     def _twins(self, spec: RunSpec) -> dict[str, Trace]:
-        case = spec.case
-        others = {
-            "repeat": case,
-            "static": case.without("static"),
-            "recompute": case.without("recompute", "nonreentrant"),
-            "resume": case.without("resume"),
-        }
         twins = {}
-        for word, twin in others.items():
-            if case.has(word) and not (word == "resume" and case.has("relayout")):
-                with _blaming(f"the twin {twin}"):
-                    twins[word] = self._train(
-                        replace(spec, case=twin, checkpoint={}), self.logs / f"twin-{word}"
-                    )
+        for kind, twin in spec.case.twins().items():
+            with _blaming(f"the twin {twin}"):
+                logs = self.logs / f"twin-{kind.name}"
+                twins[kind.name] = self._train(replace(spec, case=twin, checkpoint={}), logs)
         return twins
 
 

@@ -1,21 +1,21 @@
 """Says where a failure comes from: the layout or the precision, and the first layer."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ampcheck import known_bugs
 from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
 from ampcheck.checks.verdict import Verdict
-from ampcheck.launch import RankFailure, Unavailable, paddle_build
+from ampcheck.launch import RankFailure, Unavailable
 from ampcheck.record.trace import Trace
 from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.runs import Runs
 
-if TYPE_CHECKING:
-    from ampcheck.running.runner import Runner
+Examine = Callable[[RunSpec, Path], Verdict]
+"""Trains and judges another case, with its logs in a folder."""
 
 _BLAME = {
     (True, False): "The layout is at fault",
@@ -25,30 +25,30 @@ _BLAME = {
 }
 
 
-def diagnose(runner: "Runner", spec: RunSpec, verdict: Verdict, logs: Path) -> list[str]:
+def diagnose(
+    runs: Runs, examine: Examine, spec: RunSpec, verdict: Verdict, logs: Path
+) -> list[str]:
     if all(finding.check == "contracts" for finding in verdict.findings):
         return []  # these are no part of the training, so its halves would say nothing
     spec = replace(spec, checkpoint={})
-    notes = [_blame(runner, spec, logs)]
+    notes = [_blame(examine, spec, logs)]
     steps = [f.step for f in verdict.findings if f.check in ("gradients", "loss", "recompute")]
     step = min((step for step in steps if step is not None), default=TENSOR_STEPS)
     if step < TENSOR_STEPS and not spec.case.has("static"):  # a static graph runs no layer hooks
         try:
-            notes.append(_first_layer(runner, spec, step, logs))
+            notes.append(_first_layer(runs, spec, step, verdict.bounds.get("gradient", 0.0), logs))
         except (RankFailure, Unavailable) as failure:
             notes.append(f"The layers could not be compared: {failure}")
     return notes
 
 
-def _blame(runner: "Runner", spec: RunSpec, logs: Path) -> str:
+def _blame(examine: Examine, spec: RunSpec, logs: Path) -> str:
     case = spec.case
 
     def fails(half: Case) -> bool:
         if half == case:
             return True
-        verdict = Verdict(half.name, "pass")
-        runner.examine(replace(spec, case=half), verdict, logs / half.name)
-        known_bugs.explain(verdict, half, paddle_build().version, spec.patches)
+        verdict = examine(replace(spec, case=half), logs / half.name)
         return verdict.verdict not in ("pass", "known-bug")
 
     layout, precision = case.in_fp32(), case.on_one_rank()
@@ -60,13 +60,12 @@ def _blame(runner: "Runner", spec: RunSpec, logs: Path) -> str:
     )
 
 
-def _first_layer(runner: "Runner", spec: RunSpec, step: int, logs: Path) -> str:
+def _first_layer(runs: Runs, spec: RunSpec, step: int, bound: float, logs: Path) -> str:
     case = spec.case.without("resume")
-    comparisons = Comparisons(runner.runs, logs)
+    comparisons = Comparisons(runs, logs)
     spec = comparisons.with_baseline_weights(replace(spec, case=case, watch_step=step))
-    trace = runner.runs.fresh(spec, logs / "layers")
-    bounds = runner.settings.tolerances.bounds(case.dtype, case.level, case.model)
-    return first_diverging_layer(trace, comparisons.replay(spec, trace), bounds["gradient"])
+    trace = runs.fresh(spec, logs / "layers")
+    return first_diverging_layer(trace, comparisons.replay(spec, trace), bound)
 
 
 def first_diverging_layer(trace: Trace, baseline: Trace, bound: float) -> str:

@@ -57,9 +57,10 @@ class Runner:
                 verdict.findings.append(Finding("run", "unavailable", str(reason)))
             verdict.verdict = "fail" if self.settings.strict else "skip"
         else:
-            known_bugs.explain(verdict, case, version, self.patches)
             if verdict.verdict in ("fail", "error") and self.diagnose:
-                verdict.notes += diagnosis.diagnose(self, spec, verdict, logs / "diagnosis")
+                verdict.notes += diagnosis.diagnose(
+                    self.runs, self._examine_half, spec, verdict, logs / "diagnosis"
+                )
         if verdict.verdict in ("fail", "error"):
             verdict.log_dir = str(logs)
         else:
@@ -68,7 +69,7 @@ class Runner:
         return verdict
 
     def examine(self, spec: RunSpec, verdict: Verdict, logs: Path) -> None:
-        """Train the case and all that it is compared with, and run every check."""
+        """Train the case and all that it is compared with, run every check, and name known bugs."""
         case = spec.case
         bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
         try:
@@ -76,16 +77,15 @@ class Runner:
             verdict.verdict = "fail" if verdict.findings else "pass"
         except RankFailure as failure:
             message = f"{failure.summary}\n{failure.details}"
-            verdict.findings.append(
-                Finding(
-                    "run",
-                    failure.kind,
-                    message,
-                    ranks=tuple(failure.ranks),
-                    facts=dict(failure.facts),
-                )
-            )
+            ranks, facts = tuple(failure.ranks), dict(failure.facts)
+            verdict.findings.append(Finding("run", failure.kind, message, ranks=ranks, facts=facts))
             verdict.verdict = "error"
+        known_bugs.explain(verdict, case, paddle_build().version, spec.patches)
+
+    def _examine_half(self, spec: RunSpec, logs: Path) -> Verdict:
+        verdict = Verdict(spec.case.name, "pass")
+        self.examine(spec, verdict, logs)
+        return verdict
 
     def _recipe(self, case: Case, model: ModelRef) -> Recipe:
         settings = self.settings

@@ -118,6 +118,7 @@ class DygraphTrainer(Trainer):
     def _traits(self) -> dict[str, Any]:
         is_shardable = isinstance(self.inner_optimizer, optimizers.SHARDABLE)
         return {
+            "brings": [part for part in ("optimizer", "scaler") if getattr(self.model, part)],
             "is_random": random_probe.has_drawn(self.recipe.seed),
             "unshardable": "" if is_shardable else type(self.inner_optimizer).__name__,
         }

@@ -9,13 +9,14 @@ from typing import Any
 import paddle
 
 from ampcheck import models
-from ampcheck.train import train
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.train.choice import new_trainer
 
 
 def checksums(payload: dict[str, Any]) -> dict[str, str]:
     """By top-level package. Paddle counts whole, since each layout imports other parts of it."""
     before = set(sys.modules)
-    train(payload)
+    new_trainer(RunSpec.from_payload(payload)).run()
     files: dict[str, list[Path]] = defaultdict(list)
     for name in sorted(set(sys.modules) - before):
         package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)

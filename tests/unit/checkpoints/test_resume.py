@@ -19,7 +19,7 @@ from ampcheck.running.resume import break_step, other_layout
 def findings(spec, trace, twin=None):
     others = {"resume": twin} if twin else {}
     evidence = Evidence(spec.case, spec.recipe, {}, trace, trace, trace, others)
-    return [*checkpoint.check(evidence), *(twins.check_resume(evidence) if twin else ())]
+    return [*checkpoint.check(evidence), *(twins.CHECKS["resume"](evidence) if twin else ())]
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Exhibit:
             self.trace.tensors[role][name] = series.at([s for s in series.steps if s != step])
 
     def verdict(self):
-        verdict = Verdict(self.evidence.case.name, "pass")
+        verdict = Verdict(str(self.evidence.case), "pass")
         review(self.evidence, verdict)
         return verdict
 

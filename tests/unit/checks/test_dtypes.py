@@ -70,6 +70,10 @@ def test_a_run_that_shows_no_matmul_proves_nothing(split):
 def test_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
     values = sharded.trace.role("raw")[UP].values
     values[:] = rounded(values, "bf16")
+    for rank in sharded.ranks:  # as if each had computed only its own rows
+        rank.probes["whole_batch"] = [
+            n for n in rank.probes.get("whole_batch", ()) if n != "block0.up"
+        ]
     assert sharded.finding("dtypes/reduced-in-half").parameter == UP
 
 

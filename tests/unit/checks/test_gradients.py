@@ -81,7 +81,7 @@ def test_a_clip_that_scales_a_small_gradient_up(scaled):
 
 
 def test_a_clip_that_never_had_to_act_proves_nothing(scaled):
-    scaled.trace.setup.clip_norm = scaled.evidence.replay.setup.clip_norm = 1e9
+    scaled.trace.setup.clip_norm = 1e9
     assert "clipping/never-fired" in scaled.codes()
 
 

@@ -90,7 +90,7 @@ def test_every_check_either_ran_or_says_why_not(split):
     split.swap(twins={})
     verdict = split.verdict()
     assert sorted([*verdict.checks_run, *verdict.not_checked]) == sorted(c.name for c in CHECKS)
-    assert verdict.not_checked["determinism"] == "no repeat twin"
+    assert verdict.not_checked["repeat twin"] == "no repeat twin"
     assert verdict.not_checked["loader"] == "only for cases with loader"
     assert "initialisation" in verdict.checks_run
 
@@ -129,3 +129,23 @@ def test_every_finding_that_the_checks_spell_out_is_documented():
     page = (ROOT / "docs/checks.md").read_text()
     assert len(codes) > 20
     assert sorted(code for code in codes if f"`{code}`" not in page) == []
+
+
+def test_a_script_needs_no_case_recipe_or_reference(scaled):
+    why = {"baseline": "a script has none", "replay": "its batches are not seeded"}
+    scaled.swap(case=None, recipe=None, baseline=None, replay=None, unavailable=why)
+    verdict = scaled.verdict()
+    assert verdict.findings == []
+    assert {"scaling", "reduction", "updates", "dtypes", "replicas"} <= set(verdict.checks_run)
+    assert verdict.not_checked["gradients"] == why["replay"]
+    scaled.values("gradient", UP, 3)[:] *= 1024
+    assert "clipping/mismatch" in scaled.codes()
+
+
+def test_a_name_that_paddle_lost_costs_only_the_checks_that_need_it(split):
+    split.ranks[0].missing["state"] = "ampcheck needs updating: no _master_weights"
+    verdict = split.verdict()
+    assert {finding.code for finding in verdict.findings} == {"run/no-evidence"}
+    assert "_master_weights" in verdict.findings[0].message
+    assert "updates" in verdict.not_checked
+    assert {"gradients", "loss", "reduction"} <= set(verdict.checks_run)

@@ -3,6 +3,7 @@ from itertools import pairwise
 
 from ampcheck.cases.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 from ampcheck.checks.scaling import scale_schedule
+from ampcheck.record.hyperparameters import ScalerSettings
 
 
 def test_the_healthy_run_met_its_overflows_and_moved_its_scale_both_ways(scaled):
@@ -13,9 +14,11 @@ def test_the_healthy_run_met_its_overflows_and_moved_its_scale_both_ways(scaled)
 
 def test_the_schedule_counts_only_unbroken_streaks():
     good, bad = [False] * GROW_AFTER, [True] * BACK_OFF_AFTER
-    assert scale_schedule(8, [*good, False])[-2:] == [8, 8 * GROW_BY]
-    assert scale_schedule(8, [*bad, False])[-2:] == [8, 8 * BACK_OFF_BY]
-    assert set(scale_schedule(8, [*good[1:], *bad[1:]] * 3)) == {8}
+    scaler = ScalerSettings(8, True, GROW_AFTER, GROW_BY, BACK_OFF_AFTER, BACK_OFF_BY)
+    assert scale_schedule(scaler, [*good, False])[-2:] == [8, 8 * GROW_BY]
+    assert scale_schedule(scaler, [*bad, False])[-2:] == [8, 8 * BACK_OFF_BY]
+    assert set(scale_schedule(scaler, [*good[1:], *bad[1:]] * 3)) == {8}
+    assert set(scale_schedule(replace(scaler, is_dynamic=False), [*bad, *good, False])) == {8}
 
 
 def test_one_rank_that_steps_through_an_overflow(scaled):
@@ -72,3 +75,8 @@ def test_a_planted_overflow_that_never_arrived(scaled):
 def test_an_underflow_case_whose_gradients_are_large(scaled):
     scaled.claim(features=scaled.evidence.case.features | {"underflow"})
     assert scaled.codes() == ["scaling/no-underflow"]
+
+
+def test_a_scaler_that_lost_a_setting(scaled):
+    scaled.trace.setup.scaler = replace(scaled.trace.setup.scaler, back_off_by=0.5)
+    assert scaled.finding("scaling/schedule").facts["setting"] == "back_off_by"

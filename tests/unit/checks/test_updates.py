@@ -12,12 +12,17 @@ UP, BIAS = "block0.up.weight", "block1.down.bias"
 def test_a_learning_rate_that_is_off_by_one_percent(exhibit, fixture):
     spoiled = exhibit(fixture)
     spoiled.trace.setup.learning_rate *= 1.01
-    assert spoiled.codes() == ["updates/weight"]
+    assert spoiled.finding("updates/weight").facts["setting"] == "learning rate"
+    for rates in spoiled.ranks[0].rates.values():
+        rates[0] *= 1.01
+    assert "float64" in spoiled.finding("updates/weight").message
 
 
 def test_weight_decay_that_is_lost(scaled):
-    scaled.trace.setup.parameters[UP].weight_decay = 0.0
-    assert scaled.finding("updates/weight").parameter == UP
+    scaled.trace.setup.rules[UP].weight_decay = 0.0
+    lost, unexplained = scaled.verdict().findings
+    assert lost.facts["setting"] == "weight decay"
+    assert (unexplained.code, unexplained.parameter) == ("updates/weight", UP)
 
 
 def test_a_master_weight_that_stands_still(split):

@@ -1,0 +1,110 @@
+"""Each optimizer's update, in float64. To add one, write its rule and put it in `OPTIMIZERS`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck.checks.evidence import norms, per_step, rounding
+from ampcheck.record.hyperparameters import UpdateRule
+from ampcheck.record.trace import Floats
+
+Expected = dict[str, tuple[Floats, Floats]]
+"""For "weight" and each kind of state, its new values and the error that rounding explains."""
+
+
+@dataclass(frozen=True)
+class Updates:
+    """One parameter's updates. Every array has a row for each."""
+
+    rule: UpdateRule
+    rate: Floats
+    gradient: Floats
+    magnitudes: Floats
+    gradient_unit: Floats
+    old: Mapping[str, Floats]
+    new: Mapping[str, Floats]
+    """A new weight follows from the new state as it is, so each error has one cause."""
+    powers: Mapping[str, Floats]
+    """Of "beta1" and "beta2"."""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    expect: Callable[[Updates], Expected]
+    state: tuple[str, ...] = ()
+    needs_whole_tensors: bool = False
+
+
+def _sgd(step: Updates) -> Expected:
+    old = step.old["weight"]
+    unit = _fp32(old) + step.rate * step.gradient_unit
+    return {"weight": (old - step.rate * step.gradient, unit)}
+
+
+def _momentum(step: Updates) -> Expected:
+    settings, old = step.rule.settings, step.old["weight"]
+    rescale, decay = settings["rescale_grad"], settings["l2"] * old
+    gradient = rescale * step.gradient + decay
+    unit = abs(rescale) * step.gradient_unit + _fp32(decay)
+    kept, move = settings["momentum"] * step.old["velocity"], step.new["velocity"]
+    if settings["use_nesterov"]:
+        move = gradient + settings["momentum"] * move
+    return {
+        "weight": (old - step.rate * move, _fp32(old) + step.rate * (unit + _fp32(move))),
+        "velocity": (kept + gradient, _fp32(kept) + unit),
+    }
+
+
+def _adam(step: Updates) -> Expected:
+    """AdamW too. Adam's decay is a regularizer, and so is in the gradient already."""
+    expected, old, second = _moments(step), step.old["weight"], step.new["moment2"]
+    if step.rule.settings["amsgrad"]:
+        second = np.maximum(second, step.old["moment2_max"])
+        expected["moment2_max"] = second, _fp32(second)
+    move = _direction(step, step.rate, second)
+    unit = _fp32(abs(old) + abs(move) / (1 - step.powers["beta2"]))
+    return {"weight": (old * (1 - step.rate * step.rule.weight_decay) - move, unit), **expected}
+
+
+def _lamb(step: Updates) -> Expected:
+    old, decay = step.old["weight"], step.rule.weight_decay
+    move = _direction(step, 1.0, step.new["moment2"]) + decay * old
+    if decay > 0 or step.rule.settings["always_adapt"]:
+        trust = np.where(norms(old) * norms(move) > 0, norms(old) / norms(move), 1)
+        move = move * per_step(trust, move)
+    # The two norms are sums in fp32, whose error grows with their length.
+    roundings = 1 / (1 - step.powers["beta2"]) + np.sqrt(old[0].size)
+    unit = _fp32(abs(old) + roundings * step.rate * abs(move))
+    return {"weight": (old - step.rate * move, unit), **_moments(step)}
+
+
+def _moments(step: Updates) -> Expected:
+    beta1, beta2 = step.rule.settings["beta1"], step.rule.settings["beta2"]
+    g, g_unit, m, v = step.gradient, step.gradient_unit, step.old["moment1"], step.old["moment2"]
+    # 1 - beta is only as exact as beta is in fp32.
+    m_unit = _fp32(m) + (1 - beta1) * g_unit + _fp32(g)
+    v_unit = _fp32(v + g**2) + (1 - beta2) * 2 * step.magnitudes * g_unit
+    return {
+        "moment1": (beta1 * m + (1 - beta1) * g, m_unit),
+        "moment2": (beta2 * v + (1 - beta2) * g**2, v_unit),
+    }
+
+
+def _direction(step: Updates, rate: Floats | float, second: Floats) -> Floats:
+    spread = np.sqrt(second / (1 - step.powers["beta2"])) + step.rule.settings["epsilon"]
+    return np.asarray(rate * step.new["moment1"] / (1 - step.powers["beta1"]) / spread)
+
+
+def _fp32(values: Floats) -> Floats:
+    return rounding(abs(values), "fp32")
+
+
+_MOMENTS = ("moment1", "moment2")
+OPTIMIZERS = {
+    "sgd": Optimizer(_sgd),
+    "momentum": Optimizer(_momentum, ("velocity",)),
+    "adam": Optimizer(_adam, _MOMENTS),
+    "adamw": Optimizer(_adam, _MOMENTS),
+    "lamb": Optimizer(_lamb, _MOMENTS, needs_whole_tensors=True),
+}

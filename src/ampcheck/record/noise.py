@@ -1,0 +1,91 @@
+"""Gives an fp32 pass the noise of half-precision rounding, to see how far its results move.
+
+No AMP code takes part, so a fault in AMP cannot raise its own bound. The noise comes from a NumPy
+generator: dropout keeps its masks, and replicas that share a seed stay equal.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ampcheck.paddle_internals import local_part
+from ampcheck.record.noise_sizes import NOISE
+
+
+class Noise:
+    def __init__(self, size: float, seed: int | Sequence[int], quantum: float = 0.0) -> None:
+        """Each number is multiplied by a factor within `size` of 1.
+
+        Gradients are also rounded to multiples of `quantum`, as fp16 rounds its smallest numbers.
+        """
+        self._quantum = quantum
+        self._size, self._generator = size, np.random.default_rng(seed)
+        self._latest: Any = None
+
+    def factors(self, shape: Sequence[int]) -> Any:
+        draws = self._generator.random(shape, np.float32)
+        return np.asarray(1 + self._size * (2 * draws - 1), np.float32)
+
+    @contextlib.contextmanager
+    def in_layers(self, network: Any) -> Iterator[None]:
+        """On the data and on each layer's output, and so on that output's gradient too."""
+        with contextlib.ExitStack() as hooks:
+            for _, layer in network.named_sublayers(include_self=True):
+                if layer.parameters(include_sublayers=False):
+                    hooks.callback(layer.register_forward_pre_hook(self._on_inputs).remove)
+                hooks.callback(layer.register_forward_post_hook(self._on_output).remove)
+            yield
+
+    def _on_inputs(self, _layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if inputs and self._takes_noise(inputs[0]) and inputs[0].stop_gradient:
+            return self._moved(inputs[0]), *inputs[1:]
+        return inputs
+
+    def _on_output(self, layer: Any, inputs: Any, output: Any) -> Any:
+        if type(output) is tuple and output:
+            return self._on_output(layer, inputs, output[0]), *output[1:]
+        # What no parameter has touched may be a mask or an index, whose exact value counts.
+        if self._takes_noise(output) and (
+            not output.stop_gradient or layer.parameters(include_sublayers=False)
+        ):
+            return self._moved(output)
+        return output
+
+    def _takes_noise(self, value: Any) -> bool:
+        """A container hands on its last layer's output, which has had its rounding."""
+        is_float = isinstance(value, paddle.Tensor) and value.dtype == paddle.float32
+        return is_float and value is not self._latest
+
+    def _moved(self, tensor: Any) -> Any:
+        self._latest = tensor * paddle.to_tensor(self.factors(tensor.shape))
+        if self._quantum and not self._latest.stop_gradient:
+            self._latest.register_hook(self._quantized)
+        return self._latest
+
+    def _quantized(self, gradient: Any) -> Any:
+        return paddle.round(gradient * (1 / self._quantum)) * self._quantum
+
+
+@contextlib.contextmanager
+def rounding_noise(network: Any, dtype: str, seed: int, strength: float = 1.0) -> Iterator[None]:
+    """Around one forward and backward pass. Afterwards the weights are as they were."""
+    size, kept = strength * NOISE[dtype], []
+    for index, (_, parameter) in enumerate(network.named_parameters()):
+        local = local_part(parameter)
+        if local is not None and local.dtype == paddle.float32:
+            kept.append((local, values := local.numpy().copy()))
+            _assign(values * Noise(size, (seed, 1, index)).factors(values.shape), local)
+    try:
+        with Noise(size, seed).in_layers(network):
+            yield
+    finally:
+        for local, values in kept:
+            _assign(values, local)
+
+
+def _assign(values: Any, local: Any) -> None:
+    with paddle.no_grad():
+        paddle.assign(paddle.to_tensor(np.asarray(values)), local)
