@@ -22,23 +22,27 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = [*(sys.argv[1:] if argv is None else argv)]  # here `list` may be the subcommand
+def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="ampcheck", description="Tests mixed precision under PaddlePaddle's auto-parallel."
     )
-    if words[:1] == ["--version"]:  # reading the metadata would slow every other command
-        print("ampcheck", importlib.import_module("importlib.metadata").version("ampcheck"))
-        return 0
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:  # only the chosen command pays for its imports
+        if name in words[:1]:  # only the chosen command pays for its imports
             module = importlib.import_module(f"ampcheck.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args(words)
+    return parser.parse_args(words)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if "--version" in words[:1]:  # reading the metadata would slow every other command
+        print("ampcheck", importlib.import_module("importlib.metadata").version("ampcheck"))
+        return 0
+    arguments = parse(words)
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
