@@ -1,6 +1,7 @@
 """Text for the terminal. What this module adds is ASCII, so any terminal or CI log shows it."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from ampcheck.checks.verdict import Verdict
@@ -91,7 +92,8 @@ def summary_lines(run: Run) -> list[str]:
 
 def describe_commits(run: Run) -> str:
     commits = {"commit": run.commit, "Paddle's commit": run.paddle_commit}
-    return ", ".join(f"{name} {value[:10]}" for name, value in commits.items() if value)
+    text = ", ".join(f"{name} {value}" for name, value in commits.items() if value)
+    return re.sub(r"\b([0-9a-f]{10})[0-9a-f]+", r"\1", text)
 
 
 def describe_setting(run: Run) -> str:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report.digest import percent
-from ampcheck.report.terminal import describe_failure, plot_curves, summary_lines
+from ampcheck.report.terminal import describe_commits, describe_failure, plot_curves, summary_lines
 
 
 def test_the_plot_shows_where_the_curves_part():
@@ -38,6 +38,11 @@ def test_a_failure_says_what_broke_and_what_to_do(make_case):
 def test_shares_on_either_side_of_the_bound_never_read_the_same():
     shares = [0.994, 0.997, 0.99999, 1.0, 1.00001, 1.003]
     assert list(map(percent, shares)) == ["99%", "99.7%", "99.9%", "100%", "100.1%", "100.3%"]
+
+
+def test_only_the_hash_of_a_commit_is_shortened(make_run):
+    run = make_run(commit="release-candidate", paddle_commit="a" * 40 + "+changes")
+    assert describe_commits(run) == "commit release-candidate, Paddle's commit aaaaaaaaaa+changes"
 
 
 def test_the_summary_groups_skips_and_bugs_and_ranks_the_passes(make_case, make_run):
