@@ -35,11 +35,23 @@ def install(loopback_only: bool = True) -> None:
 
     native.register_kernels(paddle.version.full_version)
     try:
-        from ampcheck.cpu_half import autocast, groups, messages, reference, self_test, static_graph
+        from ampcheck.cpu_half import (
+            autocast,
+            gaps,
+            groups,
+            messages,
+            reference,
+            self_test,
+            static_graph,
+        )
 
-        for part in (autocast, groups, messages, reference, static_graph):
-            part.install()
-    except (AttributeError, ImportError) as error:  # what a part builds on has gone
+        autocast.install()
+        reference.install()
+        parts = {gaps.GROUPS: groups, gaps.MESSAGES: messages, gaps.STATIC: static_graph}
+        for feature, part in parts.items():
+            with gaps.needed_for(feature):
+                part.install()
+    except (AttributeError, ImportError) as error:  # what every run builds on has gone
         raise native.unsupported_paddle(str(error)) from error
     self_test.run()
     _is_installed = True

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from ampcheck.cpu_half import native
+from ampcheck.cpu_half import gaps, native
 
 # Their CUDA kernels are fp32 and fp64 only, so auto_cast leaves them in fp32 even at O2.
 OPS_WITHOUT_HALF_KERNEL = frozenset(
@@ -51,16 +51,23 @@ class _TracerOnAccelerator:
 
 
 def _stay_enabled() -> None:
+    for feature, module in ((gaps.AUTO_CAST, "auto_cast"), (gaps.SCALER, "grad_scaler")):
+        with gaps.needed_for(feature):
+            _disguise_tracer(importlib.import_module(f"paddle.amp.{module}"))
+    with gaps.needed_for(gaps.BFLOAT16):
+        auto_cast = importlib.import_module("paddle.amp.auto_cast")
+        native.replace(auto_cast, "_is_custom_device_bfloat16_supported", lambda: True)
+        native.replace(core, "is_bfloat16_supported", lambda place: True)
+    with gaps.needed_for(gaps.AUTO_CAST):
+        native.replace(core, "is_float16_supported", lambda place: True)
+
+
+def _disguise_tracer(module: Any) -> None:
     def tracer() -> Any:
-        real = paddle.base.framework._dygraph_tracer()
+        real = original()
         return None if real is None else _TracerOnAccelerator(real)
 
-    auto_cast = importlib.import_module("paddle.amp.auto_cast")
-    native.replace(auto_cast, "_dygraph_tracer", tracer)
-    native.replace(auto_cast, "_is_custom_device_bfloat16_supported", lambda: True)
-    native.replace(importlib.import_module("paddle.amp.grad_scaler"), "_dygraph_tracer", tracer)
-    for query in ("is_float16_supported", "is_bfloat16_supported"):
-        native.replace(core, query, lambda place: True)
+    original = native.replace(module, "_dygraph_tracer", tracer)
 
 
 def _list_ops_without_half_kernel() -> None:
@@ -79,14 +86,15 @@ def _list_ops_without_half_kernel() -> None:
     def on_cpu() -> Any:
         return original("CPU", core.VarDesc.VarType.FP32)
 
-    original = native.replace(core, "op_supported_infos", op_supported_infos)
+    with gaps.needed_for(gaps.STATIC):
+        original = native.replace(core, "op_supported_infos", op_supported_infos)
 
 
 def _fuse_linear() -> None:
     """A CUDA build's F.linear is linear_v2. The CPU's matmul + add gives fp32 under O1."""
     if not hasattr(paddle._C_ops, "linear_v2"):  # before Paddle 3.3 both are matmul + add
         return
-    flags = paddle.base.framework._global_flags()
+    flags = core.globals()
 
     def linear(x: Any, weight: Any, bias: Any) -> Any:
         if bias is None or flags["FLAGS_use_legacy_linear"]:

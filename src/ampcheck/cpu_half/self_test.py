@@ -11,7 +11,7 @@ import paddle
 from paddle import _C_ops
 from paddle.base import core
 
-from ampcheck.cpu_half import native
+from ampcheck.cpu_half import gaps, native
 
 
 def run() -> None:
@@ -45,13 +45,15 @@ def _kernels_round() -> bool:
 
 
 def _dense_tensors_are_cast() -> bool:
-    x, tracer = _tensor(1, paddle.float32), paddle.base.framework._dygraph_tracer()
-    before = tracer._amp_level, tracer._amp_dtype
-    tracer._amp_level, tracer._amp_dtype = core.AmpLevel.O2, "float16"
-    try:
-        return bool(_C_ops.relu(x).dtype == paddle.float16)
-    finally:
-        tracer._amp_level, tracer._amp_dtype = before
+    with gaps.needed_for(gaps.AUTO_CAST):
+        x, state = _tensor(1, paddle.float32), core._get_amp_attrs()
+        before = state._amp_level, state._amp_dtype
+        state._amp_level, state._amp_dtype = core.AmpLevel.O2, "float16"
+        try:
+            return bool(_C_ops.relu(x).dtype == paddle.float16)
+        finally:
+            state._amp_level, state._amp_dtype = before
+    return True  # auto_cast now refuses to run
 
 
 CLAIMS: dict[str, Callable[[], bool]] = {

@@ -53,6 +53,15 @@ def test_the_self_test_fails_without_the_library(plain):
     assert "the test that casts round to nearest gave a wrong result" in plain["self_test"]
 
 
+def test_a_private_name_that_goes_costs_only_what_needs_it(launcher, tmp_path):
+    (tried,) = launcher.run(Job(f"{TRAINING.with_name('renamed.py')}:attempt", {}, 1, tmp_path))
+    assert [tried[use] for use in ("disabled", "float16", "scaler")] == ["works"] * 3
+    assert "ampcheck needs updating" in tried["bfloat16"]
+    assert "_is_custom_device_bfloat16_supported" in tried["bfloat16"]
+    assert "_dygraph_tracer" in tried["scaler, later"]
+    assert "no static graphs" in tried["static"]
+
+
 def test_only_what_exists_is_replaced():
     owner = types.SimpleNamespace(present=1)
     assert (native.replace(owner, "present", 2), owner.present) == (1, 2)
