@@ -40,7 +40,7 @@ class InstalledPaddle:
     folders: list[str]  # hold Paddle, which is in the first, and its dependencies
 
     def why_unusable(self) -> str | None:
-        if self.version.startswith(("1.", "2.")):
+        if self.version.startswith(("1.", "2.", "3.0.", "3.1.")):
             return f"version {self.version} is too old"
         if self.python_version != "{}.{}".format(*sys.version_info):
             return f"it was installed for Python {self.python_version}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ampcheck.errors import SetupError
 
-OLDEST_PADDLE = (3, 0)
+OLDEST_PADDLE = (3, 2)
 _INSTALL = (
     "For CPUs run `pip install --upgrade paddlepaddle`; for GPUs install paddlepaddle-gpu "
     "as Paddle's installation guide says."

@@ -76,7 +76,7 @@ def test_new_and_self_built_paddles_are_accepted(paddle_version, version):
     assert (build.version, build.cuda, build.location) == (version, None, location)
 
 
-@pytest.mark.parametrize(("version", "message"), [("2.6.2", "too old"), (None, "not a built")])
+@pytest.mark.parametrize(("version", "message"), [("3.1.1", "too old"), (None, "not a built")])
 def test_other_paddles_are_refused(paddle_version, version, message):
     paddle_version(version)
     with pytest.raises(SetupError, match=f"{message}.*pip install"):
