@@ -46,7 +46,7 @@ def render_markdown(report: Report) -> str:
             ],
         ),
         _known_bugs(run.cases),
-        _groups("Skipped", "Reason", digest.cases_by_skip_reason(run.cases)),
+        _skipped(run.cases),
         _closest(run.cases),
     ]
     while sum(len(block) + 2 for block in blocks) > _COMMENT_CHARACTERS:
@@ -108,11 +108,10 @@ def _details(case: Verdict) -> str:
     )
 
 
-def _groups(title: str, heading: str, groups: dict[str, list[str]]) -> str:
-    rows = [
-        [_cell(key), str(len(names)), _cell(digest.abridge(names))] for key, names in groups.items()
-    ]
-    return _table(title, [heading, "Count", "Cases"], rows)
+def _skipped(cases: Sequence[Verdict]) -> str:
+    groups = digest.cases_by_skip_reason(cases).items()
+    rows = [[_cell(why), str(len(names)), _cell(digest.abridge(names))] for why, names in groups]
+    return _table("Skipped", ["Reason", "Count", "Cases"], rows)
 
 
 def _closest(cases: Sequence[Verdict]) -> str:

@@ -1,7 +1,7 @@
 """Stores a run while it goes. It counts as unfinished until its owner says otherwise."""
 
 import contextlib
-import shutil
+import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,6 +11,7 @@ from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError, SetupError
 from ampcheck.launch import paddle_build
 from ampcheck.report import digest, results
+from ampcheck.running.session import drop_scratch
 from ampcheck.settings import Settings
 
 INTERRUPTED = "it was interrupted"
@@ -41,7 +42,7 @@ class Recording:
 
     def begin(self) -> None:
         """From now on `latest` is this run, however it ends. xdist's workers all call this."""
-        if not results.has_results(self.folder):
+        if not os.path.isfile(self.folder / results.RESULTS_FILE):
             self._write()
             results.mark_latest(self.folder)
 
@@ -60,7 +61,7 @@ class Recording:
             self._write()
 
     def finish(self, unfinished: str = "") -> None:
-        shutil.rmtree(self.folder / "scratch", ignore_errors=True)
+        drop_scratch(self.folder)
         self.run.unfinished = unfinished
         self.begin()
         self._write()

@@ -17,7 +17,6 @@ from ampcheck.files import write_atomically
 from ampcheck.report.digest import failures, known_bugs, was_judged, worst_bound
 from ampcheck.report.documents import dump_document, from_json, read_document, to_json
 
-DEFAULT_ROOT = Path("amp-results")
 RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.csv"
 
@@ -112,10 +111,6 @@ def write_results(run: Run, folder: Path) -> None:
     write_atomically(folder / METRICS_FILE, _metrics_csv(run))
 
 
-def has_results(folder: Path) -> bool:
-    return os.path.isfile(folder / RESULTS_FILE)
-
-
 def read_results(path: Path) -> Run:
     """Read a results.json, given itself, its run's folder, or the root that holds `latest`."""
     for candidate in (path / RESULTS_FILE, path / "latest" / RESULTS_FILE, path):
@@ -132,7 +127,7 @@ def new_run_id() -> str:
     return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
 
 
-def new_run_folder(root: Path = DEFAULT_ROOT) -> Path:
+def new_run_folder(root: Path) -> Path:
     folder = root / "runs" / new_run_id()
     try:
         folder.mkdir(parents=True)

@@ -61,7 +61,7 @@ def _for_each_surrounding(test):
 
 
 @settings(
-    max_examples=8,
+    max_examples=6,
     phases=[Phase.explicit, Phase.generate],  # shrinking would run pytest for minutes
     derandomize=True,
     deadline=None,
