@@ -2,10 +2,10 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ampcheck.known_bugs import KNOWN_BUGS, SEVERITIES, KnownBug
+from ampcheck.known_bugs import KNOWN_BUGS, RELEASES, SEVERITIES, KnownBug
 
 PAGE = Path(__file__).parents[1] / "docs" / "paddle-bugs.md"
 MARK = "<!-- tools/bug_docs.py writes the rest of this page from src/ampcheck/known_bugs/. -->"
@@ -16,14 +16,33 @@ def page() -> str:
 
 
 def _blocks() -> Iterator[str]:
-    counts = Counter(bug.severity for bug in KNOWN_BUGS)
-    yield f"## The {len(KNOWN_BUGS)} entries by severity"
-    rows = [f"| {words} | {counts[severity]} |" for severity, words in SEVERITIES.items()]
-    yield "\n".join(["| severity | entries |", "|---|--:|", *rows])
+    yield "## Bugs by release"
+    counts = [Counter(bug.severity for bug in KNOWN_BUGS if bug.is_in(one)) for one in RELEASES]
+    rows = [[words, *(count[key] for count in counts)] for key, words in SEVERITIES.items()]
+    yield _table("severity", [*rows, ["all", *(count.total() for count in counts)]])
+    yield (
+        "These came or went between two releases. Each one that came is a regression in Paddle, "
+        "or a bug in a new feature. Every other bug is in all these releases."
+    )
+    changed = [bug for bug in KNOWN_BUGS if not all(_presence(bug))]
+    yield _table("bug", map(_row, sorted(changed, key=_presence, reverse=True)))
     for area, bugs in itertools.groupby(KNOWN_BUGS, lambda bug: bug.area):
         yield f"## {area}"
         for bug in bugs:
             yield from _section(bug)
+
+
+def _presence(bug: KnownBug) -> list[bool]:
+    return [bug.is_in(release) for release in RELEASES]
+
+
+def _row(bug: KnownBug) -> list[str]:
+    return [f"[{bug.id}](#{bug.id})", *("yes" if is_in else "" for is_in in _presence(bug))]
+
+
+def _table(subject: str, rows: Iterable[Iterable[object]]) -> str:
+    lines = [[subject, *RELEASES], ["---", *["--:"] * len(RELEASES)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def _section(bug: KnownBug) -> Iterator[str]:

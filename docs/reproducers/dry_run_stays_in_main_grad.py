@@ -21,5 +21,5 @@ ones = dist.shard_tensor(paddle.ones([2, 1]), mesh, [dist.Replicate()])
 with paddle.amp.auto_cast(level="O2"):
     schedule.step(ones) if rank == 0 else schedule.step(target=ones)
 
-gradient = layer.bias.main_grad.numpy().item()  # two rows
+gradient = getattr(layer.bias, "main_grad", layer.bias.grad).numpy().item()  # two rows
 assert gradient == 2, f"the bias's gradient is {gradient}, not 2"

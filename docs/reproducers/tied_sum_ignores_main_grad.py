@@ -22,4 +22,5 @@ ones = dist.shard_tensor(paddle.ones([2, 1]), meshes[rank], [dist.Replicate()])
 with paddle.amp.auto_cast(level="O2"):  # RuntimeError: Tensor holds no memory
     schedule.step(ones) if rank == 0 else schedule.step(target=ones)
 
-assert tied[rank].main_grad.numpy().item() == 4  # two rows, and two uses
+gradient = getattr(tied[rank], "main_grad", tied[rank].grad)
+assert gradient.numpy().item() == 4  # two rows, and two uses

@@ -1,6 +1,7 @@
-"""Nothing else hides behind a known bug: with the bug's fix applied, its case passes every check.
+"""Nothing hides behind a known bug: with the bug's fix applied, its case passes every check.
 
-An expected failure says little about the rest of a run that the bug has stopped or spoiled.
+In the pr tier each bug is left unfixed in one case, which is an expected failure. Where the bug
+stops or spoils that run, the case runs again here with the fix. The full tier does so for all.
 """
 
 from dataclasses import replace
@@ -8,37 +9,27 @@ from dataclasses import replace
 import pytest
 
 from ampcheck import known_bugs
+from ampcheck.cases import matrix
 from ampcheck.cases.support import checked_case
-from ampcheck.launch import paddle_build
-from ampcheck.patches import patching
-from ampcheck.report.terminal import describe_failure
+from ampcheck.running.fixes import judge_with_fixes
 from ampcheck.settings import load_settings
-
-# Without these the pr tier would have no verdict on overflows across stages, on unscaling under
-# stage 2, or on SGD's master weights.
-IN_THE_PR_TIER = ("overflow-stays-on-stage", "main-grad-not-unscaled", "sgd-rounds-learning-rate")
 
 
 def pytest_generate_tests(metafunc):
     config = metafunc.config
-    is_full = load_settings(config.rootpath, {"tier": config.getoption("amp_tier")}).tier == "full"
-    fixable = [bug.id for bug in known_bugs.KNOWN_BUGS if bug.signs and bug.has_fix]
-    bugs = fixable if is_full else IN_THE_PR_TIER
-    pairs = [(bug, name) for bug in bugs if (name := known_bugs.BUGS_BY_ID[bug].case)]
-    metafunc.parametrize(("bug", "name"), pairs, ids=[f"{name}+{bug}" for bug, name in pairs])
+    tier = load_settings(config.rootpath, {"tier": config.getoption("amp_tier")}).tier
+    cases = {
+        bug.id: checked_case(bug.case) for bug in known_bugs.KNOWN_BUGS if bug.case and bug.has_fix
+    }
+    rows = [
+        pytest.param(bug, case, id=f"{case}+{bug}")
+        for bug, case in cases.items()
+        if tier == "full" or (case in matrix.tier("pr") and known_bugs.is_spoiled(case))
+    ]
+    metafunc.parametrize(("bug", "case"), rows)
 
 
 @pytest.mark.amp
-def test_a_case_passes_once_its_known_bugs_are_fixed(amp_runner, bug, name):
-    case = checked_case(name)
-    patches = (*amp_runner.patches, *known_bugs.fixes_for(case, paddle_build().version))
-    try:
-        patching.check_names(patches)
-    except patching.NotApplicable as reason:
-        pytest.skip(str(reason))  # changing that code is no fault of Paddle's
-    logs = amp_runner.log_root / f"fixed-{bug}"
-    verdict = replace(amp_runner, patches=tuple(dict.fromkeys(patches)), log_root=logs).judge(case)
-    if verdict.verdict == "skip":
-        pytest.skip(verdict.notes[0])
-    if verdict.verdict != "pass":
-        pytest.fail(describe_failure(verdict), pytrace=False)
+def test_a_case_passes_once_its_known_bugs_are_fixed(amp_runner, amp_record, bug, case):
+    runner = replace(amp_runner, log_root=amp_runner.log_root / f"fixed-{bug}")
+    amp_record(replace(judge_with_fixes(runner, case), case=f"{case}+{bug}", kind="test"))

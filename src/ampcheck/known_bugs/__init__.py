@@ -1,23 +1,28 @@
 """Turns the findings that Paddle's known bugs explain into expected failures.
 
-docs/paddle-bugs.md has their causes, reproducers and fixes. Keep each entry as narrow as it can be:
+Each area has its texts in AREA.toml and its signs in AREA.py. Keep a sign as narrow as it can be:
 whatever it explains, no regression can turn red.
 """
 
-from collections.abc import Iterable, Sequence
+import difflib
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ampcheck.cases.case import Case
 from ampcheck.checks.verdict import Verdict
+from ampcheck.errors import UsageError
 from ampcheck.known_bugs import gradients, optimizers, scaling, schedules, state, static
-from ampcheck.known_bugs.entry import SEVERITIES, KnownBug, read_area
+from ampcheck.known_bugs.entry import RELEASES, SEVERITIES, KnownBug, read_area
 from ampcheck.known_bugs.signs import Sign
 
 __all__ = [
     "BUGS_BY_ID",
     "KNOWN_BUGS",
+    "RELEASES",
     "SEVERITIES",
     "KnownBug",
+    "check_ids",
+    "due_in",
     "expects_hang",
     "explain",
     "fixed_bug_notes",
@@ -33,9 +38,18 @@ BUGS_BY_ID = {bug.id: bug for bug in KNOWN_BUGS}
 _NO_LONGER = "no longer shows"
 
 
-def explain(verdict: Verdict, case: Case, version: str, patches: Sequence[str] = ()) -> None:
-    """Label the findings that a known bug explains. If that is all of them, so is the verdict."""
-    signs = _signs(case, version, patches)
+def explain(
+    verdict: Verdict,
+    case: Case,
+    version: str,
+    patches: Collection[str] = (),
+    fixed: Collection[str] = (),
+) -> None:
+    """Label the findings that a known bug explains. If that is all of them, so is the verdict.
+
+    A bug explains nothing once its patch is applied, or once it is `fixed` in this Paddle.
+    """
+    signs = _signs(case, version, {*patches, *fixed})
     shown = [(bug, sign, found) for bug, sign in signs if (found := sign.explained(verdict))]
     verdict.findings = [
         replace(finding, known_bug=next((b.id for b, _, found in shown if finding in found), None))
@@ -50,8 +64,8 @@ def explain(verdict: Verdict, case: Case, version: str, patches: Sequence[str] =
         steps = len(verdict.losses)
         due = {bug.id for bug, sign in signs if sign.is_due(case) and steps > sign.after_steps}
         verdict.notes += [
-            f"Known bug {name} {_NO_LONGER} in Paddle {version}: if it is fixed, close its range "
-            "of versions in ampcheck/known_bugs/."
+            f"Known bug {name} {_NO_LONGER} in Paddle {version}: if it is fixed, add it to the "
+            "setting fixed_bugs, so that its return fails."
             for name in sorted(due.difference(bug.id for bug, _, _ in shown))
         ]
 
@@ -60,28 +74,43 @@ def fixed_bug_notes(verdicts: Iterable[Verdict]) -> list[str]:
     return sorted({note for verdict in verdicts for note in verdict.notes if _NO_LONGER in note})
 
 
-def expects_hang(case: Case, version: str, patches: Sequence[str] = ()) -> bool:
-    """Whether there is no use in waiting long for this case's ranks, once they are idle."""
-    signs = [sign for _, sign in _signs(case, version, patches)]
-    return any(sign.is_due(case) and "run/hung" in sign.symptom.codes for sign in signs)
+def check_ids(fixed: Iterable[str]) -> None:
+    """A misspelt id would leave its fix unprotected."""
+    for name in fixed:
+        if name not in BUGS_BY_ID:
+            nearest = difflib.get_close_matches(name, BUGS_BY_ID, 1, 0.4)
+            hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+            raise UsageError(
+                f"fixed_bugs has {name!r}, which is no known bug. {hint}"
+                "docs/paddle-bugs.md lists the ids."
+            )
+
+
+def due_in(case: Case, version: str) -> list[KnownBug]:
+    """The bugs that this case is certain to show."""
+    return list(dict.fromkeys(bug for bug, sign in _signs(case, version) if sign.is_due(case)))
 
 
 def meets_a_bug(case: Case, version: str) -> bool:
-    return any(sign.is_due(case) for _, sign in _signs(case, version, ()))
+    return bool(due_in(case, version))
+
+
+def expects_hang(case: Case, version: str, absent: Collection[str] = ()) -> bool:
+    """Whether there is no use in waiting long for this case's ranks, once they are idle."""
+    signs = [sign for _, sign in _signs(case, version, absent)]
+    return any(sign.is_due(case) and "run/hung" in sign.symptom.codes for sign in signs)
 
 
 def fixes_for(case: Case, version: str) -> tuple[str, ...]:
     """The patches for every known bug that the case can meet."""
-    return tuple(dict.fromkeys(bug.id for bug, _ in _signs(case, version, ()) if bug.has_fix))
+    return tuple(dict.fromkeys(bug.id for bug, _ in _signs(case, version) if bug.has_fix))
 
 
 def is_spoiled(case: Case) -> bool:
-    """Whether a known bug, in any version, leaves the rest of this case untested."""
-    signs = [sign for bug in KNOWN_BUGS for sign in bug.signs]
-    return any(sign.spoils_the_run and sign.is_due(case) for sign in signs)
+    """Whether a bug of the newest release leaves the rest of this case untested."""
+    return any(sign.spoils_the_run and sign.is_due(case) for _, sign in _signs(case, RELEASES[-1]))
 
 
-def _signs(case: Case, version: str, patches: Sequence[str]) -> list[tuple[KnownBug, Sign]]:
-    """A bug whose fix is applied explains nothing."""
-    bugs = [bug for bug in KNOWN_BUGS if bug.is_in(version) and bug.id not in patches]
+def _signs(case: Case, version: str, absent: Collection[str] = ()) -> list[tuple[KnownBug, Sign]]:
+    bugs = [bug for bug in KNOWN_BUGS if bug.id not in absent and bug.shows_in(version)]
     return [(bug, sign) for bug in bugs for sign in bug.signs if sign.hits(case)]

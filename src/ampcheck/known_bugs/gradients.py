@@ -89,6 +89,13 @@ SIGNS = {
             certain=False,
         ),
     ),
+    "rnn-crashes-on-a-mesh": (
+        Sign(
+            lambda case: is_own_model(case) and case.ranks > 1,
+            stopped("paddle.nn.layer.rnn", by=("died", "raised")),
+            certain=False,
+        ),
+    ),
     "recompute-forgets-use-promote": (
         # The MLP's ops never meet two dtypes. Whether a model's do depends on its other words.
         Sign(

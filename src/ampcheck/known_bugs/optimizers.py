@@ -117,6 +117,16 @@ SIGNS = {
             certain=False,
         ),
     ),
+    "stage2-keeps-whole-gradients": (
+        Sign(lambda case: case.zero == 2 and not case.has("static"), found("placements/gradient")),
+    ),
+    "stage3-reduces-in-half": (
+        Sign(
+            lambda case: case.zero == 3 and case.mastergrad and not case.has("static"),
+            found("dtypes/reduced-in-half"),
+            certain=lambda case: case.micro_batches == 1,
+        ),
+    ),
     "minimize-rejects-pipelines": (
         Sign(
             lambda case: case.has("minimize") and (case.pp > 1 or case.has("submesh")),

@@ -1,10 +1,5 @@
 """Signs of the bugs in the loss scaler and in auto_cast."""
 
-import functools
-import importlib.metadata
-
-from packaging.version import Version
-
 from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import OVERFLOW_STEPS
 from ampcheck.known_bugs.signs import (
@@ -25,11 +20,6 @@ _UNSEEN_OVERFLOW = ("scaling/not-skipped", *NAN_WEIGHTS)
 _NOT_SKIPPED = found("scaling/not-skipped")
 _STILL_SCALED = found("reduction/mismatch", "clipping/mismatch")
 _SCALER_IS_OFF = found("scaling/schedule", found=1)
-
-
-@functools.cache
-def _has_new_numpy() -> bool:
-    return Version(importlib.metadata.version("numpy")) >= Version("2.4.0.dev0")
 
 
 def _has_scaler(case: Case) -> bool:
@@ -99,7 +89,7 @@ SIGNS = {
     ),
     "scaler-raises-on-new-numpy": (
         Sign(
-            lambda case: (case.dtype == "fp16" or case.has("contracts")) and _has_new_numpy(),
+            lambda case: case.dtype == "fp16" or case.has("contracts"),
             raised("TypeError", inside="paddle.base.dygraph.math_op_patch", through=SCALER),
             certain=_overflows,
             after_steps=OVERFLOW_STEPS[-1],

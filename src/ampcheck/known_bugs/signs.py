@@ -21,6 +21,7 @@ REPLICAS_PART = tuple(f"replicas/{what}" for what in (*_STATE, "loss"))
 COPIES_PART = tuple(f"tied/{what}" for what in _STATE)
 NAN_WEIGHTS = (
     *("scaling/too-few-steps", "scaling/schedule", "loss/no-learning"),
+    "run/no-evidence",  # when no step is finite, a check has nothing to measure
     *("updates/weight", "updates/moment1", "updates/moment2", *WRONG_GRADIENTS),
 )
 AUTO_PARALLEL = "paddle.distributed.auto_parallel.api"

@@ -25,7 +25,9 @@ SIGNS = {
         ),
     ),
     "resave-keeps-old-metadata": (
-        Sign(_saves_twice, raised("KeyError", "ValueError", through=_CHECKPOINTS)),
+        Sign(
+            _saves_twice, raised("AssertionError", "KeyError", "ValueError", through=_CHECKPOINTS)
+        ),
         Sign(_saves_twice, found("checkpoint/tensor-not-restored"), ("checkpoint/differs", *DRIFT)),
     ),
     "load-rejects-nested-dicts": (
@@ -35,6 +37,11 @@ SIGNS = {
         Sign(
             lambda case: case.has("setstate") and (case.pp > 1 or case.has("submesh")),
             raised("RuntimeError", inside=TENSOR_METHODS, through="paddle.nn.layer.layers"),
+        ),
+    ),
+    "sharded-loader-never-restarts": (
+        Sign(
+            lambda case: case.has("contracts") and case.ranks > 1, found("contracts/sharded-loader")
         ),
     ),
     "shard-layer-counts-tensor-dims": (

@@ -51,6 +51,12 @@ SIGNS = {
             ),
         ),
     ),
+    "strategy-raises-on-new-protobuf": (
+        Sign(
+            lambda case: case.has("static"),
+            raised("AttributeError", inside="paddle.distributed.fleet.base.distributed_strategy"),
+        ),
+    ),
     "static-stage3-reduces-in-half": (
         Sign(
             lambda case: (

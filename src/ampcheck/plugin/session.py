@@ -23,6 +23,7 @@ from ampcheck.plugin.ledger import Ledger, blank_of_test, severity
 from ampcheck.plugin.ordering import case_of
 from ampcheck.report import digest, results, terminal
 from ampcheck.report.recording import INTERRUPTED, Recording
+from ampcheck.running.fixes import judge_for_pr
 from ampcheck.running.session import blank_fields, open_runner
 from ampcheck.settings import load_settings
 
@@ -141,7 +142,11 @@ class AmpSession:
 
     def check(self, runner: "Runner", case: Case, item: pytest.Item) -> None:
         with _as_failure(item.session):
-            verdict = runner.judge(case, self.models[case.model])
+            # Whoever checks a model of their own wants to know what their Paddle does to it.
+            if self.settings.tier == "pr" and self.models[case.model] is MODELS.get(case.model):
+                verdict = judge_for_pr(runner, case)
+            else:
+                verdict = runner.judge(case, self.models[case.model])
         self.record([verdict], item)
 
     def record(self, verdicts: Sequence[Verdict], item: pytest.Item) -> None:

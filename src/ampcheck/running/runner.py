@@ -47,7 +47,7 @@ class Runner:
             checkpoint=self.checkpoint,
         )
         version = paddle_build().version
-        if known_bugs.expects_hang(case, version, self.patches):
+        if known_bugs.expects_hang(case, version, (*self.patches, *self.settings.fixed_bugs)):
             spec = replace(spec, stall_seconds=_KNOWN_HANG_SECONDS)
         try:
             self.examine(spec, verdict, logs)
@@ -80,7 +80,9 @@ class Runner:
             ranks, facts = tuple(failure.ranks), dict(failure.facts)
             verdict.findings.append(Finding("run", failure.kind, message, ranks=ranks, facts=facts))
             verdict.verdict = "error"
-        known_bugs.explain(verdict, case, paddle_build().version, spec.patches)
+        known_bugs.explain(
+            verdict, case, paddle_build().version, spec.patches, self.settings.fixed_bugs
+        )
 
     def _examine_half(self, spec: RunSpec, logs: Path) -> Verdict:
         verdict = Verdict(spec.case.name, "pass")

@@ -12,6 +12,7 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.recipe import TRAINING_MODULES
 from ampcheck.checks.verdict import identity
+from ampcheck.known_bugs import check_ids
 from ampcheck.launch import Nodes, open_launcher
 from ampcheck.settings import Settings
 
@@ -28,6 +29,7 @@ def notify(message: str) -> None:
 @contextlib.contextmanager
 def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) -> Iterator["Runner"]:
     """Several processes may share `folder`. Its owner calls `drop_scratch` when all are done."""
+    check_ids(settings.fixed_bugs)
     shown = time.monotonic()
 
     def show_progress(note: str) -> None:

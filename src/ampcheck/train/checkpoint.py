@@ -140,7 +140,10 @@ def _random_state() -> dict[str, Any]:
 
 def _set_random_state(state: dict[str, Any]) -> None:
     of_host, of_device = state["paddle"]
-    paddle.set_rng_state(of_host, "cpu")
+    device = paddle.get_device()
+    paddle.set_device("cpu")  # before 3.3, set_rng_state cannot be told the device
+    paddle.set_rng_state(of_host)
+    paddle.set_device(device)
     paddle.set_rng_state(of_device)
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])

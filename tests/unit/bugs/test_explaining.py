@@ -7,7 +7,7 @@ import pytest
 from ampcheck import known_bugs
 from ampcheck.cases.case import parse_case
 from ampcheck.checks.verdict import Finding, Verdict, identity
-from ampcheck.known_bugs import scaling
+from ampcheck.known_bugs import entry
 from ampcheck.known_bugs.signs import AUTO_PARALLEL, SCALER
 
 RANDOM = "paddle.distributed.auto_parallel.random"
@@ -40,7 +40,7 @@ def labels(verdict):
 
 @pytest.fixture(autouse=True)
 def _old_numpy(monkeypatch):
-    monkeypatch.setattr(scaling, "_has_new_numpy", lambda: False)
+    monkeypatch.setattr(entry, "is_installed", lambda _: False)
 
 
 def test_the_symptom_and_its_aftermath_are_an_expected_failure():
@@ -126,7 +126,7 @@ def test_a_rounded_rate_explains_only_so_large_an_error(error, outcome):
 def test_the_crash_of_a_new_numpy_is_known_only_with_one(monkeypatch):
     refusal = crash("TypeError", SCALER, "paddle.base.dygraph.math_op_patch")
     assert explained("mlp-dp2-fp16-O1-overflow", refusal).verdict == "error"
-    monkeypatch.setattr(scaling, "_has_new_numpy", lambda: True)
+    monkeypatch.setattr(entry, "is_installed", lambda wanted: wanted == "numpy>=2.4")
     assert labels(explained("mlp-dp2-fp16-O1-overflow", refusal)) == ["scaler-raises-on-new-numpy"]
     assert explained("mlp-dp2-fp16-O1-overflow", steps=3).notes == []
 

@@ -7,9 +7,11 @@ import bug_docs
 import pytest
 
 from ampcheck import known_bugs
+from ampcheck.cases import matrix
 from ampcheck.cases.support import checked_case
-from ampcheck.known_bugs import KNOWN_BUGS, scaling
-from ampcheck.launch import Job, RankFailure
+from ampcheck.errors import UsageError
+from ampcheck.known_bugs import KNOWN_BUGS
+from ampcheck.launch import Job, RankFailure, paddle_build
 from ampcheck.patches import patching
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
@@ -47,11 +49,23 @@ def test_all_the_fixes_fit_together():
         assert compile(source, module, "exec").co_consts
 
 
-@needs_that_paddle
+def test_a_bug_that_the_pr_tier_meets_keeps_one_case_there():
+    tier = matrix.tier("pr")
+    met = {bug for case in tier for bug in known_bugs.due_in(case, known_bugs.RELEASES[-1])}
+    met = {bug for bug in met if not bug.needs}
+    assert [bug.id for bug in met if not bug.case or checked_case(bug.case) not in tier] == []
+
+
+def test_a_misspelt_fixed_bug_is_refused():
+    known_bugs.check_ids(IDS)
+    with pytest.raises(UsageError, match="Did you mean 'overflow-stays-on-stage'"):
+        known_bugs.check_ids(["overflow-stays-on-stages"])
+
+
 @pytest.mark.parametrize("bug", IDS)
-def test_a_reproducer_fails_in_paddle_and_passes_with_its_fix(launcher, bug):
-    if bug == "scaler-raises-on-new-numpy" and not scaling._has_new_numpy():
-        pytest.skip("it needs NumPy 2.4")
+def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launcher, bug):
+    if (version := paddle_build().version) not in known_bugs.RELEASES:
+        pytest.skip(f"the registry does not know Paddle {version}")
     script = reproducer(bug)
     ranks = int(re.search(r"Run on (\d) rank", script.read_text())[1])
 
@@ -60,9 +74,12 @@ def test_a_reproducer_fails_in_paddle_and_passes_with_its_fix(launcher, bug):
         payload = {"script": str(script), "fixes": fixes}
         launcher.run(Job(target, payload, ranks, None, stall_seconds=stall_seconds))
 
+    if not known_bugs.BUGS_BY_ID[bug].shows_in(version):
+        run()
+        return
     with pytest.raises(RankFailure) as failure:
         run(stall_seconds=2 if "hangs" in bug else None)
-    assert failure.value.kind == ("hung" if "hangs" in bug else "raised")
+    assert (failure.value.kind == "hung") == ("hangs" in bug)
     assert script.name in failure.value.details
     if bug in FIXES:
         run(bug)

@@ -1,0 +1,69 @@
+"""Gives a case a real verdict although a known bug is in its way, by applying the bug's fix."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ampcheck import known_bugs
+from ampcheck.cases.case import Case, parse_case
+from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.launch import paddle_build
+from ampcheck.patches import patching
+
+if TYPE_CHECKING:
+    from ampcheck.running.runner import Runner
+
+
+def judge_for_pr(runner: "Runner", case: Case) -> Verdict:
+    """Each bug stays in the one case that its entry names, and is fixed in all the others."""
+    if case.has("contracts"):  # each experiment has a test of its own, so none hides another
+        return runner.judge(case)
+    own = [bug.id for bug in known_bugs.KNOWN_BUGS if bug.case and parse_case(bug.case) == case]
+    return judge_with_fixes(runner, case, unfixed=own)
+
+
+def judge_with_fixes(runner: "Runner", case: Case, unfixed: Collection[str] = ()) -> Verdict:
+    """Only the bugs that the case is sure to meet, or turns out to, get their fixes."""
+    version = paddle_build().version
+    settled = {*unfixed, *runner.patches, *runner.settings.fixed_bugs}
+    untried = [name for name in known_bugs.fixes_for(case, version) if name not in settled]
+    wanted = {bug.id for bug in known_bugs.due_in(case, version)}
+    patches, stale, seconds = runner.patches, {}, 0.0
+    verdict = None
+    while True:
+        before = patches
+        for name in [name for name in untried if name in wanted]:
+            untried.remove(name)
+            try:
+                patching.check_names([*patches, name])
+                patches += (name,)
+            except patching.NotApplicable as reason:
+                stale[name] = str(reason)
+        if verdict and patches == before:
+            break
+        verdict = _judge(runner, case, patches)
+        seconds += verdict.seconds
+        wanted = {finding.known_bug or "" for finding in verdict.findings}
+    if verdict.verdict in ("fail", "error") and patches != runner.patches:
+        # A fix on top of Paddle's own can overshoot, as by averaging twice.
+        plain = replace(runner, diagnose=False, log_root=runner.log_root / "unfixed").judge(case)
+        verdict = plain if plain.verdict == "pass" else verdict
+        seconds += plain.seconds
+    verdict.seconds = seconds
+    for name in sorted(wanted.intersection(stale)):
+        _report_stale(verdict, name, stale[name], runner.settings.strict)
+    return verdict
+
+
+def _judge(runner: "Runner", case: Case, patches: tuple[str, ...]) -> Verdict:
+    return (runner if patches == runner.patches else replace(runner, patches=patches)).judge(case)
+
+
+def _report_stale(verdict: Verdict, name: str, reason: str, is_strict: bool) -> None:
+    message = f"the known bug {name} still shows, and nothing behind it was tested. {reason}"
+    if not is_strict:
+        verdict.notes.append(message[0].upper() + message[1:])
+        return
+    verdict.findings.append(Finding("fix", "stale", message, facts={"bug": name}))
+    if verdict.verdict == "known-bug":
+        verdict.verdict = "fail"
