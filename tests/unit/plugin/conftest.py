@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 # pytester forgets the modules that a run imports, and NumPy cannot be imported twice.
+import ampcheck.models.user_suite
+import ampcheck.patches.patching
+import ampcheck.plugin.session  # noqa: F401
 from ampcheck.checks.verdict import Verdict
 from ampcheck.files import cache_dir
 from ampcheck.report.results import read_results
