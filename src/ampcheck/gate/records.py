@@ -24,6 +24,8 @@ class Record:
     seconds: float
     machine: str = ""
     """Numbers repeat to the bit only on one kind of machine."""
+    shares_ranks: bool = False
+    """It may judge what ranks ran that another test of its file started, in any worker."""
     stopped_the_run: bool = False
     """It met a fault of the set-up, which every other test would meet too."""
 

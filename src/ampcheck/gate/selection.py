@@ -8,14 +8,14 @@ import numpy as np
 
 from ampcheck.gate.reach import Spot
 from ampcheck.gate.records import Record
-from ampcheck.launch.lines import Lines
+from ampcheck.launch.lines import Lines, joined
 
 # What a test gains by being the first to run an edit, a path through its function or its file,
 # or to have a word of its name. Each is worth `_FADING` times as much to the next test.
 _EDIT, _FUNCTION, _FILE, _WORD = 16.0, 8.0, 2.0, 1.0
-_FADING = 0.3
+_FADING = 0.25
 _LEAST_SECONDS = 1.0
-_BEHIND_A_KNOWN_BUG = 0.25
+_BEHIND_A_KNOWN_BUG = 4.0  # it may hide a fault, so its time counts this many times
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,44 @@ def select(
         if spot.function is None or imported.get(spot.path, 0) & _mask(spot.lines):
             where = f"{spot.path}:{spot.lines.start}"
             why_all = why_all or f"the change at {where} is a new file or runs on import"
-    traits = {test: _traits(test, record.lines, spots) for test, record in known.items()}
-    reaching = [test for test in known if any(weight == _EDIT for weight, _ in traits[test])]
-    rest = [test for test in known if test not in reaching and why_all]
-    order = [*_best_first(reaching, traits, known), *_best_first(rest, traits, known)]
-    return Selection(order, why_all)
+    units = _units(known, spots)
+    reaching = [unit for unit in units if unit.reaches]
+    rest = [unit for unit in units if why_all and not unit.reaches]
+    order = [*_best_first(reaching), *_best_first(rest)]
+    return Selection([test for unit in order for test in unit.tests], why_all)
 
 
-def _traits(test: str, lines: Lines, spots: Sequence[Spot]) -> set[tuple[float, object]]:
+@dataclass(frozen=True)
+class _Unit:
+    """One test, or all those of a file that share their ranks."""
+
+    tests: list[str]
+    traits: set[tuple[float, object]]
+    cost: float
+
+    @property
+    def reaches(self) -> bool:
+        return any(weight == _EDIT for weight, _ in self.traits)
+
+
+def _units(known: Mapping[str, Record], spots: Sequence[Spot]) -> list[_Unit]:
+    groups: dict[str, list[Record]] = {}
+    for test, record in known.items():
+        name = test.partition("::")[0] if record.shares_ranks else test
+        groups.setdefault(name, []).append(record)
+    units = []
+    for name, records in groups.items():
+        words = re.findall(r"[^\W_]+", name.rpartition("[")[2].rpartition("::")[2])
+        traits = _traits(joined(record.lines for record in records), spots)
+        traits |= {(_WORD, word) for word in words}
+        cost = max(sum(record.seconds for record in records), _LEAST_SECONDS)
+        if not any(one.verdict == "pass" for record in records for one in record.verdicts):
+            cost *= _BEHIND_A_KNOWN_BUG
+        units.append(_Unit([record.test for record in records], traits, cost))
+    return units
+
+
+def _traits(lines: Lines, spots: Sequence[Spot]) -> set[tuple[float, object]]:
     traits: set[tuple[float, object]] = set()
     for spot in spots:
         ran = lines.get(spot.path, 0)
@@ -48,32 +78,22 @@ def _traits(test: str, lines: Lines, spots: Sequence[Spot]) -> set[tuple[float, 
         if ran & _mask(spot.lines):
             traits.add((_EDIT, spot))
             traits.add((_FUNCTION, (spot.path, ran & _mask(spot.function or spot.lines))))
-    words = re.findall(r"[^\W_]+", test.rpartition("[")[2].rpartition("::")[2])
-    return traits | {(_WORD, word) for word in words}
+    return traits
 
 
-def _best_first(
-    tests: Sequence[str],
-    traits: Mapping[str, set[tuple[float, object]]],
-    known: Mapping[str, Record],
-) -> list[str]:
-    """Each next test has the most that is still untried, for its time."""
-    columns = list(dict.fromkeys(t for test in tests for t in sorted(traits[test], key=repr)))
-    has = np.array([[trait in traits[test] for trait in columns] for test in tests], float)
+def _best_first(units: Sequence[_Unit]) -> list[_Unit]:
+    """Each next unit has the most that is still untried, for its time."""
+    columns = list(dict.fromkeys(trait for unit in units for trait in unit.traits))
+    has = np.array([[trait in unit.traits for trait in columns] for unit in units], float)
     worth = np.array([weight for weight, _ in columns])
-    thrift = np.array([_thrift(known[test]) for test in tests])
+    costs = np.array([unit.cost for unit in units])
     order: list[int] = []
-    for _ in tests:
-        gains = has @ worth * thrift
+    for _ in units:
+        gains = has @ worth / costs
         gains[order] = -1
         order.append(int(gains.argmax()))
         worth = np.where(has[order[-1]], worth * _FADING, worth)
-    return [tests[index] for index in order]
-
-
-def _thrift(record: Record) -> float:
-    is_clear = all(verdict.verdict == "pass" for verdict in record.verdicts)
-    return (1.0 if is_clear else _BEHIND_A_KNOWN_BUG) / max(record.seconds, _LEAST_SECONDS)
+    return [units[index] for index in order]
 
 
 def _mask(lines: range) -> int:

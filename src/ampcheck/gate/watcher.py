@@ -56,14 +56,19 @@ class _Watcher:
         noted = file_of(self._folder, item.nodeid).with_suffix(".lines")
         os.environ[lines.OF_JOBS], self._reports = str(noted), []
         result = yield
-        earlier = self._lines_by_file.get(item.path, {})
-        # A test that started no rank judges what the ranks of an earlier one in its file ran.
-        ran = lines.read_lines(noted) if noted.exists() else earlier
+        ran, earlier = lines.read_lines(noted), self._lines_by_file.get(item.path, {})
         self._lines_by_file[item.path] = lines.joined([earlier, ran])
+        shares_ranks = not noted.exists() or bool(item.get_closest_marker("amp_together"))
         noted.unlink(missing_ok=True)
-        seconds = sum(report.duration for report in self._reports)
-        verdicts, stopped = self._verdicts(item), bool(item.session.shouldfail)
-        record = Record(item.nodeid, verdicts, ran, seconds, self._plan["machine"], stopped)
+        record = Record(
+            item.nodeid,
+            self._verdicts(item),
+            self._lines_by_file[item.path] if shares_ranks else ran,
+            sum(report.duration for report in self._reports),
+            self._plan["machine"],
+            shares_ranks,
+            stopped_the_run=bool(item.session.shouldfail),
+        )
         write_record(record, self._folder)
         return result
 

@@ -1,6 +1,7 @@
 """Which tests a change selects, what counts against it, and which of its lines ran."""
 
 import xml.etree.ElementTree as ET
+from dataclasses import replace
 
 import pytest
 
@@ -79,6 +80,15 @@ def test_code_that_runs_on_import_selects_everything(old, new):
     chosen = selected(old, new)
     assert set(chosen.tests) == set(RUNS)
     assert "runs on import" in chosen.why_all
+
+
+def test_tests_that_share_ranks_are_selected_together_whichever_started_them():
+    known = [
+        replace(record("a.py::started", RUNS["big"]), shares_ranks=True),
+        replace(record("a.py::judged", []), shares_ranks=True),
+        record("a.py::alone", RUNS["small"]),
+    ]
+    assert selected("9)", "8)", known).tests == ["a.py::started", "a.py::judged"]
 
 
 def test_a_new_file_selects_everything():
