@@ -21,6 +21,8 @@ CAPABILITY = (8, 0)  # the first with bf16
 _NAME = "CPU, emulating a GPU"
 _GPU = re.compile(r"(gpu|cuda)(:\d+|_pinned)?", re.IGNORECASE)
 _GPU_FLAG = re.compile(r"cud(a|nn)|cublas|nccl|gpu|tf32|deterministic|conv_workspace|gemm_use_half")
+# These parts of Paddle ask only in order to refuse a CPU, so they are answered as scripts are.
+_REFUSE_CPUS = ("paddle.distributed.fleet.utils.hybrid_parallel_util",)
 _replacements: list[Any] = []
 
 
@@ -51,8 +53,9 @@ def _replace_everywhere(path: str, replacement_for: Callable[[Any], Any]) -> Non
 def _for_scripts(answer: Callable[..., Any]) -> Callable[[Any], Any]:
     def replacement_for(original: Any) -> Any:
         def query(*arguments: Any, **named: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-            return (original if caller == "paddle" else answer)(*arguments, **named)
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            gets_truth = caller.partition(".")[0] == "paddle" and caller not in _REFUSE_CPUS
+            return (original if gets_truth else answer)(*arguments, **named)
 
         return query
 

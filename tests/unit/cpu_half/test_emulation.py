@@ -30,6 +30,10 @@ def test_paddles_own_code_gets_the_truth_by_every_path(ranks):
     assert (any(has_cuda), device, version) == (False, "cpu", "False")
 
 
+def test_fleets_tensor_parallel_ranks_get_one_input(ranks):
+    assert [rank["fleet_input"] for rank in ranks] == [5, 5]
+
+
 def test_seeding_works(ranks):
     assert_array_equal(*ranks[0]["seeding"])
 

@@ -1,8 +1,11 @@
 """The calls of a script that was written for GPUs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.fleet.utils.hybrid_parallel_util import broadcast_input_data
 from probing import HALVES, Probes, array, dtype_of, normal, tensor
 
 from ampcheck import cpu_half
@@ -52,6 +55,17 @@ def asked_by_paddle():
     return [eval(f"{owner}.is_compiled_with_cuda()", inside) for owner in owners], eval(
         "paddle.get_device(), paddle.device.cuda.device_count(), paddle.version.cuda()", inside
     )
+
+
+@probes.add()
+def fleet_input():
+    topology = SimpleNamespace(
+        get_model_parallel_group=lambda: dist.new_group([0, 1]),
+        get_model_parallel_group_src_rank=lambda: 0,
+        get_model_parallel_rank=lambda: RANK,
+    )
+    (x,), _ = broadcast_input_data(topology, tensor([RANK + 5], "float32"))
+    return float(x)
 
 
 @probes.add()
