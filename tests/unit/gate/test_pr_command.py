@@ -5,6 +5,7 @@ import runpy
 import sys
 import types
 import uuid
+import zipfile
 
 import pytest
 
@@ -69,6 +70,17 @@ def test_one_map_serves_a_series_of_changes(repository, gate, tmp_path):
     assert done.stdout.endswith("This change was not tested: no test reaches it.\n")
     assert read_results(results).status == "incomplete"
     assert gate("--allow-untested").returncode == 0
+
+    repository.git("checkout", ".")
+    (repository.root / "CMakeLists.txt").write_text("# compiled")
+    repository.commit()
+    with zipfile.ZipFile(tmp_path / "head.whl", "w") as wheel:
+        for file in repository.installed.rglob("*.py"):
+            text = file.read_text().replace("* 2", "* 3")
+            wheel.writestr(str(file.relative_to(repository.installed.parent)), text)
+    done = gate("--wheel=head.whl")
+    assert "All 2 tests are selected, since the change has compiled code" in done.stdout
+    assert (done.returncode, "Worse than on the base: grow." in done.stdout) == (1, True)
 
 
 def test_what_cannot_be_tested_blames_no_commit_in_a_bisection(repository, gate, tmp_path):

@@ -64,7 +64,7 @@ def fleet_input():
         get_model_parallel_group_src_rank=lambda: 0,
         get_model_parallel_rank=lambda: RANK,
     )
-    (x,), _ = broadcast_input_data(topology, tensor([RANK + 5], "float32"))
+    broadcast_input_data(topology, x := tensor([RANK + 5], "float32"))
     return float(x)
 
 
