@@ -110,7 +110,7 @@ class Side:
     def import_error(self) -> str:
         """The last words of `import paddle`, if that fails."""
         code = "import sys; sys.path[0] = sys.argv[1]; import paddle.distributed"
-        command = [sys.executable, "-c", code, self._package.parent]
+        command = [sys.executable, "-c", code, str(self._package.parent)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         return (done.stderr[-_OUTPUT_SHOWN:].strip() or "it crashed") if done.returncode else ""
 

@@ -39,7 +39,9 @@ def overlaid(checkout: Checkout, package: Path) -> tuple[Tree, Tree]:
     """The base and the head, as near to the Paddle in `package` as the change allows."""
     if checkout.compiled:
         raise UsageError(f"the change needs a build, for {some(checkout.compiled)}. {BUILD_BOTH}")
-    bases, heads, conflicts = {}, {}, []
+    bases: dict[str, bytes | None] = {}
+    heads: dict[str, bytes | None] = {}
+    conflicts = []
     for change in checkout.changes:
         installed = read(package / change.path)
         try:
