@@ -106,9 +106,48 @@ def white_list() -> set[str]:
     return set(_private(paddle, "base.core._get_amp_op_list")()[0])
 
 
+def black_list() -> set[str]:
+    return set(_private(paddle, "base.core._get_amp_op_list")()[1])
+
+
+def _auto_cast_module() -> Any:
+    return importlib.import_module("paddle.amp.auto_cast")  # a function hides the module
+
+
 def uses_master_gradients() -> bool:
-    module = importlib.import_module("paddle.amp.auto_cast")  # a function hides the module
-    return bool(_private(module, "amp_global_state")().use_master_grad)
+    return bool(_private(_auto_cast_module(), "amp_global_state")().use_master_grad)
+
+
+def has_master_gradient(parameter: Any) -> bool:
+    """Whether it was promised one."""
+    promised = _private(_private(_auto_cast_module(), "amp_global_state")(), "model_parameters")
+    return hasattr(parameter, "main_grad") or any(one is parameter for one in promised)
+
+
+def wrap_auto_cast(wrapper: Wrapper) -> None:
+    """Under every name by which it has been imported."""
+    _wrap(_auto_cast_module(), "amp_guard", wrapper)
+    paddle.amp.amp_guard = _auto_cast_module().amp_guard
+
+
+def wrap_decorate(wrapper: Wrapper) -> None:
+    _wrap(_auto_cast_module(), "amp_decorate", wrapper)
+    paddle.amp.amp_decorate = _auto_cast_module().amp_decorate
+
+
+def _scaler_stages(scaler: Any, optimizer: Any) -> set[str]:
+    """For that optimizer, or with None for all."""
+    states = _private(scaler, "_optimizer_states") if scaler.is_enable() else {}
+    own = (one for key, one in states.items() if optimizer is None or key == id(optimizer))
+    return {one["state"].name for one in own}
+
+
+def has_unscaled(scaler: Any, optimizer: Any = None) -> bool:
+    return "UNSCALED" in _scaler_stages(scaler, optimizer)
+
+
+def awaits_update(scaler: Any, optimizer: Any) -> bool:
+    return "STEPPED" in _scaler_stages(scaler, optimizer)
 
 
 def scale_of(scaler: Any) -> Any:
@@ -154,6 +193,13 @@ def create_accumulators(optimizer: Any, parameters: list[Any]) -> None:
     _private(optimizer, "_create_accumulators")(block, parameters)
 
 
+def sharding_stage(optimizer: Any) -> int:
+    """0 unless `dist.shard_optimizer` was given a stage."""
+    function = getattr(optimizer, "_shard_fn", None)
+    stages = {stage: getattr(paddle.distributed, f"ShardingStage{stage}") for stage in (1, 2, 3)}
+    return next((stage for stage, kind in stages.items() if isinstance(function, kind)), 0)
+
+
 def enable_tensor_fusion(optimizer: Any) -> None:
     _private(optimizer, "_enable_tensor_fusion")()
 
@@ -192,6 +238,14 @@ def training_programs(model: Any) -> list[Any]:
     return jobs or [_private(model, "_engine").main_program]
 
 
+def is_training(model: Any) -> bool:
+    return bool(_private(model, "_mode") == "train")
+
+
+def amp_strategy(model: Any) -> Any:
+    return _private(model, "_engine._strategy").amp
+
+
 def loss_name(model: Any) -> str:
     return str(_private(model, "_engine._loss_names")[0])
 
@@ -219,6 +273,13 @@ def wrapped_dist_to_dense(wrapper: Wrapper) -> contextlib.AbstractContextManager
 
 
 # Processes
+
+
+def is_hybrid_parallel() -> bool:
+    """Whether fleet has split the ranks in more ways than by data."""
+    groups = getattr(paddle.distributed.fleet.fleet, "_hcg", None)
+    world = paddle.distributed.get_world_size()
+    return groups is not None and groups.get_data_parallel_world_size() < world
 
 
 def forget_parallel_environment() -> None:

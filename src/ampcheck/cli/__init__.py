@@ -16,6 +16,7 @@ _COMMANDS = {
     "calibrate": "measure healthy errors and propose tolerances",
     "doctor": "check Paddle, the devices and the compiler",
     "launch": "run a script written for GPUs, on CPU ranks if need be",
+    "check": "check the mixed precision of a training script, unchanged",
     "curve": "print the loss curve of a training log",
     "compare": "compare the loss curves of two training logs",
     "report": "make a Markdown summary and an HTML page from results",

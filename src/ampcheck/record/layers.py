@@ -50,6 +50,9 @@ class LayerWatch:
 
     def _enter(self, name: str, layer: Any, _inputs: Any) -> None:
         self._running.append((name, layer))
+        self._see_amp()
+
+    def _see_amp(self) -> None:
         if not self._setup.amp.level:
             with noting_missing(self._seen.missing, "amp"):
                 level, dtype = paddle_internals.amp_state()
@@ -61,6 +64,7 @@ class LayerWatch:
         if self._running and is_float(product):
             name, layer = self._running[-1]
             self._with_products.add(name)
+            self._see_amp()
             is_own = is_promised and isinstance(layer, _MATMUL_LAYERS)
             self._note("matmul" if is_own else "product", name, product)
 
@@ -82,8 +86,11 @@ class LayerWatch:
             self._on_output(name, output)
 
     def _note(self, kind: str, name: str, result: Any) -> None:
-        entry = (self._step, kind, name, dtype_name(result))
-        if entry not in self._noted and not self._is_exempt(name):
+        if self._is_exempt(name):
+            if kind in _KINDS:
+                return
+            kind = "product"
+        if (entry := (self._step, kind, name, dtype_name(result))) not in self._noted:
             self._noted.add(entry)
             self._seen.computed.append(entry)
 

@@ -72,10 +72,10 @@ class Observer:
         self.seen.scales.append(self.scale())
         self.seen.rates[self.step] = [float(one.get_lr()) for one in self.optimizers]
 
-    def end(self) -> None:
-        """The update is done or skipped, and the gradients are cleared."""
+    def end(self, is_cleared: bool = True) -> None:
+        """The update is done or skipped. Some loops clear the gradients only in the next step."""
         self.seen.stepped.append(self._stepped)
-        if self.step - self.setup.first_step < 2 or not self._stepped:
+        if is_cleared and (self.step - self.setup.first_step < 2 or not self._stepped):
             self.seen.uncleared += [(self.step, name) for name in self.nonzero_gradients()]
 
     def close(self) -> None:

@@ -23,8 +23,26 @@ See = Callable[[Any, bool], None]
 """Takes a product, and whether AMP promises to compute it in half precision."""
 
 
+_watchers: list[See] = []
+_wrappers = contextlib.ExitStack()
+
+
 @contextlib.contextmanager
 def watching_products(see: See) -> Iterator[None]:
+    """Watches may overlap, and end in any order."""
+    if not _watchers:
+        _wrappers.enter_context(_wrapped_products())
+    _watchers.append(see)
+    try:
+        yield
+    finally:
+        _watchers.remove(see)
+        if not _watchers:
+            _wrappers.close()
+
+
+@contextlib.contextmanager
+def _wrapped_products() -> Iterator[None]:
     count = 0
 
     def watch(name: str, op: Any) -> Any:
@@ -32,7 +50,8 @@ def watching_products(see: See) -> Iterator[None]:
             nonlocal count
             result = op(*arguments, **options)
             count += 1
-            see(result[0] if isinstance(result, tuple) else result, _is_promised(name))
+            for see in _watchers:
+                see(result[0] if isinstance(result, tuple) else result, _is_promised(name))
             return result
 
         return watched
@@ -42,7 +61,7 @@ def watching_products(see: See) -> Iterator[None]:
 
         def watched(x: Any, weight: Any, bias: Any) -> Any:
             before, result = count, linear(x, weight, bias)
-            if count == before:
+            if count == before and paddle.in_dynamic_mode():
                 tiny = (paddle.ones([1, 1], operand.dtype) for operand in (x, weight))
                 paddle_internals.operation("matmul")(*tiny)
             return result

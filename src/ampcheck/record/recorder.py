@@ -57,7 +57,7 @@ def layout_of(tensor: Any, owner: Any = None, data_parallel: int = 1) -> Layout:
         placements = [placement_name(one) for one in tensor.placements]
         return Layout.of(dtype, mesh_of(tensor), tensor.process_mesh.dim_names, placements)
     # Paddle places no state for a single row, and replicates a dense tensor at its first use.
-    if owner is not None and owner.is_dist() and owner.shape[:1] == [1]:
+    if owner is not None and owner.is_dist() and (owner.shape[:1] == [1] or data_parallel > 1):
         return Layout.of(dtype, mesh_of(owner), owner.process_mesh.dim_names, ())
     if data_parallel > 1:
         return Layout.of(dtype, range(data_parallel), ["dp"], ())

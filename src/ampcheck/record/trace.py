@@ -49,8 +49,8 @@ class ParameterSpec:
     tp_dim: int | None
     keeps_fp32: bool
     """Even at O2."""
-    weight_decay: float
-    lr_factor: float
+    weight_decay: float = 0.0
+    lr_factor: float = 1.0
     trainable: bool = True
 
 

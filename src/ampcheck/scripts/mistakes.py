@@ -1,0 +1,194 @@
+"""What a training loop itself can get wrong, said in the terms of whoever wrote it."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ampcheck.checks.evidence import others
+from ampcheck.checks.verdict import Facts, Finding
+from ampcheck.scripts.observed import Observed
+from ampcheck.scripts.orders import StepFacts
+
+Findings = Iterator[Finding]
+
+HALVES = ("fp16", "bf16")
+_LEAST_SANE_CLIP = 0.05
+"""A limit that leaves less than this once unscaled was not chosen with the scale in mind."""
+
+
+def finding(
+    code: str,
+    message: str,
+    line: str,
+    step: int | None = None,
+    parameter: str | None = None,
+    ranks: Sequence[int] = (),
+    facts: Facts | None = None,
+) -> Finding:
+    check, kind = code.split("/")
+    message += f" ({line})" * bool(line)
+    return Finding(
+        check, kind, message, step, parameter, tuple(ranks), facts={"line": line, **(facts or {})}
+    )
+
+
+def _first(
+    seen: Observed, holds: Callable[[StepFacts], object], at_least: int = 1
+) -> Iterator[tuple[int, list[int], StepFacts]]:
+    """The first step at which it holds, with the ranks, if it holds at enough steps."""
+    found = [
+        (step, ranks, by_rank[ranks[0]])
+        for step, by_rank in enumerate(zip(*seen.steps, strict=True))
+        if (ranks := [rank for rank, facts in enumerate(by_rank) if holds(facts)])
+    ]
+    yield from found[:1] if len(found) >= at_least else ()
+
+
+def check_amp(seen: Observed) -> Findings:
+    trace, steps = seen.trace, len(seen.trace.steps)
+    products = {
+        dtype
+        for rank in trace.ranks
+        for _, kind, _, dtype in rank.computed
+        if kind in ("matmul", "product")
+    }
+    if products == {"fp32"}:
+        for step, ranks, facts in _first(seen, lambda one: one.auto_cast_line, steps):
+            message = (
+                "the script asks for AMP, and every matmul and convolution ran in fp32. "
+                "Call the network inside auto_cast"
+            )
+            yield finding("loop/amp-off", message, facts.auto_cast_line, step, ranks=ranks)
+    amp = trace.setup.amp
+    for name, weight in trace.role("weight").items():
+        if (
+            amp.level
+            and weight.steps
+            and (own := weight.layouts[0].dtype) in HALVES
+            and own != amp.dtype
+        ):
+            message = (
+                f"the weights are {own}, and auto_cast computes in {amp.dtype}. Give decorate "
+                "and auto_cast one dtype"
+            )
+            yield finding(
+                "loop/two-dtypes", message, seen.steps[0][0].auto_cast_line, 0, name, weight.ranks
+            )
+            break
+
+
+def check_scaler(seen: Observed) -> Findings:
+    def scale(step: int, ranks: list[int]) -> float:
+        return seen.trace.ranks[ranks[0]].scales[step]
+
+    def is_still_scaled(one: StepFacts) -> bool:
+        return bool(one.scalings) and not (one.through_scaler or one.unscales or one.unscaled_line)
+
+    for step, ranks, facts in _first(seen, is_still_scaled):
+        if (factor := scale(step, ranks)) != 1:
+            message = (
+                f"the optimizer received gradients that are still {factor:g} times too large, and "
+                "would not skip an overflow. Call scaler.step(optimizer), not optimizer.step()"
+            )
+            name = next(iter(seen.trace.role("gradient")), None)
+            yield finding(
+                "loop/still-scaled", message, facts.line, step, name, ranks, {"factor": factor}
+            )
+    for step, ranks, facts in _first(seen, lambda one: one.unscaled_line and one.through_scaler):
+        if (factor := scale(step, ranks)) != 1:
+            message = (
+                f"this loss was never scaled, so the scaler made its gradients {factor:g} times "
+                "too small. Call scaler.scale(loss).backward()"
+            )
+            yield finding("loop/loss-not-scaled", message, facts.unscaled_line, step, ranks=ranks)
+    for step, ranks, facts in _first(seen, lambda one: one.scaled_clip):
+        line, limit = facts.scaled_clip or ("", 0.0)
+        if limit / (factor := scale(step, ranks)) < _LEAST_SANE_CLIP and factor > 1:
+            message = (
+                f"the gradients were clipped while still {factor:g} times too large, so the limit "
+                f"is really {limit / factor:.3g}, not {limit:g}. Give the optimizer a "
+                "grad_clip, or "
+                "call scaler.unscale_(optimizer) first"
+            )
+            yield finding("loop/clipped-while-scaled", message, line, step, ranks=ranks)
+    for step, ranks, facts in _first(seen, lambda one: len(one.update_lines) > 1):
+        message = "the scaler was updated twice for one step, so its scale moves twice as fast"
+        message += ". scaler.minimize already updates it" * facts.minimizes
+        yield finding("loop/updated-twice", message, facts.update_lines[-1], step, ranks=ranks)
+    for step, ranks, facts in _first(seen, lambda one: one.new_scaler_line):
+        message = "a new scaler took over, and forgot the scale. Make it once, before the loop"
+        yield finding("loop/new-scaler", message, facts.new_scaler_line, step, ranks=ranks)
+    if seen.frame["dtype"] == "fp16" and seen.trace.setup.scaler is None:
+        for step, ranks, facts in _first(seen, lambda one: one.scaler_gave_up):
+            message = "Paddle switched the scaler off, since the last auto_cast named another dtype"
+            yield finding(
+                "scaling/schedule", message, facts.backward_line, step, None, ranks, {"found": 1}
+            )
+            return
+        message = (
+            "it trains in fp16, auto_cast's default dtype, with no working GradScaler: small "
+            'gradients become zero, and no overflow is skipped. Add one, or use dtype="bfloat16"'
+        )
+        yield finding(
+            "loop/no-scaler", message, seen.steps[0][0].line, 0, ranks=range(len(seen.steps))
+        )
+
+
+def check_gradients(seen: Observed) -> Findings:
+    for step, ranks, facts in _first(seen, lambda one: one.repeats):
+        message = "the optimizer stepped again on the same gradients, with no backward pass between"
+        yield finding("loop/stepped-twice", message, facts.line, step, ranks=ranks)
+    for step, ranks, facts in _first(seen, lambda one: one.carried):
+        was_skipped = not seen.trace.ranks[ranks[0]].stepped[step - 1]
+        message = (
+            f"the backward pass added to the gradients of the {'skipped ' * was_skipped}step "
+            "before. Call optimizer.clear_grad() after every step"
+        )
+        yield finding("loop/not-cleared", message, facts.backward_line, step, facts.carried, ranks)
+    for step, ranks, facts in _first(seen, lambda one: one.is_emptied):
+        message = "the gradients were cleared after the backward pass and before the step"
+        yield finding("loop/cleared-before-step", message, facts.line, step, ranks=ranks)
+    # Once is a dry run.
+    for step, ranks, facts in _first(seen, lambda one: one.lost_line, at_least=2):
+        message = (
+            "this backward pass's gradients were cleared before any step used them. "
+            "While accumulating, clear only after the step"
+        )
+        yield finding(
+            "loop/cleared-while-accumulating", message, facts.lost_line, step, ranks=ranks
+        )
+
+
+def check_parameters(seen: Observed) -> Findings:
+    trace, line, everyone = seen.trace, seen.steps[0][0].line, range(len(seen.steps))
+    if not trace.role("raw") and "raw" not in trace.missing:
+        message = (
+            "none of the optimizer's parameters ever had a gradient. Make the optimizer after the "
+            "network that trains is built, replaced or sharded"
+        )
+        yield finding(
+            "loop/no-gradients",
+            message,
+            line,
+            0,
+            next(iter(trace.setup.parameters), None),
+            everyone,
+        )
+    elif left_out := seen.note("left_out"):
+        message = (
+            f"it gets gradients, and no optimizer holds it{others(len(left_out))}. Give it to the "
+            "optimizer, or set its stop_gradient"
+        )
+        yield finding("loop/not-in-optimizer", message, line, 0, left_out[0], everyone)
+    rates = [rate for by_optimizer in trace.ranks[0].rates.values() for rate in by_optimizer]
+    if len(rates) > 2 and not any(rates):
+        message = "the learning rate was 0 at every step. Call the scheduler's step()"
+        yield finding("loop/rate-is-zero", message, line, 0, ranks=everyone)
+    if peek_line := seen.note("peek_line"):
+        message = "optimizer.state_dict() took an optimizer step of its own"
+        yield finding("placements/initial-weight", message, peek_line, 0, ranks=everyone)
+    if not seen.steps[0][0].is_eval:
+        for step, ranks, facts in _first(seen, lambda one: one.is_eval):
+            message = (
+                "the network trained in eval mode, so dropout and batch norm no longer work as "
+                "they did. Call train() after validating"
+            )
+            yield finding("loop/eval-mode", message, facts.backward_line, step, ranks=ranks)

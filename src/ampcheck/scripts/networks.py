@@ -1,0 +1,67 @@
+"""Finds, among all the layers that a script has made, those that an optimizer trains."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from ampcheck import paddle_internals
+
+_FLEETS_WRAPPERS = "paddle.distributed.fleet.meta_parallel"
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    groups = paddle_internals.parameter_groups(optimizer)
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def holds_any(layer: Any, parameters: Iterable[Any]) -> bool:
+    return not {id(one) for one in parameters}.isdisjoint(map(id, layer.parameters()))
+
+
+class Networks:
+    """The outermost layers that hold an optimizer's parameters, seen as one network.
+
+    Its parameters are those that the optimizer trains. Others, such as batch norm's statistics,
+    rightly differ between ranks.
+    """
+
+    def __init__(self, optimizer: Any, layers: Iterable[Any]) -> None:
+        held, layers = parameters_of(optimizer), list(layers)
+        inner = {id(child) for layer in layers for child in layer.children()}
+        roots = [one for one in layers if id(one) not in inner and holds_any(one, held)]
+        has_mesh = dist.auto_parallel.get_mesh() or any(one.is_dist() for one in held)
+        is_wrapped = any(type(one).__module__.startswith(_FLEETS_WRAPPERS) for one in roots)
+        self.is_hybrid = not has_mesh and (is_wrapped or paddle_internals.is_hybrid_parallel())
+        """Under fleet, each rank's tensors are its own, and their names say so."""
+        prefix = f"rank{dist.get_rank()}:" * self.is_hybrid
+        self.roots = list({id(one): one for one in map(_unwrapped, roots)}.values())
+        self.layers: dict[str, Any] = {}
+        self.tensors: dict[str, Any] = {}
+        """Every parameter and buffer, by name."""
+        for index, root in enumerate(self.roots):
+            start = f"{type(root).__name__}{index}" if len(self.roots) > 1 else ""
+            self.layers |= root.named_sublayers(start, include_self=True)
+            known = set(map(id, self.tensors.values()))
+            own = (*root.named_parameters(start), *root.named_buffers(start))
+            self.tensors |= {name: one for name, one in own if id(one) not in known}
+        known = set(map(id, self.tensors.values()))
+        self.tensors |= {one.name: one for one in held if id(one) not in known}
+        self.tensors = {prefix + name: one for name, one in self.tensors.items()}
+        trained = {id(one) for one in held if not one.stop_gradient}
+        self.trained = {name: one for name, one in self.tensors.items() if id(one) in trained}
+
+    def named_parameters(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.trained.items())
+
+    def named_buffers(self) -> Iterator[tuple[str, Any]]:
+        return iter(())
+
+    def named_sublayers(self, include_self: bool = True) -> Iterator[tuple[str, Any]]:
+        return iter(self.layers.items())
+
+
+def _unwrapped(layer: Any) -> Any:
+    """So that parameters have the names that the script knows them by."""
+    return next(layer.children()) if isinstance(layer, paddle.DataParallel) else layer

@@ -1,0 +1,92 @@
+"""One optimizer's training in a script, as all the ranks saw it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ampcheck.record.trace import Trace
+from ampcheck.scripts.orders import StepFacts
+
+
+@dataclass
+class Observed:
+    trace: Trace
+    steps: list[list[StepFacts]]
+    """By rank, then by step."""
+    notes: list[dict[str, Any]]
+    """By rank."""
+
+    @classmethod
+    def from_records(cls, records: list[dict[str, Any]]) -> "Observed":
+        trace = Trace.from_records(records)
+        notes = [rank.probes.pop("script") for rank in trace.ranks]
+        observed = cls(trace, [[StepFacts(**one) for one in n["steps"]] for n in notes], notes)
+        observed._sum_losses()
+        observed._restore_raw_gradients()
+        return observed
+
+    @property
+    def frame(self) -> dict[str, Any]:
+        """Under a pipeline, a rank may hold no layer that shows AMP."""
+        frames: list[dict[str, Any]] = [one["frame"] for one in self.notes]
+        return next((frame for frame in frames if frame["level"]), frames[0])
+
+    def note(self, key: str) -> Any:
+        return next((one[key] for one in self.notes if one.get(key)), None)
+
+    def where(self, fact: str) -> list[tuple[int, int, StepFacts]]:
+        """Each step and rank at which that field of the facts is set."""
+        return sorted(
+            (
+                (step, rank, facts)
+                for rank, steps in enumerate(self.steps)
+                for step, facts in enumerate(steps)
+                if getattr(facts, fact)
+            ),
+            key=lambda found: found[:2],
+        )
+
+    def _sum_losses(self) -> None:
+        """Each backward pass has a role, in which a loss is named by the scale that it carries."""
+        totals: dict[int, float] = {}
+        for role in [role for role in self.trace.tensors if role.startswith("loss")]:
+            for name, series in self.trace.tensors.pop(role).items():
+                for step, value in zip(series.steps, series.values, strict=True):
+                    loss = float(np.sum(value)) / (float(name.split()[0]) or np.nan)
+                    totals[step] = totals.get(step, 0.0) + loss
+        for rank in self.trace.ranks if totals else ():
+            rank.losses = [totals.get(step) for step in self.trace.steps]
+
+    def _restore_raw_gradients(self) -> None:
+        """The checks take them to be scaled, and a sample's norm to be exact."""
+        norms = {name: one for notes in self.notes for name, one in notes.get("norms", {}).items()}
+        for name, raw in self.trace.role("raw").items():
+            for row, step in enumerate(raw.steps):
+                rank = raw.ranks[0]
+                scale = (
+                    self.trace.ranks[rank].scales[step] if self.steps[rank][step].unscales else 1
+                )
+                raw.values[row] *= scale
+                raw.magnitudes[row] *= scale
+                if raw.whole_norms is not None:
+                    raw.whole_norms[row] = (
+                        norms.get(name, {}).get(step, raw.whole_norms[row]) * scale
+                    )
+
+
+def trainings_in(by_rank: list[list[dict[str, Any]]]) -> dict[int, Observed] | None:
+    """By their numbers. None if the ranks did not all take the same steps."""
+    outlines = [
+        [
+            (one["rank"]["probes"]["script"]["number"], len(one["rank"]["stepped"]))
+            for one in records
+        ]
+        for records in by_rank
+    ]
+    if any(outline != outlines[0] for outline in outlines):
+        return None
+    return {
+        number: Observed.from_records(list(records))
+        for (number, _), records in zip(outlines[0], zip(*by_rank, strict=True), strict=True)
+    }

@@ -1,0 +1,304 @@
+"""Wraps Paddle's public entry points, to learn what a script makes and when it trains."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import json
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
+
+from ampcheck import paddle_internals
+from ampcheck.launch import heartbeat
+from ampcheck.paddle_internals import gradient_of, inner_optimizer, local_part
+from ampcheck.record.reading import current_scale
+from ampcheck.scripts import glances
+from ampcheck.scripts.glances import users_line
+from ampcheck.scripts.networks import holds_any, parameters_of
+from ampcheck.scripts.orders import DESCRIPTION, Orders, StepFacts
+from ampcheck.scripts.reference import WeightStore
+from ampcheck.scripts.static_training import StaticTraining
+from ampcheck.scripts.training import Training
+
+
+class Watcher:
+    """Each method that takes `call` stands in for a function of Paddle's, which `call` is."""
+
+    def __init__(self, orders: Orders, finish: Callable[[Any], None]) -> None:
+        self._orders, self._finish = orders, finish
+        self._store = WeightStore(Path(orders.scratch))
+        self._layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        self._optimizers: dict[int, Any] = {}
+        self._trainings: dict[int, Training] = {}
+        self._static: dict[int, StaticTraining] = {}
+        self._inside: set[str] = set()
+        self._scaler: Any = None
+        self._scaler_lines: dict[int, str] = {}
+        self._scaled: list[tuple[Any, Any]] = []
+        """The losses that await their backward pass, each with its scaled form."""
+        self._auto_cast_line = ""
+        self._last_stepped: list[Training] = []
+        self._steps = 0
+
+    def install(self) -> None:
+        scaler, utils = paddle.amp.GradScaler, paddle.nn.utils
+        for owner, name, see in (
+            (nn.Layer, "__init__", self._new_layer),
+            (nn.Layer, "__setstate__", self._new_layer),
+            (nn.Layer, "__call__", self._forward),
+            (paddle.Tensor, "backward", self._backward),
+            (paddle.autograd, "backward", self._backward),
+            (paddle.amp.AmpScaler, "__init__", self._new_scaler),
+            (paddle.amp.AmpScaler, "scale", self._scale),
+            (paddle.amp.AmpScaler, "minimize", self._scaler_step),
+            (scaler, "step", self._scaler_step),
+            (scaler, "unscale_", self._unscale),
+            (scaler, "update", self._update),
+            (utils, "clip_grad_norm_", self._clip),
+            (utils, "clip_grad_value_", self._clip),
+            (HybridParallelOptimizer, "step", self._step),
+            (HybridParallelOptimizer, "minimize", self._step),
+            (dist.DistModel, "__call__", self._static_step),
+        ):
+            setattr(owner, name, _through(see, getattr(owner, name)))
+        paddle_internals.wrap_auto_cast(functools.partial(_through, self._auto_cast))
+        base = paddle.optimizer.Optimizer
+        base.__init_subclass__ = classmethod(lambda kind, **_: self._watch_optimizers(kind))
+        self._watch_optimizers(base)
+
+    def records(self) -> list[dict[str, Any]]:
+        trainings: list[Training | StaticTraining] = [*self._trainings.values()]
+        trainings += self._static.values()
+        return [one.record() for one in trainings if one.steps]
+
+    def _watch_optimizers(self, kind: Any) -> None:
+        seers = {"__init__": self._new_optimizer, "state_dict": self._optimizer_state}
+        for name, see in (seers | dict.fromkeys(("step", "minimize"), self._step)).items():
+            if name in vars(kind):
+                setattr(kind, name, _through(see, vars(kind)[name]))
+        for subclass in kind.__subclasses__():
+            self._watch_optimizers(subclass)
+
+    def _new_layer(self, call: Any, layer: Any, *arguments: Any, **options: Any) -> None:
+        call(layer, *arguments, **options)
+        self._layers[next(self._serials)] = layer
+
+    def _new_optimizer(self, call: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
+        call(optimizer, *arguments, **options)
+        inner = inner_optimizer(optimizer)
+        self._optimizers[id(inner)] = inner
+
+    def _new_scaler(self, call: Any, scaler: Any, *arguments: Any, **options: Any) -> None:
+        call(scaler, *arguments, **options)
+        self._scaler_lines[id(scaler)] = users_line()
+
+    def _auto_cast(self, call: Any, enable: bool = True, *arguments: Any, **options: Any) -> Any:
+        if enable and not self._inside:
+            self._auto_cast_line = users_line()
+        return call(enable, *arguments, **options)
+
+    def _forward(self, call: Any, layer: Any, /, *arguments: Any, **options: Any) -> Any:
+        if self._inside or not paddle.in_dynamic_mode() or not paddle.is_grad_enabled():
+            return call(layer, *arguments, **options)
+        inputs = list(glances.tensors_in([arguments, options]))
+        if layer.parameters():
+            trained = [o for o in self._optimizers.values() if holds_any(layer, parameters_of(o))]
+            trainings = [self._begun(optimizer) for optimizer in trained]
+        else:  # a loss sees the labels
+            trainings = self._under_way() if not all(one.stop_gradient for one in inputs) else []
+        for training in trainings:
+            training.see_forward(layer, inputs)
+        with self._within("forward"):
+            return call(layer, *arguments, **options)
+
+    def _scale(self, call: Any, scaler: Any, /, *arguments: Any, **options: Any) -> Any:
+        was_on, scaled = scaler.is_enable(), call(scaler, *arguments, **options)
+        if paddle.in_dynamic_mode():
+            self._scaler = scaler
+            self._scaled.append(([*arguments, *options.values()][0], scaled))
+            for facts in self._open_facts():
+                facts.scaler_gave_up |= was_on and not scaler.is_enable()
+                facts.scalings += scaler.is_enable()
+        return scaled
+
+    def _backward(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+        if self._inside - {"forward"} or not paddle.in_dynamic_mode():
+            return call(*arguments, **options)
+        start, *rest = inspect.signature(call).bind(*arguments, **options).arguments.values()
+        loss = None if any(glances.tensors_in(rest)) else next(glances.tensors_in(start))
+        plain = next((plain for plain, scaled in self._scaled if scaled is loss), None)
+        is_dropped = plain is None and any(one is loss for one, _ in self._scaled)
+        has_scaler = self._scaler is not None and self._scaler.is_enable()
+        is_scaled = has_scaler and bool(self._scaled) and not is_dropped
+        self._scaled = (
+            [pair for pair in self._scaled if pair[1] is not loss]
+            if plain is not None
+            else self._scaled[1:]
+        )
+        trainings, line = self._under_way(), users_line()
+        for training in trainings:
+            training.before_backward(line, is_scaled)
+        for facts in self._open_facts() if loss is not None and not is_scaled else ():
+            facts.unscaled_line = line
+        with self._within("backward"):
+            result = call(*arguments, **options)
+        scale = current_scale(self._scaler) if is_scaled and plain is None else 1.0
+        for training in trainings:
+            training.after_backward(loss if plain is None else plain, scale, is_scaled)
+        return result
+
+    def _clip(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+        scaled = [t for t in self._under_way() if t.facts and t.facts.scalings]
+        if not scaled or paddle_internals.has_unscaled(self._scaler):
+            return call(*arguments, **options)
+        _, limit, *_ = inspect.signature(call).bind(*arguments, **options).arguments.values()
+        before, result = [one.gradient_sizes() for one in scaled], call(*arguments, **options)
+        for training, sizes in zip(scaled, before, strict=True):
+            if training.facts and training.gradient_sizes().sum() < 0.99 * sizes.sum():
+                training.facts.scaled_clip = users_line(), float(limit)
+        return result
+
+    def _unscale(self, call: Any, scaler: Any, optimizer: Any) -> Any:
+        for training in self._under_way() if scaler.is_enable() else ():
+            if not training.notes.get("calls_unscale"):
+                training.notes["calls_unscale"] = True
+                self._leave_description(training)
+        return call(scaler, optimizer)
+
+    def _scaler_step(self, call: Any, scaler: Any, /, *arguments: Any, **options: Any) -> Any:
+        optimizer = arguments[0] if arguments else options["optimizer"]
+        if "step" in self._inside or id(inner_optimizer(optimizer)) not in self._optimizers:
+            return call(scaler, *arguments, **options)  # the optimizer inside it is seen stepping
+        self._scaler, minimizes = scaler, call.__name__ == "minimize"
+        with self._stepping(optimizer, through_scaler=True) as facts:
+            facts.minimizes = minimizes
+            facts.update_lines += [facts.line] * (minimizes and scaler.is_enable())
+            return call(scaler, *arguments, **options)
+
+    def _step(self, call: Any, optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
+        if "state" in self._inside:
+            self._training(inner_optimizer(optimizer)).notes["peek_line"] = users_line()
+        if self._inside - {"forward"} or not paddle.in_dynamic_mode():
+            return call(optimizer, *arguments, **options)
+        with self._stepping(optimizer, through_scaler=False):
+            return call(optimizer, *arguments, **options)
+
+    def _optimizer_state(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for training in self._trainings.values():
+                stack.enter_context(training.observer.paused())
+            stack.enter_context(self._within("state"))
+            return call(*arguments, **options)
+
+    def _update(self, call: Any, scaler: Any) -> Any:
+        for training in self._last_stepped if scaler.is_enable() else ():
+            if training.observer.scaler is scaler:
+                training.steps[-1].update_lines.append(users_line())
+        return call(scaler)
+
+    def _static_step(self, call: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
+        trains = paddle_internals.is_training(model) and self._orders.mode == "script"
+        number = len(self._trainings) + len(self._static)
+        with self._within("static"):
+            if trains and id(model) not in self._static:
+                self._static[id(model)] = StaticTraining(-1 - number, model)
+            loss = call(model, *arguments, **options)
+            if trains:
+                self._static[id(model)].after_step(users_line(), loss)
+        if paddle_internals.is_training(model):
+            self._count_step()
+        return loss
+
+    @contextlib.contextmanager
+    def _stepping(self, optimizer: Any, through_scaler: bool) -> Iterator[StepFacts]:
+        training = self._training(inner_optimizer(optimizer))
+        if training.facts is None:
+            training.notes["began_late"] = True
+            training.begin()
+        facts, earlier = training.facts, training.observer.scaler
+        assert facts
+        scaler = self._scaler if through_scaler or facts.scalings else None
+        facts.line, facts.through_scaler = users_line(), through_scaler
+        facts.auto_cast_line = self._auto_cast_line
+        facts.unscales = scaler is not None and paddle_internals.has_unscaled(scaler, optimizer)
+        if scaler is not None and earlier not in (None, scaler) and scaler.is_enable():
+            facts.new_scaler_line = self._scaler_lines.get(id(scaler), facts.line)
+        if not training.steps:
+            if not training.networks.is_hybrid:  # sharding gives each rank's optimizer a part
+                training.notes["left_out"] = self._left_out(training)
+            self._leave_description(training)
+        elif through_scaler and paddle_internals.awaits_update(scaler, optimizer):
+            self._leave_description(training, not_updated=facts.line, step=len(training.steps))
+        training.before_step(scaler)
+        with self._within("step"):
+            yield facts
+        training.after_step()
+        for other in self._under_way():
+            other.see_other_step()
+        self._last_stepped = [training]
+        self._auto_cast_line, self._scaled = "", []
+        self._count_step()
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        heartbeat()
+        if self._steps >= self._orders.steps:
+            self._finish(self.records())
+
+    def _training(self, optimizer: Any) -> Training:
+        if id(optimizer) not in self._trainings:
+            number, layers = len(self._trainings), list(self._layers.values())
+            training = Training(number, optimizer, layers, self._orders, self._store)
+            self._trainings[id(optimizer)] = training
+        return self._trainings[id(optimizer)]
+
+    def _begun(self, optimizer: Any) -> Training:
+        if (training := self._training(optimizer)).facts is None:
+            training.begin()
+        return training
+
+    def _under_way(self) -> list[Training]:
+        return [one for one in self._trainings.values() if one.facts]
+
+    def _open_facts(self) -> list[StepFacts]:
+        return [one.facts for one in self._trainings.values() if one.facts]
+
+    def _left_out(self, training: Training) -> list[str]:
+        """Parameters that get gradients, and that no optimizer holds."""
+        held = {id(one) for opt in self._optimizers.values() for one in parameters_of(opt)}
+        return [
+            name
+            for name, one in training.networks.tensors.items()
+            if id(one) not in held and not one.stop_gradient
+            if local_part(gradient_of(one)) is not None
+        ]
+
+    def _leave_description(self, training: Training, **more: Any) -> None:
+        """A rank that crashes returns no record, and the crash may be a known bug."""
+        if dist.get_rank() == 0 and self._orders.mode == "script":
+            left = {**training.notes, "frame": training.describe(), **more}
+            Path(self._orders.scratch, DESCRIPTION).write_text(json.dumps(left))
+
+    @contextlib.contextmanager
+    def _within(self, what: str) -> Iterator[None]:
+        outer, self._inside = self._inside, self._inside | {what}
+        try:
+            yield
+        finally:
+            self._inside = outer
+
+
+def _through(see: Callable[..., Any], call: Any) -> Any:
+    @functools.wraps(call)
+    def seen(*arguments: Any, **options: Any) -> Any:
+        return see(call, *arguments, **options)
+
+    return seen

@@ -1,0 +1,133 @@
+"""What a script's weights show: replicas that part, updates that round away, lost placements."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ampcheck.checks.evidence import others
+from ampcheck.record.trace import Series
+from ampcheck.scripts.mistakes import HALVES, Findings, finding
+from ampcheck.scripts.observed import Observed
+
+_MOST_LOST_UPDATES = 0.01
+
+
+def check_synchronisation(seen: Observed) -> Findings:
+    line = seen.steps[0][0].backward_line or seen.steps[0][0].line
+    for role, code, message in (
+        (
+            "weight",
+            "loop/replicas-start-apart",
+            (
+                "the ranks start from different weights. Build the network under one seed on "
+                "every rank"
+            ),
+        ),
+        (
+            "gradient",
+            "loop/not-synchronised",
+            (
+                "each rank stepped on a gradient of its own. Call the DataParallel wrapper, and"
+                " not the network inside it, outside no_sync() for the last micro-batch"
+            ),
+        ),
+    ):
+        apart = [
+            (name, *series.disagreements[0])
+            for name, series in seen.trace.role(role).items()
+            if series.steps
+            and series.disagreements
+            and series.disagreements[0][0] == series.steps[0]
+        ]
+        if apart and (role == "weight" or seen.note("is_dense")):
+            name, step, ranks = apart[0]
+            yield finding(code, message + others(len(apart)), line, step, name, ranks)
+            return
+
+
+def without_masters(seen: Observed) -> dict[str, Series]:
+    """The half weights that the optimizer updates as they are."""
+    trace = seen.trace
+    return {
+        name: weight
+        for name, weight in trace.role("weight").items()
+        if name in trace.role("gradient") and name not in trace.role("master")
+        if weight.steps and weight.layouts[0].dtype in HALVES and "state" not in trace.missing
+    }
+
+
+def check_master_weights(seen: Observed) -> Findings:
+    trace, shares, lost, due = seen.trace, {}, 0, 0
+    for name, weight in without_masters(seen).items():
+        gradient = trace.role("gradient")[name]
+        steps = [
+            s for s in gradient.steps if s + 1 in weight.steps and any(trace.ranks[0].rates[s])
+        ]
+        moves = gradient.at(steps).values != 0
+        stays = moves & (weight.at(steps).values == weight.at([s + 1 for s in steps]).values)
+        lost, due = lost + int(stays.sum()), due + int(moves.sum())
+        if stays.any():
+            shares[name] = stays.sum() / moves.sum(), steps[int(np.argwhere(stays)[0][0])]
+    if lost > _MOST_LOST_UPDATES * due:
+        name = max(shares, key=shares.__getitem__)
+        weight, (share, step) = trace.role("weight")[name], shares[name]
+        message = (
+            f"{share:.0%} of its updates, and {lost / due:.0%} of all, rounded away: the "
+            "weights are "
+            f"{weight.layouts[0].dtype} and have no fp32 master copy. Pass the optimizer to "
+            "paddle.amp.decorate, or give it multi_precision=True"
+        )
+        yield finding(
+            "updates/rounded-away", message, seen.steps[0][step].line, step, name, weight.ranks
+        )
+
+
+def check_placements(seen: Observed) -> Findings:
+    """The optimizer must keep the script's placements, and shard as its stage says."""
+    trace, stage, line = seen.trace, seen.frame.get("zero", 0), seen.steps[0][0].line
+    for name, weight in trace.role("weight").items():
+        for step, layout in zip(weight.steps, weight.layouts, strict=True):
+            # A dense weight takes its mesh from the first op that uses it.
+            if _splits(layout.placements) != _splits((first := weight.layouts[0]).placements):
+                message = (
+                    f"its weight was placed {first.placements}, and is now {layout.placements}"
+                )
+                yield finding("placements/weight", message, line, step - 1, name, layout.ranks)
+                return
+    states = [
+        one.layouts[-1]
+        for role in trace.setup.state_roles
+        for one in trace.role(role).values()
+        if one.steps
+    ]
+    if (
+        stage
+        and any(one.axes for one in states)
+        and not any(_splits(one.placements) for one in states)
+    ):
+        message = f"stage {stage} must shard the optimizer's state, and none of it is sharded"
+        yield finding(
+            f"placements/{trace.setup.state_roles[0]}", message, line, 0, ranks=states[0].ranks
+        )
+
+
+def check_static(seen: Observed) -> Findings:
+    """What the weights of a static graph show."""
+    weights, line = seen.trace.role("weight"), seen.steps[0][0].line
+    for name, weight in weights.items():
+        if len(rows := np.argwhere(~np.isfinite(weight.values))):
+            step = max(weight.steps[int(rows[0][0])] - 1, 0)
+            yield finding(
+                "scaling/not-finite", "the weight is not finite", line, step, name, weight.ranks
+            )
+            return
+    if len(seen.trace.steps) > 2 and not any(
+        np.ptp(one.values, axis=0).any() for one in weights.values() if one.steps
+    ):
+        yield finding(
+            "updates/weight", "no weight changed in any step", line, 0, ranks=range(len(seen.steps))
+        )
+
+
+def _splits(placements: Sequence[str]) -> list[str]:
+    return [one for one in placements if one != "R"]

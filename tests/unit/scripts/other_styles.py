@@ -1,0 +1,90 @@
+"""Healthy training that is no plain loop."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed import fleet
+
+ROWS = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")
+
+
+def fit():
+    network = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1D(16), nn.ReLU(), nn.Linear(16, 4))
+    model = paddle.Model(network)
+    optimizer = paddle.optimizer.Momentum(0.01, parameters=network.parameters(), weight_decay=0.01)
+    model.prepare(optimizer, nn.CrossEntropyLoss(), amp_configs={"level": "O1"})
+    data = paddle.io.TensorDataset(
+        [paddle.to_tensor(ROWS), paddle.to_tensor(ROWS[:, :4].argmax(1))]
+    )
+    model.fit(data, batch_size=8, epochs=1, verbose=0)
+
+
+def gan():
+    maker, judge = (nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, n)) for n in (8, 1))
+    of_maker, of_judge = (
+        paddle.optimizer.Adam(parameters=one.parameters()) for one in (maker, judge)
+    )
+    for _ in range(4):
+        real, noise = paddle.to_tensor(ROWS), paddle.randn([64, 8])
+        with paddle.amp.auto_cast(dtype="bfloat16"):
+            loss = (judge(maker(noise).detach()) - judge(real)).astype("float32").exp().mean()
+        of_judge.clear_grad()
+        loss.backward()
+        of_judge.step()
+        with paddle.amp.auto_cast(dtype="bfloat16"):
+            loss = (-judge(maker(noise))).astype("float32").exp().mean()
+        of_maker.clear_grad()
+        loss.backward()
+        of_maker.step()
+
+
+def endless():
+    weight = paddle.create_parameter([4], "float32")
+    optimizer = paddle.optimizer.SGD(0.01, [weight])
+    try:
+        while True:
+            weight.square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+    finally:
+        print("saving over the last checkpoint")
+
+
+class Squares(nn.Layer):
+    def forward(self, output, labels):
+        return (output.astype("float32") - labels).square().mean()
+
+
+def static():
+    mesh = dist.ProcessMesh([0, 1], dim_names=["dp"])
+    paddle.seed(0)
+    network = dist.shard_layer(nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8)), mesh)
+    optimizer = dist.shard_optimizer(paddle.optimizer.AdamW(parameters=network.parameters()))
+    rows = paddle.to_tensor(ROWS)
+    loader = paddle.io.DataLoader(paddle.io.TensorDataset([rows, rows]), batch_size=16)
+    loader = dist.shard_dataloader(loader, mesh, shard_dims="dp")
+    strategy = dist.Strategy()
+    strategy.amp.enable, strategy.amp.dtype, strategy.amp.level = True, "float16", "O1"
+    model = dist.to_static(network, loader, Squares(), optimizer, strategy)
+    model.train()
+    for x, y in loader():
+        model(x, y)
+
+
+def hybrid():
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": 2}
+    fleet.init(is_collective=True, strategy=strategy)
+    paddle.seed(0)
+    network = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    optimizer = fleet.distributed_optimizer(paddle.optimizer.AdamW(parameters=network.parameters()))
+    for _ in range(4):
+        with paddle.amp.auto_cast(dtype="bfloat16"):
+            loss = network(paddle.to_tensor(ROWS)).astype("float32").square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+STYLES = {one.__name__: one for one in (fit, gan, endless, static, hybrid)}

@@ -1,0 +1,148 @@
+"""`ampcheck check` on real scripts. Each trains several networks, so that tests share its runs."""
+
+import contextlib
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from ampcheck.cli import main
+
+LOOPS = Path(__file__).with_name("loops.py")
+
+HEALTHY = ("healthy", "O2", "accumulating", "cleared-first", "validating", "unscaled-then-clipped")
+ON_ONE_RANK = {
+    "raw-step": ("loop/still-scaled", "optimizer.step()"),
+    "clip-scaled": ("loop/clipped-while-scaled", "clip_grad_norm_"),
+    "loss-unscaled": ("loop/loss-not-scaled", "backward()"),
+    "no-scaler": ("loop/no-scaler", "scaler.step"),
+    "default-dtype": ("loop/no-scaler", "scaler.step"),
+    "never-cleared": ("loop/not-cleared", "backward()"),
+    "uncleared-after-overflow": ("loop/not-cleared", "backward()"),
+    "cleared-before-step": ("loop/cleared-before-step", "scaler.step"),
+    "cleared-in-accumulation": ("loop/cleared-while-accumulating", "backward()"),
+    "double-update": ("loop/updated-twice", "scaler.update()"),
+    "new-scaler": ("loop/new-scaler", "GradScaler("),
+    "step-twice": ("loop/stepped-twice", "optimizer.step()"),
+    "pure-bf16": ("updates/rounded-away", "scaler.step"),
+    "left-out": ("loop/not-in-optimizer", "scaler.step"),
+    "old-network": ("loop/no-gradients", "scaler.step"),
+    "eval-mode": ("loop/eval-mode", "backward()"),
+    "forward-outside": ("loop/amp-off", "auto_cast("),
+    "two-dtypes": ("loop/two-dtypes", "auto_cast("),
+}
+ON_TWO_RANKS = {
+    "dp-bypassed": ("loop/not-synchronised", "backward()"),
+    "seeds": ("loop/replicas-start-apart", "backward()"),
+}
+
+
+def check(folder, *words):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        options = ["--json", "--device", "cpu", "--results", folder, "--steps", 200]
+        status = main(["check", *map(str, (*options, *words))])
+    return status, json.loads(output.getvalue())
+
+
+def codes(verdict):
+    return [f"{finding['check']}/{finding['kind']}" for finding in verdict["findings"]]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return tmp_path_factory.mktemp("results")
+
+
+@pytest.fixture(scope="module")
+def one_rank(results):
+    names = [*HEALTHY, "unseeded", *ON_ONE_RANK, "fit", "gan", "endless"]
+    status, verdicts = check(results, "-n", 1, LOOPS, *names)
+    assert status == 1
+    names.insert(-1, "gan's judge")
+    return dict(zip(names, verdicts, strict=True))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    names = ["unseeded-data-parallel", *ON_TWO_RANKS, "hybrid", "static"]
+    _, verdicts = check(tmp_path_factory.mktemp("two"), "--overflow", LOOPS, *names)
+    return dict(zip(names, verdicts, strict=True))
+
+
+@pytest.mark.parametrize("name", [*HEALTHY, "fit", "gan", "gan's judge"])
+def test_a_healthy_loop_passes_against_its_own_fp32_reference(one_rank, name):
+    verdict = one_rank[name]
+    assert (verdict["verdict"], codes(verdict)) == ("pass", [])
+    assert {"gradients", "updates", "reduction", "AMP is on"} <= set(verdict["checks_run"])
+    assert 0 < verdict["errors"]["gradient"] < 0.2
+
+
+@pytest.mark.parametrize("name", [*ON_ONE_RANK, *ON_TWO_RANKS])
+def test_a_mistake_is_the_first_finding_and_names_its_line(request, name):
+    verdict = request.getfixturevalue("one_rank" if name in ON_ONE_RANK else "two_ranks")[name]
+    code, text = (ON_ONE_RANK | ON_TWO_RANKS)[name]
+    assert (verdict["verdict"], codes(verdict)[0]) == ("fail", code)
+    file, line = verdict["findings"][0]["facts"]["line"].split(":")
+    assert file == LOOPS.name
+    assert text in LOOPS.read_text().splitlines()[int(line) - 1]
+
+
+def test_the_factor_is_in_the_message(one_rank):
+    assert "still 1024 times too large" in one_rank["raw-step"]["findings"][0]["message"]
+
+
+def test_other_batches_cost_only_the_references(one_rank):
+    verdict = one_rank["unseeded"]
+    assert verdict["verdict"] == "pass"
+    assert "another batch at step 0" in verdict["not_checked"]["gradients"]
+    assert "updates" in verdict["checks_run"]
+
+
+def test_micro_batches_are_summed(one_rank):
+    assert "accumulation" in one_rank["accumulating"]["checks_run"]
+
+
+def test_all_ranks_skip_an_overflow_that_is_planted_on_one(two_ranks):
+    verdict = two_ranks["unseeded-data-parallel"]
+    assert (verdict["verdict"], verdict["loss_scales"][:3]) == ("pass", [1024, 1024, 512])
+    assert "planted overflow" in verdict["checks_run"]
+
+
+def test_it_is_an_ordinary_run_with_each_run_s_output_apart(one_rank, results, command):
+    assert command("report", "--check", results).returncode == 1
+    logs = Path(one_rank["raw-step"]["log_dir"])
+    assert sorted(path.name for path in logs.iterdir()) == ["fp32", "noisy", "script"]
+
+
+def test_a_crash_names_its_cause_and_none_of_our_frames(tmp_path):
+    status, (verdict,) = check(tmp_path, "-n", 1, LOOPS, "no-update")
+    assert (status, codes(verdict)) == (1, ["loop/not-updated", "run/raised"])
+    assert "watcher.py" not in verdict["findings"][1]["message"]
+
+
+def test_a_script_that_never_steps_does_not_pass(tmp_path):
+    (script := tmp_path / "idle.py").write_text("print('hello')")
+    status, (verdict,) = check(tmp_path, script)
+    assert (status, codes(verdict)) == (1, ["run/no-steps"])
+
+
+def test_an_endless_script_is_stopped_without_running_its_handlers(one_rank):
+    verdict = one_rank["endless"]
+    assert (verdict["verdict"], "updates" in verdict["checks_run"]) == ("pass", True)
+    assert "saving over" not in Path(verdict["log_dir"], "script", "rank0.log").read_text()
+
+
+@pytest.mark.parametrize("words", [("--steps", 0), ("--steps", 1, "--overflow")])
+def test_too_few_steps_are_refused(command, words):
+    done = command("check", *words, LOOPS)
+    assert (done.returncode, "must be" in done.stderr) == (2, True)
+
+
+def test_static_graphs_and_hybrid_parallelism_say_what_is_not_checked(two_ranks):
+    hybrid, static = two_ranks["hybrid"], two_ranks["static"]
+    assert codes(hybrid) == codes(static) == []
+    assert "updates" in hybrid["checks_run"]
+    assert "hybrid parallelism" in hybrid["not_checked"]["replicas"]
+    assert {"AMP is on", "replicas"} <= set(static["checks_run"])
+    assert "to_static" in static["not_checked"]["updates"]
