@@ -12,10 +12,14 @@ from ampcheck.files import read_toml
 
 DEFAULT_FILE = Path(__file__).with_name("tolerances.toml")
 FORMAT_VERSION = 1
+FLOORS = {
+    **{bound: f"{bound}_floors" for bound in ("gradient", "systematic", "forward_loss", "buffer")},
+    **dict.fromkeys(("loss_rtol", "loss_atol"), "loss_floors"),
+}
+"""For each bound that gives way to a multiple of the run's own floor, the key of that multiple."""
 BOUNDS = (
-    "loss_rtol",
-    "loss_atol",
-    "gradient",
+    *FLOORS,
+    *dict.fromkeys(FLOORS.values()),
     "reduction",
     "update",
     "twin_loss",
@@ -34,9 +38,14 @@ class Tolerances:
         return {**self.tables[table], **self.tables.get(f"model.{model}.{table}", {})}
 
     def overridden(self, document: Mapping[str, Any], origin: str) -> "Tolerances":
-        """A general bound in `document` also replaces what models had of their own before."""
+        """A general bound in `document` also replaces what models had of their own before.
+
+        A bound that a user writes binds as it stands, unless its multiple of the floor comes too.
+        """
         tables = {name: dict(bounds) for name, bounds in self.tables.items()}
         entries = list(_entries(document, origin))
+        if self.tables:
+            entries[:0] = [(table, FLOORS[key], 0.0) for table, key, _ in entries if key in FLOORS]
         for table, bound, _ in entries:
             for name, bounds in tables.items():
                 if name.endswith(f".{table}"):

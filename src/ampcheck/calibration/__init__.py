@@ -70,6 +70,7 @@ def run_trials(
     folder: Path,
     jobs: int,
     on_done: Callable[[int], None],
+    patches: tuple[str, ...] = (),
 ) -> list[Run]:
     """Each job has its own launcher. Ranks do the work, so threads are enough."""
     waiting: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
@@ -80,7 +81,7 @@ def run_trials(
 
     def work() -> None:
         with open_runner(settings, folder) as runner:
-            runner.diagnose = False
+            runner.diagnose, runner.patches = False, patches
             while not stopping and (trial := waiting.get()):
                 case, seed = trial
                 runner.settings = replace(settings, seed=seed, chosen=settings.chosen | {"seed"})

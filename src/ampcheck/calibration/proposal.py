@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ampcheck.calibration import Run
 from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.loss import LEAST_FALL_IN_BANDS, fall_of
-from ampcheck.tolerances import FORMAT_VERSION, PRECISIONS, Tolerances
+from ampcheck.checks.systematic import BLIND
+from ampcheck.tolerances import FLOORS, FORMAT_VERSION, PRECISIONS, Tolerances, load_tolerances
 
 LEAST_RELATIVE_BOUND = ROUNDOFF["fp16"] / 8
 """Room for another processor's order of sums, in which one stray cast to fp16 still shows."""
@@ -20,19 +21,13 @@ _IN_ROUNDINGS = ("reduction", "update")
 _MEASURES = ("loss", "gradient", *_IN_ROUNDINGS, "twin_loss", "twin_gradient")
 _BY_MODEL = ("loss", "gradient")
 _HEADER = """\
-# Tolerances, by dtype and level. Nothing widens them automatically: a red case has a cause.
-#
-# loss_rtol, loss_atol  each step's loss lies within atol + rtol * |the baseline's|
-# gradient              each parameter's gradient, by relative norm, against the baseline's
-# reduction             a summed, unscaled or clipped gradient, in rounding errors of its dtype
-# update                a new weight or moment against a float64 optimizer's, in rounding errors
-# twin_loss             a static graph's loss against its dygraph twin's, as for loss_rtol
-# twin_gradient         its first gradients against the twin's, by relative norm
+# Tolerances, by dtype and level: docs/tolerances.md explains each bound.
 #
 # Proposed by `ampcheck calibrate` from {runs} healthy runs, each with its own seed,
 # on {where}.
 # A bound is {margin:g} times the largest error seen, rounded up, and at least {least:.2g}.
 # Twins often match exactly, so theirs are at least 1 and 8 rounding errors of the dtype.
+# NAME_floors keeps the floor that each run measures in force where it is the larger.
 # A table under model.NAME takes priority for that model.
 version = {version}
 """
@@ -64,7 +59,8 @@ class Proposal:
             case, errors = run.case, run.verdict.errors
             old, new = (t.bounds(case.dtype, case.level, case.model) for t in (current, proposed))
             for measure in _MEASURES:
-                if errors.get(measure, 0) > (limit := old[_bounds_of(measure)[0]]):
+                limit = run.verdict.bounds.get(measure, old[_bounds_of(measure)[0]])
+                if errors.get(measure, 0) > limit:
                     yield (
                         f"{case} with seed {run.seed} has a {measure} error of "
                         f"{errors[measure]:.3g}, above the bound in force, {limit:.3g}."
@@ -80,13 +76,17 @@ class Proposal:
             if run.table == table and model in ("", run.case.model):
                 for measure, error in run.verdict.errors.items():
                     errors[measure].append(error)
-        lines = [
-            f"{bound} = {self._bound(table, measure, max(errors[measure])):.2g}"
-            f"  # largest of {len(errors[measure])}: {max(errors[measure]):.2g}\n"
-            for measure in measures
-            if errors[measure]
-            for bound in _bounds_of(measure)
-        ]
+        lines, defaults = [], load_tolerances().tables[table]
+        for measure in filter(errors.get, measures):
+            largest, bounds = max(errors[measure]), _bounds_of(measure)
+            value = self._bound(table, measure, largest)
+            remark = f"largest of {len(errors[measure])}: {largest:.2g}"
+            if measure.endswith("gradient") and value > BLIND:
+                lines.append(f"# {measure}: no constant would prove anything ({remark})\n")
+                continue
+            lines += [f"{bound} = {value:.2g}  # {remark}\n" for bound in bounds]
+            if multiple := FLOORS.get(bounds[0]):
+                lines.append(f"{multiple} = {defaults[multiple]:g}\n")
         name = f"model.{model}.{table}" if model else table
         return "".join([f"[{name}]\n", *lines]) if lines else ""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -37,7 +37,17 @@ class Unchecked:
     reason: str
 
 
-Results = Iterator[Finding | Measure | Unchecked | str]
+@dataclass(frozen=True)
+class Doubt:
+    """A check's wish for a better floor, before it is asked for its last word."""
+
+    kind: Literal["steps", "all steps", "curve", "pinned"]
+    steps: tuple[int, ...] = ()
+    """The most doubtful first."""
+
+
+Result = Finding | Measure | Unchecked | Doubt | str
+Results = Iterator[Result]
 """A string is a note for the reader."""
 
 Errors = dict[str, tuple[Sequence[int], Floats]]
@@ -59,6 +69,15 @@ class Intent:
 
 
 @dataclass(frozen=True)
+class Pinned:
+    """A run whose last step recorded each layer's output, and replays that were given those."""
+
+    run: Trace
+    replay: Trace
+    noisy: Sequence[Trace]
+
+
+@dataclass(frozen=True)
 class Evidence:
     """A user's script has no case or recipe, and may have no references."""
 
@@ -74,6 +93,12 @@ class Evidence:
     """Other runs that this one must match, by the feature that asks for them."""
     noisy: Sequence[Trace] = ()
     """Replays under the noise of one half-precision rounding. They may skip steps."""
+    closer: Sequence[Trace] = ()
+    """More of them, with stronger noise, at the steps that were in doubt."""
+    noisy_baselines: Sequence[Trace] = ()
+    pinned: Pinned | None = None
+    own_steps: Trace | None = None
+    """For an optimizer without a rule: its fp32 weights after each of the run's own updates."""
     script_intent: Intent | None = None
     """Without it, a script is taken to have asked for what its layers ran under."""
     unavailable: Mapping[str, str] = field(default_factory=dict)
@@ -97,25 +122,49 @@ class Evidence:
         message = f"the {check} check lacks evidence, so a pass would prove too little: {reason}"
         return self.finding(code, message, facts={"check": check})
 
-    def judge(self, code: str, bound: str, errors: Errors, what: str) -> Results:
-        """Measure errors against a bound, and find the first that exceeds it. NaN exceeds all."""
-        limit = self.bounds[bound]
-        worst: dict[str, float] = {}
-        beyond = []
+    def judge(
+        self,
+        code: str,
+        bound: str,
+        errors: Errors,
+        what: str,
+        floors: Mapping[str, Floats] | None = None,
+        measure: str = "",
+    ) -> Results:
+        """Measure errors against a bound, and find the first that exceeds it. NaN exceeds all.
+
+        A multiple of an error's floor takes the bound's place where it is larger.
+        """
+        worst: dict[str, tuple[float, float, float | None]] = {}
+        usage, beyond = 0.0, []
         for name, (steps, values) in errors.items():
+            if not len(steps):
+                continue
             sizes = np.where(np.isnan(values), np.inf, values)
-            if len(steps):
-                worst[name] = float(sizes.max())
-                beyond += [(steps[i], -sizes[i], name) for i in np.flatnonzero(sizes > limit)[:1]]
+            limits = np.full(len(steps), self.bounds[bound])
+            if floors:
+                limits = np.maximum(limits, self.bounds[f"{bound}_floors"] * floors[name])
+            top = int(sizes.argmax())
+            worst[name] = (
+                float(sizes[top]),
+                float(limits[top]),
+                float(floors[name][top]) if floors else None,
+            )
+            usage = max(usage, *map(share, sizes.tolist(), limits.tolist()))
+            for row in np.flatnonzero(sizes > limits)[:1]:
+                facts: Facts = {"error": float(sizes[row]), "bound": float(limits[row])}
+                facts |= {"floor": float(floors[name][row])} if floors else {}
+                beyond.append((steps[row], -sizes[row], name, facts))
         if not worst:
             yield self.no_evidence(code.partition("/")[0], f"nothing to hold to the bound {bound}")
             return
-        largest = max(worst.values())
-        yield Measure(bound, largest, share(largest, limit), worst, limit)
+        error, limit, own_floor = max(worst.values(), key=lambda one: one[0])
+        by_parameter = {name: one[0] for name, one in worst.items()}
+        yield Measure(measure or bound, error, usage, by_parameter, limit, own_floor)
         if beyond:
-            step, size, name = min(beyond)
-            message = f"{what.format(-size)}; the bound {bound} is {limit:.3g}"
-            facts: Facts = {"error": float(-size), "bound": limit, "count": len(beyond)}
+            step, size, name, facts = min(beyond, key=lambda one: one[:3])
+            message = f"{what.format(-size)}; {limit_text(f'the bound {bound}', facts)}"
+            facts["count"] = len(beyond)
             yield self.finding(code, message + others(len(beyond)), step, name, facts=facts)
 
     def finding(
@@ -150,6 +199,11 @@ def given(value: T | None) -> T:
     """Evidence that the check has declared."""
     assert value is not None
     return value
+
+
+def limit_text(name: str, facts: Facts) -> str:
+    floor = f", and the floor {facts['floor']:.3g}" if "floor" in facts else ""
+    return f"{name} is {facts['bound']:.3g}{floor}"
 
 
 def state_roles(trace: Trace) -> tuple[str, ...]:

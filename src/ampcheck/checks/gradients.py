@@ -8,68 +8,98 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ampcheck.checks.evidence import Errors, Evidence, Results, given, norms, shared_steps
+from ampcheck.checks import floors
+from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, norms, shared_steps
 from ampcheck.checks.needs import REPLAY, declare, readable, tensors
 from ampcheck.checks.reduction import KNOWN_CLIP, as_received
+from ampcheck.record.halves import rounded
 from ampcheck.record.trace import Series, Trace
 
 NEAR_ZERO = 1e-4
 """A gradient this much smaller than the model's average is rounding noise in the baseline too."""
 
 
-@declare("gradients", tensors("gradient"), REPLAY, readable("rules"), KNOWN_CLIP)
+class Yardstick:
+    """The expected gradients, and the norm by which each one's error is divided at each step."""
+
+    def __init__(self, expected: Mapping[str, Series]) -> None:
+        self.expected = expected = {name: one for name, one in expected.items() if one.steps}
+        self.near_zero: list[str] = []
+        self.divisors: dict[str, dict[int, float]] = {}
+        own = {name: norms(series.values) for name, series in expected.items()}
+        squares: dict[int, float] = {}
+        for name, series in expected.items():
+            for step, norm in zip(series.steps, own[name], strict=True):
+                squares[step] = squares.get(step, 0.0) + norm**2
+        elements = sum(series.values[:1].size for series in expected.values())
+        for name, series in expected.items():
+            share = series.values[:1].size / elements
+            average = np.sqrt(np.array([squares[step] for step in series.steps]) * share)
+            typical = float(np.median(own[name] / average))
+            if typical < NEAR_ZERO:
+                self.near_zero.append(name)
+            # A gradient can nearly cancel at one step, while its rounding does not.
+            least = average * (1.0 if typical < NEAR_ZERO else typical)
+            self.divisors[name] = dict(zip(series.steps, np.maximum(own[name], least), strict=True))
+
+    def errors(self, gradients: Mapping[str, Series]) -> Errors:
+        errors: Errors = {}
+        for name, series in self.expected.items():
+            if name not in gradients or not (steps := shared_steps(gradients[name], series)):
+                continue
+            values, wanted = gradients[name].at(steps).values, series.at(steps).values
+            if values.shape != wanted.shape:
+                errors[name] = steps, np.full(len(steps), np.inf)
+            else:
+                divisors = [self.divisors[name][step] for step in steps]
+                errors[name] = steps, norms(values - wanted) / divisors
+        return errors
+
+
+@declare("gradients", tensors("gradient"), REPLAY, floors.NOISY, readable("rules"), KNOWN_CLIP)
 def check(evidence: Evidence) -> Results:
-    trace, expected = evidence.trace, as_received(given(evidence.replay), evidence.trace)
+    trace = evidence.trace
+    expected = as_received(given(evidence.replay), trace)
     if not any(np.any(series.values) for series in expected.values()):
         message = "the baseline's gradients are all zero, so comparing with them proves nothing"
         yield evidence.finding("gradients/near-zero", message)
         return
-    yield from evidence.first_of("gradients/missing", _missing(trace, expected))
-    errors, near_zero = relative_errors(trace.role("gradient"), expected)
-    if near_zero:
+    yield from evidence.first_of("gradients/missing", _missing(evidence, expected))
+    yardstick, received = Yardstick(expected), trace.role("gradient")
+    if yardstick.near_zero:
         yield (
-            f"The baseline's gradient of {', '.join(near_zero)} is near zero: it was not compared "
-            "by relative norm, only required to be small."
+            f"The baseline's gradient of {', '.join(yardstick.near_zero)} is near zero: it was not "
+            "compared by relative norm, only required to be small."
         )
+
+    def measure(run: Trace) -> Errors:
+        if run is trace:
+            return yardstick.errors(received)
+        noisy = as_received(run, trace)
+        for name, series in received.items():
+            # O2 unscales in fp16, where small gradients lose their digits by design.
+            if name in noisy and series.steps and series.layouts[0].dtype == "fp16":
+                noisy[name].values = rounded(noisy[name].values, "fp16").astype(np.float64)
+        return yardstick.errors(noisy)
+
     what = "the gradient is off by {:.3g} of the baseline's norm"
-    yield from evidence.judge("gradients/mismatch", "gradient", errors, what)
+    yield from floors.judge(evidence, "gradients/mismatch", "gradient", measure, what)
 
 
-def relative_errors(
-    gradients: Mapping[str, Series], expected: Mapping[str, Series]
-) -> tuple[Errors, list[str]]:
-    """Each gradient's error by step, and the parameters whose expected gradient is near zero."""
-    squares: dict[int, float] = {}
-    for series in expected.values():
-        for step, norm in zip(series.steps, norms(series.values), strict=True):
-            squares[step] = squares.get(step, 0.0) + norm**2
-    elements = sum(series.values[:1].size for series in expected.values())
-
-    errors: Errors = {}
-    near_zero = []
-    for name, series in expected.items():
-        if name not in gradients or not (steps := shared_steps(gradients[name], series)):
-            continue
-        values, wanted = gradients[name].at(steps).values, series.at(steps).values
-        if values.shape != wanted.shape:
-            errors[name] = steps, np.full(len(steps), np.inf)
-            continue
-        average = np.sqrt(np.array([squares[step] for step in steps]) * wanted[0].size / elements)
-        typical = float(np.median(norms(wanted) / average))
-        if typical < NEAR_ZERO:
-            near_zero.append(name)
-        # A small parameter's gradient can nearly cancel at one step, while its rounding does not.
-        floor = average * (1.0 if typical < NEAR_ZERO else typical)
-        errors[name] = steps, norms(values - wanted) / np.maximum(norms(wanted), floor)
-    return errors, near_zero
-
-
-def _missing(trace: Trace, expected: Mapping[str, Series]) -> list[tuple[int, str, str]]:
+def _missing(evidence: Evidence, expected: Mapping[str, Series]) -> list[Found]:
+    trace = evidence.trace
     by_step = zip(*(rank.stepped for rank in trace.ranks), strict=True)
     applied = {step for step, flags in zip(trace.steps, by_step, strict=True) if all(flags)}
-    missing = []
+    missing: list[Found] = []
     for name, series in expected.items():
+        if trace.setup.rules and name not in trace.setup.rules and name in trace.role("raw"):
+            continue  # its owner gave it to no optimizer
         received = trace.role("gradient").get(name)
-        if absent := applied.intersection(series.steps) - set(received.steps if received else ()):
+        absent = applied.intersection(series.steps) - set(received.steps if received else ())
+        # An expert whose only rows noise can route elsewhere need not get a gradient.
+        for noisy in (*evidence.noisy, *evidence.closer) if absent else ():
+            ran = {step for raw in noisy.role("raw").values() for step in raw.steps}
+            absent -= ran.difference(one.steps if (one := noisy.role("raw").get(name)) else ())
+        if absent:
             missing.append((min(absent), name, "the optimizer received no gradient"))
     return missing

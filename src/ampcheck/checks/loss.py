@@ -1,14 +1,24 @@
-"""The whole loss curve follows the baseline's, and the baseline really learns."""
+"""Each loss is fp32's at the same weights, the whole curve follows the baseline's, and it falls."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ampcheck.checks.evidence import Evidence, Measure, Results, given
-from ampcheck.checks.needs import BASELINE, declare
-from ampcheck.record.trace import Floats
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.checks import floors
+from ampcheck.checks.evidence import Doubt, Errors, Evidence, Measure, Results, given, limit_text
+from ampcheck.checks.needs import BASELINE, CASES, REPLAY, Need, declare
+from ampcheck.checks.scaling import skipped_steps
+from ampcheck.checks.settings import is_the_suites
+from ampcheck.checks.verdict import Facts
+from ampcheck.record.trace import Floats, Trace
 
 LEAST_FALL_IN_BANDS = 10
+
+_LOSSES = Need(
+    "losses",
+    lambda e: e.replay is None or bool(set(_by_step(e.trace)) & set(_by_step(e.replay))),
+)
 
 
 def loss_band(baseline: Sequence[float] | Floats, rtol: float, atol: float) -> Floats:
@@ -30,6 +40,34 @@ def fall_of(losses: Sequence[float]) -> float:
     return losses[0] - float(np.mean(losses[-3:]))
 
 
+def band_and_floor(evidence: Evidence, expected: Sequence[float]) -> tuple[Floats, Floats]:
+    """The floor is one step's noise, or else how far whole noisy runs have drifted so far."""
+    bounds, floor = evidence.bounds, np.zeros(len(expected))
+    exact = evidence.twins.get("fp32 baseline", given(evidence.baseline))
+    if gaps := [gap for run in evidence.noisy for gap in _gaps(run, evidence.replay).values()]:
+        floor += np.sqrt(np.mean(np.square(gaps)))
+    for run in evidence.noisy_baselines:
+        drift = abs(np.subtract(_with_validation(run), _with_validation(exact)))[: len(expected)]
+        drift = np.maximum.accumulate(np.nan_to_num(drift, posinf=0))
+        floor[: len(drift)] = np.maximum(floor[: len(drift)], drift)
+    floor = np.nan_to_num(floor, posinf=0)
+    least = loss_band(expected, bounds["loss_rtol"], bounds["loss_atol"])
+    return np.maximum(least, bounds["loss_floors"] * floor), floor
+
+
+@declare("forward loss", REPLAY, floors.NOISY, _LOSSES)
+def check_forward(evidence: Evidence) -> Results:
+    """It never drifts, however far two runs that go their own ways do."""
+    exact = _by_step(given(evidence.replay))
+
+    def measure(run: Trace) -> Errors:
+        gaps = _gaps(run, evidence.replay)
+        return {"": (list(gaps), np.array([gap / (1 + abs(exact[s])) for s, gap in gaps.items()]))}
+
+    what = "the loss is off by {:.3g} of fp32's at the same weights"
+    yield from floors.judge(evidence, "loss/forward", "forward_loss", measure, what)
+
+
 @declare("loss", BASELINE)
 def check(evidence: Evidence) -> Results:
     trace, baseline = evidence.trace, given(evidence.baseline)
@@ -39,42 +77,75 @@ def check(evidence: Evidence) -> Results:
         yield evidence.finding("loss/incomplete", message, min(len(losses), len(expected)))
         return
     if trace.validation_loss is not None and baseline.validation_loss is not None:
-        losses, expected = [*losses, trace.validation_loss], [*expected, baseline.validation_loss]
+        losses, expected = _with_validation(trace), _with_validation(baseline)
     # With micro-batches, a static graph cannot run without training.
     elif evidence.case and not (evidence.has("static") and evidence.intent.micro_batches > 1):
         yield evidence.no_evidence("loss", "no validation loss")
-    band = loss_band(expected, evidence.bounds["loss_rtol"], evidence.bounds["loss_atol"])
-    gaps = np.nan_to_num(np.abs(np.subtract(losses, expected)), nan=np.inf, posinf=np.inf)
-    error = np.nan_to_num(gaps / (1 + np.abs(expected)), nan=np.inf, posinf=np.inf)
-    usage = np.nan_to_num(np.where(gaps == 0, 0, gaps / band), nan=np.inf, posinf=np.inf)
+    band, floor = band_and_floor(evidence, expected)
+    gaps, sizes = _inf_for_nan(np.abs(np.subtract(losses, expected))), 1 + np.abs(expected)
+    errors, usage = _inf_for_nan(gaps / sizes), _inf_for_nan(np.where(gaps == 0, 0, gaps / band))
+    at, has_floor = int(errors.argmax()), bool(floor.any())
+    bound, own_floor = (float(one[at] / sizes[at]) for one in (band, floor))
     yield Measure(
-        "loss", float(error.max()), float(usage.max()), bound=evidence.bounds["loss_rtol"]
+        "loss", float(errors[at]), float(usage.max()), {}, bound, own_floor if has_floor else None
     )
 
     if (step := first_outside(losses, expected, band)) is not None:
+        if evidence.bounds["loss_floors"] and np.isfinite(gaps[step]):
+            yield Doubt("curve")
         kind, what = "mismatch", "loss"
         if step == len(trace.steps):
             kind, what = "validation", "validation loss"
+        facts: Facts = {"error": float(gaps[step]), "bound": float(band[step])}
+        facts |= {"floor": float(floor[step])} if has_floor else {}
         message = (
             f"the {what} is {losses[step]:.7g}, the baseline's {expected[step]:.7g}: "
-            f"{gaps[step]:.3g} apart, where the bound is {band[step]:.3g}"
+            f"{gaps[step]:.3g} apart, where {limit_text('the bound', facts)}"
         )
-        yield evidence.finding(
-            f"loss/{kind}",
-            message,
-            step,
-            facts={"error": float(gaps[step]), "bound": float(band[step])},
-        )
+        yield evidence.finding(f"loss/{kind}", message, step, facts=facts)
 
-    fall = fall_of(baseline.losses)
-    if (
-        evidence.recipe
-        and not evidence.recipe.tiny_lr
-        and not fall >= LEAST_FALL_IN_BANDS * band[0]
-    ):
-        message = (
-            f"the baseline's loss falls by {fall:.3g}, less than {LEAST_FALL_IN_BANDS} times the "
-            f"bound {band[0]:.3g}, so a match would prove little. Raise the learning rate, or "
-            "give the model data that it can learn"
-        )
+
+@declare("learning", CASES, BASELINE)
+def check_learning(evidence: Evidence) -> Results:
+    """The suite's own recipes must learn. An owner's may be slow: other checks still judge it."""
+    trace, losses, bounds = evidence.trace, given(evidence.baseline).losses, evidence.bounds
+    # The baseline skips what the case skipped, and a finding of the scaler's says so.
+    if given(evidence.recipe).tiny_lr or 2 * len(skipped_steps(trace)) > len(trace.steps):
+        return
+    fall, band = fall_of(losses), loss_band(losses, bounds["loss_rtol"], bounds["loss_atol"])[0]
+    if fall >= LEAST_FALL_IN_BANDS * band:
+        return
+    weights = [*trace.role("weight").values(), *trace.role("master").values()]
+    if not any(one.steps and np.ptp(one.values, axis=0).any() for one in weights):
+        if any(trace.ranks[0].stepped):
+            message = "no update moved any weight, so a match would prove little. Check the rate"
+            yield evidence.finding("loss/no-learning", message)
+        return
+    message = (
+        f"the baseline's loss falls by {fall:.3g}, less than {LEAST_FALL_IN_BANDS} times the "
+        f"bound {band:.3g}, so a match of the curves proves little"
+    )
+    if given(evidence.case).model in MODELS and is_the_suites(evidence, "optimizer"):
         yield evidence.finding("loss/no-learning", message)
+    else:
+        yield f"{message.capitalize()}. The verdict rests on each step's own checks."
+
+
+def _by_step(trace: Trace) -> dict[int, float]:
+    """The steps at which some rank has a loss."""
+    by_step = zip(*(rank.losses for rank in trace.ranks), strict=True)
+    rows = zip(trace.steps, trace.losses, by_step, strict=False)
+    return {step: loss for step, loss, held in rows if any(one is not None for one in held)}
+
+
+def _gaps(run: Trace, replay: Trace | None) -> dict[int, float]:
+    exact = _by_step(replay) if replay else {}
+    return {step: abs(loss - exact[step]) for step, loss in _by_step(run).items() if step in exact}
+
+
+def _with_validation(trace: Trace) -> list[float]:
+    return [*trace.losses, np.nan if trace.validation_loss is None else trace.validation_loss]
+
+
+def _inf_for_nan(values: Floats) -> Floats:
+    return np.where(np.isnan(values), np.inf, values)

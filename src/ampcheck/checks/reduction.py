@@ -100,6 +100,15 @@ def as_received(source: Trace, run: Trace) -> dict[str, Series]:
     return received
 
 
+def unscaled(trace: Trace) -> dict[str, Series]:
+    """The raw gradients, as they are before any clip."""
+    return {
+        name: replace(raw, values=raw.values / per_step(_scales(trace, raw), raw.values))
+        for name, raw in trace.role("raw").items()
+        if raw.steps
+    }
+
+
 def _clipped_norms(source: Trace, run: Trace) -> dict[Clip | str, dict[int, float]]:
     """By step, the unscaled norm of each set of gradients that is clipped as one."""
     squares: dict[Clip | str, dict[int, float]] = defaultdict(lambda: defaultdict(float))

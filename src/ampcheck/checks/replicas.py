@@ -9,7 +9,7 @@ from ampcheck.checks.needs import Scope, declare, tensors
 @declare("replicas", Scope("several ranks", lambda e: len(e.trace.ranks) > 1), tensors("weight"))
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
-    for role in (*state_roles(trace), "gradient", "drawn"):
+    for role in (*state_roles(trace), "gradient", "drawn", *["buffer"] * bool(evidence.case)):
         found = [
             (*series.disagreements[0], name)
             for name, series in trace.role(role).items()
@@ -17,7 +17,9 @@ def check(evidence: Evidence) -> Results:
         ]
         if found:
             step, ranks, name = min(found, key=lambda one: one[0])
-            step = max(step - 1, 0) if role in state_roles(trace) else step  # the step that made it
+            step = (
+                max(step - 1, 0) if role not in ("gradient", "drawn") else step
+            )  # the step that made it
             message = f"replicas of its {role} differ{others(len(found))}"
             yield evidence.finding(f"replicas/{role}", message, step, name, ranks)
 

@@ -8,12 +8,14 @@ import numpy as np
 from ampcheck.checks import (
     accumulation,
     autocast,
+    buffers,
     checkpoint,
     contracts,
     digests,
     dtypes,
     float64,
     gradients,
+    headroom,
     initialisation,
     loader,
     loss,
@@ -23,11 +25,12 @@ from ampcheck.checks import (
     replicas,
     scaling,
     settings,
+    systematic,
     tied,
     twins,
     updates,
 )
-from ampcheck.checks.evidence import Evidence, Measure, Results, Unchecked
+from ampcheck.checks.evidence import Doubt, Evidence, Measure, Result, Results, Unchecked
 from ampcheck.checks.needs import Check
 from ampcheck.checks.verdict import Finding, Verdict
 
@@ -41,13 +44,27 @@ CHECKS = (
     *(accumulation.check_cleared, accumulation.check, reduction.check),
     *(updates.check_stored, updates.check, replicas.check, tied.check, checkpoint.check),
     *twins.CHECKS.values(),
-    *(gradients.check, loss.check, float64.check, contracts.check),
+    *(buffers.check, gradients.check, systematic.check, loss.check_forward, loss.check),
+    *(loss.check_learning, float64.check, headroom.check, contracts.check),
 )
+_WITH_FLOORS = (buffers.check, gradients.check, systematic.check, loss.check_forward, loss.check)
+
+
+def doubts(evidence: Evidence) -> dict[str, list[int]]:
+    """By kind, what the checks would like measured better, with the steps in question."""
+    found: dict[str, list[int]] = {}
+    with np.errstate(all="ignore"):
+        for result in (result for check in _WITH_FLOORS for result in _results(check, evidence)):
+            if isinstance(result, Doubt):
+                found[result.kind] = list(
+                    dict.fromkeys([*found.get(result.kind, []), *result.steps])
+                )
+    return found
 
 
 def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | None = None) -> None:
     """Add findings, measures, notes and curves to `verdict`. `waived` checks have a reason each."""
-    results: list[Finding | Measure | Unchecked | str] = []
+    results: list[Result] = []
     for check in CHECKS:
         if waived and check.name in waived:
             verdict.not_checked[check.name] = waived[check.name]
@@ -67,7 +84,7 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
             _add_measure(result, verdict)
         elif isinstance(result, Unchecked):
             verdict.not_checked[result.name] = result.reason
-        else:
+        elif isinstance(result, str):
             verdict.notes.append(result)
     experiments = (
         row[0] for rank in evidence.trace.ranks for row in rank.probes.get("contracts", ())
@@ -76,8 +93,8 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
     verdict.losses, verdict.digests = evidence.trace.losses, digests.of(evidence.trace)
     if evidence.baseline:
         verdict.baseline_losses = evidence.baseline.losses
-        rtol, atol = evidence.bounds["loss_rtol"], evidence.bounds["loss_atol"]
-        verdict.loss_band = loss.loss_band(verdict.baseline_losses, rtol, atol).tolist()
+        with np.errstate(all="ignore"):
+            verdict.loss_band = loss.band_and_floor(evidence, verdict.baseline_losses)[0].tolist()
     if evidence.intent.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
 

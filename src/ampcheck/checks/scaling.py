@@ -42,7 +42,8 @@ def check(evidence: Evidence) -> Results:
         )
     if 2 * len(skips) > len(trace.steps):
         message = (
-            f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test"
+            f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test. "
+            "Start from a lower loss scale, or keep the op that overflows in fp32"
         )
         yield evidence.finding("scaling/too-few-steps", message, skips[0])
     if not has_scaler:

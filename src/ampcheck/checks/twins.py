@@ -16,8 +16,9 @@ from ampcheck.checks.evidence import (
     shared_steps,
     state_roles,
 )
-from ampcheck.checks.gradients import relative_errors
-from ampcheck.record.trace import differing_rows
+from ampcheck.checks.gradients import Yardstick
+from ampcheck.checks.reduction import as_received
+from ampcheck.record.trace import Floats, differing_rows
 
 
 def _check_identical(kind: Twin, evidence: Evidence) -> Results:
@@ -32,7 +33,7 @@ def _check_identical(kind: Twin, evidence: Evidence) -> Results:
         for row in differing_rows(np.array(ours), np.array(theirs))[:1]
     ]
     unmatched = []
-    for role in ("gradient", *state_roles(trace)):
+    for role in ("gradient", *state_roles(trace), *["buffer"] * (kind.name != "recompute")):
         for name, series in trace.role(role).items():
             other = twin.role(role).get(name)
             if other and (steps := shared_steps(series, other)):
@@ -50,12 +51,25 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
     """At the first update both have the same weights, and differ only in the order of rounding."""
     trace, twin = evidence.trace, evidence.twins[kind.name]
     gaps = np.abs(np.subtract(trace.losses, twin.losses)) / (1 + np.abs(twin.losses))
-    what = f"the loss is off by {{:.3g}} of {kind.label}'s"
-    yield from evidence.judge(f"{kind.check}/loss", "twin_loss", {"": (trace.steps, gaps)}, what)
-    errors, _ = relative_errors(trace.role("gradient"), twin.role("gradient"))
+    errors = Yardstick(twin.role("gradient")).errors(trace.role("gradient"))
     first: Errors = {name: (steps[:1], sizes[:1]) for name, (steps, sizes) in errors.items()}
+    loss_bound, bound, floors = "twin_loss", "twin_gradient", None
+    if getattr(kind, "rounds_anew", False):  # each of the two is then as far from fp32 as the floor
+        loss_bound, bound, floors = "loss_rtol", "gradient", _joint_floors(evidence, first)
+    what = f"the loss is off by {{:.3g}} of {kind.label}'s"
+    losses: Errors = {"": (trace.steps, gaps)}
+    yield from evidence.judge(f"{kind.check}/loss", loss_bound, losses, what, None, "twin_loss")
     what = f"the gradient is off by {{:.3g}} of {kind.label}'s norm"
-    yield from evidence.judge(f"{kind.check}/gradient", "twin_gradient", first, what)
+    yield from evidence.judge(f"{kind.check}/gradient", bound, first, what, floors, "twin_gradient")
+
+
+def _joint_floors(evidence: Evidence, errors: Errors) -> dict[str, Floats] | None:
+    if not evidence.replay or not evidence.noisy:
+        return None
+    yardstick = Yardstick(as_received(evidence.replay, evidence.trace))
+    noise = yardstick.errors(as_received(evidence.noisy[0], evidence.trace))
+    typical = {name: np.sqrt(2 * np.mean(sizes**2)) for name, (_, sizes) in noise.items()}
+    return {name: np.nan_to_num([typical.get(name, 0.0)]) for name in errors}
 
 
 def _declared(kind: Twin) -> needs.Check:

@@ -26,6 +26,8 @@ from ampcheck.record.trace import Floats, Series, Trace, differing_rows
 
 State = dict[str, Series]
 
+_ROUNDINGS_IN_A_MOVE = 32
+
 
 @declare("stored weights", tensors("weight"), readable("gradient"), readable("state"))
 def check_stored(evidence: Evidence) -> Results:
@@ -53,6 +55,9 @@ def check(evidence: Evidence) -> Results:
             continue
         kind = trace.setup.rules[name].kind
         optimizer = OPTIMIZERS.get(kind)
+        if not optimizer and evidence.own_steps:
+            errors["weight"][name] = steps, _own_step_errors(evidence.own_steps, name, state, steps)
+            continue
         if not optimizer or (optimizer.needs_whole_tensors and gradient.is_sample):
             unknown.add(f"{kind} on sampled tensors" if optimizer else kind)
             continue
@@ -67,7 +72,8 @@ def check(evidence: Evidence) -> Results:
     for kind in sorted(unknown):
         yield Unchecked(f"updates by {kind}", "there is no float64 rule for it")
     for role in errors or ["weight"] * (not absent and not unknown):
-        what = f"the new {role} is not a float64 optimizer's: it is off by {{:.3g}} rounding errors"
+        whose = "the fp32 one-rank" if evidence.own_steps else "a float64"
+        what = f"the new {role} is not {whose} optimizer's: it is off by {{:.3g}} rounding errors"
         yield from evidence.judge(f"updates/{role}", "update", errors[role], what)
 
 
@@ -103,6 +109,14 @@ def _updates(evidence: Evidence, name: str, state: State, gradient: Series) -> U
         powers[beta] = per_step(sequence, g)
     rate = per_step(evidence.trace.rates(name, steps), g)
     return Updates(rule, rate, g, gradient.magnitudes, g_unit, old, new, powers)
+
+
+def _own_step_errors(own: Trace, name: str, state: State, steps: list[int]) -> Floats:
+    """Against the same optimizer in fp32 on one rank, whose state has had its own roundings."""
+    after = [step + 1 for step in steps]
+    old, wanted = weights_at(state, steps), own.role("weight")[name].at(after).values
+    unit = rounding(abs(old) + _ROUNDINGS_IN_A_MOVE * abs(wanted - old), "fp32")
+    return in_roundings(weights_at(state, after), wanted, unit)
 
 
 def _at(series: Series, steps: list[int], default: Floats) -> Floats:

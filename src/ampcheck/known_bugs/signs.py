@@ -15,12 +15,12 @@ Cases = Callable[[Case], bool]
 Condition = Callable[[Finding, Verdict], bool]
 
 DRIFT = ("loss/mismatch", "loss/validation")
-WRONG_GRADIENTS = ("gradients/mismatch", *DRIFT)
+WRONG_GRADIENTS = ("gradients/mismatch", "gradients/systematic", *DRIFT)
 _STATE = ("gradient", "weight", "master", "moment1", "moment2")
 REPLICAS_PART = tuple(f"replicas/{what}" for what in (*_STATE, "loss"))
 COPIES_PART = tuple(f"tied/{what}" for what in _STATE)
 NAN_WEIGHTS = (
-    *("scaling/too-few-steps", "scaling/schedule", "loss/no-learning"),
+    *("scaling/too-few-steps", "scaling/schedule", "loss/no-learning", "loss/forward"),
     "run/no-evidence",  # when no step is finite, a check has nothing to measure
     *("updates/weight", "updates/moment1", "updates/moment2", *WRONG_GRADIENTS),
 )

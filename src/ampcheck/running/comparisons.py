@@ -5,16 +5,25 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import RunSpec
-from ampcheck.checks.evidence import Evidence, shared_steps
+from ampcheck.checks.evidence import Evidence, Pinned
+from ampcheck.checks.floors import CLOSER_STRENGTH
+from ampcheck.checks.optimizers import OPTIMIZERS
+from ampcheck.checks.review import doubts
 from ampcheck.checks.scaling import skipped_steps
 from ampcheck.launch import RankFailure
 from ampcheck.record.trace import Trace
+from ampcheck.running import replays
 from ampcheck.running.resume import train_with_checkpoints
 from ampcheck.running.runs import Runs
 from ampcheck.running.traits import adapted
+
+_LOOKS, _PASSES_A_LOOK, _STEPS_A_LOOK = 4, 32, 4
+_NOISY_BASELINES, _PINNED_DRAWS = 4, 8
 
 
 @dataclass
@@ -24,14 +33,28 @@ class Comparisons:
 
     def gather(self, spec: RunSpec, bounds: Mapping[str, float]) -> Evidence:
         spec = self.with_baseline_weights(spec)
-        trace = self._train(spec, self.logs)
-        twins = self._twins(spec)
-        dtype = "fp64" if spec.case.has("ref64") else "fp32"
-        baseline, replay = self.baseline(spec, trace, dtype), self.replay(spec, trace, dtype)
-        if dtype == "fp64":
-            twins["fp32 baseline"] = self.baseline(spec, trace)
-            twins["fp32 replay"] = self.replay(spec, trace)
-        return Evidence(spec.case, spec.recipe, bounds, trace, baseline, replay, twins)
+        case, trace, twins = spec.case, self._train(spec, self.logs), self._twins(spec)
+        steps = replays.replayed_steps(trace)
+        noise = replays.noise(trace, case.dtype, steps, draws=int(case.dtype != "fp32"), seed=0)
+        orders = replays.replay(trace, steps, noise)
+        probe = replays.headroom(case, trace, steps[-1]) if case.dtype == "fp16" and steps else None
+        is_alone = _reference(spec, "fp32").case.ranks == 1
+        replay, *noisy = self._replay(spec, {**orders, "headroom": probe if is_alone else None})
+        baseline = self.baseline(spec, trace)
+        # One rank serves where the masks of dropout do not count.
+        alone = replace(spec, case=Case(case.model))
+        if probe and not is_alone:  # Paddle's tensor checker takes no distributed tensor
+            (probed,) = self._replay(
+                alone, {**replays.replay(trace, steps[-1:]), "headroom": probe}
+            )
+            replay.ranks[0].probes |= probed.ranks[0].probes
+        if case.has("ref64"):
+            twins |= {"fp32 baseline": baseline, "fp32 replay": replay}
+            baseline, replay = self.baseline(spec, trace, "fp64"), self.replay(spec, trace, "fp64")
+        evidence = Evidence(case, spec.recipe, bounds, trace, baseline, replay, twins, noisy)
+        if any(rule.kind not in OPTIMIZERS for rule in trace.setup.rules.values()):
+            evidence = replace(evidence, own_steps=self._replay(alone, replays.own_step(trace))[0])
+        return self._settled(spec, evidence)
 
     def with_baseline_weights(self, spec: RunSpec) -> RunSpec:
         """The one-rank fp32 run chooses the initial weights and the clip's threshold."""
@@ -42,25 +65,74 @@ class Comparisons:
         return replace(adapted(spec, first), weights=weights, clip_norm=first.setup.clip_norm)
 
     def baseline(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
-        """It skips the steps that overflowed in `trace`."""
-        if spec.case.dtype == "fp16":
-            skips = tuple(skipped_steps(trace))
-            spec = replace(spec, recipe=replace(spec.recipe, planted_overflows=skips))
-        reference = _reference(spec, dtype)
-        if reference.case == Case(spec.case.model) and not spec.recipe.dropout:
-            reference = _one_rank(spec)
         with _blaming("the baseline"):
-            return self._shared(reference, spec, self.logs / f"baseline-{dtype}")
+            return self._shared(
+                _baseline(spec, trace, dtype), spec, self.logs / f"baseline-{dtype}"
+            )
 
     def replay(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
         """The baseline's gradients at the weights that `trace` had at each step."""
-        weights = trace.role("weight")
-        known = set(shared_steps(*weights.values()))
-        steps = [step for step in trace.steps if {step, step + 1} <= known]
-        values = {name: one.at(steps).values.astype("float32") for name, one in weights.items()}
-        reference = replace(_reference(spec, dtype), replay={"steps": steps, "weights": values})
+        return self._replay(spec, replays.replay(trace, replays.replayed_steps(trace)), dtype)[0]
+
+    def watched(self, spec: RunSpec, step: int) -> tuple[RunSpec, Trace]:
+        """The case again, up to a step at which every layer's output is recorded."""
+        spec = replace(spec, case=spec.case.without("resume"), watch_step=step, checkpoint={})
+        return spec, self.runs.fresh(spec, self.logs / "layers")
+
+    def _settled(self, spec: RunSpec, evidence: Evidence) -> Evidence:
+        """Measure a floor better where a verdict hangs on it. A clear case costs nothing more."""
+        trace, dtype = evidence.trace, spec.case.dtype
+        steps, looks, has_seen_all = replays.replayed_steps(trace), 0, False
+        while True:
+            open_ = doubts(evidence)
+            if "all steps" in open_ and not has_seen_all:
+                at, draws, has_seen_all = steps, 2, True
+            elif open_.get("steps") and "all steps" not in open_ and looks < _LOOKS:
+                at = sorted(open_["steps"][:_STEPS_A_LOOK])
+                draws, looks = _PASSES_A_LOOK // len(at), looks + 1
+            else:
+                break
+            seed = 1 + len(evidence.closer)
+            noise = replays.noise(trace, dtype, at, draws, seed, CLOSER_STRENGTH)
+            _, *closer = self._replay(spec, replays.replay(trace, steps[: at[-1] + 1], noise))
+            evidence = replace(evidence, closer=(*evidence.closer, *closer))
+        if "curve" in open_:
+            evidence = replace(evidence, noisy_baselines=self._noisy_baselines(spec, trace))
+        if "pinned" in open_:
+            evidence = replace(evidence, pinned=self._pinned(spec, trace))
+        return evidence
+
+    def _noisy_baselines(self, spec: RunSpec, trace: Trace) -> list[Trace]:
+        orders = {"kind": "noisy baseline", "dtype": spec.case.dtype}
+        runs = (
+            replace(_baseline(spec, trace, "fp32"), replay={**orders, "draw": draw})
+            for draw in range(_NOISY_BASELINES)
+        )
         with _blaming("the baseline"):
-            return self.runs.fresh(reference, self.logs / f"replay-{dtype}")
+            return [self.runs.shared(run, self.logs / "baseline-noisy") for run in runs]
+
+    def _pinned(self, spec: RunSpec, trace: Trace) -> Pinned | None:
+        """At the second update, when weights that start at zero have left it."""
+        applied = [step for step in trace.steps[:-1] if trace.ranks[0].stepped[step]]
+        applied = [step for step in applied[:2] if step in replays.replayed_steps(trace)]
+        if spec.case.has("static") or spec.case.micro_batches > 1 or not applied:
+            return None  # a static graph runs no layer hooks, and micro-batches run them often
+        watched, run = self.watched(spec, applied[-1])
+        steps = replays.replayed_steps(run)
+        noise = replays.noise(run, spec.case.dtype, steps[-1:], _PINNED_DRAWS, seed=1)
+        outputs = run.role("output").items()
+        pins = {name: one.values[0, ...].astype(np.float32) for name, one in outputs if one.steps}
+        orders = {**replays.replay(run, steps, noise), "pins": pins}
+        replay, *noisy = self._replay(replace(watched, watch_step=None), orders)
+        return Pinned(run, replay, noisy)
+
+    def _replay(self, spec: RunSpec, orders: replays.Orders, dtype: str = "fp32") -> list[Trace]:
+        """The run itself, and then each draw of noise."""
+        reference = replace(_reference(spec, dtype), replay=orders)
+        with _blaming("the baseline"):
+            records = self.runs.records(reference, self.logs / f"replay-{dtype}")
+        noisy = zip(*(record.get("noisy", ()) for record in records), strict=True)
+        return [Trace.from_records(by_rank) for by_rank in (records, *noisy)]
 
     def _shared(self, reference: RunSpec, spec: RunSpec, logs: Path) -> Trace:
         if spec.checkpoint:  # or else each restart of a long run would train its baseline anew
@@ -79,6 +151,16 @@ class Comparisons:
                 logs = self.logs / f"twin-{kind.name}"
                 twins[kind.name] = self._train(replace(spec, case=twin, checkpoint={}), logs)
         return twins
+
+
+def _baseline(spec: RunSpec, trace: Trace, dtype: str) -> RunSpec:
+    """It skips the steps that overflowed in `trace`."""
+    if spec.case.dtype == "fp16":
+        skips = tuple(skipped_steps(trace))
+        spec = replace(spec, recipe=replace(spec.recipe, planted_overflows=skips))
+    reference = _reference(spec, dtype)
+    is_plain = reference.case == Case(spec.case.model) and not spec.recipe.dropout
+    return _one_rank(spec) if is_plain else reference
 
 
 def _one_rank(spec: RunSpec) -> RunSpec:
@@ -105,4 +187,5 @@ def _blaming(run: str) -> Iterator[None]:
         yield
     except RankFailure as failure:
         failure.summary = f"in {run}, {failure.summary}"
+        failure.facts = {**failure.facts, "run": run}
         raise

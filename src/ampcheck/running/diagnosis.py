@@ -8,7 +8,8 @@ import numpy as np
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
-from ampcheck.checks.verdict import Verdict
+from ampcheck.checks.evidence import ROUNDOFF
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import RankFailure, Unavailable
 from ampcheck.record.trace import Trace
 from ampcheck.running.comparisons import Comparisons
@@ -17,6 +18,11 @@ from ampcheck.running.runs import Runs
 Examine = Callable[[RunSpec, Path], Verdict]
 """Trains and judges another case, with its logs in a folder."""
 
+_NO_PROOF = (
+    *("gradients/no-proof", "gradients/near-zero", "loss/no-learning", "run/no-evidence"),
+    *("clipping/never-fired", "scaling/no-underflow", "dtypes/no-matmul"),
+)
+_GROSS = ("gradients/mismatch", "gradients/missing", "loss/mismatch", "recompute/differs")
 _BLAME = {
     (True, False): "The layout is at fault",
     (False, True): "The precision is at fault",
@@ -28,18 +34,26 @@ _BLAME = {
 def diagnose(
     runs: Runs, examine: Examine, spec: RunSpec, verdict: Verdict, logs: Path
 ) -> list[str]:
-    if all(finding.check == "contracts" for finding in verdict.findings):
-        return []  # these are no part of the training, so its halves would say nothing
+    faults = _faults(verdict)
+    if not faults:
+        return []
+    if faults[0].facts.get("run") == "the baseline":
+        return ["The fp32 reference itself fails, so the precision is not at fault."]
     spec = replace(spec, checkpoint={})
     notes = [_blame(examine, spec, logs)]
-    steps = [f.step for f in verdict.findings if f.check in ("gradients", "loss", "recompute")]
+    steps = [f.step for f in faults if f.check in ("gradients", "loss", "recompute")]
     step = min((step for step in steps if step is not None), default=TENSOR_STEPS)
     if step < TENSOR_STEPS and not spec.case.has("static"):  # a static graph runs no layer hooks
         try:
-            notes.append(_first_layer(runs, spec, step, verdict.bounds.get("gradient", 0.0), logs))
+            notes.append(_first_layer(Comparisons(runs, logs), spec, step, verdict))
         except (RankFailure, Unavailable) as failure:
             notes.append(f"The layers could not be compared: {failure}")
     return notes
+
+
+def _faults(verdict: Verdict) -> list[Finding]:
+    """Contracts are no part of the training, and a run that proves too little blames nobody."""
+    return [f for f in verdict.findings if f.check != "contracts" and f.code not in _NO_PROOF]
 
 
 def _blame(examine: Examine, spec: RunSpec, logs: Path) -> str:
@@ -49,7 +63,7 @@ def _blame(examine: Examine, spec: RunSpec, logs: Path) -> str:
         if half == case:
             return True
         verdict = examine(replace(spec, case=half), logs / half.name)
-        return verdict.verdict not in ("pass", "known-bug")
+        return any(not finding.known_bug for finding in _faults(verdict))
 
     layout, precision = case.in_fp32(), case.on_one_rank()
     outcomes = fails(layout), fails(precision)
@@ -60,15 +74,18 @@ def _blame(examine: Examine, spec: RunSpec, logs: Path) -> str:
     )
 
 
-def _first_layer(runs: Runs, spec: RunSpec, step: int, bound: float, logs: Path) -> str:
-    case = spec.case.without("resume")
-    comparisons = Comparisons(runs, logs)
-    spec = comparisons.with_baseline_weights(replace(spec, case=case, watch_step=step))
-    trace = runs.fresh(spec, logs / "layers")
-    return first_diverging_layer(trace, comparisons.replay(spec, trace), bound)
+def _first_layer(comparisons: Comparisons, spec: RunSpec, step: int, verdict: Verdict) -> str:
+    spec, trace = comparisons.watched(comparisons.with_baseline_weights(spec), step)
+    replay = comparisons.replay(spec, trace)
+    # The bound of the worst gradient has the model's own noise in it.
+    bound = verdict.bounds.get("gradient", ROUNDOFF["bf16"])
+    is_slight = not any(finding.code in _GROSS for finding in verdict.findings)
+    return first_diverging_layer(trace, replay, bound, is_slight)
 
 
-def first_diverging_layer(trace: Trace, baseline: Trace, bound: float) -> str:
+def first_diverging_layer(
+    trace: Trace, baseline: Trace, bound: float, is_slight: bool = False
+) -> str:
     """Both traces end with the step at which their layers were watched."""
     step, scale = trace.steps[-1], trace.ranks[-1].scales[-1]
     order = list(dict.fromkeys(baseline.ranks[-1].probes.get("layer_order", [])))
@@ -87,6 +104,8 @@ def first_diverging_layer(trace: Trace, baseline: Trace, bound: float) -> str:
                     f"At step {step} the {direction} pass first diverges at {name}: {what} is off "
                     f"by {error:.3g} of the baseline's norm."
                 )
+    if is_slight:
+        return f"At step {step} no layer stands out: the error is smaller than one step's noise."
     return (
         f"At step {step} every layer's output and its gradient match the baseline's: the fault "
         "lies in a parameter's own gradient, or comes after the backward pass."

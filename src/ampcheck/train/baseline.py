@@ -1,5 +1,26 @@
-"""The two runs that a case is compared with. They record no more than the checks read."""
+"""The fp32 runs that a case is compared with. They record no more than the checks read.
 
+`RunSpec.replay` holds the orders of all but the plain baseline. Its "kind" is a key of REFERENCES.
+"""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ampcheck import paddle_internals
+from ampcheck.cases import recipe as constants
+from ampcheck.launch import heartbeat
+from ampcheck.paddle_internals import gradient_of, local_part
+from ampcheck.record.noise import Noise, rounding_noise
+from ampcheck.record.peaks import watching_peaks
+from ampcheck.record.recorder import Recorder, is_float
+from ampcheck.record.trace import RankTrace
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.weights import set_weights
 
@@ -11,18 +32,178 @@ class BaselineTrainer(DygraphTrainer):
         return False
 
 
-class ReplayTrainer(DygraphTrainer):
-    """Computes gradients at the weights that the case had at each step, and updates nothing."""
+class NoisyBaselineTrainer(BaselineTrainer):
+    """Shows how far rounding in "dtype" carries the loss curve. "draw" tells such runs apart."""
+
+    def forward_backward(self, step: int) -> float | None:
+        assert self.spec.replay
+        seed = self.spec.replay["draw"] * self.recipe.steps + step
+        with rounding_noise(self.network, self.spec.replay["dtype"], seed):
+            return super().forward_backward(step)
+
+
+class OwnStepTrainer(DygraphTrainer):
+    """Gives the optimizer the case's "weights" and "gradients" of each of the "steps"."""
 
     def run(self) -> None:
         assert self.spec.replay
-        steps, weights = self.spec.replay["steps"], self.spec.replay["weights"]
+        self._given: dict[str, Any] = {}
+        paddle_internals.before_each_update(self.inner_optimizer, self._undo_clipping)
+        self.run_steps(len(self.spec.replay["steps"]))
+
+    def step(self, step: int) -> None:
+        assert self.spec.replay
+        set_weights(self.network, _row(self.spec.replay["weights"], step))
+        self.begin(step)
+        for name, values in self.spec.replay["gradients"].get(step, {}).items():
+            parameter = self.parameters[name]
+            self._given[parameter.name] = values = np.array(values, np.float32)
+            parameter.grad = paddle.to_tensor(values)
+        self.observer.after_backward()
+        if step in self.spec.replay["gradients"]:
+            self.optimizer.step()
+        self.optimizer.clear_grad(set_to_zero=False)
+        self.observer.end()
+
+    def _undo_clipping(self, parameter: Any, gradient: Any) -> None:
+        """The case's gradient has been clipped and regularized already."""
+        paddle.assign(paddle.to_tensor(self._given[parameter.name]), gradient)
+
+
+class ReplayTrainer(DygraphTrainer):
+    """Computes gradients at the case's "weights" and "buffers" of each of the "steps".
+
+    noise: its "size", the "seed", the number of "draws", the "steps" that get them, and perhaps
+        each step's "quantum", to which fp16 rounds the smallest gradients
+    pins: at the last step, what each layer must give as its output
+    headroom: the "level", "lists" and "scale" of one more pass, in fp16
+    """
+
+    def run(self) -> None:
+        assert self.spec.replay
+        self._orders = orders = self.spec.replay
+        steps, noise = orders["steps"], orders["noise"]
         self.setup.first_step = steps[0]
+        self._noisy = [(Recorder(), dict[int, float | None]()) for _ in range(noise["draws"])]
+        self._record_kept(self.recorder, steps[0])
         for row, step in enumerate(steps):
-            set_weights(self.network, {name: values[row] for name, values in weights.items()})
+            weights = _row(orders["weights"], row)
+            self._set_buffers(orders["buffers"].get(step, {}))
+            for draw in range(noise["draws"]) if step in noise["steps"] else ():
+                with self._undone(), self.observer.paused():
+                    self._noisy_pass(draw, step, weights)
+            set_weights(self.network, weights)
             self.begin(step)
-            self.seen.losses.append(self.forward_backward(step))
+            with self._pinned(step):
+                self.seen.losses.append(self.forward_backward(step))
             self.observer.after_backward()
             self.seen.stepped.append(False)
-            for parameter in self.parameters.values():
-                parameter.clear_gradient(False)
+            self._end_pass(self.recorder, step)
+        if orders.get("headroom"):
+            self._probe_headroom(steps[-1], **orders["headroom"])
+
+    def record(self) -> dict[str, Any]:
+        steps, noisy = self._orders["steps"], []
+        for recorder, losses in self._noisy:
+            seen = RankTrace(
+                [losses.get(step) for step in steps], self.seen.scales,
+                [False] * len(steps), self.seen.stepped,
+            )  # fmt: skip
+            noisy.append(
+                {"setup": asdict(self.setup), "rank": vars(seen), "tensors": recorder.export()}
+            )
+        return {**super().record(), "noisy": noisy}
+
+    def _noisy_pass(self, draw: int, step: int, weights: Mapping[str, Any]) -> None:
+        orders, (recorder, losses) = self._orders["noise"], self._noisy[draw]
+        noise = Noise(orders["size"], (orders["seed"], draw, step), orders["quantum"].get(step, 0))
+        set_weights(self.network, {n: w * noise.factors(w.shape) for n, w in weights.items()})
+        with noise.in_layers(self.network), self._pinned(step):
+            losses[step] = self.forward_backward(step)
+        for name, parameter in self.parameters.items():
+            recorder.add("raw", name, step, gradient_of(parameter))
+        self._end_pass(recorder, step)
+
+    def _end_pass(self, recorder: Recorder, step: int) -> None:
+        self._record_kept(recorder, step + 1)
+        for parameter in self.parameters.values():
+            parameter.clear_gradient(False)
+        heartbeat()
+
+    def _buffers(self) -> dict[str, Any]:
+        shapes = self._orders["buffer_shapes"]
+        return {
+            name: buffer
+            for name, buffer in self.network.named_buffers()
+            if is_float(buffer) and shapes.setdefault(name, buffer.shape) == buffer.shape
+        }
+
+    def _record_kept(self, recorder: Recorder, step: int) -> None:
+        """What a pass moves without the optimizer. Paddle makes parameters of some of it."""
+        frozen = {name: one for name, one in self.parameters.items() if one.stop_gradient}
+        for name, tensor in (frozen | self._buffers()).items():
+            recorder.add("buffer", name, step, tensor)
+
+    def _set_buffers(self, values: Mapping[str, Any]) -> None:
+        for name, buffer in self._buffers().items() if values else ():
+            local = local_part(buffer)
+            if name in values and local is not None and list(values[name].shape) == local.shape:
+                paddle.assign(paddle.to_tensor(np.array(values[name])).astype(local.dtype), local)
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        """The next pass gets the same buffers, and draws the same dropout masks."""
+        parts = {name: local_part(buffer) for name, buffer in self._buffers().items()}
+        buffers = {name: part.numpy().copy() for name, part in parts.items() if part is not None}
+        states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
+        yield
+        self._set_buffers(buffers)
+        paddle.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+    @contextlib.contextmanager
+    def _pinned(self, step: int) -> Iterator[None]:
+        """Each layer's first output takes the case's values, and keeps its own gradient."""
+        pins = dict(self._orders.get("pins", {}) if step == self._orders["steps"][-1] else {})
+
+        def pin(name: str, layer: Any, inputs: Any, output: Any) -> Any:
+            if type(output) is tuple and output:
+                return pin(name, layer, inputs, output[0]), *output[1:]
+            values = pins.pop(name, None) if is_float(output) else None
+            if values is None or list(values.shape) != output.shape:
+                return output
+            return paddle.to_tensor(np.array(values)) + (output - output.detach())
+
+        with contextlib.ExitStack() as hooks:
+            for name, layer in self.network.named_sublayers() if pins else ():
+                hooks.callback(
+                    layer.register_forward_post_hook(functools.partial(pin, name)).remove
+                )
+            yield
+
+    def _probe_headroom(self, step: int, level: str, lists: bool, scale: float) -> None:
+        """It casts the network, so it comes last. What raises here is the case's to report."""
+        self.auto_cast = functools.partial(  # type: ignore[method-assign]
+            paddle.amp.auto_cast,
+            custom_white_list=constants.CUSTOM_WHITE_LIST if lists else None,
+            custom_black_list=constants.CUSTOM_BLACK_LIST if lists else None,
+            level=level,
+        )
+        self.scaler = paddle.amp.GradScaler(init_loss_scaling=scale)
+        with contextlib.suppress(Exception), self.observer.paused():
+            paddle.amp.decorate(self.network, level=level)
+            with watching_peaks(self.network) as peaks:
+                self.forward_backward(step)
+            self.seen.probes["headroom"] = peaks
+
+
+def _row(tensors: Mapping[str, Any], row: int) -> dict[str, Any]:
+    return {name: values[row, ...] for name, values in tensors.items()}
+
+
+REFERENCES: dict[str, type[DygraphTrainer]] = {
+    "replay": ReplayTrainer,
+    "noisy baseline": NoisyBaselineTrainer,
+    "own step": OwnStepTrainer,
+}

@@ -2,7 +2,7 @@
 
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import load_object
-from ampcheck.train.baseline import BaselineTrainer, ReplayTrainer
+from ampcheck.train.baseline import REFERENCES, BaselineTrainer
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.trainer import Trainer
 
@@ -13,7 +13,7 @@ def new_trainer(spec: RunSpec) -> Trainer:
 
 def _trainer_type(spec: RunSpec) -> type[Trainer]:
     if spec.replay:
-        return ReplayTrainer
+        return REFERENCES[spec.replay["kind"]]
     if spec.checkpoint:
         from ampcheck.train.checkpoint import CheckpointTrainer
 

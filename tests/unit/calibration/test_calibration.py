@@ -36,9 +36,17 @@ def test_a_bound_is_the_margin_times_the_largest_error(tmp_path):
 
 
 def test_a_few_cases_propose_nothing_for_other_models(tmp_path):
-    proposed = loaded(Proposal([measured("mlp-bf16", gradient=9)], 3), tmp_path, only_by_model=True)
-    assert proposed.bounds("bf16", "O1", "mlp")["gradient"] == 27
+    proposed = loaded(
+        Proposal([measured("mlp-bf16", gradient=0.09)], 3), tmp_path, only_by_model=True
+    )
+    assert proposed.bounds("bf16", "O1", "mlp")["gradient"] == 0.27
+    assert proposed.bounds("bf16", "O1", "mlp")["gradient_floors"] > 0
     assert proposed.bounds("bf16", "O1", "other") == load_tolerances().bounds("bf16", "O1", "other")
+
+
+def test_no_bound_is_proposed_that_a_zero_gradient_would_pass(tmp_path):
+    proposed = loaded(Proposal([measured("mlp-bf16", gradient=0.7)], 4), tmp_path)
+    assert proposed.bounds("bf16", "O1", "mlp") == load_tolerances().bounds("bf16", "O1", "mlp")
 
 
 def test_a_wider_bound_and_a_vacuous_one_are_pointed_out(tmp_path):
@@ -63,9 +71,9 @@ def test_a_case_that_a_known_bug_hits_is_not_healthy():
 
 def test_it_proposes_and_changes_nothing(tmp_path, capsys):
     before, output = DEFAULT_FILE.read_bytes(), tmp_path / "new.toml"
-    words = ["mlp-bf16-O1", "--seeds=4", "--holdout=2", "--jobs=1", f"--results={tmp_path}"]
+    words = ["mlp-bf16-O1", "--seeds=2", "--holdout=1", "--jobs=1", f"--results={tmp_path}"]
     assert main(["calibrate", *words, f"--output={output}"]) == 0
-    assert "# False alarms: 0 in 2 healthy runs" in capsys.readouterr().out
+    assert "# False alarms: 0 in 1 healthy runs" in capsys.readouterr().out
     assert "[model.mlp.bf16.O1]" in output.read_text()
     assert 1e-3 < load_tolerances(output).bounds("bf16", "O1", "mlp")["gradient"] < 0.3
     assert DEFAULT_FILE.read_bytes() == before

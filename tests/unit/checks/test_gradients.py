@@ -16,6 +16,7 @@ def test_a_wrong_gradient_is_named_with_its_step_and_ranks(split, name, factor):
 
 def test_a_wrong_backward_pass_shows_only_against_the_baseline(sharded):
     sharded.values("raw", UP, 2, sharded.evidence.replay)[:] *= 2
+    sharded.values("raw", UP, 2, sharded.evidence.noisy[0])[:] *= 2
     assert sharded.codes() == ["gradients/mismatch"]
     errors = sharded.verdict().layer_errors
     assert max(errors, key=errors.get) == UP
@@ -47,6 +48,7 @@ def test_zeros_that_match_zeros_are_refused(split):
 
 def test_one_near_zero_gradient_is_not_compared_by_ratio_but_must_stay_small(split):
     split.evidence.replay.role("raw")[BIAS].values[:] *= 1e-9
+    split.evidence.noisy[0].role("raw")[BIAS].values[:] *= 1e-9
     received = split.trace.role("gradient")[BIAS].values
     assert split.finding("gradients/mismatch").parameter == BIAS
     received *= -1e-9

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -13,9 +14,9 @@ def test_the_band_is_the_line_between_passing_and_failing(sharded, side):
     verdict = sharded.verdict()
     expected, band = verdict.baseline_losses[12], verdict.loss_band[12]
     set_loss(sharded, 12, expected + side * 0.99 * band)
-    assert sharded.codes() == []
+    assert "loss/mismatch" not in sharded.codes()
     set_loss(sharded, 12, expected + side * 1.01 * band)
-    assert sharded.codes() == ["loss/mismatch"]
+    assert "loss/mismatch" in sharded.codes()
 
 
 def test_a_mismatch_gives_the_first_step_both_values_and_the_bound(sharded):
@@ -51,4 +52,32 @@ def test_a_run_that_is_shorter_than_its_baseline_fails(sharded):
 def test_matching_a_baseline_that_does_not_learn_proves_nothing(sharded):
     for rank in (*sharded.ranks, *sharded.evidence.baseline.ranks):
         rank.losses[:] = [1.386] * 20
-    assert sharded.codes() == ["loss/no-learning"]
+    assert "loss/no-learning" in sharded.codes()
+    sharded.claim(model="mine")
+    assert "loss/no-learning" not in sharded.codes()
+    assert any("proves little" in note for note in sharded.verdict().notes)
+
+
+def test_a_loss_is_held_to_fp32_at_the_same_weights_however_wide_the_curve_s_band(sharded):
+    sharded.swap(bounds={**sharded.evidence.bounds, "loss_atol": 9.0})
+    set_loss(sharded, 4, sharded.trace.losses[4] + 0.1)
+    assert "loss/mismatch" not in sharded.codes()
+    assert set(sharded.finding("loss/forward").facts) >= {"error", "floor", "bound"}
+
+
+def test_the_band_widens_as_far_as_noisy_baselines_drift(sharded):
+    noisy = copy.deepcopy(sharded.evidence.baseline)
+    sharded.evidence.baseline.ranks[0].losses[15] += 0.2
+    assert sharded.codes() == ["loss/mismatch"]
+    sharded.swap(noisy_baselines=[noisy])
+    assert sharded.codes() == []
+    sharded.swap(bounds={**sharded.evidence.bounds, "loss_floors": 0})
+    assert sharded.codes() == ["loss/mismatch"]
+
+
+def test_a_run_that_only_overflows_is_not_told_to_learn_faster(scaled):
+    for rank in scaled.ranks:
+        rank.overflowed[:], rank.stepped[:] = [True] * 20, [False] * 20
+    scaled.evidence.baseline.ranks[0].losses[:] = [1.386] * 20
+    assert "scaling/too-few-steps" in scaled.codes()
+    assert "loss/no-learning" not in scaled.codes()

@@ -18,3 +18,10 @@ def test_a_table_that_no_model_can_have_or_that_comes_twice_is_refused():
         written(my_net=7)
     with pytest.raises(UsageError, match=r"repeats model\.Mine"):
         written(Mine=7, mine=8)
+
+
+def test_a_written_bound_binds_as_it_stands_unless_its_floors_come_too():
+    assert written(mine=7).bounds("fp32", None, "mine")["gradient_floors"] == 0
+    assert written(mine=7).bounds("fp32", None, "mine")["loss_floors"] > 0
+    both = load_tolerances().overridden({"fp32": {"gradient_floors": 9, "gradient": 7}}, "")
+    assert both.bounds("fp32", None, "mlp")["gradient_floors"] == 9

@@ -1,0 +1,71 @@
+"""State that no optimizer moves, such as buffers and batch norm's statistics, follows fp32's."""
+
+import numpy as np
+
+from ampcheck.checks import floors
+from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, norms, shared_steps
+from ampcheck.checks.needs import CASES, REPLAY, Scope, declare, tensors
+from ampcheck.record.trace import Series, Trace
+
+_SCOPES = (
+    Scope("dygraph mode", lambda e: not e.has("static")),
+    Scope(
+        "models with buffers or frozen parameters",
+        lambda e: bool(_kept(e.trace) or (e.replay and e.replay.role("buffer"))),
+    ),
+)
+
+
+@declare("buffers", CASES, *_SCOPES, tensors("weight"), REPLAY, floors.NOISY)
+def check(evidence: Evidence) -> Results:
+    trace, expected = evidence.trace, given(evidence.replay).role("buffer")
+    kept = _kept(trace)
+    # A pipeline schedule records each stage apart, under names of its own.
+    lost = [name for name in expected if name not in kept and not given(evidence.case).schedule]
+    yield from evidence.first_of("buffers/missing", [(0, one, "no rank holds it") for one in lost])
+    yield from evidence.first_of("buffers/dtype", _wrong_dtypes(evidence, expected))
+    # A layer that runs more often than in the replay also moves its state more often.
+    is_comparable = evidence.intent.micro_batches == 1 and not evidence.has("recompute")
+
+    def measure(run: Trace) -> Errors:
+        errors: Errors = {}
+        for name, series in (kept if run is trace else run.role("buffer")).items():
+            if not (wanted := expected.get(name)):
+                continue
+            moves = bool(np.ptp(wanted.values, axis=0).any())
+            steps = shared_steps(series, wanted)
+            if steps := [s for s in steps if is_comparable or not moves or s == 0]:
+                ours, theirs = series.at(steps).values, wanted.at(steps).values
+                gaps = np.where(ours == theirs, 0, ours - theirs)  # a mask may hold infinities
+                size = norms(np.nan_to_num(wanted.values, posinf=0, neginf=0)).max() or 1.0
+                errors[name] = [max(step - 1, 0) for step in steps], norms(gaps) / size
+        return errors
+
+    if measure(trace):
+        what = "its value is off by {:.3g} of the baseline's norm"
+        yield from floors.judge(evidence, "buffers/mismatch", "buffer", measure, what)
+
+
+def _kept(trace: Trace) -> dict[str, Series]:
+    specs, weights = trace.setup.parameters, trace.role("weight")
+    frozen = {
+        name: weights[name] for name in weights if name in specs and not specs[name].trainable
+    }
+    return {name: one for name, one in (frozen | trace.role("buffer")).items() if one.steps}
+
+
+def _wrong_dtypes(evidence: Evidence, expected: dict[str, Series]) -> list[Found]:
+    """As training begins. O2 casts a layer's buffers with its weights, and nothing else does."""
+    intent, found = evidence.intent, list[Found]()
+    by_layer = {n.rpartition(".")[0]: s for n, s in evidence.trace.setup.parameters.items()}
+    for name, series in evidence.trace.role("buffer").items():
+        if name not in expected or series.steps[:1] != [0] or evidence.has("ref64"):
+            continue
+        own, spec = expected[name].layouts[0].dtype, by_layer.get(name.rpartition(".")[0])
+        allowed = [own]
+        if intent.level == "O2" and not (spec and spec.keeps_fp32):
+            allowed = [intent.dtype] if spec else [intent.dtype, own]
+        if (dtype := series.layouts[0].dtype) not in allowed:
+            facts = {"found": dtype, "wanted": allowed[0]}
+            found.append((0, name, f"this buffer is {dtype}, not {allowed[0]}", dict(facts)))
+    return found

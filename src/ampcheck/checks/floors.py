@@ -1,0 +1,60 @@
+"""Floors: how far fp32 itself moves under the noise of one half-precision rounding."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ampcheck.checks.evidence import Doubt, Errors, Evidence, Results
+from ampcheck.checks.needs import Need
+from ampcheck.record.trace import Floats, Trace
+
+CLOSER_STRENGTH = 2.0
+"""The noise of a closer look, in roundings. It must flip every unit that real rounding can."""
+_LONE_FLIP = 0.75
+"""Without a closer look, only a larger error at a lone step is surely no flipped unit."""
+
+NOISY = Need(
+    "noisy replay",
+    lambda e: e.intent.dtype == "fp32" or any(one.role("raw") for one in e.noisy),
+)
+
+
+def judge(
+    evidence: Evidence, code: str, bound: str, measure: Callable[[Trace], Errors], what: str
+) -> Results:
+    """Hold the run's errors to a multiple of the noisy replays'. `measure` serves for both.
+
+    A ReLU or a router that rounding flips is a rare, large event, which one noisy pass a step
+    does not show. So a step above its bound gets a closer look: many more passes at that step.
+    """
+    errors, factor = measure(evidence.trace), evidence.bounds[f"{bound}_floors"]
+    first, closer = ([measure(one) for one in runs] for runs in (evidence.noisy, evidence.closer))
+    floors: dict[str, Floats] = {}
+    excess: dict[int, float] = {}
+    for name, (steps, sizes) in errors.items():
+        floor = _floor(steps, [one[name] for one in first if name in one])
+        jumps = [_finite(one[name][1]).max(initial=0) for one in closer if name in one]
+        floor = np.maximum(floor, max(jumps, default=0) / CLOSER_STRENGTH)
+        shares = sizes / np.maximum(evidence.bounds[bound], factor * floor)
+        if factor and not evidence.case and 2 * np.sum(shares > 1) <= len(steps):
+            floor = np.where(shares > 1, np.maximum(floor, _LONE_FLIP / factor), floor)
+        floors[name] = floor
+        for row in np.flatnonzero(np.isfinite(sizes) & (shares > 1)):
+            excess[steps[row]] = max(shares[row], excess.get(steps[row], 0))
+    if factor and excess:
+        yield Doubt("steps", tuple(sorted(excess, key=lambda step: -excess[step])))
+    yield from evidence.judge(code, bound, errors, what, floors if first or closer else None)
+
+
+def _floor(steps: Sequence[int], draws: list[tuple[Sequence[int], Floats]]) -> Floats:
+    """Each step's own noise, or the run's typical noise where that is larger."""
+    if not draws:
+        return np.zeros(len(steps))
+    typical = np.sqrt(np.mean(np.concatenate([_finite(sizes) for _, sizes in draws]) ** 2))
+    own = [dict(zip(at, _finite(sizes), strict=True)) for at, sizes in draws]
+    return np.array([max(typical, *(one.get(step, 0) for one in own)) for step in steps])
+
+
+def _finite(sizes: Floats) -> Floats:
+    """Noise that is not finite must not lift a bound out of reach."""
+    return np.where(np.isfinite(sizes), sizes, 0.0)

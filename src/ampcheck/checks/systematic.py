@@ -1,0 +1,184 @@
+"""No gradient is too large or too small throughout, and the run is steady enough to tell.
+
+Rounding averages out of a gradient's size, so this sees an error far below one step's bound. It
+reads the gradients before clipping, which would hide a common factor.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampcheck.checks import floors
+from ampcheck.checks.evidence import (
+    ROUNDOFF,
+    Doubt,
+    Errors,
+    Evidence,
+    Results,
+    Unchecked,
+    given,
+    norms,
+    per_step,
+    shared_steps,
+)
+from ampcheck.checks.gradients import Yardstick
+from ampcheck.checks.needs import AMP, REPLAY, declare, readable, tensors
+from ampcheck.checks.reduction import unscaled
+from ampcheck.record.trace import Floats, Series
+
+LEAST_STEPS = 6
+SHARP = 6
+"""A bound of at most so many roundings needs no pinned replay."""
+BLIND = 0.5
+"""Under a larger bound, a gradient of half its size would pass."""
+_UNRELATED = 1.2
+"""Two unrelated gradients of one size are 1.41 of that size apart."""
+_PINS_HOLD = 0.25
+"""A larger error across the gradient comes from inside a layer, where nothing is pinned."""
+_LEAST_PINNED = 16
+"""In fewer numbers, one step's noise can fall wholly along the gradient."""
+_WHAT = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"
+
+Gradients = Mapping[str, Series]
+
+
+@dataclass(frozen=True)
+class _Size:
+    """A gradient's size over the expected one's, less 1."""
+
+    mean: float
+    scatter: float
+    """The standard error of the mean."""
+    ambiguity: float
+    """Noise shortens a projection and lengthens a norm. The truth lies between them."""
+    steps: list[int]
+
+
+@declare("systematic error", AMP, tensors("raw"), REPLAY, floors.NOISY, readable("scales"))
+def check(evidence: Evidence) -> Results:
+    trace, least = evidence.trace, evidence.bounds["systematic"]
+    factor = evidence.bounds["systematic_floors"]
+    yardstick = Yardstick(unscaled(given(evidence.replay)))
+    first = [unscaled(run) for run in evidence.noisy]
+    closer = [unscaled(run) for run in evidence.closer if _length(run.role("raw")) >= LEAST_STEPS]
+    errors: Errors = {}
+    floor: dict[str, Floats] = {}
+    for name, raw in unscaled(trace).items():
+        if own := _size(raw, yardstick, name, trace.overflow_steps):
+            # Stronger noise overstates the floor, and a little of that is kept as a margin.
+            found = [
+                weight * _floor(noisy, own)
+                for runs, weight in ((first, 1.0), (closer, 1.2 / floors.CLOSER_STRENGTH))
+                for run in runs
+                if name in run and (noisy := _size(run[name], yardstick, name, []))
+            ]
+            errors[name] = own.steps[-1:], np.array([abs(own.mean)])
+            floor[name] = np.array([max(found, default=own.scatter)])
+    if not errors:
+        yield Unchecked("systematic error", f"no gradient has {LEAST_STEPS} steps to compare")
+        return
+    bounds = {name: max(least, factor * float(one[0])) for name, one in floor.items()}
+    yield from evidence.judge("gradients/systematic", "systematic", errors, _WHAT, floor)
+    if not all(errors[name][1][0] <= bound for name, bound in bounds.items()):
+        yield from [Doubt("all steps")] if factor else []
+        return
+    if factor and max(bounds.values()) > max(least, SHARP * ROUNDOFF[evidence.intent.dtype]):
+        yield Doubt("pinned")
+    if evidence.pinned:
+        yield from _check_pinned(evidence, bounds)
+    yield from _check_proof(evidence, bounds, yardstick.errors(first[0]))
+
+
+def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
+    """One step, in a replay whose layers give the run's own outputs. It tightens `bounds`.
+
+    No unit can flip there, and no error can grow from layer to layer.
+    """
+    pinned, factor = given(evidence.pinned), evidence.bounds["systematic_floors"]
+    yardstick = Yardstick(unscaled(pinned.replay))
+    noisy = [unscaled(run) for run in pinned.noisy]
+    errors: Errors = {}
+    floor: dict[str, Floats] = {}
+    for name, raw in unscaled(pinned.run).items():
+        if name not in bounds or name in yardstick.near_zero or name not in yardstick.expected:
+            continue
+        wanted, step = yardstick.expected[name].values[-1:], pinned.run.steps[-1]
+        if raw.steps[-1] != step or yardstick.expected[name].steps[-1] != step:
+            continue
+        along = _projections(raw.values[-1:], wanted)
+        across = norms(raw.values[-1:] - per_step(along, wanted) * wanted) / norms(wanted)
+        draws = [_projections(run[name].values[-1:], wanted) - 1 for run in noisy if name in run]
+        # Whatever is left across the gradient could as well have fallen along it.
+        own_floor = np.maximum(np.sqrt(np.mean(np.square(draws))), across / (2 * factor))
+        if np.isfinite(own_floor[0]) and across[0] < _PINS_HOLD and wanted.size >= _LEAST_PINNED:
+            errors[name], floor[name] = ([step], abs(along - 1)), own_floor
+            limit = max(evidence.bounds["systematic"], factor * float(own_floor[0]))
+            bounds[name] = min(bounds[name], limit)
+    if errors:
+        what = f"with every layer's output pinned, {_WHAT}"
+        yield from evidence.judge(
+            "gradients/systematic", "systematic", errors, what, floor, "pinned"
+        )
+
+
+def _check_proof(evidence: Evidence, bounds: Mapping[str, float], noise: Errors) -> Results:
+    if not evidence.bounds["gradient_floors"]:
+        return  # a written bound is its author's word on what a match proves
+    dtype, bound = evidence.intent.dtype, float(np.median(list(bounds.values())))
+    floor = float(np.median([np.median(noise[name][1]) for name in bounds if name in noise]))
+    if bound > BLIND or floor > _UNRELATED:
+        message = (
+            f"the noise of one {dtype} rounding moves a typical fp32 gradient by {floor:.3g} of "
+            f"its norm, and its size is only held to {bound:.0%}, so a match would prove nothing. "
+            "Larger batches, fewer layers or trained weights make a model steadier"
+        )
+        yield evidence.finding(
+            "gradients/no-proof", message, facts={"floor": floor, "bound": bound}
+        )
+    elif blind := [name for name, one in bounds.items() if one > BLIND]:
+        more = f" and {len(blind) - 3} more" if len(blind) > 3 else ""
+        yield f"Rounding hides the size of the gradient of {', '.join(blind[:3])}{more}."
+
+
+def _size(actual: Series, yardstick: Yardstick, name: str, left_out: list[int]) -> _Size | None:
+    if name not in yardstick.expected or name in yardstick.near_zero:
+        return None
+    expected = yardstick.expected[name]
+    # Where a gradient nearly cancels, its size says nothing.
+    sizes = dict(zip(expected.steps, norms(expected.values), strict=True))
+    steps = [
+        step
+        for step in shared_steps(actual, expected)
+        if step not in left_out and sizes[step] > 0.1 * yardstick.divisors[name][step]
+    ]
+    if len(steps) < LEAST_STEPS:
+        return None
+    values, wanted = actual.at(steps).values, expected.at(steps).values
+    along, whole = _projections(values, wanted), norms(values) / norms(wanted)
+    mean, scatter = _trimmed((along + whole) / 2 - 1)
+    return _Size(mean, scatter, _trimmed(whole - along)[0], steps)
+
+
+def _floor(noisy: _Size, own: _Size) -> float:
+    # A scatter from few steps can be far too small.
+    scatter = max(noisy.scatter, float(np.hypot(noisy.scatter, own.scatter)) / np.sqrt(2))
+    floor = scatter * max(1, 16 / len(own.steps)) + noisy.ambiguity / 8 + abs(noisy.mean) / 3
+    return float(floor) if np.isfinite(floor) else 0.0
+
+
+def _trimmed(values: Floats) -> tuple[float, float]:
+    """The mean of the middle three fifths, which rare flips leave alone, and its standard error."""
+    ordered, cut = np.sort(values), len(values) // 5
+    middle = ordered[cut:-cut]
+    spread = np.clip(ordered, middle[0], middle[-1]).std(ddof=1)
+    return float(middle.mean()), float(spread * np.sqrt(len(values)) / len(middle))
+
+
+def _projections(values: Floats, wanted: Floats) -> Floats:
+    products = (values * wanted).reshape(len(wanted), -1).sum(axis=1)
+    return np.asarray(products / norms(wanted) ** 2)
+
+
+def _length(gradients: Gradients) -> int:
+    return max((len(series.steps) for series in gradients.values()), default=0)

@@ -1,0 +1,59 @@
+"""The largest magnitude of each op's fp16 results, by layer, from Paddle's tensor checker."""
+
+import contextlib
+import functools
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.amp import debugging
+
+_RESULT = re.compile(r"op=(\w+).*dtype=fp16\].*max=(\S+), min=(\S+),")
+
+Peak = tuple[str, str, float]
+
+
+@contextlib.contextmanager
+def watching_peaks(network: Any) -> Iterator[list[Peak]]:
+    """Around a forward and backward pass. The list is filled when the block ends."""
+    peaks: list[Peak] = []
+    running = [""]
+    latest: list[Any] = []
+    marks = [(0, "")]  # from this byte of the checker's log on, this layer is running
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+
+        def mark(name: str, _gradient: Any = None) -> None:
+            marks.append((sum(file.stat().st_size for file in Path(folder).iterdir()), name))
+
+        def enter(name: str, _layer: Any, _inputs: Any) -> None:
+            running.append(name)
+            mark(name)
+
+        def leave(name: str, _layer: Any, _inputs: Any, output: Any) -> None:
+            running.pop()
+            mark(running[-1])
+            is_own = isinstance(output, paddle.Tensor) and not any(output is one for one in latest)
+            if is_own and not output.stop_gradient:  # a container hands on its last layer's
+                latest[:] = [output]
+                output.register_hook(functools.partial(mark, name))
+
+        for name, layer in network.named_sublayers():
+            stack.callback(layer.register_forward_pre_hook(functools.partial(enter, name)).remove)
+            stack.callback(layer.register_forward_post_hook(functools.partial(leave, name)).remove)
+        every_result = debugging.DebugMode.CHECK_ALL
+        debugging.enable_tensor_checker(debugging.TensorCheckerConfig(True, every_result, folder))
+        stack.callback(debugging.disable_tensor_checker)
+        yield peaks
+        log = "".join(file.read_text() for file in Path(folder).iterdir())
+
+    starts = dict(marks)
+    for (start, name), end in zip(starts.items(), [*list(starts)[1:], len(log)], strict=True):
+        for line in log[start:end].splitlines():
+            if found := _RESULT.search(line):
+                peak = max(abs(float(found[2])), abs(float(found[3])))
+                peaks.append((name, found[1], math.inf if "[ERROR]" in line else peak))

@@ -1,0 +1,157 @@
+"""Bounds that come from the run: spoiled copies of real evidence, and a few real awkward models."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from ampcheck.cases.case import Case
+from ampcheck.checks.review import doubts
+from ampcheck.models.loading import load_model_ref
+from ampcheck.running.runner import Runner
+from ampcheck.running.runs import Runs
+from ampcheck.settings import Settings
+
+UP = "block0.up.weight"
+MODELS = """
+import paddle
+from paddle import nn
+
+import ampcheck
+
+
+class Odd(nn.Layer):
+    def __init__(self, middle):
+        super().__init__()
+        self.up, self.middle, self.head = nn.Linear(8, 16), middle, nn.Linear(16, 4)
+        self.register_buffer("mean", paddle.ones([16]))
+
+    def forward(self, x):
+        hidden = self.up(x)
+        self.mean.set_value((0.9 * self.mean + 0.1 * hidden.mean(0)).astype(self.mean.dtype))
+        return self.head(self.middle(hidden))
+
+
+class Variance(nn.Layer):
+    def forward(self, x):
+        x = 20 * x
+        return x * paddle.rsqrt((x * x).mean(-1, keepdim=True))
+
+
+def batch(rng):
+    inputs = rng.normal(size=(64, 8)).astype("float32")
+    return inputs, inputs[:, :4].argmax(axis=1)
+
+
+def model(name, middle, **more):
+    return ampcheck.Model(name, lambda _: Odd(middle()), batch, nn.CrossEntropyLoss(), **more)
+
+
+def rmsprop(network):
+    return paddle.optimizer.RMSProp(0.01, parameters=network.parameters())
+
+
+chaos = model("chaos", lambda: lambda x: paddle.sin(3000 * x))
+variance = model("variance", Variance)
+ruleless = model("ruleless", nn.ReLU, optimizer=rmsprop)
+"""
+
+
+@pytest.fixture(scope="module")
+def judge(launcher, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("odd")
+    (file := folder / "odd_models.py").write_text(MODELS)
+    runner = Runner(Runs(launcher, folder / "scratch"), Settings(), folder / "logs")
+    return lambda name, dtype, level: runner.judge(
+        Case(name, dtype=dtype, level=level), load_model_ref(f"{file}:{name}")
+    )
+
+
+def scale(exhibit, name, factor, rows=slice(None)):
+    for role in ("raw", "gradient"):
+        exhibit.trace.role(role)[name].values[rows] *= factor
+
+
+@pytest.mark.parametrize(("key", "error"), [("split", 0.03), ("scaled", 0.005), ("split", -0.03)])
+def test_a_gradient_that_is_slightly_off_at_every_step(exhibit, key, error):
+    scale(spoiled := exhibit(key), UP, 1 + error)
+    finding = spoiled.finding("gradients/systematic")
+    assert finding.parameter == UP
+    assert finding.facts["error"] == pytest.approx(abs(error), rel=0.2)
+    assert finding.facts["floor"] < finding.facts["bound"] < abs(error)
+
+
+def test_a_fault_of_one_step_is_doubted_and_stands_unless_noise_does_the_same(split):
+    assert doubts(split.evidence) == {}
+    scale(split, UP, 1.15, rows=9)
+    assert doubts(split.evidence) == {"steps": [9]}
+    assert split.place("gradients/mismatch") == (9, UP)
+    assert "gradients/systematic" not in split.codes()
+    flipped = copy.deepcopy(split.evidence.noisy[0])
+    split.values("raw", UP, 9, flipped)[:] *= 1.15
+    split.swap(closer=[flipped])
+    assert "gradients/mismatch" not in split.codes()
+    split.swap(bounds={**split.evidence.bounds, "gradient": 0.1, "gradient_floors": 0})
+    assert split.finding("gradients/mismatch").facts["bound"] == 0.1
+
+
+def test_noise_that_is_not_finite_lifts_no_bound(split):
+    split.evidence.noisy[0].role("raw")[UP].values[:] = np.inf
+    scale(split, UP, 2)
+    assert {"gradients/mismatch", "gradients/systematic"} <= set(split.codes())
+
+
+def test_a_half_run_without_its_floor_is_no_pass(split):
+    split.swap(noisy=())
+    assert "noisy replay" in split.finding("run/no-evidence").message
+
+
+def test_a_script_gets_no_closer_look_so_only_a_gross_lone_step_counts(split):
+    split.swap(case=None, recipe=None)
+    scale(split, UP, 1.3, rows=9)
+    assert "gradients/mismatch" not in split.codes()
+    scale(split, UP, 2, rows=9)
+    assert split.place("gradients/mismatch") == (9, UP)
+
+
+def test_buffers_are_judged_in_value_dtype_and_presence(split):
+    kept = copy.deepcopy(split.evidence.baseline.role("weight")[UP])
+    split.claim(features=frozenset({"lazy"}))
+    for run in (split.trace, split.evidence.replay):
+        run.tensors["buffer"] = {"table": copy.deepcopy(kept)}
+    assert split.codes() == []
+    split.values("buffer", "table", 0)[:] *= 1.1
+    split.relabel("buffer", "table", dtype="fp16")
+    split.trace.role("buffer")["table"].disagreements.append((0, (0, 1)))
+    assert split.codes() == ["replicas/buffer", "buffers/dtype", "buffers/mismatch"]
+    split.drop("buffer", "table")
+    assert split.codes() == ["buffers/missing"]
+
+
+def test_a_model_that_noise_throws_about_does_not_pass_and_blames_nobody(judge):
+    verdict = judge("chaos", "bf16", "O2")
+    assert [finding.code for finding in verdict.findings] == ["gradients/no-proof"]
+    assert not any("at fault" in note for note in verdict.notes)
+
+
+def test_a_variance_in_fp16_is_named_while_it_still_fits(judge):
+    verdict = judge("variance", "fp16", "O2")
+    assert verdict.verdict == "pass"
+    assert "fp16 headroom, nearest to overflow: multiply in middle (" in " ".join(verdict.notes)
+    assert "buffers" in verdict.checks_run
+
+
+def test_an_optimizer_without_a_rule_is_compared_with_its_own_fp32_step(judge):
+    verdict = judge("ruleless", "bf16", "O1")
+    assert verdict.verdict == "pass"
+    assert "update" in verdict.usage
+    assert not any(name.startswith("updates") for name in verdict.not_checked)
+
+
+def test_an_update_that_is_not_the_optimizer_s_own_fp32_step(loaded):
+    loaded.trace.setup.rules[UP].kind = "mine"
+    assert loaded.verdict().not_checked["updates by mine"]
+    loaded.swap(own_steps=copy.deepcopy(loaded.trace))
+    assert loaded.codes() == []
+    loaded.values("weight", UP, 8, loaded.evidence.own_steps)[:] *= 1.0001
+    assert loaded.place("updates/weight") == (7, UP)
