@@ -1,5 +1,8 @@
 """Other people's models, made small and otherwise as they come, for tools/false_alarms.py."""
 
+# Paddle's classes have no annotations here, and PaddleNLP has an environment of its own.
+# mypy: disable-error-code="misc, import-not-found"
+
 from collections.abc import Callable
 from typing import Any
 

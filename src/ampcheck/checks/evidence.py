@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from ampcheck.cases.case import Case
+from ampcheck.cases.features import Word
 from ampcheck.cases.recipe import Recipe
 from ampcheck.checks.verdict import Facts, Finding
 from ampcheck.record.trace import STATE_ROLES, Floats, Series, Trace
@@ -114,7 +115,7 @@ class Evidence:
             return self.script_intent or Intent(amp.dtype, amp.level, amp.master_grad)
         return Intent(case.dtype, case.level, case.mastergrad, case.zero, case.micro_batches)
 
-    def has(self, *words: str) -> bool:
+    def has(self, *words: Word) -> bool:
         """Whether this is a case with any of these features."""
         return self.case is not None and self.case.has(*words)
 

@@ -10,6 +10,7 @@ from ampcheck.record.trace import Floats, Trace
 
 CLOSER_STRENGTH = 2.0
 """The noise of a closer look, in roundings. It must flip every unit that real rounding can."""
+_JUMP = 2.5
 _LONE_FLIP = 0.75
 """Without a closer look, only a larger error at a lone step is surely no flipped unit."""
 
@@ -33,8 +34,7 @@ def judge(
     excess: dict[int, float] = {}
     for name, (steps, sizes) in errors.items():
         floor = _floor(steps, [one[name] for one in first if name in one])
-        jumps = [_finite(one[name][1]).max(initial=0) for one in closer if name in one]
-        floor = np.maximum(floor, max(jumps, default=0) / CLOSER_STRENGTH)
+        floor = np.maximum(floor, _closer_floor([one[name][1] for one in closer if name in one]))
         shares = sizes / np.maximum(evidence.bounds[bound], factor * floor)
         if factor and not evidence.case and 2 * np.sum(shares > 1) <= len(steps):
             floor = np.where(shares > 1, np.maximum(floor, _LONE_FLIP / factor), floor)
@@ -53,6 +53,15 @@ def _floor(steps: Sequence[int], draws: list[tuple[Sequence[int], Floats]]) -> F
     typical = np.sqrt(np.mean(np.concatenate([_finite(sizes) for _, sizes in draws]) ** 2))
     own = [dict(zip(at, _finite(sizes), strict=True)) for at, sizes in draws]
     return np.array([max(typical, *(one.get(step, 0) for one in own)) for step in steps])
+
+
+def _closer_floor(draws: list[Floats]) -> float:
+    """The largest draw counts only if it is a jump, or a smooth model would lose power."""
+    if not draws:
+        return 0.0
+    sizes = _finite(np.concatenate(draws))
+    usual, largest = float(np.median(sizes)), float(sizes.max(initial=0))
+    return (largest if largest > _JUMP * usual else usual) / CLOSER_STRENGTH
 
 
 def _finite(sizes: Floats) -> Floats:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ampcheck.cases.features import Word
 from ampcheck.checks.evidence import Evidence, Results
 from ampcheck.record.trace import Trace
 
@@ -94,7 +95,7 @@ def twin(name: str) -> Need:
     return Need(f"{name} twin", lambda e: name in e.twins and bool(e.twins[name].steps))
 
 
-def feature(word: str) -> Scope:
+def feature(word: Word) -> Scope:
     return Scope(f"cases with {word}", lambda evidence: evidence.has(word))
 
 

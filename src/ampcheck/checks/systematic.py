@@ -161,8 +161,8 @@ def _size(actual: Series, yardstick: Yardstick, name: str, left_out: list[int]) 
 
 
 def _floor(noisy: _Size, own: _Size) -> float:
-    # A scatter from few steps can be far too small.
-    scatter = max(noisy.scatter, float(np.hypot(noisy.scatter, own.scatter)) / np.sqrt(2))
+    # A scatter from few steps can be far too small. The run's own corrects it, within a limit.
+    scatter = np.clip(own.scatter / np.sqrt(2), noisy.scatter, 3 * noisy.scatter)
     floor = scatter * max(1, 16 / len(own.steps)) + noisy.ambiguity / 8 + abs(noisy.mean) / 3
     return float(floor) if np.isfinite(floor) else 0.0
 

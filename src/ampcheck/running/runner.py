@@ -11,7 +11,7 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.review import review
-from ampcheck.checks.verdict import Finding, Verdict, identity
+from ampcheck.checks.verdict import Facts, Finding, Verdict, identity
 from ampcheck.data import prepare_tokens
 from ampcheck.launch import RankFailure, Unavailable, paddle_build
 from ampcheck.running import diagnosis
@@ -77,7 +77,7 @@ class Runner:
             verdict.verdict = "fail" if verdict.findings else "pass"
         except RankFailure as failure:
             message = f"{failure.summary}\n{failure.details}"
-            ranks, facts = tuple(failure.ranks), dict(failure.facts)
+            ranks, facts = tuple(failure.ranks), Facts(failure.facts)
             verdict.findings.append(Finding("run", failure.kind, message, ranks=ranks, facts=facts))
             verdict.verdict = "error"
         known_bugs.explain(

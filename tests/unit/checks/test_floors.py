@@ -89,6 +89,8 @@ def test_a_fault_of_one_step_is_doubted_and_stands_unless_noise_does_the_same(sp
     assert "gradients/systematic" not in split.codes()
     flipped = copy.deepcopy(split.evidence.noisy[0])
     split.values("raw", UP, 9, flipped)[:] *= 1.15
+    split.swap(closer=[split.evidence.noisy[0]])
+    assert split.place("gradients/mismatch") == (9, UP)
     split.swap(closer=[flipped])
     assert "gradients/mismatch" not in split.codes()
     split.swap(bounds={**split.evidence.bounds, "gradient": 0.1, "gradient_floors": 0})
