@@ -21,8 +21,11 @@ CAPABILITY = (8, 0)  # the first with bf16
 _NAME = "CPU, emulating a GPU"
 _GPU = re.compile(r"(gpu|cuda)(:\d+|_pinned)?", re.IGNORECASE)
 _GPU_FLAG = re.compile(r"cud(a|nn)|cublas|nccl|gpu|tf32|deterministic|conv_workspace|gemm_use_half")
-# These parts of Paddle ask only in order to refuse a CPU, so they are answered as scripts are.
-_REFUSE_CPUS = ("paddle.distributed.fleet.utils.hybrid_parallel_util",)
+# These parts of Paddle would raise on the true answer, so they are answered as scripts are.
+_REFUSE_CPUS = (
+    "paddle.distributed.auto_parallel.static.cluster",
+    "paddle.distributed.fleet.utils.hybrid_parallel_util",
+)
 _replacements: list[Any] = []
 
 

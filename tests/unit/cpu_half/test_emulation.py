@@ -34,6 +34,10 @@ def test_fleets_tensor_parallel_ranks_get_one_input(ranks):
     assert [rank["fleet_input"] for rank in ranks] == [5, 5]
 
 
+def test_the_static_engine_finds_its_cluster(ranks):
+    assert ranks[0]["cluster"] == 2
+
+
 def test_seeding_works(ranks):
     assert_array_equal(*ranks[0]["seeding"])
 

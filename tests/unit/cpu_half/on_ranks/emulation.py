@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.auto_parallel.static.cluster import get_default_cluster
 from paddle.distributed.fleet.utils.hybrid_parallel_util import broadcast_input_data
 from probing import HALVES, Probes, array, dtype_of, normal, tensor
 
@@ -66,6 +67,11 @@ def fleet_input():
     )
     broadcast_input_data(topology, x := tensor([RANK + 5], "float32"))
     return float(x)
+
+
+@probes.add()
+def cluster():
+    return len(get_default_cluster().get_all_devices("GPU"))
 
 
 @probes.add()
