@@ -158,9 +158,9 @@ class Trainer(abc.ABC):
 
     def _probe_linear_layers(self) -> None:
         if self.case.has("legacylinear"):
-            with contextlib.suppress(ValueError):  # before Paddle 3.3 there is no other kind
+            with contextlib.suppress(ValueError):  # before Paddle 3.3.1 there is no other kind
                 paddle.set_flags({"FLAGS_use_legacy_linear": True})
-        if self.case.mastergrad and self.case.dp > 1 and linear_probe.gathers_batch():
+        if self.case.mastergrad and self.case.ranks > 1 and linear_probe.gathers_batch():
             self.seen.probes["whole_batch"] = [
                 name
                 for name, layer in self.partition.layers.items()
