@@ -6,6 +6,8 @@ from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
 
 _SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
+_PLACE_THEIR_STATE = ("adamw", "sgd")
+"""dist.shard_optimizer takes no other, and nothing else promises where their state lies."""
 
 
 @declare("plan", CASES)
@@ -40,6 +42,9 @@ def check(evidence: Evidence) -> Results:
     for role in STATE_ROLES:
         found: list[Found] = []
         for name, series in trace.role(role).items():
+            rule = trace.setup.rules.get(name)
+            if role != "weight" and rule and rule.kind not in _PLACE_THEIR_STATE:
+                continue
             latest_first = zip(series.layouts[::-1], series.steps[::-1], strict=True)
             first_steps = {layout: step for layout, step in latest_first if step >= since}
             for layout, step in first_steps.items():

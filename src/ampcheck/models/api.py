@@ -79,7 +79,7 @@ class Model:
             value = getattr(self, name)
             if not callable(value) and (value is not None or name in ("build", "batch")):
                 raise UsageError(
-                    f"{name} is a {type(value).__name__}, and must be a function, "
+                    f"{name} must be a function, not the {type(value).__name__} itself, "
                     "because each run makes its own."
                 )
         if not re.fullmatch("[a-z][a-z0-9]*", self.name):
