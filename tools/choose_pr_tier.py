@@ -25,7 +25,7 @@ from ampcheck.cases.matrix import (
     supported,
     tier,
 )
-from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.model_refs import MODELS, RARE_MODELS
 from ampcheck.cases.support import checked_case
 from ampcheck.files import write_atomically
 from ampcheck.known_bugs import is_spoiled
@@ -61,7 +61,7 @@ def alone(subject: str) -> list[Case]:
 def unmet(cases: Iterable[Case]) -> set[Meeting]:
     wanted = {
         meeting
-        for subject in (*MODELS, *WORDS)
+        for subject in (*(MODELS.keys() - RARE_MODELS), *WORDS)
         for case in alone(subject)
         for meeting in meetings(case)
         if meeting[0] == subject

@@ -92,6 +92,24 @@ def wrapped_operation(name: str, wrapper: Wrapper) -> contextlib.AbstractContext
     return _wrapped(ops, name, wrapper) if hasattr(ops, name) else contextlib.nullcontext()
 
 
+def reshape_locally(tensor: Any, shape: list[int], mesh: Any, placements: list[Any]) -> Any:
+    """Each rank reshapes its own part, as mixtures of experts do with their tokens."""
+    return _private(_moe_utilities(), "_dist_reshape")(tensor, shape, mesh, placements)
+
+
+def wrapped_expert_all_to_all(wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
+    return _wrapped(_private(_moe_utilities(), "_NdMeshAlltoAll"), "apply", wrapper)
+
+
+def _moe_utilities() -> Any:
+    return importlib.import_module("paddle.distributed.auto_parallel.moe_utils")
+
+
+def host_memory(statistic: str) -> Any:
+    """Of the bytes that tensors take: "current_value", "peak_value" or "reset_peak_value"."""
+    return _private(paddle, f"base.core.host_memory_stat_{statistic}")("Allocated", 0)
+
+
 # AMP
 
 
@@ -204,6 +222,10 @@ def enable_tensor_fusion(optimizer: Any) -> None:
     _private(optimizer, "_enable_tensor_fusion")()
 
 
+def enable_sharding_overlap(optimizer: Any, network: Any) -> None:
+    _private(optimizer, "_enable_sharding_overlap")(network)
+
+
 def before_each_update(optimizer: Any, see: Callable[[Any, Any], None]) -> None:
     """Call `see(parameter, gradient)` when nothing is left but the update's own kernel."""
 
@@ -244,6 +266,17 @@ def is_training(model: Any) -> bool:
 
 def amp_strategy(model: Any) -> Any:
     return _private(model, "_engine._strategy").amp
+
+
+def job_types(model: Any) -> list[str]:
+    plan = _private(model, "_engine._job_plan")
+    return list(plan.job_types()) if plan else []
+
+
+def add_fused_pass(model: Any, name: str) -> None:
+    """`dist.Strategy` has switches for two of the fused passes only."""
+    passes = _private(model, "_engine._strategy.fused_passes")
+    passes.fused_passes_list = [*passes.fused_passes_list, name]
 
 
 def loss_name(model: Any) -> str:

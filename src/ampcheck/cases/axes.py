@@ -1,7 +1,7 @@
 """The mesh axes, and the part of a case that lays it out and sets its precision."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,9 @@ class Axis:
 DP = Axis("dp", "dp", "data parallelism", needs_ability=False)
 TP = Axis("tp", "mp", "tensor parallelism")
 PP = Axis("pp", "pp", "pipeline parallelism")
+CP = Axis("cp", "sep", "context parallelism")
 
-AXES = (DP, TP, PP)
+AXES = (DP, TP, CP, PP)
 """In the order of a case's name."""
 
 PADDLE_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -38,6 +39,7 @@ class Frame:
     dtype: str = "fp32"
     level: str | None = None
     mastergrad: bool = False
+    cp: int = field(default=1, kw_only=True)
 
     def degree(self, axis: Axis) -> int:
         return int(getattr(self, axis.word))
@@ -50,7 +52,7 @@ class Frame:
     @property
     def stage_axes(self) -> tuple[Axis, ...]:
         """The axes of one pipeline stage's mesh, in the order of a tensor's placements."""
-        return (DP, TP)
+        return (DP, TP, CP) if self.cp > 1 else (DP, TP)
 
     @property
     def ranks(self) -> int:

@@ -10,7 +10,7 @@ from ampcheck.cases.axes import AXES, Frame
 from ampcheck.cases.axes import PADDLE_DTYPES as PADDLE_DTYPES
 from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.cases.model_refs import MODELS, ModelRef
-from ampcheck.cases.terms import Twin
+from ampcheck.cases.terms import Need, Twin
 from ampcheck.errors import UsageError
 
 _DTYPES = {
@@ -64,6 +64,20 @@ class Case(Frame):
     def micro_batches(self) -> int:
         return 4 if self.has("accum") or self.schedule else 1
 
+    @property
+    def gpu_only(self) -> str:
+        """Why CPU ranks cannot run it, if they cannot."""
+        return max((FEATURES[word].gpu_only for word in self.features), default="")
+
+    @property
+    def hides_micro_batches(self) -> bool:
+        return any(FEATURES[word].hides_micro_batches for word in self.features)
+
+    @property
+    def chunks(self) -> int:
+        """The parts into which a pipeline cuts the model."""
+        return self.pp * (2 if self.has("vpp", "zbvpp") else 1)
+
     def __str__(self) -> str:
         return self.name
 
@@ -73,21 +87,40 @@ class Case(Frame):
         return not self.features.isdisjoint(words)
 
     def without(self, *words: Word) -> "Case":
-        """Features that would bring one of these back go too."""
+        """Features that would bring one of these back go too. A schedule leaves `accum`."""
         _check_spelling(words)
         rest = self.features.difference(words)
-        kept = (word for word in rest if set(FEATURES[word].brings).isdisjoint(words))
+        kept = {word for word in rest if set(FEATURES[word].brings).isdisjoint(words)}
+        if self.schedule and not kept & SCHEDULES:
+            kept = {word for word in kept if not FEATURES[word].needs_schedule} | {"accum"}
         return replace(self, features=frozenset(kept))
+
+    def unmet_needs(self, word: Word) -> list[Need]:
+        feature = FEATURES[word]
+        needs = feature.needs + (() if self.has("static") else feature.dygraph_needs)
+        return [need for need in needs if not need.holds(self)]
+
+    def marks(self) -> dict[Word, tuple[str, ...]]:
+        """For each feature that Paddle could ignore, the signs that it was on."""
+        marks = {word: FEATURES[word].marks for word in sorted(self.features)}
+        if self.has("static") and self.has("recompute"):
+            marks["recompute"] = ("recomputed ops",)
+        return {word: signs for word, signs in marks.items() if signs}
 
     def twins(self) -> dict[Twin, "Case"]:
         """The runs that it is compared with, apart from the fp32 baseline."""
         rows = {word: row for word, row in FEATURES.items() if word in self.features}
         cancelled = {row.cancels for row in rows.values()}
-        return {
-            twin: self.without(*(word for word, row in rows.items() if row.twin == twin))
-            for twin in (row.twin for row in rows.values())
-            if twin and twin not in cancelled
-        }
+        named = (row.twin for row in rows.values())
+        return {twin: self._as_twin(twin) for twin in named if twin and twin not in cancelled}
+
+    def _as_twin(self, twin: Twin) -> "Case":
+        if twin.lowers_stage:
+            return replace(self, zero=self.zero - 1)  # also stage 0, to be measured
+        case = self.without(*(word for word in self.features if FEATURES[word].twin == twin))
+        if self.has("static") and not case.has("static"):
+            return case.without(*(word for word in case.features if FEATURES[word].dygraph_needs))
+        return case
 
     def in_fp32(self) -> "Case":
         return replace(self, dtype="fp32", level=None, mastergrad=False).with_what_can_run()
@@ -97,12 +130,7 @@ class Case(Frame):
         return replace(self, **degrees, sp=False, zero=0).with_what_can_run()
 
     def with_what_can_run(self) -> "Case":
-        """Without the features whose needs are unmet. A schedule leaves its micro-batches."""
-        unmet = (w for w in self.features if not all(n.holds(self) for n in FEATURES[w].needs))
-        case = self.without(*unmet)
-        if self.schedule and not case.schedule:
-            return replace(case, features=case.features | {"accum"})
-        return case
+        return self.without(*filter(self.unmet_needs, self.features))
 
 
 def _check_spelling(words: Iterable[str]) -> None:

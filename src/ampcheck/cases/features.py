@@ -5,17 +5,20 @@ To add one, put its word in `Word` and its row in `FEATURES`, and act on it with
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ampcheck.cases import terms
-from ampcheck.cases.terms import AMP, O2, RANKS, SCALER, STAGES, Need, Twin
+from ampcheck.cases.terms import AMP, O2, RANKS, SCALER, STAGE_1, STAGES, TENSORS, Need, Twin
 
 Word = Literal[
     "static", "parallelize", "shardlayer", "lazy", "loader", "fthenb", "1f1b", "vpp", "tied",
     "submesh", "sgd", "tinylr", "groups", "clip", "biggrad", "accum", "ragged", "dropout",
     "recompute", "nonreentrant", "lists", "excluded", "nested", "nopromote", "legacylinear",
     "overflow", "underflow", "minimize", "unscale", "release", "repeat", "resume", "setstate",
-    "relayout", "resave", "onedict", "peek", "contracts", "ref64",
+    "relayout", "resave", "onedict", "peek", "contracts", "ref64", "zbh1", "zbvpp",
+    "llmlists", "withlora", "alltoall", "ring", "refined", "syncshared", "flashattn", "fusedrope",
+    "fusedffn", "fusedrms", "gradadd", "splitloss", "tensorfusion", "zerooverlap",
+    "tpoverlap", "sendoverlap", "splitbackward", "cinn", "memory",
 ]  # fmt: skip
 
 
@@ -24,6 +27,8 @@ class Feature:
     meaning: str
     needs: tuple[Need, ...] = ()
     _: KW_ONLY
+    dygraph_needs: tuple[Need, ...] = ()
+    """What it needs besides in dygraph mode, whose code for it is another: that twin lacks it."""
     brings: tuple[Word, ...] = ()
     """Features without which it makes no sense. A name that leaves them out gets them."""
     one_of: Literal["placing", "schedule", "loss factor", "update", "checkpoint"] | None = None
@@ -34,18 +39,30 @@ class Feature:
     """Whether it is tested in a static graph."""
     scheduled: bool = True
     """Whether it is tested under a pipeline schedule."""
+    needs_schedule: bool = False
+    gpu_only: str = ""
+    """Why its cases are skipped on CPU ranks, even in a strict run."""
+    hides_micro_batches: bool = False
+    """Its pass matches a micro-batch's gradient only if nothing else reads it."""
+    marks: tuple[str, ...] = ()
+    """What train/marks.py must see on some rank, or else Paddle has ignored the feature."""
     twin: Twin | None = None
     cancels: Twin | None = None
     """A twin that cannot be compared with, once the case has this feature."""
     extra_runs: int = 0
     """About what it costs, in runs of the case without it."""
-    host: str = "mlp"
-    """The model, and any other words, with which the nightly sweep tries it in each layout."""
+    host: str | None = "mlp"
+    """The model, and any other words, with which the nightly sweep tries it in each layout.
+
+    With None it runs only where a test lists it.
+    """
     is_rare: bool = False
     """A few cases show it as well as many, so the pr tier need not try it in every layout."""
 
 
 _NO_BASELINE = "dropout masks depend on the layout and the dtype, so there would be no baseline"
+_SPLIT_JOBS = "jobs for the weights' gradients"
+_NOT_FLAT: tuple[Word, ...] = ("resume", "lazy", "peek", "release", "sgd")
 
 
 def _schedule(meaning: str) -> Feature:
@@ -54,6 +71,23 @@ def _schedule(meaning: str) -> Feature:
 
 def _resumed(meaning: str, is_rare: bool = False) -> Feature:
     return Feature(meaning, brings=("resume",), one_of="checkpoint", is_rare=is_rare)
+
+
+def _listed(meaning: str, *marks: str, **fields: Any) -> Feature:
+    return Feature(meaning, marks=marks, host=None, is_rare=True, **fields)
+
+
+def _fused(meaning: str, mark: str, **fields: Any) -> Feature:
+    """It changes how the step is computed, and not what: so it must equal the run without it."""
+    return _listed(meaning, mark, twin=terms.UNFUSED, extra_runs=1, **fields)
+
+
+def _pass(meaning: str, mark: str, *needs: Need, **fields: Any) -> Feature:
+    return _fused(meaning, mark, needs=(RANKS, *needs), **{"brings": ("static",), **fields})
+
+
+def _zero_bubble(meaning: str) -> Feature:
+    return _listed(meaning, _SPLIT_JOBS, needs=(STAGES,), brings=("static",), one_of="schedule")
 
 
 # The order is that of the words in a case's name.
@@ -75,7 +109,6 @@ FEATURES: dict[Word, Feature] = {
             ),
         ),
         one_of="placing",
-        static=False,
         scheduled=False,
     ),
     "shardlayer": Feature("placed by dist.shard_layer", (RANKS,), one_of="placing"),
@@ -84,7 +117,9 @@ FEATURES: dict[Word, Feature] = {
     "fthenb": _schedule("the FThenB pipeline schedule"),
     "1f1b": _schedule("the 1F1B pipeline schedule"),
     "vpp": _schedule("the interleaved pipeline schedule"),
-    "tied": Feature("the output layer shares the embedding's weight", static=False, host="llama"),
+    "zbh1": _zero_bubble("the zero-bubble pipeline schedule ZBH1"),
+    "zbvpp": _zero_bubble("the interleaved zero-bubble pipeline schedule ZBVPP"),
+    "tied": Feature("the output layer shares the embedding's weight", host="llama"),
     "submesh": Feature(
         "each expert lives on a sub-mesh",
         (Need(lambda case: case.tp == 2, "has two groups of experts, so use tp2"),),
@@ -123,7 +158,6 @@ FEATURES: dict[Word, Feature] = {
     ),
     "recompute": Feature(
         "blocks are recomputed in the backward pass",
-        static=False,
         twin=terms.NOT_RECOMPUTED,
         extra_runs=1,
     ),
@@ -198,6 +232,99 @@ FEATURES: dict[Word, Feature] = {
         is_rare=True,
     ),
     "ref64": Feature("judged against float64, which measures fp32's own error too"),
+    "llmlists": _listed(
+        "lookup_table on the white list and reduce_sum on the black one, as PaddleNLP has them",
+        *("embedding in half", "sum in fp32"),
+        needs=(AMP,),
+        excludes={"lists": "lists and llmlists both set the custom lists, so keep one"},
+    ),
+    "withlora": _listed(
+        "LoRA: low-rank adapters and the output layer train, and all else is frozen",
+        excludes={"tied": "the output layer trains, and the embedding does not"},
+    ),
+    "alltoall": _listed(
+        "tokens reach their experts through the all-to-all of FLAGS_enable_moe_utils",
+        "expert all-to-all",
+        needs=(TENSORS,),
+        excludes={"submesh": "submesh and alltoall both place the experts, so keep one"},
+        static=False,
+    ),
+    "ring": _listed(
+        "ring attention, in place of context parallelism's all-to-all",
+        "ring attention",
+        needs=(AMP, Need(lambda case: case.cp == 2, "is sized for two ranks, so use cp2")),
+        brings=("flashattn",),
+    ),
+    "refined": _listed(
+        "static recompute that keeps the results of matmuls",
+        *("recomputed ops", "kept matmuls"),
+        brings=("static", "recompute"),
+    ),
+    "syncshared": _listed(
+        "each stage of a static graph keeps its own copy of the tied weight",
+        "shared parameter",
+        needs=(STAGES,),
+        # Under 1F1B its all-reduce comes before the send that its partner waits for, which only a
+        # GPU's streams get past.
+        brings=("static", "tied", "fthenb"),
+    ),
+    "flashattn": _fused("flash attention", "flash_attn", needs=(AMP,)),
+    "fusedrope": _fused("fused rotary positions", "fused_rotary_position_embedding"),
+    "fusedffn": _fused("the fused SwiGLU of the feed-forward block", "swiglu"),
+    "fusedrms": _fused("the fused RMS norm", "rms_norm"),
+    "gradadd": _pass(
+        "one op computes a Linear's gradient and adds it to the sum so far",
+        "fused_linear_param_grad_add",
+        hides_micro_batches=True,
+    ),
+    "splitloss": _pass(
+        "parallel cross-entropy, over logits that stay split",
+        "c_softmax_with_cross_entropy",
+        TENSORS,
+    ),
+    "tensorfusion": _fused(
+        "sharding keeps the weights and the gradients in flat buffers",
+        "flat update",
+        needs=(STAGE_1,),
+        dygraph_needs=(
+            Need(lambda case: case.mastergrad, "keeps fp32 gradients, so add mastergrad"),
+            Need(lambda case: case.pp == 1, "takes the parameters of one mesh only, so add static"),
+        ),
+        excludes={word: f"tensorfusion is not tested with {word}" for word in _NOT_FLAT},
+    ),
+    "zerooverlap": _fused(
+        "sharding's communication overlaps with the passes",
+        "overlapped reduce_scatter",
+        brings=("tensorfusion",),
+    ),
+    "tpoverlap": _pass(
+        "tensor parallelism's all-reduce overlaps with the backward pass",
+        "overlapped all_reduce",
+        TENSORS,
+    ),
+    "sendoverlap": _pass(
+        "a pipeline's sends overlap with its passes", "overlapped send_v2", needs_schedule=True
+    ),
+    "splitbackward": _pass(
+        "the weights' gradients are computed after the activations', in jobs of their own",
+        _SPLIT_JOBS,
+        Need(lambda case: case.pp == 4, "needs as many stages as micro-batches, so use pp4"),
+        brings=("static", "vpp"),
+        hides_micro_batches=True,
+    ),
+    "cinn": _pass(
+        "compiled by CINN", "jit_kernel", gpu_only="needs a GPU, for which alone CINN is built"
+    ),
+    "memory": _listed(
+        "measures that the sharding stage, and recompute, lower the bytes that a rank holds",
+        needs=(Need(lambda case: case.zero, "compares sharding stages, so add dp2-zero1"),),
+        excludes={
+            "resume": "a resumed run is not measured",
+            "tensorfusion": "stage 0 has no buffers",
+        },
+        twin=terms.STAGE_BEFORE,
+        extra_runs=1,
+    ),
 }
 
 

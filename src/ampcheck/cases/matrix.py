@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ampcheck.cases.case import Case, parse_case
 from ampcheck.cases.features import FEATURES
-from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.model_refs import MODELS, RARE_MODELS, ModelRef
 from ampcheck.cases.support import checked_case, refusal
 
 LISTED_FILE = Path(__file__).with_name("listed.txt")
@@ -85,11 +85,11 @@ def _nightly_cases() -> Iterator[Case]:
     )
     yield from supported(["llama-dp4-tp2-pp2-bf16-O2"])
     # The rest take the precisions in turn. Each feature stands alone here, unlike in the pr tier.
-    others = [model for model in MODELS if model not in ("mlp", "llama")]
+    others = [model for model in MODELS if model not in ("mlp", "llama", *RARE_MODELS)]
     subjects = [f"{model}-{layout}" for model in others for layout in LAYOUTS]
     subjects += [f"llama-{layout}" for layout in _WIDE_LAYOUTS]
     for word, feature in FEATURES.items():
-        subjects += [f"{feature.host}-{layout}-{word}" for layout in LAYOUT_KINDS]
+        subjects += [f"{feature.host}-{layout}-{word}" for layout in LAYOUT_KINDS if feature.host]
     for turn, subject in enumerate(subjects):
         start = (turn + turn // len(PRECISIONS)) % len(PRECISIONS)
         precisions = PRECISIONS[start:] + PRECISIONS[:start]
@@ -109,4 +109,4 @@ def cost(case: Case) -> float:
     """Processor time, where an MLP's plain training on one rank is about 1."""
     runs = 1 + sum(FEATURES[word].extra_runs for word in case.features)
     per_run = case.ranks * (1 + (case.micro_batches - 1) / 2)
-    return (1 if case.model in ("mlp", "conv3d") else 2.5) * (0.7 + runs * per_run)
+    return {"mlp": 1, "conv3d": 1, "longllama": 10}.get(case.model, 2.5) * (0.7 + runs * per_run)

@@ -19,6 +19,14 @@ ABILITIES = {
     "submesh": "experts that obey BuildOptions.experts_on_submeshes",
     "text": "a language model that obeys BuildOptions.vocab_size",
     "ref64": "a model and a loss that compute in float64 when their weights are float64",
+    "cp": "attention with a sublayer `attention.core` that takes queries, keys and values",
+    "ring": "flash attention over a multiple of 512 positions",
+    "splitloss": "an output layer `head` whose weight has a row for each class",
+    **dict.fromkeys(
+        ("flashattn", "fusedrope", "fusedffn", "fusedrms", "withlora", "alltoall"),
+        "a model that obeys that word in BuildOptions.features",
+    ),
+    "llmlists": "an nn.Embedding",
 }
 SETS_OPTIMIZER = ("sgd", "tinylr", "groups", "clip", "biggrad", "underflow")
 SETS_SCALER = ("biggrad", "underflow", "static")
@@ -40,7 +48,9 @@ class ModelRef:
 
 _ANY = "tp pp shardlayer ref64"
 _SEQUENCES = f"{_ANY} lazy sp accum recompute ragged dropout schedules"
-_LANGUAGE = f"{_SEQUENCES} parallelize static text tied"
+_LANGUAGE = f"{_SEQUENCES} parallelize static text tied llmlists splitloss"
+_FUSED = "flashattn fusedrope fusedrms"
+_LLAMA = f"{_LANGUAGE} {_FUSED} fusedffn cp withlora"
 
 
 def _built_in(
@@ -53,14 +63,17 @@ def _built_in(
 MODELS = dict(
     [
         _built_in("mlp", f"{_SEQUENCES} parallelize static"),
-        _built_in("llama", _LANGUAGE),
+        _built_in("llama", _LLAMA),
         _built_in("gpt", _LANGUAGE, always="tied"),
-        _built_in("qwen", _LANGUAGE),
-        _built_in("moe", f"{_SEQUENCES} text submesh"),
+        _built_in("qwen", _LLAMA),
+        _built_in("moe", f"{_SEQUENCES} text submesh alltoall {_FUSED}"),
         _built_in("resnext", _ANY),
         _built_in("conv3d", f"{_ANY} accum recompute"),
         _built_in("relunet", "tp shardlayer", fixed=(*SETS_OPTIMIZER, "zero")),
         _built_in("hardroute", "tp shardlayer accum"),
         _built_in("finetune", "tp pp shardlayer accum", fixed=SETS_OPTIMIZER + SETS_SCALER),
+        _built_in("longllama", "tp cp parallelize flashattn ring"),
     ]
 )
+RARE_MODELS = {"longllama", "relunet", "hardroute", "finetune"}
+"""They run only where a test lists them."""

@@ -10,6 +10,8 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.settings import DEFAULT_STEPS
 
+DEEP = 6
+"""So many blocks outweigh the rest of a model, when its memory is measured."""
 TENSOR_STEPS = 20
 """Tensors are recorded for this many steps of a run, which bounds the memory of long runs."""
 
@@ -29,11 +31,19 @@ OVERFLOW_STEPS = (0, 4, 7, 8, 15, 16)
 TRAINING_MODULES = (
     "ampcheck.running.rank",
     "ampcheck.train.checkpoint",
+    "ampcheck.train.production",
     "ampcheck.train.schedules",
     "ampcheck.train.static",
     *(model.source.partition(":")[0] for model in MODELS.values()),
 )
 """Imported once, before ranks are forked."""
+
+
+def custom_lists(case: Case) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The white one and the black one."""
+    if case.has("llmlists"):
+        return ("lookup_table", "lookup_table_v2"), ("reduce_sum", "c_softmax_with_cross_entropy")
+    return (CUSTOM_WHITE_LIST, CUSTOM_BLACK_LIST) if case.has("lists") else ((), ())
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,7 @@ class Recipe:
     dropout: float = 0.0
     tied: bool = False
     expert_groups: bool = False
+    lora: bool = False
     planted_overflows: tuple[int, ...] = ()
     """Steps at which a run with a scaler meets an overflow, and which a run without one skips."""
     tokens: dict[str, Any] | None = None
@@ -67,10 +78,11 @@ class Recipe:
             clip=case.has("clip"),
             loss_factor=factor,
             ragged=case.has("ragged"),
-            depth=max(2, case.pp * (2 if case.has("vpp") else 1)),
+            depth=max(DEEP if case.has("memory") else 2, case.chunks),
             dropout=0.1 * case.has("dropout"),
             tied=case.has("tied"),
             expert_groups=case.has("submesh"),
+            lora=case.has("withlora"),
             planted_overflows=OVERFLOW_STEPS if case.has("overflow") else (),
             **settings,
         )

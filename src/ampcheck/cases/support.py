@@ -36,6 +36,8 @@ def _of_frame(case: Case) -> Iterator[str]:
         yield "sharding splits over the data-parallel ranks, so add dp2"
     if case.zero == 3 and case.tp > 1:
         yield "Paddle's stage 3 cannot shard a parameter that tensor parallelism has split"
+    if case.cp > 1 and (case.pp > 1 or case.sp or case.has("static", "loader", "resume")):
+        yield "context parallelism is not tested with pp, sp, static, loader or resume"
     if case.dtype == "fp32" and (case.level or case.mastergrad):
         yield "levels and master gradients belong to AMP, so add fp16 or bf16"
     if case.mastergrad and case.level != "O2":
@@ -44,8 +46,7 @@ def _of_frame(case: Case) -> Iterator[str]:
 
 def _of_needs(case: Case) -> Iterator[str]:
     for word in sorted(case.features):
-        unmet = (need for need in FEATURES[word].needs if not need.holds(case))
-        yield from (f"{word} {need.otherwise}" for need in unmet)
+        yield from (f"{word} {need.otherwise}" for need in case.unmet_needs(word))
 
 
 def _of_model(case: Case, model: ModelRef) -> Iterator[str]:
@@ -70,5 +71,7 @@ def _of_pairs(case: Case) -> Iterator[str]:
                 yield feature.excludes[other]
         if case.has("static") and not feature.static:
             yield f"{word} is tested in dygraph mode only"
+        if feature.needs_schedule and not case.schedule:
+            yield f"{word} belongs to pipeline schedules, so add pp2-1f1b"
         if case.schedule and not feature.scheduled:
             yield f"{word} is not tested with pipeline schedules"

@@ -26,6 +26,7 @@ def _micro_roles(evidence: Evidence) -> list[str]:
 @declare(
     "accumulation",
     Scope("runs with micro-batches", lambda evidence: evidence.intent.micro_batches > 1),
+    Scope("runs that show them", lambda e: not (e.case and e.case.hides_micro_batches)),
     tensors("raw"),
     Need("micro-batch tensors", lambda e: all(holds(e.trace, role) for role in _micro_roles(e))),
 )

@@ -29,6 +29,8 @@ def check_plan(evidence: Evidence) -> Results:
 @declare("placements", tensors("weight"))
 def check(evidence: Evidence) -> Results:
     trace, stage = evidence.trace, evidence.intent.sharding_stage
+    if evidence.has("tensorfusion"):  # it shards flat buffers, which are recorded whole
+        stage = 0
     specs = trace.setup.parameters
     # Paddle shards only the gradients that the backward pass leaves partial.
     over_dp = {raw.layouts[-1].over("dp")[0] for raw in trace.role("raw").values() if raw.steps}

@@ -4,14 +4,38 @@ They take and give the dtypes and shapes that the CUDA kernels do. The SPMD rule
 passes around them stay Paddle's.
 """
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
 import paddle
 
-from ampcheck.cpu_half import native
+from ampcheck.cpu_half import messages, native
 
 
 def install() -> None:
     library = native.library()
     library.cpu_half_add_attention_kernels()
     library.cpu_half_add_linear_and_loss_kernels()
+    # Ring attention waits for its receives in no other way.
+    native.replace(paddle.device, "synchronize", lambda device=None: messages.finish_receives())
     if hasattr(paddle._C_ops, "fused_rms_norm_quant"):  # which used to be called rms_norm
         library.cpu_half_add_rms_norm_kernels()
+
+
+@contextlib.contextmanager
+def adding_halves_directly() -> Iterator[None]:
+    """In a static graph, a CUDA build adds a half tensor to an fp32 one without a cast between."""
+    add = paddle._C_ops.add_
+
+    def add_without_cast(total: Any, part: Any) -> Any:
+        result = add(total, part)
+        slot = result.get_defining_op().operand(1)
+        if not (cast := slot.source()).is_same(part):
+            slot.set_source(part)
+            cast.get_defining_op().erase()
+        return result
+
+    with mock.patch.object(paddle._C_ops, "add_", add_without_cast):
+        yield

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ampcheck.cases.features import Word
 from ampcheck.cases.model_refs import ABILITIES, SETS_OPTIMIZER, SETS_SCALER, ModelRef
 from ampcheck.errors import UsageError
 
@@ -24,6 +25,9 @@ class BuildOptions:
     dp: int = 1
     tp: int = 1
     pp: int = 1
+    cp: int = 1
+    features: frozenset[Word] = frozenset()
+    """The case's words, such as "flashattn"."""
 
 
 @dataclass(frozen=True)

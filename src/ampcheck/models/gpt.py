@@ -23,13 +23,13 @@ def _norm() -> Any:
     return nn.LayerNorm(WIDTH)
 
 
-def _block(dropout: float) -> Any:
+def _block(options: BuildOptions) -> Any:
     mlp = nn.Sequential(
         ("up", nn.Linear(WIDTH, 2 * WIDTH)),
         ("activation", nn.GELU()),
         ("down", nn.Linear(2 * WIDTH, WIDTH)),
     )
-    return Block(_norm, Attention(bias=True, rotary=False), mlp, dropout)
+    return Block(_norm, Attention(options, bias=True, rotary=False), mlp, options.dropout)
 
 
 def build(options: BuildOptions) -> Any:
@@ -37,7 +37,7 @@ def build(options: BuildOptions) -> Any:
     return nn.Sequential(
         ("embed", embed),
         ("positions", Positions()),
-        *[(f"block{i}", _block(options.dropout)) for i in range(options.depth)],
+        *[(f"block{i}", _block(options)) for i in range(options.depth)],
         ("norm", _norm()),
         ("head", Logits(options.vocab_size, embed.weight)),
     )

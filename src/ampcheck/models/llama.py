@@ -1,16 +1,17 @@
 """A Llama: RMSNorm, rotary positions, SwiGLU and causal attention."""
 
+import functools
 from typing import Any
 
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import cross_entropy, token_batch
 from ampcheck.models.transformer import (
     LEARNING_RATE,
-    Attention,
     Block,
     RMSNorm,
     SwiGLU,
     language_model,
+    rotary_attention,
 )
 
 PLAN = Plan(
@@ -21,9 +22,12 @@ PLAN = Plan(
 
 
 def build(options: BuildOptions) -> Any:
-    return language_model(
-        options, RMSNorm, lambda: Block(RMSNorm, Attention(), SwiGLU(), options.dropout)
-    )
+    norm = functools.partial(RMSNorm, options)
+
+    def block() -> Any:
+        return Block(norm, rotary_attention(options), SwiGLU(options), options.dropout)
+
+    return language_model(options, norm, block)
 
 
 model = Model("llama", build, token_batch, cross_entropy, PLAN, LEARNING_RATE)

@@ -1,5 +1,6 @@
 """A Llama whose MLPs are mixtures of experts. Tensor parallelism splits the experts."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,16 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
+from ampcheck import paddle_internals
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
-from ampcheck.models.transformer import LEARNING_RATE, Attention, Block, RMSNorm, language_model
+from ampcheck.models.transformer import (
+    LEARNING_RATE,
+    Block,
+    RMSNorm,
+    language_model,
+    rotary_attention,
+)
 
 EXPERTS, EXPERT_GROUPS, CHOSEN = 4, 2, 2
 
@@ -26,6 +34,23 @@ class Experts(nn.Layer):
 
     def forward(self, tokens: Any) -> Any:
         return paddle.matmul(self.activation(paddle.matmul(tokens, self.up)), self.down)
+
+
+class ExchangingExperts(Experts):
+    """Each tensor-parallel rank starts with some of the tokens, and sends them to their experts."""
+
+    def forward(self, tokens: Any) -> Any:
+        held = tokens.process_mesh
+        mesh = dist.ProcessMesh(np.reshape(held.process_ids, held.shape), held.dim_names)
+        # Paddle exchanges only between neighbouring dims: [experts, positions, rows, width].
+        by_token, by_expert = [dist.Shard(2), dist.Shard(1)], [dist.Shard(2), dist.Shard(0)]
+        flat = [dist.Shard(1), dist.Shard(0)]
+        x = tokens.reshape([EXPERTS, -1, SEQUENCE, WIDTH]).transpose([0, 2, 1, 3])
+        x = dist.reshard(dist.reshard(x, mesh, by_token), mesh, by_expert)
+        y = super().forward(paddle_internals.reshape_locally(x, tokens.shape, mesh, flat))
+        y = paddle_internals.reshape_locally(y, x.shape, mesh, by_expert)
+        y = dist.reshard(dist.reshard(y, mesh, by_token), mesh, [dist.Shard(2), dist.Replicate()])
+        return y.transpose([0, 2, 1, 3]).reshape(tokens.shape)
 
 
 class SubmeshExperts(nn.Layer):
@@ -54,7 +79,8 @@ class Mixture(nn.Layer):
         super().__init__()
         self.router, self.softmax = nn.Linear(WIDTH, EXPERTS, bias_attr=False), nn.Softmax()
         submeshes = options.experts_on_submeshes
-        self.experts = SubmeshExperts(options) if submeshes else Experts(EXPERTS)
+        stacked = ExchangingExperts if "alltoall" in options.features else Experts
+        self.experts = SubmeshExperts(options) if submeshes else stacked(EXPERTS)
 
     def forward(self, x: Any) -> Any:
         if x.is_dist() and x.placements[-1].is_shard():  # Paddle cannot flatten two split dims
@@ -72,9 +98,12 @@ class Mixture(nn.Layer):
 
 
 def build(options: BuildOptions) -> Any:
-    return language_model(
-        options, RMSNorm, lambda: Block(RMSNorm, Attention(), Mixture(options), options.dropout)
-    )
+    norm = functools.partial(RMSNorm, options)
+
+    def block() -> Any:
+        return Block(norm, rotary_attention(options), Mixture(options), options.dropout)
+
+    return language_model(options, norm, block)
 
 
 PLAN = Plan(

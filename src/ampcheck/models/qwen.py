@@ -1,5 +1,6 @@
 """A Qwen-style Llama: grouped-query attention, with biases on its projection."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -8,19 +9,22 @@ from ampcheck.models.llama import PLAN
 from ampcheck.models.tasks import cross_entropy, token_batch
 from ampcheck.models.transformer import (
     LEARNING_RATE,
-    Attention,
     Block,
     RMSNorm,
     SwiGLU,
     language_model,
+    rotary_attention,
 )
 
 
 def build(options: BuildOptions) -> Any:
-    def block() -> Any:
-        return Block(RMSNorm, Attention(kv_heads=2, bias=True), SwiGLU(), options.dropout)
+    norm = functools.partial(RMSNorm, options)
 
-    return language_model(options, RMSNorm, block)
+    def block() -> Any:
+        attention = rotary_attention(options, kv_heads=2, bias=True)
+        return Block(norm, attention, SwiGLU(options), options.dropout)
+
+    return language_model(options, norm, block)
 
 
 # Unlike the Llama's, this plan splits the embedding too.

@@ -24,11 +24,13 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
         return losses.sum() / (labels != IGNORED_LABEL).astype(losses.dtype).sum()
 
 
-def token_batch(rng: np.random.Generator) -> tuple[Any, Any]:
+def token_batch(
+    rng: np.random.Generator, rows: int = ROWS, length: int = SEQUENCE
+) -> tuple[Any, Any]:
     """Each token mostly follows from the one before it."""
-    tokens = rng.integers(VOCAB_SIZE, size=(ROWS, SEQUENCE + 1))
+    tokens = rng.integers(VOCAB_SIZE, size=(rows, length + 1))
     follows = rng.random(tokens.shape) < 0.9
-    for at in range(1, SEQUENCE + 1):
+    for at in range(1, length + 1):
         successors = (5 * tokens[:, at - 1] + 3) % VOCAB_SIZE
         tokens[:, at] = np.where(follows[:, at], successors, tokens[:, at])
     return tokens[:, :-1], tokens[:, 1:]

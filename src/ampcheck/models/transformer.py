@@ -5,24 +5,45 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 from paddle import nn
 
+from ampcheck.models import fused
 from ampcheck.models.api import BuildOptions
 from ampcheck.models.tasks import SEQUENCE, WIDTH, widened
 
 HEADS = 4
-HEAD_WIDTH = WIDTH // HEADS
+LORA_RANK = 4
 LEARNING_RATE = 0.006
 """At 0.01 the Llama and its kin turn unstable on some seeds, and magnify every rounding."""
 
 
+class Adapted(nn.Linear):
+    """A Linear with a LoRA adapter, which does not start at zero: both its parts get gradients."""
+
+    def __init__(self, inputs: int, outputs: int, bias_attr: bool) -> None:
+        super().__init__(inputs, outputs, bias_attr=bias_attr)
+        self.lora_a = nn.Linear(inputs, LORA_RANK, bias_attr=False)
+        self.lora_b = nn.Linear(LORA_RANK, outputs, bias_attr=False)
+
+    def forward(self, x: Any) -> Any:
+        return F.linear(x, self.weight, self.bias) + self.lora_b(self.lora_a(x)) * 0.5
+
+
+def _widening(options: BuildOptions) -> Any:
+    return Adapted if "withlora" in options.features else nn.Linear
+
+
 class RMSNorm(nn.Layer):
-    def __init__(self) -> None:
+    def __init__(self, options: BuildOptions) -> None:
         super().__init__()
+        self.is_fused = "fusedrms" in options.features
         self.weight = self.create_parameter([WIDTH], default_initializer=nn.initializer.Constant(1))
 
     def forward(self, x: Any) -> Any:
         with paddle.amp.auto_cast(False):
+            if self.is_fused:
+                return fused.rms_norm(x, self.weight, 1e-6)
             x = widened(x)
             x = x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
         return x.astype(self.weight.dtype) * self.weight
@@ -31,47 +52,91 @@ class RMSNorm(nn.Layer):
 class Attention(nn.Layer):
     """Causal. One projection holds, for each key-value head, its queries, key and value."""
 
-    def __init__(self, kv_heads: int = HEADS, bias: bool = False, rotary: bool = True) -> None:
+    def __init__(
+        self,
+        options: BuildOptions,
+        kv_heads: int = HEADS,
+        bias: bool = False,
+        rotary: bool = True,
+        heads: int = HEADS,
+        length: int = SEQUENCE,
+    ) -> None:
         super().__init__()
-        self.kv_heads, self.group, self.rotary = kv_heads, HEADS // kv_heads, rotary
-        self.qkv = nn.Linear(WIDTH, (HEADS + 2 * kv_heads) * HEAD_WIDTH, bias_attr=bias)
-        self.softmax = nn.Softmax()
+        self.kv_heads, self.group, self.rotary = kv_heads, heads // kv_heads, rotary
+        self.length, self.width = length, WIDTH // heads
+        self.qkv = _widening(options)(WIDTH, (heads + 2 * kv_heads) * self.width, bias_attr=bias)
+        self._add_mixing(options)
         self.out = nn.Linear(WIDTH, WIDTH, bias_attr=bias and not rotary)
-        future = np.triu(np.full((SEQUENCE, SEQUENCE), -1e4), 1)
+        future = np.triu(np.full((length, length), -1e4), 1)
         constants = {"mask": np.tile(future, (self.group, 1))}
         if rotary:
-            angles = np.outer(
-                np.arange(SEQUENCE), 100 ** -np.linspace(0, 1, HEAD_WIDTH // 2, False)
-            )
+            angles = np.outer(np.arange(length), 100 ** -np.linspace(0, 1, self.width // 2, False))
             constants["cos"] = np.hstack([np.cos(angles), np.cos(angles)])
             constants["sin"] = np.hstack([-np.sin(angles), np.sin(angles)])
         for name, value in constants.items():
             self.register_buffer(name, paddle.to_tensor(value, "float32"), persistable=False)
 
+    def _add_mixing(self, options: BuildOptions) -> None:
+        self.softmax = nn.Softmax()
+
     def forward(self, x: Any) -> Any:
-        heads = self.qkv(x).reshape([0, 0, self.kv_heads, self.group + 2, HEAD_WIDTH])
+        length, width = self.length, self.width
+        heads = self.qkv(x).reshape([0, 0, self.kv_heads, self.group + 2, width])
         heads = heads.transpose([0, 2, 3, 1, 4])
-        stacked = [0, 0, -1, HEAD_WIDTH]  # a group's queries, one after another, share their keys
+        stacked = [0, 0, -1, width]  # a group's queries, one after another, share their keys
         positioned, v = heads.split([self.group + 1, 1], axis=2)
         if self.rotary:
-            first, second = positioned.split(2, axis=-1)
-            positioned = positioned * self.cos + paddle.concat([second, first], axis=-1) * self.sin
-        q, k = positioned.reshape(stacked).split([self.group * SEQUENCE, SEQUENCE], axis=2)
-        scores = paddle.matmul(q, k, transpose_y=True) * HEAD_WIDTH**-0.5 + self.mask
+            positioned = _rotated(positioned, self.sin, self.cos)
+        q, k = positioned.reshape(stacked).split([self.group * length, length], axis=2)
+        scores = paddle.matmul(q, k, transpose_y=True) * width**-0.5 + self.mask
         mixed = paddle.matmul(self.softmax(scores), v.reshape(stacked))
-        mixed = mixed.reshape([0, 0, self.group, SEQUENCE, HEAD_WIDTH]).transpose([0, 3, 1, 2, 4])
+        mixed = mixed.reshape([0, 0, self.group, length, width]).transpose([0, 3, 1, 2, 4])
         return self.out(mixed.reshape([0, 0, WIDTH]))
 
 
+class HeadwiseAttention(Attention):
+    """The same, on the [rows, positions, heads, width] that fused ops and Paddle's plans take."""
+
+    def _add_mixing(self, options: BuildOptions) -> None:
+        self.has_fused_rotation = "fusedrope" in options.features
+        is_flash = "flashattn" in options.features
+        self.core = fused.FlashAttention() if is_flash else fused.PlainAttention()
+
+    def forward(self, x: Any) -> Any:
+        heads = self.qkv(x).reshape([0, 0, self.kv_heads, (self.group + 2) * self.width])
+        q, k, v = heads.split([self.group * self.width, self.width, self.width], axis=3)
+        if self.group > 1:
+            q = q.reshape([0, 0, self.kv_heads * self.group, self.width])
+        if self.has_fused_rotation:
+            q, k = fused.rotated(q, k, self.sin, self.cos)
+        elif self.rotary:
+            sin, cos = self.sin.unsqueeze(1), self.cos.unsqueeze(1)
+            q, k = _rotated(q, sin, cos), _rotated(k, sin, cos)
+        return self.out(self.core(q, k, v, mask=self.mask).reshape([0, 0, WIDTH]))
+
+
+def rotary_attention(options: BuildOptions, kv_heads: int = HEADS, bias: bool = False) -> Any:
+    is_headwise = options.cp > 1 or options.features & {"flashattn", "fusedrope"}
+    return (HeadwiseAttention if is_headwise else Attention)(options, kv_heads, bias)
+
+
+def _rotated(x: Any, sin: Any, cos: Any) -> Any:
+    first, second = x.split(2, axis=-1)
+    return x * cos + paddle.concat([second, first], axis=-1) * sin
+
+
 class SwiGLU(nn.Layer):
-    def __init__(self) -> None:
+    def __init__(self, options: BuildOptions) -> None:
         super().__init__()
+        self.is_fused = "fusedffn" in options.features
         self.gate = nn.Linear(WIDTH, 2 * WIDTH, bias_attr=False)
         self.activation = nn.Silu()
-        self.up = nn.Linear(WIDTH, 2 * WIDTH, bias_attr=False)
+        self.up = _widening(options)(WIDTH, 2 * WIDTH, bias_attr=False)
         self.down = nn.Linear(2 * WIDTH, WIDTH, bias_attr=False)
 
     def forward(self, x: Any) -> Any:
+        if self.is_fused:
+            return self.down(paddle.incubate.nn.functional.swiglu(self.gate(x), self.up(x)))
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
@@ -90,19 +155,26 @@ class Block(nn.Layer):
 class Logits(nn.Layer):
     """Its weight is shaped like the embedding's, so that the two can be one."""
 
-    def __init__(self, vocab_size: int, shared: Any | None) -> None:
+    def __init__(self, vocab_size: int, shared: Any | None, transposes_first: bool = False) -> None:
         super().__init__()
+        self.transposes_first = transposes_first
         self.weight = self.create_parameter([vocab_size, WIDTH]) if shared is None else shared
 
     def forward(self, x: Any) -> Any:
+        if self.transposes_first:  # split backward is made for the matmuls of Linear layers
+            return paddle.matmul(x, self.weight.transpose([1, 0]))
         return paddle.matmul(x, self.weight, transpose_y=True)
 
 
 def language_model(options: BuildOptions, norm: Callable[[], Any], block: Callable[[], Any]) -> Any:
     embed = nn.Embedding(options.vocab_size, WIDTH)
-    return nn.Sequential(
+    shared = embed.weight if options.tied else None
+    network = nn.Sequential(
         ("embed", embed),
         *[(f"block{i}", block()) for i in range(options.depth)],
         ("norm", norm()),
-        ("head", Logits(options.vocab_size, embed.weight if options.tied else None)),
+        ("head", Logits(options.vocab_size, shared, "splitbackward" in options.features)),
     )
+    for name, parameter in network.named_parameters() if "withlora" in options.features else ():
+        parameter.trainable = ".lora_" in name or name.startswith("head.")
+    return network

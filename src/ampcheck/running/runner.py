@@ -39,6 +39,8 @@ class Runner:
         model = model or MODELS[case.model]
         started, logs = time.monotonic(), self.log_root / case.name
         verdict = self._blank_verdict(case, model)
+        if case.gpu_only and self.runs.launcher.device == "cpu":
+            return replace(verdict, verdict="skip", notes=[case.gpu_only])
         spec = RunSpec(
             case,
             self._recipe(case, model),

@@ -24,6 +24,10 @@ def _trainer_type(spec: RunSpec) -> type[Trainer]:
         from ampcheck.train.static import StaticTrainer
 
         return StaticTrainer
+    if spec.case.marks() or spec.case.has("memory"):
+        from ampcheck.train.production import ProductionTrainer, ScheduledProductionTrainer
+
+        return ScheduledProductionTrainer if spec.case.schedule else ProductionTrainer
     if spec.case.schedule:
         from ampcheck.train.schedules import ScheduleTrainer
 

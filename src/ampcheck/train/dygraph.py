@@ -54,10 +54,11 @@ class DygraphTrainer(Trainer):
 
     def auto_cast(self) -> Any:
         case = self.case
+        white, black = constants.custom_lists(case)
         return paddle.amp.auto_cast(
             enable=case.level is not None,
-            custom_white_list=constants.CUSTOM_WHITE_LIST if case.has("lists") else None,
-            custom_black_list=constants.CUSTOM_BLACK_LIST if case.has("lists") else None,
+            custom_white_list=white or None,
+            custom_black_list=black or None,
             level=case.level or "O1",
             dtype=PADDLE_DTYPES[case.dtype if case.level else "fp16"],
             use_promote=not case.has("nopromote"),

@@ -1,11 +1,13 @@
 """What a plan means for one network under one layout: the stage and split of every parameter."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
 from paddle import nn
 
+from ampcheck.cases.axes import TP, Axis
 from ampcheck.cases.case import Case
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Plan, matches
@@ -24,7 +26,7 @@ class Partition:
         self.plan, self.case, self.meshes = plan, case, meshes
         self.layers: dict[str, Any] = dict(network.named_sublayers(include_self=True))
         self.blocks = [name for name in self.layers if plan.blocks and matches(name, [plan.blocks])]
-        chunks = case.pp * (2 if case.has("vpp") else 1)
+        chunks = case.chunks
         if 0 < len(self.blocks) < chunks:
             raise UsageError(
                 f"{case} needs {chunks} blocks, and blocks={plan.blocks!r} matches "
@@ -49,6 +51,8 @@ class Partition:
     def tp_dim(self, layer: str, attribute: str) -> int | None:
         if self.case.tp == 1:
             return None
+        if layer == "head" and self.case.has("splitloss"):
+            return 0
         if matches(layer, self.plan.columns):
             return {"weight": 1, "bias": 0}.get(attribute)
         if matches(layer, self.plan.rows):
@@ -58,7 +62,12 @@ class Partition:
 
     def placements(self, layer: str, attribute: str) -> list[Any]:
         dim = self.tp_dim(layer, attribute)
-        return [dist.Replicate(), dist.Replicate() if dim is None else dist.Shard(dim)]
+        return self.by_axis({} if dim is None else {TP: dim})
+
+    def by_axis(self, dims: Mapping[Axis, int]) -> list[Any]:
+        """The placements of a tensor of which each of these axes splits that dim."""
+        axes = self.case.stage_axes
+        return [dist.Shard(dims[axis]) if axis in dims else dist.Replicate() for axis in axes]
 
     def unmatched_patterns(self, network: nn.Layer) -> list[str]:
         plan, case = self.plan, self.case

@@ -8,7 +8,9 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck import paddle_internals
+from ampcheck.cases.axes import CP, DP, TP
 from ampcheck.models.api import matches
+from ampcheck.train import context
 from ampcheck.train.partition import Partition
 
 
@@ -27,6 +29,9 @@ def place_by_hand(partition: Partition) -> None:
         placed |= {original.name: getattr(layer, key) for key, original in originals.items()}
         _borrow_tied_parameters(layer, mesh)
     _reshard_activations(partition)
+    for name, step in context.plans(partition).items():
+        step.apply(partition.layers[name], partition.mesh(name), [])
+    context.restore_order(partition)
 
 
 def _shard_parameters(
@@ -50,7 +55,7 @@ def shard_buffers(layer: Any, mesh: Any) -> None:
     buffers = paddle_internals.buffer_table(layer)
     for attribute, buffer in list(buffers.items()):
         if buffer is not None and not buffer.is_dist():
-            buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * 2)
+            buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * mesh.ndim)
 
 
 def _borrow_tied_parameters(layer: Any, mesh: Any) -> None:
@@ -76,8 +81,8 @@ def _borrow_tied_parameters(layer: Any, mesh: Any) -> None:
 
 def _reshard_activations(partition: Partition) -> None:
     case, plan = partition.case, partition.plan
-    whole = [dist.Shard(0), dist.Replicate()]
-    between = [dist.Shard(0), dist.Shard(1)] if case.sp else whole
+    whole = partition.by_axis({DP: 0, CP: 1})
+    between = partition.by_axis({DP: 0, TP: 1}) if case.sp else whole
     previous_chunk = 0
     is_staged = case.schedule and not case.has("static")  # PipelineStage does the sending
     for name, layer in partition.layers.items():
@@ -122,6 +127,9 @@ def parallelize(partition: Partition, network: Any, optimizer: Any) -> tuple[Any
             re.escape(name): layer_steps for name, layer_steps in steps.items() if layer_steps
         }
         config["mp_config"] = {"parallelize_plan": by_layer}
+    if splitting := context.plans(partition):
+        config["cp_config"] = {"parallelize_plan": splitting}
+    context.restore_order(partition)
     if case.pp > 1:
         last_blocks = {partition.chunks[name]: name for name in partition.blocks}
         cuts = list(last_blocks.values())[:-1]

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,25 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+from paddle.distributed.fleet.utils import recompute
 from paddle.jit.dy2static.convert_call_func import is_unsupported
 from paddle.jit.dy2static.utils import get_temp_dir
 
 from ampcheck import paddle_internals
-from ampcheck.cases import recipe as constants
 from ampcheck.cases.case import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
+from ampcheck.cpu_half.reference import adding_halves_directly
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.models.api import Model
 from ampcheck.record.hyperparameters import Amp, ScalerSettings
 from ampcheck.record.reading import update_rules
+from ampcheck.train import marks, memory
+from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, gpu_calls_answered
 from ampcheck.train.static_observer import StaticObserver
 from ampcheck.train.static_overflow import Poisons
+from ampcheck.train.static_strategy import prepare_process, strategy_for
 from ampcheck.train.static_values import placements_of
 from ampcheck.train.trainer import Trainer
-
-_SCHEDULE_MODES = {"fthenb": "FThenB", "1f1b": "1F1B", "vpp": "VPP"}
 
 # On its first call Paddle lists every function of NumPy and more. Forked ranks inherit the list.
 is_unsupported(lambda: None)
@@ -34,16 +37,26 @@ is_unsupported(lambda: None)
 
 class StaticTrainer(Trainer):
     def __init__(self, spec: RunSpec, model: Model) -> None:
+        prepare_process(spec.case)
         super().__init__(spec, model)
         case = self.case
         if case.level:
             paddle.amp.decorate(self.network, self.optimizer, case.level, PADDLE_DTYPES[case.dtype])
         self.setup.rules = update_rules([self.optimizer], self.parameters)
         self.shard_optimizer()
-        strategy = self._strategy()
+        blocks = [type(self.partition.layers[name]).__name__ for name in self.partition.blocks]
+        strategy = strategy_for(case, self.recipe.initial_scale, "".join(blocks[:1]))
         self._note_amp(strategy.amp)
         self.poisons = Poisons(self.setup.parameters, self.recipe.planted_overflows)
+        if case.has("tensorfusion"):
+            self.recorder = FlatRecorder(self.seen)
         self.observer = StaticObserver(self, self.poisons)
+        if case.has("recompute"):
+            self._recompute_blocks()
+        if case.has("llmlists"):
+            marks.of_lists(self.seen, self.network)
+        if case.has("syncshared"):
+            self._expect_copy_of_tied_weight()
         self.program = dist.to_static(
             self.network,
             loss=_WeightedLoss(model),
@@ -51,8 +64,9 @@ class StaticTrainer(Trainer):
             strategy=strategy,
             input_spec=self._input_specs(),
         )
-        with _removing_converted_code(), self.observer.watching_compilation():
-            self.program.train()
+        self._compile()
+        if case.marks():
+            marks.of_programs(self.seen, self.program)
         self.observer.attach(self.program)
         self._loss_placements = self._find_loss_placements()
 
@@ -61,7 +75,9 @@ class StaticTrainer(Trainer):
         self.seen.scales.append(self.observer.scale())
         self.seen.rates[step] = [self.optimizer.get_lr()]
         batch, weight = self.batch(step), self.recipe.loss_weight(step)
-        loss = self.program(*self._feeds(batch, weight))
+        is_measured = self.case.has("memory") and step == memory.MEASURED_STEP
+        with memory.measuring(self.seen) if is_measured else contextlib.nullcontext():
+            loss = self.program(*self._feeds(batch, weight))
         self.seen.losses.append(None if loss is None else self._whole_loss(loss) / weight)
         self.observer.after_step(step, self.program.outs)
 
@@ -69,6 +85,8 @@ class StaticTrainer(Trainer):
         self.observer.record_state(step)
 
     def finish(self) -> None:
+        if isinstance(self.recorder, FlatRecorder):
+            self.recorder.join(data_parallel_peers(self.meshes))
         if self.case.micro_batches > 1:  # DistModel would run the training plan in eval mode too
             return
         with _removing_converted_code():
@@ -77,30 +95,28 @@ class StaticTrainer(Trainer):
         loss = self.program(*self._feeds(validation_batch(self.model, self.recipe), 1.0))
         self.seen.validation_loss = None if loss is None else self._whole_loss(loss)
 
-    def _strategy(self) -> Any:
-        case, strategy = self.case, dist.Strategy()
-        if case.level:
-            amp = strategy.amp
-            amp.enable, amp.dtype, amp.level = True, PADDLE_DTYPES[case.dtype], case.level
-            amp.use_master_grad = case.mastergrad
-            amp.init_loss_scaling = self.recipe.initial_scale
-            amp.incr_every_n_steps, amp.incr_ratio = constants.GROW_AFTER, constants.GROW_BY
-            amp.decr_every_n_nan_or_inf = constants.BACK_OFF_AFTER
-            amp.decr_ratio = constants.BACK_OFF_BY
-            if case.has("lists"):
-                amp.custom_white_list = list(constants.CUSTOM_WHITE_LIST)
-                amp.custom_black_list = list(constants.CUSTOM_BLACK_LIST)
-        if case.schedule:
-            pipeline = strategy.pipeline
-            pipeline.enable, pipeline.schedule_mode = True, _SCHEDULE_MODES[case.schedule]
-            pipeline.pp_degree, pipeline.accumulate_steps = case.pp, case.micro_batches
-            if case.has("vpp"):
-                block = self.partition.layers[self.partition.blocks[0]]
-                pipeline.vpp_degree, pipeline.vpp_seg_method = 2, type(block).__name__
-        elif case.micro_batches > 1:
-            strategy.gradient_merge.enable = True
-            strategy.gradient_merge.k_steps = case.micro_batches
-        return strategy
+    def _compile(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.case.has("gradadd"):
+                paddle_internals.add_fused_pass(self.program, "fused_linear_param_grad_add_pass")
+            if self.case.has("gradadd") and not paddle.is_compiled_with_cuda():
+                stack.enter_context(adding_halves_directly())
+            watching = self.observer.watching_compilation()
+            with _removing_converted_code(), gpu_calls_answered(), watching:
+                self.program.train()
+
+    def _recompute_blocks(self) -> None:
+        for block in (self.partition.layers[name] for name in self.partition.blocks):
+            block.forward = _Recomputed(block.forward).forward
+
+    def _expect_copy_of_tied_weight(self) -> None:
+        """Paddle's pass gives the last stage a parameter of its own."""
+        copy, original = "head.weight", "embed.weight"
+        specs, ranks = self.setup.parameters, self.meshes[-1].process_ids
+        specs[copy] = replace(specs[original], ranks=ranks)
+        self.setup.rules[copy] = self.setup.rules[original]
+        self.seen.probes["copies"] = {copy: original}
+        self.observer.names[f"shared_{self.parameters[original].name}"] = copy
 
     def _note_amp(self, amp: Any) -> None:
         if amp.enable:
@@ -148,6 +164,14 @@ class StaticTrainer(Trainer):
             dist.reshard(partial, mesh, [dist.Replicate()] * 2)
         )
         return float(whole)
+
+
+class _Recomputed:
+    def __init__(self, forward: Any) -> None:
+        self.inner = forward
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        return recompute(self.inner, *inputs, **keywords)
 
 
 class _WeightedLoss(paddle.nn.Layer):

@@ -41,6 +41,8 @@ _KINDS = {
     "activation": ((nn.Silu, nn.GELU), "silu|gelu"),
 }
 _LAYER_MARK = "ampcheck_layer"
+_SLICE = "slice@"
+"""Starts the name of the stretch of a parameter that a rank updates under tensor fusion."""
 _UPDATES = ("pd_op.adamw_", "pd_op.sgd_")
 _STATE_INPUTS = {
     "weight": "param",
@@ -65,7 +67,8 @@ class StaticObserver:
     def __init__(self, trainer: Trainer, poisons: Poisons) -> None:
         self._poisons = poisons
         self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
-        self._names = {parameter.name: name for name, parameter in trainer.parameters.items()}
+        self.names = {parameter.name: name for name, parameter in trainer.parameters.items()}
+        """The model's name for each parameter of the program."""
         self._watched: dict[str, _Watched] = {}
         self._scale: str | None = None
         self._edits: list[Callable[[], None]] = []
@@ -120,7 +123,10 @@ class StaticObserver:
         count, records = self.trainer.case.micro_batches, self.trainer.records(step)
         raws = []
         updated = {name: watched for name, watched in self._watched.items() if watched.taps}
-        received = {name: watched.taps["gradient"].read() for name, watched in updated.items()}
+        # Under tensor fusion a rank updates only some of the parameters that it holds.
+        received = {
+            n: w.taps["gradient"].read() for n, w in updated.items() if "gradient" in w.taps
+        }
         skips = [w.taps["skip"].read().item() for w in updated.values() if "skip" in w.taps]
         # SGD cannot skip: after an overflow it is given gradients of zero.
         stepped = not all(skips) if skips else any(values.any() for values in received.values())
@@ -133,7 +139,7 @@ class StaticObserver:
             if not records:
                 continue
             self._record("raw", name, step, taps["raw"], _divided(raw, count))
-            if stepped:
+            if stepped and name in received:
                 self._record("gradient", name, step, taps["gradient"], received[name])
             if micro := taps.get("micro"):
                 parts = _divided(fetched[micro.name], count).reshape(count, *raw.shape)
@@ -171,21 +177,21 @@ class StaticObserver:
         self._watch_backward(program.global_block(), gradients)
         if (poisons := self._poisons).steps:
             for key, gradient in gradients.items():
-                variable = poisons.declare(self._names[key], gradient)
+                variable = poisons.declare(self.names[key], gradient)
                 self._edits.append(functools.partial(poisons.insert, variable, gradient))
 
     def _watch_updates(self, ops: list[Any]) -> None:
         for op in ops:
             if op.name() == "builtin.parameter":
-                if name := self._names.get(op.str_attr("parameter_name")):
+                if name := self.names.get(op.str_attr("parameter_name")):
                     self._watched[name] = _Watched({"weight": stored_source(op.result(0))})
             elif op.name() == "pd_op.check_finite_and_unscale_":
                 self._scale = stored_source(operand(op, "scale")).name
             elif op.name() in _UPDATES:
                 inputs = {role: operand(op, key) for role, key in _STATE_INPUTS.items()}
                 state = {r: stored_source(v) for r, v in inputs.items() if v is not None}
-                name = self._names[state["weight"].name]
-                self._watched[name].state = state
+                name = self.names[state["weight"].name.removeprefix(_SLICE)]
+                self._watched[name].state = state | self._watched[name].state
                 self.trainer.setup.state_roles = [r for r in state if r not in ("weight", "master")]
                 self._tap("gradient", name, operand(op, "grad"), op, _OPTIMIZE)
                 if (skip := operand(op, "skip_update")) is not None:
@@ -197,14 +203,17 @@ class StaticObserver:
         last_backward = [op for op in ops if op.op_role == _BACKWARD][-1]
         masters = _master_gradients(ops, gradients)
         for key, gradient in gradients.items():
-            name, total = self._names[key], merged.get(f"{key}@GRAD@MERGE")
+            name, total = self.names[key], merged.get(f"{key}@GRAD@MERGE")
             if total is None:
                 value = masters.get(key, gradient)
                 source = value.get_defining_op()
                 self._tap("raw", name, value, following[source.id()], source.op_role)
             else:
                 self._watched[name].merged = Variable.like(total, f"{key}@GRAD@MERGE")
-                for add in (op for op in total.all_used_ops() if op.has_attr("grad_merge_add")):
+                adds = [op for op in total.all_used_ops() if op.has_attr("grad_merge_add")]
+                # Those of a tied weight's copy have been summed with the original's already.
+                is_copy = name in self.seen.probes.get("copies", ())
+                for add in [] if self.trainer.case.hides_micro_batches or is_copy else adds:
                     self._tap("micro", name, add.operand_source(1), add, _BACKWARD)
                 self._tap("raw", name, total, following[last_backward.id()], _OPTIMIZE)
 

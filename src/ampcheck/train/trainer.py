@@ -144,7 +144,8 @@ class Trainer(abc.ABC):
         vocab_size = recipe.tokens["vocab_size"] if recipe.tokens else BuildOptions.vocab_size
         options = BuildOptions(
             recipe.depth, vocab_size, recipe.dropout, recipe.tied, recipe.expert_groups,
-            case.dp, case.tp, case.pp,
+            case.dp, case.tp, case.pp, case.cp,
+            case.features | {"withlora"} if recipe.lora else case.features,
         )  # fmt: skip
         self._seed()
         with paddle.LazyGuard() if case.has("lazy") else contextlib.nullcontext():

@@ -107,6 +107,10 @@ def test_a_wrong_name_gets_its_cause_and_the_nearest_right_one(text, said):
         ("mlp-fp16-minimize-groups", "parameter groups"),
         ("mlp-groups-clip", "no global norm"),
         ("mlp-tp2-sp-parallelize", "sequence-parallel"),
+        ("mlp-dp2-zero1-bf16-O2-tensorfusion", "add mastergrad"),
+        ("mlp-pp2-sendoverlap", "add pp2-1f1b"),
+        ("llama-cp2-pp2", "not tested with pp"),
+        ("llama-cp2-bf16-ring", "does not support ring"),
         ("mlp-dropout-ref64", "no baseline"),
     ],
 )
@@ -127,6 +131,7 @@ def test_whatever_a_case_is_compared_with_can_run(half):
     for case in matrix.tier("full"):
         others = half(case)
         for other in others.values() if isinstance(others, dict) else [others]:
+            other = other.without("memory")  # the stage before stage 1 is measured too
             assert refusal(other, MODELS[case.model]) is None, case
 
 

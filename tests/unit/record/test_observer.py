@@ -25,7 +25,7 @@ def test_state_of_any_name_and_buffers_are_recorded(traces):
     assert trace.role("buffer")["calls"].values.ravel().tolist() == [0, 1, 2]
 
 
-def test_the_scaler_and_the_amp_state_travel_in_the_trace(traces):
+def test_the_scaler_and_the_casting_state_travel_in_the_trace(traces):
     trace = traces["momentum"]
     assert trace.setup.scaler == ScalerSettings(8, True, 1, 4, 1, 0.5)
     assert (trace.ranks[0].scales, trace.setup.amp) == ([8, 32], Amp("fp16", "O1"))
@@ -57,7 +57,7 @@ def test_a_missing_private_name_costs_only_its_evidence(traces):
     assert trace.role("gradient")["0.weight"].steps == [0, 1]
 
 
-def test_a_sample_is_the_same_under_any_layout_and_keeps_the_whole_norm(launcher, tmp_path):
+def test_a_subgrid_is_the_same_under_any_layout_and_keeps_the_whole_norm(launcher, tmp_path):
     weights = Trace.from_records(launcher.run(Job(f"{LOOPS}:samples", {}, 2, tmp_path))).role(
         "weight"
     )

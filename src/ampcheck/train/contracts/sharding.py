@@ -1,18 +1,15 @@
 """The sharding stages, on parameters of the shapes that the models lack, and fused."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from ampcheck import paddle_internals
 from ampcheck.train import linear_probe
 from ampcheck.train.contracts.bench import Bench, Claims
+from ampcheck.train.flat_state import gpu_calls_answered
 
 _SHAPES = [[5, 3], [1, 4], [1]]
 """Dims that do not divide, a first dim that cannot be split, and no dim that can."""
@@ -56,18 +53,6 @@ def linear_gradient(bench: Bench) -> Claims:
         yield "a Linear with a bias does not gather the batch", linear_probe.gathers_batch(), False
 
 
-@contextlib.contextmanager
-def _memory_calls_answered() -> Iterator[None]:
-    """Fusion asks a GPU for its alignment, and to empty its cache."""
-    with contextlib.ExitStack() as stack:
-        if not paddle.is_compiled_with_cuda():
-            stack.enter_context(
-                mock.patch.object(tensor_fusion_helper, "__current_device_type__", "gpu")
-            )
-            stack.enter_context(mock.patch.object(paddle.device.cuda, "empty_cache"))
-        yield
-
-
 def tensor_fusion(bench: Bench) -> Claims:
     """Stage 1 in one flat buffer, whose middle parameter lies on both sides of a rank's edge."""
     if bench.case.dp == 1 or bench.case.tp > 1:
@@ -91,7 +76,7 @@ def tensor_fusion(bench: Bench) -> Claims:
     paddle_internals.enable_tensor_fusion(optimizer)
     by_rows = [dist.Shard(0), dist.Replicate()]
     inputs = [dist.shard_tensor(np.tile(g, (rows, 1)), bench.mesh, by_rows) for g in gradients]
-    with _memory_calls_answered():
+    with gpu_calls_answered():
         for size in (1.0, 0.25, 1.0):  # The clip halves the large ones, and leaves the small one.
             for _ in range(2):
                 with paddle.amp.auto_cast(level="O2", dtype=bench.half):

@@ -1,0 +1,78 @@
+"""Each sharding stage, and recompute, really lowers the bytes that a rank holds."""
+
+from collections.abc import Mapping
+
+from ampcheck.checks.evidence import Evidence, Results, given
+from ampcheck.checks.needs import Need, Scope, declare, feature, probe
+from ampcheck.record.trace import Trace
+
+LEAST_SHARE = 0.5
+"""Of the bytes that a stage no longer needs to hold. The allocator rounds small tensors up."""
+MOST_ACTIVATIONS = 0.75
+"""Of the twin's. At the peak one block's are alive again, beside the other layers'."""
+
+_BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
+_MOMENTS = ("before", "peak", "after")
+_SHARDED_BY_STAGE = {
+    1: ("the optimizer's state", ("master", "moment1", "moment2"), "before"),
+    2: ("the gradients", ("raw",), "after"),
+    3: ("the weights", ("weight",), "before"),
+}
+
+
+def _measured(twin: str) -> Need:
+    def is_met(evidence: Evidence) -> bool:
+        return twin in evidence.twins and all(
+            "memory" in rank.probes for rank in evidence.twins[twin].ranks
+        )
+
+    return Need(f"memory probe in the {twin} twin", is_met)
+
+
+@declare("sharded memory", feature("memory"), probe("memory", _MOMENTS), _measured("stage"))
+def check_sharding(evidence: Evidence) -> Results:
+    case, twin = given(evidence.case), evidence.twins["stage"]
+    what, roles, moment = _SHARDED_BY_STAGE[case.zero]
+    for rank, (ours, theirs) in enumerate(zip(_bytes(evidence.trace), _bytes(twin), strict=True)):
+        saved = theirs[moment] - ours[moment]
+        needless = _size(twin, roles, rank) * (1 - 1 / case.dp)
+        if saved < LEAST_SHARE * needless or saved <= 0:
+            message = (
+                f"stage {case.zero} saves {saved} bytes over stage {case.zero - 1}, and sharding "
+                f"{what} frees {needless:.0f}"
+            )
+            facts = {"saved": saved, "needless": needless}
+            yield evidence.finding("memory/sharding", message, ranks=[rank], facts={**facts})
+            return
+
+
+@declare(
+    "recomputed memory",
+    Scope("cases with memory and recompute", lambda e: e.has("memory") and e.has("recompute")),
+    probe("memory", _MOMENTS),
+    _measured("recompute"),
+)
+def check_recompute(evidence: Evidence) -> Results:
+    ours, theirs = (
+        max(one["peak"] - one["before"] for one in _bytes(trace))
+        for trace in (evidence.trace, evidence.twins["recompute"])
+    )
+    if ours > MOST_ACTIVATIONS * theirs:
+        message = f"a step needs {ours} bytes more at its peak, and {theirs} without recompute"
+        yield evidence.finding("memory/recompute", message, facts={"bytes": ours, "twin": theirs})
+
+
+def _bytes(trace: Trace) -> list[Mapping[str, int]]:
+    return [rank.probes["memory"] for rank in trace.ranks]
+
+
+def _size(trace: Trace, roles: tuple[str, ...], rank: int) -> int:
+    """The bytes of this rank's parts of the tensors in these roles."""
+    total = 0
+    for series in (series for role in roles for series in trace.role(role).values()):
+        if series.steps and rank in (layout := series.layouts[-1]).ranks:
+            count = _BYTES[layout.dtype]
+            for extent in layout.region(series.values.shape[1:], rank):
+                count *= len(extent)
+            total += count
+    return total

@@ -1,0 +1,79 @@
+"""Signs of the bugs in fusion, overlap and the other options of production runs."""
+
+from ampcheck.cases.case import Case
+from ampcheck.known_bugs.signs import (
+    COPIES_PART,
+    DRIFT,
+    WRONG_GRADIENTS,
+    Sign,
+    found,
+    is_mlp,
+    is_own_model,
+    raised,
+    stopped,
+)
+
+_PASSES = "paddle.distributed.passes"
+_TWINS_DRIFT = ("static/loss", "fusion/loss")
+_WRONG_EVERYWHERE = ("static/gradient", "fusion/gradient", *_TWINS_DRIFT, *WRONG_GRADIENTS)
+
+
+def _fuses_biases(case: Case) -> bool:
+    has_biases = case.model in ("mlp", "gpt", "qwen") or is_own_model(case)
+    return has_biases and case.has("tensorfusion") and not case.has("static", "legacylinear")
+
+
+def _mixes_gradients(case: Case) -> bool:
+    has_norms = case.model == "gpt" or is_own_model(case)
+    return has_norms and case.has("static") and case.precision == "fp16-O2" and not case.has("sgd")
+
+
+def _splits_other_matmuls(case: Case) -> bool:
+    return case.has("splitbackward") and not case.has("flashattn")
+
+
+SIGNS = {
+    "fusion-sums-whole-gradients": (
+        Sign(
+            _fuses_biases,
+            found("reduction/mismatch", "clipping/mismatch"),
+            _WRONG_EVERYWHERE,
+            certain=False,
+        ),
+    ),
+    "passes-rename-parameters": (
+        Sign(
+            lambda case: case.has("static") and case.has("tensorfusion", "syncshared"),
+            found("updates/weight", "tied/weight", "tied/master"),
+            (*_TWINS_DRIFT, *DRIFT),
+            certain=lambda case: case.has("tensorfusion"),
+        ),
+    ),
+    "shared-sync-is-bypassed": (
+        Sign(
+            lambda case: case.has("syncshared"),
+            found("tied/gradient"),
+            ("loss/forward", *COPIES_PART, *_WRONG_EVERYWHERE),
+        ),
+    ),
+    "split-backward-ignores-transposes": (
+        Sign(_splits_other_matmuls, raised("ValueError", through=_PASSES), certain=False),
+        Sign(_splits_other_matmuls, stopped(_PASSES, by=("died",)), certain=is_mlp),
+    ),
+    "static-mixed-gradients-crash": (
+        Sign(
+            _mixes_gradients,
+            stopped("paddle.static.amp", "paddle.optimizer.adamw", by=("died",)),
+            certain=lambda case: not is_own_model(case),
+        ),
+    ),
+    "zero-bubble-is-refused": (
+        Sign(
+            lambda case: case.has("zbh1", "zbvpp"),
+            raised("AssertionError", inside="paddle.distributed.auto_parallel.static.pir_pass"),
+        ),
+    ),
+    "tp-overlap-is-ignored": (
+        Sign(lambda case: case.has("tpoverlap"), found("features/ignored", feature="tpoverlap")),
+    ),
+}

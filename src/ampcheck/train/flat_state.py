@@ -1,0 +1,83 @@
+"""Records a run under tensor fusion, where each rank updates one stretch of a flat buffer."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.fleet.utils import tensor_fusion_helper
+
+from ampcheck.paddle_internals import local_part
+from ampcheck.record.layout import Layout
+from ampcheck.record.recorder import Recorder, dtype_name, layout_of
+from ampcheck.record.trace import RankTrace
+from ampcheck.train.marks import mark
+
+_FLAT_ROLES = ("gradient", "master", "moment1", "moment2")
+
+
+class FlatRecorder(Recorder):
+    """After the last step, the ranks put each parameter's stretches together again.
+
+    The checks then see whole tensors, as if every data-parallel rank held a copy.
+    """
+
+    def __init__(self, seen: RankTrace) -> None:
+        super().__init__()
+        self._seen = seen
+        self._stretches: dict[tuple[str, str, int], tuple[str, Any]] = {}
+        self._weights: dict[str, tuple[Layout, tuple[int, ...]]] = {}
+
+    def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
+        if (local := local_part(tensor)) is not None and role in _FLAT_ROLES:
+            self._stretches[role, name, step] = dtype_name(tensor), local.numpy()
+            return None
+        if local is not None and role == "weight":
+            self._weights[name] = layout_of(tensor), tuple(local.shape)
+        return super().add(role, name, step, tensor, owner)
+
+    def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
+        if role in _FLAT_ROLES:
+            self._stretches[role, name, step] = layout.dtype, values
+            return
+        if role == "weight":
+            self._weights[name] = layout, values.shape
+        super().add_array(role, name, step, values, layout)
+
+    def join(self, peers: list[int]) -> None:
+        """`peers` are the ranks that share this rank's buffer, in the buffer's order."""
+        everyones: list[Any] = []
+        dist.all_gather_object(everyones, self._stretches)
+        shared = [everyones[rank] for rank in peers]
+        for key in sorted({key for stretches in shared for key in stretches}):
+            (role, name, step), parts = key, [one[key] for one in shared if key in one]
+            layout, shape = self._weights[name]
+            flat = np.concatenate([values.ravel() for _, values in parts])
+            whole = flat[: math.prod(shape)].reshape(shape)  # the rest is padding
+            super().add_array(role, name, step, whole, replace(layout, dtype=parts[0][0]))
+            if len(shape) > 1 and all(values.ndim == 1 for _, values in parts):
+                mark(self._seen, "flat update")
+
+
+def data_parallel_peers(meshes: list[Any]) -> list[int]:
+    rank = dist.get_rank()
+    mesh = next(mesh for mesh in meshes if rank in mesh.process_ids)
+    columns = np.reshape(mesh.process_ids, (mesh.get_dim_size("dp"), -1)).T.tolist()
+    return next(column for column in columns if rank in column)
+
+
+@contextlib.contextmanager
+def gpu_calls_answered() -> Iterator[None]:
+    """Fusion asks a GPU for its alignment, and to empty its cache."""
+    with contextlib.ExitStack() as stack:
+        if not paddle.is_compiled_with_cuda():
+            stack.enter_context(
+                mock.patch.object(tensor_fusion_helper, "__current_device_type__", "gpu")
+            )
+            stack.enter_context(mock.patch.object(paddle.device.cuda, "empty_cache"))
+        yield

@@ -1,0 +1,84 @@
+"""Signs that a feature was really on. Each row of the table of features names those that it needs.
+
+Paddle ignores many options without a word, and such a run would equal its twin.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ampcheck import paddle_internals
+from ampcheck.record.trace import RankTrace
+
+_FUSED_OPS = ("flash_attn", "fused_rotary_position_embedding", "swiglu", "rms_norm")
+_DEFAULT_STREAMS = ("", "default", "DefaultStream")
+
+
+def mark(seen: RankTrace, sign: str) -> None:
+    if sign not in (marks := seen.probes.setdefault("marks", [])):
+        marks.append(sign)
+
+
+def marking(seen: RankTrace, sign: str, function: Any) -> Any:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        mark(seen, sign)
+        return function(*arguments, **keywords)
+
+    return call
+
+
+@contextlib.contextmanager
+def of_calls(seen: RankTrace) -> Iterator[None]:
+    """In dygraph mode, where an op that is called is an op that runs."""
+    ops = {name: name for name in _FUSED_OPS}
+    ops["flash_attn_grad"] = "ring attention"  # nothing else calls it from Python
+    with contextlib.ExitStack() as stack:
+        for name, sign in ops.items():
+            wrapper = functools.partial(marking, seen, sign)
+            stack.enter_context(paddle_internals.wrapped_operation(name, wrapper))
+        wrapper = functools.partial(marking, seen, "expert all-to-all")
+        stack.enter_context(paddle_internals.wrapped_expert_all_to_all(wrapper))
+        yield
+
+
+def of_lists(seen: RankTrace, network: Any) -> None:
+    """Ask each embedding for its dtype, and for that of a sum under the same auto_cast."""
+
+    def see(_layer: Any, _inputs: Any, output: Any) -> None:
+        if output.dtype != paddle.float32 and output.dtype != paddle.pir.core.DataType.FLOAT32:
+            mark(seen, "embedding in half")
+            if output.detach().sum(-1).dtype != output.dtype:
+                mark(seen, "sum in fp32")
+
+    for layer in network.sublayers():
+        if isinstance(layer, nn.Embedding):
+            layer.register_forward_post_hook(see)
+
+
+def of_programs(seen: RankTrace, model: Any) -> None:
+    """The ops and jobs that Paddle's passes have left in a static graph."""
+    ops = [op for job in paddle_internals.training_programs(model) for op in job.global_block().ops]
+    recomputed = set()
+    for op in ops:
+        name = op.name().partition(".")[2].rstrip("_")
+        mark(seen, name)
+        if _text(op, "execution_stream") not in _DEFAULT_STREAMS:
+            mark(seen, f"overlapped {name}")
+        if _text(op, "parameter_name").startswith("shared_"):
+            mark(seen, "shared parameter")
+        if op.has_attr("bwd_recompute_id"):
+            recomputed.add(name)
+    if recomputed:
+        mark(seen, "recomputed ops")
+    if recomputed and "matmul" not in recomputed:
+        mark(seen, "kept matmuls")
+    if any(job.startswith("backward_w") for job in paddle_internals.job_types(model)):
+        mark(seen, "jobs for the weights' gradients")
+
+
+def _text(op: Any, attribute: str) -> str:
+    return str(op.str_attr(attribute)) if op.has_attr(attribute) else ""

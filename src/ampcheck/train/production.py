@@ -1,0 +1,63 @@
+"""Dygraph training with the fusions, overlaps and lists of production runs."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+from unittest import mock
+
+import paddle.distributed as dist
+
+from ampcheck import paddle_internals
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.models.api import Model
+from ampcheck.train import marks, memory
+from ampcheck.train.dygraph import DygraphTrainer
+from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, gpu_calls_answered
+from ampcheck.train.schedules import ScheduleTrainer
+
+
+class ProductionTrainer(DygraphTrainer):
+    def __init__(self, spec: RunSpec, model: Model) -> None:
+        if spec.case.has("alltoall"):
+            os.environ["FLAGS_enable_moe_utils"] = "true"  # noqa: SIM112
+        super().__init__(spec, model)
+        if self.case.has("llmlists"):
+            marks.of_lists(self.seen, self.network)
+
+    def shard_optimizer(self) -> None:
+        super().shard_optimizer()
+        if not self.case.has("tensorfusion"):
+            return
+        self.recorder = self.observer.recorder = FlatRecorder(self.seen)
+        paddle_internals.enable_tensor_fusion(self.optimizer)
+        if self.case.has("zerooverlap"):
+            # Paddle counts the backward hooks, to know when the last gradient is there.
+            self.optimizer.gradient_accumulation_steps = self.case.micro_batches
+            paddle_internals.enable_sharding_overlap(self.optimizer, self.network)
+
+    def run(self) -> None:
+        with marks.of_calls(self.seen), gpu_calls_answered():
+            super().run()
+        if isinstance(self.recorder, FlatRecorder):
+            self.recorder.join(data_parallel_peers(self.meshes))
+
+    def forward_backward(self, step: int) -> float | None:
+        with contextlib.ExitStack() as stack:
+            if self.case.has("memory") and step == memory.MEASURED_STEP:
+                stack.enter_context(memory.measuring(self.seen))
+            if self.case.has("zerooverlap"):
+                early = functools.partial(self._reduce_early, dist.reduce_scatter, step)
+                stack.enter_context(mock.patch.object(dist, "reduce_scatter", early))
+            return super().forward_backward(step)
+
+    def _reduce_early(self, reduce: Any, step: int, *arguments: Any, **keywords: Any) -> Any:
+        """It works in place, so this is the last moment to see the backward pass's gradients."""
+        marks.mark(self.seen, "overlapped reduce_scatter")
+        for name, parameter in self.parameters.items() if self.records(step) else ():
+            self.recorder.add("raw", name, step, paddle_internals.gradient_of(parameter))
+        return reduce(*arguments, **keywords)
+
+
+class ScheduledProductionTrainer(ProductionTrainer, ScheduleTrainer):
+    """The same, under a pipeline schedule."""
