@@ -77,7 +77,7 @@ def opened(browser, tmp_path_factory, make_case, make_run, score_files):
         explained(f"{SHARDED}-clip", CRASH.id),
         make_case(SHARDED, usage={"loss": 0.997}),
         make_case(f"{SHARDED}-accum", patches=[WRONG.id]),
-        Verdict("layer_norm", "known-bug", kind="op", by_precision=op),
+        Verdict("op-layer_norm", "known-bug", kind="op", by_precision=op),
         Verdict("train.py", "pass", kind="script", losses=[2.0, 1.0]),
         make_case("mlp-tp2-bf16-O1", "skip", losses=[], usage={}, notes=["no bf16 on this card"]),
         make_case(JUMPED, error=2**-7),

@@ -93,7 +93,7 @@ function opGrid(items) {
     return caseChip(item, "", [`◆ ${result}`, { class: `chip known-bug ${severity}` }]);
   };
   const rows = [...items].sort((a, b) => naturally(a.case, b.case)).map((item) => [
-    item.case,
+    item.case.replace(/^op-/, ""),
     precisions.map((precision) => item.by_precision[precision] && [chip(item, item.by_precision[precision])]),
   ]);
   return groupCard("Ops on sharded inputs", items, grid("op", precisions, rows));
@@ -126,7 +126,7 @@ function legend(view) {
     return [
       group(Object.values(OP_RESULTS).map(([label, look]) => chip(label, look))),
       group("◆ a known bug explains it"),
-      group("Each cell is the worst over all placements."),
+      group("Each cell is the worst of the placements that were tried."),
     ];
   }
   return [
