@@ -5,6 +5,7 @@ They get a `MissingName`, and can go on without that evidence.
 """
 
 import contextlib
+import copy
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -306,6 +307,31 @@ def wrapped_dist_to_dense(wrapper: Wrapper) -> contextlib.AbstractContextManager
 
 
 # Processes
+
+_SWITCHES = {
+    "paddle.distributed.auto_parallel.auto_dp_utils": "_enable_auto_dp_mode",
+    "paddle.distributed.auto_parallel.fully_shard_fusion": "_g_fsdp_context",
+}
+
+
+@contextlib.contextmanager
+def restoring_globals() -> Iterator[None]:
+    """Undo master_grad, enable_auto_dp, fully_shard and eval(), which outlast their model."""
+    state = vars(_private(importlib.import_module("paddle.amp.auto_cast"), "amp_global_state")())
+    before = {name: copy.copy(value) for name, value in state.items()}
+    with contextlib.ExitStack() as stack:
+        for module, name in _SWITCHES.items():
+            with contextlib.suppress(ImportError, MissingName):  # then nothing can turn it on
+                stack.enter_context(_wrapped(importlib.import_module(module), name, lambda x: x))
+        try:
+            yield
+        finally:
+            paddle.disable_static()
+            paddle.nn.Layer().train()
+            paddle.set_grad_enabled(True)  # a backward pass that raises leaves it off
+            # A hook that auto_cast has left for the next backward pass belongs to these models.
+            (2 * paddle.to_tensor(1.0, stop_gradient=False)).backward()
+            state.update(before)
 
 
 def is_hybrid_parallel() -> bool:

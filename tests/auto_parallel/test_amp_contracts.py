@@ -151,6 +151,158 @@ def test_stages_and_shards(holds, name, sentence):
     holds(name, sentence)
 
 
+@promises(
+    {
+        "listed-buffers": "state_dict has the persistent buffers of every layer, and no others.",
+        "loaded-buffers": "Buffers come back from a file, and missing or stray names are told.",
+        "decorated-buffers": "decorate casts float buffers with their layer, and spares the rest.",
+        "placed-buffers": "shard_layer places every buffer, and a split one survives decorate.",
+        "placed-caches": "shard_layer keeps a buffer that is not persistent out of the state dict.",
+        "checkpointed-buffers": "Buffers come back from a checkpoint of another layout.",
+        "running-statistics": "Batch norm keeps the whole batch's statistics, in fp32.",
+        "frozen-statistics": "use_global_stats freezes them, and no optimizer moves them.",
+        "updated-buffers": "A buffer that the forward pass updates counts the whole batch.",
+        "derived-weights": "weight_norm and spectral_norm renew and save their state.",
+        "kept-attributes": "Placing, casting and copying keep attributes, freezing and modes.",
+        "recomputed-modes": "A block in eval() is recomputed so.",
+        "saved-schedules": "Each schedule of the learning rate goes on where it was saved.",
+    }
+)
+def test_what_layers_keep(holds, name, sentence):
+    """State that is not a parameter: buffers, running statistics, attributes and schedules."""
+    holds(name, sentence)
+
+
+@promises(
+    {
+        "loaded-weights": "Training starts from weights that were loaded after decorate.",
+        "loaded-checkpoint": "Training starts from weights that were loaded in place.",
+        "evaluation-between": "Evaluation leaves training alone, also between micro-batches.",
+        "abandoned-passes": "A forward pass that is dropped, or that raises, leaves no trace.",
+        "discarded-gradients": "Gradients that are cleared without a step are gone.",
+        "frozen-for-a-while": "A frozen layer stays, and goes on from its own moments.",
+        "thawed-later": "A layer that is thawed after the first step trains.",
+        "idle-layer": "A layer starts to train in the first step that uses it.",
+        "released-gradients": "A layer whose gradient was released rests while it is idle.",
+        "rate-between-steps": "Each step takes the rate that was set last, 0 included.",
+        "changing-batches": "Batches and their number may change from step to step.",
+        "two-backward-passes": "Two forward passes may share a backward pass, and the reverse.",
+        "logged-gradients": "Reading losses, gradients and state changes nothing.",
+        "skipped-first-step": "A step that overflows does not count, the first one included.",
+        "moving-average": "An average of the weights can be kept, swapped in and swapped out.",
+        "frozen-copy": "A deep copy keeps its weights, and leaves the original alone.",
+        "saved-for-inference": "One rank serves the saved weights, and training goes on.",
+        "rolled-back-run": "A live run that loads a checkpoint goes on from there.",
+        "second-phase": "A new optimizer starts from the weights, with no moments.",
+    }
+)
+def test_loops_between_steps(holds, name, sentence):
+    """Each routine runs at O1 or O2, with master_grad, and in each sharding stage, beside NumPy."""
+    holds(name, sentence)
+
+
+@promises(
+    {
+        "embedding-arguments": "The padding row gives zeros and gets no gradient, in any shard.",
+        "product-arguments": "Biases, transposes and factors count once.",
+        "norm-arguments": "Norms obey their epsilon, shape, groups and format.",
+        "convolution-arguments": "Convolutions obey their stride, dilation, groups and padding.",
+        "pooling-arguments": "Pools, upsampling and padding obey their arguments.",
+        "activation-arguments": "Activations obey their axis and their constants.",
+        "attention-arguments": "Masked cross-attention may be split by rows or by heads.",
+        "dropout-arguments": "Dropout obeys its rate, mode and axes.",
+        "lazy-initializers": "Lazy initializers obey their arguments on a split weight.",
+        "cross-entropy-arguments": "Ignored labels, weights and smoothing count on all ranks.",
+        "other-losses": "The other losses obey their reduction and their weights.",
+        "reduction-arguments": "Reductions and shifts are right along a split axis.",
+    }
+)
+def test_arguments_of_layers(holds, name, sentence):
+    """Each call follows its NumPy formula on one rank, and gives the same when it is split."""
+    holds(name, sentence)
+
+
+@promises(
+    {
+        "amp-queries": "The queries follow every form of auto_cast.",
+        "decorate-forms": "decorate returns what it was given, and casts only at O2.",
+        "cast-layers": "Layer.to, float16, bfloat16 and float cast in place.",
+        "layer-astype": "Layer.astype casts parameters and buffers.",
+        "other-optimizers": "The other optimizers add small steps up in a master weight.",
+        "clipping-functions": "clip_grad_norm_ and clip_grad_value_ obey their arguments.",
+        "operator-statistics": "collect_operator_stats counts the calls in each dtype.",
+        "numerics-checkers": "The checkers find a NaN while they are on, and only then.",
+        "compared-dumps": "compare_accuracy pairs calls in order, and marks overflows.",
+        "refused-misuse": "A misuse that would train on with wrong numbers raises.",
+    }
+)
+def test_the_rest_of_the_package(holds, name, sentence):
+    """paddle.amp's queries and debugging tools, and the other ways to cast, step and bound."""
+    holds(name, sentence)
+
+
+@promises(
+    {
+        "mesh-queries": "A mesh knows its parts, its groups and each rank's place.",
+        "made-tensors": "shard_tensor, dtensor_from_fn and set_value obey their arguments.",
+        "moved-tensors": "reshard keeps values, dtype and gradients between all placements.",
+        "unsharded-tensors": "unshard_dtensor gives the whole tensor, and keeps a parameter one.",
+        "wrapped-layers": "shard_layer calls shard_fn, input_fn and output_fn once each.",
+        "mapped-functions": "local_map joins local results, and passes gradients back.",
+        "mapped-by-default": "Without in_placements, local_map takes inputs as they are.",
+        "local-layers": "LocalLayer joins local results, and obeys grad_dist_attrs.",
+        "copied-shards": "A deep copy of a split parameter has all of it.",
+        "merged-checkpoint": "load_merged_state_dict gives whole tensors.",
+    }
+)
+def test_distributed_tensors(holds, name, sentence):
+    """Meshes, and the calls that make, move and take apart a distributed tensor."""
+    holds(name, sentence)
+
+
+@promises(
+    {
+        "plan-keys": "A key names layers or one parameter, in whole or by a pattern.",
+        "sequence-plans": "Begin, End, Enable and Disable split the sequence where they should.",
+        "preparing-plans": "PrepareLayerInput and PrepareLayerOutput act once, on its mesh.",
+        "tied-plans": "A shared weight stays one, and is split as asked.",
+        "embedding-plans": "An embedding may be split by rows or by columns.",
+        "spatial-plans": "ConvParallel splits the width where it can.",
+        "spatial-bias": "ConvParallel adds the bias.",
+        "spatial-casts": "ConvParallel trains at O1.",
+        "pipeline-plans": "Tuples, lists, dicts and a global layer's output cross stages.",
+        "pipeline-names": "A stage ends after the named layer, whatever the next is called.",
+        "separate-calls": "parallelize_model and parallelize_optimizer obey each sharding level.",
+        "planned-groups": "parallelize keeps an optimizer's groups.",
+    }
+)
+def test_the_other_plans(holds, name, sentence):
+    """Each plan of dist.parallelize gives its placements, and one rank's outputs and gradients."""
+    holds(name, sentence)
+
+
+@promises(
+    {
+        "cut-batches": "Every row is in one micro-batch, also when their number does not divide.",
+        "scheduled-outputs": "A schedule returns the whole batch's output, on the last stage.",
+        "loader-arguments": "shard_dataloader sends each input to its stage, dense if asked.",
+        "fully-sharded": "fully_shard trains as one rank does, with and without fusion.",
+        "fused-accumulation": "fully_shard's fused buffers add micro-batches up.",
+        "fused-replicas": "fully_shard's fused buffers count a whole gradient once.",
+        "automatic-data-parallel": "enable_auto_dp trains as one rank does.",
+        "automatic-sharding": "enable_auto_dp trains so under stage 1 too.",
+        "chosen-layout": "to_distributed trains as one rank does.",
+        "sharding-arguments": "A stage finds its axis by name or index, on any mesh.",
+        "accumulation-steps": "gradient_accumulation_steps averages in the aligned mode only.",
+        "static-modes": "A static model evaluates and loads weights between steps.",
+        "strategy-values": "Strategy keeps the values that it is given.",
+    }
+)
+def test_other_ways_to_train(holds, name, sentence):
+    """Micro-batches, the other kinds of data parallelism, and the modes of a static model."""
+    holds(name, sentence)
+
+
 @pytest.fixture(scope="module")
 def verdicts(amp_runner):
     return [amp_runner.judge(checked_case(name)) for name in CASES]

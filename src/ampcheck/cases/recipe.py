@@ -28,6 +28,9 @@ CUSTOM_BLACK_LIST = ("silu", "gelu")
 # Before any optimizer state exists; lone ones, which must not lower the scale; pairs, which must.
 OVERFLOW_STEPS = (0, 4, 7, 8, 15, 16)
 
+CONTRACT_MARK = "ampcheck begins the contract "
+"""In a rank's log, before each experiment's name."""
+
 TRAINING_MODULES = (
     "ampcheck.running.rank",
     "ampcheck.train.checkpoint",
@@ -128,6 +131,8 @@ class RunSpec:
     patches: tuple[str, ...] = ()
     """Faults or workarounds to apply to Paddle in each rank."""
     checkpoint: dict[str, Any] = field(default_factory=dict)
+    lost_contracts: dict[str, str] = field(default_factory=dict)
+    """Experiments to leave out, with how each stopped an earlier launch."""
     stall_seconds: float | None = None
     """In place of the settings' wait for a deadlock."""
 

@@ -11,7 +11,16 @@ from dataclasses import replace
 from ampcheck.cases.case import Case
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import UsageError
-from ampcheck.known_bugs import gradients, optimizers, production, scaling, schedules, state, static
+from ampcheck.known_bugs import (
+    gradients,
+    interfaces,
+    optimizers,
+    production,
+    scaling,
+    schedules,
+    state,
+    static,
+)
 from ampcheck.known_bugs.entry import RELEASES, SEVERITIES, KnownBug, read_area
 from ampcheck.known_bugs.signs import Sign
 
@@ -31,7 +40,7 @@ __all__ = [
     "meets_a_bug",
 ]
 
-_AREAS = (scaling, gradients, optimizers, schedules, static, production, state)
+_AREAS = (scaling, gradients, optimizers, schedules, static, production, state, interfaces)
 KNOWN_BUGS = tuple(bug for area in _AREAS for bug in read_area(area))
 BUGS_BY_ID = {bug.id: bug for bug in KNOWN_BUGS}
 

@@ -42,6 +42,8 @@ def _nests(case: Case) -> bool:
     return _has_scaler(case) and case.has("nested")
 
 
+_LOWER_THE_SCALE = ("schedule", "setters", "restored", "skipped-first-step")
+
 SIGNS = {
     "overflow-stays-on-stage": (
         # Training can overflow by itself.
@@ -93,6 +95,14 @@ SIGNS = {
             raised("TypeError", inside="paddle.base.dygraph.math_op_patch", through=SCALER),
             certain=_overflows,
             after_steps=OVERFLOW_STEPS[-1],
+        ),
+        Sign(
+            lambda case: case.has("contracts"),
+            found(
+                *(f"contracts/{name}" for name in _LOWER_THE_SCALE),
+                where=lambda finding, _: str(finding.facts["claim"]).endswith(" runs"),
+            ),
+            certain=False,
         ),
     ),
     "nested-autocast-leaks-dtype": (

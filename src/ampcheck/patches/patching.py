@@ -132,7 +132,7 @@ def _read(file: Path, prefix: str = "") -> Iterator[Patch]:
             if "edits" not in fields:
                 keys = fields.keys() & set(Edit.__struct_fields__)
                 fields["edits"] = [{key: fields.pop(key) for key in keys}]
-            fields |= {"name": prefix + name, "is_fault": file.name != "fixes.toml"}
+            fields |= {"name": prefix + name, "is_fault": not file.name.startswith("fixes")}
             yield msgspec.convert(fields, Patch)
         except msgspec.ValidationError as error:
             raise UsageError(f"{file}: [{name}]: {error}. docs/faults.md has the format.") from None

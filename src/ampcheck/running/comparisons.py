@@ -18,6 +18,7 @@ from ampcheck.checks.scaling import skipped_steps
 from ampcheck.launch import RankFailure
 from ampcheck.record.trace import Trace
 from ampcheck.running import replays
+from ampcheck.running.contracts import train_with_contracts
 from ampcheck.running.resume import train_with_checkpoints
 from ampcheck.running.runs import Runs
 from ampcheck.running.traits import adapted
@@ -142,6 +143,8 @@ class Comparisons:
     def _train(self, spec: RunSpec, logs: Path) -> Trace:
         if spec.case.has("resume") or spec.checkpoint:
             return train_with_checkpoints(self.runs, spec, logs)
+        if spec.case.has("contracts"):
+            return train_with_contracts(self.runs, spec, logs)
         return self.runs.fresh(spec, logs)
 
     def _twins(self, spec: RunSpec) -> dict[str, Trace]:

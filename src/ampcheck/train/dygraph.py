@@ -109,7 +109,7 @@ class DygraphTrainer(Trainer):
         if self.loader:
             self.seen.probes["loader"] = self.loader.observe()
         if self.case.has("contracts"):
-            self.seen.probes["contracts"] = contracts.observe(self.case, self.meshes)
+            self.seen.probes["contracts"] = contracts.observe(self.spec, self.meshes)
 
     def validate(self) -> float | None:
         self.network.eval()

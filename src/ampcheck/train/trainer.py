@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,11 @@ class Trainer(abc.ABC):
             set_weights(self.network, spec.weights)
         if self.recipe.clip:
             self.setup.clip_norm = spec.clip_norm or self._half_of_first_gradient_norm()
+        owners = _first_names(self.network)
         self.optimizer = self._place()
         self.schedule = optimizers.schedule_of(self.optimizer)
         self.parameters: dict[str, Any] = dict(self.network.named_parameters())
+        self._note_untied(owners)
         # Placing a parameter renames it, and dist.parallelize does so after the optimizer is made.
         specs = self.setup.parameters
         self._decayed = {p.name for name, p in self.parameters.items() if specs[name].weight_decay}
@@ -123,6 +125,15 @@ class Trainer(abc.ABC):
             return []
         last = (self.partition.blocks or list(self.partition.layers))[-1]
         return [self.partition.layers[last], nn.Embedding]
+
+    def _note_untied(self, owners: dict[str, str]) -> None:
+        """A shared weight that placing took apart is judged as copies, which must stay equal."""
+        specs = self.setup.parameters
+        for name in sorted(self.parameters.keys() - specs.keys()):
+            specs[name] = replace(
+                specs[owners[name]], ranks=self.parameters[name].process_mesh.process_ids
+            )
+            self.seen.probes.setdefault("copies", {})[name] = owners[name]
 
     def _seed(self) -> None:
         paddle.seed(self.recipe.seed)
@@ -234,3 +245,10 @@ class Trainer(abc.ABC):
             parameter.initialize()
             self.recorder.add("drawn", name, 0, parameter)
         set_weights(self.network, self.spec.weights)
+
+
+def _first_names(network: Any) -> dict[str, str]:
+    """Every name of every parameter, with the first of its names."""
+    first: dict[int, str] = {}
+    every = network.named_parameters(remove_duplicate=False)
+    return {name: first.setdefault(id(parameter), name) for name, parameter in every}

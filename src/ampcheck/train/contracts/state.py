@@ -1,10 +1,6 @@
 """Random state and checkpoints, in situations that a case's training does not meet."""
 
-import contextlib
 import itertools
-import shutil
-import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +10,7 @@ from paddle import nn
 from paddle.distributed.auto_parallel.random import determinate_rng, rng_state
 
 from ampcheck.train.contracts.bench import WEIGHT, Bench, Claims, to_numpy
+from ampcheck.train.contracts.kit import shared_folder
 
 
 def evaluation(bench: Bench) -> Claims:
@@ -54,17 +51,6 @@ def random_state_by_mesh(bench: Bench) -> Claims:
     yield "each mesh draws its own numbers", len(set(everyone)), len(meshes)
 
 
-@contextlib.contextmanager
-def _shared_folder() -> Iterator[str]:
-    paths = [tempfile.mkdtemp(prefix="ampcheck-") if dist.get_rank() == 0 else ""]
-    try:
-        dist.broadcast_object_list(paths, 0)
-        yield paths[0]
-        dist.barrier()
-    finally:
-        shutil.rmtree(paths[0], ignore_errors=True)
-
-
 def uneven_checkpoint(bench: Bench) -> Claims:
     """The rows and columns do not divide among the ranks, as a vocabulary often does not."""
     if (mesh := bench.mesh) is None:
@@ -79,7 +65,7 @@ def uneven_checkpoint(bench: Bench) -> Claims:
         placements[1] = dist.Replicate() if bench.case.dp > 1 else placements[1]
         return dist.shard_tensor(paddle.to_tensor(values), mesh, placements)
 
-    with _shared_folder() as folder:
+    with shared_folder() as folder:
         saved = {f"{old} as {new}": placed(whole, old) for old, new in moves}
         dist.save_state_dict({**saved, "dense": paddle.to_tensor(WEIGHT)}, folder)
         for offload in (False, True):
@@ -111,7 +97,7 @@ def checkpoint_dtypes(bench: Bench) -> Claims:
         }
 
     saved, loaded = state(1), state(0)
-    with _shared_folder() as folder:
+    with shared_folder() as folder:
         dist.save_state_dict(dict(saved), folder)
         dist.load_state_dict(dict(loaded), folder)
     for name, tensor in loaded.items():

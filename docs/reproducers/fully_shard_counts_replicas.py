@@ -1,0 +1,23 @@
+"""fully_shard's fused buffer counts a whole gradient once for each rank. Run on 2 ranks."""
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.fleet.utils import tensor_fusion_helper
+from paddle.distributed.fsdp.fully_shard import fully_shard
+
+if not paddle.is_compiled_with_cuda():  # It asks a GPU for its alignment, and to empty its cache.
+    tensor_fusion_helper.__current_device_type__ = "gpu"
+    paddle.device.cuda.empty_cache = lambda: None
+
+mesh = dist.ProcessMesh([0, 1], ["dp"])
+dist.auto_parallel.set_mesh(mesh)
+layer = paddle.nn.Linear(1, 1, paddle.nn.initializer.Constant(0), bias_attr=False)
+fully_shard(layer, mesh=mesh)
+optimizer = paddle.optimizer.SGD(1.0, layer.parameters())
+
+whole = dist.shard_tensor(paddle.ones([1, 1]), mesh, [dist.Replicate()])
+layer(whole).sum().backward()  # A whole gradient of 1, as a Linear with a bias has on any batch.
+optimizer.step()
+
+weight = layer(whole).item()
+assert weight == -1, weight  # -2

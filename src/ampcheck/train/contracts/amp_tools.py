@@ -1,0 +1,289 @@
+"""The rest of paddle.amp: its queries, its other forms, and the tools that hunt for overflows."""
+
+import contextlib
+import io
+import re
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn, optimizer
+from paddle.amp import accuracy_compare, debugging
+
+from ampcheck.record.halves import rounded
+from ampcheck.record.recorder import dtype_name
+from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims
+from ampcheck.train.contracts.kit import ROUNDING, contained, filled, near, refusal, whole
+
+
+def amp_queries(bench: Bench) -> Claims:
+    amp, full = paddle.amp, bench.tensor([[1.0]])
+
+    def state() -> list[Any]:
+        dtypes = {
+            amp.get_autocast_dtype(),
+            amp.get_autocast_cpu_dtype(),
+            amp.get_autocast_gpu_dtype(),
+        }
+        return [amp.is_autocast_enabled(), sorted(dtypes), dtype_name(paddle.matmul(full, full))]
+
+    inside, outside = [True, [bench.half], bench.case.dtype], [False, ["float16"], "fp32"]
+    forms = {
+        "a dtype object": amp.auto_cast(dtype=getattr(paddle, bench.half)),
+        "autocast": amp.autocast("cuda", bench.half),
+    }
+    for name, form in forms.items():
+        with form:
+            seen = [state()]
+            with amp.autocast("cuda", bench.half, enabled=False):
+                seen.append(state())
+            seen.append(state())
+        yield f"the queries follow {name}", [*seen, state()], [inside, outside] * 2
+    decorated = amp.auto_cast(dtype=bench.half)(state)
+    yield (
+        "auto_cast decorates a function",
+        [decorated(), decorated(), state()],
+        [inside, inside, outside],
+    )
+    is_supported = (
+        amp.is_float16_supported if bench.case.dtype == "fp16" else amp.is_bfloat16_supported
+    )
+    yield (
+        "the dtype that trains is supported",
+        [is_supported(), is_supported(paddle.get_device())],
+        [True] * 2,
+    )
+    scaler = bench.scaler(use_dynamic_loss_scaling=False)
+    yield (
+        "a scaler tells its modes",
+        [scaler.is_enable(), scaler.is_use_dynamic_loss_scaling()],
+        [True, False],
+    )
+
+
+def decorate_forms(bench: Bench) -> Claims:
+    layer = nn.Linear(2, 2)
+    sgd = optimizer.SGD(parameters=layer.parameters())
+    for level, dtype in (("O1", "fp32"), ("O2", bench.case.dtype)):
+        for models in (layer, [layer]):
+            for optimizers in (None, sgd, [sgd]):
+                returned = paddle.amp.decorate(models, optimizers, level, bench.half)
+                wanted = (models, optimizers) if optimizers else models
+                yield f"decorate at {level} returns what it was given", returned == wanted, True
+        yield f"decorate at {level} leaves the weights in {dtype}", dtype_name(layer.weight), dtype
+
+
+def _cast(bench: Bench, cast: Any) -> list[Any]:
+    layer = filled(nn.Sequential(nn.Linear(2, 2)))
+    layer[0].register_buffer("table", paddle.ones([1]))
+    layer[0].weight = weight = bench.placed(layer[0].weight)
+    cast(layer)
+    return [
+        layer[0].weight is weight,
+        weight.trainable,
+        *map(dtype_name, layer.state_dict().values()),
+    ]
+
+
+def cast_layers(bench: Bench) -> Claims:
+    half = [True, True, *[bench.case.dtype] * 3]
+    yield "Layer.to casts in place", _cast(bench, lambda layer: layer.to(dtype=bench.half)), half
+    yield (
+        "the dtype's own method casts",
+        _cast(bench, lambda layer: getattr(layer, bench.half)()),
+        half,
+    )
+    back = _cast(bench, lambda layer: layer.to(dtype=bench.half).float())
+    yield "Layer.float casts back", back, [True, True, *["fp32"] * 3]
+
+
+def layer_astype(bench: Bench) -> Claims:
+    seen = _cast(bench, lambda layer: layer.astype(bench.half))
+    yield "Layer.astype casts parameters and buffers", seen[2:], [bench.case.dtype] * 3
+
+
+def _master_weights(bench: Bench, kind: Any, options: dict[str, Any]) -> Claims:
+    """Each step alone is too small for half precision to keep."""
+    results = []
+    for level in ("O2", "O1"):
+        layer = nn.ParameterList([bench.parameter()])
+        stepper = kind(
+            learning_rate=ROUNDING[bench.case.dtype] / 16, parameters=layer.parameters(), **options
+        )
+        paddle.amp.decorate(layer, stepper, level, bench.half)
+        for _ in range(16):
+            bench.step(stepper, layer.parameters(), [np.sign(GRADIENT)])
+        results.append(whole(layer[0]))
+    claim = f"{kind.__name__}({options}) adds small steps up in a master weight"
+    yield claim, results[0], rounded(results[1], bench.case.dtype)
+    yield f"{kind.__name__}({options}) moves the weight", bool((results[0] != WEIGHT).any()), True
+
+
+def other_optimizers(bench: Bench) -> Claims:
+    kinds: list[tuple[Any, dict[str, Any]]] = [
+        (optimizer.Adam, {}),
+        (optimizer.Momentum, {"momentum": 0.5, "use_nesterov": True}),
+        (optimizer.Lamb, {}),
+        (optimizer.RMSProp, {}),
+        (optimizer.Adamax, {}),
+    ]
+    for kind, options in kinds if bench.mesh is None else ():
+        yield from contained(kind.__name__, _master_weights, bench, kind, options)
+
+
+def clipping_functions(bench: Bench) -> Claims:
+    for order in (2.0, 1.0, np.inf):
+        weights = [bench.parameter(), bench.parameter()]
+        bench.loss(weights, [GRADIENT, 2 * GRADIENT]).backward()
+        norm = float(np.linalg.norm([*GRADIENT, *(2 * GRADIENT)], order))
+        told = nn.utils.clip_grad_norm_(weights, norm / 2, order)
+        yield f"clip_grad_norm_ obeys norm_type={order}", [told, weights[1].grad], [norm, GRADIENT]
+    nn.utils.clip_grad_value_(weights, 0.5)
+    yield "clip_grad_value_ bounds each value", weights[1].grad, GRADIENT.clip(-0.5, 0.5)
+
+
+def operator_statistics(bench: Bench) -> Claims:
+    full = paddle.ones([1, 1])
+    for _ in range(2):  # The second count starts afresh.
+        with (
+            contextlib.redirect_stdout(printed := io.StringIO()),
+            debugging.collect_operator_stats(),
+        ):
+            paddle.matmul(full, full)
+            with paddle.amp.auto_cast(dtype=bench.half):
+                paddle.matmul(paddle.matmul(full, full), full)
+    rows = [line for line in printed.getvalue().splitlines() if "matmul" in line]
+    wanted = [2 * (bench.case.dtype == half) for half in ("fp16", "bf16")] + [1, 0]
+    counts = [list(map(int, re.findall(r"\|\s*(\d+)", row))) for row in rows]
+    yield "collect_operator_stats counts the calls in each dtype", counts, [wanted]
+
+
+class _Logarithm(nn.Layer):
+    @debugging.check_layer_numerics
+    def forward(self, x: Any) -> Any:
+        return paddle.log(x)
+
+
+def numerics_checkers(bench: Bench) -> Claims:
+    """On a GPU, a checker that aborts ends the process."""
+    if bench.mesh is not None:
+        return
+    values, mode = (
+        paddle.to_tensor([np.nan, np.inf, -np.inf, 0, 0, 0], "float32"),
+        debugging.DebugMode,
+    )
+    yield (
+        "check_numerics counts NaN, inf and 0",
+        debugging.check_numerics(values, "op", "x", mode.CHECK_NAN_INF)[0],
+        [1, 2, 3],
+    )
+    good, bad = paddle.to_tensor([1.0, 4.0]), paddle.to_tensor([1.0, -1.0])
+    yield (
+        "check_numerics gives max, min and mean",
+        debugging.check_numerics(good, "op", "x")[1],
+        [4, 1, 2.5],
+    )
+    if paddle.get_device() != "cpu":
+        return
+    try:
+        seen = []
+        for is_on in (True, False):
+            debugging.enable_tensor_checker(debugging.TensorCheckerConfig(is_on))
+            seen += [refusal(paddle.log, good), refusal(paddle.log, bad)]
+            debugging.disable_tensor_checker()
+            seen.append(refusal(paddle.log, bad))
+        yield (
+            "the checker stops at a NaN while it is on",
+            seen,
+            ["accepted", "refused", *["accepted"] * 4],
+        )
+        config, seen = debugging.TensorCheckerConfig(True, debug_step=[0, 2]), []
+        for _ in range(3):
+            debugging.enable_tensor_checker(config)
+            seen.append(refusal(paddle.log, bad))
+        yield "the checker obeys debug_step", seen, ["refused", "refused", "accepted"]
+        seen = [refusal(_Logarithm(), good), refusal(paddle.log, bad), refusal(_Logarithm(), bad)]
+        yield (
+            "check_layer_numerics watches just its layer",
+            seen,
+            ["accepted", "accepted", "refused"],
+        )
+    finally:
+        debugging.disable_tensor_checker()
+
+
+def compared_dumps(_: Bench) -> Claims:
+    """The part of compare_accuracy that decides. The rest writes a spreadsheet."""
+
+    def dump(dtype: str, *tensors: tuple[str, float, int]) -> Any:
+        return accuracy_compare.parse_lines([
+            f"[PRECISION] [device=gpu:0] [op=matmul] [tensor={name}] [dtype={dtype}], numel=4, "
+            f"num_nan=0, num_inf={infinite}, num_zero=1, max={top}, min=-1.0, mean=0.5"
+            for name, top, infinite in tensors
+        ])  # fmt: skip
+
+    full = dump(
+        "fp32", ("a", 2.0, 0), ("a", 4.0, 0), ("b", 7e4, 0), ("c", 1.0, 0), ("d@GRAD", 1.0, 0)
+    )
+    half = dump(
+        "fp16",
+        ("a.cast_fp16", 2.0, 0),
+        ("a", 2.0, 0),
+        ("b", 1.0, 0),
+        ("c", 1.0, 1),
+        ("d@GRAD", 3.0, 0),
+    )
+    rows = accuracy_compare.merge_tensor_info_list(full, half, 1.0)
+    yield "calls are paired in order", [row.fp32_div_fp16_max_value for row in rows[:2]], [1, 0.5]
+    yield (
+        "overflows and wrong gradients stand out",
+        [row.is_normal for row in rows],
+        [True] * 2 + [False] * 3,
+    )
+    rows = accuracy_compare.merge_tensor_info_list(full, None, 2.0**17)
+    yield (
+        "fp32 alone tells what would overflow",
+        [row.is_normal for row in rows],
+        [True, True, False, True, False],
+    )
+
+
+def refused_misuse(bench: Bench) -> Claims:
+    """Each of these would train on, with wrong numbers or without mixed precision."""
+
+    def enter(**options: Any) -> None:
+        with paddle.amp.auto_cast(**options):
+            pass
+
+    layer, decorate = nn.Linear(2, 2), paddle.amp.decorate
+    misuses = {
+        "an unknown level": lambda: enter(level="O3"),
+        "an unknown dtype": lambda: enter(dtype="fp16"),
+        "an op on both lists": lambda: enter(custom_white_list=["exp"], custom_black_list=["exp"]),
+        "decorate at an unknown level": lambda: decorate(layer, level="O3"),
+        "decorate to fp32": lambda: decorate(layer, level="O2", dtype="float32"),
+        "decorate of no layer": lambda: decorate([layer.weight], level="O2"),
+        "decorate of no optimizer": lambda: decorate(layer, [layer], "O2", bench.half),
+        "an unknown save_dtype": lambda: decorate(layer, None, "O2", bench.half, save_dtype="int8"),
+        "excluded_layers by name": lambda: decorate(
+            layer, None, "O2", bench.half, excluded_layers="x"
+        ),
+        "a scale that cannot grow": lambda: bench.scaler(incr_ratio=0.5),
+        "a scale that cannot shrink": lambda: bench.scaler(decr_ratio=2.0),
+        "an empty scaler state": lambda: bench.scaler().load_state_dict({}),
+    }
+    for name, misuse in misuses.items():
+        yield f"{name} is refused", refusal(misuse), "refused"
+    weight, scaler = bench.parameter(), bench.scaler()
+    sgd = bench.optimizer(optimizer.SGD(0.25, [weight]))
+    scaler.scale(bench.loss([weight])).backward()
+    scaler.step(sgd)
+    yield "a second step without update is refused", refusal(scaler.step, sgd), "refused"
+    yield "unscaling after the step is refused", refusal(scaler.unscale_, sgd), "refused"
+    yield near("a refused step changes nothing", whole(weight), WEIGHT - GRADIENT / 4, 1e-6)
+
+
+EXPERIMENTS = (
+    *(amp_queries, decorate_forms, cast_layers, layer_astype, other_optimizers, clipping_functions),
+    *(operator_statistics, numerics_checkers, compared_dumps, refused_misuse),
+)

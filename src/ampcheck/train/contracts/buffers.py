@@ -1,0 +1,339 @@
+"""State that is not a parameter: its dtype, its value, its replicas and its checkpoint."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+from paddle.optimizer import lr
+
+from ampcheck.record.recorder import dtype_name
+from ampcheck.train.contracts.bench import WEIGHT, Bench, Claims, to_numpy
+from ampcheck.train.contracts.kit import (
+    ROUNDING,
+    filled,
+    near,
+    numbers,
+    placements,
+    shared_folder,
+    split,
+    split_dims,
+    whole,
+)
+
+_SAVED = ["0.counts", "0.mask", "0.table", "1.0.counts", "1.0.mask", "1.0.table"]
+_COUNT = 2**24 + 1
+"""No float dtype of training holds it."""
+
+
+class _Keeper(nn.Layer):
+    def __init__(self, factor: int = 1) -> None:
+        super().__init__()
+        self.register_buffer("table", paddle.to_tensor(factor * WEIGHT, "float32"))
+        self.register_buffer("counts", paddle.to_tensor([factor * _COUNT, factor]))
+        self.register_buffer("mask", paddle.to_tensor([factor == 1, factor != 1]))
+        self.register_buffer("cache", paddle.full([2], float(factor)), persistable=False)
+        self.register_buffer("later", None)
+
+
+def _keepers(factor: int = 1) -> Any:
+    return nn.Sequential(_Keeper(factor), nn.Sequential(_Keeper(factor)))
+
+
+def _contents(layer: Any) -> list[Any]:
+    """Counts are text, since numbers are compared within rounding."""
+    counts = str(whole(layer.counts).tolist())
+    return [whole(layer.table), counts, whole(layer.mask), dtype_name(layer.counts)]
+
+
+def listed_buffers(_: Bench) -> Claims:
+    network = _keepers()
+    yield (
+        "state_dict has the persistent buffers, and no others",
+        sorted(network.state_dict()),
+        _SAVED,
+    )
+    yield "buffers() has every buffer of every layer", len(network.buffers()), 8
+    prefixed = network.state_dict(prefix="model.")
+    yield "a prefix goes before each name", sorted(prefixed), [f"model.{name}" for name in _SAVED]
+    own = network[0]
+    own.table, own.cache, own.later, own.loose = (paddle.full([1], 3.0) for _ in range(4))
+    state = own.state_dict()
+    yield "assigning keeps a buffer's kind", sorted(state), ["counts", "later", "mask", "table"]
+    yield "state_dict has the value that was assigned last", state["table"], [3]
+
+
+def loaded_buffers(bench: Bench) -> Claims:
+    source, target = _keepers(1), _keepers(3)
+    paddle.amp.decorate([source, target], None, "O2", bench.half)
+    with shared_folder() as folder:
+        paddle.save(source.state_dict(), file := f"{folder}/{dist.get_rank()}.pdparams")
+        report = target.set_state_dict(paddle.load(file))
+    yield "a whole state loads with nothing missing or left over", list(report), [[], []]
+    yield (
+        "paddle.save and set_state_dict keep buffers",
+        _contents(target[1][0]),
+        _contents(_Keeper()),
+    )
+    yield "a buffer that is not persistent is not loaded", target[0].cache, [3, 3]
+    target[0].table.scale_(2.0)
+    yield "a loaded buffer is a copy", source[0].table, WEIGHT
+    partial = {"table": paddle.zeros([4]), "stray": paddle.zeros([1])}
+    missing, stray = (keeper := _Keeper()).set_state_dict(partial)
+    yield "missing and stray names are told", [missing, stray], [["counts", "mask"], ["stray"]]
+    yield "a partial state loads what it has", keeper.table, 0 * WEIGHT
+
+
+def decorated_buffers(bench: Bench) -> Claims:
+    network, norm, fine = _keepers(), nn.BatchNorm1D(4), np.float32(WEIGHT + 2.0**-14)
+    for buffer in (network[1][0].table, *_statistics(norm)):
+        buffer.set_value(fine)
+    models = [network, nn.Sequential(norm)]
+    paddle.amp.decorate(models, None, "O2", bench.half, None, "float32", False, network[1])
+    yield "decorate keeps the values of buffers", _contents(network[0]), _contents(_Keeper())
+    yield (
+        "decorate casts float buffers with their layer",
+        dtype_name(network[0].table),
+        bench.case.dtype,
+    )
+    yield "an excluded layer's buffers keep every bit", network[1][0].table, fine
+    yield "running statistics keep every bit", _statistics(norm), [fine, fine]
+    state = network.state_dict()
+    yield "decorate keeps each buffer's kind", sorted(state), _SAVED
+    saved = [dtype_name(state[f"0.{name}"]) for name in ("table", "counts", "mask")]
+    wanted = ["fp32", dtype_name(network[0].counts), dtype_name(network[0].mask)]
+    yield "save_dtype casts float buffers only", saved, wanted
+
+
+def _shard_tables(_: str, layer: Any, mesh: Any) -> None:
+    if isinstance(layer, _Keeper):
+        layer.table = dist.shard_tensor(layer.table, mesh, placements(mesh, *_longest(mesh)))
+
+
+def _longest(mesh: Any) -> list[int | None]:
+    return [0 if axis == np.argmax(mesh.shape) else None for axis in range(mesh.ndim)]
+
+
+def placed_buffers(bench: Bench) -> Claims:
+    if (mesh := bench.mesh) is None:
+        return
+    for shard_fn in (None, _shard_tables):
+        keeper = dist.shard_layer(_keepers(), mesh, shard_fn)[1][0]
+        yield "shard_layer places every buffer", [b.is_dist() for b in keeper.buffers()], [True] * 4
+        yield "shard_layer keeps the values of buffers", _contents(keeper), _contents(_Keeper())
+        yield "a persistent buffer stays so", {"table", "counts"} <= set(keeper.state_dict()), True
+    paddle.amp.decorate(keeper, None, "O2", bench.half)
+    yield "a split buffer stays split when it is cast", split_dims(keeper.table), _longest(mesh)
+    yield "a split buffer keeps its values when it is cast", whole(keeper.table), WEIGHT
+
+
+def placed_caches(bench: Bench) -> Claims:
+    if bench.mesh is not None:
+        saved = sorted(dist.shard_layer(_keepers(), bench.mesh).state_dict())
+        yield "shard_layer keeps a cache out of the state dict", saved, _SAVED
+
+
+def checkpointed_buffers(bench: Bench) -> Claims:
+    if (mesh := bench.mesh) is None:
+        return
+    for saving, loading in ((_shard_tables, None), (None, _shard_tables)):
+        source = dist.shard_layer(_keepers(1), mesh, saving)
+        target = dist.shard_layer(_keepers(3), mesh, loading)
+        with shared_folder() as folder:
+            dist.save_state_dict(source.state_dict(), folder)
+            dist.load_state_dict(target.state_dict(), folder)
+        claim = "buffers come back from a checkpoint of another layout"
+        yield claim, _contents(target[1][0]), _contents(_Keeper())
+
+
+def _statistics(norm: Any) -> list[Any]:
+    """The running mean and variance."""
+    return list(norm.state_dict().values())[-2:]
+
+
+def running_statistics(bench: Bench) -> Claims:
+    """Each rank must end with the statistics of the whole batch."""
+    formats = (
+        (nn.BatchNorm1D, "NC", (8, 4), 1),
+        (nn.BatchNorm2D, "NCHW", (4, 4, 2, 2), 1),
+        (nn.BatchNorm2D, "NHWC", (4, 2, 2, 4), 3),
+    )
+    for kind, form, shape, channels in formats:
+        norm = kind(4, momentum=0.75, epsilon=0.25, data_format=form)
+        norm = dist.shard_layer(norm, bench.mesh) if bench.mesh else norm
+        paddle.amp.decorate(norm, None, "O2", bench.half)
+        mean, variance = np.zeros(4), np.ones(4)
+        for step, is_training in enumerate((True, False, True, False)):
+            norm.train() if is_training else norm.eval()
+            values = numbers(step, *shape) + step
+            rows = np.moveaxis(values, channels, -1).reshape(-1, 4)
+            with paddle.amp.auto_cast(level="O2", dtype=bench.half):
+                output = norm(split(values, bench.mesh, 0).astype(bench.half))
+            used = (rows.mean(0), rows.var(0)) if is_training else (mean, variance)
+            mean, variance = 0.75 * mean + 0.25 * used[0], 0.75 * variance + 0.25 * used[1]
+            actual = np.moveaxis(whole(output), channels, -1).reshape(-1, 4)
+            wanted = (rows - used[0]) / np.sqrt(used[1] + 0.25)
+            claim = f"{form} is normalized by the right statistics, training={is_training}"
+            yield near(claim, actual, wanted, ROUNDING[bench.case.dtype])
+            yield f"the running mean of {form} moves in training only", _statistics(norm)[0], mean
+        # cuDNN keeps the unbiased variance, and Paddle's own kernels the biased one.
+        claim = f"the running variance of {form} follows the batches"
+        yield near(claim, to_numpy(_statistics(norm)[1]), variance, 0.05)
+        yield (
+            "running statistics stay in fp32",
+            list(map(dtype_name, _statistics(norm))),
+            ["fp32"] * 2,
+        )
+
+
+def frozen_statistics(bench: Bench) -> Claims:
+    for options, moves in (({"use_global_stats": True}, False), ({"weight_attr": False}, True)):
+        norm = nn.BatchNorm1D(4, momentum=0.5, **options)
+        norm = dist.shard_layer(norm, bench.mesh) if bench.mesh else norm
+        optimizer = bench.optimizer(paddle.optimizer.AdamW(0.5, parameters=norm.parameters()))
+        norm(split(values := numbers(0, 8, 4) + 1, bench.mesh, 0)).sum().backward()
+        optimizer.step()
+        claim = f"with {options}, the statistics move={moves}, and no optimizer decays them"
+        yield claim, _statistics(norm)[0], 0.5 * moves * values.mean(0)
+
+
+class _Counter(nn.Layer):
+    """Keeps totals, as a router keeps each expert's load."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("assigned", "copied", "added"):
+            self.register_buffer(name, paddle.zeros([4]))
+
+    def forward(self, x: Any) -> Any:
+        with paddle.no_grad():
+            total = x.astype("float32").sum(0)
+            self.assigned = self.assigned + total
+            paddle.assign(self.copied + total, self.copied)
+            self.added.add_(total)
+        return 2 * x
+
+
+def updated_buffers(bench: Bench) -> Claims:
+    counter = dist.shard_layer(_Counter(), bench.mesh) if bench.mesh else _Counter()
+    batches = [numbers(step, 4, 4) for step in range(3)]
+    for batch in batches:
+        with paddle.amp.auto_cast(dtype=bench.half):
+            counter(split(batch, bench.mesh, 0, grad=True)).sum().backward()
+    for name, buffer in counter.state_dict().items():
+        yield (
+            f"a buffer that is {name} to counts the whole batch",
+            whole(buffer),
+            sum(batches).sum(0),
+        )
+        yield "a buffer joins no graph", buffer.stop_gradient, True
+    clone = copy.deepcopy(counter)
+    counter(split(batches[0], bench.mesh, 0))
+    yield "a deep copy has buffers of its own", whole(clone.added), sum(batches).sum(0)
+
+
+def derived_weights(bench: Bench) -> Claims:
+    """weight_norm and spectral_norm keep a weight that is no parameter, and renew it each pass."""
+    x, start = paddle.to_tensor(numbers(1, 4, 4)), numbers(0, 4, 4)
+    layer = nn.utils.weight_norm(filled(nn.Linear(4, 4, bias_attr=False)), dim=1)
+    layer.weight_g.set_value(np.full(4, 2, np.float32))
+    unit = start / np.linalg.norm(start, axis=0)
+    yield "weight_norm follows its parameters", layer(x), x.numpy() @ (2 * unit)
+    layer = nn.utils.spectral_norm(filled(nn.Linear(4, 4, bias_attr=False)), n_power_iterations=1)
+    for _ in range(30):
+        layer(x)
+    wanted = x.numpy() @ start / np.linalg.norm(start, 2)
+    yield near("spectral_norm carries its vectors on", layer(x).numpy(), wanted, 1e-2)
+    fresh = nn.utils.spectral_norm(nn.Linear(4, 4, bias_attr=False)).eval()
+    fresh.set_state_dict(layer.state_dict())
+    yield near("spectral_norm's vectors are saved", fresh(x).numpy(), wanted, 1e-2)
+
+
+def kept_attributes(bench: Bench) -> Claims:
+    """What a parameter and its layer carry, through everything that replaces the parameter."""
+
+    def planned(network: Any) -> Any:
+        plan = {"mp_config": {"parallelize_plan": {"0": dist.ColWiseParallel()}}}
+        return dist.parallelize(network, None, dist.get_mesh(), plan)[0]
+
+    changes = {"decorate": lambda n: paddle.amp.decorate(n, None, "O2", bench.half)}
+    changes["deepcopy"] = copy.deepcopy
+    if bench.mesh:
+        changes |= {
+            "shard_layer": lambda n: dist.shard_layer(n, bench.mesh),
+            "parallelize": planned,
+        }
+    for name, change in changes.items():
+        decay = paddle.regularizer.L2Decay(0.25)
+        marked = paddle.ParamAttr(learning_rate=0.5, regularizer=decay, need_clip=False)
+        network = nn.Sequential(nn.Linear(4, 4, marked), nn.Linear(4, 4), nn.Dropout())
+        network[2].eval()
+        network[1].weight.stop_gradient = network[0].bias.stop_gradient = name != "deepcopy"
+        frozen = [one.stop_gradient for one in network.parameters()]
+        network = change(network)
+        weight = network[0].weight
+        kept = [weight.optimize_attr["learning_rate"], weight.need_clip, bool(weight.regularizer)]
+        yield f"{name} keeps a parameter's attributes", kept, [0.5, False, True]
+        yield (
+            f"{name} keeps what is frozen",
+            [p.stop_gradient for p in network.parameters()],
+            frozen,
+        )
+        yield (
+            f"{name} keeps each layer's mode",
+            [one.training for one in network],
+            [True, True, False],
+        )
+
+
+def recomputed_modes(bench: Bench) -> Claims:
+    """A frozen backbone stays in eval() while the rest trains, also in a recomputed block."""
+    block = nn.Sequential(nn.BatchNorm1D(4), nn.Dropout(0.5))
+    block = dist.shard_layer(block, bench.mesh) if bench.mesh else block
+    block.eval()
+    nn.Layer().train()
+    x = split(numbers(0, 4, 4) + 1, bench.mesh, 0, grad=True)
+    recompute(block, x).sum().backward()
+    yield near("a block in eval() is recomputed so", whole(x.grad), np.ones((4, 4)), 1e-4)
+    yield "its statistics stay", _statistics(block[0]), [np.zeros(4), np.ones(4)]
+
+
+_SCHEDULES = (
+    lambda: lr.StepDecay(1.0, 2, 0.5),
+    lambda: lr.MultiStepDecay(1.0, [2, 5], 0.5),
+    lambda: lr.PolynomialDecay(1.0, 4, 0.25, cycle=True),
+    lambda: lr.NoamDecay(4, 3),
+    lambda: lr.LambdaDecay(1.0, lambda step: 1 / (step + 1)),
+    lambda: lr.MultiplicativeDecay(1.0, lambda _: 0.5),
+    lambda: lr.OneCycleLR(1.0, 10),
+    lambda: lr.CyclicLR(0.25, 1.0, 2),
+    lambda: lr.LinearLR(1.0, 6),
+    lambda: lr.ReduceOnPlateau(1.0, factor=0.5, patience=2, cooldown=1),
+)
+
+
+def saved_schedules(_: Bench) -> Claims:
+    def rates(make: Any, is_resumed: bool) -> list[float]:
+        scheduler, seen = make(), []
+        for _ in range(9):
+            scheduler.step(*[1.0] * isinstance(scheduler, lr.ReduceOnPlateau))
+            if is_resumed:
+                state, scheduler = scheduler.state_dict(), make()
+                scheduler.set_state_dict(state)
+            seen.append(scheduler())
+        return seen
+
+    for make in _SCHEDULES:
+        name, wanted = type(make()).__name__, rates(make, False)
+        yield f"{name} goes on where it was saved", rates(make, True), wanted
+        yield f"{name} changes the rate", len(set(wanted)) > 1, True
+
+
+EXPERIMENTS = (
+    *(listed_buffers, loaded_buffers, decorated_buffers, placed_buffers, placed_caches),
+    *(checkpointed_buffers, running_statistics, frozen_statistics, updated_buffers),
+    *(derived_weights, kept_attributes, recomputed_modes, saved_schedules),
+)

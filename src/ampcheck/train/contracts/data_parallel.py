@@ -1,0 +1,224 @@
+"""The other ways to train data-parallel, each against the same steps on one rank."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed.auto_parallel.high_level_api import ToDistributedConfig
+from paddle.io import DataLoader
+
+from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims
+from ampcheck.train.contracts.kit import (
+    ROUNDING,
+    contained,
+    filled,
+    mesh_of,
+    near,
+    numbers,
+    split,
+    split_dims,
+    whole,
+)
+from ampcheck.train.flat_state import gpu_calls_answered
+
+_X, _TARGETS = numbers(30, 16, 4), numbers(31, 16, 4)
+_Wrap = Callable[[Any], tuple[Any, Any]]
+"""Changes a network, and gives its optimizer and its batches."""
+
+
+class TransformerLayer(nn.Linear):
+    """fully_shard gives each layer of this name a buffer of its own."""
+
+
+class _Pairs(paddle.io.Dataset):
+    def __len__(self) -> int:
+        return len(_X)
+
+    def __getitem__(self, index: int) -> Any:
+        return _X[index], _TARGETS[index]
+
+
+def _loader() -> Any:
+    return DataLoader(_Pairs(), batch_size=4)
+
+
+def _adamw(network: Any, clip: Any = None) -> Any:
+    return paddle.optimizer.AdamW(
+        0.125, epsilon=1.0, parameters=network.parameters(), grad_clip=clip
+    )
+
+
+def _moves(bench: Bench, wrap: _Wrap, count: int, bias: bool) -> Any:
+    """How far the steps, of `count` micro-batches each, move the output."""
+    layers = [
+        nn.Linear(4, 4, bias_attr=False),
+        *(TransformerLayer(4, 4, None, None if bias else False) for _ in range(2)),
+    ]
+    network = filled(nn.Sequential(*layers))
+    before = whole(network(paddle.to_tensor(_X)))
+    optimizer, batches = wrap(network)
+    for index, (x, target) in enumerate(batches):
+        with paddle.amp.auto_cast(dtype=bench.half):
+            output = network(x)
+        (output.astype("float32") * target).sum().backward()
+        if (index + 1) % count == 0:
+            optimizer.step()
+            optimizer.clear_grad()
+    with paddle.no_grad():
+        return whole(network(split(_X, x.process_mesh if x.is_dist() else None))) - before
+
+
+def _trains(
+    bench: Bench,
+    subject: str,
+    wrap: _Wrap,
+    limit: float | None = None,
+    count: int = 2,
+    bias: bool = True,
+) -> Claims:
+    def claims() -> Claims:
+        clip = limit and nn.ClipGradByGlobalNorm(limit)
+        wanted = _moves(bench, lambda network: (_adamw(network, clip), _loader()), count, bias)
+        mesh_of(dp=2)
+        with gpu_calls_answered():
+            actual = _moves(bench, wrap, count, bias)
+        yield near(
+            f"{subject} trains as one rank does", actual, wanted, 4 * ROUNDING[bench.case.dtype]
+        )
+
+    if bench.case.dp == bench.case.ranks == 2:
+        yield from contained(subject, claims)
+
+
+def _batches() -> Any:
+    return dist.shard_dataloader(_loader(), dist.get_mesh(), shard_dims="dp")
+
+
+def _fully_sharding(is_fused: bool, limit: float | None = None, is_auto: bool = False) -> _Wrap:
+    def wrap(network: Any) -> Any:
+        from paddle.distributed.fsdp.fully_shard import fully_shard
+
+        if is_auto:
+            dist.enable_auto_dp()
+        fully_shard(network, mesh=dist.get_mesh(), enable_tensor_fusion_and_overlap=is_fused)
+        return _adamw(network, limit and nn.ClipGradByGlobalNorm(limit)), _batches()
+
+    return wrap
+
+
+def fully_sharded(bench: Bench) -> Claims:
+    for is_fused, limit in itertools.product((False, True), (None, 2.0)):
+        subject = f"fully_shard with fusion={is_fused} and clip={limit}"
+        yield from _trains(
+            bench,
+            subject,
+            _fully_sharding(is_fused, limit),
+            limit,
+            1 if is_fused else 2,
+            not is_fused,
+        )
+    yield from _trains(bench, "fully_shard with auto_dp", _fully_sharding(False, is_auto=True))
+
+
+def fused_accumulation(bench: Bench) -> Claims:
+    """So few buffers that one is still being reduced when the next micro-batch needs it."""
+    return _trains(
+        bench, "fully_shard with fusion and micro-batches", _fully_sharding(True), bias=False
+    )
+
+
+def fused_replicas(bench: Bench) -> Claims:
+    """The gradients of a Linear with a bias may be whole on each rank already."""
+    return _trains(bench, "fully_shard with fusion and biases", _fully_sharding(True), count=1)
+
+
+def _automatic(stage: int | None) -> _Wrap:
+    def wrap(network: Any) -> Any:
+        dist.enable_auto_dp()
+        if stage is None:
+            return _adamw(network), _loader()
+        dist.shard_layer(network, mesh := dist.get_mesh())
+        sharding = dist.ShardingStage1("dp", mesh) if stage else None
+        return dist.shard_optimizer(_adamw(network), sharding), _batches()
+
+    return wrap
+
+
+def automatic_data_parallel(bench: Bench) -> Claims:
+    """Each rank computes on its own rows, and only the optimizer knows of the others."""
+    yield from _trains(bench, "enable_auto_dp of a dense network", _automatic(None))
+    yield from _trains(bench, "enable_auto_dp of a placed network", _automatic(0))
+
+
+def automatic_sharding(bench: Bench) -> Claims:
+    return _trains(bench, "enable_auto_dp with stage 1", _automatic(1))
+
+
+def chosen_layout(bench: Bench) -> Claims:
+    def wrap(network: Any) -> Any:
+        config = ToDistributedConfig()
+        config.input_spec = [paddle.static.InputSpec([4, 4], "float32")]
+        _, optimizer, loader = dist.to_distributed(
+            network, _adamw(network), _loader(), 2, 1, config
+        )
+        return optimizer, loader
+
+    return _trains(bench, "to_distributed", wrap)
+
+
+def sharding_arguments(bench: Bench) -> Claims:
+    if bench.case.dp != 2 or bench.case.ranks != 2:
+        return
+    for stage in (1, 2, 3):
+        for axis, is_global in (("dp", True), (0, False)):
+            mesh = mesh_of(dp=2)
+            dist.set_mesh(mesh if is_global else None)
+            layer = dist.shard_layer(filled(nn.Linear(4, 4)), mesh)
+            sharding = getattr(dist, f"ShardingStage{stage}")(axis, None if is_global else mesh)
+            optimizer = dist.shard_optimizer(_adamw(layer), sharding)
+            layer(split(_X, mesh, 0)).sum().backward()
+            optimizer.step()
+            state = optimizer.state_dict()
+            moments = [split_dims(state[name]) for name in state if "moment" in name]
+            claim = f"stage {stage} on axis {axis!r}, with a global mesh={is_global},"
+            yield f"{claim} splits the moments", moments, [[0]] * 4
+            wanted = numbers(1, 4) * (1 - 0.125 * 0.01) - 0.125 * 16 / 17
+            yield f"{claim} takes the whole batch's step", whole(layer.bias), wanted
+
+
+def accumulation_steps(bench: Bench) -> Claims:
+    """The argument averages only in the mode that aligns a layout's numbers with one rank's."""
+    if bench.mesh is None:
+        return
+    flag = "FLAGS_enable_auto_parallel_align_mode"
+    before = paddle.get_flags(flag)
+    for is_aligned in (False, True):
+        weight = bench.parameter()
+        optimizer = dist.shard_optimizer(paddle.optimizer.SGD(0.25, [weight]), None, 2)
+        paddle.set_flags({flag: is_aligned})
+        try:
+            for _ in range(2):
+                rows = split(np.float32([GRADIENT] * 2), bench.mesh, 0)
+                (rows * weight).sum().backward()
+            optimizer.step()
+            mode = dist.in_auto_parallel_align_mode()
+        finally:
+            paddle.set_flags(before)
+        wanted = [is_aligned, WEIGHT - GRADIENT / (1 + is_aligned)]
+        yield f"gradient_accumulation_steps, aligned={is_aligned}", [mode, whole(weight)], wanted
+
+
+EXPERIMENTS = (
+    fully_sharded,
+    fused_accumulation,
+    fused_replicas,
+    automatic_data_parallel,
+    automatic_sharding,
+    chosen_layout,
+    sharding_arguments,
+    accumulation_steps,
+)
