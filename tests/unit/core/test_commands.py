@@ -123,10 +123,10 @@ def test_a_case_that_this_machine_cannot_run_exits_2(command, jobs, launcher, mo
 
 
 def test_text_is_learned_and_its_held_out_end_is_judged(command, jobs, monkeypatch):
-    from ampcheck.checks import loss
+    from ampcheck.running import runner
 
-    seen, check = [], loss.check
-    monkeypatch.setattr(loss, "check", lambda evidence: seen.append(evidence) or check(evidence))
+    seen, review = [], runner.review
+    monkeypatch.setattr(runner, "review", lambda *given: seen.append(given[0]) or review(*given))
     Path("text.txt").write_text("abcdefg " * 450 + "0123456789" * 40)
     Path("pyproject.toml").write_text("[tool.ampcheck]\ndata_cache = false")
     done = command("run", "llama-bf16-O2", "--data", "text.txt", "--json")

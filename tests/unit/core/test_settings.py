@@ -110,6 +110,7 @@ def test_tolerances_replace_only_what_they_name(load, tmp_path):
     text += "tolerances.model.mine.bf16.O2.gradient = 88"
     found, default = load(text, tolerances=file).tolerances, load_tolerances()
     general = {**default.bounds("bf16", "O2"), "gradient": 55, "update": 77}
+    general["gradient_floors"] = 0  # a written bound binds, whatever the floor
     assert found.bounds("bf16", "O2", "other") == general
     assert found.bounds("bf16", "O2", "mine") == {**general, "gradient": 88}
     assert found.bounds("bf16", "O1", "mine") == default.bounds("bf16", "O1")
