@@ -81,6 +81,13 @@ def test_only_optimizers_whose_cuda_kernel_takes_an_fp32_gradient_do(outcomes, n
         assert refusal in outcomes.error(f"fp32_gradient/{name}/{half}")
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_momentum_rescales_the_gradient_and_keeps_a_half_velocity_in_half(outcomes, dtype):
+    weight, velocity, velocity_dtype = outcomes[f"momentum_without_master/{dtype}"]
+    # The velocity is 1.5 + 0.5 * 1, and then 0.5 * 2 + 1.5 + 0.5 * 0.5.
+    assert (set(weight), set(velocity), velocity_dtype) == ({-0.1875}, {2.75}, dtype)
+
+
 def test_sgd_takes_an_fp32_gradient_after_3_3():
     versions = ["3.2.0", "3.3.1", "3.4.0", "3.30.0", "0.0.0"]
     assert list(filter(native.sgd_takes_fp32_gradient, versions)) == versions[2:]

@@ -158,6 +158,8 @@ Traits TraitsOf(const std::string& op) {
   if (gradient_like_parameter.count(op)) traits.gradient_like_parameter = gradient_like_parameter.at(op);
   if (kMasterWeights.count(op)) traits.master = kMasterWeights.at(op);
   if (kInputsOfOneDtype.count(op)) traits.inputs_of_one_dtype = kInputsOfOneDtype.at(op);
+  traits.has_half_velocity = op == "momentum" || op == "merged_momentum";
+  if (op == "momentum") traits.gradient_factor = 5;
   traits.has_fp32_statistics = op.find("norm") != std::string::npos;
   traits.mixes_half_into_fp32 = kMixHalfIntoFp32.count(op);
   return traits;

@@ -117,14 +117,31 @@ void StepMasterWeights(const MasterWeights& where, Arguments& arguments, StandIn
   }
 }
 
+// The velocity is updated in place, so the wrong dtype would also be read.
+void RestoreVelocityDtype(const HalfOp& op, Arguments& arguments) {
+  if (!op.traits.has_half_velocity || arguments.attributes[op.traits.master.multi_precision]) return;
+  for (int index = 0; index < arguments.outputs.Count(1); ++index) arguments.outputs.At(1, index)->set_type(op.dtype);
+}
+
+void ScaleGradient(double factor, const DenseTensor*& gradient, DenseTensor* scaled) {
+  if (factor == 1 || !gradient->numel()) return;
+  auto* values = static_cast<float*>(Cpu().Alloc(&scaled->Resize(gradient->dims()), DataType::FLOAT32));
+  const float* given = gradient->data<float>();
+  for (int64_t at = 0; at < gradient->numel(); ++at) values[at] = given[at] * float(factor);
+  gradient = scaled;
+}
+
 }  // namespace
 
 void RunInFp32(const HalfOp& op, Arguments& arguments, const std::function<void()>& run_fp32) {
   RefuseMixedDtypes(op, arguments.inputs);
   ReadGradientLikeParameter(op, arguments.inputs);
+  RestoreVelocityDtype(op, arguments);
   StandIns stand_ins(arguments.inputs.all.size() + arguments.outputs.all.size());
   StepMasterWeights(op.traits.master, arguments, stand_ins);
   for (auto& x : arguments.inputs.all) x = stand_ins.ForInput(x);
+  DenseTensor scaled;
+  if (const int at = op.traits.gradient_factor; at >= 0) ScaleGradient(arguments.attributes[at], arguments.inputs.At(1), &scaled);
   bool is_first = true;
   for (auto& out : arguments.outputs.all) {
     out = stand_ins.ForOutput(out, is_first || !op.traits.has_fp32_statistics ? op.dtype : DataType::FLOAT32);

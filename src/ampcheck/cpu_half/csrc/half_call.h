@@ -23,7 +23,7 @@ struct Tensors {
 
 struct Arguments {
   Tensors<const DenseTensor> inputs;
-  paddle::small_vector<int64_t, 16> attributes;  // the bool and integer ones, else 0; a bool may be changed
+  paddle::small_vector<double, 16> attributes;  // the bool, integer and float ones, else 0; a bool may be changed
   Tensors<DenseTensor> outputs;
 };
 
@@ -42,6 +42,8 @@ struct Traits {
   MasterWeights master;
   int inputs_of_one_dtype = 0;  // how many of the leading arguments must agree
   int gradient_like_parameter = -1;  // an optimizer's input that must have the parameter's dtype
+  int gradient_factor = -1;          // the attribute that multiplies input 1, and that the CPU ignores
+  bool has_half_velocity = false;    // without master weights, though shape inference says fp32
   bool has_fp32_statistics = false;
   bool mixes_half_into_fp32 = false;
 };

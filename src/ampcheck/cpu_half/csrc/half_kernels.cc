@@ -111,7 +111,8 @@ class Wrapper {
       const auto* flag = paddle::get_if<bool>(&attribute);
       const auto* number = paddle::get_if<int64_t>(&attribute);
       const auto* small = paddle::get_if<int>(&attribute);
-      arguments.attributes.push_back(flag ? *flag : number ? *number : small ? *small : 0);
+      const auto* real = paddle::get_if<float>(&attribute);
+      arguments.attributes.push_back(flag ? *flag : number ? *number : small ? *small : real ? double(*real) : 0);
     }
     RunInFp32(op_, arguments, [&] {
       auto& [inputs, attributes, outputs] = arguments;
@@ -155,7 +156,8 @@ class Wrapper {
       arguments.attributes.push_back(type == Type::BOOL    ? *static_cast<bool*>(*value)
                                      : type == Type::INT64 ? *static_cast<int64_t*>(*value)
                                      : type == Type::INT32 ? *static_cast<int32_t*>(*value)
-                                                           : 0);
+                                     : type == Type::FLOAT32 ? double(*static_cast<float*>(*value))
+                                                             : 0);
       ++value;
     }
     for (Kind kind : outputs_) {
@@ -209,7 +211,10 @@ class Wrapper {
                             size_t(master.multi_precision) < attributes_.size() &&
                             attributes_[master.multi_precision] == phi::AttributeType::BOOL &&
                             (master.skip_update < 0 || is_optional(master.skip_update));
-    if ((master.input >= 0 && !has_master) || size_t(op_.traits.inputs_of_one_dtype) > inputs_.size())
+    const int factor = op_.traits.gradient_factor;
+    const bool has_factor = size_t(factor) < attributes_.size() && attributes_[factor] == phi::AttributeType::FLOAT32;
+    if ((master.input >= 0 && !has_master) || (factor >= 0 && !has_factor) ||
+        size_t(op_.traits.inputs_of_one_dtype) > inputs_.size())
       throw std::runtime_error("the arguments of the kernel " + op_.name + " have changed");
   }
 
@@ -259,7 +264,7 @@ void InstallHalfKernels() {
       if (kIgnoreDtype.count(name)) Register(name, half, fp32, fp32.GetVariadicKernelFn<void*>());
       else if (!kOnlyMoveData.count(name) || !kernels.count(CpuKey(half))) Wrap({name, half, traits}, fp32);
     }
-    if (traits.mixes_half_into_fp32 || traits.inputs_of_one_dtype || traits.afterwards)
+    if (traits.mixes_half_into_fp32 || traits.inputs_of_one_dtype || traits.afterwards || traits.gradient_factor >= 0)
       Wrap({name, DataType::FLOAT32, traits}, fp32);
     missing.erase(name);
   }

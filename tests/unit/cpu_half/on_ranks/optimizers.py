@@ -59,6 +59,18 @@ def fp32_gradient(name, half):
     return array(optimizer._master_weights[weight.name]) - before
 
 
+@probes.add([*HALVES, "float32"])
+def momentum_without_master(dtype):
+    weight = paddle.base.framework.EagerParamBase.from_tensor(tensor(np.ones(SIZE), dtype))
+    optimizer = optimizers.Momentum(0.25, 0.5, [weight], weight_decay=0.5, rescale_grad=0.5)
+    for _ in range(2):
+        (weight * 3).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    (velocity,) = optimizer.state_dict().values()
+    return array(weight), array(velocity), dtype_of(velocity)
+
+
 @probes.add()
 def version():
     return paddle.version.full_version
