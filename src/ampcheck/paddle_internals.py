@@ -344,3 +344,35 @@ def is_hybrid_parallel() -> bool:
 def forget_parallel_environment() -> None:
     """Paddle reads the rank and the world size once, and keeps them."""
     paddle.distributed.parallel._global_parallel_env = None
+
+
+# Ops
+
+
+@contextlib.contextmanager
+def counting_kernels() -> Iterator[set[str]]:
+    """Once the block ends, the set has every op whose kernel ran."""
+    ran: set[str] = set()
+    paddle.amp.debugging.enable_operator_stats_collection()
+    try:
+        yield ran
+    finally:
+        ran.update(_private(paddle, "base.core.get_low_precision_op_list")())
+        paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+
+
+def ops_with_spmd_rule() -> set[str]:
+    core = _private(paddle, "base.core")
+    names = {*_private(core, "_get_registered_phi_kernels")(), *dir(_private(paddle, "_C_ops"))}
+    return set(filter(_private(core, "contains_spmd_rule"), names))
+
+
+def ops_on_amp_lists() -> set[str]:
+    tables = (paddle.amp.white_list(), paddle.amp.black_list())
+    return {op for table in tables for levels in table.values() for op in levels["O1"]}
+
+
+def kernel_name(op: str) -> str:
+    """Lists and statistics still use the names of Paddle 2, such as "matmul_v2"."""
+    name = str(_private(paddle, "base.core._get_phi_kernel_name")(op))
+    return op if name == "deprecated" else name

@@ -14,6 +14,7 @@ from ampcheck.errors import UsageError
 from ampcheck.known_bugs import (
     gradients,
     interfaces,
+    ops,
     optimizers,
     production,
     scaling,
@@ -27,6 +28,7 @@ from ampcheck.known_bugs.signs import Sign
 __all__ = [
     "BUGS_BY_ID",
     "KNOWN_BUGS",
+    "OP_BUGS",
     "RELEASES",
     "SEVERITIES",
     "KnownBug",
@@ -38,11 +40,14 @@ __all__ = [
     "fixes_for",
     "is_spoiled",
     "meets_a_bug",
+    "op_signs",
 ]
 
 _AREAS = (scaling, gradients, optimizers, schedules, static, production, state, interfaces)
 KNOWN_BUGS = tuple(bug for area in _AREAS for bug in read_area(area))
-BUGS_BY_ID = {bug.id: bug for bug in KNOWN_BUGS}
+OP_BUGS = tuple(read_area(ops))
+"""Those that the op sweep meets, and no case. docs/ops.md lists them."""
+BUGS_BY_ID = {bug.id: bug for bug in (*KNOWN_BUGS, *OP_BUGS)}
 
 _NO_LONGER = "no longer shows"
 
@@ -118,6 +123,12 @@ def fixes_for(case: Case, version: str) -> tuple[str, ...]:
 def is_spoiled(case: Case) -> bool:
     """Whether a bug of the newest release leaves the rest of this case untested."""
     return any(sign.spoils_the_run and sign.is_due(case) for _, sign in _signs(case, RELEASES[-1]))
+
+
+def op_signs(version: str, absent: Collection[str] = ()) -> list[tuple[str, ops.OpSign]]:
+    """Each sign of an op's bug in this Paddle, with the bug's id."""
+    present = [bug for bug in ops.OP_SIGNS if bug not in absent and BUGS_BY_ID[bug].is_in(version)]
+    return [(bug, sign) for bug in present for sign in ops.OP_SIGNS[bug]]
 
 
 def _signs(case: Case, version: str, absent: Collection[str] = ()) -> list[tuple[KnownBug, Sign]]:

@@ -12,6 +12,7 @@ from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import RankFailure, Unavailable
 from ampcheck.record.trace import Trace
+from ampcheck.running import op_warnings
 from ampcheck.running.comparisons import Comparisons
 from ampcheck.running.runs import Runs
 
@@ -40,7 +41,7 @@ def diagnose(
     if faults[0].facts.get("run") == "the baseline":
         return ["The fp32 reference itself fails, so the precision is not at fault."]
     spec = replace(spec, checkpoint={})
-    notes = [_blame(examine, spec, logs)]
+    notes = [_blame(examine, spec, logs), *op_warnings.notes_on(runs.launcher, spec, logs / "ops")]
     steps = [f.step for f in faults if f.check in ("gradients", "loss", "recompute")]
     step = min((step for step in steps if step is not None), default=TENSOR_STEPS)
     if step < TENSOR_STEPS and not spec.case.has("static"):  # a static graph runs no layer hooks

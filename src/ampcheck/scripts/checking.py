@@ -12,10 +12,11 @@ import numpy as np
 
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import Job, Launcher, RankFailure
+from ampcheck.running.op_warnings import notes_in
 from ampcheck.scripts import mistakes
 from ampcheck.scripts.judging import MODEL, References, judge, nearest_case, own_checks, settle
 from ampcheck.scripts.observed import Observed, trainings_in
-from ampcheck.scripts.orders import DESCRIPTION, Orders
+from ampcheck.scripts.orders import DESCRIPTION, OP_CALLS, Orders
 from ampcheck.settings import Settings
 
 _HOW_TO_SEED = (
@@ -54,6 +55,8 @@ class ScriptCheck:
             verdicts = [self._crashed(failure, replace(blank, verdict="error"))]
         for verdict in verdicts:
             verdict.seconds = (time.monotonic() - started) / len(verdicts)
+        calls = Path(self.orders.scratch, OP_CALLS)
+        verdicts[0].notes = [*notes_in(calls, self.settings.fixed_bugs), *verdicts[0].notes]
         return verdicts
 
     def _judge(self, trainings: dict[int, Observed] | None, blank: Verdict) -> list[Verdict]:

@@ -1,13 +1,15 @@
 """What each rank runs: the script, watched from the moment that it imports Paddle."""
 
+import contextlib
 import os
 import random
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ampcheck.launch.rank import leave
 from ampcheck.launch.script import run_script
-from ampcheck.scripts.orders import Orders
+from ampcheck.scripts.orders import OP_CALLS, Orders
 
 
 def run(payload: dict[str, Any]) -> list[dict[str, Any]]:
@@ -29,9 +31,14 @@ def run(payload: dict[str, Any]) -> list[dict[str, Any]]:
         paddle.seed(seed)
         if orders.mode != "script":
             force_amp_off()
+        else:
+            from ampcheck.running.op_warnings import noting
+
+            ends.enter_context(noting(Path(orders.scratch, OP_CALLS)))
         watcher = Watcher(orders, leave)
         watcher.install()
         collectors.append(watcher.records)
 
-    run_script(payload, after_import=watch)
+    with contextlib.ExitStack() as ends:
+        run_script(payload, after_import=watch)
     return [record for collect in collectors for record in collect()]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 OVERFLOW_STEP = 1
+OP_CALLS = "op-calls.jsonl"
+"""In the scratch folder: the calls that meet a known bug of an op."""
 DESCRIPTION = "description.json"
 """What rank 0 leaves in the scratch folder, in case it crashes."""
 

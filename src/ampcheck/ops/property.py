@@ -1,0 +1,134 @@
+"""The property: joined, a trial's tensors are those that one rank gets. Pure NumPy."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ampcheck.ops import pieces
+from ampcheck.ops.journal import Entry, Seen
+from ampcheck.record.op_calls import listed
+
+_ROUNDINGS = {"fp32": 256 * 2.0**-24, "fp16": 8 * 2.0**-11, "bf16": 8 * 2.0**-8}
+"""As shares of a tensor's largest value. A wrong rule is off by about as much as that value."""
+_FEW = 8  # so few values may all be sums that nearly cancel, of terms of about 1
+_REFUSAL = re.compile(
+    r"(not|n't|only) (yet |be )?support|(can ?not|should not|must not) be (shard|split)"
+    r"|(should|must) be replicated|sharded by (two|same)|can't be mapped|mapping must be equal"
+    r"|can not reshard",
+    re.IGNORECASE,
+)
+_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    """"value", "dtype", "shape", "replicas", "missing", "raised", "refused", "died" or "hung".
+
+    "reference" means that the sample raises on one rank too.
+    """
+    where: str
+    """"forward" or "backward"; empty if that is not known."""
+    message: str
+    exception: str = ""
+    tensor: str = ""
+    """Such as "out" or "x.grad"."""
+
+
+def compare(
+    entries: Sequence[Entry], reference: Entry, precision: str
+) -> tuple[Fault | None, float]:
+    """A trial's first fault, from its ranks' entries, and how much of its bound the rest used."""
+    raised, usage = raised_in(entries), 0.0
+    if raised and raised.where == "forward":
+        return raised, usage
+    for name, expected in reference["tensors"].items():
+        stage = "backward" if name.endswith(".grad") else "forward"
+        if raised and stage == "backward":
+            break
+        views = [entry["tensors"].get(name) for entry in entries]
+        if expected is None:
+            continue
+        if any(view is None for view in views):
+            message = f"{name} has no values, and on one rank it has"
+            return Fault("missing", stage, message, tensor=name), usage
+        ranks = [Seen(*view) for view in views if view]
+        if problem := _wrong_declaration(ranks, Seen(*expected)):
+            return Fault(problem[0], stage, f"{name} {problem[1]}", tensor=name), usage
+        kind, message, error = _values(ranks, Seen(*expected).local, precision)
+        if kind:
+            return Fault(kind, stage, f"{name} {message}", tensor=name), usage
+        usage = max(usage, error)
+    return raised, usage
+
+
+def raised_in(entries: Sequence[Entry]) -> Fault | None:
+    raised = [entry["raised"] for entry in entries if "raised" in entry]
+    if not raised:
+        return None
+    stage, exception, message = raised[0]
+    is_refusal = len(raised) == len(entries) and _REFUSAL.search(message)
+    said = f"the {stage} pass raised {exception}: {' '.join(message.split())}"
+    return Fault("refused" if is_refusal else "raised", stage, said, exception)
+
+
+def _wrong_declaration(ranks: Sequence[Seen], expected: Seen) -> tuple[str, str] | None:
+    for rank, seen in enumerate(ranks):
+        if seen.dtype != expected.dtype:
+            return "dtype", f"is {seen.dtype}, and on one rank {expected.dtype}"
+        if seen.shape != expected.shape:
+            return "shape", f"has the shape {seen.shape}, and on one rank {expected.shape}"
+        if seen.placements != ranks[0].placements:
+            return (
+                "shape",
+                f"is placed {ranks[0].placements} on rank 0, {seen.placements} on {rank}",
+            )
+        has_dims = all(
+            int(word[1:]) < len(seen.shape) for word in seen.placements if word[0] == "S"
+        )
+        if not has_dims or seen.local.shape != pieces.local_shape(
+            seen.shape, seen.placements, rank
+        ):
+            return "shape", (
+                f"declares the shape {seen.shape} and {listed(seen.placements)}, but rank "
+                f"{rank} holds {list(seen.local.shape)}"
+            )
+    return None
+
+
+def _values(ranks: Sequence[Seen], expected: Any, precision: str) -> tuple[str, str, float]:
+    """The kind of fault if there is one, its description, and the error as a share of the bound."""
+    placements, expected = ranks[0].placements, expected.astype(float)
+    parts = [seen.local.astype(float) for seen in ranks]
+    with np.errstate(all="ignore"):
+        whole, *replicas = pieces.joined(parts, placements)
+        if ranks[0].dtype == "bool":  # a sum of bools is their `or`
+            whole, *replicas = (np.minimum(one, 1) for one in (whole, *replicas))
+        bound = error = 0.0
+        if "float" in ranks[0].dtype:
+            terms = [expected, *(parts if "Psum" in placements or "Pavg" in placements else ())]
+            largest = max(np.abs(one).max(initial=0, where=np.isfinite(one)) for one in terms)
+            bound = _ROUNDINGS[precision[:4]] * max(largest, expected.size <= _FEW)
+        for kind, one, other, words in (
+            ("value", whole, expected, "and on one rank"),
+            *(("replicas", whole, replica, "but on another replica") for replica in replicas),
+        ):
+            is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+            if is_same.all():
+                continue
+            gaps = np.where(is_same, 0, np.nan_to_num(np.abs(one - other), nan=np.inf))
+            error = max(error, float(np.float64(gaps.max()) / bound))
+            if error > 1:
+                start = int(gaps.argmax()) // _SHOWN * _SHOWN
+                shown = [_shown(values, start) for values in (one, other)]
+                return kind, f"({listed(placements)}) is {shown[0]}, {words} {shown[1]}", error
+    return "", "", error
+
+
+def _shown(values: Any, start: int) -> str:
+    numbers = [f"{value:.4g}" for value in np.ravel(values)[start : start + _SHOWN]]
+    more = ["..."] * bool(start + _SHOWN < np.size(values))
+    return f"[{', '.join(['...'] * bool(start) + numbers + more)}]"

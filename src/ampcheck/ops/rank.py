@@ -1,0 +1,142 @@
+"""Runs trials on the ranks, and notes what comes out. It judges nothing."""
+
+import functools
+import os
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddle.incubate.nn.functional
+
+from ampcheck.launch import heartbeat
+from ampcheck.ops import journal, pieces, table
+from ampcheck.ops.journal import Entry, Seen
+from ampcheck.ops.trials import Trial, gradient_placements
+from ampcheck.paddle_internals import local_part
+from ampcheck.patches import patching
+from ampcheck.record.halves import from_bfloat16_bits
+from ampcheck.record.op_calls import placement_words, spelled
+
+_NAMES = {"paddle": paddle, "F": paddle.nn.functional, "np": np, "dist": dist}
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_MESSAGE_LENGTH = 1500
+
+
+def run(payload: dict[str, Any]) -> None:
+    warnings.simplefilter("ignore")
+    patching.apply(payload["patches"])
+    folder, rank = Path(payload["folder"]), dist.get_rank()
+    meet = _barrier(folder, rank, dist.get_world_size())
+    references: dict[Any, Entry] = {}
+    with journal.file_of(folder, rank).open("wb") as file:
+        for trial in map(Trial.from_payload, payload["trials"]):
+            key, entry = (trial.sample, trial.precision), Entry()
+            if key not in references:
+                references[key] = attempt(trial, is_placed=False)
+                if rank == 0:
+                    entry["reference"] = references[key]
+            if "raised" not in references[key]:
+                entry |= attempt(trial, is_placed=True)
+            journal.append(file, entry)
+            meet()
+            heartbeat()
+
+
+def _barrier(folder: Path, rank: int, ranks: int) -> Callable[[], None]:
+    """A rank that left a trial early must not meet its peers' collectives with the next trial's.
+
+    It goes through pipes, because Paddle's own connections may be what is stuck.
+    """
+    inboxes = [os.open(folder / f"inbox{one}", os.O_RDWR) for one in range(ranks)]
+    own = inboxes.pop(rank)
+
+    def meet() -> None:
+        for inbox in inboxes:
+            os.write(inbox, b".")
+        for _ in inboxes:
+            os.read(own, 1)
+
+    return meet
+
+
+def attempt(trial: Trial, is_placed: bool) -> Entry:
+    inputs = {}
+    for one, words in zip(trial.sample.inputs, trial.placements.values(), strict=True):
+        inputs[one.name] = _tensor(one.source, one.dtype(trial.precision), words * is_placed)
+        inputs[one.name].stop_gradient = not one.needs_gradient
+    stage, axes = "forward", len(trial.axes) * is_placed
+    tensors: dict[str, Any] = {}
+    try:
+        outputs = _call(trial, inputs)
+        tensors |= {name: _seen(output, axes) for name, output in outputs.items()}
+        stage, ends, gradients = "backward", [], []
+        for index, (name, output) in enumerate(outputs.items()):
+            seen = tensors[name]
+            if seen and seen.dtype in _FLOATS and not output.stop_gradient:
+                words = gradient_placements(trial.gradient[:axes], seen.placements, seen.shape)
+                source = table.gradient_source(index, tuple(seen.shape))
+                ends.append(output)
+                gradients.append(_tensor(source, seen.dtype, words))
+        if ends:
+            paddle.autograd.backward(ends, gradients)
+            tensors |= {f"{name}.grad": _seen(x.grad, axes) for name, x in inputs.items()}
+    except Exception as error:
+        message = re.sub(r"(?s).*Error Message Summary:\s*-+", "", str(error)).strip()
+        raised = [stage, type(error).__name__, message[:_MESSAGE_LENGTH]]
+        return {"tensors": tensors, "raised": raised}
+    return {"tensors": tensors}
+
+
+def _call(trial: Trial, inputs: dict[str, Any]) -> dict[str, Any]:
+    code = _compiled(trial.sample.source)
+    if trial.precision == "fp32":
+        result = eval(code, _NAMES, inputs)
+    else:
+        with paddle.amp.auto_cast(**table.amp_options(trial.precision)):
+            result = eval(code, _NAMES, inputs)
+    if isinstance(result, list | tuple):
+        return {f"out[{index}]": one for index, one in enumerate(result) if one is not None}
+    return {"out": result}
+
+
+@functools.cache
+def _compiled(source: str) -> Any:
+    return compile(source, "<sample>", "eval")
+
+
+def _tensor(source: str, dtype: str, words: tuple[str, ...]) -> Any:
+    """A dense tensor if there are no placements."""
+    local = _local(source, dtype, words).clone()
+    if not words:
+        return local
+    shape, (mesh, placements) = list(table.values_of(source).shape), _layout(words)
+    if not shape:  # the constructor would take `local` for the whole
+        return dist.auto_parallel.api.dtensor_from_local(local, mesh, placements)
+    return paddle.Tensor(local, dims=shape, process_mesh=mesh, placements=placements)
+
+
+@functools.cache
+def _local(source: str, dtype: str, words: tuple[str, ...]) -> Any:
+    values = pieces.piece(table.values_of(source), words, dist.get_rank() if words else 0)
+    return paddle.to_tensor(np.array(values)).astype(dtype)
+
+
+@functools.cache
+def _layout(words: Sequence[str]) -> tuple[Any, list[Any]]:
+    ranks = np.arange(1 << len(words)).reshape([2] * len(words))
+    return dist.ProcessMesh(ranks), [eval(spelled(word), {"dist": dist}) for word in words]
+
+
+def _seen(tensor: Any, axes: int) -> Seen | None:
+    if (local := local_part(tensor)) is None:
+        return None
+    dtype, values = str(tensor.dtype).removeprefix("paddle."), local.numpy()
+    if local.dtype == paddle.bfloat16:
+        values = from_bfloat16_bits(values)
+    words = placement_words(tensor) if tensor.is_dist() else ("R",) * axes
+    return Seen(dtype, list(tensor.shape), list(words), values)

@@ -1,0 +1,24 @@
+"""Which of the installed Paddle's SPMD rules and AMP list entries the table reaches."""
+
+import warnings
+from typing import Any
+
+from ampcheck import paddle_internals
+from ampcheck.ops import rank, table
+from ampcheck.ops.trials import Trial
+
+
+def measure(_: Any) -> dict[str, list[str]]:
+    """Runs every sample on this one rank, and counts kernels."""
+    warnings.simplefilter("ignore")
+    with paddle_internals.counting_kernels() as reached:
+        for op, texts in table.OPS.items():
+            for text in texts:
+                sample = table.sample(op, text)
+                for precision in ("fp32", "fp16-O2"):
+                    plain = ("R",) * (len(sample.inputs) + 1)
+                    rank.attempt(Trial(sample, (plain,), precision), is_placed=False)
+    reached |= {*map(paddle_internals.kernel_name, reached)}
+    rules, listed = paddle_internals.ops_with_spmd_rule(), paddle_internals.ops_on_amp_lists()
+    lacking = [op for op in rules | listed if not {op, paddle_internals.kernel_name(op)} & reached]
+    return {"rules": sorted(rules), "listed": sorted(listed), "lacking": sorted(lacking)}

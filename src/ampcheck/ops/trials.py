@@ -1,0 +1,164 @@
+"""Generates what is tried for an op: each sample under placements, on meshes, in precisions."""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ampcheck.ops import table
+from ampcheck.ops.table import Input, Sample
+from ampcheck.record.op_calls import OpCall, Placed
+
+PRECISIONS = ("fp32", "fp16-O1", "fp16-O2", "bf16-O1", "bf16-O2")
+LIKE_OUTPUT = "="
+"""The incoming gradient is placed as the output is, but never partial, as from a loss."""
+
+Axis = tuple[str, ...]
+"""The placement of each input along one axis of the mesh, and last the incoming gradient's."""
+
+
+class Effort(NamedTuple):
+    """How many of each kind of trial a sample gets. It always gets every single placement."""
+
+    mixed: int
+    uneven: int
+    square: int
+    half: int
+
+
+EFFORTS = {"pr": Effort(2, 2, 1, 1), "full": Effort(16, 10, 8, 4)}
+
+
+@dataclass(frozen=True)
+class Trial:
+    sample: Sample
+    axes: tuple[Axis, ...]
+    precision: str = "fp32"
+
+    @property
+    def ranks(self) -> int:
+        return 1 << len(self.axes)
+
+    @property
+    def placements(self) -> dict[str, tuple[str, ...]]:
+        names = (one.name for one in self.sample.inputs)
+        return dict(zip(names, zip(*self.axes, strict=True), strict=False))
+
+    @property
+    def gradient(self) -> tuple[str, ...]:
+        return tuple(axis[-1] for axis in self.axes)
+
+    @functools.cached_property
+    def call(self) -> OpCall:
+        sample, mesh = self.sample, (2,) * len(self.axes)
+        tensors = {
+            one.name: Placed(one.values.shape, placements, mesh)
+            for one, placements in zip(sample.inputs, self.placements.values(), strict=True)
+        }
+        gradient = self.gradient if set(self.gradient) != {LIKE_OUTPUT} else ()
+        if sample.arguments is None:
+            return OpCall(sample.op, [*tensors.values()], {}, gradient, sample.source)
+        arguments, named = eval(_capturing(sample.arguments), {}, tensors)
+        return OpCall(sample.op, arguments, named, gradient)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """Orders trials from the simplest up."""
+        placed = sum(word not in ("R", LIKE_OUTPUT) for axis in self.axes for word in axis)
+        return self.ranks, self.sample.is_uneven, placed, PRECISIONS.index(self.precision)
+
+    def to_payload(self) -> list[Any]:
+        sample = self.sample
+        return [sample.op, sample.text, sample.is_uneven, self.axes, self.precision]
+
+    @staticmethod
+    def from_payload(payload: Sequence[Any]) -> "Trial":
+        op, text, is_uneven, axes, precision = payload
+        return Trial(table.sample(op, text, is_uneven), tuple(map(tuple, axes)), precision)
+
+
+@functools.cache
+def _capturing(arguments: str) -> Any:
+    return compile(f"(lambda *given, **named: (given, named))({arguments})", "<sample>", "eval")
+
+
+def trials_of(op: str, tier: str) -> list[Trial]:
+    """The same on every call. Those of the pr tier are among those of the full tier."""
+    found = (_of_sample(op, text, EFFORTS[tier]) for text in table.OPS[op])
+    return list(dict.fromkeys(itertools.chain.from_iterable(found)))
+
+
+def _of_sample(op: str, text: str, effort: Effort) -> Iterator[Trial]:
+    even, uneven = table.sample(op, text), table.sample(op, text, True)
+
+    def some(items: Sequence[Any], count: int, purpose: str) -> list[Any]:
+        order = list(items)
+        random.Random(f"{op} {text} {purpose}").shuffle(order)
+        return order[:count]
+
+    options = [*map(_placements_of, even.inputs), _gradient_placements(even)]
+    plain = tuple(words[0] for words in options)
+    singles = [
+        (*plain[:at], word, *plain[at + 1 :])
+        for at, words in enumerate(options)
+        for word in words[1:]
+    ]
+    shared = dict.fromkeys(word for words in options[:-1] for word in words[1:])
+    alike = [
+        (*(word if word in words else "R" for words in options[:-1]), LIKE_OUTPUT)
+        for word in shared
+    ]
+    basic = list(dict.fromkeys([*alike, *singles]))
+    draw = random.Random(f"{op} {text}")
+    mixed = [tuple(map(draw.choice, options)) for _ in range(EFFORTS["full"].mixed)]
+    yield from (Trial(even, (axis,)) for axis in [plain, *basic, *mixed[: effort.mixed]])
+
+    split = [axis for axis in basic if any(word[0] == "S" for word in axis)]
+    yield from (Trial(uneven, (axis,)) for axis in some(split, effort.uneven, "uneven"))
+
+    pairs = ((draw.choice(basic), draw.choice(basic)) for _ in range(50))
+    square = (Trial(even, pair) for pair in pairs if not _splits_a_dim_twice(*pair))
+    for number, trial in enumerate(itertools.islice(square, effort.square)):
+        yield trial
+        if number % 4 == 3:
+            yield replace(trial, sample=uneven)
+            yield replace(trial, precision=PRECISIONS[1 + number // 4 % 2 * 3])
+
+    if any(one.is_float for one in even.inputs):
+        for precision in PRECISIONS[1:]:
+            chosen = some(basic, effort.half, precision)
+            yield from (Trial(even, (axis,), precision) for axis in chosen)
+
+
+def _placements_of(one: Input) -> list[str]:
+    shards = [f"S{dim}" for dim, size in enumerate(one.values.shape) if size > 1]
+    return ["R", *shards, *(("Psum", "Pavg") if one.is_float else ())]
+
+
+def _gradient_placements(sample: Sample) -> list[str]:
+    """An output's shape is not known here: a dim that it lacks stands for its last."""
+    if not any(one.needs_gradient for one in sample.inputs):
+        return [LIKE_OUTPUT]
+    dims = max(2, *(one.values.ndim for one in sample.inputs))
+    return [LIKE_OUTPUT, "R", *(f"S{dim}" for dim in range(dims)), "Psum"]
+
+
+def _splits_a_dim_twice(first: Axis, second: Axis) -> bool:
+    return any(one == other and one[0] == "S" for one, other in zip(first, second, strict=True))
+
+
+def gradient_placements(
+    wanted: Sequence[str], output: Sequence[str], shape: Sequence[int]
+) -> tuple[str, ...]:
+    """What a trial's words for the incoming gradient mean for an output of this shape."""
+    words: list[str] = []
+    for word, own in zip(wanted, output, strict=True):
+        if word == LIKE_OUTPUT:
+            word = own if own[0] == "S" else "R"
+        if word[0] == "S":
+            dim = min(int(word[1:]), len(shape) - 1)
+            word = f"S{dim}" if dim >= 0 and shape[dim] > 1 and f"S{dim}" not in words else "R"
+        words.append(word)
+    return tuple(words)

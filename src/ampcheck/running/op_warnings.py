@@ -1,0 +1,63 @@
+"""Notices when a model or script runs an op with placements that are known to go wrong."""
+
+import contextlib
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ampcheck import known_bugs
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.launch import Job, Launcher, RankFailure, Unavailable, paddle_build
+from ampcheck.record.op_calls import OpCall
+
+
+def noting(file: Path) -> contextlib.AbstractContextManager[None]:
+    """On a rank: appends each bug's first call to `file` before making it, since it may crash."""
+    from ampcheck.record.op_watcher import watching
+
+    signs = [pair for pair in known_bugs.op_signs(paddle_build().version) if pair[1].ops]
+    noted: set[str] = set()
+
+    def see(call: OpCall) -> None:
+        for bug, sign in signs:
+            # Arguments of a kind that no sample has, or that the op itself is about to refuse.
+            with contextlib.suppress(TypeError, IndexError, ValueError, ZeroDivisionError):
+                if bug not in noted and sign.hits(call):
+                    noted.add(bug)
+                    with file.open("a") as lines:
+                        lines.write(json.dumps([bug, str(call)]) + "\n")
+
+    return watching({op for _, sign in signs for op in sign.ops}, see)
+
+
+def notes_in(file: Path, fixed: tuple[str, ...] = ()) -> list[str]:
+    calls = dict(map(json.loads, file.read_text().splitlines())) if file.exists() else {}
+    bugs = [known_bugs.BUGS_BY_ID[name] for name in sorted(calls) if name not in fixed]
+    return [
+        f"It runs {calls[bug.id]}, which meets Paddle's known bug {bug.id}. {bug.effect} "
+        f"Workaround: {bug.workaround}"
+        for bug in bugs
+    ]
+
+
+def notes_on(launcher: Launcher, spec: RunSpec, logs: Path) -> list[str]:
+    """Trains the case's first step again, and watches its ops."""
+    case = spec.case.without("resume")
+    if case.ranks == 1 or case.has("static"):
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "calls")
+        payload = {"spec": replace(spec, case=case, watch_step=0).to_payload(), "file": str(file)}
+        job = Job(f"{__name__}:train", payload, case.ranks, logs, stall_seconds=spec.stall_seconds)
+        with contextlib.suppress(RankFailure, Unavailable):  # as the case itself may have
+            launcher.run(job)
+        return notes_in(file)
+
+
+def train(payload: dict[str, Any]) -> None:
+    from ampcheck.running import rank
+
+    with noting(Path(payload["file"])):
+        rank.train(payload["spec"])

@@ -1,0 +1,129 @@
+"""The property and the verdict, on made-up ranks."""
+
+import itertools
+
+import numpy as np
+import op_docs
+import pytest
+
+from ampcheck import known_bugs
+from ampcheck.known_bugs.ops import OP_SIGNS
+from ampcheck.ops import journal, pieces, table
+from ampcheck.ops.launches import Outcome
+from ampcheck.ops.property import Fault, compare
+from ampcheck.ops.trials import PRECISIONS, Trial, trials_of
+from ampcheck.ops.verdicts import verdict_of
+from ampcheck.record.halves import rounded
+
+X = table.values_of("real(0, 5, 3)")
+WORDS = ("R", "S0", "S1", "Psum", "Pavg")
+SIGNS = known_bugs.op_signs("3.3.1")
+
+
+def entry(local, placements, dtype="float32", shape=X.shape):
+    return {"tensors": {"out": [dtype, list(shape), list(placements), local]}}
+
+
+def ranks(placements, values=X, **declared):
+    locals_ = (pieces.piece(values, placements, rank) for rank in range(2 ** len(placements)))
+    return [entry(local, placements, **declared) for local in locals_]
+
+
+def fault(entries, precision="fp32"):
+    found, _ = compare(entries, entry(X, ()), precision)
+    return found and found.kind
+
+
+def test_pieces_are_exact_in_bfloat16_and_join_to_the_whole():
+    for placements in itertools.product(WORDS, WORDS):
+        if placements not in (("S0", "S0"), ("S1", "S1")):
+            parts = [rounded(pieces.piece(X, placements, rank), "bf16") for rank in range(4)]
+            assert all((whole == X).all() for whole in pieces.joined(parts, placements))
+            assert fault(ranks(placements)) is None
+
+
+def raising(message):
+    return {"tensors": {}, "raised": ["forward", "ValueError", message]}
+
+
+@pytest.mark.parametrize(
+    ("entries", "kind"),
+    [
+        (ranks(["S0"], X * 1.001), "value"),
+        (ranks(["R"], np.where(X > 0, X, np.nan)), "value"),
+        ([entry(X, ["Psum"])] * 2, "value"),
+        ([entry(X, ["R"]), entry(X * 1.001, ["R"])], "replicas"),
+        (ranks(["R"], dtype="float16"), "dtype"),
+        (ranks(["R"], shape=(3, 5)), "shape"),
+        ([entry(X[:2], ["S0"]), entry(X[2:], ["S0"])], "shape"),
+        ([entry(X, ["S2"])] * 2, "shape"),
+        ([entry(X, ["R"]), entry(X, ["Psum"])], "shape"),
+        ([entry(X, ["R"]), {"tensors": {"out": None}}], "missing"),
+        ([raising("index out of range")] * 2, "raised"),
+        ([raising("sharding this axis is not supported")] * 2, "refused"),
+        ([raising("sharding this axis is not supported"), entry(X, ["R"])], "raised"),
+    ],
+)
+def test_each_way_of_being_wrong_is_told(entries, kind):
+    assert fault(entries) == kind
+
+
+def test_the_bound_follows_the_precision():
+    off = ranks(["S1"], X * 1.01)
+    assert [fault(off, precision) for precision in ("bf16-O1", "fp16-O1")] == [None, "value"]
+
+
+def outcome(op, text, axis, kind=None, where="forward", precision="fp32"):
+    trial = Trial(table.sample(op, text), (axis,), precision)
+    return Outcome(trial, kind and Fault(kind, where, "it went wrong"))
+
+
+@pytest.mark.parametrize(
+    ("text", "placement", "kind", "where", "expected"),
+    [
+        ("x, p=2, axis=0", "S0", "value", "forward", "known-bug"),
+        ("x, p=2, axis=0", "S1", "value", "forward", "fail"),
+        ("x, p=2, axis=0", "S0", "dtype", "forward", "fail"),
+        ("x, p=2, axis=0", "S0", "value", "backward", "fail"),
+        ("x, p=1, axis=1, keepdim=True", "S1", "value", "forward", "fail"),
+        ("x, p=2, axis=0", "S0", "reference", "forward", "fail"),
+    ],
+)
+def test_a_known_bug_explains_only_its_own_calls(text, placement, kind, where, expected):
+    outcomes = [outcome("linalg.norm", text, (placement, "="), kind, where)]
+    assert verdict_of("linalg.norm", outcomes, SIGNS).verdict == expected
+
+
+def test_a_refusal_is_unsupported_and_no_failure():
+    refused = outcome("abs", "x", ("S0", "="), "refused", precision="bf16-O2")
+    verdict = verdict_of("abs", [outcome("abs", "x", ("R", "=")), refused], SIGNS)
+    assert verdict.verdict == "pass"
+    assert verdict.by_precision == {"fp32": "right", "bf16-O2": "unsupported"}
+
+
+def test_trials_cover_placements_meshes_and_precisions():
+    trials = trials_of("add", "pr")
+    assert set(trials) < set(trials_of("add", "full"))
+    assert {trial.precision for trial in trials} == set(PRECISIONS)
+    assert {trial.ranks for trial in trials} == {2, 4}
+    assert any(trial.call.x.splits_unevenly() for trial in trials)
+    of_two = [trial for trial in trials if trial.sample.text == "x, y"]
+    for position, words in enumerate([WORDS, WORDS, WORDS[:4]]):
+        assert {trial.axes[0][position] for trial in of_two} >= set(words)
+
+
+def test_every_sign_names_ops_of_the_table_and_every_bug_has_one():
+    assert {op for _, sign in SIGNS for op in sign.ops} <= set(table.OPS)
+    assert {bug.id for bug in known_bugs.OP_BUGS} <= set(OP_SIGNS)
+
+
+def test_a_journal_that_was_cut_short_keeps_its_whole_entries(tmp_path):
+    with (tmp_path / "journal").open("wb") as file:
+        for _ in range(2):
+            journal.append(file, {"tensors": {}})
+        file.truncate(file.tell() - 1)
+    assert journal.read(tmp_path / "journal") == [{"tensors": {}}]
+
+
+def test_the_page_is_current():
+    assert op_docs.PAGE.read_text() == op_docs.page(), "run tools/op_docs.py"
