@@ -31,7 +31,9 @@ SIGNS = {
         Sign(_saves_twice, found("checkpoint/tensor-not-restored"), ("checkpoint/differs", *DRIFT)),
     ),
     "load-rejects-nested-dicts": (
-        Sign(lambda case: case.has("onedict"), raised("ValueError", inside=_CHECKPOINTS)),
+        Sign(
+            lambda case: case.has("onedict"), raised("ValueError", "KeyError", inside=_CHECKPOINTS)
+        ),
     ),
     "set-value-raises-off-mesh": (
         Sign(
