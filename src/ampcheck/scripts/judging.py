@@ -23,6 +23,7 @@ OwnCheck = Callable[[Observed], mistakes.Findings]
 MODEL = "script"
 """Its name in tolerances."""
 PLANTED = "planted overflow"
+_AGAINST_FP32 = ("gradients", "systematic error", "forward loss")
 _HARMLESS = ("slower", "limitation")
 
 
@@ -90,7 +91,9 @@ def judge(seen: Observed, references: References, settings: Settings, blank: Ver
     if np.isnan(verdict.losses).all() and not seen.trace.overflow_steps:
         verdict.losses = []  # the backward pass started from no single number
     verdict.findings = [_with_line(finding, seen) for finding in verdict.findings]
-    return settle(verdict, case, settings)
+    # It takes sequence parallelism to leave a gradient partial over the tensor-parallel axis.
+    is_scattered = any(finding.facts.get("axis") == "tp" for finding in verdict.findings)
+    return settle(verdict, replace(case, sp=is_scattered), settings)
 
 
 def nearest_case(frame: Mapping[str, Any], features: Mapping[Any, object]) -> Case:
@@ -138,9 +141,7 @@ def _waived(seen: Observed, has_even_steps: bool) -> dict[str, str]:
     if seen.note("is_static"):
         reason = "a dist.to_static program shows only its weights, losses and ops"
         unseen = ("dtypes", "layer dtypes", "scaling", "reduction", "updates", "stored weights")
-        return dict.fromkeys(
-            (*unseen, "placements", "clearing", "gradients", "loss", "forward loss"), reason
-        )
+        return dict.fromkeys((*unseen, "placements", "clearing", "loss", *_AGAINST_FP32), reason)
     has_moved = any(
         np.ptp(one.values, axis=0).any() for one in trace.role("weight").values() if one.steps
     )
@@ -150,17 +151,24 @@ def _waived(seen: Observed, has_even_steps: bool) -> dict[str, str]:
         (
             has_moved and not any(any(rank.stepped) for rank in trace.ranks),
             "this optimizer updates the weights by means of its own",
-            ("scaling", "scale schedule", "reduction", "updates", "stored weights", "gradients"),
+            ("scaling", "scale schedule", "reduction", "updates", "stored weights", *_AGAINST_FP32),
         ),
         (
             not trace.role("gradient"),
             "the optimizer received no gradient",
-            ("reduction", "updates", "gradients"),
+            ("reduction", "updates", *_AGAINST_FP32),
         ),
         (
             seen.note("is_hybrid"),
             "under fleet's hybrid parallelism, no tensor says how it is split or summed",
-            ("placements", "replicas", "reduction", "reduction dtype", "accumulation", "gradients"),
+            (
+                "placements",
+                "replicas",
+                "reduction",
+                "reduction dtype",
+                "accumulation",
+                *_AGAINST_FP32,
+            ),
         ),
         (
             seen.note("is_dense") or seen.frame["dp"] == 1,

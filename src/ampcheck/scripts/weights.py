@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ampcheck.checks.evidence import others
+from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import Series
 from ampcheck.scripts.mistakes import HALVES, Findings, finding
 from ampcheck.scripts.observed import Observed
@@ -86,13 +87,24 @@ def check_placements(seen: Observed) -> Findings:
     """The optimizer must keep the script's placements, and shard as its stage says."""
     trace, stage, line = seen.trace, seen.frame.get("zero", 0), seen.steps[0][0].line
     for name, weight in trace.role("weight").items():
+        # The update gives a weight the placement of state that the script has placed by hand.
+        asked = [
+            _splits(series.layouts[0].placements)
+            for role in trace.state_roles
+            if (series := trace.role(role).get(name)) and series.steps[:1] == [0]
+            if role == "weight" or not stage
+        ]
         for step, layout in zip(weight.steps, weight.layouts, strict=True):
-            # A dense weight takes its mesh from the first op that uses it.
-            if _splits(layout.placements) != _splits((first := weight.layouts[0]).placements):
+            if asked and _splits(layout.placements) not in asked:
+                first = weight.layouts[0].placements
                 message = (
-                    f"its weight was placed {first.placements}, and is now {layout.placements}"
+                    f"its weight was placed {first}, and the update left it {layout.placements}"
                 )
-                yield finding("placements/weight", message, line, step - 1, name, layout.ranks)
+                is_tp = not asked[0] and layout.over("dp") == "R" and len(layout.axes) > 1
+                facts: Facts = {"axis": "tp", "wanted": "R"} if is_tp else {}
+                yield finding(
+                    "placements/weight", message, line, step - 1, name, layout.ranks, facts
+                )
                 return
     states = [
         one.layouts[-1]

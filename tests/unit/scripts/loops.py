@@ -26,21 +26,25 @@ def train(name):
     parameters = network[0].parameters() if name == "left-out" else network.parameters()
     if name == "pure-bf16":
         network.to(dtype="bfloat16")
-    mesh = dist.ProcessMesh([0, 1], dim_names=["dp"]) if name == "seeds" else None
+    mesh = dist.ProcessMesh([0, 1], dim_names=["dp"]) if name in ("seeds", "stage-2") else None
     if mesh:
         parameters = dist.shard_layer(network, mesh).parameters()
-    optimizer = paddle.optimizer.AdamW(1e-4, parameters=parameters)
+    optimizer = paddle.optimizer.AdamW(0.0 if name == "zero-rate" else 1e-4, parameters=parameters)
     if name == "old-network":
         network = new_network()
     if name in ("O2", "two-dtypes"):
         dtype = "float16" if name == "O2" else "bfloat16"
         paddle.amp.decorate(network, optimizer, "O2", dtype)
+    if name == "stage-2":
+        paddle.amp.decorate(network, optimizer, "O2", master_grad=True)
+        optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage2("dp", mesh))
     wrapper = paddle.DataParallel(network) if is_parallel else network
     in_bf16 = name in ("pure-bf16", "seeds")
     has_scaler = name not in ("no-scaler", "default-dtype") and not in_bf16
     scaler = paddle.amp.GradScaler(has_scaler, 1024)
+    scaler = dist.shard_scaler(scaler) if mesh else scaler
     options = {} if name == "default-dtype" else {"dtype": "bfloat16" if in_bf16 else "float16"}
-    options["level"] = "O2" if name in ("O2", "two-dtypes", "pure-bf16") else "O1"
+    options["level"] = "O2" if name in ("O2", "two-dtypes", "pure-bf16", "stage-2") else "O1"
     data = np.random.default_rng(None if "unseeded" in name else rank * is_parallel)
     micro_batches = 2 if name in ("accumulating", "cleared-in-accumulation") else 1
 
@@ -61,7 +65,12 @@ def train(name):
                 logits = (network if name == "dp-bypassed" else wrapper)(x)
             with paddle.amp.auto_cast(**options):
                 loss = nn.functional.cross_entropy(logits.astype("float32"), y, reduction="none")
-            loss = loss.mean() / micro_batches
+            with (
+                paddle.amp.auto_cast(False, dtype="bfloat16")
+                if name == "nested"
+                else contextlib.nullcontext()
+            ):
+                loss = loss.mean() / micro_batches
             if name == "uncleared-after-overflow" and step == 1:
                 loss = loss * 1e9
             (loss if name == "loss-unscaled" else scaler.scale(loss)).backward()
@@ -70,6 +79,9 @@ def train(name):
             scaler.unscale_(optimizer)
         if name in ("clip-scaled", "unscaled-then-clipped"):
             nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+        if name == "hand-clipped":
+            for parameter in network.parameters():
+                parameter.grad.clip_(-1, 1)
         if name == "cleared-before-step":
             optimizer.clear_grad()
         if name == "raw-step":

@@ -30,6 +30,9 @@ ON_ONE_RANK = {
     "old-network": ("loop/no-gradients", "scaler.step"),
     "eval-mode": ("loop/eval-mode", "backward()"),
     "forward-outside": ("loop/amp-off", "auto_cast("),
+    "zero-rate": ("loop/rate-is-zero", "scaler.step"),
+    "hand-clipped": ("gradients/mismatch", "backward()"),
+    "nested": ("scaling/schedule", "backward()"),
     "two-dtypes": ("loop/two-dtypes", "auto_cast("),
 }
 ON_TWO_RANKS = {
@@ -40,7 +43,7 @@ ON_TWO_RANKS = {
 
 def check(folder, *words):
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        options = ["--json", "--device", "cpu", "--results", folder, "--steps", 200]
+        options = ["--json", "--device", "cpu", "--results", folder, "--steps", 210]
         status = main(["check", *map(str, (*options, *words))])
     return status, json.loads(output.getvalue())
 
@@ -65,7 +68,7 @@ def one_rank(results):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    names = ["unseeded-data-parallel", *ON_TWO_RANKS, "hybrid", "static"]
+    names = ["unseeded-data-parallel", *ON_TWO_RANKS, "hybrid", "stage-2", "static"]
     _, verdicts = check(tmp_path_factory.mktemp("two"), "--overflow", LOOPS, *names)
     return dict(zip(names, verdicts, strict=True))
 
@@ -97,6 +100,15 @@ def test_other_batches_cost_only_the_references(one_rank):
     assert verdict["verdict"] == "pass"
     assert "another batch at step 0" in verdict["not_checked"]["gradients"]
     assert "updates" in verdict["checks_run"]
+
+
+def test_a_known_bug_that_spoils_the_training_fails_with_its_workaround(one_rank, two_ranks):
+    for verdict, bug in (
+        (one_rank["nested"], "nested-autocast-leaks-dtype"),
+        (two_ranks["stage-2"], "main-grad-not-unscaled"),
+    ):
+        assert (verdict["verdict"], verdict["findings"][0]["known_bug"]) == ("fail", bug)
+        assert "Workaround: " in verdict["notes"][0]
 
 
 def test_micro_batches_are_summed(one_rank):

@@ -1,0 +1,62 @@
+"""What a script's weights show, on made-up records of two ranks."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from ampcheck.scripts import weights
+from ampcheck.scripts.observed import trainings_in
+from ampcheck.scripts.orders import StepFacts
+
+MOVING = np.arange(16, dtype=np.float32).reshape(4, 4)
+"""A vector before each of three steps, and after the last."""
+
+
+def segment(values, placement="R", steps=range(4)):
+    layout = {"dtype": "fp32", "mesh": [0, 1], "axes": ["dp"], "placements": [placement]}
+    return {**layout, "steps": list(steps), "values": values}
+
+
+def record(stage=0, steps=3, **roles):
+    facts = [asdict(StepFacts("train.py:9"))] * steps
+    script = {"number": 0, "frame": {"level": None, "zero": stage}, "steps": facts}
+    return {
+        "setup": {"parameters": {}, "state_roles": ["moment1"]},
+        "rank": {"stepped": [True] * steps, "probes": {"script": script}},
+        "tensors": {role: {"w": segments} for role, segments in roles.items()},
+    }
+
+
+def codes(check, **fields):
+    (seen,) = trainings_in([[record(**fields)], [record(**fields)]]).values()
+    return [finding.code for finding in check(seen)]
+
+
+@pytest.mark.parametrize(
+    ("values", "found"),
+    [
+        (MOVING, []),
+        (np.ones_like(MOVING), ["updates/weight"]),
+        (np.where(MOVING > 10, np.inf, MOVING), ["scaling/not-finite"]),
+    ],
+)
+def test_a_static_graph_s_weights_must_move_and_stay_finite(values, found):
+    assert codes(weights.check_static, weight=[segment(values)]) == found
+
+
+def test_an_update_may_split_a_weight_only_as_the_script_split_its_state():
+    weight = [segment(MOVING[:1], steps=[0]), segment(MOVING[1:, :2], "S0", [1, 2, 3])]
+    assert codes(weights.check_placements, weight=weight) == ["placements/weight"]
+    by_hand = [segment(MOVING[:, :2], "S0")]
+    assert codes(weights.check_placements, weight=weight, moment1=by_hand) == []
+
+
+@pytest.mark.parametrize(("placement", "found"), [("R", ["placements/moment1"]), ("S0", [])])
+def test_a_sharding_stage_must_shard_the_state(placement, found):
+    state = {"weight": [segment(MOVING)], "moment1": [segment(MOVING, placement)]}
+    assert codes(weights.check_placements, stage=1, **state) == found
+
+
+def test_ranks_that_took_different_steps_cannot_be_joined():
+    assert trainings_in([[record()], [record(steps=2)]]) is None
