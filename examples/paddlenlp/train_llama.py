@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import paddle
 from paddlenlp import transformers
-from paddlenlp.trainer import PdArgumentParser, Trainer, set_seed
+from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments, set_seed
 from paddlenlp.trainer.auto_training_args import AutoTrainingArguments
 
 VOCAB_SIZE, SEQUENCE, ROWS = 32, 16, 512
@@ -26,7 +26,8 @@ class Counting(paddle.io.Dataset):
         return {"input_ids": tokens[:-1], "labels": tokens[1:]}
 
 
-(arguments,) = PdArgumentParser(AutoTrainingArguments).parse_args_into_dataclasses()
+kind = AutoTrainingArguments if "--enable_auto_parallel" in sys.argv else TrainingArguments
+(arguments,) = PdArgumentParser(kind).parse_args_into_dataclasses()
 paddle.seed(arguments.seed)
 config = transformers.LlamaConfig(
     vocab_size=VOCAB_SIZE,

@@ -21,10 +21,11 @@ class Observed:
     def from_records(cls, records: list[dict[str, Any]]) -> "Observed":
         trace = Trace.from_records(records)
         notes = [rank.probes.pop("script") for rank in trace.ranks]
-        observed = cls(trace, [[StepFacts(**one) for one in n["steps"]] for n in notes], notes)
-        observed._sum_losses()
-        observed._restore_raw_gradients()
-        return observed
+        return cls(trace, [[StepFacts(**one) for one in n["steps"]] for n in notes], notes)
+
+    def __post_init__(self) -> None:
+        self._sum_losses()
+        self._restore_raw_gradients()
 
     @property
     def frame(self) -> dict[str, Any]:

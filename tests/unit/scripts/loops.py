@@ -81,7 +81,8 @@ def train(name):
             nn.utils.clip_grad_norm_(network.parameters(), 0.5)
         if name == "hand-clipped":
             for parameter in network.parameters():
-                parameter.grad.clip_(-1, 1)
+                with paddle.no_grad():
+                    parameter.grad.clip_(-1, 1)
         if name == "cleared-before-step":
             optimizer.clear_grad()
         if name == "raw-step":
