@@ -40,10 +40,10 @@ def _steps_masters_by_sgd(case: Case) -> bool:
     return case.has("sgd") and case.level == "O2"
 
 
-def _is_one_half_rounding(_: Finding, verdict: Verdict) -> bool:
+def _is_one_half_rounding(finding: Finding, verdict: Verdict) -> bool:
     """No update is further off than a rounded rate explains, counted in fp32's roundings."""
     limit = 2**16 if verdict.precision.startswith("bf16") else 2**14  # a rate may be subnormal
-    return verdict.errors.get("update", 0) <= limit
+    return "error" in finding.facts and verdict.errors.get("update", 0) <= limit
 
 
 SIGNS = {

@@ -119,8 +119,15 @@ def test_a_gathered_batch_is_reported_by_one_case_and_excuses_no_rounded_sum():
 
 @pytest.mark.parametrize(("error", "outcome"), [(4e3, "known-bug"), (4e5, "fail")])
 def test_a_rounded_rate_explains_only_so_large_an_error(error, outcome):
-    verdict = explained("mlp-fp16-O2-sgd", found("updates/weight"), errors={"update": error})
+    verdict = explained(
+        "mlp-fp16-O2-sgd", found("updates/weight", error=error), errors={"update": error}
+    )
     assert verdict.verdict == outcome
+
+
+def test_a_rounded_rate_does_not_explain_a_wrong_schedule():
+    wrong = found("updates/weight", 1, setting="learning rate", found=0.1, wanted=0.09)
+    assert explained("mlp-fp16-O2-sgd", wrong, errors={"update": 4e3}).verdict == "fail"
 
 
 def test_the_crash_of_a_new_numpy_is_known_only_with_one(monkeypatch):
