@@ -32,6 +32,7 @@ def test_flat_buffers_give_each_parameter_its_own_update(amp_case, amp_check):
         "mlp-pp2-bf16-O2-static-zbh1",
         "mlp-pp2-fp16-O2-static-zbvpp",
         "mlp-pp4-bf16-O2-static-vpp-splitbackward",
+        "llama-pp4-bf16-O2-static-vpp-splitbackward",
         "llama-pp2-bf16-O1-static-fthenb-tied-syncshared",
         "mlp-pp2-bf16-O2-static-1f1b-sendoverlap",
         "mlp-dp2-bf16-O2-static-cinn",
@@ -45,9 +46,13 @@ def test_a_pass_that_rewrites_the_program_keeps_its_result(amp_case, amp_check):
 
 @pytest.mark.amp(
     cases=["llama-cp2-fp16-O1-withlora"],
-    nightly=["longllama-cp2-bf16-O2-ring-flashattn", "moe-tp2-bf16-O2-alltoall"],
+    nightly=[
+        "longllama-cp2-bf16-O2-ring-flashattn",
+        "moe-tp2-bf16-O2-alltoall",
+        "moe-dp2-tp2-bf16-O2-alltoall",
+    ],
 )
-def test_tokens_that_travel_between_ranks_bring_their_gradients_back(amp_case, amp_check):
+def test_tokens_that_travel_between_ranks_get_their_gradients_back(amp_case, amp_check):
     """To the ranks with the other positions of their row, or to those with their experts."""
     amp_check(amp_case)
 

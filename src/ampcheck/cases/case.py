@@ -157,7 +157,8 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
     fields: dict[str, Any] = {}
     features: set[Word] = set()
     for word in words:
-        key, value = _meaning(word, models) or ("", "")
+        meaning: tuple[str, Any] = _meaning(word, models) or ("", "")
+        key, value = meaning
         if key == "feature":
             features |= {value, *FEATURES[value].brings}
         elif fields.setdefault(key, value) != value:

@@ -18,9 +18,10 @@ _TWINS_DRIFT = ("static/loss", "fusion/loss")
 _WRONG_EVERYWHERE = ("static/gradient", "fusion/gradient", *_TWINS_DRIFT, *WRONG_GRADIENTS)
 
 
-def _fuses_biases(case: Case) -> bool:
+def _fuses_whole_gradients(case: Case) -> bool:
     has_biases = case.model in ("mlp", "gpt", "qwen") or is_own_model(case)
-    return has_biases and case.has("tensorfusion") and not case.has("static", "legacylinear")
+    gathers = case.has("fusedrms") or (has_biases and not case.has("legacylinear"))
+    return gathers and case.has("tensorfusion") and not case.has("static")
 
 
 def _mixes_gradients(case: Case) -> bool:
@@ -29,13 +30,13 @@ def _mixes_gradients(case: Case) -> bool:
 
 
 def _splits_other_matmuls(case: Case) -> bool:
-    return case.has("splitbackward") and not case.has("flashattn")
+    return case.has("splitbackward") and not case.has("flashattn") and not is_mlp(case)
 
 
 SIGNS = {
     "fusion-sums-whole-gradients": (
         Sign(
-            _fuses_biases,
+            _fuses_whole_gradients,
             found("reduction/mismatch", "clipping/mismatch"),
             _WRONG_EVERYWHERE,
             certain=False,
@@ -43,10 +44,15 @@ SIGNS = {
     ),
     "passes-rename-parameters": (
         Sign(
-            lambda case: case.has("static") and case.has("tensorfusion", "syncshared"),
-            found("updates/weight", "tied/weight", "tied/master"),
+            lambda case: case.has("static") and case.has("tensorfusion"),
+            found("updates/weight"),
             (*_TWINS_DRIFT, *DRIFT),
-            certain=lambda case: case.has("tensorfusion"),
+        ),
+        # The replay has one weight where the run has two that part.
+        Sign(
+            lambda case: case.has("syncshared"),
+            found("tied/weight", "tied/master"),
+            ("loss/forward", *_TWINS_DRIFT, *WRONG_GRADIENTS),
         ),
     ),
     "shared-sync-is-bypassed": (
@@ -54,17 +60,27 @@ SIGNS = {
             lambda case: case.has("syncshared"),
             found("tied/gradient"),
             ("loss/forward", *COPIES_PART, *_WRONG_EVERYWHERE),
+            certain=lambda case: not case.mastergrad,
         ),
     ),
     "split-backward-ignores-transposes": (
-        Sign(_splits_other_matmuls, raised("ValueError", through=_PASSES), certain=False),
-        Sign(_splits_other_matmuls, stopped(_PASSES, by=("died",)), certain=is_mlp),
+        Sign(
+            _splits_other_matmuls,
+            raised("ValueError", through=_PASSES),
+            certain=lambda case: not is_own_model(case),
+        ),
     ),
     "static-mixed-gradients-crash": (
         Sign(
             _mixes_gradients,
             stopped("paddle.static.amp", "paddle.optimizer.adamw", by=("died",)),
             certain=lambda case: not is_own_model(case),
+        ),
+    ),
+    "all-to-all-forgets-other-axes": (
+        Sign(
+            lambda case: case.has("alltoall") and case.dp > 1,
+            raised("ValueError", through="paddle.distributed.auto_parallel.moe_utils"),
         ),
     ),
     "zero-bubble-is-refused": (

@@ -32,9 +32,9 @@ def rotated(q: Any, k: Any, sin: Any, cos: Any) -> tuple[Any, Any]:
 
 
 class FlashAttention(nn.Layer):
-    """Causal without the mask. With dist.ContextParallel's `backend` it is ring attention."""
+    """Causal. With dist.ContextParallel's `backend` it is ring attention."""
 
-    def forward(self, q: Any, k: Any, v: Any, mask: Any, backend: str | None = None) -> Any:
+    def forward(self, q: Any, k: Any, v: Any, backend: str | None = None) -> Any:
         if backend:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, backend=backend)
         is_narrow = q.shape[-1] < FLASH_WIDTH

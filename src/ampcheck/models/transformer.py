@@ -68,7 +68,9 @@ class Attention(nn.Layer):
         self._add_mixing(options)
         self.out = nn.Linear(WIDTH, WIDTH, bias_attr=bias and not rotary)
         future = np.triu(np.full((length, length), -1e4), 1)
-        constants = {"mask": np.tile(future, (self.group, 1))}
+        # dist.to_static raises on a distributed buffer that the program does not use.
+        is_unmasked = {"static", "flashattn"} <= options.features
+        constants = {} if is_unmasked else {"mask": np.tile(future, (self.group, 1))}
         if rotary:
             angles = np.outer(np.arange(length), 100 ** -np.linspace(0, 1, self.width // 2, False))
             constants["cos"] = np.hstack([np.cos(angles), np.cos(angles)])
@@ -99,8 +101,8 @@ class HeadwiseAttention(Attention):
 
     def _add_mixing(self, options: BuildOptions) -> None:
         self.has_fused_rotation = "fusedrope" in options.features
-        is_flash = "flashattn" in options.features
-        self.core = fused.FlashAttention() if is_flash else fused.PlainAttention()
+        self.is_flash = "flashattn" in options.features
+        self.core = fused.FlashAttention() if self.is_flash else fused.PlainAttention()
 
     def forward(self, x: Any) -> Any:
         heads = self.qkv(x).reshape([0, 0, self.kv_heads, (self.group + 2) * self.width])
@@ -112,7 +114,8 @@ class HeadwiseAttention(Attention):
         elif self.rotary:
             sin, cos = self.sin.unsqueeze(1), self.cos.unsqueeze(1)
             q, k = _rotated(q, sin, cos), _rotated(k, sin, cos)
-        return self.out(self.core(q, k, v, mask=self.mask).reshape([0, 0, WIDTH]))
+        mixed = self.core(q, k, v) if self.is_flash else self.core(q, k, v, mask=self.mask)
+        return self.out(mixed.reshape([0, 0, WIDTH]))
 
 
 def rotary_attention(options: BuildOptions, kv_heads: int = HEADS, bias: bool = False) -> Any:

@@ -67,7 +67,9 @@ class FlatRecorder(Recorder):
 def data_parallel_peers(meshes: list[Any]) -> list[int]:
     rank = dist.get_rank()
     mesh = next(mesh for mesh in meshes if rank in mesh.process_ids)
-    columns = np.reshape(mesh.process_ids, (mesh.get_dim_size("dp"), -1)).T.tolist()
+    columns: list[list[int]] = np.reshape(
+        mesh.process_ids, (mesh.get_dim_size("dp"), -1)
+    ).T.tolist()
     return next(column for column in columns if rank in column)
 
 

@@ -12,6 +12,8 @@ import paddle
 from paddle import nn
 
 from ampcheck import paddle_internals
+from ampcheck.cases.case import Case
+from ampcheck.models.transformer import RMSNorm
 from ampcheck.record.trace import RankTrace
 
 _FUSED_OPS = ("flash_attn", "fused_rotary_position_embedding", "swiglu", "rms_norm")
@@ -45,7 +47,15 @@ def of_calls(seen: RankTrace) -> Iterator[None]:
         yield
 
 
-def of_lists(seen: RankTrace, network: Any) -> None:
+def of_layers(seen: RankTrace, case: Case, network: Any) -> None:
+    if case.has("llmlists"):
+        _of_lists(seen, network)
+    if case.has("fusedrms"):  # each rank computes every row, and then keeps its own
+        norms = [name for name, layer in network.named_sublayers() if isinstance(layer, RMSNorm)]
+        seen.probes.setdefault("whole_batch", []).extend(norms)
+
+
+def _of_lists(seen: RankTrace, network: Any) -> None:
     """Ask each embedding for its dtype, and for that of a sum under the same auto_cast."""
 
     def see(_layer: Any, _inputs: Any, output: Any) -> None:

@@ -53,8 +53,7 @@ class StaticTrainer(Trainer):
         self.observer = StaticObserver(self, self.poisons)
         if case.has("recompute"):
             self._recompute_blocks()
-        if case.has("llmlists"):
-            marks.of_lists(self.seen, self.network)
+        marks.of_layers(self.seen, case, self.network)
         if case.has("syncshared"):
             self._expect_copy_of_tied_weight()
         self.program = dist.to_static(
