@@ -94,6 +94,13 @@ class StaticTrainer(Trainer):
         loss = self.program(*self._feeds(validation_batch(self.model, self.recipe), 1.0))
         self.seen.validation_loss = None if loss is None else self._whole_loss(loss)
 
+    def shard_optimizer(self) -> None:
+        if not self.case.has("tensorfusion") or self.case.has("parallelize"):
+            super().shard_optimizer()
+            return
+        every_stage = dist.ShardingStage1("dp", dist.auto_parallel.get_mesh())  # fusion needs all
+        self.optimizer = dist.shard_optimizer(self.optimizer, every_stage)
+
     def _compile(self) -> None:
         with contextlib.ExitStack() as stack:
             if self.case.has("gradadd"):

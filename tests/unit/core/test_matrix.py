@@ -105,3 +105,10 @@ def test_each_contract_has_one_test():
     marks = [mark for test in tests for mark in getattr(test, "pytestmark", ())]
     tested = [row.id for mark in marks if mark.name == "parametrize" for row in mark.args[1]]
     assert sorted(tested) == sorted(set(defined))
+
+
+def test_each_of_paddlenlps_cases_has_its_counterpart_in_the_full_tier():
+    page = (ROOT / "docs/paddlenlp-cases.md").read_text()
+    cases = [parse_case(name) for name in re.findall(r"^\| `\S+` \| `(\S+)`", page, re.MULTILINE)]
+    assert set(cases) <= set(matrix.tier("full"))
+    assert (len(set(cases)), sum(not case.gpu_only for case in cases)) == (25, 24)
