@@ -200,6 +200,7 @@ def measure(
         "cores": len(os.sched_getaffinity(0)),
         "speedup": launch / default,
         "over_floor": default / floor,
+        "over_bare": default / bare,
         "bare_speedup": launch / bare,
         "bare_over_floor": bare / floor,
         "peak_mb": max(row["peak_mb"] for row in rows),
@@ -220,6 +221,7 @@ def show(figures: dict[str, Any]) -> None:
     print(
         "the bare steps would give {bare_speedup:.1f} and {bare_over_floor:.1f}".format(**figures)
     )
+    print("a case takes {over_bare:.1f} times its bare steps".format(**figures))
     for name, value in figures["scale"].items():
         print(f"{name.replace('_', ' ')}: {value:.2f}")
 

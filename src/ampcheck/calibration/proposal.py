@@ -76,6 +76,8 @@ class Proposal:
             if run.table == table and model in ("", run.case.model):
                 for measure, error in run.verdict.errors.items():
                     errors[measure].append(error)
+                if by_layer := run.verdict.layer_errors:  # the largest need not be the nearest
+                    errors["gradient"][-1] = max(by_layer.values())
         lines, defaults = [], load_tolerances().tables[table]
         for measure in filter(errors.get, measures):
             largest, bounds = max(errors[measure]), _bounds_of(measure)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Measure:
-    """The largest error of one kind, and the share of its bound that it uses."""
+    """The error of one kind that is nearest to its bound, and the share of that which it uses."""
 
     name: str
     error: float
@@ -136,32 +136,29 @@ class Evidence:
 
         A multiple of an error's floor takes the bound's place where it is larger.
         """
-        worst: dict[str, tuple[float, float, float | None]] = {}
-        usage, beyond = 0.0, []
+        worst: dict[str, float] = {}
+        nearest: list[tuple[float, Facts]] = []
+        beyond = []
         for name, (steps, values) in errors.items():
             if not len(steps):
                 continue
             sizes = np.where(np.isnan(values), np.inf, values)
-            limits = np.full(len(steps), self.bounds[bound])
+            columns = {"error": sizes, "bound": np.full(len(steps), self.bounds[bound])}
             if floors:
-                limits = np.maximum(limits, self.bounds[f"{bound}_floors"] * floors[name])
-            top = int(sizes.argmax())
-            worst[name] = (
-                float(sizes[top]),
-                float(limits[top]),
-                float(floors[name][top]) if floors else None,
-            )
-            usage = max(usage, *map(share, sizes.tolist(), limits.tolist()))
-            for row in np.flatnonzero(sizes > limits)[:1]:
-                facts: Facts = {"error": float(sizes[row]), "bound": float(limits[row])}
-                facts |= {"floor": float(floors[name][row])} if floors else {}
-                beyond.append((steps[row], -sizes[row], name, facts))
+                multiples = self.bounds[f"{bound}_floors"] * floors[name]
+                columns |= {"bound": np.maximum(columns["bound"], multiples), "floor": floors[name]}
+            usage = list(map(share, sizes.tolist(), columns["bound"].tolist()))
+            worst[name] = float(sizes.max())
+            nearest.append((max(usage), _row(columns, int(np.argmax(usage)))))
+            for row in np.flatnonzero(sizes > columns["bound"])[:1]:
+                beyond.append((steps[row], -sizes[row], name, _row(columns, int(row))))
         if not worst:
             yield self.no_evidence(code.partition("/")[0], f"nothing to hold to the bound {bound}")
             return
-        error, limit, own_floor = max(worst.values(), key=lambda one: one[0])
-        by_parameter = {name: one[0] for name, one in worst.items()}
-        yield Measure(measure or bound, error, usage, by_parameter, limit, own_floor)
+        used, facts = max(nearest, key=lambda one: (one[0], one[1]["error"]))
+        error, limit = float(facts["error"]), float(facts["bound"])
+        floor = float(facts["floor"]) if floors else None
+        yield Measure(measure or bound, error, used, worst, limit, floor)
         if beyond:
             step, size, name, facts = min(beyond, key=lambda one: one[:3])
             message = f"{what.format(-size)}; {limit_text(f'the bound {bound}', facts)}"
@@ -194,6 +191,10 @@ class Evidence:
             count = len({one[1] for one in found})
             facts = {**(first[3] if len(first) == 4 else {}), "count": count}
             yield self.finding(code, message + others(count), step, name, facts=facts)
+
+
+def _row(columns: Mapping[str, Floats], row: int) -> Facts:
+    return {name: float(values[row]) for name, values in columns.items()}
 
 
 def given(value: T | None) -> T:

@@ -84,7 +84,7 @@ def check(evidence: Evidence) -> Results:
     band, floor = band_and_floor(evidence, expected)
     gaps, sizes = _inf_for_nan(np.abs(np.subtract(losses, expected))), 1 + np.abs(expected)
     errors, usage = _inf_for_nan(gaps / sizes), _inf_for_nan(np.where(gaps == 0, 0, gaps / band))
-    at, has_floor = int(errors.argmax()), bool(floor.any())
+    at, has_floor = int(usage.argmax()), bool(floor.any())
     bound, own_floor = (float(one[at] / sizes[at]) for one in (band, floor))
     yield Measure(
         "loss", float(errors[at]), float(usage.max()), {}, bound, own_floor if has_floor else None

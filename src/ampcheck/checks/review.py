@@ -64,8 +64,11 @@ def doubts(evidence: Evidence) -> dict[str, list[int]]:
     return found
 
 
-def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | None = None) -> None:
-    """Add findings, measures, notes and curves to `verdict`. `waived` checks have a reason each."""
+def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | None = None) -> bool:
+    """Add findings, measures, notes and curves to `verdict`, and say whether no check has doubts.
+
+    `waived` gives the reason for each check that is to be left out.
+    """
     results: list[Result] = []
     for check in CHECKS:
         if waived and check.name in waived:
@@ -99,6 +102,7 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
             verdict.loss_band = loss.band_and_floor(evidence, verdict.baseline_losses)[0].tolist()
     if evidence.intent.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
+    return not any(isinstance(result, Doubt) for result in results)
 
 
 def _add_measure(measure: Measure, verdict: Verdict) -> None:

@@ -62,7 +62,7 @@ class Verdict:
     """The scale that each step used; empty without a scaler."""
     findings: list[Finding] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)
-    """The largest error seen, by the name of its bound."""
+    """The error that came nearest to its bound, by the name of the bound."""
     usage: dict[str, float] = field(default_factory=dict)
     """The same errors as shares of their bounds: above 1 is a failure."""
     layer_errors: dict[str, float] = field(default_factory=dict)

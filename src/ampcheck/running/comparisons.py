@@ -1,6 +1,7 @@
 """Trains a case and everything that it is compared with."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +14,11 @@ from ampcheck.cases.recipe import RunSpec
 from ampcheck.checks.evidence import Evidence, Pinned
 from ampcheck.checks.floors import CLOSER_STRENGTH
 from ampcheck.checks.optimizers import OPTIMIZERS
-from ampcheck.checks.review import doubts
+from ampcheck.checks.review import doubts, review
 from ampcheck.checks.scaling import skipped_steps
+from ampcheck.checks.verdict import Verdict
 from ampcheck.launch import RankFailure
+from ampcheck.record.halves import rounded
 from ampcheck.record.trace import Trace
 from ampcheck.running import replays
 from ampcheck.running.contracts import train_with_contracts
@@ -34,6 +37,16 @@ class Comparisons:
 
     def gather(self, spec: RunSpec, bounds: Mapping[str, float]) -> Evidence:
         spec = self.with_baseline_weights(spec)
+        return self._settled(spec, self._first_look(spec, bounds))
+
+    def judge(self, spec: RunSpec, bounds: Mapping[str, float], verdict: Verdict) -> None:
+        """Most cases are clear at the first look, and are then reviewed only once."""
+        spec, blank = self.with_baseline_weights(spec), copy.deepcopy(verdict)
+        if not review(evidence := self._first_look(spec, bounds), verdict):
+            vars(verdict).update(vars(blank))
+            review(self._settled(spec, evidence), verdict)
+
+    def _first_look(self, spec: RunSpec, bounds: Mapping[str, float]) -> Evidence:
         case, trace, twins = spec.case, self._train(spec, self.logs), self._twins(spec)
         steps = replays.replayed_steps(trace)
         noise = replays.noise(trace, case.dtype, steps, draws=int(case.dtype != "fp32"), seed=0)
@@ -55,7 +68,7 @@ class Comparisons:
         evidence = Evidence(case, spec.recipe, bounds, trace, baseline, replay, twins, noisy)
         if any(rule.kind not in OPTIMIZERS for rule in trace.setup.rules.values()):
             evidence = replace(evidence, own_steps=self._replay(alone, replays.own_step(trace))[0])
-        return self._settled(spec, evidence)
+        return evidence
 
     def with_baseline_weights(self, spec: RunSpec) -> RunSpec:
         """The one-rank fp32 run chooses the initial weights and the clip's threshold."""
@@ -124,6 +137,10 @@ class Comparisons:
         outputs = run.role("output").items()
         pins = {name: one.values[0, ...].astype(np.float32) for name, one in outputs if one.steps}
         orders = {**replays.replay(run, steps, noise), "pins": pins}
+        # The pins come from the rounded weights that O1 multiplies by, and so must the gradients.
+        for name, values in orders["weights"].items():
+            if values.ndim > 2:  # a row for each step, of a matrix or a filter
+                orders["weights"][name] = rounded(values, spec.case.dtype)
         replay, *noisy = self._replay(replace(watched, watch_step=None), orders)
         return Pinned(run, replay, noisy)
 

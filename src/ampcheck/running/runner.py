@@ -10,7 +10,6 @@ from ampcheck import known_bugs
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.recipe import Recipe, RunSpec
-from ampcheck.checks.review import review
 from ampcheck.checks.verdict import Facts, Finding, Verdict, identity
 from ampcheck.data import prepare_tokens
 from ampcheck.launch import RankFailure, Unavailable, paddle_build
@@ -75,7 +74,7 @@ class Runner:
         case = spec.case
         bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
         try:
-            review(Comparisons(self.runs, logs).gather(spec, bounds), verdict)
+            Comparisons(self.runs, logs).judge(spec, bounds, verdict)
             verdict.verdict = "fail" if verdict.findings else "pass"
         except RankFailure as failure:
             message = f"{failure.summary}\n{failure.details}"
