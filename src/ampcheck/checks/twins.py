@@ -40,7 +40,9 @@ def _check_identical(kind: Twin, evidence: Evidence) -> Results:
                 rows = differing_rows(series.at(steps).values, other.at(steps).values)
                 message = f"its {role} is not bit-identical to that of {label}"
                 found += [(steps[row], name, message) for row in rows[:1]]
-            if not other or not set(series.steps) <= set(other.steps):
+            # Loading a checkpoint gives state even to a parameter that no step updates.
+            is_due = role in ("weight", "buffer") or name in trace.role("gradient")
+            if is_due and not set(series.steps) <= set(other.steps if other else ()):
                 unmatched.append(f"{label} lacks the {role} of {name}")
     yield from evidence.first_of(f"{kind.check}/differs", found)
     if unmatched and not found:
@@ -54,7 +56,7 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
     errors = Yardstick(twin.role("gradient")).errors(trace.role("gradient"))
     first: Errors = {name: (steps[:1], sizes[:1]) for name, (steps, sizes) in errors.items()}
     loss_bound, bound, floors = "twin_loss", "twin_gradient", None
-    if getattr(kind, "rounds_anew", False):  # each of the two is then as far from fp32 as the floor
+    if kind.rounds_anew:  # each of the two is then as far from fp32 as the floor
         loss_bound, bound, floors = "loss_rtol", "gradient", _joint_floors(evidence, first)
     what = f"the loss is off by {{:.3g}} of {kind.label}'s"
     losses: Errors = {"": (trace.steps, gaps)}

@@ -56,7 +56,8 @@ def break_step(spec: RunSpec) -> int:
 def other_layout(case: Case) -> Case | None:
     """The same ranks, with the tensors split in another way."""
     plain = replace(case.without("submesh"), sp=False, zero=0)
-    zero = 0 if case.has("groups") else 1
+    is_fixed = case.model in MODELS and "zero" in MODELS[case.model].fixed
+    zero = 0 if case.has("groups") or is_fixed else 1
     if case.tp > 1:
         return replace(plain, dp=case.dp * case.tp, tp=1, zero=zero)
     if case.pp > 1:
