@@ -170,7 +170,9 @@ OP_SIGNS: dict[str, list[OpSign]] = {
     ],
     "logsumexp-adds-the-shards": [_sign("logsumexp", _splits_axis(1), "value")],
     "cumsum-negative-axis-corrupts-memory": [
-        _fatal("cumsum", lambda c: any(axis < 0 for axis in _axes(c, 1)))
+        # The one trial that runs is the first sign's, which fails every time.
+        _fatal("cumsum", lambda c: any(axis < 0 and c.x.splits(axis) for axis in _axes(c, 1))),
+        _fatal("cumsum", lambda c: any(axis < 0 for axis in _axes(c, 1))),
     ],
     "mean-weighs-uneven-shards-alike": [
         _sign("mean var std _C_ops.mean_all", lambda c: c.x.splits_unevenly(*_axes(c, 1)), "value"),
@@ -182,6 +184,13 @@ OP_SIGNS: dict[str, list[OpSign]] = {
             ),
             "value",
         ),
+    ],
+    "mean-losses-weigh-uneven-shards-alike": [
+        _sign("F.l1_loss F.mse_loss F.triplet_margin_loss", _is_uneven, "value")
+    ],
+    "ops-move-uneven-shards": [_sign("", _is_uneven, "raised", "raised")],
+    "cross-entropy-gradient-is-fp32": [
+        _sign("F.cross_entropy F.softmax_with_cross_entropy", lambda _: True, backward="dtype")
     ],
     "label-smooth-counts-local-classes": [
         _sign("F.label_smooth", lambda c: c.x.splits(-1), "value")

@@ -154,7 +154,7 @@ class Sweep:
     def _of_each_fatal_bug(self, op: str, fatal: Sequence[Trial]) -> list[Trial]:
         """Each such trial costs a launch. The full tier tries one for each precision."""
         chosen: dict[tuple[str, str], Trial] = {}
-        for trial, (bug, sign) in itertools.product(fatal, self._signs):
+        for (bug, sign), trial in itertools.product(self._signs, fatal):
             is_wanted = trial.precision == "fp32" or self.settings.tier == "full"
             is_own = op in sign.ops or op == RESHARD
             if is_wanted and is_own and sign.is_fatal and sign.hits(trial.call):

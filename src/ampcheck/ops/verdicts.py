@@ -19,7 +19,7 @@ RESHARD = "distributed.reshard"
 _CRASHES = ("raised", "died", "hung")
 _WORST_FIRST: tuple[OpResult, ...] = ("wrong", "crashes", "unsupported", "right")
 # What an op that this Paddle or this device lacks raises on one rank.
-_ABSENT = ("AttributeError", "(NotFound)", "unexpected keyword argument")
+_ABSENT = ("AttributeError", "(NotFound)", "only supports GPU", "unexpected keyword argument")
 
 
 def name_of(op: str) -> str:

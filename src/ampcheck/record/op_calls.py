@@ -38,7 +38,7 @@ class Placed:
         return [(int(word[1:]), size) for word, size in self._axes() if word[0] == "S" and size > 1]
 
     def __repr__(self) -> str:
-        return f"{list(self.shape)} as {listed(self.placements)}"
+        return f"{list(self.shape)}" + f" as {listed(self.placements)}" * bool(self.placements)
 
 
 @dataclass(frozen=True)
