@@ -84,7 +84,8 @@ class Sweep:
             if met and any(one.is_float for one in met[0].sample.inputs):
                 simplest = min(met, key=lambda trial: trial.size)
                 trials += [replace(simplest, precision=precision) for precision in PRECISIONS]
-        safe, fatal = [], []
+        safe: list[Trial] = []
+        fatal: list[Trial] = []
         for trial in dict.fromkeys(trials):
             is_fatal = any(sign.is_fatal and sign.hits(trial.call) for _, sign in self._signs)
             (fatal if is_fatal else safe).append(trial)
