@@ -8,5 +8,5 @@ import paddle.distributed as dist
 mesh = dist.ProcessMesh([0, 1], ["mp"])
 weight = dist.shard_tensor(paddle.nn.Linear(2, 4).weight, mesh, [dist.Shard(1)])
 
-shape = copy.deepcopy(weight).shape
-assert shape == [2, 4], shape  # [2, 2]
+clone = copy.deepcopy(weight)
+assert clone.placements == [dist.Shard(1)], clone.placements

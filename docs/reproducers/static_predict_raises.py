@@ -1,4 +1,4 @@
-"""DistModel.predict raises. Run on 2 ranks."""
+"""A static model raises in predict mode. Run on 2 ranks."""
 
 import paddle
 import paddle.distributed as dist
@@ -8,4 +8,6 @@ layer = dist.shard_layer(paddle.nn.LayerNorm(2), mesh)
 rows = paddle.io.TensorDataset([paddle.ones([2, 2]), paddle.ones([2, 2])])
 loader = dist.shard_dataloader(paddle.io.DataLoader(rows, batch_size=2), mesh)
 
-dist.to_static(layer, loader, paddle.nn.MSELoss()).predict()  # KeyError: 'predict'
+model = dist.to_static(layer, loader, paddle.nn.MSELoss())
+model.predict()
+model(next(iter(loader))[0])  # KeyError: 'predict'

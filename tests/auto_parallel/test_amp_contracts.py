@@ -9,8 +9,10 @@ import pickle
 import pytest
 from filelock import FileLock
 
+from ampcheck.cases.contracts import why_absent
 from ampcheck.cases.support import checked_case
 from ampcheck.checks.verdict import Verdict
+from ampcheck.launch import paddle_build
 
 CASES = [
     "mlp-fp16-O1-contracts",
@@ -193,6 +195,7 @@ def test_what_layers_keep(holds, name, sentence):
         "frozen-copy": "A deep copy keeps its weights, and leaves the original alone.",
         "saved-for-inference": "One rank serves the saved weights, and training goes on.",
         "rolled-back-run": "A live run that loads a checkpoint goes on from there.",
+        "restored-optimizer": "set_state_dict takes a live network and optimizer back.",
         "second-phase": "A new optimizer starts from the weights, with no moments.",
     }
 )
@@ -228,8 +231,10 @@ def test_arguments_of_layers(holds, name, sentence):
         "decorate-forms": "decorate returns what it was given, and casts only at O2.",
         "cast-layers": "Layer.to, float16, bfloat16 and float cast in place.",
         "layer-astype": "Layer.astype casts parameters and buffers.",
+        "needless-scaler": "A scaler that is left on under bf16 changes nothing.",
         "other-optimizers": "The other optimizers add small steps up in a master weight.",
         "clipping-functions": "clip_grad_norm_ and clip_grad_value_ obey their arguments.",
+        "clipping-split-gradients": "clip_grad_norm_ takes the norm of the whole gradient.",
         "operator-statistics": "collect_operator_stats counts the calls in each dtype.",
         "numerics-checkers": "The checkers find a NaN while they are on, and only then.",
         "compared-dumps": "compare_accuracy pairs calls in order, and marks overflows.",
@@ -245,6 +250,7 @@ def test_the_rest_of_the_package(holds, name, sentence):
     {
         "mesh-queries": "A mesh knows its parts, its groups and each rank's place.",
         "made-tensors": "shard_tensor, dtensor_from_fn and set_value obey their arguments.",
+        "uneven-tensors": "Rows that the ranks do not divide are loaded and gathered.",
         "moved-tensors": "reshard keeps values, dtype and gradients between all placements.",
         "unsharded-tensors": "unshard_dtensor gives the whole tensor, and keeps a parameter one.",
         "wrapped-layers": "shard_layer calls shard_fn, input_fn and output_fn once each.",
@@ -313,6 +319,8 @@ def holds(verdicts, amp_record):
     """Gives a contract its own verdict, from what the cases found."""
 
     def check(name, sentence):
+        if reason := why_absent(name, paddle_build().version):
+            pytest.skip(reason)
         code = f"contracts/{name}"
         own = Verdict(f"contract-{name}", "pass", kind="test", notes=[sentence])
         for verdict in verdicts:

@@ -41,5 +41,9 @@ SIGNS = {
     ),
     "auto-dp-rejects-stage-1": _breaks("automatic-sharding", _is_dp2, "runs"),
     "local-map-needs-placements": _breaks("mapped-by-default", _is_split, "runs"),
+    "split-point-rejects-tuples": _breaks(
+        "pipeline-plans", lambda case: case.tp == case.ranks == 2, "blocks runs"
+    ),
+    "dense-index-rejects-dicts": _breaks("loader-arguments", lambda case: case.ranks == 2, "runs"),
     "shard-layer-saves-caches": _breaks("placed-caches", _is_split, "keeps a cache"),
 }

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 from paddle.jit.dy2static.utils import get_temp_dir
 
+from ampcheck.cases.contracts import why_absent
 from ampcheck.cases.recipe import CONTRACT_MARK, RunSpec
 from ampcheck.launch import heartbeat
 from ampcheck.train.contracts.bench import Bench, Claims, to_numpy
@@ -38,6 +39,8 @@ def observe(spec: RunSpec, meshes: list[Any]) -> list[list[Any]]:
     bench = Bench(spec.case, meshes[0] if meshes else None)
     rows = []
     for name, experiment in EXPERIMENTS.items():
+        if why_absent(name, paddle.__version__):
+            continue
         if name in spec.lost_contracts:
             rows.append([name, "the experiment ends", spec.lost_contracts[name], "a result"])
             continue

@@ -13,7 +13,17 @@ from paddle.amp import accuracy_compare, debugging
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import dtype_name
 from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims
-from ampcheck.train.contracts.kit import ROUNDING, contained, filled, near, refusal, whole
+from ampcheck.train.contracts.kit import (
+    ROUNDING,
+    contained,
+    filled,
+    mesh_of,
+    near,
+    numbers,
+    refusal,
+    split,
+    whole,
+)
 
 
 def amp_queries(bench: Bench) -> Claims:
@@ -71,6 +81,11 @@ def decorate_forms(bench: Bench) -> Claims:
                 wanted = (models, optimizers) if optimizers else models
                 yield f"decorate at {level} returns what it was given", returned == wanted, True
         yield f"decorate at {level} leaves the weights in {dtype}", dtype_name(layer.weight), dtype
+        frozen = nn.Linear(2, 2, paddle.ParamAttr(trainable=False), False)
+        frozen.register_buffer("table", paddle.ones([1]))
+        paddle.amp.decorate(frozen, None, level, bench.half)
+        seen = list(map(dtype_name, frozen.state_dict().values()))
+        yield f"decorate at {level} treats a frozen layer alike", seen, [dtype] * 2
 
 
 def _cast(bench: Bench, cast: Any) -> list[Any]:
@@ -100,6 +115,24 @@ def cast_layers(bench: Bench) -> Claims:
 def layer_astype(bench: Bench) -> Claims:
     seen = _cast(bench, lambda layer: layer.astype(bench.half))
     yield "Layer.astype casts parameters and buffers", seen[2:], [bench.case.dtype] * 3
+
+
+def needless_scaler(bench: Bench) -> Claims:
+    """A script that was written for fp16 is switched to bf16, and keeps its scaler."""
+    if bench.case.dtype != "bf16":
+        return
+    for is_dynamic in (True, False):
+        weight = bench.parameter()
+        scaler = bench.scaler(init_loss_scaling=8.0, use_dynamic_loss_scaling=is_dynamic)
+        sgd = bench.optimizer(optimizer.SGD(0.25, [weight]))
+        for _ in range(2):
+            with paddle.amp.auto_cast(dtype=bench.half):
+                loss = bench.loss([weight])
+            scaler.scale(loss).backward()
+            scaler.step(sgd)
+            scaler.update()
+            sgd.clear_grad()
+        yield f"under bf16, dynamic={is_dynamic} takes plain steps", weight, WEIGHT - GRADIENT / 2
 
 
 def _master_weights(bench: Bench, kind: Any, options: dict[str, Any]) -> Claims:
@@ -140,6 +173,20 @@ def clipping_functions(bench: Bench) -> Claims:
         yield f"clip_grad_norm_ obeys norm_type={order}", [told, weights[1].grad], [norm, GRADIENT]
     nn.utils.clip_grad_value_(weights, 0.5)
     yield "clip_grad_value_ bounds each value", weights[1].grad, GRADIENT.clip(-0.5, 0.5)
+
+
+def clipping_split_gradients(bench: Bench) -> Claims:
+    if bench.mesh is None:
+        return
+    mesh, values = mesh_of(dp=bench.case.ranks), numbers(0, 4, 4)
+    # The 2-norm of shards is wrong in the op itself, which the op tests show.
+    for form, weight_dim, rows_dim, order in (("a partial sum", None, 0, 2), ("shards", 0, 1, 1)):
+        weight = split(np.float32(WEIGHT), mesh, weight_dim, grad=True)
+        (split(values, mesh, rows_dim) * weight).sum().backward()
+        norm = float(np.linalg.norm(values.sum(0), order))
+        told = nn.utils.clip_grad_norm_([weight], norm / 2, order)
+        seen = [whole(told).item(), whole(weight.grad)]
+        yield f"clip_grad_norm_ bounds a gradient that is {form}", seen, [norm, values.sum(0) / 2]
 
 
 def operator_statistics(bench: Bench) -> Claims:
@@ -285,5 +332,6 @@ def refused_misuse(bench: Bench) -> Claims:
 
 EXPERIMENTS = (
     *(amp_queries, decorate_forms, cast_layers, layer_astype, other_optimizers, clipping_functions),
+    *(needless_scaler, clipping_split_gradients),
     *(operator_statistics, numerics_checkers, compared_dumps, refused_misuse),
 )

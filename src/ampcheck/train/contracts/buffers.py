@@ -1,6 +1,8 @@
 """State that is not a parameter: its dtype, its value, its replicas and its checkpoint."""
 
 import copy
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from ampcheck.train.contracts.kit import (
     near,
     numbers,
     placements,
+    save,
     shared_folder,
     split,
     split_dims,
@@ -57,13 +60,19 @@ def listed_buffers(_: Bench) -> Claims:
         _SAVED,
     )
     yield "buffers() has every buffer of every layer", len(network.buffers()), 8
-    prefixed = network.state_dict(prefix="model.")
+    prefixed = network.state_dict(structured_name_prefix="model.")
     yield "a prefix goes before each name", sorted(prefixed), [f"model.{name}" for name in _SAVED]
     own = network[0]
     own.table, own.cache, own.later, own.loose = (paddle.full([1], 3.0) for _ in range(4))
     state = own.state_dict()
     yield "assigning keeps a buffer's kind", sorted(state), ["counts", "later", "mask", "table"]
     yield "state_dict has the value that was assigned last", state["table"], [3]
+    own.later = paddle.full([1], 5.0)
+    yield (
+        "each name has its own buffer",
+        [own.state_dict()[n] for n in ("table", "later")],
+        [[3], [5]],
+    )
 
 
 def loaded_buffers(bench: Bench) -> Claims:
@@ -143,7 +152,7 @@ def checkpointed_buffers(bench: Bench) -> Claims:
         source = dist.shard_layer(_keepers(1), mesh, saving)
         target = dist.shard_layer(_keepers(3), mesh, loading)
         with shared_folder() as folder:
-            dist.save_state_dict(source.state_dict(), folder)
+            save(source.state_dict(), folder)
             dist.load_state_dict(target.state_dict(), folder)
         claim = "buffers come back from a checkpoint of another layout"
         yield claim, _contents(target[1][0]), _contents(_Keeper())
@@ -255,17 +264,20 @@ def derived_weights(bench: Bench) -> Claims:
 def kept_attributes(bench: Bench) -> Claims:
     """What a parameter and its layer carry, through everything that replaces the parameter."""
 
-    def planned(network: Any) -> Any:
-        plan = {"mp_config": {"parallelize_plan": {"0": dist.ColWiseParallel()}}}
+    def planned(first: Any, second: Any, network: Any) -> Any:
+        plan = {"mp_config": {"parallelize_plan": {"0": first(), "1": second()}}}
         return dist.parallelize(network, None, dist.get_mesh(), plan)[0]
 
-    changes = {"decorate": lambda n: paddle.amp.decorate(n, None, "O2", bench.half)}
+    changes: dict[str, Any] = {"decorate": lambda n: paddle.amp.decorate(n, None, "O2", bench.half)}
     changes["deepcopy"] = copy.deepcopy
     if bench.mesh:
         changes |= {
             "shard_layer": lambda n: dist.shard_layer(n, bench.mesh),
-            "parallelize": planned,
         }
+        for pair in itertools.permutations((dist.ColWiseParallel, dist.RowWiseParallel)):
+            changes[f"a plan that begins with {pair[0].__name__}"] = functools.partial(
+                planned, *pair
+            )
     for name, change in changes.items():
         decay = paddle.regularizer.L2Decay(0.25)
         marked = paddle.ParamAttr(learning_rate=0.5, regularizer=decay, need_clip=False)

@@ -131,3 +131,10 @@ def shared_folder() -> Iterator[str]:
             dist.barrier()
     finally:
         shutil.rmtree(paths[0], ignore_errors=True)
+
+
+def save(state: dict[str, Any], folder: str) -> None:
+    """save_state_dict can return before another rank has written the metadata."""
+    dist.save_state_dict(dict(state), folder)
+    if dist.get_world_size() > 1:
+        dist.barrier()

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 
 from ampcheck.paddle_internals import gradient_of
 from ampcheck.train.contracts.bench import Claims
-from ampcheck.train.contracts.kit import ROUNDING, near, numbers, shared_folder, whole
+from ampcheck.train.contracts.kit import ROUNDING, near, numbers, save, shared_folder, whole
 from ampcheck.train.contracts.loop import NAMES, RATE, SCALE, Loop, Network, in_every_style
 
 _FIRST = NAMES[:2]
@@ -25,7 +25,7 @@ def loaded_weights(loop: Loop) -> Claims:
 
 def loaded_checkpoint(loop: Loop) -> Claims:
     with shared_folder() as folder:
-        dist.save_state_dict({k: loop.bench.placed(v) for k, v in loop.loadable(7).items()}, folder)
+        save({k: loop.bench.placed(v) for k, v in loop.loadable(7).items()}, folder)
         dist.load_state_dict(loop.network.state_dict(), folder)
     loop.step()
     yield from loop.agrees("the first step starts from weights loaded in place")
@@ -86,7 +86,12 @@ def thawed_later(loop: Loop) -> Claims:
     """Gradual unfreezing: the layer has no moments and no master weight until then."""
     loop.network.second.weight.trainable = False
     loop.step(names=_FIRST)
+    state = loop.optimizer.state_dict()
+    names = [*state, *state.get("master_weights", ())]
+    own = [name for name in names if name.startswith(loop.network.second.weight.name)]
+    yield "a frozen layer costs no moments and no master weight", own, []
     loop.network.second.weight.stop_gradient = False
+    loop.step()
     loop.step()
     yield from loop.agrees("a layer that is thawed after the first step trains")
 
@@ -230,13 +235,34 @@ def rolled_back_run(loop: Loop) -> Claims:
 
     loop.step()
     with shared_folder() as folder:
-        dist.save_state_dict(state(), folder)
+        save(state(), folder)
         saved = copy.deepcopy(loop.reference)
         loop.step()
         dist.load_state_dict(state(), folder)
     loop.reference = saved
     loop.step()
     yield from loop.agrees("a run that is rolled back goes on from the checkpoint")
+
+
+def restored_optimizer(loop: Loop) -> Claims:
+    """The same, from copies in memory."""
+
+    def copied(state: Any) -> Any:
+        if isinstance(state, dict):
+            return {name: copied(one) for name, one in state.items()}
+        clone = state.detach().clone()
+        clone.name = state.name  # Moments are found by their master weight's name.
+        return clone
+
+    loop.step()
+    weights, moments = copied(loop.network.state_dict()), copied(loop.optimizer.state_dict())
+    saved = copy.deepcopy(loop.reference)
+    loop.step()
+    loop.network.set_state_dict(weights)
+    loop.optimizer.set_state_dict(moments)
+    loop.reference = saved
+    loop.step()
+    yield from loop.agrees("set_state_dict takes the weights and the moments back")
 
 
 def second_phase(loop: Loop) -> Claims:
@@ -264,7 +290,7 @@ EXPERIMENTS = tuple(
             ),
             *(rate_between_steps, changing_batches, two_backward_passes, logged_gradients),
             *(skipped_first_step, moving_average, frozen_copy, saved_for_inference),
-            *(rolled_back_run, second_phase),
+            *(rolled_back_run, restored_optimizer, second_phase),
         ),
     )
 )

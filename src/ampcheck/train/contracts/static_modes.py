@@ -8,7 +8,7 @@ import paddle.distributed as dist
 from paddle import nn
 
 from ampcheck.train.contracts.bench import Bench, Claims
-from ampcheck.train.contracts.kit import filled, mesh_of, numbers, whole
+from ampcheck.train.contracts.kit import filled, mesh_of, numbers, split, whole
 
 _X, _TARGETS, _START = numbers(40, 4, 4), numbers(41, 4, 4), numbers(0, 4, 4)
 _RATE = 0.25
@@ -29,7 +29,7 @@ def static_modes(bench: Bench) -> Claims:
     optimizer = dist.shard_optimizer(paddle.optimizer.SGD(_RATE, layer.parameters()))
     strategy = dist.Strategy({"amp": {"enable": True, "dtype": bench.half, "level": "O1"}})
     model = dist.to_static(layer, loader, _Product(), optimizer, strategy)
-    x, target = next(iter(loader))
+    x, target = split(_X, mesh), split(_TARGETS, mesh)
     step = _RATE * _X.T @ _TARGETS
 
     def weight() -> Any:

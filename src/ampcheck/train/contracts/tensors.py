@@ -19,6 +19,7 @@ from ampcheck.train.contracts.kit import (
     numbers,
     placements,
     refusal,
+    save,
     shared_folder,
     split,
     split_dims,
@@ -132,6 +133,19 @@ def moved_tensors(bench: Bench) -> Claims:
         yield f"a Partial obeys {kind}", whole(made), reduce(parts, 0)
 
 
+def uneven_tensors(bench: Bench) -> Claims:
+    """As a vocabulary often is."""
+    if bench.mesh is None:
+        return
+    mesh, size = mesh_of(dp=bench.case.ranks), 4 * bench.case.ranks - 1
+    values = numbers(3, size, size) + 2
+    for dim in (0, 1):
+        layer = nn.Linear(size, size, bias_attr=False)
+        layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Shard(dim)])
+        layer.set_state_dict({"weight": values})
+        yield f"set_state_dict loads all of dim {dim}", dist.unshard_dtensor(layer.weight), values
+
+
 def unsharded_tensors(bench: Bench) -> Claims:
     if bench.mesh is None:
         return
@@ -230,13 +244,13 @@ def merged_checkpoint(bench: Bench) -> Claims:
     mesh = mesh_of(dp=bench.case.ranks)
     state = {"rows": split(_X, mesh, 0).astype(bench.half), "columns": split(_Y, mesh, 1)}
     with shared_folder() as folder:
-        dist.save_state_dict(dict(state), folder)
+        save(state, folder)
         merged = dist.load_merged_state_dict(folder)
     seen = [merged["rows"], merged["columns"], dtype_name(merged["rows"])]
     yield "load_merged_state_dict gives whole tensors", seen, [_X, _Y, bench.case.dtype]
 
 
 EXPERIMENTS = (
-    *(mesh_queries, made_tensors, moved_tensors, unsharded_tensors, wrapped_layers),
+    *(mesh_queries, made_tensors, moved_tensors, uneven_tensors, unsharded_tensors, wrapped_layers),
     *(mapped_functions, mapped_by_default, local_layers, copied_shards, merged_checkpoint),
 )
