@@ -206,7 +206,7 @@ def operator_statistics(bench: Bench) -> Claims:
 
 
 class _Logarithm(nn.Layer):
-    @debugging.check_layer_numerics
+    @debugging.check_layer_numerics  # type: ignore[untyped-decorator]
     def forward(self, x: Any) -> Any:
         return paddle.log(x)
 

@@ -212,6 +212,8 @@ def frozen_statistics(bench: Bench) -> Claims:
 class _Counter(nn.Layer):
     """Keeps totals, as a router keeps each expert's load."""
 
+    assigned: Any
+
     def __init__(self) -> None:
         super().__init__()
         for name in ("assigned", "copied", "added"):
@@ -236,12 +238,12 @@ def updated_buffers(bench: Bench) -> Claims:
         yield (
             f"a buffer that is {name} to counts the whole batch",
             whole(buffer),
-            sum(batches).sum(0),
+            np.sum(batches, (0, 1)),
         )
         yield "a buffer joins no graph", buffer.stop_gradient, True
     clone = copy.deepcopy(counter)
     counter(split(batches[0], bench.mesh, 0))
-    yield "a deep copy has buffers of its own", whole(clone.added), sum(batches).sum(0)
+    yield "a deep copy has buffers of its own", whole(clone.added), np.sum(batches, (0, 1))
 
 
 def derived_weights(bench: Bench) -> Claims:
@@ -313,7 +315,7 @@ def recomputed_modes(bench: Bench) -> Claims:
     yield "its statistics stay", _statistics(block[0]), [np.zeros(4), np.ones(4)]
 
 
-_SCHEDULES = (
+_SCHEDULES: tuple[Any, ...] = (
     lambda: lr.StepDecay(1.0, 2, 0.5),
     lambda: lr.MultiStepDecay(1.0, [2, 5], 0.5),
     lambda: lr.PolynomialDecay(1.0, 4, 0.25, cycle=True),

@@ -202,7 +202,7 @@ def accumulation_steps(bench: Bench) -> Claims:
         paddle.set_flags({flag: is_aligned})
         try:
             for _ in range(2):
-                rows = split(np.float32([GRADIENT] * 2), bench.mesh, 0)
+                rows = split(np.array([GRADIENT] * 2, np.float32), bench.mesh, 0)
                 (rows * weight).sum().backward()
             optimizer.step()
             mode = dist.in_auto_parallel_align_mode()

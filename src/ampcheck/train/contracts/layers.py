@@ -206,13 +206,13 @@ def _attended(x: Any, memory: Any, mask: Any, *parameters: Any) -> Any:
 
 
 class CrossAttention(nn.MultiHeadAttention):
-    def forward(self, x: Any, memory: Any, mask: Any) -> Any:  # type: ignore[override]
+    def forward(self, x: Any, memory: Any, mask: Any) -> Any:
         return super().forward(x, memory, memory, mask)
 
 
 def attention_arguments(bench: Bench) -> Claims:
     heads: Split = {f"{part}_proj.weight": 1 for part in "qkv"}
-    heads |= {f"{part}_proj.bias": 0 for part in "qkv"} | {"out_proj.weight": 0}
+    heads |= {"q_proj.bias": 0, "k_proj.bias": 0, "v_proj.bias": 0, "out_proj.weight": 0}
     use = call(
         CrossAttention, _X, _Y[..., :2].copy(), np.tri(2, dtype=bool)[None, None],
         formula=_attended, splits=[_BOTH, heads], embed_dim=4, num_heads=2, kdim=2, vdim=2,

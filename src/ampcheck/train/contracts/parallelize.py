@@ -227,7 +227,7 @@ class _Block(nn.Linear):
         super().__init__(4, 4, bias_attr=False)
         self.form = form
 
-    def forward(self, given: Any, shift: Any) -> Any:  # type: ignore[override]
+    def forward(self, given: Any, shift: Any) -> Any:
         x, other = given.values() if isinstance(given, dict) else given
         outputs = [super().forward(x) + shift, other - x]
         return dict(enumerate(outputs)) if self.form is dict else self.form(outputs)

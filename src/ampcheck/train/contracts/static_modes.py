@@ -52,7 +52,7 @@ def static_modes(bench: Bench) -> Claims:
 
 
 def strategy_values(_: Bench) -> Claims:
-    given = {
+    given: dict[str, dict[str, Any]] = {
         "amp": {"enable": True, "init_loss_scaling": 4.0, "use_dynamic_loss_scaling": False},
         "sharding": {"stage": 2},
         "gradient_merge": {"k_steps": 3, "avg": False},
