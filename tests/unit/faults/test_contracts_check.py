@@ -9,7 +9,7 @@ from ampcheck.checks.evidence import Evidence
 
 def findings(*by_rank):
     ranks = [SimpleNamespace(probes={"contracts": rows}) for rows in by_rank]
-    trace = SimpleNamespace(ranks=ranks, setup=SimpleNamespace(parameters={}))
+    trace = SimpleNamespace(ranks=ranks, setup=SimpleNamespace(parameters={}), missing={})
     evidence = Evidence(parse_case("mlp-dp2-fp16-contracts"), None, {}, trace, None, None)
     return [str(finding) for finding in contracts.check(evidence)]
 

@@ -122,7 +122,7 @@ def test_a_stall_limit_shows_the_stacks(launch):
     status, lines, notices = launch("time.sleep(3600)", "--stall-seconds=0.3")
     assert (status, lines) == (1, [])
     assert "ranks 0, 1 hung" in notices
-    assert 'script.py", line 3 in <module>' in notices
+    assert 'script.py", line 3, in <module>' in notices
 
 
 @pytest.fixture

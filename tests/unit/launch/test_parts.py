@@ -69,7 +69,7 @@ def test_the_build_is_what_paddle_says_of_itself(launcher, job):
     ]
 
 
-@pytest.mark.parametrize("version", ["0.0.0", "3.0.0", "3.4.0.dev20260101", "10.0.0"])
+@pytest.mark.parametrize("version", ["0.0.0", "3.2.0", "3.4.0.dev20260101", "10.0.0"])
 def test_new_and_self_built_paddles_are_accepted(paddle_version, version):
     location = paddle_version(version)
     build = paddle_build()
