@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals import local_part, wrapped_operation
 from ampcheck.record.noise_sizes import NOISE
 
 
@@ -37,6 +37,25 @@ class Noise:
                 if layer.parameters(include_sublayers=False):
                     hooks.callback(layer.register_forward_pre_hook(self._on_inputs).remove)
                 hooks.callback(layer.register_forward_post_hook(self._on_output).remove)
+            yield
+
+    @contextlib.contextmanager
+    def in_cross_entropy(self) -> Iterator[None]:
+        """O2 rounds the probabilities p, and where the loss is small, p - 1 is mostly rounding."""
+
+        def noisy(op: Any) -> Any:
+            def call(logits: Any, *arguments: Any) -> Any:
+                softmax, loss = op(logits, *arguments)
+                if logits.stop_gradient or logits.dtype != paddle.float32:
+                    return softmax, loss
+                errors = softmax.detach() * paddle.to_tensor(self.factors(logits.shape) - 1)
+                # It adds nothing to the loss, and `errors` to the gradient of rows that count.
+                nothing = (errors * (logits - logits.detach())).sum(arguments[-1], keepdim=True)
+                return softmax, loss + nothing * (loss != 0).astype(loss.dtype)
+
+            return call
+
+        with wrapped_operation("cross_entropy_with_softmax", noisy):
             yield
 
     def _on_inputs(self, _layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

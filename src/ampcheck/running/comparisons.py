@@ -108,6 +108,7 @@ class Comparisons:
                 break
             seed = 1 + len(evidence.closer)
             noise = replays.noise(trace, dtype, at, draws, seed, CLOSER_STRENGTH)
+            noise["in_loss"] = _may_round_its_loss(spec.case)
             _, *closer = self._replay(spec, replays.replay(trace, steps[: at[-1] + 1], noise))
             evidence = replace(evidence, closer=(*evidence.closer, *closer))
         if "curve" in open_:
@@ -134,6 +135,7 @@ class Comparisons:
         watched, run = self.watched(spec, applied[-1])
         steps = replays.replayed_steps(run)
         noise = replays.noise(run, spec.case.dtype, steps[-1:], _PINNED_DRAWS, seed=1)
+        noise["in_loss"] = _may_round_its_loss(spec.case)
         outputs = run.role("output").items()
         pins = {name: one.values[0, ...].astype(np.float32) for name, one in outputs if one.steps}
         orders = {**replays.replay(run, steps, noise), "pins": pins}
@@ -171,6 +173,11 @@ class Comparisons:
                 logs = self.logs / f"twin-{kind.name}"
                 twins[kind.name] = self._train(replace(spec, case=twin, checkpoint={}), logs)
         return twins
+
+
+def _may_round_its_loss(case: Case) -> bool:
+    """O1 takes cross-entropy in fp32. Most built-in models do at O2 too, and would lose power."""
+    return case.level == "O2" and case.model not in MODELS
 
 
 def _baseline(spec: RunSpec, trace: Trace, dtype: str) -> RunSpec:

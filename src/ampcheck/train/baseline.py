@@ -74,7 +74,7 @@ class ReplayTrainer(DygraphTrainer):
     """Computes gradients at the case's "weights" and "buffers" of each of the "steps".
 
     noise: its "size", the "seed", the number of "draws", the "steps" that get them, and perhaps
-        each step's "quantum", to which fp16 rounds the smallest gradients
+        each step's "quantum", to which fp16 rounds the smallest gradients, and "in_loss"
     pins: at the last step, what each layer must give as its output
     headroom: the "level", "lists" and "scale" of one more pass, in fp16
     """
@@ -118,7 +118,8 @@ class ReplayTrainer(DygraphTrainer):
         orders, (recorder, losses) = self._orders["noise"], self._noisy[draw]
         noise = Noise(orders["size"], (orders["seed"], draw, step), orders["quantum"].get(step, 0))
         set_weights(self.network, {n: w * noise.factors(w.shape) for n, w in weights.items()})
-        with noise.in_layers(self.network), self._pinned(step):
+        in_loss = noise.in_cross_entropy() if orders.get("in_loss") else contextlib.nullcontext()
+        with noise.in_layers(self.network), in_loss, self._pinned(step):
             losses[step] = self.forward_backward(step)
         for name, parameter in self.parameters.items():
             recorder.add("raw", name, step, gradient_of(parameter))
