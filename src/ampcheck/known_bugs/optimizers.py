@@ -58,6 +58,13 @@ SIGNS = {
             (*REPLICAS_PART, *WRONG_GRADIENTS),
             certain=lambda case: is_mlp(case) and case.tp > 1,
         ),
+        # In bf16 the ranks' factors differ before either is wrong by more than a rounding.
+        Sign(
+            lambda case: _clips_across_meshes(case) and case.precision == "bf16-O2",
+            found("replicas/gradient"),
+            REPLICAS_PART,
+            certain=False,
+        ),
         in_the_twin(_clips_across_meshes),
     ),
     "sgd-rounds-learning-rate": (

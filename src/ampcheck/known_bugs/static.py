@@ -76,5 +76,12 @@ SIGNS = {
             found("dtypes/raw", where=has_bias),
             certain=is_mlp,
         ),
+        # Its split embedding makes other gradients split, and they are gathered before the cast.
+        Sign(
+            lambda case: _merges(case) and case.mastergrad and case.tp > 1 and case.model == "qwen",
+            found("dtypes/raw"),
+            ("reduction/mismatch", *_AFTERMATH),
+            certain=lambda case: case.pp == 1,
+        ),
     ),
 }
