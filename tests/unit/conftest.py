@@ -8,6 +8,14 @@ import pytest
 PATCHES_ARE_FOR = "3.3.1"
 
 
+@pytest.fixture(autouse=True)
+def _paddle_stays_on_the_ranks():
+    """Once it is imported here, every later test of a stand-in Paddle would fail in its place."""
+    was_imported = "paddle.base" in sys.modules
+    yield
+    assert was_imported or "paddle.base" not in sys.modules, "this test imported Paddle"
+
+
 @pytest.fixture(scope="session")
 def launcher():
     """CPU ranks forked from one warm process, so that all tests share one import of Paddle."""

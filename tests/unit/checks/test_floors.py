@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ampcheck.cases.case import Case
+from ampcheck.cases.model_refs import ModelRef
 from ampcheck.checks.review import doubts
-from ampcheck.models.loading import load_model_ref
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
@@ -63,7 +63,7 @@ def judge(launcher, tmp_path_factory):
     (file := folder / "odd_models.py").write_text(MODELS)
     runner = Runner(Runs(launcher, folder / "scratch"), Settings(), folder / "logs")
     return lambda name, dtype, level: runner.judge(
-        Case(name, dtype=dtype, level=level), load_model_ref(f"{file}:{name}")
+        Case(name, dtype=dtype, level=level), ModelRef(name, f"{file}:{name}", frozenset())
     )
 
 

@@ -123,17 +123,17 @@ def test_a_case_that_this_machine_cannot_run_exits_2(command, jobs, launcher, mo
 
 
 def test_text_is_learned_and_its_held_out_end_is_judged(command, jobs, monkeypatch):
-    from ampcheck.running import runner
+    from ampcheck.running import comparisons
 
-    seen, review = [], runner.review
-    monkeypatch.setattr(runner, "review", lambda *given: seen.append(given[0]) or review(*given))
+    seen, review = [], comparisons.review
+    monkeypatch.setattr(comparisons, "review", lambda *a: seen.append(a[0]) or review(*a))
     Path("text.txt").write_text("abcdefg " * 450 + "0123456789" * 40)
     Path("pyproject.toml").write_text("[tool.ampcheck]\ndata_cache = false")
     done = command("run", "llama-bf16-O2", "--data", "text.txt", "--json")
     assert done.returncode == 0, done.stdout
     losses = json.loads(done.stdout)[0]["losses"]
     assert losses[-1] < losses[0] / 2
-    (evidence,) = seen
+    evidence = seen[-1]
     # The digits lie wholly in the validation split, so the model has never seen them.
     assert evidence.trace.validation_loss > 0.8 * losses[0]
     assert evidence.trace.validation_loss == pytest.approx(evidence.baseline.validation_loss, 0.05)

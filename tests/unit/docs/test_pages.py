@@ -54,7 +54,8 @@ def test_the_commands_run_as_typed(page, command, jobs, tmp_path):
             block = "" if names else "python program.py"
         for line in lines_of(block) if language in ("sh", "python") else ():
             program, *words = shlex.split(line, comments=True)
-            if program == "ampcheck" and words[0] not in ("launch", "check") and ">" not in words:
+            # A user's model imports Paddle, which must stay out of this process.
+            if program == "ampcheck" and {"launch", "check", "--model", ">"}.isdisjoint(words):
                 done = command(*words)  # on the launcher that all tests share
             else:
                 is_of_the_checkout = program.startswith("ci/") or (
