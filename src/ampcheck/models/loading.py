@@ -6,12 +6,18 @@ import traceback
 import warnings
 from pathlib import Path
 from types import ModuleType
+from typing import get_args
 
 from ampcheck.cases.case import parse_case
+from ampcheck.cases.features import Word
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.launch import load_object
 from ampcheck.models.api import Model
+
+_WORDS = get_args(Word)
+_ONCE_FREE = ("legacylinear", *_WORDS[_WORDS.index("ref64") + 1 :])
+"""The first release let a model have these names. In its cases, the name hides the feature."""
 
 
 def load_model_ref(spec: str) -> ModelRef:
@@ -60,7 +66,7 @@ def _location(module: ModuleType) -> str:
 
 
 def _checked_ref(model: Model, source: str) -> ModelRef:
-    if model.name not in MODELS and _is_a_word_of_cases(model.name):
+    if model.name not in (*MODELS, *_ONCE_FREE) and _is_a_word_of_cases(model.name):
         raise UsageError(
             f"name={model.name!r} already has a meaning in the names of cases: choose another."
         )

@@ -76,6 +76,12 @@ def test_a_model_is_found_by_file_or_by_module(command, spec):
     assert "toy-dp2-zero3-bf16-O2" in command("list", "--model", spec).stdout.split()
 
 
+@pytest.mark.parametrize("name", ["ring", "memory", "finetune"])
+def test_a_name_that_the_first_release_allowed_still_works(command, name):
+    Path("toy.py").write_text(TOY.replace("'toy'", repr(name)))
+    assert f"{name}-dp2-zero3-bf16-O2" in command("list", "--model", "toy.py").stdout.split()
+
+
 @pytest.mark.parametrize(
     ("text", "spec", "said"),
     [
