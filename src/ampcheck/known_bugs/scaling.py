@@ -11,6 +11,7 @@ from ampcheck.known_bugs.signs import (
     Sign,
     found,
     in_the_twin,
+    is_own_model,
     raised,
     stopped,
 )
@@ -70,6 +71,13 @@ SIGNS = {
         # SGD, unlike Adam, takes steps as much too long as the gradients are too large.
         Sign(
             lambda case: _scales_main_grad(case) and case.has("sgd"),
+            _STILL_SCALED,
+            _UNSEEN_OVERFLOW,
+            certain=False,
+        ),
+        # A script's overflow comes after a first step on gradients that are still scaled.
+        Sign(
+            lambda case: _scales_main_grad(case) and _overflows(case) and is_own_model(case),
             _STILL_SCALED,
             _UNSEEN_OVERFLOW,
             certain=False,

@@ -141,6 +141,13 @@ class Training:
                 self.setup.scaler = reading.scaler_settings(scaler)
             self.setup.parameters = self._specs()
             self._record_state(0)
+            # Some releases gather the batch for these, which looks like a sum in half. The probe
+            # that tells the two apart would have to run before the script's amp.decorate.
+            self.seen.probes.setdefault("whole_batch", []).extend(
+                name
+                for name, layer in self.networks.layers.items()
+                if isinstance(layer, nn.Linear) and layer.bias is not None
+            )
         else:
             facts.moved_weights = glances.differ(self._weight_sizes(), self._weights)
         self.observer.after_backward()
