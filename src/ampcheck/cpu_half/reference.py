@@ -22,6 +22,8 @@ def install() -> None:
     native.replace(paddle.device, "synchronize", lambda device=None: messages.finish_receives())
     if hasattr(paddle._C_ops, "fused_rms_norm_quant"):  # which used to be called rms_norm
         library.cpu_half_add_rms_norm_kernels()
+    else:
+        library.cpu_half_add_older_rms_norm_kernels()
 
 
 @contextlib.contextmanager

@@ -89,12 +89,6 @@ SIGNS = {
             raised("AssertionError", inside="paddle.distributed.auto_parallel.static.pir_pass"),
         ),
     ),
-    "rms-norm-is-missing": (
-        Sign(
-            lambda case: case.has("fusedrms"),
-            found("run/raised", exception="AttributeError", module="ampcheck.models.fused"),
-        ),
-    ),
     "tp-overlap-is-ignored": (
         Sign(lambda case: case.has("tpoverlap"), found("features/ignored", feature="tpoverlap")),
     ),

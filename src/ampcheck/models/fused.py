@@ -6,7 +6,7 @@ import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
 from paddle import nn
-from paddle.incubate.nn.functional import fused_rotary_position_embedding
+from paddle.incubate.nn.functional import fused_rms_norm_ext, fused_rotary_position_embedding
 
 from ampcheck import paddle_internals
 
@@ -16,7 +16,10 @@ FLASH_WIDTH = 8
 
 def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
     x = x.astype(weight.dtype)
-    normed = F.rms_norm(x, weight.shape, weight, epsilon)[0]
+    if hasattr(F, "rms_norm"):
+        normed = F.rms_norm(x, weight.shape, weight, epsilon)[0]
+    else:  # before Paddle 3.3
+        normed = fused_rms_norm_ext(x, weight, epsilon)[0]
     # Paddle gives this op no SPMD rule, so each rank has computed every row.
     return dist.reshard(normed, x.process_mesh, x.placements) if x.is_dist() else normed
 

@@ -37,6 +37,7 @@ def marking(seen: RankTrace, sign: str, function: Any) -> Any:
 def of_calls(seen: RankTrace) -> Iterator[None]:
     """In dygraph mode, where an op that is called is an op that runs."""
     ops = {name: name for name in _FUSED_OPS}
+    ops["fused_rms_norm_ext"] = "rms_norm"  # its name before Paddle 3.3.1
     ops["flash_attn_grad"] = "ring attention"  # nothing else calls it from Python
     with contextlib.ExitStack() as stack:
         for name, sign in ops.items():
@@ -75,7 +76,7 @@ def of_programs(seen: RankTrace, model: Any) -> None:
     recomputed = set()
     for op in ops:
         name = op.name().partition(".")[2].rstrip("_")
-        mark(seen, name)
+        mark(seen, "rms_norm" if name == "fused_rms_norm_ext" else name)
         if _text(op, "execution_stream") not in _DEFAULT_STREAMS:
             mark(seen, f"overlapped {name}")
         if _text(op, "parameter_name").startswith("shared_"):

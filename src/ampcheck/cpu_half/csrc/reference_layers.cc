@@ -46,6 +46,19 @@ void RmsNormGrad(const CPUContext& context, const DenseTensor& x, const Maybe& s
   if (scale) Write(context, dscale, scale->dims(), x.dtype(), scale_grad);
 }
 
+// The same over the last dim, under its name before Paddle 3.3.1.
+void RmsNormExt(const CPUContext& context, const DenseTensor& x, const DenseTensor& scale, float epsilon,
+                DenseTensor* out, DenseTensor* inverse_rms) {
+  inverse_rms->Resize({x.numel() / scale.numel()});  // shape inference leaves this open
+  RmsNorm(context, x, scale, {scale.numel()}, epsilon, out, inverse_rms);
+}
+
+void RmsNormExtGrad(const CPUContext& context, const DenseTensor& x, const DenseTensor& scale,
+                    const DenseTensor& inverse_rms, const DenseTensor& out_grad, float epsilon, DenseTensor* x_grad,
+                    DenseTensor* scale_grad) {
+  RmsNormGrad(context, x, scale, inverse_rms, out_grad, {scale.numel()}, epsilon, x_grad, scale_grad);
+}
+
 // As on a GPU, a sum that is given is added to in place.
 void Accumulate(const CPUContext& context, Floats part, const Maybe& sum, const phi::DDim& dims, DataType dtype, DenseTensor* out) {
   if (!out) return;
@@ -121,6 +134,11 @@ void SplitCrossEntropyGrad(const CPUContext& context, const DenseTensor& softmax
 extern "C" void cpu_half_add_rms_norm_kernels() {
   Add<&RmsNorm>("rms_norm", kHalvesAndFp32);
   Add<&RmsNormGrad>("rms_norm_grad", kHalvesAndFp32);
+}
+
+extern "C" void cpu_half_add_older_rms_norm_kernels() {
+  Add<&RmsNormExt>("fused_rms_norm_ext", kHalvesAndFp32);
+  Add<&RmsNormExtGrad>("fused_rms_norm_ext_grad", kHalvesAndFp32);
 }
 
 extern "C" void cpu_half_add_linear_and_loss_kernels() {
