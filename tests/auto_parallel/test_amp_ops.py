@@ -7,8 +7,6 @@ import pytest
 
 from ampcheck.launch import Job
 from ampcheck.ops import table
-from ampcheck.ops.launches import Launches
-from ampcheck.ops.sweep import Sweep
 
 pytestmark = pytest.mark.amp
 
@@ -16,6 +14,9 @@ pytestmark = pytest.mark.amp
 @pytest.fixture(scope="session")
 def sweep(request, amp_runner):
     """It knows every op that this session will ask for, so that many can share a launch."""
+    from ampcheck.ops.launches import Launches  # these load NumPy, which would slow collection
+    from ampcheck.ops.sweep import Sweep
+
     tests = [item for item in request.session.items if "sweep" in getattr(item, "fixturenames", ())]
     launches = Launches(amp_runner.runs.launcher, amp_runner.runs.scratch, amp_runner.patches)
     ops = [item.callspec.params["op"] for item in tests]

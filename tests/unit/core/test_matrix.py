@@ -99,7 +99,7 @@ def test_each_contract_has_one_test():
         for file in (ROOT / "src/ampcheck/train/contracts").glob("*.py")
         for node in ast.parse(file.read_text()).body
         if isinstance(node, ast.FunctionDef) and node.returns and not node.name.startswith("_")
-        if ast.unparse(node.returns) == "Claims"
+        if ast.unparse(node.returns) == "Claims" and len(node.args.args) == 1  # helpers take more
     ]
     tests = runpy.run_path(str(ROOT / "tests/auto_parallel/test_amp_contracts.py")).values()
     marks = [mark for test in tests for mark in getattr(test, "pytestmark", ())]
