@@ -17,8 +17,9 @@ Condition = Callable[[Finding, Verdict], bool]
 DRIFT = ("loss/mismatch", "loss/validation")
 WRONG_GRADIENTS = ("gradients/mismatch", "gradients/systematic", *DRIFT)
 _STATE = ("gradient", "weight", "master", "moment1", "moment2")
-REPLICAS_PART = tuple(f"replicas/{what}" for what in (*_STATE, "loss"))
-COPIES_PART = tuple(f"tied/{what}" for what in _STATE)
+# Once they part, the replay has one weight where the run has several, and so another loss.
+REPLICAS_PART = (*(f"replicas/{what}" for what in (*_STATE, "loss")), "loss/forward")
+COPIES_PART = (*(f"tied/{what}" for what in _STATE), "loss/forward")
 NAN_WEIGHTS = (
     *("scaling/too-few-steps", "scaling/schedule", "loss/no-learning", "loss/forward"),
     "run/no-evidence",  # when no step is finite, a check has nothing to measure

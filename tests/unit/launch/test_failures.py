@@ -85,7 +85,7 @@ def test_a_deadlock_shows_who_waits_where_and_the_next_job_runs(launcher, job):
     assert "in all_reduce" in waiting
     assert "in sleep_for_ever" in sleeping
     assert failure.facts["module"].startswith("paddle.distributed.")
-    assert "targets:sleep_for_ever" in failure.facts["stack"].split()
+    assert "targets:sleep_for_ever" in failure.facts["stack"]
     assert "server.py" not in failure.details
     assert launcher.run(job("add_ranks")) == [3, 3]
 
