@@ -169,3 +169,10 @@ def test_threads_each_get_their_own_groups_messages(ranks):
     assert ranks[0]["threads_that_receive_at_once"] == [
         [10 * group + number for number in range(10)] for group in range(3)
     ]
+
+
+def test_fleet_s_layers_can_copy_split_and_join_columns(ranks, dtype, given):
+    own_columns = [np.split(whole, len(ranks), -1)[rank] for rank, whole in enumerate(given)]
+    assert_each_rank_has(ranks, "fleet_op/identity", dtype, given)
+    assert_each_rank_has(ranks, "fleet_op/split", dtype, own_columns)
+    assert_each_rank_has(ranks, "fleet_op/concat", dtype, [np.hstack(given)] * len(ranks))

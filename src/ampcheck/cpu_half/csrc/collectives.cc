@@ -5,6 +5,7 @@
 #include "overrides.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 #include "parts.h"
+#include "reference.h"
 
 namespace cpu_half {
 namespace {
@@ -84,6 +85,33 @@ Group& GroupWithId(int id) {
   return *static_cast<Group*>(phi::distributed::CommContextManager::GetInstance().Get(std::to_string(id)));
 }
 
+// These three serve fleet's tensor-parallel layers, which split the last dim.
+void Identity(const CPUContext& context, const DenseTensor& x, int, bool, bool, DenseTensor* out) {
+  const DenseTensor given = x;  // `out` may be `x`
+  const Span copy = Allocated(context, given.dims(), given.dtype(), out);
+  std::memmove(copy.data, given.data(), copy.Bytes());
+}
+
+void OwnColumns(const CPUContext& context, const DenseTensor& x, int rank, int members, bool, DenseTensor* out) {
+  phi::DDim dims = x.dims();
+  int64_t& width = dims[dims.size() - 1];
+  if (width % members) Fail("c_split: the columns do not divide among the ranks");
+  width /= members;
+  const auto parts = Span::Of(x).Split(x.numel() / width), rows = Allocated(context, dims, x.dtype(), out).Split(parts.size() / members);
+  for (size_t row = 0; row < rows.size(); ++row) std::memcpy(rows[row].data, parts[row * members + rank].data, rows[row].Bytes());
+}
+
+void AllColumns(const CPUContext& context, const DenseTensor& x, int, int members, int ring, bool, bool, DenseTensor* out) {
+  phi::DDim dims = x.dims();
+  const int64_t rows = x.numel() / dims[dims.size() - 1];
+  dims[dims.size() - 1] *= members;
+  DenseTensor by_rank;
+  const Span gathered = Allocated(context, dims, x.dtype(), &by_rank);
+  GroupWithId(ring).AllGather(Span::Of(x), gathered.Split(members));
+  const auto from = gathered.Split(rows * members), to = Allocated(context, dims, x.dtype(), out).Split(rows * members);
+  for (size_t at = 0; at < to.size(); ++at) std::memcpy(to[at].data, from[at % members * rows + at / members].data, to[at].Bytes());
+}
+
 }  // namespace
 
 void InstallCommunicationKernels() {
@@ -103,6 +131,9 @@ void InstallCommunicationKernels() {
     Register("p_recv", dtype, receive, reinterpret_cast<void*>(&ReceiveTensor));
     Register("reduce_scatter", dtype, reduce_scatter, reinterpret_cast<void*>(&ReduceScatterRows));
     Register("all_to_all", dtype, all_to_all, reinterpret_cast<void*>(&AllToAllRows));
+    reference::Add<&Identity>("c_identity", {dtype});
+    reference::Add<&OwnColumns>("c_split", {dtype});
+    reference::Add<&AllColumns>("c_concat", {dtype});
   }
 }
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.fleet.layers.mpu import mp_ops
 from probing import HALVES, Probes, array, dtype_of, normal, tensor
 
 probes = Probes()
@@ -50,6 +51,11 @@ def reduce_scatter(dtype):
     out = paddle.empty([8 // SIZE, 12], dtype)
     dist.reduce_scatter(out, mine(dtype).split(SIZE))
     return described(out)
+
+
+@probes.add(["identity", "split", "concat"], DTYPES)
+def fleet_op(name, dtype):
+    return described(getattr(mp_ops, f"_c_{name}")(mine(dtype), dist.get_group(0)))
 
 
 @probes.add(DTYPES)
