@@ -8,20 +8,29 @@ from typing import TypedDict
 
 import coverage
 
+# Only the old IR runs the others, and matmul raises there. docs/ci.md shows that.
+_LIVE_PASSES = (
+    *("c_embedding", "gradient_merge", "recompute_pir"),
+    *("replace_with_parallel_cross_entropy", "sync_shared_params"),
+)
 # A file belongs to the first area whose prefix it has.
 _AREAS = {
     "paddle/amp/": "AMP, dygraph",
     "paddle/static/amp/": "AMP, static graph",
     "paddle/distributed/auto_parallel/static/": "Auto-parallel, static graph",
     "paddle/distributed/auto_parallel/": "Auto-parallel, dygraph",
-    "paddle/distributed/passes/": "Auto-parallel passes",
+    **{f"paddle/distributed/passes/auto_parallel_{name}.py": "Passes" for name in _LIVE_PASSES},
+    "paddle/distributed/passes/": "Passes of the old IR",
     "paddle/nn/clip.py": "Clipping and optimizers",
     "paddle/optimizer/": "Clipping and optimizers",
     "paddle/distributed/fleet/recompute/": "Recompute",
     "paddle/distributed/checkpoint/": "Checkpoints",
     "paddle/distributed/flex_checkpoint/": "Checkpoints",
 }
-_DYGRAPH = ("AMP, dygraph", "Auto-parallel, dygraph")
+_SUBTOTALS = {
+    "Dygraph AMP and auto-parallel together": ("AMP, dygraph", "Auto-parallel, dygraph"),
+    "All passes together": ("Passes", "Passes of the old IR"),
+}
 
 
 class FileReport(TypedDict):
@@ -77,9 +86,11 @@ def to_markdown(report: Report) -> str:
         title = next((t for start, t in _AREAS.items() if file["path"].startswith(start)), "Other")
         areas.setdefault(title, []).append(file)
     lines = ["# Coverage of Paddle's source", "", "| area | statements | run |", "|---|--:|--:|"]
-    dygraph = [file for title in _DYGRAPH for file in areas.get(title, [])]
-    totals = {"Dygraph AMP and auto-parallel together": dygraph, "All": report["files"]}
-    for title, files in (areas | totals).items():
+    totals = {
+        total: [file for title in titles for file in areas.get(title, [])]
+        for total, titles in _SUBTOTALS.items()
+    }
+    for title, files in (areas | totals | {"All": report["files"]}).items():
         lines.append(
             f"| {title} | {sum(f['statements'] for f in files)} | {_percent(files):.1f}% |"
         )

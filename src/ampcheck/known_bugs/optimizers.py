@@ -147,6 +147,7 @@ SIGNS = {
             (
                 *("scaling/not-applied", "scaling/schedule", "scaling/too-few-steps"),
                 *("accumulation/mismatch", "loss/no-learning", *DRIFT),
+                "run/no-evidence",  # no step is taken, so no gradient reaches an update
             ),
         ),
     ),
