@@ -4,11 +4,6 @@ They take and give the dtypes and shapes that the CUDA kernels do. The SPMD rule
 passes around them stay Paddle's.
 """
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
-
 import paddle
 
 from ampcheck.cpu_half import messages, native
@@ -24,20 +19,3 @@ def install() -> None:
         library.cpu_half_add_rms_norm_kernels()
     else:
         library.cpu_half_add_older_rms_norm_kernels()
-
-
-@contextlib.contextmanager
-def adding_halves_directly() -> Iterator[None]:
-    """In a static graph, a CUDA build adds a half tensor to an fp32 one without a cast between."""
-    add = paddle._C_ops.add_
-
-    def add_without_cast(total: Any, part: Any) -> Any:
-        result = add(total, part)
-        slot = result.get_defining_op().operand(1)
-        if not (cast := slot.source()).is_same(part):
-            slot.set_source(part)
-            cast.get_defining_op().erase()
-        return result
-
-    with mock.patch.object(paddle._C_ops, "add_", add_without_cast):
-        yield

@@ -11,6 +11,8 @@ from paddle.base import core
 
 from ampcheck.cpu_half import native
 
+_HALVES = (core.DataType.FLOAT16, core.DataType.BFLOAT16)
+
 
 def install() -> None:
     groups = importlib.import_module("paddle.distributed.auto_parallel.static.process_group")
@@ -18,6 +20,7 @@ def install() -> None:
     _route_world_barrier()
     native.library().cpu_half_add_message_kernels()
     _drop_stream_events()
+    _add_halves_directly()
     _fuse_linear()
 
 
@@ -66,6 +69,22 @@ def _drop_stream_events() -> None:
         return create(self)
 
     executor._create_new_executor = drop_and_create
+
+
+def _add_halves_directly() -> None:
+    """A CUDA build adds a half tensor to an fp32 one with no cast between. Passes rely on that."""
+
+    def add_without_cast(total: Any, part: Any, *more: Any, **named: Any) -> Any:
+        result = add(total, part, *more, **named)
+        is_traced = isinstance(part, paddle.pir.Value) and part.ndim and total.ndim
+        if is_traced and total.dtype == core.DataType.FLOAT32 and part.dtype in _HALVES:
+            slot = result.get_defining_op().operand(1)
+            if not (cast := slot.source()).is_same(part):
+                slot.set_source(part)
+                cast.get_defining_op().erase()
+        return result
+
+    add = native.replace(paddle._C_ops, "add_", add_without_cast)
 
 
 def _fuse_linear() -> None:

@@ -18,7 +18,6 @@ from paddle.jit.dy2static.utils import get_temp_dir
 from ampcheck import paddle_internals
 from ampcheck.cases.case import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
-from ampcheck.cpu_half.reference import adding_halves_directly
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.models.api import Model
 from ampcheck.record.hyperparameters import Amp, ScalerSettings
@@ -102,14 +101,11 @@ class StaticTrainer(Trainer):
         self.optimizer = dist.shard_optimizer(self.optimizer, every_stage)
 
     def _compile(self) -> None:
-        with contextlib.ExitStack() as stack:
-            if self.case.has("gradadd"):
-                paddle_internals.add_fused_pass(self.program, "fused_linear_param_grad_add_pass")
-            if self.case.has("gradadd") and not paddle.is_compiled_with_cuda():
-                stack.enter_context(adding_halves_directly())
-            watching = self.observer.watching_compilation()
-            with _removing_converted_code(), gpu_calls_answered(), watching:
-                self.program.train()
+        if self.case.has("gradadd"):
+            paddle_internals.add_fused_pass(self.program, "fused_linear_param_grad_add_pass")
+        watching = self.observer.watching_compilation()
+        with _removing_converted_code(), gpu_calls_answered(), watching:
+            self.program.train()
 
     def _recompute_blocks(self) -> None:
         for block in (self.partition.layers[name] for name in self.partition.blocks):
