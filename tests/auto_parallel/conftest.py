@@ -1,9 +1,25 @@
+import re
+
 from ampcheck.cases import matrix
 from ampcheck.plugin.ordering import case_of
 
+# In ampcheck 0.1.0 these tests of test_amp_training.py held all the cases.
+FORMER_TESTS = {
+    "plain": "test_each_layout_and_precision_matches_fp32",
+    "features": "test_apis_and_training_options_change_nothing",
+    "static": "test_a_static_graph_matches_fp32_and_its_dygraph_twin",
+    "schedule": "test_a_pipeline_schedule_equals_one_big_batch",
+    "resume": "test_a_resumed_run_equals_the_unbroken_one",
+}
+
 
 def pytest_itemcollected(item):
-    """`-k schedule` selects the cases of that topic, whichever file lists them."""
+    """`-k` selects the cases of a topic by its name or its former test's, whichever file has them.
+
+    A single word of a former name does not count, or `-k fp32` would select half precision.
+    """
     if case := case_of(item):
         topic = matrix.topic(case)
-        item.extra_keyword_matches.add("pipeline_schedule" if topic == "schedule" else topic)
+        former = f"test_amp_training.py {FORMER_TESTS[topic]}"
+        phrases = re.findall(r"\w+_[\w.]+", item.config.getoption("keyword").lower())
+        item.extra_keyword_matches |= {topic, *(one for one in phrases if one in former)}

@@ -48,6 +48,7 @@ def test_a_pass_that_rewrites_the_program_keeps_its_result(amp_case, amp_check):
     cases=["llama-cp2-fp16-O1-withlora"],
     nightly=[
         "longllama-cp2-bf16-O2-ring-flashattn",
+        "llama-tp2-cp2-bf16-O2",
         "moe-tp2-bf16-O2-alltoall",
         "moe-dp2-tp2-bf16-O2-alltoall",
     ],

@@ -118,6 +118,8 @@ class Case(Frame):
         if twin.lowers_stage:
             return replace(self, zero=self.zero - 1)  # also stage 0, to be measured
         case = self.without(*(word for word in self.features if FEATURES[word].twin == twin))
+        if self.has("ring") and self.tp > 1 and not case.has("ring"):
+            return replace(case, cp=1)  # Paddle's other backend raises with tp
         if self.has("static") and not case.has("static"):
             return case.without(*(word for word in case.features if FEATURES[word].dygraph_needs))
         return case

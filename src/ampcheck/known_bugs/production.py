@@ -14,6 +14,7 @@ from ampcheck.known_bugs.signs import (
 )
 
 _PASSES = "paddle.distributed.passes"
+_CONTEXT = "paddle.distributed.auto_parallel.intermediate.context_parallel"
 _TWINS_DRIFT = ("static/loss", "fusion/loss")
 _WRONG_EVERYWHERE = ("static/gradient", "fusion/gradient", *_TWINS_DRIFT, *WRONG_GRADIENTS)
 
@@ -81,6 +82,23 @@ SIGNS = {
         Sign(
             lambda case: case.has("alltoall") and case.dp > 1,
             raised("ValueError", through="paddle.distributed.auto_parallel.moe_utils"),
+        ),
+    ),
+    "context-all-to-all-rejects-tp": (
+        Sign(
+            lambda case: case.cp > 1 and case.tp > 1 and not case.has("ring"),
+            raised("AssertionError", inside=_CONTEXT),
+        ),
+    ),
+    "vpp-loses-split-chunk": (
+        Sign(
+            lambda case: (
+                case.has("static")
+                and case.has("vpp")
+                and (case.has("flashattn") or is_own_model(case))
+            ),
+            raised("ValueError", inside=f"{_PASSES}.pipeline_scheduler_pass.pipeline_vpp"),
+            certain=lambda case: case.model == "llama" and not case.has("fusedrope"),
         ),
     ),
     "zero-bubble-is-refused": (

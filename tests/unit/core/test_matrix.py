@@ -83,6 +83,12 @@ def test_the_keyword_selects_every_case_of_the_tier_and_nothing_else(start_pytes
     assert stray == set(), "-k with such a word would select cases that lack it"
 
 
+def test_a_released_test_s_name_still_selects_its_cases(start_pytest):
+    process = start_pytest(ROOT, "--co", "-q", "-k", "amp and a_resumed_run_equals_the_unbroken")
+    selected = re.findall(r"(?m)::\w+\[(.*)\]$", process.communicate()[0])
+    assert sorted(selected) == sorted(map(str, matrix.select("pr", wanted_topic="resume")))
+
+
 def test_the_index_of_listed_cases_must_be_up_to_date(monkeypatch, capsys, tmp_path):
     test = "@pytest.mark.amp(cases=['O2-bf16-mlp'], nightly=['gpt'])\ndef test_it(): ..."
     (tmp_path / "test_amp_new.py").write_text(f"import pytest\n{test}")
