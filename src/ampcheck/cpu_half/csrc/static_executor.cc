@@ -1,4 +1,4 @@
-// A device context for each communication ring of a static graph.
+// A static graph's executor as on a GPU: a device context for each ring, and memory freed at once.
 //
 // A collective kernel takes its communicator from its device context. On a GPU the executor gives
 // each op its ring's context. On a CPU all ops share one, which keeps the first ring that it meets.
@@ -38,7 +38,19 @@ extern "C" void cpu_half_add_ring(int ring_id, const char* key) {
   RingContexts()[ring_id] = NewContext(phi::distributed::CommContextManager::GetInstance().Get(key));
 }
 
+namespace paddle::platform {
+class DeviceEvent;
+}
+
 namespace paddle::framework {
+
+// A GPU's executor frees a tensor after its last use. A CPU's leaves that to another thread, so
+// that a step's peak would depend on the machine's load. Here the caller drops the last reference.
+class InterpreterCoreEventGarbageCollector {
+  void Free(const std::shared_ptr<phi::Allocation>&, platform::DeviceEvent*, const phi::DeviceContext*);
+};
+void InterpreterCoreEventGarbageCollector::Free(const std::shared_ptr<phi::Allocation>&, platform::DeviceEvent*,
+                                                const phi::DeviceContext*) {}
 
 namespace interpreter {
 void SetDeviceCommContext(pir::Operation* op, phi::DeviceContext* context);
