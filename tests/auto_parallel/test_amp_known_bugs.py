@@ -21,10 +21,12 @@ def pytest_generate_tests(metafunc):
     cases = {
         bug.id: checked_case(bug.case) for bug in known_bugs.KNOWN_BUGS if bug.case and bug.has_fix
     }
+    first = {case: bug for bug, case in reversed(cases.items())}
     rows = [
         pytest.param(bug, case, id=f"{case}+{bug}")
         for bug, case in cases.items()
         if tier == "full" or (case in matrix.tier("pr") and known_bugs.is_spoiled(case))
+        if bug == first[case] or not case.has("contracts")  # one run has all the fixes
     ]
     metafunc.parametrize(("bug", "case"), rows)
 
