@@ -60,7 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for run in runs:
         verdict = run.verdict
         outcome = wanted if run in right else f"NOT {wanted}"
-        print(f"{outcome:10} {run.case} with seed {run.seed}, at {verdict.worst_usage:.0%}")
+        print(
+            f"{outcome:10} {run.case} with seed {run.seed}, at {verdict.worst_usage:.0%}", end=" "
+        )
+        print(f"({verdict.seconds:.0f} s)")
         for finding in verdict.findings if run not in right else ():
             print(f"    {str(finding).splitlines()[0]}")
     print(f"{len(right)} of {len(runs)} runs {wanted}")
@@ -84,8 +87,10 @@ def measure(names: Sequence[str], arguments: argparse.Namespace) -> list[Run]:
             factors = {"bfloat16": 1 + arguments.plant[0], "float16": 1 + arguments.plant[1]}
             (file := folder / "planted.toml").write_text(_FAULT.format(factors=factors))
             patches.append(f"{file}:planted")
+        # Importing PaddleNLP takes longer than a run, so the ranks are forked with it.
+        preload = ["paddlenlp.peft"] if set(names) & set(IN_PADDLENLP) else []
         return calibration.run_trials(
-            trials, Settings(), models, folder, arguments.jobs, show, tuple(patches)
+            trials, Settings(), models, folder, arguments.jobs, show, tuple(patches), preload
         )
 
 

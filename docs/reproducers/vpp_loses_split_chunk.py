@@ -13,5 +13,7 @@ ops = paddle.static.default_main_program().global_block().ops
 for op in ops:
     if op.name().startswith("pd_op."):  # the earlier passes leave the builtin ops without a chunk
         op.set_int_attr("chunk_id", 1)
-found = [infer_chunk_id(at, ops, False) for at, op in enumerate(ops) if op.name() == "builtin.split"]
+found = [
+    infer_chunk_id(at, ops, False) for at, op in enumerate(ops) if op.name() == "builtin.split"
+]
 assert set(found) == {1}, f"the splits are in the chunks {found}, and -1 makes the pass raise"

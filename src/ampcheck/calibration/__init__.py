@@ -71,6 +71,7 @@ def run_trials(
     jobs: int,
     on_done: Callable[[int], None],
     patches: tuple[str, ...] = (),
+    preload: Sequence[str] = (),
 ) -> list[Run]:
     """Each job has its own launcher. Ranks do the work, so threads are enough."""
     waiting: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
@@ -80,7 +81,7 @@ def run_trials(
     stopping = False
 
     def work() -> None:
-        with open_runner(settings, folder) as runner:
+        with open_runner(settings, folder, preload=preload) as runner:
             runner.diagnose, runner.patches = False, patches
             while not stopping and (trial := waiting.get()):
                 case, seed = trial

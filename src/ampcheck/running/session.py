@@ -27,7 +27,9 @@ def notify(message: str) -> None:
 
 
 @contextlib.contextmanager
-def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) -> Iterator["Runner"]:
+def open_runner(
+    settings: Settings, folder: Path, nodes: Nodes | None = None, preload: Sequence[str] = ()
+) -> Iterator["Runner"]:
     """Several processes may share `folder`. Its owner calls `drop_scratch` when all are done."""
     check_ids(settings.fixed_bugs)
     shown = time.monotonic()
@@ -38,7 +40,8 @@ def open_runner(settings: Settings, folder: Path, nodes: Nodes | None = None) ->
             shown = time.monotonic()
             notify(note)
 
-    with open_launcher(settings.device, settings.launcher, TRAINING_MODULES, nodes) as launcher:
+    modules = (*TRAINING_MODULES, *preload)
+    with open_launcher(settings.device, settings.launcher, modules, nodes) as launcher:
         launcher.warm()
         # NumPy and the checks load here while Paddle loads there, and never for collection.
         from ampcheck.running.runner import Runner
