@@ -1,4 +1,4 @@
-"""The pytest plugin. Until a case is collected or an option given, it only adds options."""
+"""The pytest plugin. In a project with no case, option or stored run, it only adds options."""
 
 import contextlib
 import os
@@ -60,6 +60,17 @@ class _Doorbell:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["amp_run_id"] = self.run_id
+
+    def pytest_sessionstart(self) -> None:
+        """Killed before it knows its tests, a run must not leave an older pass as the latest."""
+        root, plugins = self.config.rootpath, self.config.pluginmanager
+        with contextlib.suppress(OSError, pytest.UsageError):
+            if (
+                plugins.has_plugin(_SESSION)
+                or (root / "amp-results").is_dir()
+                or re.search(rb"(?s)ampcheck.*results", (root / "pyproject.toml").read_bytes())
+            ):
+                _session(self.config).hold_latest()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if any(map(uses_ampcheck, session.items)):

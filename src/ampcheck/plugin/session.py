@@ -60,6 +60,7 @@ class AmpSession:
         )
         self.is_wanted = self.shard is not None
         """Whether to store this run. A shard is stored even if it has no amp test."""
+        self._is_other_run = False
         self._facts: dict[str, Any] = {}
         self._storage_error: AmpcheckError | None = None
         self._session: pytest.Session | None = None
@@ -109,6 +110,11 @@ class AmpSession:
             ordering.keep_shard(config, items, *self.shard)
         if self.is_worker:
             ordering.put_big_cases_first(items)
+
+    def hold_latest(self) -> None:
+        if not (self.is_worker or self._is_dry):
+            with contextlib.suppress(AmpcheckError):  # a run with cases will say so
+                self.recording.hold_latest()
 
     def begin(self, session: pytest.Session) -> None:
         """Called once the tests are selected. xdist's controller never gets here."""
@@ -178,6 +184,9 @@ class AmpSession:
             return
         self.ledger.note(report)
         self.is_wanted |= bool(self.ledger.selected)
+        if isinstance(report, pytest.TestReport) and not self.is_wanted:
+            self._is_other_run = True
+            self.recording.withdraw()
         if self.ledger.selected and (report.failed or hasattr(report, "amp")):
             self._take_stock(self.ledger.verdicts(is_over=False))
             with contextlib.suppress(AmpcheckError):  # the last write will say so
@@ -191,7 +200,9 @@ class AmpSession:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # An interrupted collection has selected nothing yet.
         was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
-        if self.is_worker or self._is_dry or not (self.is_wanted or was_interrupted):
+        is_undecided = was_interrupted and not (self._is_other_run or session.testsfailed)
+        if self.is_worker or self._is_dry or not (self.is_wanted or is_undecided):
+            self.recording.withdraw()
             return
         was_stopped = was_interrupted or bool(session.shouldfail or session.shouldstop)
         self._take_stock(self.ledger.verdicts(is_over=True, was_stopped=was_stopped))

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shutil
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ampcheck.checks.verdict import Verdict
@@ -28,6 +30,8 @@ class Recording:
     ) -> None:
         self._started, self._written = started or time.time(), 0.0
         self.folder = settings.results.absolute() / "runs" / (run_id or results.new_run_id())
+        self._latest = settings.results.absolute() / "latest"
+        self._displaced: Path | None = None
         known: dict[str, Any] = {"commit": results.current_commit(), "seed": settings.seed}
         with contextlib.suppress(SetupError):  # whoever needs Paddle says what is wrong with it
             build = paddle_build()
@@ -45,6 +49,20 @@ class Recording:
         if not os.path.isfile(self.folder / results.RESULTS_FILE):
             self._write()
             results.mark_latest(self.folder)
+
+    def hold_latest(self) -> None:
+        """Takes an older run's place, until it is known whether this one has cases."""
+        if self._latest.is_symlink():
+            self._displaced = self._latest.parent / self._latest.readlink()
+            self.begin()
+
+    def withdraw(self) -> None:
+        """Undoes `hold_latest`, unless another run has started since."""
+        if displaced := self._displaced:
+            self._displaced = None
+            if self._latest.resolve() == self.folder.resolve():
+                results.mark_latest(displaced)
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def expect(self, blanks: Iterable[Verdict]) -> None:
         """Each counts as not reached until a verdict of its name is added."""

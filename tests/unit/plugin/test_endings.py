@@ -143,6 +143,38 @@ def test_a_killed_run_replaces_the_last_green_one(
     assert (project.results().status, "killed" in project.results().unfinished) == (status, True)
 
 
+@pytest.mark.parametrize(("folder", "workers"), [("amp-results", 0), ("build/out", 1)])
+def test_a_run_killed_while_collecting_replaces_the_last_green_one(
+    project, scripted, start_pytest, folder, workers
+):
+    if workers:
+        project.write("pyproject.toml", f"[tool.ampcheck]\nresults = {folder!r}")
+    project.write_suite(CASES[:1])
+    assert project.run().ret == 0
+    victim = "os.getppid()" if workers else "os.getpid()"
+    project.write("test_a.py", f"import os\nos.kill({victim}, 9)\nos._exit(1)")
+    process = start_pytest(project.path, "-n", str(workers), "-p", "no:hypothesispytest")
+    output = process.communicate()[0]
+    assert process.returncode == -signal.SIGKILL, output
+    assert read_results(project.path / folder).status == "incomplete"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["def test(): ...", "def test(): assert 0", "def test(): raise KeyboardInterrupt", "(", ""],
+)
+def test_a_run_of_other_tests_leaves_the_latest_run_as_it_was(project, scripted, text):
+    project.write_suite(CASES[:1])
+    assert project.run().ret == 0
+    before = project.results()
+    project.write("test_other.py", text)
+    project.pytester.runpytest_inprocess(
+        "-p", "ampcheck.plugin", "test_other.py", no_reraise_ctrlc=True
+    )
+    assert project.results() == before
+    assert [run.name for run in (project.path / "amp-results/runs").iterdir()] == [before.run_id]
+
+
 def test_an_interrupted_command_keeps_its_failure(command, scripted):
     assert command("run", "mlp").returncode == 0
     scripted.outcomes = {"mlp-fp32": {"verdict": "fail"}, "mlp-dp2-fp32": KeyboardInterrupt()}
