@@ -355,6 +355,9 @@ OP_SIGNS: dict[str, list[OpSign]] = {
         _fatal("distributed.reshard", _moves_uneven_shards),
         _fatal("concat", _concat_moves_uneven_shards),
         _fatal(
+            "incubate.fused_linear", lambda c: all(x.splits_unevenly(-1) for x in c.tensors[:2])
+        ),
+        _fatal(
             "subtract", lambda c: all(x.splits_unevenly() for x in c.tensors) and _broadcasts(c)
         ),
         _fatal(

@@ -22,6 +22,13 @@ def test_rms_norm_and_its_gradients_are_right_within_a_rounding(outcomes, half):
     assert_close(outcomes[f"rms_norm/{half}"], half, ROUNDING[half])
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_fused_linear_and_its_gradients_are_right_within_a_rounding(
+    outcomes, half, is_transposed
+):
+    assert_close(outcomes[f"fused_linear/{half}/{is_transposed}"], half, ROUNDING[half])
+
+
 def test_a_linear_gradient_is_added_in_place_and_in_fp32(outcomes, half):
     assert_close(outcomes[f"linear_grad_add/{half}"], "float32", 1e-6)
 

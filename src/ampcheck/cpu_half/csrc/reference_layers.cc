@@ -1,4 +1,4 @@
-// RMS norm, a Linear's fused gradient, and cross-entropy over split classes: CUDA only in Paddle.
+// RMS norm, a fused Linear and its gradients, and cross-entropy over split classes: CUDA only in Paddle.
 #include <cmath>
 #include <numeric>
 
@@ -57,6 +57,41 @@ void RmsNormExtGrad(const CPUContext& context, const DenseTensor& x, const Dense
                     const DenseTensor& inverse_rms, const DenseTensor& out_grad, float epsilon, DenseTensor* x_grad,
                     DenseTensor* scale_grad) {
   RmsNormGrad(context, x, scale, inverse_rms, out_grad, {scale.numel()}, epsilon, x_grad, scale_grad);
+}
+
+// Calls `visit` with the places in x, y and the output of each term of their matrix product.
+template <typename Visit>
+void ForEachTerm(const DenseTensor& x, const DenseTensor& y, bool trans_x, bool trans_y, const std::string& activation, Visit visit) {
+  if (activation != "none") Fail("the reference fused_gemm_epilogue has no activation");
+  const int64_t inner = y.dims()[trans_y], columns = y.dims()[!trans_y], rows = inner ? x.numel() / inner : 0;
+  if (x.dims()[trans_x ? 0 : x.dims().size() - 1] != inner) Fail("the operands of fused_gemm_epilogue have different inner sizes");
+  for (int64_t m = 0; m < rows; ++m)
+    for (int64_t k = 0; k < inner; ++k)
+      for (int64_t n = 0; n < columns; ++n)
+        visit(trans_x ? k * rows + m : m * inner + k, trans_y ? n * inner + k : k * columns + n, m * columns + n);
+}
+
+void FusedLinear(const CPUContext& context, const DenseTensor& x, const DenseTensor& y, const DenseTensor& bias, bool trans_x,
+                 bool trans_y, const std::string& activation, DenseTensor* out, DenseTensor*) {
+  const Floats left = Read(x, x.dtype()), right = Read(y, x.dtype()), biases = Read(bias, x.dtype());
+  Floats sums(out->numel());
+  ForEachTerm(x, y, trans_x, trans_y, activation, [&](int64_t i, int64_t j, int64_t at) { sums.at(at) += left[i] * right[j]; });
+  for (size_t at = 0; at < sums.size(); ++at) sums[at] += biases.at(at % y.dims()[!trans_y]);
+  Write(context, sums, out->dims(), x.dtype(), out);
+}
+
+void FusedLinearGrad(const CPUContext& context, const DenseTensor& x, const DenseTensor& y, const Maybe&, const DenseTensor& out_grad,
+                     bool trans_x, bool trans_y, const std::string& activation, DenseTensor* x_grad, DenseTensor* y_grad,
+                     DenseTensor* bias_grad) {
+  const Floats left = Read(x, x.dtype()), right = Read(y, x.dtype()), given = Read(out_grad, x.dtype());
+  Floats dx(left.size()), dy(right.size()), dbias(y.dims()[!trans_y]);
+  ForEachTerm(x, y, trans_x, trans_y, activation, [&](int64_t i, int64_t j, int64_t at) {
+    dx[i] += given.at(at) * right[j], dy[j] += given[at] * left[i];
+  });
+  for (size_t at = 0; at < given.size(); ++at) dbias[at % dbias.size()] += given[at];
+  Write(context, dx, x.dims(), x.dtype(), x_grad);
+  Write(context, dy, y.dims(), x.dtype(), y_grad);
+  Write(context, dbias, {int64_t(dbias.size())}, x.dtype(), bias_grad);
 }
 
 // As on a GPU, a sum that is given is added to in place.
@@ -142,6 +177,8 @@ extern "C" void cpu_half_add_older_rms_norm_kernels() {
 }
 
 extern "C" void cpu_half_add_linear_and_loss_kernels() {
+  Add<&FusedLinear>("fused_gemm_epilogue", kHalvesAndFp32);
+  Add<&FusedLinearGrad>("fused_gemm_epilogue_grad", kHalvesAndFp32);
   Add<&LinearGradAdd>("fused_linear_param_grad_add", kHalvesAndFp32);
   Add<&SplitCrossEntropy>("c_softmax_with_cross_entropy", kHalvesAndFp32);
   Add<&SplitCrossEntropyGrad>("c_softmax_with_cross_entropy_grad", kHalvesAndFp32);

@@ -63,6 +63,17 @@ def rms_norm(dtype):
     return both(lambda x, w: F.rms_norm(x, [6], w, 1e-3)[0], plain, [(2, 3, 6), (6,)], dtype)
 
 
+@probes.add(HALVES, (False, True))
+def fused_linear(dtype, is_transposed):
+    def fused(x, weight, bias):
+        return paddle.incubate.nn.functional.fused_linear(x, weight, bias, is_transposed)
+
+    def plain(x, weight, bias):
+        return paddle.matmul(x, weight, transpose_y=is_transposed) + bias
+
+    return both(fused, plain, [(2, 3, 4), (5, 4) if is_transposed else (4, 5), (5,)], dtype)
+
+
 @probes.add(HALVES)
 def linear_grad_add(dtype):
     x, given = tensor(normal((2, 3, 4)), dtype), tensor(normal((2, 3, 5), 1), dtype)
