@@ -145,7 +145,7 @@ class Evidence:
             sizes = np.where(np.isnan(values), np.inf, values)
             columns = {"error": sizes, "bound": np.full(len(steps), self.bounds[bound])}
             if floors:
-                multiples = self.bounds[f"{bound}_floors"] * floors[name]
+                multiples = self.bounds[f"{bound.removesuffix('_rtol')}_floors"] * floors[name]
                 columns |= {"bound": np.maximum(columns["bound"], multiples), "floor": floors[name]}
             usage = list(map(share, sizes.tolist(), columns["bound"].tolist()))
             worst[name] = float(sizes.max())

@@ -49,7 +49,10 @@ CHECKS = (
     *(buffers.check, gradients.check, systematic.check, loss.check_forward, loss.check),
     *(loss.check_learning, float64.check, headroom.check, contracts.check),
 )
-_WITH_FLOORS = (buffers.check, gradients.check, systematic.check, loss.check_forward, loss.check)
+_WITH_FLOORS = (
+    *(buffers.check, gradients.check, systematic.check, loss.check_forward, loss.check),
+    twins.CHECKS["fusion"],
+)
 
 
 def doubts(evidence: Evidence) -> dict[str, list[int]]:

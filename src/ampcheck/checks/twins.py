@@ -8,6 +8,7 @@ from ampcheck.cases.features import TWINS
 from ampcheck.cases.terms import Twin
 from ampcheck.checks import needs
 from ampcheck.checks.evidence import (
+    Doubt,
     Errors,
     Evidence,
     Found,
@@ -17,7 +18,9 @@ from ampcheck.checks.evidence import (
     state_roles,
 )
 from ampcheck.checks.gradients import Yardstick
+from ampcheck.checks.loss import band_and_floor
 from ampcheck.checks.reduction import as_received
+from ampcheck.checks.verdict import Finding
 from ampcheck.record.trace import Floats, differing_rows
 
 
@@ -55,12 +58,20 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
     gaps = np.abs(np.subtract(trace.losses, twin.losses)) / (1 + np.abs(twin.losses))
     errors = Yardstick(twin.role("gradient")).errors(trace.role("gradient"))
     first: Errors = {name: (steps[:1], sizes[:1]) for name, (steps, sizes) in errors.items()}
-    loss_bound, bound, floors = "twin_loss", "twin_gradient", None
+    loss_bound, bound, floors, drift = "twin_loss", "twin_gradient", None, None
     if kind.rounds_anew:  # each of the two is then as far from fp32 as the floor
         loss_bound, bound, floors = "loss_rtol", "gradient", _joint_floors(evidence, first)
+        if evidence.baseline:
+            floor = band_and_floor(evidence, twin.losses)[1]
+            drift = {"": np.sqrt(2) * floor / (1 + np.abs(twin.losses))}
     what = f"the loss is off by {{:.3g}} of {kind.label}'s"
     losses: Errors = {"": (trace.steps, gaps)}
-    yield from evidence.judge(f"{kind.check}/loss", loss_bound, losses, what, None, "twin_loss")
+    for result in evidence.judge(
+        f"{kind.check}/loss", loss_bound, losses, what, drift, "twin_loss"
+    ):
+        if drift and isinstance(result, Finding):
+            yield Doubt("curve")
+        yield result
     what = f"the gradient is off by {{:.3g}} of {kind.label}'s norm"
     yield from evidence.judge(f"{kind.check}/gradient", bound, first, what, floors, "twin_gradient")
 

@@ -146,7 +146,7 @@ SIGNS = {
             found("accumulation/uncleared", step=0),
             (
                 *("scaling/not-applied", "scaling/schedule", "scaling/too-few-steps"),
-                *("accumulation/mismatch", "loss/no-learning", *DRIFT),
+                *("accumulation/mismatch", "gradients/systematic", "loss/no-learning", *DRIFT),
                 "run/no-evidence",  # no step is taken, so no gradient reaches an update
             ),
         ),

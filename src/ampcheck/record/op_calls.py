@@ -86,8 +86,8 @@ def api_of(op: str) -> str:
 
 def placement_words(tensor: Any) -> tuple[str, ...]:
     def word(placement: Any) -> str:
-        if placement.is_shard():
-            return f"S{placement.get_dim()}"
+        if placement.is_shard():  # of a dim that two axes split, it has no get_dim
+            return f"S{next(filter(placement.is_shard, range(tensor.ndim)))}"
         return f"P{placement.reduce_type().name[4:].lower()}" if placement.is_partial() else "R"
 
     return tuple(map(word, tensor.placements))

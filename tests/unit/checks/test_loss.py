@@ -3,6 +3,8 @@ import math
 
 import pytest
 
+from ampcheck.checks.review import doubts
+
 
 def set_loss(exhibit, step, value):
     for rank in exhibit.ranks:
@@ -73,6 +75,20 @@ def test_the_band_widens_as_far_as_noisy_baselines_drift(sharded):
     assert sharded.codes() == []
     sharded.swap(bounds={**sharded.evidence.bounds, "loss_floors": 0})
     assert sharded.codes() == ["loss/mismatch"]
+
+
+def test_a_fused_run_may_drift_from_the_unfused_one_only_as_far_as_noise_does(sharded):
+    twin, noisy = copy.deepcopy(sharded.trace), copy.deepcopy(sharded.evidence.baseline)
+    sharded.swap(twins={"fusion": twin})
+    sharded.claim(features=sharded.evidence.case.features | {"fusedffn"})
+    assert "fusion/loss" not in sharded.codes()
+    for rank in twin.ranks:
+        rank.losses[15] += 0.2
+    assert set(sharded.finding("fusion/loss").facts) >= {"error", "floor", "bound"}
+    assert "curve" in doubts(sharded.evidence)
+    noisy.ranks[0].losses[15] += 0.05
+    sharded.swap(noisy_baselines=[noisy])
+    assert "fusion/loss" not in sharded.codes()
 
 
 def test_a_run_that_only_overflows_is_not_told_to_learn_faster(scaled):

@@ -27,8 +27,9 @@ def static_modes(bench: Bench) -> Claims:
     data = paddle.io.TensorDataset([paddle.to_tensor(_X), paddle.to_tensor(_TARGETS)])
     loader = dist.shard_dataloader(paddle.io.DataLoader(data, batch_size=4), mesh)
     optimizer = dist.shard_optimizer(paddle.optimizer.SGD(_RATE, layer.parameters()))
-    strategy = dist.Strategy({"amp": {"enable": True, "dtype": bench.half, "level": "O1"}})
-    model = dist.to_static(layer, loader, _Product(), optimizer, strategy)
+    # The default scale would overflow in fp16, and the first steps would rightly be skipped.
+    amp = {"enable": True, "dtype": bench.half, "level": "O1", "init_loss_scaling": 4.0}
+    model = dist.to_static(layer, loader, _Product(), optimizer, dist.Strategy({"amp": amp}))
     x, target = split(_X, mesh), split(_TARGETS, mesh)
     step = _RATE * _X.T @ _TARGETS
 
