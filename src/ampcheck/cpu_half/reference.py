@@ -15,7 +15,6 @@ def install() -> None:
     library.cpu_half_add_linear_and_loss_kernels()
     # Ring attention waits for its receives in no other way.
     native.replace(paddle.device, "synchronize", lambda device=None: messages.finish_receives())
-    if hasattr(paddle._C_ops, "fused_rms_norm_quant"):  # which used to be called rms_norm
+    library.cpu_half_add_older_rms_norm_kernels()
+    if hasattr(paddle.nn.functional, "rms_norm"):  # before that, another op had this name
         library.cpu_half_add_rms_norm_kernels()
-    else:
-        library.cpu_half_add_older_rms_norm_kernels()

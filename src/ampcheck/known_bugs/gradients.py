@@ -104,6 +104,24 @@ SIGNS = {
             certain=lambda case: case.model == "llama",
         ),
     ),
+    "cross-entropy-gradient-is-fp32": (
+        # The suite's other models cast their logits.
+        Sign(
+            lambda case: (
+                (case.model, case.dtype, case.level) == ("relunet", "bf16", "O2") and case.ranks > 1
+            ),
+            stopped(TENSOR_METHODS, by=("raised",)),
+        ),
+    ),
+    "split-gradient-has-no-dtype": (
+        Sign(
+            lambda case: not is_mlp(case) and (case.pp > 1 or case.has("submesh")),
+            raised("TypeError", inside=TENSOR_METHODS, origin="type_promotion"),
+            certain=lambda case: (
+                case.model == "llama" and not (case.schedule or case.has("static"))
+            ),
+        ),
+    ),
     "nonreentrant-raises-off-mesh": (
         Sign(
             lambda case: (
