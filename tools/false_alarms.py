@@ -57,16 +57,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.exit(2, f"{error}\n")
     wanted = "caught" if arguments.plant else "passed"
     right = [run for run in runs if is_right(run, bool(arguments.plant))]
+    crashed = [run for run in runs if run.verdict.verdict == "error"]
     for run in runs:
         verdict = run.verdict
-        outcome = wanted if run in right else f"NOT {wanted}"
+        outcome = wanted if run in right else "CRASHED" if run in crashed else f"NOT {wanted}"
         print(
             f"{outcome:10} {run.case} with seed {run.seed}, at {verdict.worst_usage:.0%}", end=" "
         )
         print(f"({verdict.seconds:.0f} s)")
         for finding in verdict.findings if run not in right else ():
             print(f"    {str(finding).splitlines()[0]}")
-    print(f"{len(right)} of {len(runs)} runs {wanted}")
+    print(f"{len(right)} of {len(runs)} runs {wanted}, and {len(crashed)} crashed")
     return int(len(right) < len(runs))
 
 

@@ -234,6 +234,10 @@ OP_SIGNS: dict[str, list[OpSign]] = {
             backward="value replicas",
         )
     ],
+    "reshaping-nothing-kills-the-rank": [
+        _fatal("flatten", lambda c: 0 in c.x.shape),
+        _fatal("reshape", lambda c: 0 in c.x.shape and -1 in c.argument(1, "shape")),
+    ],
     "reshaping-gradient-keeps-the-inputs-shape": [
         _sign("flatten", _flatten_moves, backward=_BAD_SHAPE),
         _sign(

@@ -118,7 +118,7 @@ def _of_sample(op: str, text: str, effort: Effort) -> Iterator[Trial]:
     split = [axis for axis in basic if any(word[0] == "S" for word in axis)]
     yield from (Trial(uneven, (axis,)) for axis in some(split, effort.uneven, "uneven"))
 
-    pairs = ((draw.choice(basic), draw.choice(basic)) for _ in range(50))
+    pairs = ((draw.choice(basic), draw.choice(basic)) for _ in range(50) if basic)
     square = (Trial(even, pair) for pair in pairs if not _splits_a_dim_twice(*pair))
     for number, trial in enumerate(itertools.islice(square, effort.square)):
         yield trial

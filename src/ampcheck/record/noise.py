@@ -12,22 +12,36 @@ import numpy as np
 import paddle
 
 from ampcheck.paddle_internals import local_part, wrapped_operation
+from ampcheck.record.halves import rounded
 from ampcheck.record.noise_sizes import NOISE
 
 
 class Noise:
-    def __init__(self, size: float, seed: int | Sequence[int], quantum: float = 0.0) -> None:
+    def __init__(
+        self, size: float, seed: int | Sequence[int], quantum: float = 0.0, is_close: bool = False
+    ) -> None:
         """Each number is multiplied by a factor within `size` of 1.
 
         Gradients are also rounded to multiples of `quantum`, as fp16 rounds its smallest numbers.
+        `is_close` pays for giving a gradient other factors than its output. With the same ones, a
+        gradient that a later norm cancels stays zero, while real rounding leaves an error there.
         """
-        self._quantum = quantum
+        self._quantum, self._is_close = quantum, is_close
         self._size, self._generator = size, np.random.default_rng(seed)
         self._latest: Any = None
 
     def factors(self, shape: Sequence[int]) -> Any:
         draws = self._generator.random(shape, np.float32)
         return np.asarray(1 + self._size * (2 * draws - 1), np.float32)
+
+    def on_weight(self, values: Any, dtype: str) -> Any:
+        """Close up, an fp32 weight is moved as its own rounding moves it.
+
+        Those errors are not independent: after a first step of Adam, they follow the gradient.
+        """
+        if self._is_close and dtype != "fp32" and np.any(error := rounded(values, dtype) - values):
+            return np.asarray(values + self._size / NOISE[dtype] * error, np.float32)
+        return values * self.factors(values.shape)
 
     @contextlib.contextmanager
     def in_layers(self, network: Any) -> Iterator[None]:
@@ -79,7 +93,11 @@ class Noise:
         return is_float and value is not self._latest
 
     def _moved(self, tensor: Any) -> Any:
-        self._latest = tensor * paddle.to_tensor(self.factors(tensor.shape))
+        factors = self.factors(tensor.shape)
+        self._latest = tensor * paddle.to_tensor(factors)
+        if self._is_close and not tensor.stop_gradient:
+            rest = paddle.to_tensor(self.factors(tensor.shape) - factors)
+            self._latest = self._latest + tensor.detach() * rest
         if self._quantum and not self._latest.stop_gradient:
             self._latest.register_hook(self._quantized)
         return self._latest

@@ -108,7 +108,7 @@ class Comparisons:
                 break
             seed = 1 + len(evidence.closer)
             noise = replays.noise(trace, dtype, at, draws, seed, CLOSER_STRENGTH)
-            noise["in_loss"] = _may_round_its_loss(spec.case)
+            noise |= {"in_loss": _may_round_its_loss(spec.case), "is_close": True}
             _, *closer = self._replay(spec, replays.replay(trace, steps[: at[-1] + 1], noise))
             evidence = replace(evidence, closer=(*evidence.closer, *closer))
         if "curve" in open_:

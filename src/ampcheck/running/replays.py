@@ -46,6 +46,7 @@ def noise(
     quantized = [step for step in steps if dtype == "fp16" and seed and scales[step] > 0]
     return {
         **{"size": strength * NOISE[dtype], "seed": seed, "draws": draws, "steps": list(steps)},
+        "dtype": dtype,
         "quantum": {step: strength * _SMALLEST_FP16 / scales[step] for step in quantized},
     }
 

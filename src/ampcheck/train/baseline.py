@@ -73,8 +73,9 @@ class OwnStepTrainer(DygraphTrainer):
 class ReplayTrainer(DygraphTrainer):
     """Computes gradients at the case's "weights" and "buffers" of each of the "steps".
 
-    noise: its "size", the "seed", the number of "draws", the "steps" that get them, and perhaps
-        each step's "quantum", to which fp16 rounds the smallest gradients, and "in_loss"
+    noise: its "size" and "dtype", the "seed", the number of "draws", the "steps" that get them,
+        and perhaps each step's "quantum", to which fp16 rounds the smallest gradients, "in_loss"
+        and "is_close"
     pins: at the last step, what each layer must give as its output
     headroom: the "level", "lists" and "scale" of one more pass, in fp16
     """
@@ -116,8 +117,11 @@ class ReplayTrainer(DygraphTrainer):
 
     def _noisy_pass(self, draw: int, step: int, weights: Mapping[str, Any]) -> None:
         orders, (recorder, losses) = self._orders["noise"], self._noisy[draw]
-        noise = Noise(orders["size"], (orders["seed"], draw, step), orders["quantum"].get(step, 0))
-        set_weights(self.network, {n: w * noise.factors(w.shape) for n, w in weights.items()})
+        seed, quantum = (orders["seed"], draw, step), orders["quantum"].get(step, 0)
+        noise = Noise(orders["size"], seed, quantum, orders.get("is_close", False))
+        set_weights(
+            self.network, {n: noise.on_weight(w, orders["dtype"]) for n, w in weights.items()}
+        )
         in_loss = noise.in_cross_entropy() if orders.get("in_loss") else contextlib.nullcontext()
         with noise.in_layers(self.network), in_loss, self._pinned(step):
             losses[step] = self.forward_backward(step)
