@@ -22,7 +22,7 @@ from ampcheck.known_bugs import (
     state,
     static,
 )
-from ampcheck.known_bugs.entry import RELEASES, SEVERITIES, KnownBug, read_area
+from ampcheck.known_bugs.entry import RELEASES, SEVERITIES, KnownBug, is_within, read_area
 from ampcheck.known_bugs.signs import Sign
 
 __all__ = [
@@ -128,7 +128,8 @@ def is_spoiled(case: Case) -> bool:
 def op_signs(version: str, absent: Collection[str] = ()) -> list[tuple[str, ops.OpSign]]:
     """Each sign of an op's bug in this Paddle, with the bug's id."""
     present = [bug for bug in ops.OP_SIGNS if bug not in absent and BUGS_BY_ID[bug].is_in(version)]
-    return [(bug, sign) for bug in present for sign in ops.OP_SIGNS[bug]]
+    signs = [(bug, sign) for bug in present for sign in ops.OP_SIGNS[bug]]
+    return [(bug, sign) for bug, sign in signs if is_within(version, sign.versions)]
 
 
 def _signs(case: Case, version: str, absent: Collection[str] = ()) -> list[tuple[KnownBug, Sign]]:

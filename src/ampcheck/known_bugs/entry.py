@@ -56,7 +56,7 @@ class KnownBug:
         return self.id in patching.catalogue()
 
     def is_in(self, version: str) -> bool:
-        return _is_within(version, self.versions)
+        return is_within(version, self.versions)
 
     def shows_in(self, version: str) -> bool:
         """With the packages that are installed here."""
@@ -64,7 +64,7 @@ class KnownBug:
 
 
 @functools.cache
-def _is_within(version: str, versions: str) -> bool:
+def is_within(version: str, versions: str) -> bool:
     try:
         release = Version(version).base_version
     except InvalidVersion:

@@ -20,6 +20,8 @@ class OpSign:
     """Kinds of fault, each with its pass, such as "backward/value"."""
     is_fatal: bool = False
     """It can kill the ranks, leave them waiting or spoil their memory, and so show in any way."""
+    versions: str = ""
+    """For a call that reaches the bug in only some of the releases that have it."""
 
     def hits(self, call: OpCall) -> bool:
         return (not self.ops or call.op in self.ops) and bool(self.holds(call))
@@ -327,7 +329,9 @@ OP_SIGNS: dict[str, list[OpSign]] = {
             "matmul bmm F.linear",
             lambda c: len(c.tensors) == 2 and (bool(c.gradient) or _is_uneven(c)),
             backward="raised",
-        )
+        ),
+        # Adding the bias replicates an uneven split there, and 3.3.1 has an op for both.
+        OpSign(("F.linear",), _is_uneven, ("backward/raised",), versions="==3.3.0"),
     ],
     "matmul-of-a-vector-has-no-gradient": [
         _sign("matmul", lambda c: any(len(x.shape) == 1 for x in c.tensors), backward="raised")

@@ -18,7 +18,7 @@ def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
     x = x.astype(weight.dtype)
     if hasattr(F, "rms_norm"):
         normed = F.rms_norm(x, weight.shape, weight, epsilon)[0]
-    else:  # before Paddle 3.3.1
+    else:  # before Paddle 3.3
         normed = fused_rms_norm_ext(x, weight, epsilon)[0]
     # Paddle gives this op no SPMD rule, so each rank has computed every row.
     return dist.reshard(normed, x.process_mesh, x.placements) if x.is_dist() else normed
