@@ -343,7 +343,10 @@ OP_SIGNS: dict[str, list[OpSign]] = {
         _sign("F.batch_norm F.instance_norm", lambda c: c.x.splits(_channel_dim(c)), "raised")
     ],
     "sort-gradient-raises-on-a-split-axis": [_sign("sort", _splits_axis(1, -1), backward="raised")],
-    "unique-has-no-shape": [_sign("unique", lambda _: True, "shape")],
+    "unique-has-no-shape": [
+        _sign("unique", lambda _: True, "shape"),
+        OpSign(("F.rms_norm",), lambda _: True, ("forward/shape",), versions="==3.3.0"),
+    ],
     "reshard-sums-every-partial": [
         _sign(
             "max min", lambda c: c.x.splits(*_axes(c, 1)) and _gradient_splits(c), backward="value"

@@ -74,8 +74,17 @@ def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launche
         payload = {"script": str(script), "fixes": fixes}
         launcher.run(Job(target, payload, ranks, None, stall_seconds=stall_seconds))
 
-    if not known_bugs.BUGS_BY_ID[bug].shows_in(version):
-        run()
+    if not (entry := known_bugs.BUGS_BY_ID[bug]).shows_in(version):
+        try:
+            run()
+        except RankFailure as failure:
+            is_older = not any(
+                map(entry.is_in, known_bugs.RELEASES[: known_bugs.RELEASES.index(version) + 1])
+            )
+            shows = failure.facts.get("exception") == "AssertionError" or entry.severity == "crash"
+            if shows or not is_older:
+                raise
+            pytest.skip(f"Paddle {version} does not have this feature yet: {failure.summary}")
         return
     with pytest.raises(RankFailure) as failure:
         run(stall_seconds=2 if "hangs" in bug else None)
