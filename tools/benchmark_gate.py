@@ -33,7 +33,11 @@ def measure(names: Sequence[str], keyword: str = "") -> dict[str, Any]:
         gate.append(f"--results={results}")
         map_seconds = _timed([*gate, "--map-only"])[0]
         tier_seconds = time_tier(ROOT, keyword)
-        rows = [_time_to_red(fault, checkout, gate, results) for fault in faults]
+        print(f"the tier takes {tier_seconds:.0f} s", file=sys.stderr)
+        rows = []
+        for fault in faults:
+            rows.append(_time_to_red(fault, checkout, gate, results))
+            print(_line(rows[-1]), file=sys.stderr)
     # A fault that is never caught has no time to red, and must not shorten the median.
     median = statistics.median(row["seconds"] if row["case"] else float("inf") for row in rows)
     return {
@@ -54,14 +58,16 @@ def time_tier(checkout: Path, keyword: str = "") -> float:
 
 
 def show(figures: dict[str, Any]) -> None:
-    for row in figures["faults"]:
-        found = f"{row['case']}, after {row['tests']} tests" if row["case"] else "NOT CAUGHT"
-        print(f"{row['fault']:40}{row['seconds']:8.1f}  {found}")
     print(
-        f"\ncaught {figures['caught']} of {len(figures['faults'])}; the median time to red is "
+        f"caught {figures['caught']} of {len(figures['faults'])}; the median time to red is "
         "{median_share_of_tier:.2f} of the tier's {tier_seconds:.0f} s; "
         "finding or building the map took {map_seconds:.0f} s".format(**figures)
     )
+
+
+def _line(row: dict[str, Any]) -> str:
+    found = f"{row['case']}, after {row['tests']} tests" if row["case"] else "NOT CAUGHT"
+    return f"{row['fault']:40}{row['seconds']:8.1f}  {found}"
 
 
 def _commit_installed_paddle(checkout: Path) -> None:
