@@ -14,6 +14,9 @@ _JUMP = 2.5
 _LONE_FLIP = 0.75
 """Without a closer look, only a larger error at a lone step is surely no flipped unit."""
 
+Draws = list[tuple[Sequence[int], Floats]]
+"""The steps of each noisy replay, and its errors there."""
+
 NOISY = Need(
     "noisy replay",
     lambda e: e.intent.dtype == "fp32" or any(one.role("raw") for one in e.noisy),
@@ -33,8 +36,8 @@ def judge(
     floors: dict[str, Floats] = {}
     excess: dict[int, float] = {}
     for name, (steps, sizes) in errors.items():
-        floor = _floor(steps, [one[name] for one in first if name in one])
-        floor = np.maximum(floor, _closer_floor([one[name][1] for one in closer if name in one]))
+        draws, more = ([one[name] for one in runs if name in one] for runs in (first, closer))
+        floor = np.maximum(_floor(steps, draws), _closer_floor(more, draws))
         shares = sizes / np.maximum(evidence.bounds[bound], factor * floor)
         if factor and not evidence.case and 2 * np.sum(shares > 1) <= len(steps):
             floor = np.where(shares > 1, np.maximum(floor, _LONE_FLIP / factor), floor)
@@ -46,7 +49,7 @@ def judge(
     yield from evidence.judge(code, bound, errors, what, floors if first or closer else None)
 
 
-def _floor(steps: Sequence[int], draws: list[tuple[Sequence[int], Floats]]) -> Floats:
+def _floor(steps: Sequence[int], draws: Draws) -> Floats:
     """Each step's own noise, or the run's typical noise where that is larger."""
     if not draws:
         return np.zeros(len(steps))
@@ -55,13 +58,15 @@ def _floor(steps: Sequence[int], draws: list[tuple[Sequence[int], Floats]]) -> F
     return np.array([max(typical, *(one.get(step, 0) for one in own)) for step in steps])
 
 
-def _closer_floor(draws: list[Floats]) -> float:
+def _closer_floor(draws: Draws, first: Draws) -> float:
     """The largest draw counts only if it is a jump, or a smooth model would lose power."""
     if not draws:
         return 0.0
-    sizes = _finite(np.concatenate(draws))
+    sizes = _finite(np.concatenate([own for _, own in draws]))
     usual, largest = float(np.median(sizes)), float(sizes.max(initial=0))
-    return (largest if largest > _JUMP * usual else usual) / CLOSER_STRENGTH
+    # At a doubtful step most draws may jump. The other steps then show what smooth noise is.
+    smooth = min([usual, *(CLOSER_STRENGTH * np.median(_finite(own)) for _, own in first)])
+    return (largest if largest > _JUMP * smooth else usual) / CLOSER_STRENGTH
 
 
 def _finite(sizes: Floats) -> Floats:

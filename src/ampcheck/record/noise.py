@@ -107,16 +107,16 @@ class Noise:
 
 
 @contextlib.contextmanager
-def rounding_noise(network: Any, dtype: str, seed: int, strength: float = 1.0) -> Iterator[None]:
+def rounding_noise(network: Any, dtype: str, seed: int) -> Iterator[None]:
     """Around one forward and backward pass. Afterwards the weights are as they were."""
-    size, kept = strength * NOISE[dtype], []
+    size, kept = NOISE[dtype], []
     for index, (_, parameter) in enumerate(network.named_parameters()):
         local = local_part(parameter)
         if local is not None and local.dtype == paddle.float32:
             kept.append((local, values := local.numpy().copy()))
-            _assign(values * Noise(size, (seed, 1, index)).factors(values.shape), local)
+            _assign(Noise(size, (seed, 1, index), is_close=True).on_weight(values, dtype), local)
     try:
-        with Noise(size, seed).in_layers(network):
+        with Noise(size, seed, is_close=True).in_layers(network):
             yield
     finally:
         for local, values in kept:

@@ -97,6 +97,18 @@ def test_a_fault_of_one_step_is_doubted_and_stands_unless_noise_does_the_same(sp
     assert split.finding("gradients/mismatch").facts["bound"] == 0.1
 
 
+def test_a_large_flip_counts_at_a_step_where_every_draw_has_a_smaller_one(split):
+    scale(split, UP, 1.25, rows=9)
+    usual, large = (copy.deepcopy(split.evidence.noisy[0]) for _ in range(2))
+    for draw, factor in ((usual, 1.11), (large, 1.25)):
+        draw.tensors["raw"][UP] = draw.role("raw")[UP].at([9])
+        draw.role("raw")[UP].values[:] *= factor
+    split.swap(closer=[usual] * 3)
+    assert split.place("gradients/mismatch") == (9, UP)
+    split.swap(closer=[usual] * 3 + [large])
+    assert "gradients/mismatch" not in split.codes()
+
+
 def test_noise_that_is_not_finite_lifts_no_bound(split):
     split.evidence.noisy[0].role("raw")[UP].values[:] = np.inf
     scale(split, UP, 2)
