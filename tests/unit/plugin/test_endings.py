@@ -143,7 +143,9 @@ def test_a_killed_run_replaces_the_last_green_one(
     assert (project.results().status, "killed" in project.results().unfinished) == (status, True)
 
 
-@pytest.mark.parametrize(("folder", "workers"), [("amp-results", 0), ("build/out", 1)])
+@pytest.mark.parametrize(
+    ("folder", "workers"), [("amp-results", 0), ("build/out", 1)], ids=["default", "chosen"]
+)
 def test_a_run_killed_while_collecting_replaces_the_last_green_one(
     project, scripted, start_pytest, folder, workers
 ):
