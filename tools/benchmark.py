@@ -28,7 +28,7 @@ from ampcheck.cases.support import checked_case
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.launch import Job, load_object, open_launcher, paddle_build, trial
 from ampcheck.running.runner import Runner
-from ampcheck.running.runs import Runs
+from ampcheck.running.runs import Runs, payload_of
 from ampcheck.running.session import open_runner
 from ampcheck.settings import Settings
 
@@ -123,7 +123,7 @@ def compare(runner: Runner, case: Case, repeats: int, logs: Path) -> dict[str, A
     default = seconds(lambda: judge(runner, case, repeats)) / repeats
     ranks, replay = (TimedRuns.spent[kind] / repeats for kind in ("ranks", "replay"))
     start = seconds(lambda: launcher.run(Job(trial.TARGET, None, case.ranks, logs)), repeats)
-    alone = Job(f"{__file__}:train_warm", spec_of(case.on_one_rank()).to_payload(), 1, logs)
+    alone = Job(f"{__file__}:train_warm", payload_of(spec_of(case.on_one_rank())), 1, logs)
     floor = statistics.median(launcher.run(alone)[0] for _ in range(repeats))
     on_ranks = Job(f"{__file__}:step_warm", spec_of(case).to_payload(), case.ranks, logs)
     bare = statistics.median(max(launcher.run(on_ranks)) for _ in range(repeats))

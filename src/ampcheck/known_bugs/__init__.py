@@ -38,6 +38,7 @@ __all__ = [
     "explain",
     "fixed_bug_notes",
     "fixes_for",
+    "has_spoiled",
     "is_spoiled",
     "meets_a_bug",
     "op_signs",
@@ -123,6 +124,15 @@ def fixes_for(case: Case, version: str) -> tuple[str, ...]:
 def is_spoiled(case: Case) -> bool:
     """Whether a bug of the newest release leaves the rest of this case untested."""
     return any(sign.spoils_the_run and sign.is_due(case) for _, sign in _signs(case, RELEASES[-1]))
+
+
+def has_spoiled(verdict: Verdict, case: Case, version: str, absent: Collection[str] = ()) -> bool:
+    """Whether known bugs have surely ruined this run, and explain all its findings."""
+    signs = [sign for _, sign in _signs(case, version, absent) if sign.is_beyond_noise(case)]
+    shown = [(sign, found) for sign in signs if (found := sign.explained(verdict))]
+    return any(sign.spoils_the_run for sign, _ in shown) and all(
+        any(finding in found for _, found in shown) for finding in verdict.findings
+    )
 
 
 def op_signs(version: str, absent: Collection[str] = ()) -> list[tuple[str, ops.OpSign]]:

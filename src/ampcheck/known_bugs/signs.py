@@ -25,6 +25,7 @@ NAN_WEIGHTS = (
     "run/no-evidence",  # when no step is finite, a check has nothing to measure
     *("updates/weight", "updates/moment1", "updates/moment2", *WRONG_GRADIENTS),
 )
+_CHECKS_WITH_FLOORS = {"buffers", "fusion", "gradients", "loss"}
 AUTO_PARALLEL = "paddle.distributed.auto_parallel.api"
 SCALER = "paddle.amp.grad_scaler"
 TENSOR_METHODS = "paddle.base.dygraph.tensor_patch_methods"
@@ -120,6 +121,11 @@ class Sign:
     def spoils_the_run(self) -> bool:
         """Other faults could hide behind it."""
         return bool(self.aftermath) or self.symptom.codes[0].startswith("run/")
+
+    def is_beyond_noise(self, case: Case) -> bool:
+        """Whether its symptom can be believed at the first look, when floors are still rough."""
+        checks = {code.partition("/")[0] for code in self.symptom.codes}
+        return self.is_due(case) or not checks & _CHECKS_WITH_FLOORS
 
     def explained(self, verdict: Verdict) -> list[Finding]:
         """The symptoms and their aftermath. Without a symptom there is no aftermath."""

@@ -37,9 +37,12 @@ def borrow(
 
 
 def borrow_cores(ranks: int) -> contextlib.AbstractContextManager[object]:
-    """Keep the workers of one pytest-xdist run from all starting big jobs at once."""
+    """Keep the workers of one pytest-xdist run from all starting big jobs at once.
+
+    A lone rank runs on its worker's own core, and has no peer to keep waiting.
+    """
     run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
-    if not run:
+    if not run or ranks == 1:
         return contextlib.nullcontext()
     slots = [f"{run} core {n}" for n in range(RANKS_PER_CORE * len(os.sched_getaffinity(0)))]
     return borrow(slots, min(ranks, len(slots)))

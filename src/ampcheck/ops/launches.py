@@ -14,6 +14,7 @@ from ampcheck.ops import journal
 from ampcheck.ops.journal import Entry
 from ampcheck.ops.property import Fault, compare, raised_in
 from ampcheck.ops.trials import Trial
+from ampcheck.patches import patching
 
 
 class Outcome(NamedTuple):
@@ -41,7 +42,7 @@ class Launches:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             for rank in range(ranks):
                 os.mkfifo(Path(folder, f"inbox{rank}"))
-            payload: dict[str, Any] = {"folder": folder, "patches": list(self.patches)}
+            payload: dict[str, Any] = {"folder": folder, "patches": patching.compiled(self.patches)}
             payload["trials"] = [trial.to_payload() for trial in trials]
             job = Job(
                 "ampcheck.ops.rank:run",

@@ -29,7 +29,7 @@ _MESSAGE_LENGTH = 1500
 
 def run(payload: dict[str, Any]) -> None:
     warnings.simplefilter("ignore")
-    patching.apply(payload["patches"])
+    patching.install(payload["patches"])
     folder, rank = Path(payload["folder"]), dist.get_rank()
     meet = _barrier(folder, rank, dist.get_world_size())
     references: dict[Any, Entry] = {}

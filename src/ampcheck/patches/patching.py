@@ -1,6 +1,6 @@
 """Small edits to Paddle's Python functions, made in one process's memory: faults and fixes.
 
-Patches are data in patches/*.toml, and docs/faults.md has the format. Only `apply` imports Paddle.
+Patches are data in patches/*.toml, and docs/faults.md has the format. Only `install` imports Paddle.
 """
 
 import ast
@@ -9,9 +9,10 @@ import functools
 import gc
 import importlib
 import importlib.util
+import marshal
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -27,7 +28,9 @@ FORMAT_VERSION = 1
 _GAP = r"(?:\s|#[^\n]*\n)*"
 
 _parse = functools.lru_cache(maxsize=32)(ast.parse)
-_applied: dict[str, "Patch"] = {}
+
+Compiled = dict[str, tuple[bytes, list[str]]]
+"""For each module that patches touch, its new code and the functions that they edit."""
 
 
 class NotApplicable(SetupError):
@@ -53,8 +56,9 @@ class Patch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _Source(NamedTuple):
+    file: str
     text: str
-    origins: list[int]
+    origins: tuple[int, ...]
     """For each line, its number in the installed file."""
 
 
@@ -88,19 +92,23 @@ def check_names(names: Iterable[str]) -> None:
     edited_sources([lookup(name) for name in dict.fromkeys(names)])
 
 
-def apply(names: Iterable[str]) -> None:
-    apply_patches(lookup(name) for name in names)
+def compiled(names: Iterable[str]) -> Compiled:
+    """The launching process does this for its ranks, which would each take longer than a case."""
+    return compile_patches([lookup(name) for name in dict.fromkeys(names)])
 
 
-def apply_patches(patches: Iterable[Patch]) -> None:
+def compile_patches(patches: Sequence[Patch]) -> Compiled:
+    edits = [edit for patch in patches for edit in patch.edits]
+    return {
+        module: (_compiled(source), sorted({e.function for e in edits if e.module == module}))
+        for module, source in sorted(_edit_all(patches).items())
+    }
+
+
+def install(modules: Compiled) -> None:
     """Swap the code inside the live functions, so decorators and from-imports see the change."""
-    fresh = {patch.name: patch for patch in patches if patch.name not in _applied}
-    edits = [edit for patch in fresh.values() for edit in patch.edits]
-    modules = {edit.module for edit in edits}
-    sources = _edit_all({**_applied, **fresh}.values())
-    for module in sorted(modules):
-        _swap_code(module, sources[module], {e.function for e in edits if e.module == module})
-    _applied.update(fresh)
+    for module, (code, functions) in modules.items():
+        _swap_code(module, marshal.loads(code), functions)
 
 
 def edited_sources(patches: Iterable[Patch]) -> dict[str, str]:
@@ -146,12 +154,12 @@ def _read_module(module: str) -> _Source:
         for file in (stem / "__init__.py", stem.with_suffix(".py")):
             if file.is_file():
                 text = file.read_text(encoding="utf-8")
-                return _Source(text, list(range(1, text.count("\n") + 2)))
+                return _Source(str(file), text, tuple(range(1, text.count("\n") + 2)))
     raise NotApplicable(f"there is no module {module}")
 
 
 def _edited(current: _Source, edit: Edit) -> _Source:
-    source, origins = current
+    file, source, origins = current
     lines = source.split("\n")
     pattern = _pattern(edit.old)
     matches = []
@@ -176,7 +184,7 @@ def _edited(current: _Source, edit: Edit) -> _Source:
     first = before.count("\n")
     last = first + matches[0][0].count("\n")
     replaced = [origins[min(first + index, last)] for index in range(new.count("\n") + 1)]
-    return _Source(before + new + after, origins[:first] + replaced + origins[last + 1 :])
+    return _Source(file, before + new + after, (*origins[:first], *replaced, *origins[last + 1 :]))
 
 
 def _line_before(match: re.Match[str]) -> str:
@@ -208,11 +216,10 @@ def _definitions(scope: ast.AST, path: list[str]) -> Iterator[ast.FunctionDef]:
                 yield node
 
 
-def _swap_code(name: str, source: _Source, functions: set[str]) -> None:
+def _swap_code(name: str, edited: CodeType, functions: Iterable[str]) -> None:
     module = importlib.import_module(name)
     file = str(module.__file__)
-    compiled = _code_objects(_compiled(source, file))
-    new = {(code.co_name, code.co_firstlineno): (path, code) for path, code in compiled}
+    new = {(code.co_name, code.co_firstlineno): (at, code) for at, code in _code_objects(edited)}
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()  # The collector does not search frozen objects.
     live = [held for held in gc.get_referrers(vars(module)) if isinstance(held, FunctionType)]
@@ -242,7 +249,8 @@ def _encloses(path: list[str], target: list[str]) -> bool:
     return len(path) <= len(target) and all(map(fnmatchcase, path, target))
 
 
-def _compiled(source: _Source, file: str) -> CodeType:
+@functools.lru_cache(maxsize=32)
+def _compiled(source: _Source) -> bytes:
     """With the installed file's line numbers, so that tracebacks and coverage stay true."""
     tree = ast.parse(source.text)
     nodes: Iterator[Any] = ast.walk(tree)
@@ -254,7 +262,7 @@ def _compiled(source: _Source, file: str) -> CodeType:
             )
             if span and node.lineno == node.end_lineno:
                 node.col_offset = node.end_col_offset = 0
-    return compile(tree, file, "exec", dont_inherit=True)
+    return marshal.dumps(compile(tree, source.file, "exec", dont_inherit=True))
 
 
 def _code_objects(scope: CodeType, prefix: str = "") -> Iterator[tuple[str, CodeType]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,10 +39,19 @@ class Comparisons:
         spec = self.with_baseline_weights(spec)
         return self._settled(spec, self._first_look(spec, bounds))
 
-    def judge(self, spec: RunSpec, bounds: Mapping[str, float], verdict: Verdict) -> None:
-        """Most cases are clear at the first look, and are then reviewed only once."""
+    def judge(
+        self,
+        spec: RunSpec,
+        bounds: Mapping[str, float],
+        verdict: Verdict,
+        is_final: Callable[[Verdict], bool],
+    ) -> None:
+        """Most cases are clear at the first look, and are then reviewed only once.
+
+        `is_final` tells a verdict that better floors could not change, whatever its doubts.
+        """
         spec, blank = self.with_baseline_weights(spec), copy.deepcopy(verdict)
-        if not review(evidence := self._first_look(spec, bounds), verdict):
+        if not (review(evidence := self._first_look(spec, bounds), verdict) or is_final(verdict)):
             vars(verdict).update(vars(blank))
             review(self._settled(spec, evidence), verdict)
 

@@ -11,6 +11,7 @@ from ampcheck import known_bugs
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import Job, Launcher, RankFailure, Unavailable, paddle_build
 from ampcheck.record.op_calls import OpCall
+from ampcheck.running.runs import payload_of
 
 
 def noting(file: Path) -> contextlib.AbstractContextManager[None]:
@@ -49,7 +50,7 @@ def notes_on(launcher: Launcher, spec: RunSpec, logs: Path) -> list[str]:
         return []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "calls")
-        payload = {"spec": replace(spec, case=case, watch_step=0).to_payload(), "file": str(file)}
+        payload = {"spec": payload_of(replace(spec, case=case, watch_step=0)), "file": str(file)}
         job = Job(f"{__name__}:train", payload, case.ranks, logs, stall_seconds=spec.stall_seconds)
         with contextlib.suppress(RankFailure, Unavailable):  # as the case itself may have
             launcher.run(job)

@@ -71,19 +71,21 @@ class Runner:
 
     def examine(self, spec: RunSpec, verdict: Verdict, logs: Path) -> None:
         """Train the case and all that it is compared with, run every check, and name known bugs."""
-        case = spec.case
+        case, version, fixed = spec.case, paddle_build().version, self.settings.fixed_bugs
         bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
+
+        def is_spoiled(first: Verdict) -> bool:
+            return known_bugs.has_spoiled(first, case, version, (*spec.patches, *fixed))
+
         try:
-            Comparisons(self.runs, logs).judge(spec, bounds, verdict)
+            Comparisons(self.runs, logs).judge(spec, bounds, verdict, is_final=is_spoiled)
             verdict.verdict = "fail" if verdict.findings else "pass"
         except RankFailure as failure:
             message = f"{failure.summary}\n{failure.details}"
             ranks, facts = tuple(failure.ranks), Facts(failure.facts)
             verdict.findings.append(Finding("run", failure.kind, message, ranks=ranks, facts=facts))
             verdict.verdict = "error"
-        known_bugs.explain(
-            verdict, case, paddle_build().version, spec.patches, self.settings.fixed_bugs
-        )
+        known_bugs.explain(verdict, case, version, spec.patches, fixed)
 
     def _examine_half(self, spec: RunSpec, logs: Path) -> Verdict:
         verdict = Verdict(spec.case.name, "pass")

@@ -12,10 +12,11 @@ from ampcheck import codec
 from ampcheck.cases.recipe import TRAINING_MODULES, RunSpec
 from ampcheck.files import write_atomically
 from ampcheck.launch import Job, Launcher
+from ampcheck.patches import patching
 from ampcheck.record.copies import merge_copies
 from ampcheck.record.trace import Trace
 
-__all__ = ["TRAINING_MODULES", "Runs"]
+__all__ = ["TRAINING_MODULES", "Runs", "payload_of"]
 
 
 class Runs:
@@ -52,7 +53,7 @@ class Runs:
         is_reference = spec.is_baseline and spec.case.ranks == 1 and not spec.checkpoint
         job = Job(
             target="ampcheck.running.rank:train",
-            payload=spec.to_payload(),
+            payload=payload_of(spec),
             ranks=spec.case.ranks,
             log_dir=log_dir,
             name=spec.case.name,
@@ -63,6 +64,10 @@ class Runs:
             on_progress=progress and (lambda note: progress(f"{spec.case}: {note}")),
         )
         return list(self.launcher.run(job))
+
+
+def payload_of(spec: RunSpec) -> dict[str, Any]:
+    return {"spec": spec.to_payload(), "patches": patching.compiled(spec.patches)}
 
 
 def _read_trace(file: Path) -> Trace:

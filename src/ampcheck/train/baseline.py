@@ -151,8 +151,10 @@ class ReplayTrainer(DygraphTrainer):
 
     def _set_buffers(self, values: Mapping[str, Any]) -> None:
         for name, buffer in self._buffers().items() if values else ():
-            local = local_part(buffer)
-            if name in values and local is not None and list(values[name].shape) == local.shape:
+            local: Any = local_part(buffer)
+            fits = name in values and local is not None and list(values[name].shape) == local.shape
+            # Masks and tables of positions never change, and comparing is quicker than assigning.
+            if fits and not np.array_equal(values[name], local.numpy()):
                 paddle.assign(paddle.to_tensor(np.array(values[name])).astype(local.dtype), local)
 
     @contextlib.contextmanager

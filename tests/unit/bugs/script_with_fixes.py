@@ -6,5 +6,5 @@ from ampcheck.patches import patching
 
 
 def run(payload):
-    patching.apply(payload["fixes"])
+    patching.install(patching.compiled(payload["fixes"]))
     runpy.run_path(payload["script"], run_name="__main__")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ampcheck import codec
 from ampcheck.errors import UsageError
 from ampcheck.patches import patching
 from ampcheck.patches.patching import Edit, NotApplicable, Patch
@@ -63,14 +64,21 @@ def subject(tmp_path, monkeypatch):
     (tmp_path / "subject").mkdir()
     (tmp_path / "subject" / "__init__.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(patching, "_applied", {})
     yield importlib.import_module("subject")
     del sys.modules["subject"]
     assert (tmp_path / "subject" / "__init__.py").read_text() == SOURCE
 
 
-def edit(function, old, new, module="subject"):
-    patching.apply_patches([Patch(f"{function} {old}", "", (Edit(module, function, old, new),))])
+def patch(function, old, new, module="subject"):
+    return Patch(f"{function} {old}", "", (Edit(module, function, old, new),))
+
+
+def install(*patches):
+    patching.install(codec.decode(codec.encode(patching.compile_patches(patches))))
+
+
+def edit(*arguments):
+    install(patch(*arguments))
 
 
 def test_a_from_import_sees_the_edit_even_when_frozen(subject):
@@ -118,10 +126,9 @@ def test_super_private_names_and_setters_work(subject):
 
 
 def test_patches_add_up_and_none_applies_twice(subject):
-    edit("plain", "return x", "x += 100\nreturn x")
-    edit("Base.value", "1", "2")
-    edit("Base.value", "2", "3")
-    edit("plain", "return x", "x += 100\nreturn x")
+    adding = patch("plain", "return x", "x += 100\nreturn x")
+    for _ in range(2):  # as in a process that several references share
+        install(adding, patch("Base.value", "1", "2"), patch("Base.value", "2", "3"))
     assert (subject.plain(), subject.Base().value()) == (102, 3)
 
 
@@ -140,6 +147,10 @@ def test_a_patch_that_does_not_fit_changes_nothing(subject, arguments, reason):
     with pytest.raises(NotApplicable, match=reason):
         edit(*arguments)
     assert (subject.plain(), subject.made_at_import()) == (2, 11)
+
+
+def test_a_name_that_is_given_twice_applies_once():
+    assert patching.compiled(["seed-ignored"] * 2) == patching.compiled(["seed-ignored"])
 
 
 def test_names_are_checked(own):

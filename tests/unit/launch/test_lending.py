@@ -65,17 +65,25 @@ def test_workers_of_one_xdist_run_share_the_cores(monkeypatch):
 
 def test_a_launcher_holds_cores_while_its_ranks_run(launcher, job, monkeypatch):
     monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
-    with lending.borrow_cores(1) as free:
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    with lending.borrow_cores(2) as free:
         pass
-    during = []
+    during = set()
 
-    def borrow_one(_):
-        with lending.borrow_cores(1) as held:
-            during.extend(held)
+    def borrow_two(_):
+        with lending.borrow_cores(2) as held:
+            during.update(held)
 
-    launcher.run(job("leave_a_child", ranks=1, on_progress=borrow_one))
-    assert len(during) == 1
-    assert during != free
+    launcher.run(job("leave_a_child", ranks=2, on_progress=borrow_two))
+    assert len(during) == 2
+    assert during.isdisjoint(free)
+
+
+def test_a_lone_rank_does_not_wait_for_a_job_that_holds_every_core(monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
+    with lending.borrow_cores(1024) as everything, lending.borrow_cores(1) as lone:
+        assert everything
+        assert lone is None
 
 
 def test_a_serial_run_waits_for_no_cores(monkeypatch):
