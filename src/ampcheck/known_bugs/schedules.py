@@ -33,7 +33,7 @@ def _ties_main_grad(case: Case) -> bool:
 
 
 def _in_dygraph(
-    hits: Cases, symptom: Symptom, aftermath: Collection[str], certain: bool = True
+    hits: Cases, symptom: Symptom, aftermath: Collection[str], certain: Cases | bool = True
 ) -> tuple[Sign, Sign]:
     """A static case has schedules of its own, and meets these only in its twin."""
     own = Sign(lambda case: hits(case) and not case.has("static"), symptom, aftermath, certain)
@@ -66,6 +66,6 @@ SIGNS = {
         lambda case: bool(case.schedule) and _has_main_grad(case),
         found("accumulation/mismatch", step=0),
         WRONG_GRADIENTS,
-        certain=False,
+        certain=lambda case: case.model == "gpt",
     ),
 }

@@ -20,6 +20,7 @@ INTERRUPTED = "it was interrupted"
 NOT_REACHED = "the run ended early"
 _STILL_GOING = "it was killed, or is still going"
 _SECONDS_BETWEEN_WRITES = 3.0
+_SHARE_SPENT_WRITING = 0.005
 
 
 class Recording:
@@ -28,7 +29,7 @@ class Recording:
     def __init__(
         self, settings: Settings, run_id: str = "", started: float = 0.0, **facts: Any
     ) -> None:
-        self._started, self._written = started or time.time(), 0.0
+        self._started, self._next_write = started or time.time(), 0.0
         self.folder = settings.results.absolute() / "runs" / (run_id or results.new_run_id())
         self._latest = settings.results.absolute() / "latest"
         self._displaced: Path | None = None
@@ -75,7 +76,7 @@ class Recording:
 
     def save(self, *, is_urgent: bool) -> None:
         """Writing after every one of many quick verdicts would take longer than they do."""
-        if is_urgent or time.time() - self._written > _SECONDS_BETWEEN_WRITES:
+        if is_urgent or time.time() > self._next_write:
             self._write()
 
     def finish(self, unfinished: str = "") -> None:
@@ -85,9 +86,11 @@ class Recording:
         self._write()
 
     def _write(self) -> None:
-        self._written = time.time()
-        self.run.seconds = self._written - self._started
+        now, before = time.time(), time.process_time()
+        self.run.seconds = now - self._started
         results.write_results(self.run, self.folder)
+        spent = time.process_time() - before
+        self._next_write = now + max(_SECONDS_BETWEEN_WRITES, spent / _SHARE_SPENT_WRITING)
 
 
 @contextlib.contextmanager

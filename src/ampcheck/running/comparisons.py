@@ -17,6 +17,7 @@ from ampcheck.checks.optimizers import OPTIMIZERS
 from ampcheck.checks.review import doubts, review
 from ampcheck.checks.scaling import skipped_steps
 from ampcheck.checks.verdict import Verdict
+from ampcheck.known_bugs import BUGS_BY_ID
 from ampcheck.launch import RankFailure
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import Trace
@@ -200,10 +201,10 @@ def _baseline(spec: RunSpec, trace: Trace, dtype: str) -> RunSpec:
 
 
 def _one_rank(spec: RunSpec) -> RunSpec:
-    recipe = replace(spec.recipe, dropout=0.0)
-    return RunSpec(
-        Case(spec.case.model), recipe, spec.source, is_baseline=True, patches=spec.patches
-    )
+    """A built-in model meets no known bug here, so cases with and without fixes share this run."""
+    recipe, model = replace(spec.recipe, dropout=0.0), spec.case.model
+    patches = tuple(name for name in spec.patches if not (model in MODELS and name in BUGS_BY_ID))
+    return RunSpec(Case(model), recipe, spec.source, is_baseline=True, patches=patches)
 
 
 def _reference(spec: RunSpec, dtype: str) -> RunSpec:

@@ -7,7 +7,7 @@ import pytest
 from ampcheck import known_bugs
 from ampcheck.cases.case import parse_case
 from ampcheck.checks.verdict import Finding, Verdict, identity
-from ampcheck.known_bugs import entry
+from ampcheck.known_bugs import entry, signs
 from ampcheck.known_bugs.signs import AUTO_PARALLEL, SCALER
 
 RANDOM = "paddle.distributed.auto_parallel.random"
@@ -191,3 +191,25 @@ def test_a_hang_is_expected_only_of_the_unfixed_case():
 def test_only_a_bug_with_an_aftermath_or_a_crash_spoils_a_case():
     names = [PIPELINE, "mlp-dp2-fp16-O1-unscale", "mlp-dp2-bf16-O2-mastergrad", "mlp-pp2-fp16-O1"]
     assert [known_bugs.is_spoiled(parse_case(n)) for n in names] == [True, True, False, False]
+
+
+def has_spoiled(name, *findings, absent=()):
+    case = parse_case(name)
+    verdict = Verdict(verdict="fail", findings=list(findings), **identity(case))
+    return known_bugs.has_spoiled(verdict, case, "3.3.1", absent)
+
+
+def test_a_run_needs_no_closer_look_only_if_a_bug_explains_all_of_it():
+    drift = found("loss/mismatch", step=5)
+    assert has_spoiled(PIPELINE, NOT_SKIPPED, drift)
+    assert not has_spoiled(PIPELINE)
+    assert not has_spoiled(PIPELINE, drift)
+    assert not has_spoiled(PIPELINE, NOT_SKIPPED, found("loss/mismatch", step=3))
+    assert not has_spoiled(PIPELINE, NOT_SKIPPED, drift, absent=["overflow-stays-on-stage"])
+
+
+def test_a_symptom_that_noise_can_give_is_believed_only_where_it_is_due():
+    case, symptom = parse_case(PIPELINE), signs.found("gradients/mismatch")
+    assert signs.Sign(bool, symptom).is_beyond_noise(case)
+    assert not signs.Sign(bool, symptom, certain=False).is_beyond_noise(case)
+    assert signs.Sign(bool, signs.found("clipping/mismatch"), certain=False).is_beyond_noise(case)
