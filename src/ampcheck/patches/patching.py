@@ -1,6 +1,6 @@
 """Small edits to Paddle's Python functions, made in one process's memory: faults and fixes.
 
-Patches are data in patches/*.toml, and docs/faults.md has the format. Only `install` imports Paddle.
+Patches are data in patches/*.toml, as docs/faults.md describes. Only `install` imports Paddle.
 """
 
 import ast
