@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import filelock
 
@@ -20,6 +21,7 @@ from ampcheck.report.results import Run, Status, status_of
 from ampcheck.report.shards import missing_shards, start_time
 
 OUTCOME_LETTERS = {"pass": "p", "fail": "f", "error": "e", "known-bug": "k", "skip": "s"}
+_USUAL_RUNS = 10
 
 
 @dataclass
@@ -78,6 +80,20 @@ def is_whole(point: Point) -> bool:
     has_stopped = any(entry.unfinished for entry in last_tries(point))
     has_judged = any(entry.has_judged or {"p", "f"} & set(entry.outcomes) for entry in point)
     return has_judged and not has_stopped and not missing_shards(entry.shard for entry in point)
+
+
+def are_typical(points: Sequence[Point]) -> list[bool]:
+    """Whether each run is whole, and has at least half the cases that are usual for its tier.
+
+    A few cases chosen with `-k` are quick and have small errors, and would look like the best run.
+    """
+    sizes: dict[str, list[int]] = {}
+    typical = []
+    for point in points:
+        earlier, size = sizes.setdefault(point[0].tier, []), len(outcomes_by_case(point))
+        typical.append(is_whole(point) and 2 * size >= median(earlier[-_USUAL_RUNS:] or [0]))
+        earlier += [size] * is_whole(point)
+    return typical
 
 
 def point_status(point: Point) -> Status:

@@ -64,7 +64,7 @@ def page_data(report: Report) -> dict[str, Any]:
         "cases": cases,
         "jumps": to_json(trends.jumps),
         "scores": to_json(report.scores),
-        "runs": [to_json(_run_summary(point)) for point in trends.points],
+        "runs": to_json([*map(_run_summary, trends.points, history.are_typical(trends.points))]),
         "meanings": MEANINGS,
         "aliases": ALIASES,
         "severities": SEVERITIES,
@@ -95,7 +95,7 @@ def _pack(values: NDArray[np.float64]) -> str:
     return base64.b64encode(bits.astype("<u2").tobytes()).decode()
 
 
-def _run_summary(point: Point) -> dict[str, Any]:
+def _run_summary(point: Point, is_typical: bool) -> dict[str, Any]:
     outcomes, tries = list(history.outcomes_by_case(point).values()), history.last_tries(point)
     usage = [
         share
@@ -107,6 +107,7 @@ def _run_summary(point: Point) -> dict[str, Any]:
         "name": history.point_name(point),
         "status": history.point_status(point),
         "is_whole": history.is_whole(point),
+        "is_typical": is_typical,
         "size": len(outcomes),
         "paddle_commit": point[0].paddle_commit,
         "commit": point[0].commit,

@@ -68,6 +68,14 @@ def test_a_repeated_shard_makes_no_second_point_but_a_repeated_run_does(
     assert list(map(history.point_status, points)) == ["passed", "passed", "incomplete"]
 
 
+def test_a_run_of_a_few_chosen_cases_is_not_typical_of_its_tier(report, make_case, make_run):
+    runs = [("pr", 6), ("full", 20), ("pr", 7), ("pr", 2), ("pr", 5), ("full", 7)]
+    for day, (tier, size) in enumerate(runs, 1):
+        cases = [make_case(f"mlp-dp{ranks + 2}") for ranks in range(size)]
+        points = report(make_run(*cases, day=day, tier=tier)).trends.points
+    assert history.are_typical(points) == [True, True, True, False, True, False]
+
+
 def test_a_failure_is_traced_to_its_first_run_past_runs_that_left_it_out(
     report, make_case, make_run
 ):

@@ -290,7 +290,7 @@ def test_trends_name_the_commits_and_keep_an_incomplete_run_off_their_lines(page
     assert dict(curves(page, "Coverage and fault"))["Project coverage"] == [81, 82, None, 90]
     assert dict(curves(page, "Error: share"))["closest case"] == [0.1, 0.1, None, 0.997]
     times = dict(curves(page, "Time: seconds"))
-    assert (times["no tier"], times["incomplete run"]) == (
+    assert (times["no tier"], times["partial run"]) == (
         [10, 10, None, None],
         [None, None, 1, None],
     )

@@ -61,10 +61,10 @@ function showTrends(section) {
   }
   const cards = Array.from({ length: 4 }, () => element("div", { class: "card" }));
   section.append(changesCard() || "", element("div", { class: "charts" }, cards), runsCard());
-  // A run that stopped early is quick and has few failures. It gets a mark, and no place on a line.
-  const series = (name, valueOf) => ({ name, y: runs.map((run) => (run.is_whole ? finite(valueOf(run)) : null)) });
-  const holes = runs.every((run) => run.is_whole) ? [] : [{
-    name: "incomplete run", type: "bar", yaxis: "y2", y: runs.map((run) => (run.is_whole ? null : 1)),
+  // A partial run is quick and has few failures. It gets a mark, and no place on a line.
+  const series = (name, valueOf) => ({ name, y: runs.map((run) => (run.is_typical ? finite(valueOf(run)) : null)) });
+  const holes = runs.every((run) => run.is_typical) ? [] : [{
+    name: "partial run", type: "bar", yaxis: "y2", y: runs.map((run) => (run.is_typical ? null : 1)),
     marker: { color: "rgba(224, 138, 30, 0.25)" }, hoverinfo: "name",
   }];
   const draw = (card, title, traces, yaxis) => drawOverRuns(cards[card], title, [...traces, ...holes], {
