@@ -68,7 +68,7 @@ class Attention(nn.Layer):
         self._add_mixing(options)
         self.out = nn.Linear(WIDTH, WIDTH, bias_attr=bias and not rotary)
         future = np.triu(np.full((length, length), -1e4), 1)
-        # dist.to_static raises on a distributed buffer that the program does not use.
+        # Flash attention needs no mask, and see the known bug static-rejects-unused-buffer.
         is_unmasked = {"static", "flashattn"} <= options.features
         constants = {} if is_unmasked else {"mask": np.tile(future, (self.group, 1))}
         if rotary:
