@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ampcheck.errors import AmpcheckError, SetupError
-from ampcheck.launch import allocator, blame, environment, limits
+from ampcheck.launch import allocator, blame, environment, lending, limits
 from ampcheck.launch.child import SECONDS_TO_END, Child
 from ampcheck.launch.gpus import Gpu
 from ampcheck.launch.job import Job
@@ -19,6 +19,10 @@ class ForkLauncher(Launcher):
     def __init__(self, gpus: Sequence[Gpu], preload: Sequence[str] = ()) -> None:
         super().__init__(gpus, preload)
         self._server: _ServerProcess | None = None
+
+    @property
+    def idle_cores(self) -> int:
+        return 0 if self.gpus else lending.idle_cores()
 
     def warm(self) -> None:
         super().warm()
@@ -47,7 +51,8 @@ class ForkLauncher(Launcher):
     ) -> list[Any] | AmpcheckError:
         with reserved_port() as port, Watch(job) as watch:
             for rank in range(job.ranks):
-                wanted = common | environment.place_in_group(rank, job.ranks, port)
+                place = (0, 1) if job.apart else (rank, job.ranks)
+                wanted = common | environment.place_in_group(*place, port)
                 order = self._order(
                     job, server.environment, wanted, may_start_ahead=bool(self.gpus)
                 )

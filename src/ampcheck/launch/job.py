@@ -41,6 +41,8 @@ class Job:
 
     That saves an import of Paddle where ranks cannot be forked. They must not disturb each other.
     """
+    apart: bool = False
+    """The ranks form no group: each is a world of one. It needs a launcher with `idle_cores`."""
 
 
 @dataclass(frozen=True)

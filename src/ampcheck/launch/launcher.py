@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from ampcheck.errors import UsageError
 from ampcheck.launch import environment, lending, limits
 from ampcheck.launch.channel import frame
 from ampcheck.launch.gpus import Gpu, fit_for
@@ -34,7 +35,14 @@ class Launcher(abc.ABC):
     def run(self, job: Job) -> list[Any]:
         """The target's results, by rank. When this returns or raises, every rank has ended."""
         limits.check_job(job)
+        if job.apart and job.ranks > 1 + self.idle_cores:
+            raise UsageError(f"there are no idle cores for {job.ranks} ranks apart. Use fewer.")
         return self._run(job, frame("payload", job.payload))
+
+    @property
+    def idle_cores(self) -> int:
+        """How many ranks could work beside a job of one rank, for next to nothing."""
+        return 0
 
     def warm(self) -> None:
         """Expect many jobs, and begin in the background whatever they would otherwise wait for."""
@@ -90,7 +98,7 @@ class Launcher(abc.ABC):
             "shares": job.shares if job.ranks == 1 else None,
             "preload": self._preload,
             "target": os.fsencode(job.target),
-            "ranks": job.ranks,
+            "ranks": 1 if job.apart else job.ranks,
             "is_script": job.is_script,
             "device": self.device,
             "loopback_only": loopback_only,

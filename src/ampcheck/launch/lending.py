@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 # Ranks spend about half their time waiting for one another.
 RANKS_PER_CORE = 2
+_XDIST_RUN = "PYTEST_XDIST_TESTRUNUID"
 _MILLISECONDS_BETWEEN_TRIES = 1000  # only where the holder's queue of waiters is full
 
 
@@ -41,11 +42,16 @@ def borrow_cores(ranks: int) -> contextlib.AbstractContextManager[object]:
 
     A lone rank runs on its worker's own core, and has no peer to keep waiting.
     """
-    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
+    run = os.environ.get(_XDIST_RUN)
     if not run or ranks == 1:
         return contextlib.nullcontext()
     slots = [f"{run} core {n}" for n in range(RANKS_PER_CORE * len(os.sched_getaffinity(0)))]
     return borrow(slots, min(ranks, len(slots)))
+
+
+def idle_cores() -> int:
+    """Beside one rank. pytest-xdist's workers leave none."""
+    return 0 if os.environ.get(_XDIST_RUN) else len(os.sched_getaffinity(0)) - 1
 
 
 def _take(

@@ -30,6 +30,7 @@ class _Pulse:
         self.channel: Channel | None = None
         self.lock = threading.Lock()
         self.last = 0.0
+        self.number = 0
 
     def send(self, data: bytes) -> None:
         with self.lock:
@@ -48,6 +49,11 @@ def heartbeat(note: str | None = None) -> None:
     if note is not None or now - _pulse.last >= _SECONDS_BETWEEN_BEATS:
         _pulse.last = now
         _pulse.send(frame("beat", note))
+
+
+def own_number() -> int:
+    """This rank's number in its job, even where the ranks run apart."""
+    return _pulse.number
 
 
 def leave(result: Any) -> None:
@@ -121,7 +127,7 @@ def live(descriptor: int, output: int, order: dict[str, Any]) -> bool:
     os.close(output)
     os.set_inheritable(descriptor, False)
     channel = _pulse.channel = Channel(socket.socket(fileno=descriptor))
-    has_returned = False
+    _pulse.number, has_returned = order["rank"], False
     try:
         message = channel.receive()
         if message is None:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from ampcheck.record.copies import merge_copies
 from ampcheck.record.trace import Trace
 
 __all__ = ["TRAINING_MODULES", "Runs", "payload_of"]
+
+_MOST_HELPERS = 3  # each holds a model of its own
 
 
 class Runs:
@@ -51,10 +54,14 @@ class Runs:
     def records(self, spec: RunSpec, log_dir: Path) -> list[dict[str, Any]]:
         progress = self.on_progress
         is_reference = spec.is_baseline and spec.case.ranks == 1 and not spec.checkpoint
+        parts = self._parts(spec)
+        if parts > 1:
+            spec = replace(spec, replay={**(spec.replay or {}), "parts": parts})
         job = Job(
             target="ampcheck.running.rank:train",
             payload=payload_of(spec),
-            ranks=spec.case.ranks,
+            ranks=spec.case.ranks * parts,
+            apart=parts > 1,
             log_dir=log_dir,
             name=spec.case.name,
             needs_bf16=spec.case.dtype == "bf16",
@@ -63,7 +70,16 @@ class Runs:
             stall_seconds=spec.stall_seconds or self.stall_seconds,
             on_progress=progress and (lambda note: progress(f"{spec.case}: {note}")),
         )
-        return list(self.launcher.run(job))
+        records = list(self.launcher.run(job))
+        if parts == 1:
+            return records
+        by_draw = zip(*(record["noisy"] for record in records), strict=True)
+        return [{**records[0], "noisy": [next(filter(None, draw)) for draw in by_draw]}]
+
+    def _parts(self, spec: RunSpec) -> int:
+        """Among how many processes a replay on one rank shares out its passes."""
+        draws: int = (spec.replay or {}).get("noise", {}).get("draws", 0)
+        return 1 + min(draws, self.launcher.idle_cores, _MOST_HELPERS) * (spec.case.ranks == 1)
 
 
 def payload_of(spec: RunSpec) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import paddle
 from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
 from ampcheck.launch import heartbeat
+from ampcheck.launch.rank import own_number
 from ampcheck.paddle_internals import gradient_of, local_part
 from ampcheck.record.noise import Noise, rounding_noise
 from ampcheck.record.peaks import watching_peaks
@@ -78,6 +79,7 @@ class ReplayTrainer(DygraphTrainer):
         and "is_close"
     pins: at the last step, what each layer must give as its output
     headroom: the "level", "lists" and "scale" of one more pass, in fp16
+    parts: so many processes share out the passes, and the first gives the one without noise
     """
 
     def run(self) -> None:
@@ -85,35 +87,45 @@ class ReplayTrainer(DygraphTrainer):
         self._orders = orders = self.spec.replay
         steps, noise = orders["steps"], orders["noise"]
         self.setup.first_step = steps[0]
-        self._noisy = [(Recorder(), dict[int, float | None]()) for _ in range(noise["draws"])]
+        parts = orders.get("parts", 1)
+        part = own_number() % parts
+        draws = [draw for draw in range(noise["draws"]) if (draw + 1) % parts == part]
+        self._noisy = {draw: (Recorder(), dict[int, float | None]()) for draw in draws}
         self._record_kept(self.recorder, steps[0])
         for row, step in enumerate(steps):
             weights = _row(orders["weights"], row)
             self._set_buffers(orders["buffers"].get(step, {}))
-            for draw in range(noise["draws"]) if step in noise["steps"] else ():
-                with self._undone(), self.observer.paused():
-                    self._noisy_pass(draw, step, weights)
-            set_weights(self.network, weights)
-            self.begin(step)
-            with self._pinned(step):
-                self.seen.losses.append(self.forward_backward(step))
-            self.observer.after_backward()
-            self.seen.stepped.append(False)
-            self._end_pass(self.recorder, step)
-        if orders.get("headroom"):
+            passes: list[int | None] = [*draws] if step in noise["steps"] else []
+            # One pass a step is not undone, so that buffers and dropout's masks move on.
+            *undone, kept = passes if part and passes else [*passes, None]
+            for draw in undone:
+                with self._undone():
+                    self._pass(draw, step, weights)
+            self._pass(kept, step, weights)
+        if orders.get("headroom") and not part:
             self._probe_headroom(steps[-1], **orders["headroom"])
 
     def record(self) -> dict[str, Any]:
-        steps, noisy = self._orders["steps"], []
-        for recorder, losses in self._noisy:
-            seen = RankTrace(
-                [losses.get(step) for step in steps], self.seen.scales,
-                [False] * len(steps), self.seen.stepped,
-            )  # fmt: skip
-            noisy.append(
-                {"setup": asdict(self.setup), "rank": vars(seen), "tensors": recorder.export()}
-            )
+        """Under "noisy", a draw that another part has made is None."""
+        steps, setup = self._orders["steps"], asdict(self.setup)
+        noisy: list[Any] = [None] * self._orders["noise"]["draws"]
+        scales, never = [self.observer.scale()] * len(steps), [False] * len(steps)
+        for draw, (recorder, losses) in self._noisy.items():
+            seen = RankTrace([losses.get(step) for step in steps], scales, never, never)
+            noisy[draw] = {"setup": setup, "rank": vars(seen), "tensors": recorder.export()}
         return {**super().record(), "noisy": noisy}
+
+    def _pass(self, draw: int | None, step: int, weights: dict[str, Any]) -> None:
+        if draw is not None:
+            with self.observer.paused():
+                return self._noisy_pass(draw, step, weights)
+        set_weights(self.network, weights)
+        self.begin(step)
+        with self._pinned(step):
+            self.seen.losses.append(self.forward_backward(step))
+        self.observer.after_backward()
+        self.seen.stepped.append(False)
+        return self._end_pass(self.recorder, step)
 
     def _noisy_pass(self, draw: int, step: int, weights: Mapping[str, Any]) -> None:
         orders, (recorder, losses) = self._orders["noise"], self._noisy[draw]

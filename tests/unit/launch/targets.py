@@ -26,6 +26,12 @@ def echo(payload):
     return [rank(), payload]
 
 
+def own_world(_):
+    from ampcheck.launch.rank import own_number
+
+    return [own_number(), dist.get_rank(), dist.get_world_size()]
+
+
 def add_ranks(_=None):
     total = paddle.to_tensor([rank() + 1.0])
     dist.all_reduce(total)

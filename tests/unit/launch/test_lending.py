@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from ampcheck.errors import UsageError
 from ampcheck.launch import lending
 
 
@@ -84,6 +85,15 @@ def test_a_lone_rank_does_not_wait_for_a_job_that_holds_every_core(monkeypatch):
     with lending.borrow_cores(1024) as everything, lending.borrow_cores(1) as lone:
         assert everything
         assert lone is None
+
+
+def test_ranks_run_apart_only_on_idle_cores(launcher, job, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_TESTRUNUID", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    assert launcher.run(job("own_world", apart=True)) == [[0, 0, 1], [1, 0, 1]]
+    monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
+    with pytest.raises(UsageError, match="no idle cores"):
+        launcher.run(job("own_world", apart=True))
 
 
 def test_a_serial_run_waits_for_no_cores(monkeypatch):

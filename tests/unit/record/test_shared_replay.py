@@ -1,0 +1,36 @@
+"""A replay that shares its passes among idle cores gives the bits of one that does not."""
+
+from dataclasses import replace
+
+import pytest
+
+from ampcheck import codec
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.recipe import Recipe, RunSpec
+from ampcheck.launch import lending
+from ampcheck.running import replays
+from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.runs import Runs
+
+
+@pytest.mark.parametrize("name", ["relunet-fp16-O1", "mlp-bf16-O2-dropout"])
+@pytest.mark.parametrize(("draws", "noisy_steps"), [(1, range(5)), (4, [1, 3])])
+def test_the_cores_change_no_bit(launcher, tmp_path, monkeypatch, name, draws, noisy_steps):
+    case, runs = parse_case(name), Runs(launcher, tmp_path / "scratch")
+    spec = RunSpec(case, Recipe.of(case, steps=5), MODELS[case.model].source)
+    spec = Comparisons(runs, tmp_path).with_baseline_weights(spec)
+    trace = runs.fresh(spec, tmp_path)
+    noise = replays.noise(trace, case.dtype, noisy_steps, draws, seed=1)
+    orders = replays.replay(trace, replays.replayed_steps(trace), noise)
+    spec = replace(spec, case=case.in_fp32(), is_baseline=True, replay=orders)
+
+    def replayed(idle_cores):
+        monkeypatch.setattr(lending, "idle_cores", lambda: idle_cores)
+        logs = tmp_path / f"with{idle_cores}"
+        (record,) = runs.records(spec, logs)
+        assert len(list(logs.glob("rank*.log"))) == 1 + min(idle_cores, draws)
+        assert all(draw["tensors"]["raw"] for draw in record["noisy"])
+        return codec.encode(record)
+
+    assert replayed(0) == replayed(2)
