@@ -35,7 +35,7 @@ def check(evidence: Evidence) -> Results:
             moves = bool(np.ptp(wanted.values, axis=0).any())
             steps = shared_steps(series, wanted)
             if steps := [s for s in steps if is_comparable or not moves or s == 0]:
-                ours, theirs = series.at(steps).values, wanted.at(steps).values
+                ours, theirs = series.values_at(steps), wanted.values_at(steps)
                 gaps = np.where(ours == theirs, 0, ours - theirs)  # a mask may hold infinities
                 size = norms(np.nan_to_num(wanted.values, posinf=0, neginf=0)).max() or 1.0
                 errors[name] = [max(step - 1, 0) for step in steps], norms(gaps) / size

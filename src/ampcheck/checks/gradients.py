@@ -47,7 +47,7 @@ class Yardstick:
         for name, series in self.expected.items():
             if name not in gradients or not (steps := shared_steps(gradients[name], series)):
                 continue
-            values, wanted = gradients[name].at(steps).values, series.at(steps).values
+            values, wanted = gradients[name].values_at(steps), series.values_at(steps)
             if values.shape != wanted.shape:
                 errors[name] = steps, np.full(len(steps), np.inf)
             else:

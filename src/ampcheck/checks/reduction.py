@@ -93,7 +93,7 @@ def as_received(source: Trace, run: Trace) -> dict[str, Series]:
         if clip and clip.kind == "value":
             values = np.clip(values, clip.low, clip.limit)
         if rule.l1 or rule.l2:
-            weights = run.role("weight")[name].at(raw.steps).values
+            weights = run.role("weight")[name].values_at(raw.steps)
             term = rule.l1 * np.sign(weights) + rule.l2 * weights
             values, magnitudes = values + term, magnitudes + abs(term)
         received[name] = replace(raw, values=values, magnitudes=magnitudes, whole_norms=None)

@@ -154,7 +154,7 @@ def _size(actual: Series, yardstick: Yardstick, name: str, left_out: list[int]) 
     ]
     if len(steps) < LEAST_STEPS:
         return None
-    values, wanted = actual.at(steps).values, expected.at(steps).values
+    values, wanted = actual.values_at(steps), expected.values_at(steps)
     along, whole = _projections(values, wanted), norms(values) / norms(wanted)
     mean, scatter = _trimmed((along + whole) / 2 - 1)
     return _Size(mean, scatter, _trimmed(whole - along)[0], steps)

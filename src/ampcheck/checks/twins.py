@@ -40,7 +40,7 @@ def _check_identical(kind: Twin, evidence: Evidence) -> Results:
         for name, series in trace.role(role).items():
             other = twin.role(role).get(name)
             if other and (steps := shared_steps(series, other)):
-                rows = differing_rows(series.at(steps).values, other.at(steps).values)
+                rows = differing_rows(series.values_at(steps), other.values_at(steps))
                 message = f"its {role} is not bit-identical to that of {label}"
                 found += [(steps[row], name, message) for row in rows[:1]]
             # Loading a checkpoint gives state even to a parameter that no step updates.

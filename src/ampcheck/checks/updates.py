@@ -114,7 +114,7 @@ def _updates(evidence: Evidence, name: str, state: State, gradient: Series) -> U
 def _own_step_errors(own: Trace, name: str, state: State, steps: list[int]) -> Floats:
     """Against the same optimizer in fp32 on one rank, whose state has had its own roundings."""
     after = [step + 1 for step in steps]
-    old, wanted = weights_at(state, steps), own.role("weight")[name].at(after).values
+    old, wanted = weights_at(state, steps), own.role("weight")[name].values_at(after)
     unit = rounding(abs(old) + _ROUNDINGS_IN_A_MOVE * abs(wanted - old), "fp32")
     return in_roundings(weights_at(state, after), wanted, unit)
 
@@ -123,13 +123,13 @@ def _at(series: Series, steps: list[int], default: Floats) -> Floats:
     """State that does not exist before the first update takes its default."""
     held = [row for row, step in enumerate(steps) if step in series.steps]
     values = default.copy()
-    values[held] = series.at([steps[row] for row in held]).values
+    values[held] = series.values_at([steps[row] for row in held])
     return values
 
 
 def weights_at(state: State, steps: list[int]) -> Floats:
     """The master weight, where there is one."""
-    weights = state["weight"].at(steps).values
+    weights = state["weight"].values_at(steps)
     return _at(state["master"], steps, weights) if "master" in state else weights
 
 
@@ -141,8 +141,8 @@ def _changes_without_update(state: State, applied: list[int]) -> list[tuple[int,
         is_known = role in ("master", "moment1", "moment2")
         steps = [s for s in idle if s + 1 in series.steps and (is_known or s in series.steps)]
         if steps:
-            new = series.at([step + 1 for step in steps]).values
-            fresh = state["weight"].at(steps).values if role == "master" else np.zeros_like(new)
+            new = series.values_at([step + 1 for step in steps])
+            fresh = state["weight"].values_at(steps) if role == "master" else np.zeros_like(new)
             changes += [
                 (steps[row], role) for row in differing_rows(_at(series, steps, fresh), new)
             ]
@@ -152,5 +152,5 @@ def _changes_without_update(state: State, applied: list[int]) -> list[tuple[int,
 def _unrounded_steps(state: State) -> list[int]:
     master = state["master"]
     wanted = rounded(master.values, coarsest(state["weight"]))
-    rows = differing_rows(wanted, state["weight"].at(master.steps).values)
+    rows = differing_rows(wanted, state["weight"].values_at(master.steps))
     return [master.steps[row] for row in rows]

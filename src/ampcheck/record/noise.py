@@ -31,8 +31,12 @@ class Noise:
         self._latest: Any = None
 
     def factors(self, shape: Sequence[int]) -> Any:
-        draws = self._generator.random(shape, np.float32)
-        return np.asarray(1 + self._size * (2 * draws - 1), np.float32)
+        factors = np.asarray(self._generator.random(shape, np.float32))
+        factors *= 2  # in place, since this runs for every layer of every pass
+        factors -= 1
+        factors *= self._size
+        factors += 1
+        return factors
 
     def on_weight(self, values: Any, dtype: str) -> Any:
         """Close up, an fp32 weight is moved as its own rounding moves it.

@@ -47,6 +47,14 @@ class Series:
         """The norm of each step's whole tensor."""
         return _norms(self.values) if self.whole_norms is None else self.whole_norms
 
+    def values_at(self, steps: Sequence[int]) -> Floats:
+        """Read-only, since steps that follow one another are not copied."""
+        rows = [self.steps.index(step) for step in steps]
+        is_run = rows and rows == list(range(rows[0], rows[-1] + 1))
+        values = self.values[rows[0] : rows[-1] + 1] if is_run else self.values[rows]
+        values.flags.writeable = False
+        return values
+
     def at(self, steps: Sequence[int]) -> "Series":
         rows = [self.steps.index(step) for step in steps]
         layouts = [self.layouts[row] for row in rows]

@@ -30,7 +30,7 @@ def replay(trace: Trace, steps: list[int], noise: Orders | None = None) -> Order
             if step in steps and step != trace.steps[0]:
                 buffers.setdefault(step, {})[name] = np.asarray(values)
     weights = {
-        n: one.at(steps).values.astype(np.float32) for n, one in trace.role("weight").items()
+        n: one.values_at(steps).astype(np.float32) for n, one in trace.role("weight").items()
     }
     return {
         **{"kind": "replay", "steps": steps, "weights": weights, "buffers": buffers},

@@ -64,8 +64,8 @@ def check_master_weights(seen: Observed) -> Findings:
         steps = [
             s for s in gradient.steps if s + 1 in weight.steps and any(trace.ranks[0].rates[s])
         ]
-        moves = gradient.at(steps).values != 0
-        stays = moves & (weight.at(steps).values == weight.at([s + 1 for s in steps]).values)
+        moves = gradient.values_at(steps) != 0
+        stays = moves & (weight.values_at(steps) == weight.values_at([s + 1 for s in steps]))
         lost, due = lost + int(stays.sum()), due + int(moves.sum())
         if stays.any():
             shares[name] = stays.sum() / moves.sum(), steps[int(np.argwhere(stays)[0][0])]
