@@ -93,7 +93,7 @@ def check_names(names: Iterable[str]) -> None:
 
 
 def compiled(names: Iterable[str]) -> Compiled:
-    """The launching process does this for its ranks, which would each take longer than a case."""
+    """The launching process does this once, or every rank would parse and compile the modules."""
     return compile_patches([lookup(name) for name in dict.fromkeys(names)])
 
 

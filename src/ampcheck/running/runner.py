@@ -29,7 +29,7 @@ class Runner:
     settings: Settings
     log_root: Path
     patches: tuple[str, ...] = ()
-    """Faults or workarounds. The fp32 references get them too."""
+    """Faults or workarounds. A fault goes into the fp32 references too."""
     diagnose: bool = True
     checkpoint: dict[str, Any] = field(default_factory=dict)
     """The "folder" that lets a long run survive a kill, and "every" so many steps."""
