@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ampcheck.cases.case import Case
 
-Outcome = Literal["pass", "fail", "known-bug", "error", "skip"]
+Outcome = Literal["pass", "fail", "inconclusive", "known-bug", "error", "skip"]
 Kind = Literal["case", "op", "script", "test"]
 OpResult = Literal["right", "wrong", "crashes", "unsupported"]
 Facts = dict[str, str | float | int]
@@ -28,6 +28,8 @@ class Finding:
     """The id of the Paddle bug that explains it."""
     facts: Facts = field(default_factory=dict, hash=False)
     """What the message says, for programs: "error", "floor", "bound", "exception" and the like."""
+    inconclusive: bool = False
+    """It reports evidence that is missing or proves nothing, and says what would settle it."""
 
     @property
     def code(self) -> str:
