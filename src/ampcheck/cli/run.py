@@ -13,7 +13,7 @@ from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import Nodes
 from ampcheck.patches import patching
-from ampcheck.report import results, terminal
+from ampcheck.report import digest, results, terminal
 from ampcheck.report.recording import record_run
 from ampcheck.running.session import blank_fields, notify, open_runner
 
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("", *terminal.summary_lines(stored), sep="\n")
     if skipped and stored.status != "failed":
         raise SetupError(f"{skipped[0].case} did not run: {skipped[0].notes[0]}")
-    return int(stored.status != "passed")
+    return results.EXIT_STATUSES[stored.status]
 
 
 def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _nodes(arguments: argparse.Namespace) -> Nodes | None:
 
 def _describe(verdict: Verdict) -> str:
     lines = [f"{verdict.verdict:9} {verdict.case} ({verdict.seconds:.1f} s)"]
-    if verdict.verdict in ("fail", "error"):
+    if digest.problems([verdict]):
         return "\n".join([*lines, terminal.describe_failure(verdict)])
     explained = [str(finding).partition("\n")[0] for finding in verdict.findings[:1]]
     return "\n  ".join([*lines, *explained, *verdict.notes])

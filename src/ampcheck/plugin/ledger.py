@@ -10,7 +10,7 @@ from ampcheck.report import digest
 from ampcheck.report.recording import NOT_REACHED
 from ampcheck.report.results import verdict_from_json
 
-_WORST_LAST = ("skip", "pass", "known-bug", "fail", "error")
+_WORST_LAST = ("skip", "pass", "known-bug", "inconclusive", "fail", "error")
 
 
 def severity(verdict: Verdict) -> int:
@@ -35,7 +35,9 @@ class Ledger:
         if "verdicts" in amp:
             self._verdicts[test] = [verdict_from_json(verdict) for verdict in amp["verdicts"]]
         known = self._verdicts.get(test, [])
-        if report.failed and not digest.failures(known):
+        # An inconclusive verdict explains the failure of the report that carries it, and no other.
+        causes = digest.problems(known) if "verdicts" in amp else digest.failures(known)
+        if report.failed and not causes:
             self._verdicts[test] = [*known, self._failed(report, has_verdict=bool(known))]
         elif known or test not in self.selected:
             return

@@ -159,8 +159,8 @@ class AmpSession:
         if not verdicts:
             pytest.fail("ampcheck: this test gave no verdict.", pytrace=False)
         item.stash.setdefault(_VERDICTS, []).extend(map(results.verdict_to_json, verdicts))
-        if failed := digest.failures(verdicts):
-            pytest.fail("\n\n".join(map(terminal.describe_failure, failed)), pytrace=False)
+        if problems := digest.problems(verdicts):
+            pytest.fail("\n\n".join(map(terminal.describe_failure, problems)), pytrace=False)
         worst = max(verdicts, key=severity)
         if worst.verdict == "skip":
             pytest.skip(worst.notes[0])
@@ -178,6 +178,14 @@ class AmpSession:
         elif report.when == "call" and _VERDICTS in item.stash:
             report.amp = {"facts": self._facts, "verdicts": item.stash[_VERDICTS]}
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        """pytest has no outcome for an inconclusive test, so it is a failure under its own name."""
+        outcomes = {case["verdict"] for case in getattr(report, "amp", {}).get("verdicts", ())}
+        if report.failed and "inconclusive" in outcomes and outcomes.isdisjoint(("fail", "error")):
+            return "failed", "?", "INCONCLUSIVE"
+        return None
 
     def note(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if self.is_worker or self._is_dry:
@@ -218,7 +226,7 @@ class AmpSession:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _why_unfinished(self, session: pytest.Session) -> str:
-        if digest.failures(self.recording.run.cases):
+        if digest.problems(self.recording.run.cases):
             if self.ledger.open_tests or not self.ledger.selected:
                 return "it stopped before its last test"
         elif session.exitstatus == pytest.ExitCode.INTERRUPTED:
@@ -231,7 +239,7 @@ class AmpSession:
         """Skips are pytest's own way to say so, and a shard leaves judging to its siblings."""
         is_part = self.shard is not None and self.shard[1] > 1
         only_skips = all(case.verdict == "skip" for case in run.cases)
-        return run.status == "incomplete" and not run.unfinished and (is_part or only_skips)
+        return not (run.unfinished or digest.problems(run.cases)) and (is_part or only_skips)
 
     def pytest_unconfigure(self) -> None:
         """Another plugin may have turned the session red after it was stored."""

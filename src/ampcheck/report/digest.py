@@ -9,6 +9,7 @@ from ampcheck.checks.verdict import Verdict
 _OUTCOME_WORDS = {
     "fail": ("failed", "failed"),
     "error": ("error", "errors"),
+    "inconclusive": ("inconclusive", "inconclusive"),
     "pass": ("passed", "passed"),
     "known-bug": ("with a known bug", "with known bugs"),
     "skip": ("skipped", "skipped"),
@@ -28,6 +29,15 @@ def count_outcomes(cases: Iterable[Verdict]) -> str:
 
 def failures(cases: Iterable[Verdict]) -> list[Verdict]:
     return [case for case in cases if case.verdict in ("fail", "error")]
+
+
+def inconclusive(cases: Iterable[Verdict]) -> list[Verdict]:
+    return [case for case in cases if case.verdict == "inconclusive"]
+
+
+def problems(cases: Sequence[Verdict]) -> list[Verdict]:
+    """The cases that keep a run from passing, failures first."""
+    return [*failures(cases), *inconclusive(cases)]
 
 
 def was_judged(case: Verdict) -> bool:

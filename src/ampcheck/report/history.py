@@ -10,9 +10,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import get_args
 
 import filelock
 
+from ampcheck.checks.verdict import Outcome
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
 from ampcheck.report.digest import worst_bound
@@ -20,7 +22,7 @@ from ampcheck.report.documents import dump_document, read_document
 from ampcheck.report.results import Run, Status, status_of
 from ampcheck.report.shards import missing_shards, start_time
 
-OUTCOME_LETTERS = {"pass": "p", "fail": "f", "error": "e", "known-bug": "k", "skip": "s"}
+OUTCOME_LETTERS = {outcome: outcome[0] for outcome in get_args(Outcome)}
 _USUAL_RUNS = 10
 
 
@@ -97,8 +99,9 @@ def are_typical(points: Sequence[Point]) -> list[bool]:
 
 
 def point_status(point: Point) -> Status:
-    has_failed = not {"f", "e"}.isdisjoint(outcomes_by_case(point).values())
-    return status_of(has_failed=has_failed, is_whole=is_whole(point))
+    letters = set(outcomes_by_case(point).values())
+    has_failed = not letters.isdisjoint("fe")
+    return status_of(has_failed=has_failed, is_whole=is_whole(point) and "i" not in letters)
 
 
 def point_name(point: Point) -> str:

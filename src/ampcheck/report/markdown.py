@@ -24,7 +24,6 @@ _ICONS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️"}
 def render_markdown(report: Report) -> str:
     run = report.run
     patched = ", with Paddle patched" if run.patches else ""
-    failed = digest.failures(run.cases)
     blocks = [
         f"## {_ICONS[run.status]} AMP suite {run.status}{patched}",
         f"**{digest.count_outcomes(run.cases)}** in {run.seconds:.0f} s: "
@@ -32,7 +31,12 @@ def render_markdown(report: Report) -> str:
         *(f"> ⚠️ {_code(warning)}" for warning in report.warnings),
         _scores(report.scores),
         _failures(report),
-        *map(_details, failed[:_FAILURES_IN_FULL]),
+        _table(
+            "Inconclusive",
+            ["Case", "What is missing"],
+            [[_cell(c.case), _cell(_first_finding(c))] for c in digest.inconclusive(run.cases)],
+        ),
+        *map(_details, digest.problems(run.cases)[:_FAILURES_IN_FULL]),
         _table(
             "Errors that jumped, still within bounds",
             ["Case", "Bound", "Usual error", "Now", "Share of the bound", "Jumped at"],
@@ -92,8 +96,8 @@ def _known_bugs(cases: Sequence[Verdict]) -> str:
 
 
 def _first_finding(case: Verdict) -> str:
-    unexplained = [finding for finding in case.findings if not finding.known_bug]
-    return str(next(iter([*unexplained, *case.findings, *case.notes]), "no finding"))
+    findings = sorted(case.findings, key=lambda f: (bool(f.known_bug), f.inconclusive))
+    return str(next(iter([*findings, *case.notes]), "no finding"))
 
 
 def _details(case: Verdict) -> str:

@@ -72,7 +72,7 @@ class Recording:
     def add(self, verdict: Verdict) -> None:
         by_name = {case.case: case for case in (*self.run.cases, verdict)}
         self.run.cases = list(by_name.values())
-        self.save(is_urgent=bool(digest.failures([verdict])))
+        self.save(is_urgent=bool(digest.problems([verdict])))
 
     def save(self, *, is_urgent: bool) -> None:
         """Writing after every one of many quick verdicts would take longer than they do."""

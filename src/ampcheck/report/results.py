@@ -14,19 +14,27 @@ from typing import Any, Literal
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
-from ampcheck.report.digest import failures, known_bugs, was_judged, worst_bound
+from ampcheck.report.digest import (
+    abridge,
+    failures,
+    inconclusive,
+    known_bugs,
+    was_judged,
+    worst_bound,
+)
 from ampcheck.report.documents import dump_document, from_json, read_document, to_json
 
 RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.csv"
 
 Status = Literal["passed", "failed", "incomplete"]
+EXIT_STATUSES: dict[Status, int] = {"passed": 0, "failed": 1, "incomplete": 3}
 
 
 def status_of(*, has_failed: bool, is_whole: bool) -> Status:
     """The one rule, for the terminal, the summary, the page, `--check` and the history.
 
-    A run is whole if it came to a regular end and judged something.
+    A run is whole if it came to a regular end, judged something and has no inconclusive case.
     """
     if has_failed:
         return "failed"
@@ -69,14 +77,17 @@ class Run:
 
     @property
     def status(self) -> Status:
-        is_whole = self.has_judged and not self.unfinished
-        return status_of(has_failed=bool(failures(self.cases)), is_whole=is_whole)
+        return status_of(has_failed=bool(failures(self.cases)), is_whole=not self.gap)
 
     @property
     def gap(self) -> str:
         """What the run lacks, apart from any failure."""
-        if self.unfinished or self.has_judged or failures(self.cases):
+        if self.unfinished:
             return self.unfinished
+        if names := [case.case for case in inconclusive(self.cases)]:
+            return f"{abridge(names)} {'is' if len(names) == 1 else 'are'} inconclusive"
+        if self.has_judged or failures(self.cases):
+            return ""
         if any(case.verdict == "known-bug" for case in self.cases):
             return "nothing was judged, as known bugs stopped every case that started"
         return "nothing was judged, as no case ran"

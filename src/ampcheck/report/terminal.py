@@ -59,10 +59,11 @@ def plot_curves(
 
 def describe_failure(verdict: Verdict) -> str:
     """All that the reader of a red case needs: what broke, the curves, and what to do next."""
-    lines = [f"{verdict.case}: {verdict.verdict}", *verdict.notes]
+    lines = [f"{verdict.case}: {verdict.verdict}"]
     lines += [f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN]]
     if (hidden := len(verdict.findings) - _FINDINGS_SHOWN) > 0:
         lines.append(f"  and {hidden} more findings, which results.json holds")
+    lines += verdict.notes
     if verdict.losses:
         lines += ["", plot_curves(verdict.losses, verdict.baseline_losses)]
     if verdict.log_dir or verdict.command:

@@ -10,15 +10,15 @@ from ampcheck import known_bugs
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.recipe import Recipe, RunSpec
-from ampcheck.checks.verdict import Facts, Finding, Verdict, identity
+from ampcheck.checks.outcome import conclude
+from ampcheck.checks.verdict import Facts, Finding, Verdict
 from ampcheck.data import prepare_tokens
 from ampcheck.launch import RankFailure, Unavailable, paddle_build
 from ampcheck.running import diagnosis
 from ampcheck.running.comparisons import Comparisons
 from ampcheck.running.runs import Runs
+from ampcheck.running.session import blank_fields
 from ampcheck.settings import Settings
-
-__all__ = ["Runner", "identity"]
 
 _KNOWN_HANG_SECONDS = 3.0
 
@@ -39,7 +39,7 @@ class Runner:
         started, logs = time.monotonic(), self.log_root / case.name
         verdict = self._blank_verdict(case, model)
         if case.gpu_only and self.runs.launcher.device == "cpu":
-            return replace(verdict, verdict="skip", notes=[case.gpu_only])
+            return conclude(verdict, skip_reason=case.gpu_only)
         spec = RunSpec(
             case,
             self._recipe(case, model),
@@ -53,16 +53,15 @@ class Runner:
         try:
             self.examine(spec, verdict, logs)
         except Unavailable as reason:
-            verdict.notes.insert(0, str(reason))
             if self.settings.strict:
                 verdict.findings.append(Finding("run", "unavailable", str(reason)))
-            verdict.verdict = "fail" if self.settings.strict else "skip"
+            conclude(verdict, skip_reason=str(reason))
         else:
             if verdict.verdict in ("fail", "error") and self.diagnose:
                 verdict.notes += diagnosis.diagnose(
                     self.runs, self._examine_half, spec, verdict, logs / "diagnosis"
                 )
-        if verdict.verdict in ("fail", "error"):
+        if verdict.verdict in ("fail", "error", "inconclusive"):
             verdict.log_dir = str(logs)
         else:
             shutil.rmtree(logs, ignore_errors=True)
@@ -70,7 +69,7 @@ class Runner:
         return verdict
 
     def examine(self, spec: RunSpec, verdict: Verdict, logs: Path) -> None:
-        """Train the case and all that it is compared with, run every check, and name known bugs."""
+        """Train the case and all that it is compared with, run every check, and conclude."""
         case, version, fixed = spec.case, paddle_build().version, self.settings.fixed_bugs
         bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
 
@@ -79,16 +78,15 @@ class Runner:
 
         try:
             Comparisons(self.runs, logs).judge(spec, bounds, verdict, is_final=is_spoiled)
-            verdict.verdict = "fail" if verdict.findings else "pass"
         except RankFailure as failure:
             message = f"{failure.summary}\n{failure.details}"
             ranks, facts = tuple(failure.ranks), Facts(failure.facts)
             verdict.findings.append(Finding("run", failure.kind, message, ranks=ranks, facts=facts))
-            verdict.verdict = "error"
         known_bugs.explain(verdict, case, version, spec.patches, fixed)
+        conclude(verdict)
 
     def _examine_half(self, spec: RunSpec, logs: Path) -> Verdict:
-        verdict = Verdict(spec.case.name, "pass")
+        verdict = Verdict(spec.case.name, "inconclusive")
         self.examine(spec, verdict, logs)
         return verdict
 
@@ -107,12 +105,5 @@ class Runner:
         return Recipe.of(case, seed=settings.seed, steps=settings.steps, **text)
 
     def _blank_verdict(self, case: Case, model: ModelRef) -> Verdict:
-        command = self.settings.command(
-            case.name,
-            self.patches,
-            source=model.source if model != MODELS.get(model.name) else "",
-            reads_text="text" in model.supports,
-        )
-        return Verdict(
-            verdict="pass", command=command, patches=list(self.patches), **identity(case)
-        )
+        fields = blank_fields(case, model, self.settings, self.patches)
+        return Verdict(verdict="inconclusive", patches=list(self.patches), **fields)

@@ -9,10 +9,10 @@ import pytest
 import ampcheck.models.user_suite
 import ampcheck.patches.patching
 import ampcheck.plugin.session  # noqa: F401
-from ampcheck.checks.verdict import Verdict
+from ampcheck.checks.verdict import Verdict, identity
 from ampcheck.files import cache_dir
 from ampcheck.report.results import read_results
-from ampcheck.running.runner import Runner, identity
+from ampcheck.running.runner import Runner
 
 ROOT = Path(__file__).parents[3]
 

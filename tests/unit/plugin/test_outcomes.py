@@ -1,5 +1,7 @@
 """What pytest and the stored results make of each verdict, and of a case that gives none."""
 
+from xml.etree import ElementTree
+
 import pytest
 
 from ampcheck.checks.verdict import Finding
@@ -52,6 +54,32 @@ def test_a_failure_shows_its_story_and_no_traceback(project, scripted, verdict):
         assert said in done.text
     assert "session.py" not in done.text
     assert project.verdicts()[SECOND] == verdict
+
+
+def test_an_inconclusive_case_is_never_green_and_is_stored_as_it_is(project, scripted):
+    missing = Finding("gradients", "no-proof", "the noise hides them", inconclusive=True)
+    scripted.outcomes[SECOND] = {"verdict": "inconclusive", "findings": [missing]}
+    done = project.run("--junitxml=junit.xml")
+    done.assert_outcomes(passed=2, failed=1)
+    assert done.ret == pytest.ExitCode.TESTS_FAILED
+    done.stdout.fnmatch_lines(
+        [
+            "*the noise hides them",
+            "1 inconclusive, 2 passed in * s",
+            f"AMP suite incomplete: {SECOND} is inconclusive",
+            f"INCONCLUSIVE *{SECOND}*",
+        ]
+    )
+    (failure,) = ElementTree.parse(project.path / "junit.xml").iter("failure")
+    assert f"{SECOND}: inconclusive" in failure.get("message")
+    assert project.verdicts() == {FIRST: "pass", SECOND: "inconclusive", THIRD: "pass"}
+    assert (project.results().status, project.results().unfinished) == ("incomplete", "")
+
+
+def test_an_inconclusive_case_keeps_a_shard_red_although_it_is_marked_xfail(project, scripted):
+    project.write_suite(CASES, more="pytestmark = pytest.mark.xfail")
+    scripted.outcomes = {name: {"verdict": "inconclusive"} for name in CASES}
+    assert project.run("--amp-shard=1/2").ret == pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.mark.parametrize("error", [UsageError("no such thing"), KeyError("no such thing")])

@@ -28,8 +28,8 @@ def test_case(amp_case, amp_check):
 CRASH_ON_DP4 = """
 import os
 from ampcheck.launch.fork import ForkLauncher
-from ampcheck.running.runner import Runner, identity
-from ampcheck.checks.verdict import Verdict
+from ampcheck.running.runner import Runner
+from ampcheck.checks.verdict import Verdict, identity
 
 def judge(runner, case, model):
     with open("order", "a") as file:

@@ -30,7 +30,7 @@ def test_a_failure_says_what_broke_and_what_to_do(make_case):
     text = describe_failure(case)
     for part in ["step 0: 2.1 against 2", "3 more findings", "See tp.", "fp32 baseline", "logs/x"]:
         assert part in text
-    assert text.index("See tp.") < text.index("step 0")
+    assert text.index("step 0") < text.index("See tp.")
     assert text.endswith("ampcheck run mlp-dp2-fp16-O1")
     assert describe_failure(Verdict("c", "error")) == "c: error"
 

@@ -9,6 +9,7 @@ const OUTCOMES = {
   pass: { mark: "✓", word: "pass" },
   fail: { mark: "✕", word: "fail" },
   error: { mark: "!", word: "error" },
+  inconclusive: { mark: "?", word: "inconclusive" },
   "known-bug": { mark: "◆", word: "known bug" },
   skip: { mark: "○", word: "skip" },
 };
@@ -20,6 +21,8 @@ const byId = (id) => document.getElementById(id);
 const distinct = (values) => [...new Set(values)];
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 const isFailure = (item) => item.verdict === "fail" || item.verdict === "error";
+const isInconclusive = (item) => item.verdict === "inconclusive";
+const problems = [...data.cases.filter(isFailure), ...data.cases.filter(isInconclusive)];
 const outcomeLabel = (outcome) => `${OUTCOMES[outcome].mark} ${OUTCOMES[outcome].word}`;
 
 function element(tag, attributes = {}, ...children) {

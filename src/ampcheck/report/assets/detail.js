@@ -37,7 +37,8 @@ function copyable(text) {
 function findingBlock(finding) {
   const figures = ["error", "floor", "bound"].filter((name) => name in finding.facts)
     .map((name) => `${name} ${formatNumber(finding.facts[name])}`);
-  return element("pre", { class: finding.known_bug ? "finding explained" : "finding" },
+  const look = finding.known_bug ? " explained" : finding.inconclusive ? " inconclusive" : "";
+  return element("pre", { class: `finding${look}` },
     describeFinding(finding), figures.length > 0 && element("b", {}, `\n${figures.join(" · ")}`));
 }
 
@@ -96,6 +97,6 @@ function showCase(item) {
 
 function mostInterestingCase() {
   const passed = data.cases.filter((item) => item.verdict === "pass" && item.losses.length);
-  return data.cases.find(isFailure) ?? casesByName.get(data.jumps.find((jump) => jump.is_new)?.case) ??
+  return problems[0] ?? casesByName.get(data.jumps.find((jump) => jump.is_new)?.case) ??
     passed.sort((a, b) => finite(b.worst) - finite(a.worst))[0];
 }

@@ -8,6 +8,7 @@ const OP_RESULTS = {
 const OUTCOME_FILTERS = new Map([
   ["", ["All outcomes", () => true]],
   ["failed", ["Failed", isFailure]],
+  ["inconclusive", ["Inconclusive", isInconclusive]],
   ["jump", ["Error jumped", (item) => jumpsByCase.has(item.case)]],
   ["known-bug", ["Known bug", (item) => item.verdict === "known-bug"]],
   ...SEVERITIES.map((severity) => [severity, [
@@ -87,6 +88,7 @@ function opGrid(items) {
   const precisions = inPrecisionOrder(items.flatMap((item) => Object.keys(item.by_precision)));
   const chip = (item, result) => {
     const [label, look] = OP_RESULTS[result];
+    if (isInconclusive(item) && result === "unsupported") return caseChip(item);
     const isKnown = item.verdict === "known-bug" && (result === "wrong" || result === "crashes");
     if (!isKnown) return caseChip(item, "", [label, { class: `chip ${look}` }]);
     const severity = result === "wrong" ? "wrong-result" : "crash";
@@ -131,7 +133,7 @@ function legend(view) {
   }
   return [
     group("✓ share of the bound", [0, 0.5, 1].map((share) => chip(formatShare(share), "", `background:${usageColour(share)}`))),
-    group(["fail", "error", "skip"].map((outcome) => chip(outcomeLabel(outcome), outcome))),
+    group(["fail", "error", "inconclusive", "skip"].map((outcome) => chip(outcomeLabel(outcome), outcome))),
     group("known bug", SEVERITIES.map(severityChip)),
     group("▲ error jumped"), group("△ earlier"), group("– untested"),
     glossary(),
@@ -145,12 +147,13 @@ function showAttention() {
     since && element("span", {}, since),
     element("span", { class: "muted" }, text));
   const cause = (item) => {
-    const finding = item.findings.find((found) => !found.known_bug) ?? item.findings[0];
+    const finding = item.findings.find((found) => !found.known_bug && found.inconclusive === isInconclusive(item)) ??
+      item.findings[0];
     return (finding ? describeFinding(finding) : item.notes[0] ?? "").split("\n")[0];
   };
   const newJumps = groupBy(data.jumps.filter((jump) => jump.is_new), (jump) => jump.case);
   const rows = [
-    ...data.cases.filter(isFailure).map((item) => row(OUTCOMES[item.verdict].mark, item,
+    ...problems.map((item) => row(OUTCOMES[item.verdict].mark, item,
       item.failing && `failing since ${runName(item.failing.since)}`, cause(item))),
     ...[...newJumps].map(([name, [jump]]) => row("▲", casesByName.get(name), "", describeJump(jump))),
   ];

@@ -86,9 +86,10 @@ function showTrends(section) {
     cards[2].replaceWith(hint("No run has a coverage figure.", "--coverage coverage.xml"));
   }
   const most = Math.max(1, ...runs.flatMap(({ counts }) =>
-    [counts.fail + counts.error, counts["known-bug"], counts.skip]));
+    [counts.fail + counts.error, counts.inconclusive, counts["known-bug"], counts.skip]));
   draw(3, "Cases that did not pass", [
     { ...series("failed", (run) => run.counts.fail + run.counts.error), line: { color: RED } },
+    { ...series("inconclusive", (run) => run.counts.inconclusive), line: { color: "#c98a00" } },
     { ...series("known bug", (run) => run.counts["known-bug"]), line: { color: PALETTE[3] } },
     { ...series("skipped", (run) => run.counts.skip), line: { color: PALETTE[6], dash: "dot" } },
   ], { rangemode: "tozero", dtick: Math.ceil(most / 6) });
