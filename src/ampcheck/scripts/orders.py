@@ -8,6 +8,8 @@ OP_CALLS = "op-calls.jsonl"
 """In the scratch folder: the calls that meet a known bug of an op."""
 DESCRIPTION = "description.json"
 """What rank 0 leaves in the scratch folder, in case it crashes."""
+OWN_CRASH = "AmpcheckCrash"
+"""The name of the exception that a rank raises for an error in ampcheck's own code."""
 
 Mode = Literal["script", "fp32", "noisy"]
 
@@ -23,6 +25,10 @@ class Orders:
     plants_overflow: bool = False
     half_dtypes: dict[int, str] = field(default_factory=dict)
     """For a reference run: the dtype of each training that it is the reference of."""
+    noise_strength: float = 1.0
+    """In roundings."""
+    noise_draw: int = 0
+    """Noisy runs with different numbers draw different noise."""
 
 
 @dataclass
