@@ -89,6 +89,12 @@ class Verdict:
     """Hashes of each step's loss, gradients and weights, in the order that training made them."""
     by_precision: dict[str, OpResult] = field(default_factory=dict)
     """What an op does in each precision."""
+    results: dict[str, str] = field(default_factory=dict)
+    """Each trial of an op, or claim of a contract, by name. A trial that was not drawn is absent.
+
+    A result is "right", "unsupported", "withheld", "wrong" or "crashes". The id of the known bug
+    that explains it follows after a space.
+    """
 
     @property
     def worst_usage(self) -> float:
