@@ -13,6 +13,11 @@ FORMER_TESTS = {
 }
 
 
+def pytest_configure(config):
+    """xdist hands out the tests one by one, since they are ordered and their costs differ."""
+    config.option.maxschedchunk = getattr(config.option, "maxschedchunk", None) or 1
+
+
 def pytest_itemcollected(item):
     """`-k` selects the cases of a topic by its name or its former test's, whichever file has them.
 
@@ -22,4 +27,4 @@ def pytest_itemcollected(item):
         topic = matrix.topic(case)
         former = f"test_amp_training.py {FORMER_TESTS[topic]}"
         phrases = re.findall(r"\w+_[\w.]+", item.config.getoption("keyword").lower())
-        item.extra_keyword_matches |= {topic, *(one for one in phrases if one in former)}
+        item.extra_keyword_matches |= {topic, *(phrase for phrase in phrases if phrase in former)}

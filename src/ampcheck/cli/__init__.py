@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ampcheck.errors import AmpcheckError
 
 _COMMANDS = {
+    "test": "run the AMP suite; every argument goes to pytest",
     "list": "print the names of the cases",
     "run": "train cases and give their verdicts",
     "pr": "say whether a change to Paddle may merge",
