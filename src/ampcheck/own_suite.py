@@ -13,7 +13,7 @@ def suite_folder() -> Path:
     return package / SUITE if (package / SUITE).is_dir() else package.parents[1] / SUITE
 
 
-def pytest_options() -> list[str]:
+def suite_options() -> list[str]:
     """With these, pytest reads no configuration or conftest.py from outside the suite."""
     folder = suite_folder()
     return [

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ampcheck.own_suite import SUITE, pytest_options, suite_folder
+from ampcheck.own_suite import SUITE, suite_options, suite_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     here = Path.cwd()
     folders = ["-o", f"amp_project={here}", "-o", f"cache_dir={here / '.pytest_cache'}"]
-    return int(pytest.main([*pytest_options(), "-p", __name__, *folders, *arguments.words]))
+    return int(pytest.main([*suite_options(), "-p", __name__, *folders, *arguments.words]))
 
 
 @pytest.hookimpl(tryfirst=True)
