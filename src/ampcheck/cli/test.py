@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ampcheck.own_suite import SUITE, suite_options, suite_folder
+from ampcheck.own_suite import SUITE, suite_folder, suite_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
