@@ -62,7 +62,7 @@ def check_computed(evidence: Evidence) -> Results:
     computed = [entry for rank in evidence.trace.ranks for entry in rank.computed]
     if not any(kind == "matmul" for _, kind, _, _ in computed):
         message = f"no Linear or convolution layer ran, so nothing shows a matmul in {intent.dtype}"
-        yield evidence.finding("dtypes/no-matmul", message)
+        yield evidence.no_proof("dtypes/no-matmul", f"{message}. Give the model such a layer")
     for kind, dtype in wanted.items():
         found: list[Found] = [
             (

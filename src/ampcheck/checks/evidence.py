@@ -1,7 +1,7 @@
 """What checks are given, what they give back, and the arithmetic that they share."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -14,6 +14,12 @@ from ampcheck.record.trace import STATE_ROLES, Floats, Series, Trace
 
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}
+
+STEADIER = "Larger batches, fewer layers or trained weights make a model steadier"
+CLOSER_LOOK = "closer look"
+"""In `Evidence.unavailable`: a noisy replay that a verdict hangs on could not be had."""
+_SATURATED = 0.25
+"""Above this floor, errors no longer grow in step with the noise, so the floor is only a guess."""
 
 T = TypeVar("T")
 
@@ -32,7 +38,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Unchecked:
-    """A part of a check that has no rule for what it met."""
+    """A part of a check that had nothing to measure, and that no verdict rests on."""
 
     name: str
     reason: str
@@ -40,7 +46,7 @@ class Unchecked:
 
 @dataclass(frozen=True)
 class Doubt:
-    """A check's wish for a better floor, before it is asked for its last word."""
+    """Requests more noise samples before judging."""
 
     kind: Literal["steps", "all steps", "curve", "pinned"]
     steps: tuple[int, ...] = ()
@@ -97,6 +103,8 @@ class Evidence:
     closer: Sequence[Trace] = ()
     """More of them, with stronger noise, at the steps that were in doubt."""
     noisy_baselines: Sequence[Trace] = ()
+    closer_baselines: Sequence[Trace] = ()
+    """More of them, with stronger noise, if the curve still leaves its band."""
     pinned: Pinned | None = None
     own_steps: Trace | None = None
     """For an optimizer without a rule: its fp32 weights after each of the run's own updates."""
@@ -121,7 +129,11 @@ class Evidence:
 
     def no_evidence(self, check: str, reason: str, code: str = "run/no-evidence") -> Finding:
         message = f"the {check} check lacks evidence, so a pass would prove too little: {reason}"
-        return self.finding(code, message, facts={"check": check})
+        return self.no_proof(code, message, {"check": check})
+
+    def no_proof(self, code: str, message: str, facts: Facts | None = None) -> Finding:
+        """An inconclusive finding. The message says what would settle it."""
+        return replace(self.finding(code, message, facts=facts), inconclusive=True)
 
     def judge(
         self,
@@ -150,8 +162,12 @@ class Evidence:
             usage = list(map(share, sizes.tolist(), columns["bound"].tolist()))
             worst[name] = float(sizes.max())
             nearest.append((max(usage), _row(columns, int(np.argmax(usage)))))
-            for row in np.flatnonzero(sizes > columns["bound"])[:1]:
-                beyond.append((steps[row], -sizes[row], name, _row(columns, int(row))))
+            above = [
+                (self._why_unsure(facts), steps[row], -sizes[row], name, facts)
+                for row in np.flatnonzero(sizes > columns["bound"])
+                for facts in [_row(columns, int(row))]
+            ]
+            beyond += sorted(above, key=lambda found: found[:2])[:1]
         if not worst:
             yield self.no_evidence(code.partition("/")[0], f"nothing to hold to the bound {bound}")
             return
@@ -160,10 +176,23 @@ class Evidence:
         floor = float(facts["floor"]) if floors else None
         yield Measure(measure or bound, error, used, worst, limit, floor)
         if beyond:
-            step, size, name, facts = min(beyond, key=lambda one: one[:3])
+            unsure, step, size, name, facts = min(beyond, key=lambda found: found[:4])
             message = f"{what.format(-size)}; {limit_text(f'the bound {bound}', facts)}"
             facts["count"] = len(beyond)
-            yield self.finding(code, message + others(len(beyond)), step, name, facts=facts)
+            message += others(len(beyond)) + unsure
+            finding = self.finding(code, message, step, name, facts=facts)
+            yield replace(finding, inconclusive=bool(unsure))
+
+    def _why_unsure(self, facts: Facts) -> str:
+        """Return why an error above its bound may still be noise, or ""."""
+        error, bound = float(facts["error"]), float(facts["bound"])
+        if "floor" not in facts or np.isinf(error):
+            return ""
+        if reason := self.unavailable.get(CLOSER_LOOK):
+            return f". It may be a unit that rounding flipped: {reason}. Make the run repeatable"
+        if float(facts["floor"]) > _SATURATED and error < 2 * bound:
+            return f". Noise this large cannot be told from a fault. {STEADIER}"
+        return ""
 
     def finding(
         self,

@@ -37,7 +37,10 @@ def judge(
     excess: dict[int, float] = {}
     for name, (steps, sizes) in errors.items():
         draws, more = ([one[name] for one in runs if name in one] for runs in (first, closer))
-        floor = np.maximum(_floor(steps, draws), _closer_floor(more, draws))
+        floor = _floor(steps, draws)
+        if more:
+            usual = [float(np.median(_finite(own))) for _, own in draws]
+            floor = np.maximum(floor, closer_floor(np.concatenate([own for _, own in more]), usual))
         shares = sizes / np.maximum(evidence.bounds[bound], factor * floor)
         if factor and not evidence.case and 2 * np.sum(shares > 1) <= len(steps):
             floor = np.where(shares > 1, np.maximum(floor, _LONE_FLIP / factor), floor)
@@ -58,14 +61,15 @@ def _floor(steps: Sequence[int], draws: Draws) -> Floats:
     return np.array([max(typical, *(one.get(step, 0) for one in own)) for step in steps])
 
 
-def _closer_floor(draws: Draws, first: Draws) -> float:
-    """The largest draw counts only if it is a jump, or a smooth model would lose power."""
-    if not draws:
-        return 0.0
-    sizes = _finite(np.concatenate([own for _, own in draws]))
+def closer_floor(sizes: Floats, first: Sequence[float]) -> float:
+    """From a closer look's errors, and the usual error in each first look.
+
+    The largest draw counts only if it is a jump, or a smooth model would lose power.
+    """
+    sizes = _finite(sizes)
     usual, largest = float(np.median(sizes)), float(sizes.max(initial=0))
     # At a doubtful step most draws may jump. The other steps then show what smooth noise is.
-    smooth = min([usual, *(CLOSER_STRENGTH * np.median(_finite(own)) for _, own in first)])
+    smooth = min([usual, *(CLOSER_STRENGTH * size for size in first)])
     return (largest if largest > _JUMP * smooth else usual) / CLOSER_STRENGTH
 
 

@@ -35,7 +35,9 @@ class Yardstick:
         for name, series in expected.items():
             share = series.values[:1].size / elements
             average = np.sqrt(np.array([squares[step] for step in series.steps]) * share)
-            typical = float(np.median(own[name] / average))
+            ratios = own[name] / average  # not finite where the baseline is all zero, or NaN
+            ratios = ratios[np.isfinite(ratios)]
+            typical = float(np.median(ratios)) if len(ratios) else 0.0
             if typical < NEAR_ZERO:
                 self.near_zero.append(name)
             # A gradient can nearly cancel at one step, while its rounding does not.
@@ -61,8 +63,11 @@ def check(evidence: Evidence) -> Results:
     trace = evidence.trace
     expected = as_received(given(evidence.replay), trace)
     if not any(np.any(series.values) for series in expected.values()):
-        message = "the baseline's gradients are all zero, so comparing with them proves nothing"
-        yield evidence.finding("gradients/near-zero", message)
+        message = (
+            "the baseline's gradients are all zero, so comparing with them proves nothing. Use "
+            "a loss that depends on the weights"
+        )
+        yield evidence.no_proof("gradients/near-zero", message)
         return
     yield from evidence.first_of("gradients/missing", _missing(evidence, expected))
     yardstick, received = Yardstick(expected), trace.role("gradient")

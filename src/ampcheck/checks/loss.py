@@ -46,10 +46,14 @@ def band_and_floor(evidence: Evidence, expected: Sequence[float]) -> tuple[Float
     exact = evidence.twins.get("fp32 baseline", given(evidence.baseline))
     if gaps := [gap for run in evidence.noisy for gap in _gaps(run, evidence.replay).values()]:
         floor += np.sqrt(np.mean(np.square(gaps)))
-    for run in evidence.noisy_baselines:
-        drift = abs(np.subtract(_with_validation(run), _with_validation(exact)))[: len(expected)]
-        drift = np.maximum.accumulate(np.nan_to_num(drift, posinf=0))
-        floor[: len(drift)] = np.maximum(floor[: len(drift)], drift)
+    first, closer = (
+        [_drift(run, exact, len(expected)) for run in runs]
+        for runs in (evidence.noisy_baselines, evidence.closer_baselines)
+    )
+    floor = np.max([floor, *first], axis=0)
+    if closer:
+        by_step = zip(np.transpose(closer), np.median(first, axis=0), strict=True)
+        floor = np.maximum(floor, [floors.closer_floor(more, [usual]) for more, usual in by_step])
     floor = np.nan_to_num(floor, posinf=0)
     least = loss_band(expected, bounds["loss_rtol"], bounds["loss_atol"])
     return np.maximum(least, bounds["loss_floors"] * floor), floor
@@ -119,14 +123,14 @@ def check_learning(evidence: Evidence) -> Results:
     if not any(one.steps and np.ptp(one.values, axis=0).any() for one in weights):
         if any(trace.ranks[0].stepped):
             message = "no update moved any weight, so a match would prove little. Check the rate"
-            yield evidence.finding("loss/no-learning", message)
+            yield evidence.no_proof("loss/no-learning", message)
         return
     message = (
         f"the baseline's loss falls by {fall:.3g}, less than {LEAST_FALL_IN_BANDS} times the "
         f"bound {band:.3g}, so a match of the curves proves little"
     )
     if given(evidence.case).model in MODELS and is_the_suites(evidence, "optimizer"):
-        yield evidence.finding("loss/no-learning", message)
+        yield evidence.no_proof("loss/no-learning", f"{message}. Train for more steps")
     else:
         yield f"{message.capitalize()}. The verdict rests on each step's own checks."
 
@@ -141,6 +145,12 @@ def _by_step(trace: Trace) -> dict[int, float]:
 def _gaps(run: Trace, replay: Trace | None) -> dict[int, float]:
     exact = _by_step(replay) if replay else {}
     return {step: abs(loss - exact[step]) for step, loss in _by_step(run).items() if step in exact}
+
+
+def _drift(run: Trace, exact: Trace, steps: int) -> Floats:
+    """The largest gap between the two curves up to each step."""
+    gaps = abs(np.subtract(_with_validation(run), _with_validation(exact)))[:steps]
+    return np.maximum.accumulate(np.pad(np.nan_to_num(gaps, posinf=0), (0, steps - len(gaps))))
 
 
 def _with_validation(trace: Trace) -> list[float]:

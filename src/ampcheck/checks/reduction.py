@@ -30,7 +30,6 @@ _NO_RULE = UpdateRule("")
 KNOWN_CLIP = Need(
     "rule for this kind of gradient clip",
     lambda e: all(r.clip.kind in _CLIPS for r in e.trace.setup.rules.values() if r.clip),
-    is_ours=True,
 )
 
 
@@ -72,7 +71,7 @@ def check(evidence: Evidence) -> Results:
             message = (
                 f"the gradient norm never clearly passed {threshold:.3g}, so no step was clipped"
             )
-            yield evidence.finding("clipping/never-fired", message)
+            yield evidence.no_proof("clipping/never-fired", f"{message}. Lower the threshold")
 
 
 def as_received(source: Trace, run: Trace) -> dict[str, Series]:

@@ -5,7 +5,7 @@ generator: dropout keeps its masks, and replicas that share a seed stay equal.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,16 +111,25 @@ class Noise:
 
 
 @contextlib.contextmanager
-def rounding_noise(network: Any, dtype: str, seed: int) -> Iterator[None]:
-    """Around one forward and backward pass. Afterwards the weights are as they were."""
-    size, kept = NOISE[dtype], []
+def rounding_noise(
+    network: Any, dtype: str, seed: int, closer: Mapping[str, Any] | None = None, step: int = 0
+) -> Iterator[None]:
+    """Around one forward and backward pass. Afterwards the weights are as they were.
+
+    `closer` has a closer look's "size" and "seed", and perhaps "in_loss" and each step's "quantum".
+    """
+    closer, kept = closer or {}, []
+    size, draw = closer.get("size", NOISE[dtype]), closer.get("seed", 0)
     for index, (_, parameter) in enumerate(network.named_parameters()):
         local = local_part(parameter)
         if local is not None and local.dtype == paddle.float32:
             kept.append((local, values := local.numpy().copy()))
-            _assign(Noise(size, (seed, 1, index), is_close=True).on_weight(values, dtype), local)
+            on_weight = Noise(size, (seed, 1, index, draw), is_close=True).on_weight
+            _assign(on_weight(values, dtype), local)
+    noise = Noise(size, (seed, 0, 0, draw), closer.get("quantum", {}).get(step, 0), is_close=True)
+    in_loss = noise.in_cross_entropy() if closer.get("in_loss") else contextlib.nullcontext()
     try:
-        with Noise(size, seed, is_close=True).in_layers(network):
+        with noise.in_layers(network), in_loss:
             yield
     finally:
         for local, values in kept:

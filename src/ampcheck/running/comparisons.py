@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,15 +20,15 @@ from ampcheck.checks.verdict import Verdict
 from ampcheck.known_bugs import BUGS_BY_ID
 from ampcheck.launch import RankFailure
 from ampcheck.record.halves import rounded
+from ampcheck.record.noise_sizes import NOISE
 from ampcheck.record.trace import Trace
-from ampcheck.running import replays
+from ampcheck.running import looks, replays
 from ampcheck.running.contracts import train_with_contracts
 from ampcheck.running.resume import train_with_checkpoints
 from ampcheck.running.runs import Runs
 from ampcheck.running.traits import adapted
 
-_LOOKS, _PASSES_A_LOOK, _STEPS_A_LOOK = 4, 32, 4
-_NOISY_BASELINES, _PINNED_DRAWS = 4, 8
+_NOISY_BASELINES, _CLOSER_BASELINES, _PINNED_DRAWS = 4, 16, 8
 
 
 @dataclass
@@ -106,35 +106,36 @@ class Comparisons:
     def _settled(self, spec: RunSpec, evidence: Evidence) -> Evidence:
         """Measure a floor better where a verdict hangs on it. A clear case costs nothing more."""
         trace, dtype = evidence.trace, spec.case.dtype
-        steps, looks, has_seen_all = replays.replayed_steps(trace), 0, False
-        while True:
-            open_ = doubts(evidence)
-            if "all steps" in open_ and not has_seen_all:
-                at, draws, has_seen_all = steps, 2, True
-            elif open_.get("steps") and "all steps" not in open_ and looks < _LOOKS:
-                at = sorted(open_["steps"][:_STEPS_A_LOOK])
-                draws, looks = _PASSES_A_LOOK // len(at), looks + 1
-            else:
-                break
-            seed = 1 + len(evidence.closer)
+        steps = replays.replayed_steps(trace)
+
+        def look(at: Sequence[int], draws: int, seed: int) -> list[Trace]:
             noise = replays.noise(trace, dtype, at, draws, seed, CLOSER_STRENGTH)
             noise |= {"in_loss": _may_round_its_loss(spec.case), "is_close": True}
-            _, *closer = self._replay(spec, replays.replay(trace, steps[: at[-1] + 1], noise))
-            evidence = replace(evidence, closer=(*evidence.closer, *closer))
-        if "curve" in open_:
-            evidence = replace(evidence, noisy_baselines=self._noisy_baselines(spec, trace))
-        if "pinned" in open_:
+            return self._replay(spec, replays.replay(trace, steps[: at[-1] + 1], noise))[1:]
+
+        evidence, doubted = looks.with_closer_looks(evidence, steps, look, looks.FOR_CASES)
+        if "curve" in doubted:
+            runs = [self._noisy_baseline(spec, trace, draw) for draw in range(_NOISY_BASELINES)]
+            evidence = replace(evidence, noisy_baselines=runs)
+        # A unit that flips is as rare in a whole training as in one step. A step that is still
+        # above its own bound fails the case whatever the curve does.
+        if "curve" in doubted and not doubted & {"steps", "all steps"}:
+            for draw in range(_NOISY_BASELINES, _NOISY_BASELINES + _CLOSER_BASELINES):
+                if "curve" not in doubts(evidence):
+                    break
+                run = self._noisy_baseline(spec, trace, draw, CLOSER_STRENGTH)
+                evidence = replace(evidence, closer_baselines=(*evidence.closer_baselines, run))
+        if "pinned" in doubted:
             evidence = replace(evidence, pinned=self._pinned(spec, trace))
         return evidence
 
-    def _noisy_baselines(self, spec: RunSpec, trace: Trace) -> list[Trace]:
-        orders = {"kind": "noisy baseline", "dtype": spec.case.dtype}
-        runs = (
-            replace(_baseline(spec, trace, "fp32"), replay={**orders, "draw": draw})
-            for draw in range(_NOISY_BASELINES)
-        )
+    def _noisy_baseline(self, spec: RunSpec, trace: Trace, draw: int, strength: float = 1) -> Trace:
+        dtype = spec.case.dtype
+        closer = {"size": strength * NOISE[dtype]}
+        orders = {"kind": "noisy baseline", "dtype": dtype, "draw": draw, "closer": closer}
         with _blaming("the baseline"):
-            return [self.runs.shared(run, self.logs / "baseline-noisy") for run in runs]
+            run = replace(_baseline(spec, trace, "fp32"), replay=orders)
+            return self.runs.shared(run, self.logs / "baseline-noisy")
 
     def _pinned(self, spec: RunSpec, trace: Trace) -> Pinned | None:
         """At the second update, when weights that start at zero have left it."""
