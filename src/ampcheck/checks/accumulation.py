@@ -9,6 +9,7 @@ from ampcheck.checks.evidence import (
     rounding,
     shared_steps,
 )
+from ampcheck.checks.factors import with_factor
 from ampcheck.checks.needs import STEPS, Need, Scope, declare, holds, readable, tensors
 
 
@@ -35,6 +36,7 @@ def check(evidence: Evidence) -> Results:
     roles = [trace.role(role) for role in _micro_roles(evidence)]
     overflows = set(trace.overflow_steps)
     errors: Errors = {}
+    compared = {}
     for name, raw in trace.role("raw").items():
         parts = [role[name] for role in roles if name in role]
         steps = [step for step in shared_steps(raw, *parts) if step not in overflows]
@@ -46,8 +48,10 @@ def check(evidence: Evidence) -> Results:
                 steps,
                 in_roundings(raw.values, total, rounding(magnitudes, coarsest(raw))),
             )
+            compared[name] = raw.values, total
     what = (
         "the accumulated gradient is not the sum of the micro-batches' in its own dtype: "
         "it is off by {:.3g} rounding errors"
     )
-    yield from evidence.judge("accumulation/mismatch", "reduction", errors, what)
+    results = evidence.judge("accumulation/mismatch", "reduction", errors, what)
+    yield from with_factor(results, errors, compared)

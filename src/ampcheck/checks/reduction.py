@@ -19,6 +19,7 @@ from ampcheck.checks.evidence import (
     rounding,
     shared_steps,
 )
+from ampcheck.checks.factors import with_factor
 from ampcheck.checks.needs import Need, declare, readable, tensors
 from ampcheck.checks.settings import is_the_suites
 from ampcheck.record.hyperparameters import Clip, UpdateRule
@@ -43,6 +44,7 @@ def check(evidence: Evidence) -> Results:
     is_clipped = bool(trace.setup.clip_norm) or any(r.clip for r in trace.setup.rules.values())
     norm_dtype = coarsest(*trace.role("raw").values())
     errors: Errors = {}
+    compared = {}
     for name, received in trace.role("gradient").items():
         if name not in expected:
             continue
@@ -53,12 +55,13 @@ def check(evidence: Evidence) -> Results:
                 wanted.magnitudes, norm_dtype if is_clipped else coarsest(wanted, received)
             )
             errors[name] = steps, in_roundings(received.values, wanted.values, unit)
+            compared[name] = received.values, wanted.values
     code, duty = ("clipping/mismatch", " and clipped") if is_clipped else ("reduction/mismatch", "")
     what = (
         f"the optimizer's gradient is not the backward pass's, summed over ranks, unscaled{duty}: "
         "it is off by {:.3g} rounding errors"
     )
-    yield from evidence.judge(code, "reduction", errors, what)
+    yield from with_factor(evidence.judge(code, "reduction", errors, what), errors, compared)
     if unmatched := [name for name in trace.role("gradient") if name not in trace.role("raw")]:
         yield evidence.no_evidence("reduction", f"no raw gradient of {unmatched[0]}")
     if (
