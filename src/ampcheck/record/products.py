@@ -12,6 +12,7 @@ from unittest import mock
 import paddle
 
 from ampcheck import paddle_internals
+from ampcheck.record.recorder import dtype_name, is_float
 
 _ALWAYS_HALF = ("matmul", "linear_v2", "conv2d")
 _HALF_ON_REQUEST = (
@@ -50,8 +51,9 @@ def _wrapped_products() -> Iterator[None]:
             nonlocal count
             result = op(*arguments, **options)
             count += 1
+            is_promised = _is_promised(name, paddle.utils.flatten(arguments))
             for see in _watchers:
-                see(result[0] if isinstance(result, tuple) else result, _is_promised(name))
+                see(result[0] if isinstance(result, tuple) else result, is_promised)
             return result
 
         return watched
@@ -78,7 +80,10 @@ def _wrapped_products() -> Iterator[None]:
         yield
 
 
-def _is_promised(op: str) -> bool:
-    if op in _ALWAYS_HALF:
+def _is_promised(op: str, operands: list[Any]) -> bool:
+    """At O2, an op on neither list runs in half only if none of its operands is fp32."""
+    if op in _ALWAYS_HALF or op in paddle_internals.white_list():
         return True
-    return paddle_internals.amp_state()[0] == "O2" or op in paddle_internals.white_list()
+    is_promoted = any(is_float(x) and dtype_name(x) == "fp32" for x in operands)
+    is_o2 = paddle_internals.amp_state()[0] == "O2"
+    return is_o2 and not is_promoted and op not in paddle_internals.black_list()

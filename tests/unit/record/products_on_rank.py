@@ -4,13 +4,13 @@ from paddle import nn
 from ampcheck.record.products import watching_products
 
 
-def seen_in(layer, shape, **options):
+def seen_in(layer, shape, input_dtype="float32", **options):
     seen = []
     with (
         watching_products(lambda product, promised: seen.append([product.dtype.name, promised])),
         paddle.amp.auto_cast(dtype="bfloat16", **options),
     ):
-        output = layer(paddle.ones(shape))
+        output = layer(paddle.ones(shape, input_dtype))
     return {"products": seen, "output": output.dtype.name}
 
 
@@ -23,6 +23,17 @@ def run(_):
         "conv3d": seen_in(nn.Conv3D(2, 2, 3), volume),
         "conv3d listed": seen_in(nn.Conv3D(2, 2, 3), volume, custom_white_list=["conv3d"]),
     }
+    unlisted = {
+        "depthwise_conv2d": (nn.Conv2D(2, 2, 3, groups=2, bias_attr=False), image),
+        "conv3d": (nn.Conv3D(2, 2, 3), volume),
+    }
+    for op, (layer, shape) in unlisted.items():
+        paddle.amp.decorate(layer, level="O2", dtype="bfloat16")
+        found[f"{op} O2"] = [
+            seen_in(layer, shape, "bfloat16", level="O2"),
+            seen_in(layer, shape, "float32", level="O2"),
+            seen_in(layer, shape, "bfloat16", level="O2", custom_black_list=[op]),
+        ]
     paddle.set_flags({"FLAGS_use_legacy_linear": True})
     found["legacy"] = seen_in(nn.Linear(2, 2), [1, 2])
     found["legacy off"] = seen_in(nn.Linear(2, 2), [1, 2], enable=False)

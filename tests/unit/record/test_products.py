@@ -29,3 +29,10 @@ def test_a_product_in_fp32_shows(found, layer):
 
 def test_an_op_on_no_list_is_not_promised(found):
     assert found["conv3d"]["products"] == [["FLOAT32", False]]
+
+
+@pytest.mark.parametrize("op", ["depthwise_conv2d", "conv3d"])
+def test_o2_promises_an_unlisted_op_only_for_half_operands(found, op):
+    half, after_fp32, black_listed = (seen["products"] for seen in found[f"{op} O2"])
+    assert half == [["BFLOAT16", True]]
+    assert after_fp32 == black_listed == [["FLOAT32", False]]
