@@ -44,7 +44,7 @@ class Job:
     apart: bool = False
     """The ranks form no group: each is a world of one. It needs a launcher with `idle_cores`."""
     writes_only: Sequence[str] | None = None
-    """If given, the only folders that the job really changes.
+    """If given, the only folders that a script's job really changes, by absolute paths.
 
     Its other writes, renames and removals go to a view of the files that its ranks share and that
     ends with it. One that cannot be contained stops the job with a SetupError.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ampcheck.errors import UsageError
-from ampcheck.launch import environment, lending, limits
+from ampcheck.launch import contain, environment, lending, limits
 from ampcheck.launch.channel import frame
 from ampcheck.launch.gpus import Gpu, fit_for
 from ampcheck.launch.job import Job
@@ -37,7 +37,11 @@ class Launcher(abc.ABC):
         limits.check_job(job)
         if job.apart and job.ranks > 1 + self.idle_cores:
             raise UsageError(f"there are no idle cores for {job.ranks} ranks apart. Use fewer.")
-        return self._run(job, frame("payload", job.payload))
+        payload = frame("payload", job.payload)
+        if job.writes_only is None:
+            return self._run(job, payload)
+        with contain.contained(job.ranks, job.writes_only) as address:
+            return self._run(job, frame("contain", address) + payload)
 
     @property
     def idle_cores(self) -> int:

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ampcheck.errors import AmpcheckError, UsageError
-from ampcheck.launch import lines
+from ampcheck.launch import contain, lines
 from ampcheck.launch.channel import Channel, frame
 from ampcheck.launch.loading import load_object
 
@@ -130,6 +130,9 @@ def live(descriptor: int, output: int, order: dict[str, Any]) -> bool:
     _pulse.number, has_returned = order["rank"], False
     try:
         message = channel.receive()
+        if message and message[0] == "contain":
+            address, message = message[1], channel.receive()
+            contain.enter(address)
         if message is None:
             return False
         if _early_error:

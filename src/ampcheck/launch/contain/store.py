@@ -1,0 +1,91 @@
+"""The temporary folders that hold what a contained job writes."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import stat
+import subprocess
+import tempfile
+from collections.abc import Collection
+
+from ampcheck.errors import SetupError
+
+_SHARED_MEMORY = "/dev/shm/"
+_NEARLY_FULL_BYTES = 1 << 20
+
+
+class Store:
+    def __init__(self) -> None:
+        self._folders: dict[str, str] = {}  # by the folder that each is in
+        self._numbers = itertools.count()
+        self._discarded: set[str] = set()
+
+    def holds(self, real: str) -> bool:
+        return os.path.dirname(real) in self._folders.values()
+
+    def folder_for(self, path: str) -> str:
+        """Shared memory stays in memory: CUDA cannot pin pages of a file on disk."""
+        try:
+            is_shared = f"{path}/".startswith(_SHARED_MEMORY)
+            parent = _SHARED_MEMORY if is_shared else tempfile.gettempdir()
+            if parent not in self._folders:
+                made = tempfile.mkdtemp(prefix="ampcheck-", dir=parent)
+                self._folders[parent] = os.path.realpath(made)
+        except OSError as error:
+            raise _no_room(f"write {path}", str(error)) from error
+        return self._folders[parent]
+
+    def new_path(self, path: str) -> str:
+        return f"{self.folder_for(path)}/{next(self._numbers)}"
+
+    def copy(self, real: str, status: os.stat_result, with_content: bool) -> str:
+        """A folder's copy has only its attributes."""
+        copy = self.new_path(real)
+        if stat.S_ISDIR(status.st_mode):
+            os.mkdir(copy)
+            shutil.copystat(real, copy)
+        elif not with_content:
+            os.mknod(copy)
+            os.chmod(copy, stat.S_IMODE(status.st_mode))
+        else:
+            # Unlike shutil, cp keeps holes, and shares blocks where the file system can.
+            command = ["cp", "-Pp", "--reflink=auto", "--", real, copy]
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if done.returncode:
+                raise _no_room(f"change {real}", done.stderr.strip())
+        return copy
+
+    def discard(self, real: str) -> None:
+        self._discarded.add(real)
+
+    def free_space(self, in_use: Collection[str]) -> None:
+        """Delete discarded files, except those that a call has been pointed at and may yet open."""
+        for real in self._discarded.difference(in_use):
+            self._discarded.remove(real)
+            with contextlib.suppress(OSError):
+                os.unlink(real)
+
+    def check_room(self) -> None:
+        """A write that failed for want of space here is no fault of the script's."""
+        for parent, folder in self._folders.items():
+            if shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES:
+                raise SetupError(
+                    f"the script's writes have filled {parent}, where they are kept during a run. "
+                    "Free some space there" + ", or set TMPDIR" * (parent != _SHARED_MEMORY) + "."
+                )
+
+    def close(self) -> None:
+        for folder in self._folders.values():
+            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(FileNotFoundError):
+                for name in os.listdir(folder):  # empty folders that the script made unreadable
+                    os.rmdir(f"{folder}/{name}")
+                os.rmdir(folder)
+
+
+def _no_room(action: str, cause: str) -> SetupError:
+    return SetupError(
+        f"the script was stopped before it could {action}, since no private copy could be made "
+        f"({cause}). The file must be readable, and TMPDIR must name a folder with room for it."
+    )

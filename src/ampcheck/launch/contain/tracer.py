@@ -1,0 +1,145 @@
+"""The process that traces one job's ranks. It clears up even if the launcher is killed."""
+
+import contextlib
+import errno
+import os
+import re
+import select
+import signal
+import site
+import socket
+import sysconfig
+import threading
+from pathlib import Path
+
+from ampcheck.errors import SetupError
+from ampcheck.launch.channel import Channel
+from ampcheck.launch.contain import kernel
+from ampcheck.launch.contain.calls import HANDLERS
+from ampcheck.launch.contain.store import Store
+from ampcheck.launch.contain.view import CannotContain, View
+from ampcheck.launch.processes import is_same_user, send_signal
+
+_ALL_THREADS = 0x40000000  # __WALL
+_RETURN_FROM_CALL = signal.SIGTRAP | 0x80
+
+
+def main(descriptor: str, ranks: str, *writable: str) -> None:
+    os.setpgid(0, 0)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # it ends when the launcher does
+        signal.signal(number, signal.SIG_IGN)
+    launcher = Channel(socket.socket(fileno=int(descriptor)))
+    if not launcher.receive():
+        return
+    with contextlib.closing(Store()) as store:
+        tracer = _Tracer(View(store, writable), launcher)
+        try:
+            with socket.socket(fileno=launcher.files.pop()) as listener:
+                tracer.attach(listener, int(ranks))
+            tracer.run()
+            store.check_room()
+        except SetupError as error:
+            tracer.refusal = tracer.refusal or str(error)
+    launcher.send("ended", tracer.refusal.encode(errors="replace").decode())
+
+
+def _library_bytecode() -> str:
+    """Were this discarded, every run would compile a freshly installed Paddle again."""
+    libraries = [*site.getsitepackages(), sysconfig.get_path("stdlib"), Path(__file__).parents[2]]
+    folders = "|".join(re.escape(os.path.realpath(folder)) for folder in libraries)
+    return rf"({folders})/(.*/)?__pycache__(/[^/]*\.pyc[.\d]*)?"
+
+
+class _Tracer:
+    def __init__(self, view: View, launcher: Channel) -> None:
+        self.refusal = ""
+        self._view = view
+        self._launcher = launcher
+        self._threads: set[int] = set()
+        self._unfinished: dict[int, kernel.Call] = {}
+        self._is_ending = False
+        view.may_add.append(_library_bytecode())
+
+    def attach(self, listener: socket.socket, ranks: int) -> None:
+        while len(self._threads) < ranks:
+            if self._launcher in select.select([self._launcher, listener], [], [])[0]:
+                return
+            with contextlib.closing(Channel(listener.accept()[0])) as rank:
+                rank.send("tracer", os.getpid())
+                if is_same_user(rank.socket) and (request := rank.receive()):
+                    self._seize(*request[1])
+                    rank.send("traced")
+
+    def _seize(self, pid: int, coverage_file: bytes) -> None:
+        try:
+            kernel.seize(pid)
+        except OSError as error:
+            raise SetupError(
+                "the script was not run: containing its writes needs ptrace, which was refused "
+                f"({error.strerror}). Run without a debugger or strace, with "
+                "kernel.yama.ptrace_scope at 0 or 1, in a container that allows ptrace."
+            ) from error
+        self._threads.add(pid)
+        if coverage_file:
+            self._view.may_add.append(re.escape(os.fsdecode(coverage_file)) + r"\..*")
+
+    def run(self) -> None:
+        """Return once every traced process has ended."""
+
+        def end_with_job() -> None:
+            self._launcher.receive()
+            self._kill_all()
+
+        threading.Thread(target=end_with_job, daemon=True).start()
+        while True:
+            try:
+                thread, status = os.waitpid(-1, _ALL_THREADS)
+            except ChildProcessError:
+                return
+            if not os.WIFSTOPPED(status):
+                self._threads.discard(thread)
+                self._unfinished.pop(thread, None)
+                continue
+            self._threads.add(thread)
+            try:
+                if self._is_ending:
+                    send_signal(thread, signal.SIGKILL)
+                else:
+                    self._handle_stop(thread, os.WSTOPSIG(status), status >> 16)
+            except (ProcessLookupError, FileNotFoundError):
+                pass  # it was killed while it was stopped
+            except SetupError as error:
+                self.refusal = str(error)
+                self._kill_all()
+
+    def _kill_all(self) -> None:
+        self._is_ending = True
+        for thread in list(self._threads):
+            send_signal(thread, signal.SIGKILL)
+
+    def _handle_stop(self, thread: int, number: int, event: int) -> None:
+        if event == kernel.EVENT_SECCOMP:
+            self._handle_call(kernel.Call(thread))
+        elif number == _RETURN_FROM_CALL:
+            self._unfinished.pop(thread).finish()
+        elif event == kernel.EVENT_STOP and number != signal.SIGTRAP:
+            kernel.ptrace(kernel.LISTEN, thread)  # it stays stopped until SIGCONT
+        else:
+            if event == kernel.EVENT_EXEC:
+                former = kernel.id_before_exec(thread)
+                self._unfinished.pop(former, None)
+                self._threads -= {former} - {thread}
+            kernel.ptrace(kernel.CONTINUE, thread, 0 if event else number)
+
+    def _handle_call(self, call: kernel.Call) -> None:
+        if not (call.is_64_bit and call.number in HANDLERS):
+            raise CannotContain("run a 32-bit program")
+        try:
+            HANDLERS[call.number](self._view, call)
+        except OSError as error:
+            call.skip(-(error.errno or errno.EIO))
+        if call.resume():
+            self._unfinished[call.thread] = call
+        self._view.store.free_space(
+            [path for other in self._unfinished.values() for path in other.paths]
+        )

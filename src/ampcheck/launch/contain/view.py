@@ -1,0 +1,283 @@
+"""The files as a contained job sees them: the real ones, with the job's changes laid over them.
+
+Names are changed only in memory, so a rename or removal costs nothing. A real file is copied to
+the store before its first change. Its hard links share that copy.
+"""
+
+import errno
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ampcheck.errors import SetupError
+from ampcheck.launch.contain.kernel import error
+from ampcheck.launch.contain.store import Store
+
+_MOST_LINKS, _LONGEST_NAME = 40, 255
+_LINK_TO_OPEN_FILE = re.compile(r"/proc/\d+/(task/\d+/)?(fd/\d+|cwd|root|exe|map_files/.*|ns/.*)")
+
+
+class CannotContain(SetupError):
+    def __init__(self, action: str) -> None:
+        super().__init__(
+            f"the script was stopped before it could {action}, which cannot be contained. "
+            "Leave that out of the run that you check."
+        )
+
+
+@dataclass(eq=False)
+class Folder:
+    real: str
+    """Empty for the root."""
+    parent: "Folder | None"
+    name: str
+    changes: dict[str, str | None] = field(default_factory=dict)
+    """The real path of each name that the job has added, and None for each that it removed."""
+    changed_at: int = 0
+    copy: str = ""
+    """Holds the attributes, once the job has changed them."""
+    subfolders: dict[str, "Folder"] = field(default_factory=dict)
+    """A cache."""
+    listed: dict[str, None] = field(default_factory=dict)
+    """Every name that it has had, in an order that changes during a listing do not disturb."""
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent.path}/{self.name}" if self.parent else ""
+
+
+@dataclass
+class Entry:
+    """A name in a folder, and the real file behind it. Without `status`, it does not exist."""
+
+    parent: Folder
+    name: str
+    real: str
+    status: os.stat_result | None
+    is_diverted: bool
+    """The kernel would find something else by the same path."""
+    folder: Folder | None = None
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent.path}/{self.name}"
+
+    def existing(self) -> os.stat_result:
+        if self.status is None:
+            raise error(errno.ENOENT)
+        return self.status
+
+
+class View:
+    def __init__(self, store: Store, writable: Sequence[str]) -> None:
+        self.store = store
+        self.may_add: list[str] = []
+        """Patterns of paths at which new files are made for real. Existing ones are protected."""
+        self._added: set[str] = set()
+        self._writable = tuple(f"{os.path.realpath(folder)}/" for folder in writable)
+        self._root = Folder("", None, "")
+        self._folders = {"": self._root, "/": self._root}  # by real path
+        self._copies: dict[tuple[int, int], str] = {}  # by device and inode
+        # These are found only by their whole paths, so that a script's `rm -r` does not reach them.
+        self._hidden: dict[str, Folder] = {}
+        for path in writable:
+            folder = self._hidden[f"{path}/"] = self.folder_at(os.path.realpath(path))
+            (folder.parent or folder).changes[folder.name] = None
+
+    def folder_at(self, real: str) -> Folder:
+        """The folder that a process has open, wherever the job has since moved it."""
+        if not real.startswith("/"):
+            raise error(errno.ENOTDIR)
+        if real not in self._folders:
+            above, name = os.path.split(real)
+            self._folders[real] = Folder(real, self.folder_at(above), name)
+        return self._folders[real]
+
+    def find(self, thread: int, start: str, path: str, follows: bool) -> Entry:
+        """Resolve `path` as the kernel would for `thread`, from the real folder `start`."""
+        folder = self.folder_at(start)
+        for prefix, hidden in self._hidden.items():
+            if f"{path}/".startswith(prefix):
+                folder, path = hidden, path[len(prefix) :]
+        names = [name for name in reversed(path.split("/")) if name] or ["."]
+        is_diverted, links = bool(folder.copy), 0
+        while True:
+            name = names.pop()
+            is_diverted = is_diverted or name in folder.changes or name == ".."
+            if names and name in folder.subfolders:
+                folder = folder.subfolders[name]
+                continue
+            entry = self.entry(folder, name)
+            if entry.status and stat.S_ISLNK(entry.status.st_mode) and (names or follows):
+                if (links := links + 1) > _MOST_LINKS:
+                    raise error(errno.ELOOP)
+                if not _LINK_TO_OPEN_FILE.fullmatch(entry.real):
+                    target = _read_link(entry.real, thread)
+                    folder = self._root if target.startswith("/") else folder
+                    names += [name for name in reversed(target.split("/")) if name] or ["."]
+                    continue
+                entry = self.open_file(entry.real)
+            if not names:
+                if path.endswith("/") and entry.status and not entry.folder:
+                    raise error(errno.ENOTDIR)
+                entry.is_diverted |= is_diverted
+                return entry
+            if not entry.folder:
+                raise error(errno.ENOTDIR if entry.status else errno.ENOENT)
+            folder = entry.folder
+
+    def entry(self, parent: Folder, name: str) -> Entry:
+        if name in (".", ".."):
+            folder = parent if name == "." else parent.parent or parent
+            real = folder.copy or folder.real or "/"
+            return Entry(parent, name, real, os.lstat(real), bool(folder.copy), folder)
+        real = parent.changes.get(name, f"{parent.real}/{name}") or ""
+        try:
+            status = os.lstat(real)
+        except FileNotFoundError:
+            return Entry(parent, name, real, None, False)
+        entry = self._with_copy(Entry(parent, name, real, status, False), status)
+        if stat.S_ISDIR(status.st_mode):
+            entry.folder = self._folders.setdefault(real, Folder(real, parent, name))
+            if not real.startswith(("/proc/", *self._writable)):
+                parent.subfolders[name] = entry.folder
+        return entry
+
+    def open_file(self, link: str) -> Entry:
+        """The file behind a link such as /proc/1/fd/3."""
+        real, status = os.readlink(link), os.stat(link)
+        if stat.S_ISDIR(status.st_mode):
+            return self.entry(self.folder_at(real), ".")
+        if not (real.startswith("/") and status.st_nlink) or self.store.holds(real):
+            return Entry(self._root, link[1:], link, status, False)
+        above, name = os.path.split(real)
+        return self._with_copy(Entry(self.folder_at(above), name, real, status, False), status)
+
+    def _with_copy(self, entry: Entry, status: os.stat_result) -> Entry:
+        if copy := self._copies.get((status.st_dev, status.st_ino)):
+            entry.real, entry.is_diverted = copy, True
+        return entry
+
+    def listing(self, folder: Folder, start: int = 0) -> Iterator[tuple[int, str, os.stat_result]]:
+        """Each name from position `start` on, with the position that follows it."""
+        if not start:
+            names = [".", "..", *os.listdir(folder.real or "/"), *folder.changes]
+            folder.listed |= dict.fromkeys(names)
+        for position, name in enumerate(list(folder.listed)[start:], start + 1):
+            if status := self.entry(folder, name).status:
+                yield position, name, status
+
+    def is_real(self, entry: Entry) -> bool:
+        """Whether changes to this name are made for real."""
+        if entry.name in entry.parent.changes:
+            return False
+        if not entry.status and any(re.fullmatch(allowed, entry.real) for allowed in self.may_add):
+            self._added.add(entry.real)
+        return entry.real in self._added or entry.real.startswith(self._writable)
+
+    def to_change(self, entry: Entry, with_content: bool = True) -> str:
+        """The real path at which an existing file may be changed."""
+        status = entry.existing()
+        if entry.real.startswith(("/sys/", "/proc/sys")):
+            raise CannotContain(f"change the kernel's setting {entry.real}")
+        if self.store.holds(entry.real) or entry.real.startswith("/proc/") or self.is_real(entry):
+            return entry.real
+        if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            raise CannotContain(f"change the special file {entry.real}")
+        copy = self.store.copy(entry.real, status, with_content)
+        self._copies[status.st_dev, status.st_ino] = copy
+        if entry.folder:
+            entry.folder.copy = copy
+            self._folders[copy] = entry.folder
+        return copy
+
+    def to_create(self, entry: Entry) -> str:
+        """The real path at which the kernel may make a new file."""
+        if entry.status:
+            raise error(errno.EEXIST)
+        if self.is_real(entry):
+            return entry.real
+        # If another thread is about to make it, both get one path, and the kernel decides.
+        real = entry.parent.changes.get(entry.name) or self.store.new_path(entry.path)
+        self._set(entry, real)
+        return real
+
+    def link(self, source: Entry, target: Entry) -> None:
+        """Give a file of the user's a second name, without copying it."""
+        if target.status:
+            raise error(errno.EEXIST)
+        if self.is_real(target):
+            raise error(errno.EXDEV)
+        self._set(target, source.real)
+
+    def remove(self, entry: Entry, is_folder: bool) -> None:
+        self._check_removable(entry, is_folder)
+        self._replace(entry, None)
+
+    def rename(self, source: Entry, target: Entry, exchanges: bool) -> None:
+        status = source.existing()
+        if self.is_real(source) or self.is_real(target):
+            raise error(errno.EXDEV)
+        if {source.name, target.name} & {".", ".."}:
+            raise error(errno.EBUSY)
+        if source.real == target.real or (
+            target.status and os.path.samestat(status, target.status)
+        ):
+            return
+        moves = [(source, target), (target, source)] if exchanges else [(source, target)]
+        for old, new in moves:
+            old.existing()
+            self._check_writable(old.parent)
+            if new.path.startswith(f"{old.path}/"):
+                raise error(errno.EINVAL)
+        moved = source.parent.changes.get(source.name) or f"{source.parent.real}/{source.name}"
+        if exchanges:
+            other = target.parent.changes.get(target.name) or f"{target.parent.real}/{target.name}"
+            self._set(target, moved)
+            self._set(source, other)
+        else:
+            if target.status:
+                self._check_removable(target, bool(source.folder))
+            self._replace(target, moved)
+            self._set(source, None)
+        for old, new in moves:
+            if old.folder:
+                old.folder.parent, old.folder.name = new.parent, new.name
+
+    def _check_removable(self, entry: Entry, is_folder: bool) -> None:
+        entry.existing()
+        if is_folder != bool(entry.folder):
+            raise error(errno.ENOTDIR if is_folder else errno.EISDIR)
+        if entry.name in (".", ".."):
+            raise error(errno.EINVAL)
+        if entry.folder and any(
+            name not in (".", "..") for _, name, _ in self.listing(entry.folder)
+        ):
+            raise error(errno.ENOTEMPTY)
+
+    def _replace(self, entry: Entry, real: str | None) -> None:
+        former = entry.parent.changes.get(entry.name)
+        self._set(entry, real)
+        if former and self.store.holds(former) and not entry.folder:
+            self.store.discard(former)
+
+    def _set(self, entry: Entry, real: str | None) -> None:
+        if len(os.fsencode(entry.name)) > _LONGEST_NAME:
+            raise error(errno.ENAMETOOLONG)
+        folder = entry.parent
+        self._check_writable(folder)
+        folder.changes[entry.name] = real
+        folder.subfolders.pop(entry.name, None)
+        folder.changed_at = time.time_ns()
+
+    def _check_writable(self, folder: Folder) -> None:
+        if not os.access(folder.copy or folder.real or "/", os.W_OK | os.X_OK):
+            raise error(errno.EACCES)
+
+
+def _read_link(real: str, thread: int) -> str:
+    own = {"/proc/self": f"{thread}", "/proc/thread-self": f"{thread}/task/{thread}"}
+    return own.get(real) or os.readlink(real)
