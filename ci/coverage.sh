@@ -2,6 +2,7 @@
 # Usage: ci/coverage.sh [pytest arguments]
 # Runs the tests under coverage.py, in every worker and rank. Writes junit.xml, coverage.xml,
 # htmlcov/ and paddle-coverage.{json,md}, also when tests fail, and exits as pytest did.
+# If a worker's data is missing, it writes no coverage report and exits with 2.
 # shellcheck source=ci/lib.sh
 source "$(dirname "$0")/lib.sh"
 
@@ -15,6 +16,7 @@ trap 'rm -rf "$pieces"' EXIT
 status=0
 # The legacy family is the one that Codecov reads tests' file names from.
 AMPCHECK_ROOT=$ROOT COVERAGE_FILE=$pieces/.coverage \
-    python -m coverage run -m pytest --junitxml=junit.xml -o junit_family=legacy "$@" || status=$?
-python tools/coverage_report.py "$pieces" || ((status)) || status=2
+    python -m coverage run -m pytest -p coverage_guard --junitxml=junit.xml \
+    -o junit_family=legacy "$@" || status=$?
+python tools/coverage_report.py "$pieces" || ((status > 1)) || status=2
 exit "$status"

@@ -14,7 +14,11 @@ for folder in "$@"; do
 done
 cd "$ROOT" || exit
 
-if ((${#shards[@]})); then python tools/coverage_report.py "${shards[@]}" || status=$?; fi
+if ((${#shards[@]})); then
+    # An earlier run's reports must not pass for those of these shards.
+    rm -rf coverage.xml htmlcov paddle-coverage.{json,md}
+    python tools/coverage_report.py "${shards[@]}" || status=$?
+fi
 [[ ! -f coverage.xml ]] || options+=(--coverage coverage.xml)
 [[ ! -f paddle-coverage.json ]] || options+=(--paddle-coverage paddle-coverage.json)
 [[ ! -f fault-score.json ]] || options+=(--fault-score fault-score.json)

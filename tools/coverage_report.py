@@ -7,15 +7,17 @@ import argparse
 import json
 import sys
 import xml.etree.ElementTree as ET
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import coverage
 import paddle_coverage
+from coverage_guard import MARKER_PREFIX
 
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.files import write_atomically
+from ampcheck.report.results import RESULTS_FILE, read_results
 
 PACKAGE = Path("src/ampcheck")
 
@@ -27,8 +29,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         origin = getattr(find_spec("paddle"), "origin", None)
         paddle = Path(origin).resolve().parent if origin else None
+        _merge_test_results(_find(folders, "junit.xml"))
+        if gaps := [*_unsaved_processes(folders), *_lost_shards(folders)]:
+            raise UsageError(
+                f"no report is written, as its figures would be low: {'; '.join(gaps)}."
+            )
         measured = _combine(folders, paddle)
-        _merge_test_results([path for f in folders for path in sorted(f.rglob("junit.xml"))])
         _report_on_project(measured)
         if paddle:
             _report_on_paddle(measured, paddle)
@@ -36,6 +42,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"coverage: {error}", file=sys.stderr)
         return 2
     return 0
+
+
+def _find(folders: Sequence[Path], pattern: str) -> list[Path]:
+    return [path for folder in folders for path in sorted(folder.rglob(pattern))]
+
+
+def _unsaved_processes(folders: Sequence[Path]) -> Iterator[str]:
+    for marker in _find(folders, f"{MARKER_PREFIX}*"):
+        yield f"process {marker.name.removeprefix(MARKER_PREFIX)} {marker.read_text()}"
+
+
+def _lost_shards(folders: Sequence[Path]) -> Iterator[str]:
+    shards = {file.parent for name in ("junit.xml", "amp-results") for file in _find(folders, name)}
+    for shard in sorted(shards):
+        data = coverage.CoverageData(shard / ".coverage")
+        data.read()  # raises for a damaged file, which combining would only warn of
+        if not data:
+            yield f"{shard} has no coverage data"
+    labels = {read_results(file).shard for file in _find(folders, RESULTS_FILE)}
+    counts = {int(label.partition("/")[2]) for label in labels if label}
+    expected = {f"{number}/{count}" for count in counts for number in range(1, count + 1)}
+    yield from (f"shard {label} is missing" for label in sorted(expected - labels))
 
 
 def _combine(folders: Sequence[Path], paddle: Path | None) -> coverage.Coverage:

@@ -12,6 +12,7 @@ import paddle_coverage
 import pytest
 
 from ampcheck.checks.verdict import Verdict
+from ampcheck.files import read_toml
 from ampcheck.report.results import Run, write_results
 
 PADDLE = '''
@@ -36,13 +37,23 @@ def fork(half):
         os._exit(0)
 """
 TESTS = """
-import subprocess, sys, pytest
+import os, subprocess, sys, pytest
 
 @pytest.mark.parametrize("half", [True, False])
 def test_rank(half, tmp_path):
     server = f"import ampcheck.toy_rank as r, os; r.fork({half}); os._exit(0)"
     subprocess.run([sys.executable, "-c", server], cwd=tmp_path, check=True)
     assert half
+
+def test_makes_a_coverage_object():
+    import coverage, ampcheck.in_worker
+    coverage.Coverage()  # coverage.py then no longer saves this process's data at exit
+
+def test_tracer_is_removed():
+    sys.settrace(None)
+
+def test_worker_is_killed():
+    os.kill(os.getpid(), 9)
 """
 
 
@@ -53,6 +64,7 @@ def toy(checkout, root, tmp_path, write, monkeypatch):
     write(checkout / "src/ampcheck/__init__.py", f"__path__.append({str(root / 'src/ampcheck')!r})")
     write(checkout / "src/ampcheck/toy_rank.py", RANK)
     write(checkout / "src/ampcheck/unused.py", "value = 1\n")
+    write(checkout / "src/ampcheck/in_worker.py", "value = 1\n")
     write(checkout / "tests/test_toy.py", TESTS)
     for name, text in {"__init__.py": "", "amp/toy.py": PADDLE, "amp/idle.py": "a = 1"}.items():
         write(tmp_path / "site/paddle" / name, text)
@@ -62,12 +74,13 @@ def toy(checkout, root, tmp_path, write, monkeypatch):
 
 
 def test_one_run_reports_on_the_project_and_paddle_from_inside_ranks(toy, run):
-    run(toy / "ci/coverage.sh", "-p", "xdist", "-n", "1", "-k", "True")
+    run(toy / "ci/coverage.sh", "-p", "xdist", "-n", "1", "-k", "True or coverage_object")
     lines = cobertura.read_lines(toy / "coverage.xml")
     assert lines["src/ampcheck/toy_rank.py"][8] is True  # runs in the forked rank alone
     assert lines["src/ampcheck/unused.py"] == {1: False}
+    assert lines["src/ampcheck/in_worker.py"] == {1: True}
     assert (toy / "htmlcov/index.html").is_file()
-    assert len(ET.parse(toy / "junit.xml").findall(".//testcase")) == 1
+    assert len(ET.parse(toy / "junit.xml").findall(".//testcase")) == 2
 
     report = json.loads((toy / "paddle-coverage.json").read_text())
     idle, used = report["files"]
@@ -83,6 +96,14 @@ def test_failed_test_fails_the_script_and_still_leaves_reports(toy, run):
     run(toy / "ci/coverage.sh", "-k", "False", status=1)
     assert cobertura.read_lines(toy / "coverage.xml")
     assert ET.parse(toy / "junit.xml").find(".//failure") is not None
+
+
+def test_a_worker_without_whole_data_is_an_error_and_leaves_no_report(toy, run):
+    words = ("-p", "xdist", "-n", "2", "-k", "tracer_is_removed or worker_is_killed")
+    message = run(toy / "ci/coverage.sh", *words, status=2).stderr
+    assert "stopped measuring in tests/test_toy.py::test_tracer_is_removed" in message
+    assert "ended before it saved its data" in message
+    assert not (toy / "coverage.xml").exists()
 
 
 def test_shards_from_other_machines_merge_and_a_lost_one_fails(toy, run, write, tmp_path):
@@ -108,12 +129,17 @@ def test_shards_from_other_machines_merge_and_a_lost_one_fails(toy, run, write, 
     assert "2 passed" in (tmp_path / "summary").read_text()
     assert len(list(toy.glob("amp-history/runs/*/*.json"))) == 2
 
+    (toy / "shards/2/.coverage").unlink()
+    assert "has no coverage data" in run(toy / "ci/report.sh", "shards", cwd=toy, status=2).stderr
+    assert not (toy / "coverage.xml").exists()
+
     shutil.rmtree(toy / "shards/2")
-    assert "2/2" in run(toy / "ci/report.sh", "shards", cwd=toy, status=1).stderr
+    assert "shard 2/2 is missing" in run(toy / "ci/report.sh", "shards", cwd=toy, status=1).stderr
+    assert not (toy / "coverage.xml").exists()
 
 
 def test_the_list_of_paddles_files_is_whole_and_each_has_an_area(root):
-    patterns = coverage.Coverage(config_file=root / "pyproject.toml").config.run_include
+    patterns = read_toml(root / "pyproject.toml")["tool"]["coverage"]["run"]["include"]
     names = [pattern.removeprefix("*/") for pattern in patterns if pattern.startswith("*/paddle/")]
     paddle = Path(find_spec("paddle").origin).parent
     # Releases have one or the other of the checkpoint folders.
