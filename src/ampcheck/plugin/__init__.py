@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -37,6 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ampcheck", "mixed precision under auto-parallel")
     for name, details in _OPTIONS.items():
         group.addoption(f"--amp-{name.replace('_', '-')}", **details)
+    parser.addini("amp_project", "the folder from which settings are found; default: the rootdir")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -63,7 +65,7 @@ class _Doorbell:
 
     def pytest_sessionstart(self) -> None:
         """Killed before it knows its tests, a run must not leave an older pass as the latest."""
-        root, plugins = self.config.rootpath, self.config.pluginmanager
+        root, plugins = project_folder(self.config), self.config.pluginmanager
         with contextlib.suppress(OSError, pytest.UsageError):
             if (
                 plugins.has_plugin(_SESSION)
@@ -99,6 +101,11 @@ class _Doorbell:
         held, self._held = self._held, []
         for report in (*held, *reports):
             _session(self.config).note(report)
+
+
+def project_folder(config: pytest.Config) -> Path:
+    """Under `ampcheck test` the rootdir is ampcheck's own, and this is the working folder."""
+    return config.rootpath / str(config.getini("amp_project"))
 
 
 def uses_ampcheck(item: pytest.Item) -> bool:

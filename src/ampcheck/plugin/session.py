@@ -18,7 +18,7 @@ from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.known_bugs import fixed_bug_notes
 from ampcheck.models.api import Model
 from ampcheck.models.loading import find_model_ref
-from ampcheck.plugin import ordering, uses_ampcheck
+from ampcheck.plugin import ordering, project_folder, uses_ampcheck
 from ampcheck.plugin.ledger import Ledger, blank_of_test, severity
 from ampcheck.plugin.ordering import case_of
 from ampcheck.report import digest, results, terminal
@@ -43,7 +43,7 @@ class AmpSession:
         shard, self.patches = given.pop("shard"), tuple(dict.fromkeys(given.pop("patch") or ()))
         try:
             self.shard = None if shard is None else ordering.parse_shard(shard)
-            self.settings = load_settings(config.rootpath, given)
+            self.settings = load_settings(project_folder(config), given)
             if self.patches:
                 from ampcheck.patches.patching import check_names
 
