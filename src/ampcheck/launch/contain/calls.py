@@ -120,10 +120,11 @@ def _create(path: PathArgument, view: View, call: Call) -> None:
 
 
 def _link(old: PathArgument, new: PathArgument, view: View, call: Call) -> None:
-    source, target = old.find(view, call), new.find(view, call, follows=False)
+    source = old.find(view, call)
     source.existing()
-    if source.folder:
-        raise error(errno.EPERM)
+    target = new.find(view, call, follows=False)
+    if target.status or source.folder:
+        raise error(errno.EEXIST if target.status else errno.EPERM)
     if view.store.holds(source.real) or source.real.startswith("/proc/") or view.is_real(source):
         _point_if_diverted(call, old.index, source)
         call.point(new.index, view.to_create(target))

@@ -207,8 +207,6 @@ class View:
 
     def link(self, source: Entry, target: Entry) -> None:
         """Give a file of the user's a second name, without copying it."""
-        if target.status:
-            raise error(errno.EEXIST)
         if self.is_real(target):
             raise error(errno.EXDEV)
         self._set(target, source.real)
@@ -233,6 +231,8 @@ class View:
             self._check_writable(old.parent)
             if new.path.startswith(f"{old.path}/"):
                 raise error(errno.EINVAL)
+            if old.path.startswith(f"{new.path}/"):
+                raise error(errno.ENOTEMPTY)
         moved = source.parent.changes.get(source.name) or f"{source.parent.real}/{source.name}"
         if exchanges:
             other = target.parent.changes.get(target.name) or f"{target.parent.real}/{target.name}"
