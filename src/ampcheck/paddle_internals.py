@@ -10,6 +10,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ampcheck.errors import SetupError
@@ -73,7 +74,19 @@ def local_part(tensor: Any) -> Any | None:
 def gradient_of(parameter: Any) -> Any | None:
     """The gradient that the optimizer will read. Off the parameter's mesh it holds no values."""
     main = getattr(parameter, "main_grad", None)
-    return _private(parameter, "_grad_ivar")() if main is None else main
+    return dense_gradient(_private(parameter, "_grad_ivar")() if main is None else main, parameter)
+
+
+def dense_gradient(gradient: Any, parameter: Any) -> Any:
+    """A sparse embedding's gradient lists only the rows that were used, some of them often."""
+    if not isinstance(gradient, paddle.Tensor) or not gradient.is_selected_rows():
+        return gradient
+    if local_part(gradient) is None:
+        return None
+    rows = paddle.to_tensor(gradient.numpy()).astype("float64").numpy()
+    whole = np.zeros(parameter.shape, np.float32)
+    np.add.at(whole, gradient.rows(), rows)
+    return paddle.to_tensor(whole).astype(gradient.dtype)
 
 
 def buffer_table(layer: Any) -> dict[str, Any]:
@@ -230,9 +243,10 @@ def enable_sharding_overlap(optimizer: Any, network: Any) -> None:
 def before_each_update(optimizer: Any, see: Callable[[Any, Any], None]) -> None:
     """Call `see(parameter, gradient)` when nothing is left but the update's own kernel."""
 
-    def one(update: Any) -> Any:
+    def single(update: Any) -> Any:
         def see_and_update(block: Any, pair: Any) -> Any:
-            see(*(pair["params"] if isinstance(pair, dict) else pair))
+            parameter, gradient = pair["params"] if isinstance(pair, dict) else pair
+            see(parameter, dense_gradient(gradient, parameter))
             return update(block, pair)
 
         return see_and_update
@@ -248,7 +262,22 @@ def before_each_update(optimizer: Any, see: Callable[[Any, Any], None]) -> None:
 
     if getattr(optimizer, "_use_multi_tensor", False):
         _wrap(optimizer, "_append_optimize_multi_tensor_op", many)
-    _wrap(optimizer, "_append_optimize_op", one)
+    _wrap(optimizer, "_append_optimize_op", single)
+
+
+# Data loaders
+
+
+def wrap_next_batch(wrapper: Wrapper) -> None:
+    module = importlib.import_module("paddle.io.dataloader.dataloader_iter")
+    for name in ("_DataLoaderIterSingleProcess", "_DataLoaderIterMultiProcess"):
+        _wrap(_private(module, name), "__next__", wrapper)
+
+
+def wrap_dataset_reads(wrapper: Wrapper) -> None:
+    module = importlib.import_module("paddle.io.dataloader.fetcher")
+    for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
+        _wrap(_private(module, name), "fetch", wrapper)
 
 
 # Static graphs

@@ -23,8 +23,8 @@ def holds_any(layer: Any, parameters: Iterable[Any]) -> bool:
 class Networks:
     """The outermost layers that hold an optimizer's parameters, seen as one network.
 
-    Its parameters are those that the optimizer trains. Others, such as batch norm's statistics,
-    rightly differ between ranks.
+    Only trained parameters are recorded. Others, such as batch norm's statistics, rightly differ
+    between ranks.
     """
 
     def __init__(self, optimizer: Any, layers: Iterable[Any]) -> None:
@@ -49,11 +49,16 @@ class Networks:
         known = set(map(id, self.tensors.values()))
         self.tensors |= {one.name: one for one in held if id(one) not in known}
         self.tensors = {prefix + name: one for name, one in self.tensors.items()}
-        trained = {id(one) for one in held if not one.stop_gradient}
-        self.trained = {name: one for name, one in self.tensors.items() if id(one) in trained}
+        identities = set(map(id, held))
+        self.held = {name: one for name, one in self.tensors.items() if id(one) in identities}
+        self.trained: dict[str, Any] = {}
+        """Those of the optimizer's parameters that have been trainable at some time."""
+
+    def unfrozen(self) -> dict[str, Any]:
+        return {name: tensor for name, tensor in self.held.items() if not tensor.stop_gradient}
 
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        return iter(self.trained.items())
+        return iter(self.held.items())
 
     def named_buffers(self) -> Iterator[tuple[str, Any]]:
         return iter(())

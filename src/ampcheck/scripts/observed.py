@@ -51,13 +51,17 @@ class Observed:
     def _sum_losses(self) -> None:
         """Each backward pass has a role, in which a loss is named by the scale that it carries."""
         totals: dict[int, float] = {}
+        unknown: set[int] = set()
         for role in [role for role in self.trace.tensors if role.startswith("loss")]:
             for name, series in self.trace.tensors.pop(role).items():
                 for step, value in zip(series.steps, series.values, strict=True):
-                    loss = float(np.sum(value)) / (float(name.split()[0]) or np.nan)
-                    totals[step] = totals.get(step, 0.0) + loss
+                    scale, loss = float(name.split()[0]), float(np.sum(value))
+                    if scale != 1 and (np.isinf(loss) or not scale):
+                        unknown.add(step)  # the scale may have pushed a finite loss out of range
+                    else:
+                        totals[step] = totals.get(step, 0.0) + loss / scale
         for rank in self.trace.ranks if totals else ():
-            rank.losses = [totals.get(step) for step in self.trace.steps]
+            rank.losses = [None if s in unknown else totals.get(s) for s in self.trace.steps]
 
     def _restore_raw_gradients(self) -> None:
         """The checks take them to be scaled, and a sample's norm to be exact."""

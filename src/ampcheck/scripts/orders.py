@@ -1,7 +1,7 @@
 """What passes between the command and its ranks."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 OVERFLOW_STEP = 1
 OP_CALLS = "op-calls.jsonl"
@@ -25,10 +25,8 @@ class Orders:
     plants_overflow: bool = False
     half_dtypes: dict[int, str] = field(default_factory=dict)
     """For a reference run: the dtype of each training that it is the reference of."""
-    noise_strength: float = 1.0
-    """In roundings."""
-    noise_draw: int = 0
-    """Noisy runs with different numbers draw different noise."""
+    closer: dict[str, Any] = field(default_factory=dict)
+    """For a noisy run that takes a closer look: the options of its noise."""
 
 
 @dataclass
@@ -70,5 +68,6 @@ class StepFacts:
     draws: bool = False
     """The forward pass drew random numbers."""
     random_state: str = ""
+    """A hash of the state in which it left Paddle's generator."""
     batch: list[list[float]] = field(default_factory=list)
     """A few numbers of each input."""

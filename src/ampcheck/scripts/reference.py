@@ -1,6 +1,7 @@
 """Turns a script into its own fp32 reference, at the weights that it had under AMP."""
 
 import inspect
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from ampcheck.record.halves import widened
 from ampcheck.record.recorder import dtype_name, is_float
 
 _BYTES_PER_RANK = 1 << 30
+_LEAST_STEPS = 8
+"""So many are kept of a larger model too, if half of the free disk holds them."""
 
 
 class WeightStore:
@@ -22,12 +25,14 @@ class WeightStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._written = folder, 0
+        self._disk_share = shutil.disk_usage(folder).free // 2 // dist.get_world_size()
 
     def save(self, training: int, step: int, tensors: Mapping[str, Any]) -> bool:
         parts = _parts(tensors)
         # Whole sizes, so that all ranks stop at the same step.
         size = sum(4 * int(np.prod(one.shape)) for one in tensors.values() if is_float(one))
-        if self._written and self._written + size > _BYTES_PER_RANK:
+        limit = max(_BYTES_PER_RANK, self._disk_share * (step < _LEAST_STEPS))
+        if self._written and self._written + size > limit:
             return False
         self._written += size
         with self._file(training, step).open("wb") as file:

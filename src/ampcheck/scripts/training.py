@@ -23,10 +23,11 @@ from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of
 from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
-from ampcheck.scripts import glances
+from ampcheck.scripts import fingerprints
 from ampcheck.scripts.networks import Networks
 from ampcheck.scripts.orders import OVERFLOW_STEP, Orders, StepFacts
 from ampcheck.scripts.reference import WeightStore, widen
+from ampcheck.train.linear_probe import gathers_batch
 
 _ELEMENTS_KEPT, _AT_LEAST_OF_EACH = 1 << 16, 256
 _MOST_MICRO_BATCHES, _MOST_INPUTS = 8, 8
@@ -50,7 +51,7 @@ class Training:
         if orders.mode != "script":
             widen(self.networks.roots)
         self.seen, self.setup = RankTrace(), Setup({})
-        recorder = new_recorder(len(self.networks.trained), is_hybrid)
+        recorder = new_recorder(len(self.networks.unfrozen() or self.networks.held), is_hybrid)
         self.observer = Observer(
             self.networks, [optimizer], None, self.setup, self.seen, recorder, _is_meant_in_fp32
         )
@@ -59,15 +60,18 @@ class Training:
         """Those of the step under way."""
         self.notes: dict[str, Any] = {"is_hybrid": is_hybrid, "saved": 0, "norms": {}}
         self.notes["has_groups"] = len(paddle_internals.parameter_groups(optimizer)) > 1
-        self._small = glances.small_ones(self.networks.trained)
+        self._small: dict[str, Any] = {}
         self._during_step = contextlib.ExitStack()
         self._gradients = self._stepped_on = self._weights = np.zeros(0)
-        self._has_own_gradients = False
+        self._has_own_gradients = self._has_seen_other_step = False
+        self._losses = 0
 
     def begin(self) -> None:
         step, orders, tensors = len(self.steps), self._orders, self.networks.tensors
-        self.facts = StepFacts(random_state=glances.random_state())
-        self._has_own_gradients = False
+        self.facts = StepFacts()
+        self._add_unfrozen()
+        self._has_own_gradients = self._has_seen_other_step = False
+        self._losses = 0
         is_script = orders.mode == "script"
         if is_script:
             is_half = step == 0 or self.describe()["dtype"] != "fp32"
@@ -82,12 +86,16 @@ class Training:
         if is_kept and orders.mode == "noisy":
             dtype = orders.half_dtypes[self.number]
             self._during_step.enter_context(
-                rounding_noise(self.networks, dtype, orders.seed + step)
+                rounding_noise(self.networks, dtype, orders.seed + step, orders.closer, step)
             )
+
+    def is_frozen(self) -> bool:
+        """Whether no backward pass can reach it now, as a GAN's critic in the generator's step."""
+        return bool(self.networks.held) and not self.networks.unfrozen()
 
     def see_forward(self, layer: Any, inputs: list[Any]) -> None:
         assert self.facts
-        data = [glances.excerpt(one) for one in inputs if one.stop_gradient]
+        data = [fingerprints.excerpt(one) for one in inputs if one.stop_gradient]
         self.facts.batch = [*self.facts.batch, *data][:_MOST_INPUTS]
         if any(layer is one for one in self.networks.layers.values()):
             modal = [one for one in layer.sublayers(include_self=True) if _has_modes(one)]
@@ -95,11 +103,14 @@ class Training:
 
     def before_backward(self, line: str, plants: bool) -> None:
         assert self.facts
+        self._add_unfrozen()
         facts, sizes = self.facts, self.gradient_sizes()
         if not sizes.any():
             if self._has_own_gradients:
                 facts.lost_line = facts.backward_line
-            facts.carried, self._has_own_gradients = "", False
+            elif self._has_seen_other_step:  # the passes so far were no micro-batches of this one
+                facts.backwards, facts.unscaled_line = 0, ""
+            facts.carried, self._has_own_gradients, self._has_seen_other_step = "", False, False
         elif not facts.backwards and self.steps:
             facts.carried = list(self._small)[int(np.flatnonzero(sizes)[0])]
         facts.backward_line, self.observer.micro_batch = line, facts.backwards
@@ -110,27 +121,28 @@ class Training:
         assert self.facts
         if self._plants(plants) and self._is_auto_parallel():
             plant_overflow(self.networks.trained, self._specs(), 0)
-        if loss is not None and math.prod(loss.shape) == 1:
-            role, step = f"loss{self.facts.backwards}", len(self.steps)
-            self.observer.recorder.add(role, f"{scale} {loss.ndim}", step, loss)
+        if loss is not None:
+            role, step = f"loss{self._losses}", len(self.steps)
+            self._losses += 1
+            self.observer.recorder.add(role, f"{scale} {loss.shape}", step, loss)
         self.facts.backwards += 1
         self._gradients = self.gradient_sizes()
         self._has_own_gradients = bool(self._gradients.any())
 
     def see_other_step(self) -> None:
         """Gradients that another optimizer's loss left here are nobody's, as in a GAN."""
-        self._has_own_gradients = False
+        self._has_own_gradients, self._has_seen_other_step = False, True
 
     def before_step(self, scaler: Any) -> None:
         assert self.facts
+        self._add_unfrozen()
         facts, step, sizes = self.facts, len(self.steps), self.gradient_sizes()
         self._during_step.close()
-        facts.draws = facts.random_state != glances.random_state()
         if facts.backwards:
-            facts.is_edited = glances.differ(sizes, self._gradients)
+            facts.is_edited = fingerprints.differ(sizes, self._gradients)
             facts.is_emptied = self._has_own_gradients and not sizes.any()
         else:
-            facts.repeats = bool(sizes.any()) and not glances.differ(sizes, self._stepped_on)
+            facts.repeats = bool(sizes.any()) and not fingerprints.differ(sizes, self._stepped_on)
         self.observer.scaler = scaler
         if facts.is_edited and not facts.through_scaler and not facts.unscales:
             with np.errstate(all="ignore"):  # the script may divide by the scale itself
@@ -139,17 +151,13 @@ class Training:
         if not step:
             with noting_missing(self.seen.missing, "scales"):
                 self.setup.scaler = reading.scaler_settings(scaler)
-            self.setup.parameters = self._specs()
-            self._record_state(0)
-            # Some releases gather the batch for these, which looks like a sum in half. The probe
-            # that tells the two apart would have to run before the script's amp.decorate.
-            self.seen.probes.setdefault("whole_batch", []).extend(
-                name
-                for name, layer in self.networks.layers.items()
-                if isinstance(layer, nn.Linear) and layer.bias is not None
-            )
-        else:
-            facts.moved_weights = glances.differ(self._weight_sizes(), self._weights)
+        if step:
+            facts.moved_weights = fingerprints.differ(self._weight_sizes(), self._weights)
+        if len(self.setup.parameters) < len(self.networks.trained):
+            self.setup.parameters = self._specs() | self.setup.parameters
+            self._record_state(step)
+        # The optimizer ignores what gradient a frozen parameter has kept.
+        self.observer.parameters = self.networks.unfrozen()
         self.observer.after_backward()
         self.seen.overflowed[-1] |= facts.unscales and not np.isfinite(self._gradients).all()
         self._note_partial_norms(step)
@@ -161,6 +169,10 @@ class Training:
         self.steps.append(self.facts)
         self._record_state(len(self.steps))
         self._stepped_on, self._weights = self.gradient_sizes(), self._weight_sizes()
+        if len(self.steps) == 1 and (frame := self.describe())["mastergrad"] and frame["dp"] > 1:
+            layers = self.networks.layers.items() if gathers_batch() else ()
+            gathering = [n for n, x in layers if isinstance(x, nn.Linear) and x.bias is not None]
+            self.seen.probes.setdefault("whole_batch", []).extend(gathering)
         is_first_of_many = len(self.steps) == 1 and 1 < self.facts.backwards <= _MOST_MICRO_BATCHES
         # Data parallelism and the later sharding stages move gradients before a hook sees them.
         is_plain = dist.get_world_size() == 1 or self._is_auto_parallel()
@@ -196,13 +208,26 @@ class Training:
 
     def _record_state(self, step: int) -> None:
         if self._orders.mode == "script" and step <= _STEPS_WITH_TENSORS:
+            self.observer.parameters = self.networks.trained
             self.observer.record_state(step)
 
+    def _add_unfrozen(self) -> None:
+        """A script may unfreeze parameters at any time."""
+        unfrozen, trained = self.networks.unfrozen(), self.networks.trained
+        if not unfrozen.keys() <= trained.keys():
+            trained |= unfrozen
+            self._small = fingerprints.small_parameters(trained)
+            self._gradients = self._stepped_on = self.gradient_sizes()
+            self._weights = self._weight_sizes()
+
     def gradient_sizes(self) -> Any:
-        return glances.sizes_of(map(gradient_of, self._small.values()))
+        return fingerprints.sizes_of(
+            None if parameter.stop_gradient else gradient_of(parameter)
+            for parameter in self._small.values()
+        )
 
     def _weight_sizes(self) -> Any:
-        return glances.sizes_of(self._small.values())
+        return fingerprints.sizes_of(self._small.values())
 
     def _is_auto_parallel(self) -> bool:
         return any(one.is_dist() for one in self.networks.trained.values())
@@ -245,7 +270,7 @@ class Training:
                 with paddle.no_grad():
                     copies = [dist.Replicate()] * len(gradient.placements)
                     whole: Any = dist.reshard(gradient.detach(), gradient.process_mesh, copies)
-                self.notes["norms"].setdefault(name, {})[step] = glances.norm_of(whole)
+                self.notes["norms"].setdefault(name, {})[step] = fingerprints.norm_of(whole)
 
 
 def _has_modes(layer: Any) -> bool:

@@ -19,20 +19,27 @@ from ampcheck import paddle_internals
 from ampcheck.launch import heartbeat
 from ampcheck.paddle_internals import gradient_of, inner_optimizer, local_part
 from ampcheck.record.reading import current_scale
-from ampcheck.scripts import glances
-from ampcheck.scripts.glances import users_line
+from ampcheck.scripts import fingerprints
+from ampcheck.scripts.batches import Batches
+from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.networks import holds_any, parameters_of
 from ampcheck.scripts.orders import DESCRIPTION, Orders, StepFacts
 from ampcheck.scripts.reference import WeightStore
 from ampcheck.scripts.static_training import StaticTraining
 from ampcheck.scripts.training import Training
+from ampcheck.scripts.wrapping import users_line, wrap, wrapped
 
 
 class Watcher:
     """Each method that takes `call` stands in for a function of Paddle's, which `call` is."""
 
-    def __init__(self, orders: Orders, finish: Callable[[Any], None]) -> None:
+    def __init__(self, orders: Orders, log: InputLog, finish: Callable[[Any], None]) -> None:
         self._orders, self._finish = orders, finish
+        self._batches = Batches(
+            log,
+            lambda: bool(self._inside or self._under_way()),
+            lambda: bool(self._inside - {"forward"}),
+        )
         self._store = WeightStore(Path(orders.scratch))
         self._layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
@@ -68,8 +75,9 @@ class Watcher:
             (HybridParallelOptimizer, "minimize", self._step),
             (dist.DistModel, "__call__", self._static_step),
         ):
-            setattr(owner, name, _through(see, getattr(owner, name)))
-        paddle_internals.wrap_auto_cast(functools.partial(_through, self._auto_cast))
+            wrap(owner, name, see)
+        self._batches.install()
+        paddle_internals.wrap_auto_cast(functools.partial(wrapped, self._auto_cast))
         base = paddle.optimizer.Optimizer
         base.__init_subclass__ = classmethod(lambda kind, **_: self._watch_optimizers(kind))
         self._watch_optimizers(base)
@@ -83,7 +91,7 @@ class Watcher:
         seers = {"__init__": self._new_optimizer, "state_dict": self._optimizer_state}
         for name, see in (seers | dict.fromkeys(("step", "minimize"), self._step)).items():
             if name in vars(kind):
-                setattr(kind, name, _through(see, vars(kind)[name]))
+                wrap(kind, name, see)
         for subclass in kind.__subclasses__():
             self._watch_optimizers(subclass)
 
@@ -108,7 +116,7 @@ class Watcher:
     def _forward(self, call: Any, layer: Any, /, *arguments: Any, **options: Any) -> Any:
         if self._inside or not paddle.in_dynamic_mode() or not paddle.is_grad_enabled():
             return call(layer, *arguments, **options)
-        inputs = list(glances.tensors_in([arguments, options]))
+        inputs = list(fingerprints.tensors_in([arguments, options]))
         if layer.parameters():
             trained = [o for o in self._optimizers.values() if holds_any(layer, parameters_of(o))]
             trainings = [self._begun(optimizer) for optimizer in trained]
@@ -116,8 +124,13 @@ class Watcher:
             trainings = self._under_way() if not all(one.stop_gradient for one in inputs) else []
         for training in trainings:
             training.see_forward(layer, inputs)
-        with self._within("forward"):
-            return call(layer, *arguments, **options)
+        with self._within("forward"), self._batches.same_masks():
+            before = fingerprints.random_state()
+            output = call(layer, *arguments, **options)
+            if (after := fingerprints.random_state()) != before:
+                for facts in self._open_facts():
+                    facts.draws, facts.random_state = True, after
+        return output
 
     def _scale(self, call: Any, scaler: Any, /, *arguments: Any, **options: Any) -> Any:
         was_on, scaled = scaler.is_enable(), call(scaler, *arguments, **options)
@@ -133,7 +146,8 @@ class Watcher:
         if self._inside - {"forward"} or not paddle.in_dynamic_mode():
             return call(*arguments, **options)
         start, *rest = inspect.signature(call).bind(*arguments, **options).arguments.values()
-        loss = None if any(glances.tensors_in(rest)) else next(glances.tensors_in(start))
+        has_gradient = bool(list(fingerprints.tensors_in(rest)))
+        loss = None if has_gradient else next(fingerprints.tensors_in(start), None)
         plain = next((plain for plain, scaled in self._scaled if scaled is loss), None)
         is_dropped = plain is None and any(one is loss for one, _ in self._scaled)
         has_scaler = self._scaler is not None and self._scaler.is_enable()
@@ -143,11 +157,12 @@ class Watcher:
             if plain is not None
             else self._scaled[1:]
         )
-        trainings, line = self._under_way(), users_line()
+        trainings = [training for training in self._under_way() if not training.is_frozen()]
+        line = users_line()
         for training in trainings:
             training.before_backward(line, is_scaled)
-        for facts in self._open_facts() if loss is not None and not is_scaled else ():
-            facts.unscaled_line = line
+            if training.facts and loss is not None and not is_scaled:
+                training.facts.unscaled_line = line
         with self._within("backward"):
             result = call(*arguments, **options)
         scale = current_scale(self._scaler) if is_scaled and plain is None else 1.0
@@ -240,7 +255,8 @@ class Watcher:
         training.before_step(scaler)
         with self._within("step"):
             yield facts
-        training.after_step()
+        with self._within("probe"):
+            training.after_step()
         for other in self._under_way():
             other.see_other_step()
         self._last_stepped = [training]
@@ -294,11 +310,3 @@ class Watcher:
             yield
         finally:
             self._inside = outer
-
-
-def _through(see: Callable[..., Any], call: Any) -> Any:
-    @functools.wraps(call)
-    def seen(*arguments: Any, **options: Any) -> Any:
-        return see(call, *arguments, **options)
-
-    return seen

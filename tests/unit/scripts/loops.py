@@ -12,7 +12,7 @@ import paddle.distributed as dist
 from other_styles import STYLES
 from paddle import nn
 
-STEPS = 6
+STEPS = 8
 
 
 def new_network():

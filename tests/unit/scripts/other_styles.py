@@ -25,7 +25,7 @@ def gan():
     of_maker, of_judge = (
         paddle.optimizer.Adam(parameters=one.parameters()) for one in (maker, judge)
     )
-    for _ in range(4):
+    for _ in range(8):
         real, noise = paddle.to_tensor(ROWS), paddle.randn([64, 8])
         with paddle.amp.auto_cast(dtype="bfloat16"):
             loss = (judge(maker(noise).detach()) - judge(real)).astype("float32").exp().mean()

@@ -1,39 +1,22 @@
-"""Cheap looks at a running script, which tell whether something has changed."""
+"""Cheap summaries of a running script's tensors, which show whether those have changed."""
 
 import hashlib
 import math
-import os
 import pickle
-import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import paddle
 
-import ampcheck
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import widened
 
 _SMALL, _AT_LEAST = 1 << 16, 4
 _NUMBERS_OF_AN_INPUT = 64
-_NEVER_THE_USERS = tuple(
-    os.path.dirname(str(module.__file__)) + os.sep for module in (paddle, ampcheck)
-)
-_LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
-def users_line() -> str:
-    """The innermost line on the stack that belongs to no library, such as "train.py:12"."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith((*_NEVER_THE_USERS, *_LIBRARIES)):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
-
-
-def small_ones(parameters: Mapping[str, Any]) -> dict[str, Any]:
+def small_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Those of this rank's parameters that are cheap to look at, or else the smallest."""
     sizes = {n: math.prod(p.shape) for n, p in parameters.items() if local_part(p) is not None}
     limit = max([_SMALL, *sorted(sizes.values())[:_AT_LEAST]])
@@ -42,12 +25,12 @@ def small_ones(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 def sizes_of(tensors: Iterable[Any]) -> Any:
     """The sum of the magnitudes in this rank's part of each: 0 for a tensor that is not there."""
-    parts = (local_part(one) for one in tensors)
+    parts = (local_part(tensor) for tensor in tensors)
     with np.errstate(invalid="ignore"):
         return np.array(
             [
-                0.0 if one is None else np.abs(widened(one.numpy())).sum(dtype=np.float64)
-                for one in parts
+                0.0 if part is None else np.abs(widened(part.numpy())).sum(dtype=np.float64)
+                for part in parts
             ]
         )
 
@@ -69,7 +52,7 @@ def excerpt(tensor: Any) -> list[float]:
         return []
     values = part.numpy().ravel()
     picked = np.linspace(0, values.size - 1, min(values.size, _NUMBERS_OF_AN_INPUT), dtype=int)
-    return [float(one) for one in widened(values[picked]).real]
+    return [float(number) for number in widened(values[picked]).real]
 
 
 def random_state() -> str:

@@ -1,0 +1,100 @@
+"""Wraps functions that a script calls, and tells the script's errors from ampcheck's own."""
+
+import functools
+import inspect
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ampcheck.errors import AmpcheckError
+
+_LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_RECORDING = ("ampcheck.scripts.", "ampcheck.record.", "ampcheck.train.")
+_OP_WRAPPERS = ("ampcheck.record.op_watcher", "ampcheck.record.products")
+"""Their frames are on the stack of any error that a watched op raises."""
+
+
+class AmpcheckCrash(BaseException):
+    """An error in ampcheck's own code. It is no `Exception`, so that no script swallows it."""
+
+
+def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    setattr(owner, name, wrapped(replacement, getattr(owner, name)))
+
+
+def wrapped(replacement: Callable[..., Any], function: Any) -> Any:
+    """Return a function that calls `replacement` with `function` and then its own arguments."""
+
+    @functools.wraps(function)
+    def call_original(*arguments: Any, **options: Any) -> Any:
+        return function(*arguments, **options)
+
+    @functools.wraps(function)
+    def call_replacement(*arguments: Any, **options: Any) -> Any:
+        try:
+            return replacement(call_original, *arguments, **options)
+        except Exception as error:
+            if not _is_our_error(error):
+                raise
+            if _accepts(function, arguments, options):
+                raise AmpcheckCrash(f"{type(error).__name__}: {error}") from error
+        return call_original(*arguments, **options)  # it tells the script what is wrong
+
+    return call_replacement
+
+
+def reporting_crashes(function: Callable[[], Any]) -> Any:
+    """For ampcheck's own work on a rank, outside any call that the script makes."""
+    return wrapped(lambda _: function(), function)
+
+
+def users_line() -> str:
+    """The innermost line on the stack that belongs to no library, such as "train.py:12"."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if _is_users(frame):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""
+
+
+def callers() -> list[FrameType]:
+    """The frames outside ampcheck, innermost first."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return [frame for frame, _ in frames if _package_of(frame) != "ampcheck"]
+
+
+def calling_package() -> str:
+    """The package whose code called the innermost wrapped function."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    wrapper = next(frame for frame in frames if frame.f_code.co_name == "call_replacement")
+    return _package_of(wrapper.f_back or wrapper)
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_users(frame: FrameType) -> bool:
+    is_library = frame.f_code.co_filename.startswith(_LIBRARIES)
+    return not is_library and _package_of(frame) not in ("paddle", "ampcheck")
+
+
+def _is_our_error(error: Exception) -> bool:
+    """An error in a library belongs to whoever called the library."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = str(frame.f_globals.get("__name__"))
+        if _is_users(frame) or (module, frame.f_code.co_name) == (__name__, "call_original"):
+            return False
+        if module.startswith(_RECORDING) and module not in _OP_WRAPPERS:
+            break
+    return not isinstance(error, AmpcheckError)
+
+
+def _accepts(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in function may have no signature
+    return True
