@@ -12,7 +12,7 @@ from paddle.amp import accuracy_compare, debugging
 
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import dtype_name
-from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims
+from ampcheck.train.contracts.bench import GRADIENT, WEIGHT, Bench, Claims, to_numpy
 from ampcheck.train.contracts.kit import (
     ROUNDING,
     contained,
@@ -89,11 +89,14 @@ def decorate_forms(bench: Bench) -> Claims:
 
 
 def _cast(bench: Bench, cast: Any) -> list[Any]:
+    """Whether the values, the parameter object and its `trainable` are kept, then each dtype."""
     layer = filled(nn.Sequential(nn.Linear(2, 2)))
     layer[0].register_buffer("table", paddle.ones([1]))
     layer[0].weight = weight = bench.placed(layer[0].weight)
+    before = [to_numpy(tensor).copy() for tensor in layer.state_dict().values()]
     cast(layer)
     return [
+        all(map(np.array_equal, map(to_numpy, layer.state_dict().values()), before)),
         layer[0].weight is weight,
         weight.trainable,
         *map(dtype_name, layer.state_dict().values()),
@@ -101,7 +104,7 @@ def _cast(bench: Bench, cast: Any) -> list[Any]:
 
 
 def cast_layers(bench: Bench) -> Claims:
-    half = [True, True, *[bench.case.dtype] * 3]
+    half = [True, True, True, *[bench.case.dtype] * 3]
     yield "Layer.to casts in place", _cast(bench, lambda layer: layer.to(dtype=bench.half)), half
     yield (
         "the dtype's own method casts",
@@ -109,12 +112,13 @@ def cast_layers(bench: Bench) -> Claims:
         half,
     )
     back = _cast(bench, lambda layer: layer.to(dtype=bench.half).float())
-    yield "Layer.float casts back", back, [True, True, *["fp32"] * 3]
+    yield "Layer.float casts back", back, [True, True, True, *["fp32"] * 3]
 
 
 def layer_astype(bench: Bench) -> Claims:
     seen = _cast(bench, lambda layer: layer.astype(bench.half))
-    yield "Layer.astype casts parameters and buffers", seen[2:], [bench.case.dtype] * 3
+    yield "Layer.astype keeps the values", seen[0], True
+    yield "Layer.astype casts parameters and buffers", seen[3:], [bench.case.dtype] * 3
 
 
 def needless_scaler(bench: Bench) -> Claims:
