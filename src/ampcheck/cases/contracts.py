@@ -2,6 +2,8 @@
 
 from packaging.version import Version
 
+NO_ERROR = "no error"
+"""What the claim that an experiment runs wants, where it got an exception."""
 _FIRST_RELEASE = {
     "amp-queries": "3.3.0",
     "fully-sharded": "3.3.1",

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle.jit.dy2static.utils import get_temp_dir
 
-from ampcheck.cases.contracts import why_absent
+from ampcheck.cases.contracts import NO_ERROR, why_absent
 from ampcheck.cases.recipe import CONTRACT_MARK, RunSpec
 from ampcheck.launch import heartbeat
 from ampcheck.train.contracts.bench import Bench, Claims, to_numpy
@@ -42,7 +42,7 @@ def observe(spec: RunSpec, meshes: list[Any]) -> list[list[Any]]:
         if why_absent(name, paddle.__version__):
             continue
         if name in spec.lost_contracts:
-            rows.append([name, "the experiment ends", spec.lost_contracts[name], "a result"])
+            rows.append([name, "the experiment ends", spec.lost_contracts[name], NO_ERROR])
             continue
         print(f"{CONTRACT_MARK}{name}", flush=True)
         with cpu_limit(_CPU_SECONDS):

@@ -15,6 +15,7 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck import paddle_internals
+from ampcheck.cases.contracts import NO_ERROR
 from ampcheck.train.contracts.bench import Claims, to_numpy
 
 ROUNDING = {"fp32": 2.0**-20, "fp16": 2.0**-10, "bf16": 2.0**-7}
@@ -112,9 +113,10 @@ def contained(subject: str, claims: Callable[..., Claims], *arguments: Any) -> C
         except Exception as error:
             traceback.print_exc()
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            line = str(error).rpartition("Error Message Summary:")[2].strip("-\n ").split("\n")[0]
+            summary = str(error).rpartition("Error Message Summary:")[2]
+            line = " ".join(summary.lstrip("-\n").split())
             where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-            yield f"{subject} runs", f"{type(error).__name__} at {where}: {line[:300]}", "no error"
+            yield f"{subject} runs", f"{type(error).__name__} at {where}: {line[:300]}", NO_ERROR
         finally:
             dist.set_mesh(mesh)
 
