@@ -1,18 +1,27 @@
 """Measures whether the backward pass of a Linear with a bias gathers the batch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle import nn
 
 from ampcheck.paddle_internals import local_part
+
+
+def layers_that_gather_batch(layers: Mapping[str, Any]) -> list[str]:
+    """The names of the Linear layers with a bias, if this Paddle gathers the batch for those."""
+    linear = {name: layer for name, layer in layers.items() if isinstance(layer, nn.Linear)}
+    biased = [name for name, layer in linear.items() if layer.bias is not None]
+    return biased if gathers_batch() else []
 
 
 def gathers_batch() -> bool:
     """If so, no rank has a partial gradient, and a rounded one is no sign of a sum in half.
 
-    Call it on every rank, before `amp.decorate`.
+    Call it on every rank, before `amp.decorate` or between steps.
     """
     ranks = dist.get_world_size()
     mesh = dist.ProcessMesh(list(range(ranks)), ["dp"])

@@ -172,12 +172,9 @@ class Trainer(abc.ABC):
         if self.case.has("legacylinear"):
             with contextlib.suppress(ValueError):  # before Paddle 3.3.1 there is no other kind
                 paddle.set_flags({"FLAGS_use_legacy_linear": True})
-        if self.case.mastergrad and self.case.ranks > 1 and linear_probe.gathers_batch():
-            self.seen.probes["whole_batch"] = [
-                name
-                for name, layer in self.partition.layers.items()
-                if isinstance(layer, nn.Linear) and layer.bias is not None
-            ]
+        if self.case.mastergrad and self.case.ranks > 1:
+            layers = linear_probe.layers_that_gather_batch(self.partition.layers)
+            self.seen.probes["whole_batch"] = layers
 
     def _parameter_specs(self) -> dict[str, ParameterSpec]:
         excluded = self.excluded_layers()
