@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ampcheck.launch.contain.kernel import AT_EMPTY_PATH, IOCTL, Call, error
-from ampcheck.launch.contain.view import CannotContain, Entry, View
+from ampcheck.launch.contain.kernel import AT_EMPTY_PATH, IOCTL, Call, CannotContain, error
+from ampcheck.launch.contain.view import Entry, View
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x200, 0x400
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2

@@ -2,9 +2,13 @@
 
 import ctypes
 import errno
+import functools
+import io
 import os
 import struct
 from collections.abc import Iterable
+
+from ampcheck.errors import SetupError
 
 CONTINUE, CONTINUE_TO_RETURN, LISTEN = 7, 24, 0x4208
 _GET_REGISTERS, _SET_REGISTERS, _GET_EVENT, _SEIZE = 12, 13, 0x4201, 0x4206
@@ -37,6 +41,14 @@ _libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 4]
 
 
+class CannotContain(SetupError):
+    def __init__(self, action: str) -> None:
+        super().__init__(
+            f"the script was stopped before it could {action}, which cannot be contained. "
+            "Leave that out of the run that you check."
+        )
+
+
 def error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
@@ -54,6 +66,15 @@ def id_before_exec(thread: int) -> int:
     former = ctypes.c_ulong()
     ptrace(_GET_EVENT, thread, ctypes.byref(former))
     return former.value
+
+
+@functools.lru_cache(64)
+def memory_of(thread: int) -> io.FileIO:
+    """Clear the cache whenever a thread ends or starts another program."""
+    try:
+        return io.FileIO(f"/proc/{thread}/mem", "r+")
+    except PermissionError as denied:
+        raise CannotContain("use files from a process that forbids debugging") from denied
 
 
 def allow_tracer(pid: int) -> None:
@@ -116,16 +137,11 @@ class Call:
     def read(self, address: int, size: int) -> bytes:
         if address <= 0:
             raise error(errno.EFAULT)
-        memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
-        try:
-            return os.pread(memory, size, address)
-        finally:
-            os.close(memory)
+        return os.pread(memory_of(self.thread).fileno(), size, address)
 
     def write(self, address: int, data: bytes) -> None:
-        with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
-            if os.pwrite(memory.fileno(), data, address) < len(data):
-                raise error(errno.EFAULT)
+        if address <= 0 or os.pwrite(memory_of(self.thread).fileno(), data, address) < len(data):
+            raise error(errno.EFAULT)
 
     def path(self, index: int) -> str:
         return os.fsdecode(self.read(self.arguments[index], _PATH_MAX).partition(b"\0")[0])

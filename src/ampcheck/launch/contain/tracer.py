@@ -17,7 +17,7 @@ from ampcheck.launch.channel import Channel
 from ampcheck.launch.contain import kernel
 from ampcheck.launch.contain.calls import HANDLERS
 from ampcheck.launch.contain.store import Store
-from ampcheck.launch.contain.view import CannotContain, View
+from ampcheck.launch.contain.view import View
 from ampcheck.launch.processes import is_same_user, send_signal
 
 _ALL_THREADS = 0x40000000  # __WALL
@@ -45,7 +45,8 @@ def main(descriptor: str, ranks: str, *writable: str) -> None:
 
 def _library_bytecode() -> str:
     """Were this discarded, every run would compile a freshly installed Paddle again."""
-    libraries = [*site.getsitepackages(), sysconfig.get_path("stdlib"), Path(__file__).parents[2]]
+    packages = [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])]
+    libraries = [*packages, sysconfig.get_path("stdlib")]
     folders = "|".join(re.escape(os.path.realpath(folder)) for folder in libraries)
     return rf"({folders})/(.*/)?__pycache__(/[^/]*\.pyc[.\d]*)?"
 
@@ -99,6 +100,7 @@ class _Tracer:
             if not os.WIFSTOPPED(status):
                 self._threads.discard(thread)
                 self._unfinished.pop(thread, None)
+                kernel.memory_of.cache_clear()
                 continue
             self._threads.add(thread)
             try:
@@ -126,6 +128,7 @@ class _Tracer:
             kernel.ptrace(kernel.LISTEN, thread)  # it stays stopped until SIGCONT
         else:
             if event == kernel.EVENT_EXEC:
+                kernel.memory_of.cache_clear()
                 former = kernel.id_before_exec(thread)
                 self._unfinished.pop(former, None)
                 self._threads -= {former} - {thread}
@@ -133,7 +136,7 @@ class _Tracer:
 
     def _handle_call(self, call: kernel.Call) -> None:
         if not (call.is_64_bit and call.number in HANDLERS):
-            raise CannotContain("run a 32-bit program")
+            raise kernel.CannotContain("run a 32-bit program")
         try:
             HANDLERS[call.number](self._view, call)
         except OSError as error:

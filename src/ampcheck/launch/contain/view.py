@@ -12,20 +12,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ampcheck.errors import SetupError
-from ampcheck.launch.contain.kernel import error
+from ampcheck.launch.contain.kernel import CannotContain, error
 from ampcheck.launch.contain.store import Store
 
 _MOST_LINKS, _LONGEST_NAME = 40, 255
 _LINK_TO_OPEN_FILE = re.compile(r"/proc/\d+/(task/\d+/)?(fd/\d+|cwd|root|exe|map_files/.*|ns/.*)")
-
-
-class CannotContain(SetupError):
-    def __init__(self, action: str) -> None:
-        super().__init__(
-            f"the script was stopped before it could {action}, which cannot be contained. "
-            "Leave that out of the run that you check."
-        )
 
 
 @dataclass(eq=False)
@@ -78,6 +69,8 @@ class View:
         """Patterns of paths at which new files are made for real. Existing ones are protected."""
         self._added: set[str] = set()
         self._writable = tuple(f"{os.path.realpath(folder)}/" for folder in writable)
+        self._changing = ("/proc/", *self._writable)  # without the view's knowledge
+        self._undiverted: dict[tuple[str, str], Folder] = {}  # a cache, by start and path
         self._root = Folder("", None, "")
         self._folders = {"": self._root, "/": self._root}  # by real path
         self._copies: dict[tuple[int, int], str] = {}  # by device and inode
@@ -98,14 +91,30 @@ class View:
 
     def find(self, thread: int, start: str, path: str, follows: bool) -> Entry:
         """Resolve `path` as the kernel would for `thread`, from the real folder `start`."""
-        folder = self.folder_at(start)
+        above, _, name = path.rpartition("/")
+        known = self._undiverted.get((start, above))
+        if known and name and name not in known.changes:
+            entry = self.entry(known, name)
+            if not (entry.status and stat.S_ISLNK(entry.status.st_mode)):
+                entry.is_diverted |= name == ".."
+                return entry
+        return self._walk(thread, start, path, follows)
+
+    def _walk(self, thread: int, start: str, path: str, follows: bool) -> Entry:
+        folder, key = self.folder_at(start), (start, path.rpartition("/")[0])
+        may_remember = not path.endswith("/")
         for prefix, hidden in self._hidden.items():
             if f"{path}/".startswith(prefix):
                 folder, path = hidden, path[len(prefix) :]
+                may_remember = False
         names = [name for name in reversed(path.split("/")) if name] or ["."]
         is_diverted, links = bool(folder.copy), 0
         while True:
             name = names.pop()
+            if not names and may_remember:
+                may_remember = False
+                if not (is_diverted or folder.real.startswith(self._changing)):
+                    self._undiverted[key] = folder
             is_diverted = is_diverted or name in folder.changes or name == ".."
             if names and name in folder.subfolders:
                 folder = folder.subfolders[name]
@@ -114,6 +123,7 @@ class View:
             if entry.status and stat.S_ISLNK(entry.status.st_mode) and (names or follows):
                 if (links := links + 1) > _MOST_LINKS:
                     raise error(errno.ELOOP)
+                may_remember = may_remember and not entry.real.startswith(self._changing)
                 if not _LINK_TO_OPEN_FILE.fullmatch(entry.real):
                     target = _read_link(entry.real, thread)
                     folder = self._root if target.startswith("/") else folder
@@ -142,7 +152,7 @@ class View:
         entry = self._with_copy(Entry(parent, name, real, status, False), status)
         if stat.S_ISDIR(status.st_mode):
             entry.folder = self._folders.setdefault(real, Folder(real, parent, name))
-            if not real.startswith(("/proc/", *self._writable)):
+            if not real.startswith(self._changing):
                 parent.subfolders[name] = entry.folder
         return entry
 
@@ -157,7 +167,8 @@ class View:
         return self._with_copy(Entry(self.folder_at(above), name, real, status, False), status)
 
     def _with_copy(self, entry: Entry, status: os.stat_result) -> Entry:
-        if copy := self._copies.get((status.st_dev, status.st_ino)):
+        copy = self._copies.get((status.st_dev, status.st_ino))
+        if copy and not self.store.holds(entry.real):  # the inode's number may have been reused
             entry.real, entry.is_diverted = copy, True
         return entry
 
@@ -271,6 +282,7 @@ class View:
         self._check_writable(folder)
         folder.changes[entry.name] = real
         folder.subfolders.pop(entry.name, None)
+        self._undiverted.clear()
         folder.changed_at = time.time_ns()
 
     def _check_writable(self, folder: Folder) -> None:
