@@ -32,7 +32,7 @@ def _micro_roles(evidence: Evidence) -> list[str]:
     Need("micro-batch tensors", lambda e: all(holds(e.trace, role) for role in _micro_roles(e))),
 )
 def check(evidence: Evidence) -> Results:
-    trace = evidence.trace
+    trace = evidence.trace.sketched()
     roles = [trace.role(role) for role in _micro_roles(evidence)]
     overflows = set(trace.overflow_steps)
     errors: Errors = {}
@@ -46,7 +46,7 @@ def check(evidence: Evidence) -> Results:
             magnitudes = sum((part.magnitudes for part in parts[1:]), parts[0].magnitudes)
             errors[name] = (
                 steps,
-                in_roundings(raw.values, total, rounding(magnitudes, coarsest(raw))),
+                in_roundings(raw.values, total, rounding(magnitudes, coarsest(raw), raw.terms)),
             )
             compared[name] = raw.values, total
     what = (

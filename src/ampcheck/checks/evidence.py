@@ -1,5 +1,6 @@
 """What checks are given, what they give back, and the arithmetic that they share."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
@@ -122,6 +123,16 @@ class Evidence:
             amp = self.trace.setup.amp
             return self.script_intent or Intent(amp.dtype, amp.level, amp.master_grad)
         return Intent(case.dtype, case.level, case.mastergrad, case.zero, case.micro_batches)
+
+    def sketched(self) -> "Evidence":
+        """For a comparison that is linear, and so can take in every element of a large tensor."""
+        return replace(
+            self,
+            trace=self.trace.sketched(),
+            replay=self.replay and self.replay.sketched(),
+            noisy=[run.sketched() for run in self.noisy],
+            closer=[run.sketched() for run in self.closer],
+        )
 
     def has(self, *words: Word) -> bool:
         """Whether this is a case with any of these features."""
@@ -260,9 +271,9 @@ def per_step(numbers: Sequence[float] | Floats, like: Floats) -> Floats:
     return np.reshape(np.asarray(numbers, np.float64), (-1,) + (1,) * (like.ndim - 1))
 
 
-def rounding(magnitudes: Floats, dtype: str) -> Floats:
-    """The most that one rounding to `dtype` can change numbers of these sizes."""
-    return ROUNDOFF[dtype] * magnitudes + _SUBNORMAL_ROUNDOFF[dtype]
+def rounding(magnitudes: Floats, dtype: str, terms: int = 0) -> Floats:
+    """The most that one rounding to `dtype` can change numbers of these sizes, or their sketch."""
+    return ROUNDOFF[dtype] * magnitudes + _SUBNORMAL_ROUNDOFF[dtype] * math.sqrt(terms or 1)
 
 
 def in_roundings(actual: Floats, expected: Floats, unit: Floats) -> Floats:

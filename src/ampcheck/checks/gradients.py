@@ -9,9 +9,18 @@ from collections.abc import Mapping
 import numpy as np
 
 from ampcheck.checks import floors
-from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, norms, shared_steps
+from ampcheck.checks.evidence import (
+    Errors,
+    Evidence,
+    Found,
+    Results,
+    given,
+    norms,
+    others,
+    shared_steps,
+)
 from ampcheck.checks.needs import REPLAY, declare, readable, tensors
-from ampcheck.checks.reduction import KNOWN_CLIP, as_received
+from ampcheck.checks.reduction import KNOWN_CLIP, as_received, received_in
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import Series, Trace
 
@@ -25,19 +34,22 @@ class Yardstick:
     def __init__(self, expected: Mapping[str, Series]) -> None:
         self.expected = expected = {name: one for name, one in expected.items() if one.steps}
         self.near_zero: list[str] = []
+        self.typical: dict[str, float] = {}
+        """Each gradient's usual size, over the model's average."""
         self.divisors: dict[str, dict[int, float]] = {}
         own = {name: norms(series.values) for name, series in expected.items()}
         squares: dict[int, float] = {}
         for name, series in expected.items():
             for step, norm in zip(series.steps, own[name], strict=True):
                 squares[step] = squares.get(step, 0.0) + norm**2
-        elements = sum(series.values[:1].size for series in expected.values())
+        counts = {name: g.values[:1].size * (g.terms or 1) for name, g in expected.items()}
+        elements = sum(counts.values())
         for name, series in expected.items():
-            share = series.values[:1].size / elements
+            share = counts[name] / elements
             average = np.sqrt(np.array([squares[step] for step in series.steps]) * share)
             ratios = own[name] / average  # not finite where the baseline is all zero, or NaN
             ratios = ratios[np.isfinite(ratios)]
-            typical = float(np.median(ratios)) if len(ratios) else 0.0
+            typical = self.typical[name] = float(np.median(ratios)) if len(ratios) else 0.0
             if typical < NEAR_ZERO:
                 self.near_zero.append(name)
             # A gradient can nearly cancel at one step, while its rounding does not.
@@ -60,6 +72,7 @@ class Yardstick:
 
 @declare("gradients", tensors("gradient"), REPLAY, floors.NOISY, readable("rules"), KNOWN_CLIP)
 def check(evidence: Evidence) -> Results:
+    evidence = evidence.sketched()
     trace = evidence.trace
     expected = as_received(given(evidence.replay), trace)
     if not any(np.any(series.values) for series in expected.values()):
@@ -70,7 +83,10 @@ def check(evidence: Evidence) -> Results:
         yield evidence.no_proof("gradients/near-zero", message)
         return
     yield from evidence.first_of("gradients/missing", _missing(evidence, expected))
-    yardstick, received = Yardstick(expected), trace.role("gradient")
+    yardstick, received = Yardstick(expected), received_in(trace)
+    if alone := [n for n, series in received.items() if n not in expected and series.values.any()]:
+        reason = f"{alone[0]} gets a gradient only under AMP. Give fp32 the same forward pass"
+        yield evidence.no_evidence("gradients", reason + others(len(alone)))
     if yardstick.near_zero:
         yield (
             f"The baseline's gradient of {', '.join(yardstick.near_zero)} is near zero: it was not "
@@ -84,7 +100,8 @@ def check(evidence: Evidence) -> Results:
         for name, series in received.items():
             # O2 unscales in fp16, where small gradients lose their digits by design.
             if name in noisy and series.steps and series.layouts[0].dtype == "fp16":
-                noisy[name].values = rounded(noisy[name].values, "fp16").astype(np.float64)
+                spread = np.sqrt(series.terms or 1)  # of a sketch's sums over its elements
+                noisy[name].values = rounded(noisy[name].values / spread, "fp16") * spread
         return yardstick.errors(noisy)
 
     what = "the gradient is off by {:.3g} of the baseline's norm"

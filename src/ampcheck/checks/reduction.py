@@ -40,20 +40,26 @@ KNOWN_CLIP = Need(
 )
 def check(evidence: Evidence) -> Results:
     trace, overflows = evidence.trace, set(evidence.trace.overflow_steps)
-    expected = as_received(trace, trace)
+    expected, gradients = as_received(trace, trace), trace.role("gradient")
+    sketched = trace.sketched()
+    if large := [
+        n for n, g in sketched.role("gradient").items() if g.terms and _is_linear(trace, n)
+    ]:
+        sums = as_received(sketched, trace)
+        expected |= {name: sums[name] for name in large if name in sums}
+        gradients = gradients | {name: sketched.role("gradient")[name] for name in large}
     is_clipped = bool(trace.setup.clip_norm) or any(r.clip for r in trace.setup.rules.values())
     norm_dtype = coarsest(*trace.role("raw").values())
     errors: Errors = {}
     compared = {}
-    for name, received in trace.role("gradient").items():
+    for name, received in gradients.items():
         if name not in expected:
             continue
         if steps := [s for s in shared_steps(received, expected[name]) if s not in overflows]:
             wanted, received = expected[name].at(steps), received.at(steps)
             # One half gradient makes the norm, and so every clipped one, only as exact as it is.
-            unit = rounding(
-                wanted.magnitudes, norm_dtype if is_clipped else coarsest(wanted, received)
-            )
+            dtype = norm_dtype if is_clipped else coarsest(wanted, received)
+            unit = rounding(wanted.magnitudes, dtype, wanted.terms)
             errors[name] = steps, in_roundings(received.values, wanted.values, unit)
             compared[name] = received.values, wanted.values
     code, duty = ("clipping/mismatch", " and clipped") if is_clipped else ("reduction/mismatch", "")
@@ -80,7 +86,7 @@ def check(evidence: Evidence) -> Results:
 def as_received(source: Trace, run: Trace) -> dict[str, Series]:
     """What the optimizers of `run` must get from the raw gradients of `source`.
 
-    Clipped here, so that they owe nothing to Paddle's clip.
+    Clipped here, so that they owe nothing to Paddle's clip. A sketch gets only the linear steps.
     """
     norms, received = _clipped_norms(source, run), {}
     for name, raw in source.role("raw").items():
@@ -92,14 +98,34 @@ def as_received(source: Trace, run: Trace) -> dict[str, Series]:
             factors = np.array([clip.limit / max(by_step[s], clip.limit) for s in raw.steps])
         factor = per_step(np.nan_to_num(factors, nan=1.0) / _scales(source, raw), raw.values)
         values, magnitudes = raw.values * factor, raw.magnitudes * factor
-        if clip and clip.kind == "value":
+        if clip and clip.kind == "value" and not raw.terms:
             values = np.clip(values, clip.low, clip.limit)
-        if rule.l1 or rule.l2:
+        if (rule.l1 or rule.l2) and not raw.terms:
             weights = run.role("weight")[name].values_at(raw.steps)
             term = rule.l1 * np.sign(weights) + rule.l2 * weights
             values, magnitudes = values + term, magnitudes + abs(term)
         received[name] = replace(raw, values=values, magnitudes=magnitudes, whole_norms=None)
     return received
+
+
+def received_in(trace: Trace) -> dict[str, Series]:
+    """The optimizers' gradients, in the form that `as_received` gives."""
+    received = trace.role("gradient")
+    if names := [n for n, g in received.items() if g.terms and not _is_linear(trace, n)]:
+        # The check of the reduction ties their samples to the raw gradients'.
+        linear = as_received(trace, trace)
+        return received | {
+            name: linear[name].at(shared_steps(linear[name], received[name]))
+            for name in names
+            if name in linear
+        }
+    return received
+
+
+def _is_linear(trace: Trace, name: str) -> bool:
+    """Whether the optimizer's gradient is a multiple of the backward pass's."""
+    rule = trace.setup.rules.get(name, _NO_RULE)
+    return not (rule.l1 or rule.l2 or (rule.clip and rule.clip.kind == "value"))
 
 
 def unscaled(trace: Trace) -> dict[str, Series]:

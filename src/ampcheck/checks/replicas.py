@@ -8,7 +8,7 @@ from ampcheck.checks.needs import Scope, declare, tensors
 
 @declare("replicas", Scope("several ranks", lambda e: len(e.trace.ranks) > 1), tensors("weight"))
 def check(evidence: Evidence) -> Results:
-    trace = evidence.trace
+    trace = evidence.trace.sketched()
     for role in (*state_roles(trace), "gradient", "drawn", *["buffer"] * bool(evidence.case)):
         found = [
             (*series.disagreements[0], name)

@@ -12,6 +12,7 @@ import numpy as np
 from ampcheck.checks import floors
 from ampcheck.checks.evidence import (
     ROUNDOFF,
+    STEADIER,
     Doubt,
     Errors,
     Evidence,
@@ -19,12 +20,14 @@ from ampcheck.checks.evidence import (
     Unchecked,
     given,
     norms,
+    others,
     per_step,
     shared_steps,
 )
 from ampcheck.checks.gradients import Yardstick
 from ampcheck.checks.needs import AMP, REPLAY, declare, readable, tensors
 from ampcheck.checks.reduction import unscaled
+from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import Floats, Series
 
 LEAST_STEPS = 6
@@ -34,6 +37,8 @@ BLIND = 0.5
 """Under a larger bound, a gradient of half its size would pass."""
 _UNRELATED = 1.2
 """Two unrelated gradients of one size are 1.41 of that size apart."""
+_CANCELLED = 0.1
+"""A gradient under this share of the model's average is still held small by a wide bound."""
 _PINS_HOLD = 0.25
 """A larger error across the gradient comes from inside a layer, where nothing is pinned."""
 _LEAST_PINNED = 16
@@ -57,6 +62,7 @@ class _Size:
 
 @declare("systematic error", AMP, tensors("raw"), REPLAY, floors.NOISY, readable("scales"))
 def check(evidence: Evidence) -> Results:
+    evidence = evidence.sketched()
     trace, least = evidence.trace, evidence.bounds["systematic"]
     factor = evidence.bounds["systematic_floors"]
     yardstick = Yardstick(unscaled(given(evidence.replay)))
@@ -76,7 +82,9 @@ def check(evidence: Evidence) -> Results:
             errors[name] = own.steps[-1:], np.array([abs(own.mean)])
             floor[name] = np.array([max(found, default=own.scatter)])
     if not errors:
-        yield Unchecked("systematic error", f"no gradient has {LEAST_STEPS} steps to compare")
+        reason = f"no gradient has {LEAST_STEPS} steps to compare. Give more --steps"
+        yield Unchecked("systematic error", reason)
+        yield from _check_proof(evidence, {}, yardstick, first[0])
         return
     bounds = {name: max(least, factor * float(one[0])) for name, one in floor.items()}
     yield from evidence.judge("gradients/systematic", "systematic", errors, _WHAT, floor)
@@ -87,7 +95,7 @@ def check(evidence: Evidence) -> Results:
         yield Doubt("pinned")
     if evidence.pinned:
         yield from _check_pinned(evidence, bounds)
-    yield from _check_proof(evidence, bounds, yardstick.errors(first[0]))
+    yield from _check_proof(evidence, bounds, yardstick, first[0])
 
 
 def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
@@ -122,23 +130,43 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         )
 
 
-def _check_proof(evidence: Evidence, bounds: Mapping[str, float], noise: Errors) -> Results:
-    if not evidence.bounds["gradient_floors"]:
+def _check_proof(
+    evidence: Evidence, systematic: Mapping[str, float], yardstick: Yardstick, noisy: Gradients
+) -> Results:
+    """Some bound must hold each gradient's size: the systematic one, or else each step's."""
+    if not (factor := evidence.bounds["gradient_floors"]):
         return  # a written bound is its author's word on what a match proves
-    dtype, bound = evidence.intent.dtype, float(np.median(list(bounds.values())))
-    floor = float(np.median([np.median(noise[name][1]) for name in bounds if name in noise]))
+    noise = {
+        name: float(np.median(sizes[np.isfinite(sizes)]))
+        for name, (_, sizes) in yardstick.errors(noisy).items()
+        if name not in yardstick.near_zero and np.isfinite(sizes).any()
+    }
+    if not noise:
+        return
+    bounds = {name: min(systematic.get(name, np.inf), factor * noise[name]) for name in noise}
+    floor, bound = (float(np.median(list(by_name.values()))) for by_name in (noise, bounds))
+    blind = [name for name in bounds if bounds[name] > BLIND]
+    facts: Facts = {"floor": floor, "bound": bound}
     if bound > BLIND or floor > _UNRELATED:
         message = (
-            f"the noise of one {dtype} rounding moves a typical fp32 gradient by {floor:.3g} of "
-            f"its norm, and its size is only held to {bound:.0%}, so a match would prove nothing. "
-            "Larger batches, fewer layers or trained weights make a model steadier"
+            f"the noise of one {evidence.intent.dtype} rounding moves a typical fp32 gradient by "
+            f"{floor:.3g} of its norm, and its size is only held to {bound:.0%}, so a match would "
+            f"prove nothing. {STEADIER}"
         )
-        yield evidence.finding(
-            "gradients/no-proof", message, facts={"floor": floor, "bound": bound}
+        yield evidence.no_proof("gradients/no-proof", message, facts)
+    elif large := [name for name in blind if yardstick.typical[name] > _CANCELLED]:
+        name = large[0]
+        message = (
+            f"rounding hides the gradient of {name}{others(len(large))}: its size is only held to "
+            f"{bounds[name]:.0%}, so a match would prove nothing. {STEADIER}"
         )
-    elif blind := [name for name, one in bounds.items() if one > BLIND]:
-        more = f" and {len(blind) - 3} more" if len(blind) > 3 else ""
-        yield f"Rounding hides the size of the gradient of {', '.join(blind[:3])}{more}."
+        facts = {"floor": noise[name], "bound": bounds[name]}
+        yield evidence.no_proof("gradients/no-proof", message, facts)
+    elif blind:
+        yield (
+            f"The gradient of {blind[0]}{others(len(blind))} nearly cancels, and rounding hides "
+            "its size: it was only required to be small."
+        )
 
 
 def _size(actual: Series, yardstick: Yardstick, name: str, left_out: list[int]) -> _Size | None:

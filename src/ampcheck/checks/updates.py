@@ -4,6 +4,8 @@ A regression in Paddle's optimizer moves the baseline too, and only this check s
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,11 +24,16 @@ from ampcheck.checks.evidence import (
 from ampcheck.checks.needs import declare, readable, tensors
 from ampcheck.checks.optimizers import OPTIMIZERS, Updates
 from ampcheck.record.halves import rounded
+from ampcheck.record.sampling import largest_role
 from ampcheck.record.trace import Floats, Series, Trace, differing_rows
 
 State = dict[str, Series]
 
 _ROUNDINGS_IN_A_MOVE = 32
+_NO_RULE = (
+    "there is no float64 rule for it. `ampcheck run --model` compares such an optimizer with its "
+    "own fp32 steps"
+)
 
 
 @declare("stored weights", tensors("weight"), readable("gradient"), readable("state"))
@@ -65,12 +72,14 @@ def check(evidence: Evidence) -> Results:
         if lacking := [role for role in optimizer.state if role not in kept]:
             absent.append((steps[0], name, f"the optimizer keeps no {lacking[0]}"))
             continue
-        updates = _updates(evidence, name, state, gradient)
-        for role, (wanted, unit) in optimizer.expect(updates).items():
-            errors[role][name] = steps, in_roundings(updates.new[role], wanted, unit)
+        for elements in (gradient, state, state), *_largest(trace, name, state, gradient):
+            updates = _updates(evidence, name, *elements)
+            for role, (wanted, unit) in optimizer.expect(updates).items():
+                sizes = in_roundings(updates.new[role], wanted, unit)
+                errors[role][name] = steps, np.maximum(sizes, errors[role].get(name, ((), 0))[1])
     yield from evidence.first_of("updates/no-state", absent)
     for kind in sorted(unknown):
-        yield Unchecked(f"updates by {kind}", "there is no float64 rule for it")
+        yield Unchecked(f"updates by {kind}", _NO_RULE)
     for role in errors or ["weight"] * (not absent and not unknown):
         whose = "the fp32 one-rank" if evidence.own_steps else "a float64"
         what = f"the new {role} is not {whose} optimizer's: it is off by {{:.3g}} rounding errors"
@@ -87,7 +96,27 @@ def _trained(trace: Trace) -> dict[str, State]:
     }
 
 
-def _updates(evidence: Evidence, name: str, state: State, gradient: Series) -> Updates:
+def _largest(
+    trace: Trace, name: str, state: State, sample: Series
+) -> Iterator[tuple[Series, State, State]]:
+    """Each rank's gradient, old state and new state at the elements where that is largest."""
+    for rank in range(len(trace.ranks)) if sample.is_sample else ():
+        old, new = (
+            {
+                role: series
+                for role in ("gradient", *state)
+                if (series := trace.role(largest_role(rank, when, role)).get(name))
+                if series.steps == [step + (when == "new") for step in sample.steps]
+            }
+            for when in ("old", "new")
+        )
+        if (gradient := old.pop("gradient", None)) and old.keys() == new.keys() == state.keys():
+            yield replace(gradient, layouts=sample.layouts), old, new
+
+
+def _updates(
+    evidence: Evidence, name: str, gradient: Series, before: State, after: State
+) -> Updates:
     rule, steps, g = evidence.trace.setup.rules[name], gradient.steps, gradient.values
     # A gradient that is still partial is summed inside the update, in its own dtype.
     is_summed_later = any("sum" in layout.placements for layout in gradient.layouts)
@@ -98,7 +127,7 @@ def _updates(evidence: Evidence, name: str, state: State, gradient: Series) -> U
             for role, one in state.items()
             if role != "master"
         }
-        for at in (steps, [step + 1 for step in steps])
+        for state, at in ((before, steps), (after, [step + 1 for step in steps]))
     )
     powers = {}
     for beta in {"beta1", "beta2"}.intersection(rule.settings):

@@ -1,7 +1,7 @@
 """Where a tensor's parts lie."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,14 @@ class Layout:
     def over(self, name: str) -> str:
         """The placement over the axis of that name."""
         return next((axis.placement for axis in self.axes if axis.name == name), "R")
+
+    def with_shards_summed(self) -> "Layout":
+        """As if each shard were filled up with zeros to the whole shape."""
+        axes = (
+            axis._replace(placement="sum") if axis.placement.startswith("S") else axis
+            for axis in self.axes
+        )
+        return replace(self, axes=tuple(axes))
 
     def replicas(self, rank: int) -> list[int]:
         """The ranks whose part is a copy of `rank`'s."""

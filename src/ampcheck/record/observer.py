@@ -14,7 +14,7 @@ import paddle.distributed as dist
 
 from ampcheck import paddle_internals
 from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
-from ampcheck.record import reading
+from ampcheck.record import largest, reading
 from ampcheck.record.layers import LayerWatch
 from ampcheck.record.recorder import Recorder, is_float, note_overflow
 from ampcheck.record.trace import RankTrace, Setup
@@ -42,6 +42,9 @@ class Observer:
         self._is_exempt, self._stepped, self._is_paused = is_exempt, False, False
         self._watching = contextlib.ExitStack()
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
+        self._state_step: int | None = None
+        self._largest: dict[str, Any] = {}
+        """The elements that are being followed through this step's update."""
         self._buffer_shapes: dict[str, list[int]] = {}
         with noting_missing(seen.missing, "rules"):
             setup.rules = reading.update_rules(self.optimizers, self.parameters)
@@ -83,6 +86,9 @@ class Observer:
 
     def record_state(self, step: int) -> None:
         """As it is before `step`."""
+        for name, indices in self._largest.items():
+            largest.record(self.recorder, name, step, indices, "new", self._state_of(name))
+        self._state_step, self._largest = step, {}
         for name, parameter in self.parameters.items():
             if self.recorder.add("weight", name, step, parameter) is not None:
                 with noting_missing(self.seen.missing, "state"):
@@ -150,6 +156,19 @@ class Observer:
         self._stepped = True
         if name := self._names.get(parameter.name):
             self._add("gradient", name, self.step, gradient, parameter)
+            is_judged = self._state_step == self.step and self.records and not self._is_paused
+            if is_judged and name not in self._largest and self.recorder.samples(parameter):
+                state = self._state_of(name)
+                indices = largest.record_before(self.recorder, name, self.step, gradient, state)
+                self._largest |= {} if indices is None else {name: indices}
+
+    def _state_of(self, name: str) -> dict[str, Any]:
+        """The weight, and what the optimizers keep for each of its elements."""
+        state = {"weight": self.parameters[name]}
+        with noting_missing(self.seen.missing, "state"):
+            for optimizer in self.optimizers:
+                state |= reading.state_of(optimizer, self.parameters[name])
+        return {role: tensor for role, tensor in state.items() if not role.endswith("_pow_acc")}
 
     def _see_micro_gradient(self, name: str, gradient: Any) -> None:
         self._add(f"micro{self.micro_batch}", name, self.step, gradient)

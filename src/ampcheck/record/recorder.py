@@ -14,7 +14,7 @@ import paddle.distributed as dist
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
-from ampcheck.record.sampling import sample
+from ampcheck.record.sampling import sample, sketch, sketch_role
 from ampcheck.record.trace import RankTrace
 
 _LARGEST_FP16 = 65504
@@ -108,7 +108,7 @@ class _Segment:
 
 class Recorder:
     def __init__(self, sample_above: int | None = None, data_parallel: int = 1) -> None:
-        """Of a tensor with more than `sample_above` elements, only so many are kept."""
+        """Of a tensor with more than `sample_above` elements, only so many are kept, and a sketch."""
         self.sample_above, self.data_parallel = sample_above, data_parallel
         self._segments: dict[tuple[str, str], dict[Layout, _Segment]] = defaultdict(dict)
         self._shortcuts: dict[Any, _Segment] = {}
@@ -129,8 +129,14 @@ class Recorder:
             layout = layout_of(tensor, owner, self.data_parallel)
             segment = self._shortcuts[key] = self._segment(role, name, layout)
         if segment.steps[-1:] != [step]:
-            segment.append(step, self._kept(segment, values, tensor))
+            if self.samples(tensor):
+                self._add_large(role, name, step, segment, values, tensor.shape)
+            else:
+                segment.append(step, values)
         return values
+
+    def samples(self, tensor: Any) -> bool:
+        return self.sample_above is not None and math.prod(tensor.shape) > self.sample_above
 
     def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
         self._segment(role, name, layout).append(step, values)
@@ -144,12 +150,18 @@ class Recorder:
     def _segment(self, role: str, name: str, layout: Layout) -> _Segment:
         return self._segments[role, name].setdefault(layout, _Segment(layout))
 
-    def _kept(self, segment: _Segment, values: Any, tensor: Any) -> Any:
-        if self.sample_above is None or (size := math.prod(tensor.shape)) <= self.sample_above:
-            return values
-        flat = widened(values).ravel()
+    def _add_large(
+        self, role: str, name: str, step: int, segment: _Segment, values: Any, shape: list[int]
+    ) -> None:
+        wide, layout = widened(values), segment.layout
         with np.errstate(over="ignore", invalid="ignore"):
-            squares = float(np.einsum("i,i", flat, flat, dtype=np.float64))
-        segment.sampled = {"size": size, "squares": [*segment.sampled.get("squares", ()), squares]}
-        region = segment.layout.region(tensor.shape, dist.get_rank())
-        return sample(values, tensor.shape, region, self.sample_above)
+            squares = float(np.einsum("i,i", wide.ravel(), wide.ravel(), dtype=np.float64))
+        earlier = segment.sampled.get("squares", ())
+        segment.sampled = {"size": math.prod(shape), "squares": [*earlier, squares]}
+        region = layout.region(shape, dist.get_rank())
+        segment.append(step, sample(values, shape, region, self.sample_above or 0))
+        # Of anything but a gradient, only the replicas are compared by their sketches.
+        if role.startswith(("raw", "gradient", "micro")) or "R" in layout.placements:
+            sketches = self._segment(sketch_role(role), name, layout.with_shards_summed())
+            sums, sketches.sampled["terms"] = sketch(wide, shape, region)
+            sketches.append(step, sums)

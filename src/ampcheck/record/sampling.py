@@ -1,7 +1,7 @@
-"""Picks the elements that stand for a large tensor.
+"""What is kept of a large tensor: a sample of its elements, and a sketch of them all.
 
-They form a grid that depends on the whole shape alone. So each rank finds its share without
-communicating, the shares join as shards do, and any two runs and layouts pick the same elements.
+Both depend on the whole shape alone. So each rank finds its share without communicating, and any
+two runs and layouts give numbers that can be compared.
 """
 
 import functools
@@ -11,9 +11,46 @@ from typing import Any
 
 import numpy as np
 
+_SUMS = 509
+"""A prime, so that the sums do not line up with a tensor's rows."""
+
+
+def sketch_role(role: str) -> str:
+    return f"sketch of {role}"
+
+
+def largest_role(rank: int, when: str, role: str) -> str:
+    return f"{when} {role} where the gradient of rank {rank} is largest"
+
+
+def sketch(part: Any, shape: Sequence[int], region: Sequence[range]) -> tuple[Any, int]:
+    """Sums with random weights, each element in one of them, and how many terms each sum has.
+
+    It is linear and roughly keeps norms. So the sketches of shards add up to the whole's, and an
+    error in a few elements is as large in the sketch as in the tensor, which no sample can promise.
+    """
+    size = math.prod(shape)
+    terms = -(-size // _SUMS)
+    whole = np.zeros(terms * _SUMS, part.dtype)
+    whole[:size].reshape(shape)[tuple(slice(held.start, held.stop) for held in region)] = part
+    with np.errstate(invalid="ignore"):
+        sums = np.einsum("t,ts", _weights(terms), whole.reshape(terms, _SUMS), dtype=np.float64)
+    return sums, terms
+
+
+@functools.cache
+def _weights(terms: int) -> Any:
+    """No two are equal, and they add up to about their norm: equal elements must not cancel."""
+    random = np.random.default_rng(0)
+    signs = np.where(random.permutation(terms) < (terms + math.sqrt(terms)) / 2, 1, -1)
+    return (signs * random.uniform(0.75, 1.25, terms)).astype(np.float32)
+
 
 def sample(part: Any, shape: Sequence[int], region: Sequence[range], limit: int) -> Any:
-    """`part` is the `region` of a tensor of `shape`, of which at most `limit` elements are kept."""
+    """`part` is the `region` of a tensor of `shape`, of which at most `limit` elements are kept.
+
+    They form a grid, so the ranks' samples join as shards do.
+    """
     own = [
         picked[(picked >= held.start) & (picked < held.stop)] - held.start
         for picked, held in zip(_grid(tuple(shape), limit), region, strict=True)

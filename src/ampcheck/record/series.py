@@ -34,6 +34,8 @@ class Series:
     """Steps at which replicas differ, or at which only some ranks hold a value, with the ranks."""
     whole_norms: Floats | None = None
     """Present if `values` is a sample. Exact, except that a partial tensor's are estimates."""
+    terms: int = 0
+    """If `values` is a sketch, how many of the tensor's elements each value sums."""
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -59,7 +61,8 @@ class Series:
         rows = [self.steps.index(step) for step in steps]
         layouts = [self.layouts[row] for row in rows]
         whole = None if self.whole_norms is None else self.whole_norms[rows]
-        return Series(list(steps), layouts, self.values[rows], self.magnitudes[rows], [], whole)
+        values, magnitudes = self.values[rows], self.magnitudes[rows]
+        return Series(list(steps), layouts, values, magnitudes, [], whole, self.terms)
 
 
 def join(segments: Sequence[tuple[int, Segment]]) -> Series:
@@ -83,6 +86,7 @@ def concatenate(parts: Sequence[Series]) -> Series:
         np.concatenate([part.magnitudes for part in filled]),
         [],
         np.concatenate([part.norms() for part in filled]) if filled[0].is_sample else None,
+        filled[0].terms,
     ).at(sorted(set(steps)))
     joined.disagreements = sorted(found for part in parts for found in part.disagreements)
     return joined
@@ -141,6 +145,7 @@ def _join_ranks(layout: Layout, by_rank: dict[int, list[Segment]]) -> Series:
     with np.errstate(invalid="ignore"):
         values, magnitudes, squares = join(layout.mesh, layout.placements)
     series = Series(steps, [layout] * len(steps), values, magnitudes, sorted(disagreements))
+    series.terms = by_rank[layout.ranks[0]][0].get("terms", 0)
     if size:
         estimates = _norms(values) * np.sqrt(size / values[0].size)
         series.whole_norms = np.where(np.isnan(squares), estimates, np.sqrt(squares))

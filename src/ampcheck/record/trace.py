@@ -6,13 +6,14 @@ name, a list of segments.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ampcheck.record.hyperparameters import Amp, Clip, ScalerSettings, UpdateRule
 from ampcheck.record.layout import Layout
+from ampcheck.record.sampling import sketch_role
 from ampcheck.record.series import Floats, Series, concatenate, differing_rows, join
 
 __all__ = [
@@ -38,6 +39,8 @@ micro0, micro1, ...: what each micro-batch added to it
 gradient: the gradient as the optimizer receives it
 drawn: the weights that lazy initialisation drew
 output, output_grad: each layer's, at the watched step, with micro-batches in place of steps
+
+A tensor that is only sampled has further roles, which `sampling` names.
 """
 
 
@@ -140,6 +143,15 @@ class Trace:
 
     def role(self, role: str) -> dict[str, Series]:
         return self.tensors.get(role, {})
+
+    def sketched(self) -> "Trace":
+        """With each large tensor's sketch in place of its sample, where it has one."""
+        tensors = {role: dict(by_name) for role, by_name in self.tensors.items()}
+        for role, by_name in tensors.items():
+            for name, sketch in self.role(sketch_role(role)).items():
+                if name in by_name:
+                    by_name[name] = replace(sketch, whole_norms=by_name[name].whole_norms)
+        return replace(self, tensors=tensors)
 
     def rates(self, name: str, steps: Sequence[int]) -> Floats:
         """The parameter's own learning rate at each of the steps."""

@@ -1,0 +1,79 @@
+"""Follows, through one update, the elements of a large parameter whose gradient is largest.
+
+A fixed sample may hold none that the step moves, as in an embedding of which few rows are used.
+An update is not linear, so no sketch can show it either.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ampcheck.paddle_internals import local_part
+from ampcheck.record.halves import widened
+from ampcheck.record.layout import Layout
+from ampcheck.record.recorder import Recorder, dtype_name, layout_of
+from ampcheck.record.sampling import largest_role
+
+_ELEMENTS = 64
+
+
+def record_before(
+    recorder: Recorder, name: str, step: int, gradient: Any, state: Mapping[str, Any]
+) -> Any | None:
+    """Record the gradient and the old state, and return the elements' indices, a row for each dim.
+
+    They are picked from the region of which this rank holds both the gradient and all the state.
+    """
+    if local_part(gradient) is None:
+        return None
+    gradient = _summed(gradient)
+    parts = [_part(tensor) for tensor in (gradient, *state.values())]
+    regions = [part[1] for part in parts if part]
+    if not all(parts) or any(tensor.shape != gradient.shape for tensor in state.values()):
+        return None
+    starts = np.max([[held.start for held in region] for region in regions], axis=0)
+    stops = np.min([[held.stop for held in region] for region in regions], axis=0)
+    if not parts[0] or np.any(stops <= starts):
+        return None
+    values, own = parts[0][0], np.array([held.start for held in regions[0]])
+    sizes = np.abs(widened(values[tuple(map(slice, starts - own, stops - own))]))
+    count = min(_ELEMENTS, sizes.size)
+    picked = np.argpartition(-sizes, count - 1, axis=None)[:count]
+    indices = np.array(np.unravel_index(picked, sizes.shape)) + starts[:, None]
+    record(recorder, name, step, indices, "old", {"gradient": gradient, **state})
+    return indices
+
+
+def record(
+    recorder: Recorder, name: str, step: int, indices: Any, when: str, tensors: Mapping[str, Any]
+) -> None:
+    """`when` is "old" or "new". A tensor of which this rank lacks these elements is left out."""
+    rank = dist.get_rank()
+    for role, tensor in tensors.items():
+        if (part := _part(tensor)) and len(part[1]) == len(indices):
+            values, region = part
+            own = indices - np.array([[held.start] for held in region])
+            if np.all((own >= 0) & (own < np.array(values.shape)[:, None])):
+                layout = Layout(dtype_name(tensor), (rank,))
+                role = largest_role(rank, when, role)
+                recorder.add_array(role, name, step, values[tuple(own)], layout)
+
+
+def _part(tensor: Any) -> tuple[Any, list[range]] | None:
+    """This rank's values, and the region of the whole tensor that they fill."""
+    if (local := local_part(tensor)) is None:
+        return None
+    values, region = local.numpy(), layout_of(tensor).region(tensor.shape, dist.get_rank())
+    return (values, region) if values.shape == tuple(map(len, region)) else None
+
+
+def _summed(gradient: Any) -> Any:
+    """A copy of a partial gradient, summed as the update is about to. This communicates."""
+    if not gradient.is_dist() or not any(kind.is_partial() for kind in gradient.placements):
+        return gradient
+    whole = [dist.Replicate() if kind.is_partial() else kind for kind in gradient.placements]
+    with paddle.no_grad():
+        return dist.reshard(gradient.detach(), gradient.process_mesh, whole)
