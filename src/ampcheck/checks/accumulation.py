@@ -40,7 +40,8 @@ def check(evidence: Evidence) -> Results:
     for name, raw in trace.role("raw").items():
         parts = [role[name] for role in roles if name in role]
         steps = [step for step in shared_steps(raw, *parts) if step not in overflows]
-        if len(parts) == len(roles) and steps:
+        # In a script, each backward pass may reach other parameters.
+        if len(parts) >= (len(roles) if evidence.case else 1) and steps:
             raw, parts = raw.at(steps), [part.at(steps) for part in parts]
             total = sum((part.values for part in parts[1:]), parts[0].values)
             magnitudes = sum((part.magnitudes for part in parts[1:]), parts[0].magnitudes)

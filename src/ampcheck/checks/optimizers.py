@@ -64,7 +64,12 @@ def _adam(step: Updates) -> Expected:
         expected["moment2_max"] = second, _fp32(second)
     move = _direction(step, step.rate, second)
     unit = _fp32(abs(old) + abs(move) / (1 - step.powers["beta2"]))
-    return {"weight": (old * (1 - step.rate * step.rule.weight_decay) - move, unit), **expected}
+    expected = {"weight": (old * (1 - step.rate * step.rule.weight_decay) - move, unit), **expected}
+    if step.rule.settings.get("lazy_mode"):  # it leaves alone the rows that a sparse gradient lacks
+        idle = (step.gradient == 0) & (step.new["moment2"] == step.old["moment2"])
+        for role, (values, unit) in expected.items():
+            expected[role] = np.where(idle, step.old[role], values), unit
+    return expected
 
 
 def _lamb(step: Updates) -> Expected:

@@ -58,7 +58,7 @@ class Observer:
         """Call it before sharding the optimizer: the stages' own hooks release the gradient."""
         for name, parameter in self.parameters.items():
             if not parameter.stop_gradient:
-                parameter.register_hook(functools.partial(self._see_micro_gradient, name))
+                parameter.register_hook(functools.partial(self._see_micro, name, parameter))
 
     def begin(self, step: int, records: bool, dtypes: bool, outputs: bool = False) -> None:
         """The flags ask for the step's tensors, its layers' dtypes, and their outputs too."""
@@ -170,7 +170,8 @@ class Observer:
                 state |= reading.state_of(optimizer, self.parameters[name])
         return {role: tensor for role, tensor in state.items() if not role.endswith("_pow_acc")}
 
-    def _see_micro_gradient(self, name: str, gradient: Any) -> None:
+    def _see_micro(self, name: str, parameter: Any, gradient: Any) -> None:
+        gradient = paddle_internals.dense_gradient(gradient, parameter)
         self._add(f"micro{self.micro_batch}", name, self.step, gradient)
 
     def _see_output(self, name: str, output: Any) -> None:

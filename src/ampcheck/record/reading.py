@@ -15,7 +15,7 @@ from ampcheck.record.hyperparameters import Clip, ScalerSettings, UpdateRule
 _ADAM = ("beta1", "beta2", "epsilon")
 _SETTINGS = {
     "adamw": (*_ADAM, "amsgrad"),
-    "adam": (*_ADAM, "amsgrad"),
+    "adam": (*_ADAM, "amsgrad", "lazy_mode"),
     "lamb": _ADAM,
     "momentum": ("momentum", "use_nesterov", "rescale_grad"),
 }
