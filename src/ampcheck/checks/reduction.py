@@ -42,12 +42,11 @@ def check(evidence: Evidence) -> Results:
     trace, overflows = evidence.trace, set(evidence.trace.overflow_steps)
     expected, gradients = as_received(trace, trace), trace.role("gradient")
     sketched = trace.sketched()
-    if large := [
-        n for n, g in sketched.role("gradient").items() if g.terms and _is_linear(trace, n)
-    ]:
+    sketches = {name: g for name, g in sketched.role("gradient").items() if g.terms}
+    if large := [name for name in sketches if _is_linear(trace, name)]:
         sums = as_received(sketched, trace)
         expected |= {name: sums[name] for name in large if name in sums}
-        gradients = gradients | {name: sketched.role("gradient")[name] for name in large}
+        gradients = gradients | {name: sketches[name] for name in large}
     is_clipped = bool(trace.setup.clip_norm) or any(r.clip for r in trace.setup.rules.values())
     norm_dtype = coarsest(*trace.role("raw").values())
     errors: Errors = {}

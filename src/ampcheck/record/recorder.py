@@ -108,7 +108,7 @@ class _Segment:
 
 class Recorder:
     def __init__(self, sample_above: int | None = None, data_parallel: int = 1) -> None:
-        """Of a tensor with more than `sample_above` elements, only so many are kept, and a sketch."""
+        """Of a tensor with more than `sample_above` elements, it keeps a sample and a sketch."""
         self.sample_above, self.data_parallel = sample_above, data_parallel
         self._segments: dict[tuple[str, str], dict[Layout, _Segment]] = defaultdict(dict)
         self._shortcuts: dict[Any, _Segment] = {}
