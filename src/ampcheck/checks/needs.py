@@ -17,11 +17,10 @@ class Need:
     is_met: Callable[[Evidence], bool]
     key: str = ""
     """Its name in `Trace.missing`."""
-    is_ours: bool = False
-    """ampcheck lacks it, not the run, so its absence is no finding."""
 
-    def excuse(self, evidence: Evidence) -> str | None:
-        return evidence.unavailable.get(self.name) or evidence.trace.missing.get(self.key)
+    def why_absent(self, evidence: Evidence) -> str:
+        known = evidence.unavailable.get(self.name) or evidence.trace.missing.get(self.key)
+        return known or f"no {self.name}"
 
 
 @dataclass(frozen=True)
@@ -43,20 +42,17 @@ class Check:
         """Judge the evidence if it is all there. If it is not, that is the finding."""
         if self.out_of_scope(evidence):
             return
-        if not (absent := self.absent(evidence)):
+        if reason := self.why_absent(evidence):
+            yield evidence.no_evidence(self.name, reason, self.absence_code)
+        else:
             yield from self.judge(evidence)
-        elif any(not n.is_ours and (evidence.case or not n.excuse(evidence)) for n in absent):
-            yield evidence.no_evidence(self.name, self.why_absent(evidence), self.absence_code)
 
     def out_of_scope(self, evidence: Evidence) -> str | None:
         return next((f"only for {s.runs}" for s in self.scopes if not s.covers(evidence)), None)
 
-    def absent(self, evidence: Evidence) -> list[Need]:
-        return [need for need in self.needs if not need.is_met(evidence)]
-
     def why_absent(self, evidence: Evidence) -> str:
-        reasons = (one.excuse(evidence) or f"no {one.name}" for one in self.absent(evidence))
-        return ", ".join(dict.fromkeys(reasons))
+        absent = (need for need in self.needs if not need.is_met(evidence))
+        return ", ".join(dict.fromkeys(need.why_absent(evidence) for need in absent))
 
 
 def declare(

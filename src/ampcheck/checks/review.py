@@ -1,7 +1,7 @@
 """Runs every check on the evidence of one case."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -72,28 +72,8 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
 
     `waived` gives the reason for each check that is to be left out.
     """
-    results: list[Result] = []
-    for check in CHECKS:
-        if waived and check.name in waived:
-            verdict.not_checked[check.name] = waived[check.name]
-            continue
-        if reason := check.out_of_scope(evidence) or check.why_absent(evidence):
-            verdict.not_checked[check.name] = reason
-        else:
-            verdict.checks_run.append(check.name)
-        with np.errstate(all="ignore"):  # NaN and infinity are findings, not warnings
-            results += _results(check, evidence)
-    # What a fault has left out is its effect, and no lead.
-    results.sort(key=lambda one: isinstance(one, Finding) and one.kind == "no-evidence")
-    for result in results:
-        if isinstance(result, Finding):
-            verdict.findings.append(result)
-        elif isinstance(result, Measure):
-            _add_measure(result, verdict)
-        elif isinstance(result, Unchecked):
-            verdict.not_checked[result.name] = result.reason
-        elif isinstance(result, str):
-            verdict.notes.append(result)
+    verdict.not_checked |= waived or {}
+    is_settled = run_checks([c for c in CHECKS if c.name not in (waived or ())], evidence, verdict)
     experiments = (
         row[0] for rank in evidence.trace.ranks for row in rank.probes.get("contracts", ())
     )
@@ -105,6 +85,30 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
             verdict.loss_band = loss.band_and_floor(evidence, verdict.baseline_losses)[0].tolist()
     if evidence.intent.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
+    return is_settled
+
+
+def run_checks(checks: Sequence[Check], evidence: Evidence, verdict: Verdict) -> bool:
+    """Add these checks' results to `verdict`, and return whether none of them has doubts."""
+    results: list[Result] = []
+    for check in checks:
+        if reason := check.out_of_scope(evidence) or check.why_absent(evidence):
+            verdict.not_checked[check.name] = reason
+        else:
+            verdict.checks_run.append(check.name)
+        with np.errstate(all="ignore"):  # NaN and infinity are findings, not warnings
+            results += _results(check, evidence)
+    for result in results:
+        if isinstance(result, Finding):
+            verdict.findings.append(result)
+        elif isinstance(result, Measure):
+            _add_measure(result, verdict)
+        elif isinstance(result, Unchecked):
+            verdict.not_checked[result.name] = result.reason
+        elif isinstance(result, str):
+            verdict.notes.append(result)
+    # Missing evidence sorts last, as it is usually a consequence.
+    verdict.findings.sort(key=lambda finding: (finding.inconclusive, finding.kind == "no-evidence"))
     return not any(isinstance(result, Doubt) for result in results)
 
 

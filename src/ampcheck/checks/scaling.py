@@ -1,6 +1,8 @@
 """Every rank skips just the steps that overflow, and the loss scale keeps to its schedule."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +13,12 @@ from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import Trace
 
 SMALLEST_FP16 = 2.0**-24
+_LONG_STREAK, _SHORT_STREAK = 10, 3
+"""Overflows in a row, at scales no higher than one that has just worked."""
+_FAR_LOWER = 16
+"""A scale so many times lower than one that worked leaves room for gradients of the same size."""
+_SAFE_NORM = 1024
+"""Unscaled gradients below this norm are far from fp16's largest number."""
 _SCALED = Scope("runs with a scaler", lambda evidence: evidence.trace.setup.scaler is not None)
 
 
@@ -40,12 +48,6 @@ def check(evidence: Evidence) -> Results:
             ranks=ranks,
             facts={"overflowed_on": ",".join(map(str, where))},
         )
-    if 2 * len(skips) > len(trace.steps):
-        message = (
-            f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test. "
-            "Start from a lower loss scale, or keep the op that overflows in fp32"
-        )
-        yield evidence.finding("scaling/too-few-steps", message, skips[0])
     if not has_scaler:
         if trace.overflow_steps:
             yield evidence.finding(
@@ -53,8 +55,93 @@ def check(evidence: Evidence) -> Results:
             )
         return
 
+    yield from _check_recovery(evidence, skips, planted)
     if unseen := sorted(set(planted).intersection(trace.steps).difference(skips)):
-        yield evidence.finding("scaling/no-overflow", "the planted overflow is missing", unseen[0])
+        message = "the planted overflow is missing"
+        finding = evidence.finding("scaling/no-overflow", message, unseen[0])
+        yield replace(finding, inconclusive=True)
+
+
+def _check_recovery(evidence: Evidence, skips: Sequence[int], planted: Sequence[int]) -> Results:
+    """A scaler may skip steps, as long as a lower scale cures the overflow."""
+    trace, norms, skipped = evidence.trace, _gradient_norms(evidence.replay), set(skips)
+    scales = dict(zip(trace.steps, trace.ranks[0].scales, strict=True))
+    is_dynamic = trace.setup.scaler is not None and trace.setup.scaler.is_dynamic
+    applied: list[int] = []
+    start, streak = trace.steps[0], 0
+    for step, scale in scales.items():
+        if step not in skipped:
+            applied.append(step)
+            start, streak = step + 1, 0
+            continue
+        # A dynamic scale may start far too high, and has then not been tried until it is down to 1.
+        worked = scales[applied[-1]] if applied else 1.0 if is_dynamic else math.inf
+        if step in planted or scale > worked:
+            continue
+        streak += 1
+        if reason := _why_stuck(step, streak, applied, scales, norms, is_dynamic):
+            count = sum(later >= start for later in skips)
+            message = (
+                f"{count} of the {trace.steps[-1] + 1 - start} steps from here on overflowed. "
+                f"At step {step} the loss scale is {scale:g}, and {reason}"
+            )
+            yield evidence.finding("scaling/stuck", message, start)
+            streak = 0
+            break
+    if 2 * len(skips) > len(trace.steps):
+        message = (
+            f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test. "
+            "Start from a lower loss scale, or keep the op that overflows in fp32"
+        )
+        start = skips[0]
+    elif streak >= _SHORT_STREAK:
+        message = "every step from here on overflowed. More --steps show whether the run recovers"
+    else:
+        return
+    yield replace(evidence.finding("scaling/too-few-steps", message, start), inconclusive=True)
+
+
+def _why_stuck(
+    step: int,
+    streak: int,
+    applied: Sequence[int],
+    scales: dict[int, float],
+    norms: dict[int, float],
+    is_dynamic: bool,
+) -> str:
+    """Return why a high scale cannot explain this step's overflow, or ""."""
+    has_grown = False
+    if (norm := norms.get(step)) is not None:
+        if not math.isfinite(norm):
+            return "the gradients are not finite in fp32 either" * (streak >= _SHORT_STREAK)
+        size = norm * scales[step]
+        sizes = {
+            earlier: norms[earlier] * scales[earlier] for earlier in applied if earlier in norms
+        }
+        has_room = any(
+            scales[earlier] >= _FAR_LOWER * scales[step] and other >= _FAR_LOWER / 2 * size
+            for earlier, other in sizes.items()
+        )
+        if has_room or (not applied and scales[step] <= 1 and size < _SAFE_NORM):
+            return (
+                f"fp32's gradients have a norm of {norm:.3g}, so the scale is not the cause. "
+                "Keep the op that gives NaN or infinity in fp32"
+            )
+        has_grown = size > max(sizes.values(), default=_SAFE_NORM)
+    if streak < _LONG_STREAK or (is_dynamic and has_grown):
+        return ""
+    return (
+        "lowering it has not helped" if is_dynamic else "it is fixed. Lower it, or make it dynamic"
+    )
+
+
+def _gradient_norms(replay: Trace | None) -> dict[int, float]:
+    """By step, the norm of all the fp32 gradients together."""
+    norms: dict[int, float] = {}
+    for series in replay.role("raw").values() if replay else ():
+        for step, norm in zip(series.steps, series.norms() if series.steps else (), strict=True):
+            norms[step] = math.hypot(norms.get(step, 0.0), norm)
+    return norms
 
 
 @declare(
@@ -77,7 +164,7 @@ def check_underflow(evidence: Evidence) -> Results:
     gradients = given(evidence.replay).role("raw").values()
     if np.median(np.concatenate([abs(g.values).ravel() for g in gradients])) > SMALLEST_FP16 / 2:
         message = "most gradients would survive in fp16 without scaling, so this proves nothing"
-        yield evidence.finding("scaling/no-underflow", message)
+        yield evidence.no_proof("scaling/no-underflow", message)
 
 
 def skipped_steps(trace: Trace) -> list[int]:

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(
             *map(_describe, verdicts), "\n".join(terminal.summary_lines(recording.run)), sep="\n\n"
         )
-    return int(recording.run.status != "passed")
+    return results.EXIT_STATUSES[recording.run.status]
 
 
 def _command(arguments: argparse.Namespace, flags: list[str]) -> str:
@@ -77,11 +77,12 @@ def _command(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 def _describe(verdict: Verdict) -> str:
     setting = " ".join(filter(None, [verdict.layout, verdict.precision, *verdict.features]))
-    lines = [f"{verdict.verdict:9} {verdict.case}" + f" ({setting})" * bool(setting)]
+    lines = [f"{verdict.verdict}  {verdict.case}" + f" ({setting})" * bool(setting)]
     lines += [*map(str, verdict.findings), *verdict.notes]
     lines += [f"checked: {', '.join(verdict.checks_run)}"] * bool(verdict.checks_run)
     by_reason: dict[str, list[str]] = {}
     for name, reason in verdict.not_checked.items():
-        by_reason.setdefault(reason, []).append(name)
+        if not any(reason in finding.message for finding in verdict.findings):
+            by_reason.setdefault(reason, []).append(name)
     lines += [f"not checked: {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
     return "\n  ".join(lines)

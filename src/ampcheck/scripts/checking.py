@@ -4,25 +4,43 @@ import json
 import os
 import re
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import Job, Launcher, RankFailure
+from ampcheck.record.trace import Trace
+from ampcheck.running.looks import with_reruns
 from ampcheck.running.op_warnings import notes_in
-from ampcheck.scripts import mistakes
-from ampcheck.scripts.judging import MODEL, References, judge, nearest_case, own_checks, settle
+from ampcheck.scripts import mistakes, scope
+from ampcheck.scripts.judging import (
+    MODEL,
+    References,
+    evidence_of,
+    has_mistake,
+    judge,
+    nearest_case,
+    settle,
+)
 from ampcheck.scripts.observed import Observed, trainings_in
-from ampcheck.scripts.orders import DESCRIPTION, OP_CALLS, Orders
+from ampcheck.scripts.orders import DESCRIPTION, OP_CALLS, OWN_CRASH, Orders
 from ampcheck.settings import Settings
 
-_HOW_TO_SEED = (
-    "Give every generator a fixed seed, such as np.random.default_rng(0) and the sampler's, and "
-    "do not let the script resume from what an earlier run saved"
-)
+_RUNS = {
+    "script": "running the script",
+    "fp32": "running it again with AMP off, at the same weights",
+    "noisy": "running it a third time with noise, to learn how much rounding can explain",
+    "closer": "running it with stronger noise, to tell a fault from a rare effect of rounding",
+}
+_OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
+_HOW_TO_SEED = "Give every generator a fixed seed, such as np.random.default_rng(0)"
 _OUR_FRAMES = re.compile(
     r'^  File "(<frozen runpy>|.*/ampcheck/(scripts|record|launch)/\w+\.py)".*\n(    .*\n)*', re.M
 )
@@ -41,6 +59,8 @@ class ScriptCheck:
     settings: Settings
     command: str
     notify: Callable[[str], None]
+    _looks: int = 0
+    """How many closer looks have begun. They follow all other runs."""
 
     def verdicts(self) -> list[Verdict]:
         """One for each optimizer that stepped, and never none."""
@@ -52,7 +72,16 @@ class ScriptCheck:
         try:
             verdicts = self._judge(self._run(self.orders), blank)
         except RankFailure as failure:
-            verdicts = [self._crashed(failure, replace(blank, verdict="error"))]
+            verdicts = [self._crashed(failure, blank)]
+        except (
+            ArithmeticError,
+            AssertionError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ):
+            verdicts = [_own_crash(traceback.format_exc(), blank)]
         for verdict in verdicts:
             verdict.seconds = (time.monotonic() - started) / len(verdicts)
         calls = Path(self.orders.scratch, OP_CALLS)
@@ -62,69 +91,104 @@ class ScriptCheck:
     def _judge(self, trainings: dict[int, Observed] | None, blank: Verdict) -> list[Verdict]:
         if trainings is None:
             message = "the ranks did not all step the same optimizers equally often"
-            return [replace(blank, findings=[Finding("run", "ranks-differ", message)])]
+            return [conclude(replace(blank, findings=[Finding("run", "ranks-differ", message)]))]
         if not trainings:
-            message = "the script ended without stepping an optimizer, so nothing was checked"
-            return [replace(blank, findings=[Finding("run", "no-steps", message)])]
-        references = {
-            n: References(why_not=self._why_no_reference(one)) for n, one in trainings.items()
-        }
-        if wanted := {n: trainings[n] for n, one in references.items() if not one.why_not}:
+            message = (
+                "the script ended without stepping an optimizer, so nothing was checked. Give it "
+                "arguments with which it trains, in this process"
+            )
+            finding = Finding("run", "no-steps", message, inconclusive=True)
+            return [conclude(replace(blank, findings=[finding]))]
+        references = {n: References(why_not=_why_no_reference(s)) for n, s in trainings.items()}
+        if wanted := {n: seen for n, seen in trainings.items() if not references[n].why_not}:
             references |= self._references(wanted, trainings)
-        verdicts = [judge(one, references[n], self.settings, blank) for n, one in trainings.items()]
+        verdicts = []
+        for number, seen in trainings.items():
+            evidence = evidence_of(seen, references[number], self.settings)
+            if evidence.replay:
+                evidence = with_reruns(evidence, partial(self._look_closer, number, trainings))
+            verdicts.append(judge(seen, evidence, self.settings, blank))
         for index, verdict in enumerate(verdicts if len(verdicts) > 1 else (), 1):
             verdict.case += f"#{index}"
         return verdicts
 
-    def _why_no_reference(self, seen: Observed) -> str:
-        if seen.frame["dtype"] == "fp32":
-            return "the script trains in fp32, and is its own reference"
-        if seen.note("is_static") or seen.note("is_hybrid"):
-            return "fp32 references are only for dygraph mode, without fleet's hybrid parallelism"
-        if any(any(check(seen)) for check in own_checks(seen).values()):
-            return "the fp32 references wait until the loop's mistakes are fixed"
-        if seen.note("began_late"):
-            return "the forward pass calls no nn.Layer, before which to put in the weights"
-        if self.launcher.device == "gpu" and seen.where("draws"):
-            return "a GPU draws other dropout masks in fp32. Turn dropout off for this check"
-        return ""
-
     def _references(
         self, wanted: dict[int, Observed], every: dict[int, Observed]
     ) -> dict[int, References]:
-        steps = sum(len(one.trace.steps) for one in every.values())
+        orders = self._rerun_orders(every)
+        plain = self._rerun(orders, wanted)
+        usable = {n: wanted[n] for n, run in plain.items() if isinstance(run, Trace)}
+        noisy = self._rerun(replace(orders, mode="noisy"), usable) if usable else {}
+        references = {}
+        for number, replay in plain.items():
+            if isinstance(replay, str):
+                references[number] = References(why_not=replay)
+            elif isinstance(run := noisy[number], str):
+                references[number] = References(why_not=run)
+            else:
+                references[number] = References(replay, [run])
+        return references
+
+    def _look_closer(
+        self, number: int, every: dict[int, Observed], noise: dict[str, Any], steps: int
+    ) -> Trace | None:
+        self._looks += 1
+        orders = replace(self._rerun_orders(every), mode="noisy", closer=noise)
+        if len(every) == 1:
+            orders = replace(orders, steps=steps)
+        run = self._rerun(orders, {number: every[number]})[number]
+        if isinstance(run, Trace):
+            return run
+        self.notify(run)
+        return None
+
+    def _rerun_orders(self, every: dict[int, Observed]) -> Orders:
+        steps = sum(len(seen.trace.steps) for seen in every.values())
         if len(every) == 1:  # beyond the weights that were saved, there is nothing to compare
-            steps = min(steps, *(one.note("saved") for one in wanted.values()))
-        dtypes = {number: one.frame["dtype"] for number, one in wanted.items()}
-        orders = replace(self.orders, steps=steps, plants_overflow=False, half_dtypes=dtypes)
+            steps = min(steps, *(seen.note("saved") for seen in every.values()))
+        return replace(self.orders, mode="fp32", steps=steps, plants_overflow=False)
+
+    def _rerun(self, orders: Orders, wanted: dict[int, Observed]) -> dict[int, Trace | str]:
+        """Return each training's reference, or why the rerun cannot be used."""
+        dtypes = {number: seen.frame["dtype"] for number, seen in wanted.items()}
+        logs = self._logs(orders)
         try:
-            plain = self._run(replace(orders, mode="fp32")) or {}
-            reasons = {n: _difference(one, plain.get(n)) for n, one in wanted.items()}
-            noisy = {} if all(reasons.values()) else self._run(replace(orders, mode="noisy")) or {}
+            runs = self._run(replace(orders, half_dtypes=dtypes)) or {}
         except RankFailure as failure:
-            reason = f"the script fails with AMP forced off: {failure.summary}"
-            return dict.fromkeys(wanted, References(why_not=reason))
-        reasons = {n: reasons[n] or _difference(one, noisy.get(n)) for n, one in wanted.items()}
+            reason = f"the {logs.name} run failed: {failure.summary}. See {logs}"
+            if _is_ours(failure):
+                reason += f". {_OUR_BUG}"
+            elif orders.mode == "fp32":
+                reason += ". The script must also run with AMP forced off"
+            return dict.fromkeys(wanted, reason)
+        reasons = {n: _difference(seen, runs.get(n), orders.steps) for n, seen in wanted.items()}
         return {
-            n: References(why_not=reason)
-            if reason
-            else References(plain[n].trace, [noisy[n].trace])
-            for n, reason in reasons.items()
+            number: f"the {logs.name} run {reason}" if reason else runs[number].trace
+            for number, reason in reasons.items()
         }
 
-    def _run(self, orders: Orders) -> dict[int, Observed] | None:
+    def _logs(self, orders: Orders) -> Path:
         assert self.job.log_dir
-        logs = self.job.log_dir / orders.mode
-        self.notify(f"{_RUNS[orders.mode]}; its output goes to {logs}")
+        return self.job.log_dir / (f"closer{self._looks}" if self._looks else orders.mode)
+
+    def _run(self, orders: Orders) -> dict[int, Observed] | None:
+        logs = self._logs(orders)
+        self.notify(f"{_RUNS['closer' if self._looks else orders.mode]}; its output goes to {logs}")
         script, *words = self.job.payload["argv"]
-        argv = [script, *(word.replace(b"{run}", orders.mode.encode()) for word in words)]
+        argv = [script, *(word.replace(b"{run}", logs.name.encode()) for word in words)]
         payload = {**self.job.payload, "argv": argv, "orders": asdict(orders)}
         job = replace(
-            self.job, target="ampcheck.scripts.on_rank:run", payload=payload, log_dir=logs
+            self.job,
+            target="ampcheck.scripts.on_rank:run",
+            payload=payload,
+            log_dir=logs,
+            writes_only=[orders.scratch],
         )
         return trainings_in(self.launcher.run(job))
 
     def _crashed(self, failure: RankFailure, verdict: Verdict) -> Verdict:
+        if _is_ours(failure):
+            return _own_crash(failure.details, verdict)
         file = Path(self.orders.scratch, DESCRIPTION)
         left = json.loads(file.read_text()) if file.exists() else {"frame": {}}
         verdict.findings = [
@@ -148,28 +212,41 @@ class ScriptCheck:
         return settle(verdict, nearest_case(left["frame"], features), self.settings)
 
 
-_RUNS = {
-    "script": "running the script, the first of up to 3 times",
-    "fp32": "running it again with AMP off, at the same weights",
-    "noisy": "running it a third time with noise, to learn how much rounding can explain",
-}
+def _is_ours(failure: RankFailure) -> bool:
+    return failure.facts.get("exception") == OWN_CRASH
 
 
-def _difference(seen: Observed, reference: Observed | None) -> str:
-    """Why the reference is none, if it did not see what the script saw."""
-    if reference is None or len(reference.trace.steps) < (
-        count := min(seen.note("saved"), len(seen.trace.steps))
-    ):
-        return "with AMP forced off, the script takes other steps"
+def _own_crash(details: str, blank: Verdict) -> Verdict:
+    message = f"ampcheck's own code crashed, so nothing was checked. {_OUR_BUG}.\n{details}"
+    finding = Finding("run", "internal-error", message.rstrip(), inconclusive=True)
+    return conclude(replace(blank, findings=[finding]))
+
+
+def _why_no_reference(seen: Observed) -> str:
+    """Return why the script is not rerun for this training, or ""."""
+    if reason := (scope.unobservable(seen) | scope.inapplicable(seen)).get("gradients"):
+        return reason
+    if has_mistake(seen):
+        return "the fp32 references wait until the faults above are fixed"
+    if seen.note("began_late"):
+        return (
+            "the forward pass calls no nn.Layer, before which to put in the weights. Call the "
+            "network as network(x), not as network.forward(x)"
+        )
+    return ""
+
+
+def _difference(seen: Observed, reference: Observed | None, steps: int) -> str:
+    """Return what the rerun did differently, and the cure, or ""."""
+    count = min(seen.note("saved"), len(seen.trace.steps), steps)
+    if reference is None or len(reference.trace.steps) < count:
+        return "took other steps. The script must take the same steps with AMP forced off"
     for ours, theirs in zip(seen.steps, reference.steps, strict=True):
-        for step, (one, other) in enumerate(zip(ours[:count], theirs, strict=False)):
-            if one.backwards != other.backwards or not _is_same_batch(one.batch, other.batch):
-                return f"the rerun saw another batch at step {step}. {_HOW_TO_SEED}"
-            if one.draws and one.random_state != other.random_state:
-                return (
-                    f"the rerun drew other dropout masks at step {step}. Give paddle.seed a "
-                    "fixed seed"
-                )
+        for step, (first, again) in enumerate(zip(ours[:count], theirs, strict=False)):
+            if first.backwards != again.backwards or not _is_same_batch(first.batch, again.batch):
+                return f"saw another batch at step {step}. {_HOW_TO_SEED}"
+            if first.draws and first.random_state != again.random_state:
+                return f"drew other dropout masks at step {step}. Turn dropout off for this check"
     return ""
 
 
@@ -177,8 +254,11 @@ def _is_same_batch(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[fl
     if [*map(len, ours)] != [*map(len, theirs)]:
         return False
     for pair in zip(ours, theirs, strict=True):
-        one, other = np.clip(np.nan_to_num(pair), -_LARGEST, _LARGEST)
-        spread, size = np.linalg.norm(one - one.sum() / max(one.size, 1)), np.linalg.norm(one)
-        if np.linalg.norm(one - other) > _SPREAD_SHARE * spread + _SIZE_SHARE * size:
+        first, again = np.clip(np.nan_to_num(pair), -_LARGEST, _LARGEST)
+        spread, size = (
+            np.linalg.norm(first - first.sum() / max(first.size, 1)),
+            np.linalg.norm(first),
+        )
+        if np.linalg.norm(first - again) > _SPREAD_SHARE * spread + _SIZE_SHARE * size:
             return False
     return True

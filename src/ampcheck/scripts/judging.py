@@ -9,12 +9,14 @@ import numpy as np
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import Case
+from ampcheck.checks import updates
 from ampcheck.checks.evidence import Evidence, Intent
-from ampcheck.checks.review import review
+from ampcheck.checks.outcome import conclude
+from ampcheck.checks.review import review, run_checks
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import paddle_build
 from ampcheck.record.trace import Trace
-from ampcheck.scripts import mistakes, weights
+from ampcheck.scripts import mistakes, scope, weights
 from ampcheck.scripts.observed import Observed
 from ampcheck.settings import Settings
 
@@ -22,8 +24,6 @@ OwnCheck = Callable[[Observed], mistakes.Findings]
 
 MODEL = "script"
 """Its name in tolerances."""
-PLANTED = "planted overflow"
-_AGAINST_FP32 = ("gradients", "systematic error", "forward loss")
 _HARMLESS = ("slower", "limitation")
 
 
@@ -32,6 +32,7 @@ class References:
     replay: Trace | None = None
     noisy: Sequence[Trace] = ()
     why_not: str = ""
+    """Why there are none, and what would get them."""
 
 
 def own_checks(seen: Observed) -> dict[str, OwnCheck]:
@@ -51,49 +52,86 @@ def own_checks(seen: Observed) -> dict[str, OwnCheck]:
     return checks
 
 
-def judge(seen: Observed, references: References, settings: Settings, blank: Verdict) -> Verdict:
-    frame, case = seen.frame, nearest_case(seen.frame, _features(seen))
-    verdict = copy.deepcopy(blank)
+def has_mistake(seen: Observed) -> bool:
+    """Whether the loop is so wrong that comparing it with fp32 would only repeat that."""
+    checks = (*own_checks(seen).values(), mistakes.check_losses)
+    with np.errstate(all="ignore"):
+        return any(finding.check != "placements" for check in checks for finding in check(seen))
+
+
+def evidence_of(seen: Observed, references: References, settings: Settings) -> Evidence:
+    case = nearest_case(seen.frame, _features(seen))
+    micro_batches = max(1, *(facts.backwards for facts in seen.steps[0]))
+    return Evidence(
+        case=None,
+        recipe=None,
+        bounds=settings.tolerances.bounds(case.dtype, case.level, MODEL),
+        trace=seen.trace,
+        replay=references.replay,
+        noisy=references.noisy,
+        script_intent=Intent(case.dtype, case.level, case.mastergrad, case.zero, micro_batches),
+        unavailable=dict.fromkeys(("replay", "noisy replay"), references.why_not),
+    )
+
+
+def judge(seen: Observed, evidence: Evidence, settings: Settings, blank: Verdict) -> Verdict:
+    case, verdict = nearest_case(seen.frame, _features(seen)), copy.deepcopy(blank)
     verdict.layout, verdict.precision = case.layout, case.precision
     verdict.features = case.feature_words
     own = own_checks(seen)
     with np.errstate(all="ignore"):
         verdict.findings += [finding for check in own.values() for finding in check(seen)]
-    counts = {facts.backwards for facts in seen.steps[0]}
-    intent = Intent(case.dtype, case.level, case.mastergrad, case.zero, max(*counts, 1))
-    bounds = settings.tolerances.bounds(frame["dtype"], frame["level"], MODEL)
-    unavailable = dict.fromkeys(
-        (
-            "replay",
-            "noisy replay",
-        ),
-        references.why_not,
-    )
-    unavailable["losses"] = references.why_not or "the backward pass starts from no one number"
-    evidence = Evidence(
-        None, None, bounds, seen.trace, replay=references.replay, noisy=references.noisy,
-        script_intent=intent, unavailable=unavailable,
-    )  # fmt: skip
-    review(evidence, verdict, waived=dict.fromkeys(own, "") | _waived(seen, len(counts) == 1))
+    inapplicable = scope.inapplicable(seen)
+    waived = scope.unobservable(seen) | inapplicable
+    review(evidence, verdict, waived=waived | dict.fromkeys(own, "") | {"updates": ""})
+    _check_updates(seen, evidence, verdict, waived.get("updates", ""))
+    _check_losses(seen, verdict)
     verdict.checks_run = [*own, *verdict.checks_run]
+    if seen.note("planted") and scope.PLANTED not in waived:
+        verdict.checks_run.append(scope.PLANTED)
     verdict.not_checked = {
         name: reason
         for name, reason in verdict.not_checked.items()
-        if name not in own and not reason.startswith("only for")
+        if name not in verdict.checks_run or reason
+        if not reason.startswith("only for")
     }
-    if seen.note("planted"):
-        verdict.checks_run.append(PLANTED)
-    else:
-        has_scaler = seen.trace.setup.scaler is not None
-        verdict.not_checked[PLANTED] = (
-            "give --overflow" if has_scaler else "there is no scaler to watch"
-        )
-    if np.isnan(verdict.losses).all() and not seen.trace.overflow_steps:
-        verdict.losses = []  # the backward pass started from no single number
     verdict.findings = [_with_line(finding, seen) for finding in verdict.findings]
+    scope.add_gaps(verdict, inapplicable)
+    verdict.notes += scope.notes(seen, evidence.replay)
     # It takes sequence parallelism to leave a gradient partial over the tensor-parallel axis.
     is_scattered = any(finding.facts.get("axis") == "tp" for finding in verdict.findings)
     return settle(verdict, replace(case, sp=is_scattered), settings)
+
+
+def _check_updates(seen: Observed, evidence: Evidence, verdict: Verdict, waiver: str) -> None:
+    """Up to the step at which the script first changes the weights by itself."""
+    if waiver:
+        verdict.not_checked["updates"] = waiver
+        return
+    if moved := seen.where("moved_weights"):
+        gradients = {
+            name: series.at([step for step in series.steps if step < moved[0][0]])
+            for name, series in seen.trace.role("gradient").items()
+        }
+        trace = replace(seen.trace, tensors={**seen.trace.tensors, "gradient": gradients})
+        evidence = replace(evidence, trace=trace)
+    run_checks([updates.check], evidence, verdict)
+
+
+def _check_losses(seen: Observed, verdict: Verdict) -> None:
+    """A loss that is not finite comes after the faults of earlier steps, which may be its cause."""
+    if not scope.has_losses(seen):
+        verdict.losses = []
+        return
+    verdict.checks_run.append("finite losses")
+    for finding in mistakes.check_losses(seen):
+        earlier = [
+            other
+            for other in verdict.findings
+            if not other.inconclusive and (other.step or 0) < (finding.step or 0)
+        ]
+        later = [other for other in verdict.findings if other not in earlier]
+        verdict.findings = [*earlier, finding, *later]
 
 
 def nearest_case(frame: Mapping[str, Any], features: Mapping[Any, object]) -> Case:
@@ -104,7 +142,7 @@ def nearest_case(frame: Mapping[str, Any], features: Mapping[Any, object]) -> Ca
 
 def settle(verdict: Verdict, case: Case, settings: Settings) -> Verdict:
     """A known bug that spoils a user's training is no less a failure for being known."""
-    failure, notes = verdict.verdict, list(verdict.notes)
+    notes = list(verdict.notes)
     known_bugs.explain(verdict, case, paddle_build().version, (), settings.fixed_bugs)
     names = dict.fromkeys(finding.known_bug for finding in verdict.findings)
     bugs = [known_bugs.BUGS_BY_ID[name] for name in names if name]
@@ -112,11 +150,14 @@ def settle(verdict: Verdict, case: Case, settings: Settings) -> Verdict:
         *(f"Known bug {bug.id}: {bug.title}. Workaround: {bug.workaround}" for bug in bugs),
         *notes,
     ]
-    if not verdict.findings:
-        verdict.verdict = "pass"
-    elif None in names or any(bug.severity not in _HARMLESS for bug in bugs):
-        verdict.verdict = failure
-    return verdict
+    return conclude(verdict, is_excused=_is_harmless)
+
+
+def _is_harmless(finding: Finding) -> bool:
+    """No bug excuses a crash or missing evidence, since the training then goes unchecked."""
+    if finding.known_bug is None or finding.inconclusive or finding.check == "run":
+        return False
+    return known_bugs.BUGS_BY_ID[finding.known_bug].severity in _HARMLESS
 
 
 def _features(seen: Observed) -> dict[str, object]:
@@ -135,83 +176,11 @@ def _features(seen: Observed) -> dict[str, object]:
     }
 
 
-def _waived(seen: Observed, has_even_steps: bool) -> dict[str, str]:
-    """The suite's checks that cannot speak about this script, each with the reason."""
-    trace = seen.trace
-    if seen.note("is_static"):
-        reason = "a dist.to_static program shows only its weights, losses and ops"
-        unseen = ("dtypes", "layer dtypes", "scaling", "reduction", "updates", "stored weights")
-        return dict.fromkeys((*unseen, "placements", "clearing", "loss", *_AGAINST_FP32), reason)
-    has_moved = any(
-        np.ptp(one.values, axis=0).any() for one in trace.role("weight").values() if one.steps
-    )
-    stepping = [facts for steps in seen.steps for facts in steps[:-1]]
-    rows: list[tuple[object, str, tuple[str, ...]]] = [
-        (True, "no fp32 run goes its own way; `ampcheck compare` judges whole curves", ("loss",)),
-        (
-            has_moved and not any(any(rank.stepped) for rank in trace.ranks),
-            "this optimizer updates the weights by means of its own",
-            ("scaling", "scale schedule", "reduction", "updates", "stored weights", *_AGAINST_FP32),
-        ),
-        (
-            not trace.role("gradient"),
-            "the optimizer received no gradient",
-            ("reduction", "updates", *_AGAINST_FP32),
-        ),
-        (
-            seen.note("is_hybrid"),
-            "under fleet's hybrid parallelism, no tensor says how it is split or summed",
-            (
-                "placements",
-                "replicas",
-                "reduction",
-                "reduction dtype",
-                "accumulation",
-                *_AGAINST_FP32,
-            ),
-        ),
-        (
-            seen.note("is_dense") or seen.frame["dp"] == 1,
-            "only for master gradients under auto-parallel's data parallelism",
-            ("reduction dtype",),
-        ),
-        (
-            weights.without_masters(seen),
-            "the half weights have no master weights",
-            ("dtypes", "updates"),
-        ),
-        (
-            seen.where("moved_weights"),
-            "the script changes the weights between steps",
-            ("updates", "stored weights"),
-        ),
-        (
-            trace.setup.scaler
-            and any(len(facts.update_lines) != 1 for facts in stepping)
-            and trace.setup.scaler.is_dynamic,
-            "the scaler is not updated once for each step of this optimizer",
-            ("scale schedule",),
-        ),
-        (
-            not any(kind == "matmul" for rank in trace.ranks for _, kind, _, _ in rank.computed),
-            "no Linear or convolution layer ran under auto_cast",
-            ("layer dtypes",),
-        ),
-        (
-            max(facts.backwards for facts in seen.steps[0]) > 1
-            and (seen.where("is_edited") or not has_even_steps or not trace.role("micro0")),
-            "the micro-batches' gradients cannot be seen, vary in number, or are changed",
-            ("accumulation",),
-        ),
-    ]
-    return {check: reason for holds, reason, checks in rows[::-1] if holds for check in checks}
-
-
 def _with_line(finding: Finding, seen: Observed) -> Finding:
-    if "line" in finding.facts:
+    if "line" in finding.facts or finding.step is None:
         return finding
     steps = seen.steps[finding.ranks[0] if finding.ranks else 0]
-    facts = steps[min(finding.step or 0, len(steps) - 1)]
+    facts = steps[min(finding.step, len(steps) - 1)]
     is_early = finding.check in ("gradients", "accumulation", "loss") and facts.backward_line
     line = facts.backward_line if is_early else facts.line
     first, *rest = finding.message.split("\n")

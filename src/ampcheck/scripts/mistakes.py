@@ -1,5 +1,6 @@
 """What a training loop itself can get wrong, said in the terms of whoever wrote it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ampcheck.checks.evidence import others
@@ -51,7 +52,7 @@ def check_amp(seen: Observed) -> Findings:
         if kind in ("matmul", "product")
     }
     if products == {"fp32"}:
-        for step, ranks, facts in _first(seen, lambda one: one.auto_cast_line, steps):
+        for step, ranks, facts in _first(seen, lambda facts: facts.auto_cast_line, steps):
             message = (
                 "the script asks for AMP, and every matmul and convolution ran in fp32. "
                 "Call the network inside auto_cast"
@@ -75,12 +76,33 @@ def check_amp(seen: Observed) -> Findings:
             break
 
 
+def check_losses(seen: Observed) -> Findings:
+    """No scaler cures a loss that is not finite. Losses are kept for every step that ran."""
+    by_step = list(zip(*(rank.losses for rank in seen.trace.ranks), strict=True))
+    found = [
+        (step, ranks)
+        for step, losses in enumerate(by_step)
+        if (ranks := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss or 0)])
+    ]
+    for step, ranks in found[:1]:
+        facts = seen.steps[ranks[0]][step]
+        message = (
+            f"the loss is {by_step[step][ranks[0]]}. It is not finite at {len(found)} of the "
+            f"{len(by_step) - step} steps from here on"
+        )
+        yield finding(
+            "loss/not-finite", message, facts.backward_line or facts.line, step, ranks=ranks
+        )
+
+
 def check_scaler(seen: Observed) -> Findings:
     def scale(step: int, ranks: list[int]) -> float:
         return seen.trace.ranks[ranks[0]].scales[step]
 
-    def is_still_scaled(one: StepFacts) -> bool:
-        return bool(one.scalings) and not (one.through_scaler or one.unscales or one.unscaled_line)
+    def is_still_scaled(facts: StepFacts) -> bool:
+        return bool(facts.scalings) and not (
+            facts.through_scaler or facts.unscales or facts.unscaled_line
+        )
 
     for step, ranks, facts in _first(seen, is_still_scaled):
         if (factor := scale(step, ranks)) != 1:
@@ -92,14 +114,16 @@ def check_scaler(seen: Observed) -> Findings:
             yield finding(
                 "loop/still-scaled", message, facts.line, step, name, ranks, {"factor": factor}
             )
-    for step, ranks, facts in _first(seen, lambda one: one.unscaled_line and one.through_scaler):
+    for step, ranks, facts in _first(
+        seen, lambda facts: facts.unscaled_line and facts.through_scaler
+    ):
         if (factor := scale(step, ranks)) != 1:
             message = (
                 f"this loss was never scaled, so the scaler made its gradients {factor:g} times "
                 "too small. Call scaler.scale(loss).backward()"
             )
             yield finding("loop/loss-not-scaled", message, facts.unscaled_line, step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda one: one.scaled_clip):
+    for step, ranks, facts in _first(seen, lambda facts: facts.scaled_clip):
         line, limit = facts.scaled_clip or ("", 0.0)
         if limit / (factor := scale(step, ranks)) < _LEAST_SANE_CLIP and factor > 1:
             message = (
@@ -109,15 +133,15 @@ def check_scaler(seen: Observed) -> Findings:
                 "call scaler.unscale_(optimizer) first"
             )
             yield finding("loop/clipped-while-scaled", message, line, step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda one: len(one.update_lines) > 1):
+    for step, ranks, facts in _first(seen, lambda facts: len(facts.update_lines) > 1):
         message = "the scaler was updated twice for one step, so its scale moves twice as fast"
         message += ". scaler.minimize already updates it" * facts.minimizes
         yield finding("loop/updated-twice", message, facts.update_lines[-1], step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda one: one.new_scaler_line):
+    for step, ranks, facts in _first(seen, lambda facts: facts.new_scaler_line):
         message = "a new scaler took over, and forgot the scale. Make it once, before the loop"
         yield finding("loop/new-scaler", message, facts.new_scaler_line, step, ranks=ranks)
     if seen.frame["dtype"] == "fp16" and seen.trace.setup.scaler is None:
-        for step, ranks, facts in _first(seen, lambda one: one.scaler_gave_up):
+        for step, ranks, facts in _first(seen, lambda facts: facts.scaler_gave_up):
             message = "Paddle switched the scaler off, since the last auto_cast named another dtype"
             yield finding(
                 "scaling/schedule", message, facts.backward_line, step, None, ranks, {"found": 1}
@@ -133,21 +157,21 @@ def check_scaler(seen: Observed) -> Findings:
 
 
 def check_gradients(seen: Observed) -> Findings:
-    for step, ranks, facts in _first(seen, lambda one: one.repeats):
+    for step, ranks, facts in _first(seen, lambda facts: facts.repeats):
         message = "the optimizer stepped again on the same gradients, with no backward pass between"
         yield finding("loop/stepped-twice", message, facts.line, step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda one: one.carried):
+    for step, ranks, facts in _first(seen, lambda facts: facts.carried):
         was_skipped = not seen.trace.ranks[ranks[0]].stepped[step - 1]
         message = (
             f"the backward pass added to the gradients of the {'skipped ' * was_skipped}step "
             "before. Call optimizer.clear_grad() after every step"
         )
         yield finding("loop/not-cleared", message, facts.backward_line, step, facts.carried, ranks)
-    for step, ranks, facts in _first(seen, lambda one: one.is_emptied):
+    for step, ranks, facts in _first(seen, lambda facts: facts.is_emptied):
         message = "the gradients were cleared after the backward pass and before the step"
         yield finding("loop/cleared-before-step", message, facts.line, step, ranks=ranks)
     # Once is a dry run.
-    for step, ranks, facts in _first(seen, lambda one: one.lost_line, at_least=2):
+    for step, ranks, facts in _first(seen, lambda facts: facts.lost_line, at_least=2):
         message = (
             "this backward pass's gradients were cleared before any step used them. "
             "While accumulating, clear only after the step"
@@ -186,7 +210,7 @@ def check_parameters(seen: Observed) -> Findings:
         message = "optimizer.state_dict() took an optimizer step of its own"
         yield finding("placements/initial-weight", message, peek_line, 0, ranks=everyone)
     if not seen.steps[0][0].is_eval:
-        for step, ranks, facts in _first(seen, lambda one: one.is_eval):
+        for step, ranks, facts in _first(seen, lambda facts: facts.is_eval):
             message = (
                 "the network trained in eval mode, so dropout and batch norm no longer work as "
                 "they did. Call train() after validating"
