@@ -74,9 +74,8 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
     """
     verdict.not_checked |= waived or {}
     is_settled = run_checks([c for c in CHECKS if c.name not in (waived or ())], evidence, verdict)
-    experiments = (
-        row[0] for rank in evidence.trace.ranks for row in rank.probes.get("contracts", ())
-    )
+    verdict.results = contracts.results(evidence.trace)
+    experiments = (name.partition("|")[0] for name in verdict.results)
     verdict.checks_run += [f"contracts/{name}" for name in dict.fromkeys(experiments)]
     verdict.losses, verdict.digests = evidence.trace.losses, digests.of(evidence.trace)
     if evidence.baseline:

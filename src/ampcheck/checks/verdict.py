@@ -92,8 +92,8 @@ class Verdict:
     results: dict[str, str] = field(default_factory=dict)
     """Each trial of an op, or claim of a contract, by name. A trial that was not drawn is absent.
 
-    A result is "right", "unsupported", "withheld", "wrong" or "crashes". The id of the known bug
-    that explains it follows after a space.
+    A result is "right", "unsupported", "withheld", "varies" (from run to run), "wrong" or
+    "crashes". The id of its known bug follows after a space, and what it got after a colon.
     """
 
     @property

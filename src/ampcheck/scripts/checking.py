@@ -40,7 +40,10 @@ _RUNS = {
     "closer": "running it with stronger noise, to tell a fault from a rare effect of rounding",
 }
 _OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
-_HOW_TO_SEED = "Give every generator a fixed seed, such as np.random.default_rng(0)"
+_HOW_TO_SEED = (
+    "ampcheck repeats seeds, DataLoader batches and paddle.to_tensor data. Make the script's other "
+    "inputs the same in every run"
+)
 _OUR_FRAMES = re.compile(
     r'^  File "(<frozen runpy>|.*/ampcheck/(scripts|record|launch)/\w+\.py)".*\n(    .*\n)*', re.M
 )
