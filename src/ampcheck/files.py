@@ -59,21 +59,22 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 def cache_dir() -> Path:
     """A folder that only this user can write: code is loaded from it."""
-    if chosen := os.environ.get("AMPCHECK_CACHE_DIR"):
-        candidates = [Path(chosen).absolute()]
-    else:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        candidates = [
-            Path(home, "ampcheck"),
-            Path(tempfile.gettempdir(), f"ampcheck-{os.getuid()}"),
-        ]
-    for folder in candidates:
+    for folder in _cache_candidates():
         if _is_private_and_writable(folder):
             return folder
     raise SetupError(
-        f"cannot use {' or '.join(map(str, candidates))} as a cache: it must be a folder that "
-        "you, and only you, can write. Set AMPCHECK_CACHE_DIR to such a folder."
+        f"cannot use {' or '.join(map(str, _cache_candidates()))} as a cache: it must be a folder "
+        "that you, and only you, can write. Set AMPCHECK_CACHE_DIR to such a folder."
     )
+
+
+def _cache_candidates() -> Iterator[Path]:
+    """One at a time, since `gettempdir` writes a file, which slows a contained rank's imports."""
+    if chosen := os.environ.get("AMPCHECK_CACHE_DIR"):
+        yield Path(chosen).absolute()
+    else:
+        yield Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ampcheck")
+        yield Path(tempfile.gettempdir(), f"ampcheck-{os.getuid()}")
 
 
 def _is_private_and_writable(folder: Path) -> bool:

@@ -69,6 +69,10 @@ def test_ranks_share_a_view_that_ends_with_their_job(run, root, temporary):
     assert not os.listdir(temporary)
 
 
+def test_a_waiting_thread_is_not_disturbed_and_sees_the_first_write(run, root):
+    assert run("wait_during_first_write", str(root)) == [[1, "new"]]
+
+
 def test_a_change_that_cannot_be_contained_stops_the_job(run, root):
     before = describe(root, with_times=True)
     with pytest.raises(SetupError, match=r"stopped before it could set .* flags of .*/work/b"):

@@ -1,5 +1,6 @@
 """Targets that change files in every way, for the tests of contained writes."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import errno
@@ -11,6 +12,7 @@ import multiprocessing
 import os
 import random
 import shutil
+import socket
 import sqlite3
 import stat
 import struct
@@ -185,3 +187,21 @@ def destroy_and_wait(payload):
     Path(scratch, "part").write_text(f"{os.getpid()} {child.pid}")
     os.rename(f"{scratch}/part", f"{scratch}/pids")
     child.wait()
+
+
+def wait_during_first_write(root):
+    """Returns what a thread, which waits in C with a time limit, receives and then reads."""
+    ours, theirs = socket.socketpair()
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 60, 0))
+
+    def receive_and_read():
+        count = ctypes.CDLL(None).recv(ours.fileno(), ctypes.create_string_buffer(1), 1, 0)
+        return [count, Path(root, "work/b").read_text()]
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waiting = pool.submit(receive_and_read)
+        time.sleep(0.1)
+        Path(root, "work/b").write_text("new")
+        time.sleep(0.1)
+        theirs.send(b"!")
+        return waiting.result()

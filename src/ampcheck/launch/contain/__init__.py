@@ -69,7 +69,7 @@ def enter(address: str) -> None:
         if not tracer.receive():
             raise SetupError("the process that contains writes has ended")
     try:
-        kernel.install_filter(calls.HANDLERS)
+        kernel.install_filter(calls.first_filter())
     except OSError as error:
         raise SetupError(
             f"the script was not run: containing its writes needs a seccomp filter, which this "

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ampcheck.launch.contain.kernel import AT_EMPTY_PATH, IOCTL, Call, CannotContain, error
+from ampcheck.launch.contain.kernel import (
+    AT_EMPTY_PATH,
+    IOCTL,
+    OPEN_FLAGS,
+    Call,
+    CannotContain,
+    compile_filter,
+    error,
+)
 from ampcheck.launch.contain.view import Entry, View
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x200, 0x400
@@ -220,10 +228,7 @@ _FIRST, _SECOND = PathArgument(0), PathArgument(1)
 _LINK_ITSELF = PathArgument(0, follows=False)
 _AT, _SECOND_AT = PathArgument(1, folder=0), PathArgument(3, folder=2)
 
-HANDLERS: dict[int, Callable[[View, Call], None]] = {
-    2: partial(_open, _FIRST, 1),  # open
-    85: partial(_open, _FIRST, None),  # creat
-    257: partial(_open, _AT, 2),  # openat
+_READS: dict[int, Callable[[View, Call], None]] = {
     4: partial(_stat, _FIRST, 1, 88),  # stat
     6: partial(_stat, _LINK_ITSELF, 1, 88),  # lstat
     262: partial(_stat, PathArgument(1, 0, flags=3), 2, 88),  # newfstatat
@@ -237,6 +242,13 @@ HANDLERS: dict[int, Callable[[View, Call], None]] = {
     269: partial(_read, _AT),  # faccessat
     439: partial(_read, PathArgument(1, 0, flags=3)),  # faccessat2
     322: partial(_read, PathArgument(1, 0, flags=4)),  # execveat
+    79: _working_folder,  # getcwd
+    42: partial(_socket_address, False),  # connect
+}
+_OTHERS: dict[int, Callable[[View, Call], None]] = {
+    2: partial(_open, _FIRST, 1),  # open
+    85: partial(_open, _FIRST, None),  # creat
+    257: partial(_open, _AT, 2),  # openat
     # truncate, chmod, chown, setxattr, removexattr
     **dict.fromkeys((76, 90, 92, 188, 197), partial(_change, _FIRST)),
     # lchown, lsetxattr, lremovexattr
@@ -266,8 +278,6 @@ HANDLERS: dict[int, Callable[[View, Call], None]] = {
     264: partial(_rename, _AT, _SECOND_AT, False),  # renameat
     316: partial(_rename, _AT, _SECOND_AT, True),  # renameat2
     217: _list,  # getdents64
-    79: _working_folder,  # getcwd
-    42: partial(_socket_address, False),  # connect
     49: partial(_socket_address, True),  # bind
     IOCTL: _set_attribute_flags,
     155: partial(_refuse, "pivot_root"),
@@ -280,3 +290,13 @@ HANDLERS: dict[int, Callable[[View, Call], None]] = {
     308: partial(_refuse, "setns"),
     429: partial(_refuse, "move_mount"),
 }
+HANDLERS = _READS | _OTHERS
+
+
+def first_filter() -> bytes:
+    return compile_filter(_OTHERS, stops_reads=False)
+
+
+def filter_for_reads() -> bytes:
+    """Added at the job's first change. Until then reads, such as imports, run at full speed."""
+    return compile_filter([*_READS, *OPEN_FLAGS], stops_reads=True)

@@ -10,12 +10,14 @@ from collections.abc import Iterable
 
 from ampcheck.errors import SetupError
 
-CONTINUE, CONTINUE_TO_RETURN, LISTEN = 7, 24, 0x4208
+CONTINUE, CONTINUE_TO_CALL, INTERRUPT, LISTEN = 7, 24, 0x4207, 0x4208
 _GET_REGISTERS, _SET_REGISTERS, _GET_EVENT, _SEIZE = 12, 13, 0x4201, 0x4206
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 # Mark returns, follow fork, vfork, clone and exec, hear the filter, and die with the tracer.
 _OPTIONS = 0x1 | 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _PR_SET_PTRACER = 22, 38, 0x59616D61
+_PRCTL, _MODE_FILTER = 157, 2
+_RESTART_UNLESS_HANDLED = 514
 
 AT_EMPTY_PATH = 0x1000
 IOCTL = 16
@@ -27,12 +29,15 @@ _HIDDEN_CALLS = (78, 425, 437)
 """getdents, io_uring_setup and openat2. Programs fall back from these, as on an older kernel."""
 _STAT_FLAGS = {262: 3, 332: 2}
 """Which argument of newfstatat and statx can say that the call is a plain fstat."""
+OPEN_FLAGS = {2: 1, 257: 2}
+"""Which argument of open and openat has the flags."""
 _ATTRIBUTE_IOCTLS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685)
 """These change a file through a read-only descriptor, as chattr does."""
 
+_Registers = ctypes.c_int64 * 27
 # Indexes into struct user_regs_struct.
 _ARGUMENTS = (14, 13, 12, 7, 9, 8)
-_RESULT, _NUMBER, _CODE_SEGMENT, _STACK = 10, 15, 17, 19
+_RESULT, _NUMBER, _INSTRUCTION, _CODE_SEGMENT, _STACK = 10, 15, 16, 17, 19
 _RED_ZONE = 128
 _PATH_MAX = 4096
 
@@ -81,7 +86,25 @@ def allow_tracer(pid: int) -> None:
     _libc.prctl(_PR_SET_PTRACER, pid, 0, 0, 0)  # only kernels with Yama know or need this
 
 
-def install_filter(traced: Iterable[int]) -> None:
+def restart_if_interrupted(thread: int) -> None:
+    """Tracing interrupts waits, even for an ignored signal. Only a handler may make one fail."""
+    registers = _Registers()
+    ptrace(_GET_REGISTERS, thread, registers)
+    if registers[_NUMBER] >= 0 and registers[_RESULT] == -errno.EINTR:
+        registers[_RESULT] = -_RESTART_UNLESS_HANDLED
+        ptrace(_SET_REGISTERS, thread, registers)
+
+
+def install_filter(code: bytes) -> None:
+    buffer = ctypes.create_string_buffer(code)
+    program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
+    if _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or _libc.prctl(
+        _PR_SET_SECCOMP, _MODE_FILTER, program, 0, 0
+    ):
+        raise error(ctypes.get_errno())
+
+
+def compile_filter(traced: Iterable[int], stops_reads: bool) -> bytes:
     """Stop for the tracer at these calls. With no tracer they fail, so nothing gets past it."""
 
     def step(code: int, value: int, if_true: int = 0, if_false: int = 0) -> bytes:
@@ -100,16 +123,14 @@ def install_filter(traced: Iterable[int]) -> None:
         if number in _STAT_FLAGS:
             load = step(_LOAD, 16 + 8 * _STAT_FLAGS[number])
             body = [load, *when(_IF_BITS, AT_EMPTY_PATH, allow), trace]
+        elif number in OPEN_FLAGS and not stops_reads:
+            load = step(_LOAD, 16 + 8 * OPEN_FLAGS[number])
+            body = [load, *when(_IF_BITS, os.O_ACCMODE | os.O_CREAT | os.O_TRUNC, trace), allow]
         elif number == IOCTL:
             tests = [part for code in _ATTRIBUTE_IOCTLS for part in when(_IF_EQUAL, code, trace)]
             body = [step(_LOAD, 24), *tests, allow]
         steps += when(_IF_EQUAL, number, *body)
-    code = ctypes.create_string_buffer(b"".join([*steps, allow]))
-    program = struct.pack("HP", len(steps) + 1, ctypes.addressof(code))
-    if _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or _libc.prctl(
-        _PR_SET_SECCOMP, 2, program, 0, 0
-    ):
-        raise error(ctypes.get_errno())
+    return b"".join([*steps, allow])
 
 
 class Call:
@@ -117,11 +138,12 @@ class Call:
 
     def __init__(self, thread: int) -> None:
         self.thread = thread
-        self._registers = (ctypes.c_int64 * 27)()
+        self._registers = _Registers()
         ptrace(_GET_REGISTERS, thread, self._registers)
         self.number: int = self._registers[_NUMBER]
         self.arguments: list[int] = [self._registers[index] for index in _ARGUMENTS]
-        self.is_64_bit: bool = self._registers[_CODE_SEGMENT] == 0x33
+        if self._registers[_CODE_SEGMENT] != 0x33:
+            raise CannotContain("run a 32-bit program")
         self.paths: list[str] = []
         """The real paths that it was pointed at."""
         self.result: int | None = None
@@ -147,12 +169,14 @@ class Call:
         return os.fsdecode(self.read(self.arguments[index], _PATH_MAX).partition(b"\0")[0])
 
     def point(self, index: int, path: str, header: bytes = b"") -> None:
-        """Make an argument point at `path`, which goes on the unused part of the stack."""
-        data = header + os.fsencode(path) + b"\0"
+        self.arguments[index] = self._push(header + os.fsencode(path) + b"\0")
+        self.paths.append(path)
+
+    def _push(self, data: bytes) -> int:
+        """Put `data` on the unused part of the thread's stack, and return its address."""
         self._free_stack = (self._free_stack - len(data)) & ~7
         self.write(self._free_stack, data)
-        self.arguments[index] = self._free_stack
-        self.paths.append(path)
+        return self._free_stack
 
     def skip(self, result: int) -> None:
         self.number, self.result = -1, result
@@ -164,7 +188,7 @@ class Call:
             self._store(-1, self._original[1])
         elif self.corrections or (self.number, self.arguments) != self._original:
             self._store(self.number, self.arguments)
-            ptrace(CONTINUE_TO_RETURN, self.thread)
+            ptrace(CONTINUE_TO_CALL, self.thread)
             return True
         ptrace(CONTINUE, self.thread)
         return False
@@ -185,3 +209,21 @@ class Call:
         for index, value in zip(_ARGUMENTS, arguments, strict=True):
             self._registers[index] = value
         ptrace(_SET_REGISTERS, self.thread, self._registers)
+
+
+class FilterCall(Call):
+    """Makes a thread add a seccomp filter, and then repeat the call that it was entering."""
+
+    def __init__(self, thread: int, code: bytes) -> None:
+        super().__init__(thread)
+        program = self._push(struct.pack("HP", len(code) // 8, self._push(code)))
+        self.number, self.arguments = _PRCTL, [_PR_SET_SECCOMP, _MODE_FILTER, program, 0, 0, 0]
+
+    def finish(self) -> None:
+        ptrace(_GET_REGISTERS, self.thread, self._registers)
+        if failure := -self._registers[_RESULT]:
+            raise CannotContain(f"go on without a seccomp filter ({os.strerror(failure)})")
+        self._registers[_RESULT], arguments = self._original
+        self._registers[_INSTRUCTION] -= 2  # the length of `syscall`
+        self._store(-1, arguments)
+        ptrace(CONTINUE, self.thread)

@@ -14,14 +14,14 @@ from pathlib import Path
 
 from ampcheck.errors import SetupError
 from ampcheck.launch.channel import Channel
-from ampcheck.launch.contain import kernel
-from ampcheck.launch.contain.calls import HANDLERS
+from ampcheck.launch.contain import calls, kernel
 from ampcheck.launch.contain.store import Store
 from ampcheck.launch.contain.view import View
 from ampcheck.launch.processes import is_same_user, send_signal
 
 _ALL_THREADS = 0x40000000  # __WALL
-_RETURN_FROM_CALL = signal.SIGTRAP | 0x80
+_AT_CALL = signal.SIGTRAP | 0x80
+"""The stop on entering a system call, and on returning from it."""
 
 
 def main(descriptor: str, ranks: str, *writable: str) -> None:
@@ -57,6 +57,8 @@ class _Tracer:
         self._view = view
         self._launcher = launcher
         self._threads: set[int] = set()
+        self._with_reads_filtered: set[int] = set()
+        self._filter_for_reads = calls.filter_for_reads()
         self._unfinished: dict[int, kernel.Call] = {}
         self._is_ending = False
         view.may_add.append(_library_bytecode())
@@ -98,8 +100,7 @@ class _Tracer:
             except ChildProcessError:
                 return
             if not os.WIFSTOPPED(status):
-                self._threads.discard(thread)
-                self._unfinished.pop(thread, None)
+                self._forget(thread)
                 kernel.memory_of.cache_clear()
                 continue
             self._threads.add(thread)
@@ -120,29 +121,54 @@ class _Tracer:
             send_signal(thread, signal.SIGKILL)
 
     def _handle_stop(self, thread: int, number: int, event: int) -> None:
-        if event == kernel.EVENT_SECCOMP:
-            self._handle_call(kernel.Call(thread))
-        elif number == _RETURN_FROM_CALL:
-            self._unfinished.pop(thread).finish()
-        elif event == kernel.EVENT_STOP and number != signal.SIGTRAP:
+        if event == kernel.EVENT_EXEC:
+            kernel.memory_of.cache_clear()
+            former = kernel.id_before_exec(thread)  # any thread that calls exec gets the first's id
+            self._forget(former)
+            self._forget(thread)
+            self._threads.add(thread)
+        lacks_filter = self._view.has_changes and thread not in self._with_reads_filtered
+        if event == kernel.EVENT_STOP and number != signal.SIGTRAP:
             kernel.ptrace(kernel.LISTEN, thread)  # it stays stopped until SIGCONT
+        elif number != _AT_CALL and event in (0, kernel.EVENT_STOP):  # it is between calls
+            kernel.restart_if_interrupted(thread)
+            request = kernel.CONTINUE_TO_CALL if lacks_filter else kernel.CONTINUE
+            kernel.ptrace(request, thread, 0 if event else number)
+        elif number == _AT_CALL and thread not in self._unfinished:
+            self._with_reads_filtered.add(thread)
+            self._resume(kernel.FilterCall(thread, self._filter_for_reads))
         else:
-            if event == kernel.EVENT_EXEC:
-                kernel.memory_of.cache_clear()
-                former = kernel.id_before_exec(thread)
-                self._unfinished.pop(former, None)
-                self._threads -= {former} - {thread}
-            kernel.ptrace(kernel.CONTINUE, thread, 0 if event else number)
+            if lacks_filter:
+                kernel.ptrace(kernel.INTERRUPT, thread)  # this stop has used up the last request
+            if event == kernel.EVENT_SECCOMP:
+                self._handle_call(kernel.Call(thread))
+            elif number == _AT_CALL:
+                self._unfinished.pop(thread).finish()
+            else:
+                kernel.ptrace(kernel.CONTINUE, thread)
 
     def _handle_call(self, call: kernel.Call) -> None:
-        if not (call.is_64_bit and call.number in HANDLERS):
-            raise kernel.CannotContain("run a 32-bit program")
+        if call.number not in calls.HANDLERS:
+            raise kernel.CannotContain("make a 32-bit system call")
+        had_changes = self._view.has_changes
         try:
-            HANDLERS[call.number](self._view, call)
+            calls.HANDLERS[call.number](self._view, call)
         except OSError as error:
             call.skip(-(error.errno or errno.EIO))
-        if call.resume():
-            self._unfinished[call.thread] = call
+        if self._view.has_changes and not had_changes:
+            for thread in self._threads:  # each stops before its next call, to get the filter
+                with contextlib.suppress(ProcessLookupError):
+                    kernel.ptrace(kernel.INTERRUPT, thread)
+        self._resume(call)
         self._view.store.free_space(
             [path for other in self._unfinished.values() for path in other.paths]
         )
+
+    def _resume(self, call: kernel.Call) -> None:
+        if call.resume():
+            self._unfinished[call.thread] = call
+
+    def _forget(self, thread: int) -> None:
+        self._threads.discard(thread)
+        self._with_reads_filtered.discard(thread)
+        self._unfinished.pop(thread, None)

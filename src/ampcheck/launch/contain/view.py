@@ -65,6 +65,7 @@ class Entry:
 class View:
     def __init__(self, store: Store, writable: Sequence[str]) -> None:
         self.store = store
+        self.has_changes = False
         self.may_add: list[str] = []
         """Patterns of paths at which new files are made for real. Existing ones are protected."""
         self._added: set[str] = set()
@@ -200,6 +201,7 @@ class View:
             raise CannotContain(f"change the special file {entry.real}")
         copy = self.store.copy(entry.real, status, with_content)
         self._copies[status.st_dev, status.st_ino] = copy
+        self.has_changes = True
         if entry.folder:
             entry.folder.copy = copy
             self._folders[copy] = entry.folder
@@ -283,6 +285,7 @@ class View:
         folder.changes[entry.name] = real
         folder.subfolders.pop(entry.name, None)
         self._undiverted.clear()
+        self.has_changes = True
         folder.changed_at = time.time_ns()
 
     def _check_writable(self, folder: Folder) -> None:
