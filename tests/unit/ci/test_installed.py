@@ -1,7 +1,6 @@
 """The package as its users get it: in a clean environment, outside the checkout."""
 
 import ast
-import json
 import os
 import shutil
 import sys
@@ -12,19 +11,29 @@ import installer
 import pytest
 
 from ampcheck.checks.verdict import Verdict
-from ampcheck.report.results import Run, write_results
+from ampcheck.report.results import Run, read_results, write_results
 
 OPTIONAL_IMPORTS = {"paddle", "tokenizers", "tomli", "tomllib"}
+CASE = "llama-dp2-fp16-O1"
+PROJECT = """
+[tool.ampcheck]
+results = "stored"
+
+[tool.pytest.ini_options]
+addopts = "--no-such-option"
+"""
 
 
 @pytest.fixture
-def repository(tmp_path, root, git, commit):
+def repository(tmp_path, root, git, commit, write):
     """The working tree as a commit, so that edits are tested before they are committed."""
     copy = tmp_path / "repository"
     for name in git(root, "ls-files", "-z", "-co", "--exclude-standard").split("\0"):
         if name and os.path.lexists(root / name):
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(root / name, copy / name, follow_symlinks=False)
+    for name in ("tests/auto_parallel/deep/er/table.toml", "src/ampcheck/known_bugs/a-bug/bug.py"):
+        write(copy / name, "")
     commit(copy)
     return copy
 
@@ -59,10 +68,11 @@ def test_install_from_git_and_from_a_wheel(repository, wheel, environment, run):
     python, command = str(environment / "bin/python"), environment / "bin/ampcheck"
     assert installer.install(f"ampcheck @ git+{repository.as_uri()}", python=python)
     (site_packages,) = environment.glob("lib/*/site-packages")
-    source = package_files(repository / "src")
+    source = files_in(repository / "src/ampcheck", "ampcheck")
+    source |= files_in(repository / "tests/auto_parallel", "ampcheck/tests/auto_parallel")
     assert {"ampcheck/tolerances.toml", "ampcheck/py.typed"} < source.keys()
     assert any(name.endswith(".cc") for name in source)
-    assert package_files(site_packages) == source
+    assert files_in(site_packages / "ampcheck", "ampcheck") == source
     with zipfile.ZipFile(wheel) as archive:
         assert {name: archive.read(name) for name in source} == source
 
@@ -76,9 +86,26 @@ def test_install_from_git_and_from_a_wheel(repository, wheel, environment, run):
 
     shutil.rmtree(repository)
     assert installer.install(f"{wheel}[cpu]", python=python)
-    (result,) = json.loads(run(command, "run", "llama-dp2-fp16-O1", "--json").stdout)
-    assert (result["case"], result["verdict"]) == ("llama-dp2-fp16-O1", "pass")
-    assert result["losses"] != result["baseline_losses"]
+    installed = files_but_bytecode(site_packages)
+    check_the_suite(command, run)
+    assert files_but_bytecode(site_packages) == installed
+
+
+def check_the_suite(command, run):
+    """In a project whose settings for ampcheck apply, and whose settings for pytest do not."""
+    work = command.parents[2] / "work"
+    (work / "conftest.py").write_text("raise SystemExit")
+    (work / "pyproject.toml").write_text(PROJECT)
+    run(command, "test", "-n1", "-k", f"{CASE} and test_amp_layouts")
+    (verdict,) = read_results(work / "stored").cases
+    assert (verdict.case, verdict.verdict) == (CASE, "pass")
+    assert verdict.losses != verdict.baseline_losses
+
+    test = "tests/auto_parallel/test_amp_public_names.py::test_no_reason_is_stale"
+    assert "1 passed in" in run(command, "test", test).stdout
+    run(command, "test", "-k", "nothing_has_this_name", status=5)
+    mapping = ("pr", ".", "--base", "main", "--map-only", "-k", "test_no_reason_is_stale")
+    assert "The map has 1 test" in run(command, *mapping).stdout
 
 
 def check_commands_that_need_no_paddle(command, run):
@@ -94,9 +121,15 @@ def check_commands_that_need_no_paddle(command, run):
     assert "mlp-dp2-fp32" in (work / "page.html").read_text(encoding="utf-8")
 
 
-def package_files(folder):
-    files = [path for path in (folder / "ampcheck").rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+def files_in(folder, prefix):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return {f"{prefix}/{path.relative_to(folder)}": path.read_bytes() for path in files}
+
+
+def files_but_bytecode(folder):
+    """Python compiles whatever it imports. pytest's own compiled files have other names."""
+    names = {os.path.join(top, name) for top, _, files in os.walk(folder) for name in files}
+    return {name for name in names if not name.endswith(f".{sys.implementation.cache_tag}.pyc")}
 
 
 def imported_packages(files):
@@ -107,4 +140,7 @@ def imported_packages(files):
                 names.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 names.add(node.module)
-    return {name.partition(".")[0] for name in names}
+    of_the_suite = {
+        part.removesuffix(".py") for name in files if "/tests/" in name for part in name.split("/")
+    }
+    return {name.partition(".")[0] for name in names} - of_the_suite
