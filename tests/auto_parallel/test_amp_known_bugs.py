@@ -11,13 +11,14 @@ import pytest
 from ampcheck import known_bugs
 from ampcheck.cases import matrix
 from ampcheck.cases.support import checked_case
+from ampcheck.plugin import project_folder
 from ampcheck.running.fixes import judge_with_fixes
 from ampcheck.settings import load_settings
 
 
 def pytest_generate_tests(metafunc):
     config = metafunc.config
-    tier = load_settings(config.rootpath, {"tier": config.getoption("amp_tier")}).tier
+    tier = load_settings(project_folder(config), {"tier": config.getoption("amp_tier")}).tier
     cases = {
         bug.id: checked_case(bug.case) for bug in known_bugs.KNOWN_BUGS if bug.case and bug.has_fix
     }
