@@ -42,11 +42,13 @@ def install(loopback_only: bool = True) -> None:
             messages,
             reference,
             self_test,
+            sparse_adam,
             static_graph,
         )
 
         autocast.install()
         reference.install()
+        sparse_adam.install()
         parts = {gaps.GROUPS: groups, gaps.MESSAGES: messages, gaps.STATIC: static_graph}
         for feature, part in parts.items():
             with gaps.needed_for(feature):

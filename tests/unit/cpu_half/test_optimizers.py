@@ -117,3 +117,10 @@ def test_unscaling_covers_every_tensor_and_tests_the_rounded_result(outcomes, ro
 def test_updating_the_scale_zeroes_gradients_only_after_an_overflow(outcomes, half):
     assert outcomes[f"update_scale/{half}/False"] == [[1, 2], 16]
     assert outcomes[f"update_scale/{half}/True"] == [[0, 0], 4]
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_adam_on_a_sparse_gradient_follows_the_dense_formula(probe, is_lazy):
+    start, weight = probe("optimizers")[0][f"sparse_adam/{is_lazy}"]
+    by_row = [[1, 1], [2] if is_lazy else [2, 0], []]
+    assert_allclose(weight, [*map(adam, start, by_row)], atol=1e-6)

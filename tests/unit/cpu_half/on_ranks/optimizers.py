@@ -135,3 +135,16 @@ def update_scale(half, found):
         [gradient], paddle.to_tensor([found]), scale, *counters, 1, 1, 2.0, 0.5, False
     )
     return array(gradient).tolist(), float(scale)
+
+
+@probes.add([False, True])
+def sparse_adam(is_lazy):
+    """Row 0 is used at both steps, row 1 twice at the first, and row 2 never."""
+    table = paddle.nn.Embedding(3, 2, sparse=True)
+    optimizer = optimizers.Adam(RATE, parameters=table.parameters(), lazy_mode=is_lazy)
+    start = array(table.weight)
+    for rows in ([0, 1, 1], [0]):
+        table(paddle.to_tensor(rows)).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return start, array(table.weight)
