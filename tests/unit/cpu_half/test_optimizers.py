@@ -120,7 +120,7 @@ def test_updating_the_scale_zeroes_gradients_only_after_an_overflow(outcomes, ha
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])
-def test_adam_on_a_sparse_gradient_follows_the_dense_formula(probe, is_lazy):
-    start, weight = probe("optimizers")[0][f"sparse_adam/{is_lazy}"]
+def test_adam_on_a_sparse_gradient_follows_the_dense_formula(outcomes, is_lazy):
+    start, weight = outcomes[f"sparse_adam/{is_lazy}"]
     by_row = [[1, 1], [2] if is_lazy else [2, 0], []]
     assert_allclose(weight, [*map(adam, start, by_row)], atol=1e-6)
