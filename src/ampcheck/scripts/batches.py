@@ -21,11 +21,10 @@ _LONGEST_WAIT_SECONDS = 5
 
 
 class Batches:
-    def __init__(
-        self, log: InputLog, is_in_step: Callable[[], bool], is_computing: Callable[[], bool]
-    ) -> None:
+    def __init__(self, log: InputLog, is_computing: Callable[[], bool]) -> None:
         """`is_computing` says whether a backward pass or an update is running."""
-        self._log, self._is_in_step, self._is_computing = log, is_in_step, is_computing
+        self._log, self._is_computing = log, is_computing
+        self.is_between_steps = True
         self._data_differs = False
         self._generator_lock = threading.RLock()
 
@@ -38,6 +37,7 @@ class Batches:
     @contextlib.contextmanager
     def same_masks(self) -> Iterator[None]:
         """Around a forward pass, which starts from the first run's state of Paddle's generator."""
+        self.is_between_steps = False
         with self._own_generator():
             state = self._log.first_value("generator", paddle.get_rng_state())
             if not self._log.records:
@@ -80,7 +80,7 @@ class Batches:
         first = self._log.first_value("tensor", own)
         if first is not own and own.size > 1 and own.dtype == first.dtype:
             is_same = own.shape == first.shape and own.tobytes() == first.tobytes()
-            self._data_differs |= not is_same and not self._is_in_step()
+            self._data_differs |= self.is_between_steps and not is_same
         return _with_values(tensor, first) if self._data_differs else tensor
 
 

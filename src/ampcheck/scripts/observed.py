@@ -16,6 +16,8 @@ class Observed:
     """By rank, then by step."""
     notes: list[dict[str, Any]]
     """By rank."""
+    unstepped_loss: float | None = None
+    """The sum of the losses whose backward passes came after the last step."""
 
     @classmethod
     def from_records(cls, records: list[dict[str, Any]]) -> "Observed":
@@ -60,6 +62,7 @@ class Observed:
                         unknown.add(step)  # the scale may have pushed a finite loss out of range
                     else:
                         totals[step] = totals.get(step, 0.0) + loss / scale
+        self.unstepped_loss = totals.get(len(self.trace.steps))
         for rank in self.trace.ranks if totals else ():
             rank.losses = [None if s in unknown else totals.get(s) for s in self.trace.steps]
 

@@ -25,6 +25,8 @@ class WeightStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._written = folder, 0
+        self.is_needed = False
+        """Whether any of the script's networks has run in half precision."""
         self._disk_share = shutil.disk_usage(folder).free // 2 // dist.get_world_size()
 
     def save(self, training: int, step: int, tensors: Mapping[str, Any]) -> bool:

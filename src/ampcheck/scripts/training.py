@@ -27,7 +27,7 @@ from ampcheck.scripts import fingerprints
 from ampcheck.scripts.networks import Networks
 from ampcheck.scripts.orders import OVERFLOW_STEP, Orders, StepFacts
 from ampcheck.scripts.reference import WeightStore, widen
-from ampcheck.train.linear_probe import gathers_batch
+from ampcheck.train.linear_probe import layers_that_gather_batch
 
 _ELEMENTS_KEPT, _AT_LEAST_OF_EACH = 1 << 16, 256
 _MOST_MICRO_BATCHES, _MOST_INPUTS = 8, 8
@@ -74,12 +74,14 @@ class Training:
         self._losses = 0
         is_script = orders.mode == "script"
         if is_script:
-            is_half = step == 0 or self.describe()["dtype"] != "fp32"
-            is_kept = is_half and self.notes["saved"] == step < _STEPS_WITH_TENSORS
+            self._store.is_needed |= self.describe()["dtype"] != "fp32"
+            is_kept = self._store.is_needed or not step
+            is_kept = is_kept and self.notes["saved"] == step < _STEPS_WITH_TENSORS
             is_kept = is_kept and self._store.save(self.number, step, tensors)
         else:
-            is_wanted = self.number in orders.half_dtypes
-            is_kept = is_wanted and self._store.put_in(self.number, step, tensors)
+            # Every network gets its weights, since another's gradients may pass through it.
+            is_kept = self._store.put_in(self.number, step, tensors)
+            is_kept = is_kept and self.number in orders.half_dtypes
         self.notes["saved"] += is_kept
         records = step < _STEPS_WITH_TENSORS if is_script else is_kept
         self.observer.begin(step, records, is_script and step < _STEPS_WITH_DTYPES)
@@ -170,8 +172,7 @@ class Training:
         self._record_state(len(self.steps))
         self._stepped_on, self._weights = self.gradient_sizes(), self._weight_sizes()
         if len(self.steps) == 1 and (frame := self.describe())["mastergrad"] and frame["dp"] > 1:
-            layers = self.networks.layers.items() if gathers_batch() else ()
-            gathering = [n for n, x in layers if isinstance(x, nn.Linear) and x.bias is not None]
+            gathering = layers_that_gather_batch(self.networks.layers)
             self.seen.probes.setdefault("whole_batch", []).extend(gathering)
         is_first_of_many = len(self.steps) == 1 and 1 < self.facts.backwards <= _MOST_MICRO_BATCHES
         # Data parallelism and the later sharding stages move gradients before a hook sees them.

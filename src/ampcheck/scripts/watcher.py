@@ -35,11 +35,7 @@ class Watcher:
 
     def __init__(self, orders: Orders, log: InputLog, finish: Callable[[Any], None]) -> None:
         self._orders, self._finish = orders, finish
-        self._batches = Batches(
-            log,
-            lambda: bool(self._inside or self._under_way()),
-            lambda: bool(self._inside - {"forward"}),
-        )
+        self._batches = Batches(log, lambda: bool(self._inside - {"forward"}))
         self._store = WeightStore(Path(orders.scratch))
         self._layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
@@ -259,7 +255,7 @@ class Watcher:
             training.after_step()
         for other in self._under_way():
             other.see_other_step()
-        self._last_stepped = [training]
+        self._last_stepped, self._batches.is_between_steps = [training], True
         self._auto_cast_line, self._scaled = "", []
         self._count_step()
 

@@ -185,5 +185,16 @@ def late_nan():
         optimizer.clear_grad()
 
 
+def nan_that_the_loop_skips():
+    network = nn.Linear(8, 1)
+    optimizer = paddle.optimizer.SGD(0.01, parameters=network.parameters())
+    for step in range(STEPS):
+        loss = network(paddle.randn([4, 8])).square().mean() * (np.nan if step >= 3 else 1)
+        loss.backward()
+        if paddle.isfinite(loss):
+            optimizer.step()
+        optimizer.clear_grad()
+
+
 for name in sys.argv[1:]:
     globals()[name]()
