@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck.record.sampling import sketch_role
 from ampcheck.record.trace import Trace
 from ampcheck.scripts.orders import StepFacts
 
@@ -69,7 +70,10 @@ class Observed:
     def _restore_raw_gradients(self) -> None:
         """The checks take them to be scaled, and a sample's norm to be exact."""
         norms = {name: one for notes in self.notes for name, one in notes.get("norms", {}).items()}
-        for name, raw in self.trace.role("raw").items():
+        for name, raw in (
+            *self.trace.role("raw").items(),
+            *self.trace.role(sketch_role("raw")).items(),
+        ):
             for row, step in enumerate(raw.steps):
                 rank = raw.ranks[0]
                 scale = (
