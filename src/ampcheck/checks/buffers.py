@@ -44,6 +44,8 @@ def check(evidence: Evidence) -> Results:
     if measure(trace):
         what = "its value is off by {:.3g} of the baseline's norm"
         yield from floors.judge(evidence, "buffers/mismatch", "buffer", measure, what)
+    elif expected and not lost:
+        yield evidence.no_evidence("buffers", "the run and the replay hold none at the same step")
 
 
 def _kept(trace: Trace) -> dict[str, Series]:

@@ -11,8 +11,6 @@ from ampcheck.record.trace import Floats, Trace
 CLOSER_STRENGTH = 2.0
 """The noise of a closer look, in roundings. It must flip every unit that real rounding can."""
 _JUMP = 2.5
-_LONE_FLIP = 0.75
-"""Without a closer look, only a larger error at a lone step is surely no flipped unit."""
 
 Draws = list[tuple[Sequence[int], Floats]]
 """The steps of each noisy replay, and its errors there."""
@@ -42,8 +40,6 @@ def judge(
             usual = [float(np.median(_finite(own))) for _, own in draws]
             floor = np.maximum(floor, closer_floor(np.concatenate([own for _, own in more]), usual))
         shares = sizes / np.maximum(evidence.bounds[bound], factor * floor)
-        if factor and not evidence.case and 2 * np.sum(shares > 1) <= len(steps):
-            floor = np.where(shares > 1, np.maximum(floor, _LONE_FLIP / factor), floor)
         floors[name] = floor
         for row in np.flatnonzero(np.isfinite(sizes) & (shares > 1)):
             excess[steps[row]] = max(shares[row], excess.get(steps[row], 0))
