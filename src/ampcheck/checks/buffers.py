@@ -5,7 +5,7 @@ import numpy as np
 from ampcheck.checks import floors
 from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, norms, shared_steps
 from ampcheck.checks.needs import CASES, REPLAY, Scope, declare, tensors
-from ampcheck.record.trace import Series, Trace
+from ampcheck.record.trace import Series, Trace, differing_rows
 
 _SCOPES = (
     Scope("dygraph mode", lambda e: not e.has("static")),
@@ -26,6 +26,7 @@ def check(evidence: Evidence) -> Results:
     yield from evidence.first_of("buffers/dtype", _wrong_dtypes(evidence, expected))
     # A layer that runs more often than in the replay also moves its state more often.
     is_comparable = evidence.intent.micro_batches == 1 and not evidence.has("recompute")
+    yield from _after_a_resume(evidence, expected, is_comparable)
 
     def measure(run: Trace) -> Errors:
         errors: Errors = {}
@@ -46,6 +47,29 @@ def check(evidence: Evidence) -> Results:
         yield from floors.judge(evidence, "buffers/mismatch", "buffer", measure, what)
     elif expected and not lost:
         yield evidence.no_evidence("buffers", "the run and the replay hold none at the same step")
+
+
+def _after_a_resume(
+    evidence: Evidence, expected: dict[str, Series], is_comparable: bool
+) -> Results:
+    """A run with checkpoints also records its last step, and an older checkpoint holds no buffers.
+
+    A buffer that fp32 leaves unchanged to the end must not change. Any other needs the early steps.
+    """
+    baseline, end = evidence.baseline, evidence.trace.steps.stop
+    changed, unseen = list[Found](), []
+    for name, series in evidence.trace.role("buffer").items():
+        final = baseline and baseline.role("buffer").get(name)
+        if not (final and final.steps[-1:] == series.steps[-1:] == [end] and name in expected):
+            continue
+        if not (expected[name].values == final.values[-1]).all():
+            unseen += [name] * (is_comparable and shared_steps(series, expected[name]) == [0])
+        elif differing_rows(series.values[:1], series.values[-1:]):
+            changed.append((end - 1, name, "it has changed by this step, and fp32's has not"))
+    yield from evidence.first_of("buffers/mismatch", changed)
+    if unseen:
+        reason = f"the checkpoint does not hold how {unseen[0]} moved. Use a new --checkpoint-dir"
+        yield evidence.no_evidence("buffers", reason)
 
 
 def _kept(trace: Trace) -> dict[str, Series]:

@@ -93,6 +93,9 @@ class Observer:
             if self.recorder.add("weight", name, step, parameter) is not None:
                 with noting_missing(self.seen.missing, "state"):
                     self._record_optimizer_state(name, parameter, step)
+        self.record_buffers(step)
+
+    def record_buffers(self, step: int) -> None:
         for name, buffer in self.network.named_buffers():
             # One that changes its shape is a cache.
             if (

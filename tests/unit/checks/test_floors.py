@@ -142,6 +142,24 @@ def test_buffers_are_judged_in_value_dtype_and_presence(split):
     assert split.codes() == ["buffers/missing"]
 
 
+def test_buffers_that_a_checkpoint_lacks_are_judged_at_the_end_or_are_inconclusive(split):
+    moving = split.evidence.baseline.role("weight")[UP].at([0, 0])
+    moving.steps, moving.values[1] = [0, 1], 1.0
+    still, ends = moving.at([0, 0]), moving.at([0, 0])
+    still.steps, ends.steps = [0, 1], [0, 20]
+    split.claim(features=frozenset({"lazy"}))
+    for run, series in (split.trace, ends), (split.evidence.baseline, ends):
+        run.tensors["buffer"] = {"table": copy.deepcopy(series)}
+    split.evidence.replay.tensors["buffer"] = {"table": still}
+    split.relabel("buffer", "table", dtype="bf16")
+    assert split.codes() == []
+    split.values("buffer", "table", 20)[0, 0] += 1
+    assert split.place("buffers/mismatch") == (19, "table")
+    split.evidence.replay.tensors["buffer"] = {"table": moving}
+    assert split.codes() == ["run/no-evidence"]
+    assert split.finding("run/no-evidence").inconclusive
+
+
 def test_a_model_that_noise_throws_about_does_not_pass_and_blames_nobody(judge):
     verdict = judge("chaos", "bf16", "O2")
     assert [finding.code for finding in verdict.findings] == ["gradients/no-proof"]
