@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from filelock import FileLock
 from ampcheck import codec
 from ampcheck.cases.recipe import TRAINING_MODULES, RunSpec
 from ampcheck.files import write_atomically
-from ampcheck.launch import Job, Launcher
+from ampcheck.launch import Job, Launcher, lines
 from ampcheck.patches import patching
 from ampcheck.record.copies import merge_copies
 from ampcheck.record.trace import Trace
@@ -43,7 +44,10 @@ class Runs:
 
     def shared(self, spec: RunSpec, log_dir: Path) -> Trace:
         """The first process to ask trains it, while other xdist workers wait."""
-        file = self.scratch / hashlib.sha256(codec.encode(spec.to_payload())).hexdigest()[:32]
+        # While `ampcheck pr` maps which lines each test runs, each must train its own.
+        test = "" if lines.ONLY in os.environ else os.getenv(lines.OF_JOBS, "")
+        key = codec.encode([spec.to_payload(), test])
+        file = self.scratch / hashlib.sha256(key).hexdigest()[:32]
         if not file.exists():
             self.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(file.with_suffix(".lock")):
