@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ampcheck import checks
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.review import CHECKS
 
 UP = "block0.up.weight"
@@ -83,7 +84,8 @@ def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split)
 )
 def test_evidence_that_is_absent_is_no_pass(exhibit, key, lose, named):
     lose(one := exhibit(key))
-    assert named in one.finding("run/no-evidence").message
+    finding = one.finding("run/no-evidence")
+    assert (named in finding.message, finding.inconclusive) == (True, True)
 
 
 def test_every_check_either_ran_or_says_why_not(split):
@@ -131,11 +133,11 @@ def test_every_finding_that_the_checks_spell_out_is_documented():
     assert sorted(code for code in codes if f"`{code}`" not in page) == []
 
 
-def test_a_script_needs_no_case_recipe_or_reference(scaled):
+def test_a_script_without_references_is_inconclusive_and_gets_the_other_checks(scaled):
     why = {"baseline": "a script has none", "replay": "its batches are not seeded"}
     scaled.swap(case=None, recipe=None, baseline=None, replay=None, unavailable=why)
     verdict = scaled.verdict()
-    assert verdict.findings == []
+    assert conclude(verdict).verdict == "inconclusive"
     assert {"scaling", "reduction", "updates", "dtypes", "replicas"} <= set(verdict.checks_run)
     assert verdict.not_checked["gradients"] == why["replay"]
     scaled.values("gradient", UP, 3)[:] *= 1024

@@ -1,9 +1,15 @@
+import math
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+import pytest
+
 from ampcheck.cases.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
-from ampcheck.checks.scaling import scale_schedule
+from ampcheck.checks.evidence import Evidence
+from ampcheck.checks.scaling import check, scale_schedule
 from ampcheck.record.hyperparameters import ScalerSettings
+from ampcheck.record.trace import RankTrace, Setup, Trace
 
 
 def test_the_healthy_run_met_its_overflows_and_moved_its_scale_both_ways(scaled):
@@ -58,7 +64,7 @@ def test_a_scaler_that_is_silently_off(recomputed):
 def test_a_run_that_mostly_overflows_proves_nothing(scaled):
     for rank in scaled.ranks:
         rank.overflowed[5:], rank.stepped[5:] = [True] * 15, [False] * 15
-    assert "scaling/too-few-steps" in scaled.codes()
+    assert scaled.finding("scaling/too-few-steps").inconclusive
 
 
 def test_an_overflow_without_a_scaler(split):
@@ -80,3 +86,60 @@ def test_an_underflow_case_whose_gradients_are_large(scaled):
 def test_a_scaler_that_lost_a_setting(scaled):
     scaled.trace.setup.scaler = replace(scaled.trace.setup.scaler, back_off_by=0.5)
     assert scaled.finding("scaling/schedule").facts["setting"] == "back_off_by"
+
+
+def recovery(pattern, scale=1024.0, norms=None, is_dynamic=True):
+    """The findings on a made-up run. In `pattern`, "x" is a step that overflowed."""
+    overflowed = [mark == "x" for mark in pattern]
+    scaler = ScalerSettings(scale, is_dynamic, 2, 2.0, 1, 0.5)
+    rank = RankTrace(
+        scales=scale_schedule(scaler, overflowed),
+        overflowed=overflowed,
+        stepped=[not skips for skips in overflowed],
+    )
+    replay = None
+    if norms:
+        layout = {"dtype": "fp32", "mesh": [0], "axes": ["dp"], "placements": ["R"]}
+        raw = {**layout, "steps": list(range(len(norms))), "values": np.array(norms)[:, None]}
+        record = {"setup": {"parameters": {}}, "rank": {}, "tensors": {"raw": {"w": [raw]}}}
+        replay = Trace.from_records([record])
+    evidence = Evidence(None, None, {}, Trace(Setup({}, scaler=scaler), [rank], {}), replay=replay)
+    return [(found.kind, found.step, found.inconclusive) for found in check(evidence)]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options"),
+    [
+        ("..x" * 30, {}),
+        ("..x" * 10, {"norms": [1.0, 0.5, 2.0] * 10}),
+        ("x" * 14 + "." * 16, {"scale": 2.0**30, "norms": [1.0] * 30}),
+        ("." * 20 + "x" * 12 + "." * 8, {"norms": [1.0] * 20 + [4096.0] * 20}),
+        ("." * 9 + "x", {"norms": [1.0] * 9 + [math.inf]}),
+        (".x.......x..", {"is_dynamic": False, "scale": 1.0, "norms": [1.0] * 12}),
+    ],
+)
+def test_overflows_that_a_lower_scale_cures_are_healthy(pattern, options):
+    assert recovery(pattern, **options) == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options", "step"),
+    [
+        ("." * 13 + "x" * 7, {"norms": [1.0] * 20}, 13),
+        ("." * 100 + "x" * 20 + "." * 80, {"norms": [1.0] * 50}, 100),
+        ("." * 15 + "x" * 5, {"norms": [1.0] * 15 + [math.nan] * 5}, 15),
+        ("." * 10 + "x" * 10, {"is_dynamic": False}, 10),
+        ("x" * 20, {"scale": 65536.0, "norms": [1.0] * 20}, 0),
+        ("x" * 20, {"is_dynamic": False}, 0),
+        (".x" * 10, {"norms": [1.0] * 20}, 9),
+    ],
+)
+def test_overflows_that_no_scale_cures_fail_where_they_begin(pattern, options, step):
+    assert recovery(pattern, **options)[0] == ("stuck", step, False)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "scale", "step"), [("x" * 20, 2.0**60, 0), ("." * 17 + "xxx", 1024.0, 17)]
+)
+def test_a_run_that_ends_before_its_scale_settles_is_inconclusive(pattern, scale, step):
+    assert recovery(pattern, scale) == [("too-few-steps", step, True)]

@@ -2,14 +2,19 @@
 
 import contextlib
 import io
+import itertools
 import json
 from pathlib import Path
 
 import pytest
 
 from ampcheck.cli import main
+from ampcheck.launch import RankFailure
+from ampcheck.scripts.checking import ScriptCheck
+from ampcheck.scripts.orders import OWN_CRASH
 
 LOOPS = Path(__file__).with_name("loops.py")
+LATE_FAULTS = LOOPS.with_name("late_faults.py")
 
 HEALTHY = ("healthy", "O2", "accumulating", "cleared-first", "validating", "unscaled-then-clipped")
 ON_ONE_RANK = {
@@ -43,7 +48,7 @@ ON_TWO_RANKS = {
 
 def check(folder, *words):
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        options = ["--json", "--device", "cpu", "--results", folder, "--steps", 210]
+        options = ["--json", "--device", "cpu", "--results", folder, "--steps", 290]
         status = main(["check", *map(str, (*options, *words))])
     return status, json.loads(output.getvalue())
 
@@ -73,7 +78,15 @@ def two_ranks(tmp_path_factory):
     return dict(zip(names, verdicts, strict=True))
 
 
-@pytest.mark.parametrize("name", [*HEALTHY, "fit", "gan", "gan's judge"])
+@pytest.fixture(scope="module")
+def late(tmp_path_factory):
+    names = ["skipping", "clipped-weights", "short", "warm-up", "all-skipped"]
+    names += ["nan-gradients", "bf16-nan-gradients", "nan-loss"]
+    _, verdicts = check(tmp_path_factory.mktemp("late"), "-n", 1, LATE_FAULTS, *names)
+    return dict(zip(names, verdicts, strict=True))
+
+
+@pytest.mark.parametrize("name", [*HEALTHY, "unseeded", "fit", "gan", "gan's judge"])
 def test_a_healthy_loop_passes_against_its_own_fp32_reference(one_rank, name):
     verdict = one_rank[name]
     assert (verdict["verdict"], codes(verdict)) == ("pass", [])
@@ -95,11 +108,63 @@ def test_the_factor_is_in_the_message(one_rank):
     assert "still 1024 times too large" in one_rank["raw-step"]["findings"][0]["message"]
 
 
-def test_other_batches_cost_only_the_references(one_rank):
-    verdict = one_rank["unseeded"]
-    assert verdict["verdict"] == "pass"
-    assert "another batch at step 0" in verdict["not_checked"]["gradients"]
-    assert "updates" in verdict["checks_run"]
+@pytest.mark.parametrize(
+    ("name", "code", "step"),
+    [
+        ("nan-gradients", "scaling/stuck", 9),
+        ("bf16-nan-gradients", "scaling/not-finite", 4),
+        ("nan-loss", "loss/not-finite", 52),
+    ],
+)
+def test_a_late_fault_fails_at_the_step_where_it_begins(late, name, code, step):
+    verdict = late[name]
+    assert verdict["verdict"] == "fail"
+    assert (codes(verdict)[0], verdict["findings"][0]["step"]) == (code, step)
+
+
+def test_a_scaler_that_skips_now_and_then_passes(late):
+    scales = late["skipping"]["loss_scales"]
+    assert sum(new < old for old, new in itertools.pairwise(scales)) >= 3
+    assert late["skipping"]["verdict"] == "pass"
+
+
+def test_updates_are_compared_until_the_script_changes_the_weights(late):
+    verdict = late["clipped-weights"]
+    assert (verdict["verdict"], "update" in verdict["usage"]) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [("short", "--steps"), ("warm-up", "Turn AMP on"), ("all-skipped", "lower loss scale")],
+)
+def test_a_run_that_proves_too_little_says_what_would_settle_it(late, name, cure):
+    assert late[name]["verdict"] == "inconclusive"
+    assert cure in late[name]["findings"][0]["message"]
+
+
+def test_a_reference_run_that_fails_is_named_with_its_log(tmp_path):
+    status, (verdict,) = check(tmp_path, "-n", 1, LATE_FAULTS, "in-{run}", "healthy")
+    assert (status, verdict["verdict"]) == (3, "inconclusive")
+    (finding,) = verdict["findings"]
+    assert "the noisy run failed: rank 0 raised OSError" in finding["message"]
+    assert finding["message"].endswith(str(Path(verdict["log_dir"], "noisy")))
+
+
+@pytest.mark.parametrize("is_on_a_rank", [True, False])
+def test_a_crash_of_our_own_is_not_blamed_on_the_script(tmp_path, monkeypatch, is_on_a_rank):
+    frame = '  File "/lib/ampcheck/scripts/watcher.py", line 1, in _forward'
+
+    def crash(*_):
+        if is_on_a_rank:
+            raise RankFailure("raised", [0], "", f"{frame}\n", facts={"exception": OWN_CRASH})
+        raise KeyError("frame")
+
+    monkeypatch.setattr(ScriptCheck, "_run", crash)
+    status, (verdict,) = check(tmp_path, "-n", 1, LOOPS)
+    message = verdict["findings"][0]["message"]
+    assert (status, codes(verdict)) == (3, ["run/internal-error"])
+    assert "a bug in ampcheck" in message
+    assert (frame if is_on_a_rank else "scripts/checking.py") in message
 
 
 def test_a_known_bug_that_spoils_the_training_fails_with_its_workaround(one_rank, two_ranks):
@@ -124,7 +189,7 @@ def test_all_ranks_skip_an_overflow_that_is_planted_on_one(two_ranks):
 def test_it_is_an_ordinary_run_with_each_run_s_output_apart(one_rank, results, command):
     assert command("report", "--check", results).returncode == 1
     logs = Path(one_rank["raw-step"]["log_dir"])
-    assert sorted(path.name for path in logs.iterdir()) == ["fp32", "noisy", "script"]
+    assert {path.name for path in logs.iterdir()} >= {"script", "fp32", "noisy", "closer1"}
 
 
 def test_a_crash_names_its_cause_and_none_of_our_frames(tmp_path):
@@ -136,7 +201,7 @@ def test_a_crash_names_its_cause_and_none_of_our_frames(tmp_path):
 def test_a_script_that_never_steps_does_not_pass(tmp_path):
     (script := tmp_path / "idle.py").write_text("print('hello')")
     status, (verdict,) = check(tmp_path, script)
-    assert (status, codes(verdict)) == (1, ["run/no-steps"])
+    assert (status, codes(verdict)) == (3, ["run/no-steps"])
 
 
 def test_an_endless_script_is_stopped_without_running_its_handlers(one_rank):
@@ -151,9 +216,10 @@ def test_too_few_steps_are_refused(command, words):
     assert (done.returncode, "must be" in done.stderr) == (2, True)
 
 
-def test_static_graphs_and_hybrid_parallelism_say_what_is_not_checked(two_ranks):
+def test_static_graphs_and_hybrid_parallelism_are_inconclusive(two_ranks):
     hybrid, static = two_ranks["hybrid"], two_ranks["static"]
-    assert codes(hybrid) == codes(static) == []
+    assert hybrid["verdict"] == static["verdict"] == "inconclusive"
+    assert codes(hybrid) == codes(static) == ["run/no-evidence"]
     assert "updates" in hybrid["checks_run"]
     assert "hybrid parallelism" in hybrid["not_checked"]["replicas"]
     assert {"AMP is on", "replicas"} <= set(static["checks_run"])
