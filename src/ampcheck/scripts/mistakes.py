@@ -93,6 +93,9 @@ def check_losses(seen: Observed) -> Findings:
         yield finding(
             "loss/not-finite", message, facts.backward_line or facts.line, step, ranks=ranks
         )
+    if not found and not math.isfinite(seen.unstepped_loss or 0):
+        message = f"the loss is {seen.unstepped_loss}, and the optimizer never stepped again"
+        yield finding("loss/not-finite", message, seen.steps[0][-1].backward_line, len(by_step))
 
 
 def check_scaler(seen: Observed) -> Findings:
