@@ -9,18 +9,19 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError, UsageError
-from ampcheck.gate import answer, trees
-from ampcheck.gate.checkout import Checkout, read_checkout
-from ampcheck.gate.decision import Gate, Wishes
-from ampcheck.gate.suite import OWN_SUITE, Base, Suite
+from ampcheck.gate import answer, outputs, trees
+from ampcheck.gate.checkout import read_checkout
+from ampcheck.gate.decision import UNREACHED, Gate, GateOptions
+from ampcheck.gate.suite import Base, Suite
 from ampcheck.launch import DEVICES, paddle_build
 from ampcheck.launch.choice import choose_gpus
+from ampcheck.own_suite import suite_folder
 from ampcheck.report import digest, terminal
 from ampcheck.report.recording import record_run
-from ampcheck.settings import Settings, load_settings
+from ampcheck.settings import load_settings
 
-_STATUSES = {"passed": 0, "failed": 1, "incomplete": 2}
 _CANNOT_BE_TESTED = 125  # to `git bisect run`, which takes 1 and 2 alike for a bad commit
 _FAILURES_IN_FULL = 3
 
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for option, metavar, purpose in (
         ("--wheel", "FILE", "a Paddle built from the change, if it has compiled code"),
         ("--base-wheel", "FILE", "a Paddle built from the base; default: the installed one"),
-        ("--suite", "PATH", "pytest files to run; default: ampcheck's tests/auto_parallel"),
+        ("--suite", "PATH", "pytest files to run; default: ampcheck's own suite"),
         ("--results", "DIR", "where the run and the outputs go; default: amp-results"),
     ):
         parser.add_argument(option, type=Path, metavar=metavar, help=purpose)
@@ -58,91 +59,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        if arguments.map_only:
-            return _build_map(arguments)
-        status, gate = _decide(arguments)
+        with tempfile.TemporaryDirectory(prefix="ampcheck-pr-") as scratch:
+            if arguments.map_only:
+                print(f"The map has {len(_mapped(arguments, Path(scratch)).map())} tests.")
+                return 0
+            return _decide(arguments, Path(scratch))
     except Exception as error:
         if isinstance(error, AmpcheckError | OSError):
             _say(str(error))
         else:  # Python's own exit status would blame the change
             traceback.print_exc()
         return _CANNOT_BE_TESTED if arguments.bisect else 2
-    reaches_nothing = not (gate.selected or gate.is_broken)
-    if reaches_nothing and (arguments.allow_untested or arguments.bisect):
-        return 0
-    return _CANNOT_BE_TESTED if arguments.bisect and (status == 2 or gate.is_broken) else status
 
 
-def _build_map(arguments: argparse.Namespace) -> int:
-    suite = _suite(arguments, _settings(arguments))
-    with tempfile.TemporaryDirectory(prefix="ampcheck-pr-") as scratch:
-        known = Base(suite, _built(arguments), Path(scratch), _say).map()
-    print(f"The map has {len(known)} tests.")
-    return 0
-
-
-def _decide(arguments: argparse.Namespace) -> tuple[int, Gate]:
-    settings = _settings(arguments)
-    for stale in (answer.COMMENT, answer.PAGE, answer.COVERAGE):  # or CI would post the last run's
-        (settings.results / stale).unlink(missing_ok=True)
-    suite = _suite(arguments, settings)
-    wishes = Wishes(arguments.all, arguments.x, arguments.same_numbers, _command(arguments))
-    facts = {"tier": settings.tier, "device": "gpu" if suite.gpus else "cpu"}
-    with (
-        tempfile.TemporaryDirectory(prefix="ampcheck-pr-") as scratch,
-        record_run(settings, **facts) as recording,
-    ):
-        checkout = read_checkout(arguments.checkout, arguments.base)
+def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
+    # Every argument is checked before the results folder is touched.
+    checkout = read_checkout(arguments.checkout, arguments.base)
+    wheel = trees.unpacked(arguments.wheel) if arguments.wheel else None
+    mapped = _mapped(arguments, scratch)
+    settings, built = mapped.suite.settings, mapped.tree
+    outputs.check_folder(settings.results)
+    if arguments.k:
+        mapped.list_tests()
+    outputs.remove_stale(settings.results)
+    options = GateOptions(arguments.all, arguments.x, arguments.same_numbers, _command(arguments))
+    device = "gpu" if mapped.suite.gpus else "cpu"
+    with record_run(settings, tier=settings.tier, device=device) as recording:
         recording.run.paddle_commit = checkout.label
-        base, head = _trees(arguments, checkout)
+        if wheel:
+            trees.check_wheels(checkout, built, wheel)
+        base, head = (built, wheel) if wheel else trees.overlaid(checkout, built.package)
         if others := checkout.differs_elsewhere(base.package):
             recording.run.warnings.append(
-                f"The base differs from the Paddle under test in {trees.some(others)}. "
+                f"The base differs from the Paddle under test in {digest.abridge(others)}. "
                 "Those files run as that Paddle has them."
             )
-        gate = Gate(checkout, wishes, recording, _say)
-        gate.run(suite, base, head, Path(scratch))
+        gate = Gate(checkout, options, recording, _say)
+        gate.run(mapped, base, head, scratch)
+        conclusion = gate.conclusion()
+    if conclusion.verdict == "inconclusive":
+        recording.finish(conclusion.findings[0].message)
     stored = recording.run
-    if not (gate.selected or gate.is_broken):
-        recording.finish("no test reaches it")
-    elif arguments.same_numbers and stored.status == "passed" and not gate.numbers.same:
-        recording.finish("no test that reaches it records its numbers")
-    answer.write_outputs(gate, stored, settings.results)
-    for verdict in digest.failures(stored.cases)[:_FAILURES_IN_FULL]:
+    notices = outputs.write(answer.files(gate, stored), recording.folder, settings.results)
+    for verdict in digest.problems(stored.cases)[:_FAILURES_IN_FULL]:
         print(terminal.describe_failure(verdict), end="\n\n")
-    print(*answer.account(gate, stored), *stored.warnings, sep="\n")
+    print(*answer.account(gate, stored), *stored.warnings, *notices, sep="\n")
     print(f"results: {os.path.relpath(settings.results)}\n{answer.headline(stored)}.")
-    return _STATUSES[stored.status], gate
+    return _exit_status(conclusion, arguments, gate.is_broken)
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
+def _exit_status(conclusion: Verdict, arguments: argparse.Namespace, is_broken: bool) -> int:
+    is_only_unreached = {finding.code for finding in conclusion.findings} == {UNREACHED}
+    is_allowed = is_only_unreached and (arguments.allow_untested or arguments.bisect)
+    if conclusion.verdict == "pass" or is_allowed:
+        return 0
+    is_inconclusive = conclusion.verdict == "inconclusive"
+    if arguments.bisect and (is_inconclusive or is_broken):
+        return _CANNOT_BE_TESTED
+    return 2 if is_inconclusive else 1
+
+
+def _mapped(arguments: argparse.Namespace, scratch: Path) -> Base:
+    """The suite on the base's Paddle as it was built."""
     options = {name: getattr(arguments, name) for name in ("tier", "device", "results")}
-    return load_settings(Path.cwd(), options)
-
-
-def _suite(arguments: argparse.Namespace, settings: Settings) -> Suite:
-    path = arguments.suite or OWN_SUITE
+    settings, path = load_settings(Path.cwd(), options), arguments.suite or suite_folder()
     if not path.exists():
-        raise UsageError(
-            f"there is no suite at {path}. Give --suite the folder tests/auto_parallel of a "
-            "checkout of ampcheck, or your own tests."
-        )
+        raise UsageError(f"there is no suite at {path}. Leave --suite out to run ampcheck's own.")
     if arguments.n is not None and arguments.n < 1:
         raise UsageError(f"-n {arguments.n} must be at least 1.")
     workers = arguments.n or len(os.sched_getaffinity(0))
-    return Suite(path.resolve(), arguments.k, settings.tier, choose_gpus(settings.device), workers)
-
-
-def _built(arguments: argparse.Namespace) -> trees.Tree:
+    suite = Suite(path.resolve(), arguments.k, settings, choose_gpus(settings.device), workers)
     wheel = arguments.base_wheel
-    return trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
-
-
-def _trees(arguments: argparse.Namespace, checkout: Checkout) -> tuple[trees.Tree, trees.Tree]:
-    built = _built(arguments)
-    if arguments.wheel:
-        return built, trees.unpacked(arguments.wheel)
-    return trees.overlaid(checkout, built.package)
+    built = trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
+    return Base(suite, built, scratch / "map", _say)
 
 
 def _command(arguments: argparse.Namespace) -> str:

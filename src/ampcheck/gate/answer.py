@@ -1,10 +1,9 @@
 """What the gate says: the terminal's text, and the comment, page and coverage file."""
 
 import re
-from pathlib import Path
 
 from ampcheck.cases.names import Renames
-from ampcheck.files import write_atomically
+from ampcheck.gate import outputs
 from ampcheck.gate.comparing import ALREADY_RED
 from ampcheck.gate.coverage import cobertura, describe_coverage
 from ampcheck.gate.decision import Gate
@@ -15,7 +14,6 @@ from ampcheck.report.page import render_page
 from ampcheck.report.results import Run
 from ampcheck.report.scores import read_scores
 
-COMMENT, PAGE, COVERAGE = "comment.md", "report.html", "coverage.xml"
 _HEADLINES = {
     "passed": "This change may merge",
     "failed": "This change must not merge",
@@ -33,7 +31,7 @@ def account(gate: Gate, run: Run) -> list[str]:
     if run.cases:
         lines.append(f"Against the base: {digest.count_outcomes(run.cases)}.")
     for title, names in (
-        ("Worse than on the base", [one.case for one in digest.failures(run.cases)]),
+        ("Worse than on the base", [case.case for case in digest.failures(run.cases)]),
         ("Red on the base too", digest.cases_by_skip_reason(run.cases).get(ALREADY_RED)),
         ("Mended", gate.mended),
     ):
@@ -42,13 +40,18 @@ def account(gate: Gate, run: Run) -> list[str]:
     return lines + describe_coverage(gate.coverage)
 
 
-def write_outputs(gate: Gate, run: Run, folder: Path) -> None:
+def files(gate: Gate, run: Run) -> dict[str, str | bytes]:
     report = gather([run], read_scores(None, None, None), Renames(None))
-    text = "\n".join([*account(gate, run), f"Paddle commit {run.paddle_commit}"])
+    text = "\n".join(
+        [f"{headline(run)}.", *account(gate, run), f"Paddle commit {run.paddle_commit}"]
+    )
     text = text[:_LONGEST_ACCOUNT]
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     comment = f"# {_HEADLINES[run.status]}\n\n{fence}text\n{text}\n{fence}\n\n"
-    write_atomically(folder / COMMENT, comment + render_markdown(report))
-    write_atomically(folder / PAGE, render_page(report))
+    contents: dict[str, str | bytes] = {
+        outputs.COMMENT: comment + render_markdown(report),
+        outputs.PAGE: render_page(report),
+    }
     if gate.coverage:
-        write_atomically(folder / COVERAGE, cobertura(gate.coverage))
+        contents[outputs.COVERAGE] = cobertura(gate.coverage)
+    return contents

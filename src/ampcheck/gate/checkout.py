@@ -1,5 +1,6 @@
 """A git checkout of Paddle, and how its working tree differs from a base."""
 
+import functools
 import hashlib
 import os
 import subprocess
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ampcheck.errors import SetupError, UsageError
+from ampcheck.gate import reach
 
 PACKAGE = "python/paddle/"
 # Files under these, or with these endings, cannot change what a built Paddle computes.
@@ -24,6 +26,11 @@ class Change:
     """From the package's folder, such as "amp/auto_cast.py"."""
     base: bytes | None
     head: bytes | None
+
+    @functools.cached_property
+    def has_edits(self) -> bool:
+        """Whether more than comments, docstrings and layout differ."""
+        return bool(reach.spots(self.path, self.base, self.head))
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report import digest
 
 ALREADY_RED = "already red on the base"
-_WORST_LAST = ("pass", "known-bug", "skip", "fail", "error")
+_WORST_LAST = ("pass", "known-bug", "skip", "inconclusive", "fail", "error")
 
 
 @dataclass
@@ -19,12 +20,9 @@ class Numbers:
     """The first value that differs, by case."""
 
     def add(self, base: Verdict, head: Verdict) -> None:
-        names = [*base.digests, *head.digests]
-        differing = (name for name in names if base.digests.get(name) != head.digests.get(name))
-        if first := next(differing, None):
-            is_in_both = first in base.digests and first in head.digests
-            self.changed[head.case] = first if is_in_both else f"{first} (in only one run)"
-        elif names:
+        if first := first_difference(base, head):
+            self.changed[head.case] = first
+        elif head.digests:
             self.same.append(head.case)
 
     def lines(self, shown: int = 5) -> list[str]:
@@ -37,28 +35,56 @@ class Numbers:
         return [f"Numbers: changed in {len(self.changed)} of {total} cases.", *firsts[:shown]]
 
 
+def first_difference(base: Verdict, head: Verdict) -> str:
+    for name in (*base.digests, *head.digests):
+        if base.digests.get(name) != head.digests.get(name):
+            is_in_both = name in base.digests and name in head.digests
+            return name if is_in_both else f"{name} (in only one run)"
+    return ""
+
+
 def pairs(base: Sequence[Verdict], head: Sequence[Verdict]) -> list[tuple[Verdict, Verdict]]:
     """One test's verdicts, by name. A test that breaks down may give other names, or fewer."""
-    before, after = ({one.case: one for one in side} for side in (base, head))
+    before, after = ({verdict.case: verdict for verdict in side} for side in (base, head))
     found = [(before.get(name) or _worst(base), verdict) for name, verdict in after.items()]
     if not digest.failures(head):
-        lost = [one for name, one in before.items() if name not in after]
-        found += [(one, Verdict(one.case, "skip", notes=["it gave no verdict"])) for one in lost]
+        lost = [name for name in before if name not in after]
+        found += [(before[n], Verdict(n, "skip", notes=["it gave no verdict"])) for n in lost]
     return found
 
 
-def judged(base: Verdict, head: Verdict, changed_at: str | None = None) -> Verdict:
+def ran_alike(base: Verdict, head: Verdict) -> bool:
+    """If not, their numbers may differ through the suite's fixes, and not through the change."""
+    return set(base.patches) == set(head.patches) or base.digests == head.digests
+
+
+def judged(base: Verdict, head: Verdict, needs_same_numbers: bool = False) -> Verdict:
     """The head's verdict as the change answers for it: red only if the change made it worse."""
-    if digest.failures([base]):
-        if digest.failures([head]):
-            return replace(head, verdict="skip", notes=[ALREADY_RED, *head.notes])
-        return head
     if digest.failures([head]):
+        if digest.failures([base]) and not _fails_differently(base, head):
+            return replace(head, verdict="skip", notes=[ALREADY_RED, *head.notes])
         return replace(head, notes=[f"On the base: {base.verdict}.", *head.notes])
-    findings = [Finding("pr", "regressed", what)] if (what := _regression(base, head)) else []
-    if changed_at:
-        findings.append(Finding("pr", "numbers-changed", f"the first to differ is {changed_at}"))
-    return replace(head, verdict="fail", findings=findings + head.findings) if findings else head
+    what = _regression(base, head) or _worse_result(base, head)
+    findings = [Finding("pr", "regressed", what)] if what else []
+    lost = [name for name in base.patches if name not in head.patches]
+    if unfixed := [bug for bug in digest.known_bugs(head) if bug in lost]:
+        message = (
+            f"the suite's fix for {', '.join(unfixed)} does not fit the changed code, so what "
+            "that bug hides was not tested. Update the fix in ampcheck, or fix the bug in Paddle."
+        )
+        findings.append(Finding("pr", "fix-lost", message, inconclusive=True))
+    elif needs_same_numbers and not ran_alike(base, head):
+        message = "the base and the head needed different fixes, so no numbers were compared"
+        findings.append(Finding("pr", "ran-unlike", message, inconclusive=True))
+    elif needs_same_numbers and (first := first_difference(base, head)):
+        findings.append(Finding("pr", "numbers-changed", f"the first to differ is {first}"))
+    return conclude(replace(head, findings=findings + head.findings)) if findings else head
+
+
+def _fails_differently(base: Verdict, head: Verdict) -> bool:
+    """A base that crashed has hidden whatever the head's checks now find."""
+    before, after = ({f.code for f in side.findings if not f.known_bug} for side in (base, head))
+    return bool(_worse_result(base, head) or (digest.was_judged(base) and after - before))
 
 
 def _regression(base: Verdict, head: Verdict) -> str:
@@ -66,20 +92,36 @@ def _regression(base: Verdict, head: Verdict) -> str:
         return ""
     if head.verdict == "skip":
         return f"it ran on the base, and is now skipped: {' '.join(head.notes[:1])}"
-    bugs = digest.known_bugs(head)
-    if bugs and set(bugs) <= set(base.patches):
-        return ""  # the base has that bug too: the change only moved the code that its fix edits
-    new = [bug for bug in bugs if bug not in digest.known_bugs(base)]
+    # A case gets a bug's fix once it meets the bug, so the fix stands for the bug.
+    before, after = ([*digest.known_bugs(side), *side.patches] for side in (base, head))
+    new = [bug for bug in after if bug not in before]
+    is_new_xfail = (base.verdict, head.verdict) == ("pass", "known-bug") and not after
     # A bug that stopped the base may have hidden another, which its fix brings to light.
     was_stopped = not digest.was_judged(base)
-    if (new and not was_stopped) or (base.verdict, head.verdict) == ("pass", "known-bug"):
+    if (new and not was_stopped) or is_new_xfail:
         return f"it now shows a known bug that the base does not: {', '.join(new) or 'an xfail'}"
-    if not was_stopped and not digest.was_judged(head):
+    is_stopped = head.verdict == "known-bug" and not digest.was_judged(head)
+    if is_stopped and not was_stopped and set(base.patches) <= set(head.patches):
         return "a known bug now stops it before any check"
-    was_right = [name for name, result in base.by_precision.items() if result == "right"]
-    if broken := [name for name in was_right if head.by_precision.get(name) != "right"]:
-        return f"it was right in {', '.join(broken)} on the base"
     return ""
+
+
+def _worse_result(base: Verdict, head: Verdict) -> str:
+    """Describe the first trial or claim that is neither right nor as it was on the base."""
+    crashed = [name for name, result in base.results.items() if result.startswith("crashes")]
+    # A crash that is mended takes its own claim away, and brings later ones to light.
+    mended = [name for name in crashed if head.results.get(name, "right") == "right"]
+    names = base.results if mended or not base.results else base.results | head.results
+    worse = [
+        name
+        for name in names
+        if name not in mended and head.results.get(name) not in ("right", base.results.get(name))
+    ]
+    if not worse:
+        return ""
+    before, after = (side.results.get(worse[0], "absent") for side in (base, head))
+    rest = f", and {len(worse) - 1} more results got worse" if worse[1:] else ""
+    return f'{worse[0]}: "{before}" on the base, "{after}" on the head{rest}'
 
 
 def _worst(verdicts: Sequence[Verdict]) -> Verdict:

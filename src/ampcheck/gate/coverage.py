@@ -25,9 +25,7 @@ class FileCoverage:
 def coverage_of(change: Change, runs: Sequence[tuple[bytes | None, int]]) -> FileCoverage:
     """Each run is a version of the file, with the lines of that version that ran."""
     text = change.head or b""
-    hit = {
-        ours for other, mask in runs for its, ours in _same_lines(other, text) if mask >> its & 1
-    }
+    hit = {line for other, ran in runs for line in lines_run(text, other, ran)}
     unchanged = {ours for _, ours in _same_lines(change.base, text)}
     statements = sorted(_statements(ast.parse(text)), key=lambda lines: lines.start)
     return FileCoverage(
@@ -35,6 +33,11 @@ def coverage_of(change: Change, runs: Sequence[tuple[bytes | None, int]]) -> Fil
         {lines.start: not hit.isdisjoint(lines) for lines in statements},
         sorted({lines.start for lines in statements if not unchanged.issuperset(lines)}),
     )
+
+
+def lines_run(text: bytes, version: bytes | None, ran: int) -> set[int]:
+    """The lines of `text` that ran, given those of another version of the file."""
+    return {ours for its, ours in _same_lines(version, text) if ran >> its & 1}
 
 
 def describe_coverage(files: Sequence[FileCoverage], shown: int = 20) -> list[str]:

@@ -1,30 +1,31 @@
 """From a checkout and two Paddles to verdicts: choose the tests, run them, and compare."""
 
-import ast
 import contextlib
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import SetupError
 from ampcheck.gate import comparing, reach, selection
-from ampcheck.gate.checkout import PACKAGE, Checkout
-from ampcheck.gate.coverage import FileCoverage, coverage_of
+from ampcheck.gate.checkout import PACKAGE, Change, Checkout
+from ampcheck.gate.coverage import FileCoverage, coverage_of, lines_run
 from ampcheck.gate.records import Record
-from ampcheck.gate.suite import Base, Side, Suite, in_brief, last_words
-from ampcheck.gate.trees import Tree, differing_files, some
-from ampcheck.launch.lines import joined
+from ampcheck.gate.suite import Base, Side, in_brief, last_words
+from ampcheck.gate.trees import Tree, differing_files
+from ampcheck.launch.lines import Lines, joined
 from ampcheck.report import digest
 from ampcheck.report.recording import Recording
 
 _FIRST_BATCH, _GROWTH = 6, 4
+UNREACHED = "pr/unreached"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class GateOptions:
     runs_all: bool = False
     stops_at_red: bool = False
     needs_same_numbers: bool = False
@@ -38,11 +39,16 @@ class Gate:
     def __init__(
         self,
         checkout: Checkout,
-        wishes: Wishes,
+        options: GateOptions,
         recording: Recording,
         say: Callable[[str], None],
     ) -> None:
-        self._checkout, self._wishes, self._recording, self._say = checkout, wishes, recording, say
+        self._checkout, self._options, self._recording, self._say = (
+            checkout,
+            options,
+            recording,
+            say,
+        )
         self.choice = ""
         """Which tests were chosen, and why."""
         self.numbers = comparing.Numbers()
@@ -52,46 +58,91 @@ class Gate:
         self.is_broken = False
         """The changed Paddle cannot even be imported."""
         self._heads: dict[str, Record] = {}
+        self._judged: set[str] = set()
+        """The tests whose verdicts say something about the change."""
+        self._gaps: list[Finding] = []
 
-    def run(self, suite: Suite, base_tree: Tree, head_tree: Tree, scratch: Path) -> None:
-        if not self._parses(head_tree):
+    def conclusion(self) -> Verdict:
+        """The outcome of the whole change."""
+        cases = self._recording.run.cases
+        findings = [Finding("pr", "worse", case.case) for case in digest.failures(cases)]
+        if names := [case.case for case in digest.inconclusive(cases)]:
+            findings.append(_gap("tests", f"no conclusion came from {digest.abridge(names)}"))
+        findings += self._gaps
+        if self._options.needs_same_numbers and not (findings or self.numbers.same):
+            findings.append(_gap("numbers", "no test that reaches it records its numbers"))
+        return conclude(Verdict("pr", "pass", findings=findings, checks_run=sorted(self._judged)))
+
+    def run(self, mapped: Base, base_tree: Tree, head_tree: Tree, scratch: Path) -> None:
+        """`mapped` is the suite on the base's Paddle as it was built."""
+        if not self._compiles(head_tree):
             return
         changes = [change for change in self._checkout.changes if change.head is not None]
-        built = Tree(base_tree.package)
+        suite, built = mapped.suite, mapped.tree
         spots = [
             spot
             for tree in (base_tree, head_tree)
             for path in differing_files(built, tree)
             for spot in reach.spots(path, built.read(path), tree.read(path))
         ]
-        why_all = "--all was given" if self._wishes.runs_all else ""
+        why_all = "--all was given" if self._options.runs_all else ""
         if self._checkout.compiled:
-            why_all = f"the change has compiled code, in {some(self._checkout.compiled)}"
-        if not (spots or why_all):
+            why_all = f"the change has compiled code, in {digest.abridge(self._checkout.compiled)}"
+        watched = [change.path for change in changes]
+        head = Side(suite, head_tree, built.package, scratch / "head", watched)
+        known: dict[str, Record] = {}
+        if spots or why_all:
+            known = mapped.map()
+            self._select(spots, known, mapped, why_all)
+            base = mapped
+            if base_tree.files:
+                base = Base(suite, base_tree, scratch / "base", self._say)
+            self._compare(base, head)
+        else:
             self.choice = "The change alters no code of Paddle's package."
+        # Even a docstring can break the import, where a decorator adds to it.
+        if changes and not (self.selected or self._is_importable(head)):
             return
-        mapped = Base(suite, built, scratch / "map", self._say)
-        known = mapped.map()
-        self._select(spots, known, mapped, why_all)
-        base = Base(suite, base_tree, scratch / "base", self._say) if base_tree.files else mapped
-        head = Side(suite, head_tree, scratch / "head", [change.path for change in changes])
-        self._compare(base, head)
         if self.is_broken:
             return
+        self._note_gaps(head, joined([mapped.imported, *(r.lines for r in known.values())]))
         # A test that does not reach the change runs the lines that it ran before.
         as_before = [record.lines for test, record in known.items() if test not in self.selected]
         before = joined(as_before if self._heads else [mapped.imported, *as_before])
         now = joined([head.imported, *(record.lines for record in self._heads.values())])
-        for change in changes:
+        for change in changes if known else ():
             sides = ((built, before), (head_tree, now))
             runs = [(tree.read(change.path), ran.get(change.path, 0)) for tree, ran in sides]
             self.coverage.append(coverage_of(change, runs))
 
-    def _parses(self, head: Tree) -> bool:
+    def _note_gaps(self, head: Side, on_base: Lines) -> None:
+        """Each changed file needs a test that ran its change and gave a verdict on it."""
+
+        def unreached(tests: Collection[str]) -> list[str]:
+            ran = joined([head.imported, *(self._heads[test].lines for test in tests)])
+            changes = [change for change in self._checkout.changes if change.has_edits]
+            return [
+                PACKAGE + change.path
+                for change in changes
+                if not (tests and _was_run(change, head.tree, ran, on_base))
+            ]
+
+        missed = unreached(self._heads)
+        unjudged = [path for path in unreached(self._judged) if path not in missed]
+        if unjudged or (self._checkout.compiled and not self._judged):
+            where = digest.abridge(unjudged or self._checkout.compiled)
+            message = f"the tests that reach {where} are skipped, stopped or red on the base too"
+            self._gaps.append(_gap("unjudged", message))
+        elif missed or not self._judged:
+            is_partial = 0 < len(missed) < sum(c.has_edits for c in self._checkout.changes)
+            what = f"its edits to {digest.abridge(missed)}" if is_partial else "it"
+            self._gaps.append(_gap("unreached", f"no test reaches {what}"))
+
+    def _compiles(self, head: Tree) -> bool:
         for change in self._checkout.changes:
             try:
                 for text in (change.head, head.read(change.path)):
-                    ast.parse(text or b"", PACKAGE + change.path)
+                    compile(text or b"", PACKAGE + change.path, "exec", dont_inherit=True)
             except (SyntaxError, ValueError) as error:
                 self._note_broken(f"{PACKAGE}{change.path} is not valid Python: {error}")
         return not self.is_broken
@@ -114,12 +165,9 @@ class Gate:
             self.choice = f"{len(chosen.tests)} of {len(known)} tests reach the change."
         self._say(self.choice)
         self._recording.expect(
-            Verdict(
-                *(one.case, "skip", one.model, one.layout, one.precision, one.features),
-                kind=one.kind,
-            )
+            Verdict(v.case, "skip", v.model, v.layout, v.precision, v.features, kind=v.kind)
             for test in chosen.tests
-            for one in known[test].verdicts
+            for v in known[test].verdicts
         )
 
     def _compare(self, base: Base, head: Side) -> None:
@@ -129,12 +177,15 @@ class Gate:
             with contextlib.closing(head.run(batch)) as records:
                 for record in records:
                     if record.stopped_the_run:
-                        return self._explain_stop(head, record)
+                        if self._is_importable(head):
+                            why = last_words(record)
+                            raise SetupError(f"the suite cannot run on the change: {why}")
+                        return
                     self._heads[record.test] = record
                     verdicts = self._judge(bases[record.test], record)
                     self._say(f"head {len(self._heads)}/{len(self.selected)} {in_brief(verdicts)}")
-                    if self._wishes.stops_at_red and digest.failures(verdicts):
-                        return None
+                    if self._options.stops_at_red and digest.failures(verdicts):
+                        return
         # A red in the cache may have been the machine's fault, and would excuse every later change.
         doubtful = [
             test
@@ -144,36 +195,35 @@ class Gate:
         base.refresh(doubtful)
         for test, before in base.cached(doubtful).items():
             self._judge(before, self._heads[test])
-        return None
 
     def _batches(self, base: Base) -> Iterator[tuple[list[str], list[str]]]:
         """Tests to run, and those of them that must first run on the base."""
         cached = base.cached(self.selected)
-        ready = {test for test, one in cached.items() if one.machine == base.suite.machine}
+        ready = {test for test in cached if cached[test].machine == base.suite.machine}
         rest = self.selected
-        is_gradual = self._wishes.stops_at_red and len(ready) < len(rest)
+        is_gradual = self._options.stops_at_red and len(ready) < len(rest)
         size = _FIRST_BATCH if is_gradual else len(rest)
         while rest:
             batch, rest, size = rest[:size], rest[size:], size * _GROWTH
             yield batch, [test for test in batch if test not in ready]
 
-    def _explain_stop(self, head: Side, record: Record) -> None:
-        if not (error := head.import_error()):
-            raise SetupError(f"the suite cannot run on the change: {last_words(record)}")
-        self._note_broken(f"the changed Paddle cannot be imported:\n{error}")
+    def _is_importable(self, head: Side) -> bool:
+        if error := head.import_error():
+            self._note_broken(f"the changed Paddle cannot be imported:\n{error}")
+        return not error
 
     def _judge(self, base: Record, head: Record) -> list[Verdict]:
         verdicts = []
         for before, after in comparing.pairs(base.verdicts, head.verdicts):
-            self.numbers.add(before, after)
-            changed_at = self.numbers.changed.get(after.case)
-            verdict = comparing.judged(
-                before, after, changed_at if self._wishes.needs_same_numbers else None
-            )
+            if comparing.ran_alike(before, after):
+                self.numbers.add(before, after)
+            verdict = comparing.judged(before, after, self._options.needs_same_numbers)
+            if digest.was_judged(verdict):
+                self._judged.add(head.test)
             if verdict.verdict == "pass" and before.verdict not in ("pass", "skip"):
                 self.mended.append(verdict.case)
             name, bracket, parameters = head.test.rpartition("::")[2].partition("[")
-            command = f"{self._wishes.command} -k {shlex.quote(bracket + parameters or name)}"
+            command = f"{self._options.command} -k {shlex.quote(bracket + parameters or name)}"
             verdicts.append(replace(verdict, command=command, log_dir=self._kept_logs(verdict)))
             self._recording.add(verdicts[-1])
         return verdicts
@@ -183,3 +233,16 @@ class Gate:
             return ""
         kept = self._recording.folder / "logs" / Path(verdict.log_dir).name
         return str(shutil.copytree(verdict.log_dir, kept, dirs_exist_ok=True))
+
+
+def _gap(kind: str, message: str) -> Finding:
+    return Finding("pr", kind, message, inconclusive=True)
+
+
+def _was_run(change: Change, head: Tree, on_head: Lines, on_base: Lines) -> bool:
+    """A deleted file counts if the base used it. A file without code, if the head imports it."""
+    if change.head is None:
+        return change.path in on_base
+    wanted = reach.lines_to_test(change.path, change.base, change.head)
+    ran = lines_run(change.head, head.read(change.path), on_head.get(change.path, 0))
+    return any(wanted >> line & 1 for line in ran) if wanted else change.path in on_head

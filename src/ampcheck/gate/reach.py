@@ -2,12 +2,17 @@
 
 import ast
 import difflib
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
+
+from ampcheck.patches.patching import code_objects
 
 _BLOCKS = ("body", "handlers", "orelse", "finalbody")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(frozen=True)
@@ -20,33 +25,85 @@ class Spot:
     """The lines of the function around it. None where the edit runs on import."""
 
 
+class _Module:
+    """A file's syntax and its bytecode. Only the bytecode says which lines a tracer can see."""
+
+    def __init__(self, path: str, text: bytes) -> None:
+        self.tree = ast.parse(text, path)
+        whole = compile(self.tree, path, "exec", dont_inherit=True)
+        inner = [code for _, code in code_objects(whole)]
+        self._scopes = {(code.co_name, code.co_firstlineno): code for code in inner}
+        self.traced = _lines_of([whole, *inner])
+        named = [code for code in inner if code.co_name.isidentifier()]
+        functions = [code for code in named if code.co_flags & inspect.CO_OPTIMIZED]
+        self.in_functions = _lines_of(functions) & ~_lines_of({whole, *named}.difference(functions))
+
+    def code_of(self, definition: Any) -> CodeType | None:
+        """None if the compiler has dropped it as unreachable."""
+        return self._scopes.get((definition.name, _span(definition).start))
+
+
 def spots(path: str, old: bytes | None, new: bytes | None) -> list[Spot]:
-    """Comments, docstrings and layout are no edit. Raises SyntaxError."""
-    after = ast.parse(new or b"", path)
+    """Comments, docstrings and layout are no edit."""
+    whole_file = [Spot(path, range(1, (old or b"").count(b"\n") + 2), None)]
     if old is None or new is None:
-        return [Spot(path, range(1, (old or b"").count(b"\n") + 2), None)]
-    return [Spot(path, *edit) for edit in _edits(ast.parse(old, path), after, None)]
+        return whole_file
+    try:
+        modules = _Module(path, old), _Module(path, new)
+    except (SyntaxError, ValueError):
+        return whole_file
+    return [Spot(path, *edit) for edit in _edits(modules, modules[0].tree, modules[1].tree, None)]
 
 
-def _edits(old: Any, new: Any, function: range | None) -> Iterator[tuple[range, range | None]]:
+def lines_to_test(path: str, old: bytes | None, new: bytes) -> int:
+    """The lines of the new file of which one must run for its change to count as tested.
+
+    An import runs a `def`, which shows nothing about its body. So where the change touches
+    functions, only their lines count.
+    """
+    module, edited = _Module(path, new), 0
+    for spot in spots(path, new, old):
+        edited |= mask(spot.lines)
+    return edited & module.in_functions or edited & module.traced
+
+
+def mask(lines: range) -> int:
+    return (1 << len(lines)) - 1 << lines.start
+
+
+def _edits(
+    modules: tuple[_Module, _Module], old: Any, new: Any, function: range | None
+) -> Iterator[tuple[range, range | None]]:
     """Of two nodes that differ only inside their blocks."""
+    around = [_span(old)]
     if isinstance(old, _Function):
-        function = range(old.body[0].lineno, _span(old).stop)
-        if _changes_whole_function(old, new):
-            yield function, function
+        function = range(_span(old.body[0]).start, _span(old).stop)
+        around.insert(0, function)
+
+    def traced(*choices: range) -> range:
+        """A statement such as `global x` has no bytecode, so the block around it stands in."""
+        return next((lines for lines in choices if mask(lines) & modules[0].traced), choices[-1])
+
+    is_scope = function and isinstance(old, _Function | ast.ClassDef)
+    if is_scope and _changes_whole_scope(modules[0].code_of(old), modules[1].code_of(new)):
+        yield traced(*around), function
     for block in _BLOCKS:
         before, after = _statements(old, block), _statements(new, block)
         matcher = difflib.SequenceMatcher(None, _heads(before), _heads(after), autojunk=False)
         for kind, start, stop, new_start, new_stop in matcher.get_opcodes():
             if kind == "equal":
-                for one, other in zip(before[start:stop], after[new_start:new_stop], strict=True):
-                    yield from _edits(one, other, function)
+                for pair in zip(before[start:stop], after[new_start:new_stop], strict=True):
+                    yield from _edits(modules, pair[0], pair[1], function)
             elif block == "handlers" or not before:  # what reaches a new branch is not known
-                yield _span(old), function
+                yield traced(*around), function
+            elif kind == "insert" and function is None:
+                line = _span(before[max(start - 1, 0)]).start
+                yield range(line, line + 1), None
             else:
                 # New statements are reached from the one before them, or at the block's start.
                 reached = before[start:stop] or [before[max(start - 1, 0)]]
-                yield range(_span(reached[0]).start, _span(reached[-1]).stop), function
+                lines = range(_span(reached[0]).start, _span(reached[-1]).stop)
+                yield traced(lines, *around), function
 
 
 def _statements(node: ast.AST, block: str) -> list[ast.AST]:
@@ -66,32 +123,32 @@ def _heads(statements: Sequence[ast.AST]) -> list[str]:
         return ast.dump(value) if isinstance(value, ast.AST) else value
 
     return [
-        repr((type(one), [dump(v) for name, v in ast.iter_fields(one) if name not in _BLOCKS]))
-        for one in statements
+        repr((type(node), [dump(v) for name, v in ast.iter_fields(node) if name not in _BLOCKS]))
+        for node in statements
     ]
 
 
 def _span(node: Any) -> range:
-    return range(getattr(node, "lineno", 1), getattr(node, "end_lineno", 0) + 1)
+    first = min(getattr(part, "lineno", 1) for part in (node, *getattr(node, "decorator_list", ())))
+    return range(first, getattr(node, "end_lineno", 0) + 1)
 
 
-def _changes_whole_function(old: ast.AST, new: ast.AST) -> bool:
+def _lines_of(codes: Iterable[CodeType]) -> int:
+    return sum({1 << line for code in codes for *_, line in code.co_lines() if line})
+
+
+def _changes_whole_scope(old: CodeType | None, new: CodeType | None) -> bool:
     """A `yield`, a `global` or a newly local name takes effect though its line never runs."""
-    (old_bound, old_read, old_marks), (new_bound, new_read, new_marks) = _scope(old), _scope(new)
-    return old_marks != new_marks or bool((old_bound ^ new_bound) & old_read & new_read)
+    if not (old and new):
+        return False
+    moved = (_locals(old) ^ _locals(new)) | (set(old.co_freevars) ^ set(new.co_freevars))
+    return bool((old.co_flags ^ new.co_flags) & _RESUMABLE or moved & _names(old) & _names(new))
 
 
-def _scope(function: ast.AST) -> tuple[set[str], set[str], set[str]]:
-    bound, read, marks = set[str](), set[str](), set[str]()
-    for node in ast.walk(function):
-        if isinstance(node, ast.Name):
-            (read if isinstance(node.ctx, ast.Load) else bound).add(node.id)
-        elif isinstance(node, ast.alias):
-            bound.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.arg):
-            bound.add(node.arg)
-        elif isinstance(node, ast.Global | ast.Nonlocal):
-            marks.update(node.names)
-        elif isinstance(node, ast.Yield | ast.YieldFrom):
-            marks.add("yield")
-    return bound, read, marks
+def _locals(code: CodeType) -> set[str]:
+    return {*code.co_varnames, *code.co_cellvars}
+
+
+def _names(scope: CodeType) -> set[str]:
+    codes = [scope, *(code for _, code in code_objects(scope))]
+    return {name for code in codes for name in (*code.co_names, *code.co_freevars, *_locals(code))}

@@ -5,6 +5,7 @@ import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ampcheck import codec
 from ampcheck.checks.verdict import Verdict
@@ -25,7 +26,7 @@ class Record:
     machine: str = ""
     """Numbers repeat to the bit only on one kind of machine."""
     shares_ranks: bool = False
-    """It may judge what ranks ran that another test of its file started, in any worker."""
+    """It judges what ranks ran that any test of its file may have started, in any worker."""
     stopped_the_run: bool = False
     """It met a fault of the set-up, which every other test would meet too."""
 
@@ -40,18 +41,27 @@ def write_record(record: Record, folder: Path) -> None:
         for path, mask in record.lines.items()
     }
     fields = vars(record) | {"lines": lines, "verdicts": [*map(verdict_to_json, record.verdicts)]}
-    content = zlib.compress(codec.encode([FORMAT_VERSION, fields]))
-    write_atomically(file_of(folder, record.test), content)
+    store(file_of(folder, record.test), fields)
 
 
 def read_record(folder: Path, test: str) -> Record | None:
-    """None if it is absent, damaged or of another version: the test can be run again."""
-    try:
-        version, fields = codec.decode(zlib.decompress(file_of(folder, test).read_bytes()))
-    except (OSError, ValueError, zlib.error):
-        return None
-    if version != FORMAT_VERSION:
+    fields = load(file_of(folder, test))
+    if fields is None or fields["test"] != test:
         return None
     lines = {path: int.from_bytes(mask, "little") for path, mask in fields["lines"].items()}
     verdicts = [verdict_from_json(verdict) for verdict in fields["verdicts"]]
     return Record(**fields | {"lines": lines, "verdicts": verdicts})
+
+
+def store(file: Path, value: object) -> None:
+    """zlib's checksum lets `load` tell a damaged file."""
+    write_atomically(file, zlib.compress(codec.encode([FORMAT_VERSION, value])))
+
+
+def load(file: Path) -> Any:
+    """None if it is absent, damaged or of another version: it can be made again."""
+    try:
+        version, value = codec.decode(zlib.decompress(file.read_bytes()))
+    except (OSError, ValueError, zlib.error):
+        return None
+    return value if version == FORMAT_VERSION else None

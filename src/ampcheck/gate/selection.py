@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck.gate.reach import Spot
+from ampcheck.gate.reach import Spot, mask
 from ampcheck.gate.records import Record
 from ampcheck.launch.lines import Lines, joined
 
@@ -30,12 +30,12 @@ def select(
 ) -> Selection:
     """`known` has the record of every test on the Paddle whose lines the spots name."""
     for spot in spots:
-        if spot.function is None or imported.get(spot.path, 0) & _mask(spot.lines):
+        if spot.function is None or imported.get(spot.path, 0) & mask(spot.lines):
             where = f"{spot.path}:{spot.lines.start}"
             why_all = why_all or f"the change at {where} is a new file or runs on import"
     units = _units(known, spots)
     reaching = [unit for unit in units if unit.reaches]
-    rest = [unit for unit in units if why_all and not unit.reaches]
+    rest = [unit for unit in units if (why_all or unit.is_unmapped) and not unit.reaches]
     order = [*_best_first(reaching), *_best_first(rest)]
     return Selection([test for unit in order for test in unit.tests], why_all)
 
@@ -47,6 +47,8 @@ class _Unit:
     tests: list[str]
     traits: set[tuple[float, object]]
     cost: float
+    is_unmapped: bool
+    """It ran, but not on ranks whose lines are noted, so it may reach anything."""
 
     @property
     def reaches(self) -> bool:
@@ -61,12 +63,14 @@ def _units(known: Mapping[str, Record], spots: Sequence[Spot]) -> list[_Unit]:
     units = []
     for name, records in groups.items():
         words = re.findall(r"[^\W_]+", name.rpartition("[")[2].rpartition("::")[2])
-        traits = _traits(joined(record.lines for record in records), spots)
-        traits |= {(_WORD, word) for word in words}
+        lines = joined(record.lines for record in records)
+        outcomes = {verdict.verdict for record in records for verdict in record.verdicts}
+        traits = _traits(lines, spots) | {(_WORD, word) for word in words}
         cost = max(sum(record.seconds for record in records), _LEAST_SECONDS)
-        if not any(one.verdict == "pass" for record in records for one in record.verdicts):
+        if "pass" not in outcomes:
             cost *= _BEHIND_A_KNOWN_BUG
-        units.append(_Unit([record.test for record in records], traits, cost))
+        is_unmapped = not lines and outcomes != {"skip"}
+        units.append(_Unit([record.test for record in records], traits, cost, is_unmapped))
     return units
 
 
@@ -75,14 +79,14 @@ def _traits(lines: Lines, spots: Sequence[Spot]) -> set[tuple[float, object]]:
     for spot in spots:
         ran = lines.get(spot.path, 0)
         traits.add((_FILE, (spot.path, ran)))
-        if ran & _mask(spot.lines):
+        if ran & mask(spot.lines):
             traits.add((_EDIT, spot))
-            traits.add((_FUNCTION, (spot.path, ran & _mask(spot.function or spot.lines))))
+            traits.add((_FUNCTION, (spot.path, ran & mask(spot.function or spot.lines))))
     return traits
 
 
 def _best_first(units: Sequence[_Unit]) -> list[_Unit]:
-    """Each next unit has the most that is still untried, for its time."""
+    """Order by new coverage per second."""
     columns = list(dict.fromkeys(trait for unit in units for trait in unit.traits))
     has = np.array([[trait in unit.traits for trait in columns] for unit in units], float)
     worth = np.array([weight for weight, _ in columns])
@@ -94,7 +98,3 @@ def _best_first(units: Sequence[_Unit]) -> list[_Unit]:
         order.append(int(gains.argmax()))
         worth = np.where(has[order[-1]], worth * _FADING, worth)
     return [units[index] for index in order]
-
-
-def _mask(lines: range) -> int:
-    return (1 << len(lines)) - 1 << lines.start

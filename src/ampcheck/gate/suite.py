@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
-import importlib.util
 import json
 import os
 import re
@@ -14,23 +13,30 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import msgspec
 
 import ampcheck
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import cache_dir, write_atomically
 from ampcheck.gate import watcher
-from ampcheck.gate.records import Record, file_of, read_record, write_record
+from ampcheck.gate.records import Record, file_of, load, read_record, store, write_record
+from ampcheck.gate.renames import carried_fixes
 from ampcheck.gate.trees import Tree
 from ampcheck.launch import lines, paddle_build
 from ampcheck.launch.gpus import Gpu
 from ampcheck.launch.processes import python_command
+from ampcheck.own_suite import suite_folder, suite_options
+from ampcheck.patches import patching
 from ampcheck.report import digest
+from ampcheck.settings import Settings
 
 _SOURCE = Path(ampcheck.__file__).parent
-OWN_SUITE = _SOURCE.parents[1] / "tests" / "auto_parallel"
+_IMPORT = "import paddle"
+"""The name of the record that has the lines which run on import."""
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.1, 30.0
 _OUTPUT_SHOWN = 3000
 _CACHES_KEPT = 12
@@ -41,10 +47,15 @@ _TESTS_PER_WORKER = 3  # a worker first imports Paddle, which takes as long as t
 class Suite:
     path: Path
     keyword: str
-    tier: str
+    settings: Settings
     gpus: Sequence[Gpu]
     workers: int
     """The most; fewer run a short selection."""
+
+    @property
+    def is_own(self) -> bool:
+        """ampcheck's suite has no project around it, so it takes the working folder's settings."""
+        return self.path.is_relative_to(suite_folder())
 
     @functools.cached_property
     def machine(self) -> str:
@@ -55,25 +66,36 @@ class Suite:
     def identity(self) -> str:
         """All but Paddle that decides what a test does."""
         folder = self.path if self.path.is_dir() else self.path.parent
-        files = [*_SOURCE.rglob("*"), *folder.rglob("*.py"), *folder.rglob("*.toml")]
-        files += [up / name for up in folder.parents for name in ("pyproject.toml", "conftest.py")]
+        files, settings = [*_SOURCE.rglob("*")], None
+        if self.is_own:
+            files += suite_folder().rglob("*")
+            settings = replace(
+                self.settings, results=Path(), tier="", device="", chosen=frozenset()
+            )
+        else:
+            files += [*folder.rglob("*.py"), *folder.rglob("*.toml")]
+            files += [up / n for up in folder.parents for n in ("pyproject.toml", "conftest.py")]
         kept = sorted(file for file in files if file.is_file() and file.suffix != ".pyc")
         flags = sorted(item for item in os.environ.items() if item[0].startswith("FLAGS_"))
         facts = (sys.version, importlib.metadata.version("numpy"), bool(self.gpus), flags)
-        return _digest([repr(facts), *(file.read_bytes() for file in kept)])
+        return _digest([repr(facts), repr(settings), *(file.read_bytes() for file in kept)])
 
 
 class Side:
-    """The suite on one Paddle. `watched` are the files whose lines are noted, or None for all."""
+    """The suite on one Paddle. `watched` are the files whose lines are noted, or None for all.
+
+    The suite's fixes follow what `tree` has renamed since the Paddle in `origin`.
+    """
 
     def __init__(
-        self, suite: Suite, tree: Tree, scratch: Path, watched: Sequence[str] | None = None
+        self, suite: Suite, tree: Tree, origin: Path, scratch: Path, watched: Sequence[str] | None
     ) -> None:
         self.suite, self.tree, self._scratch, self._watched = suite, tree, scratch, watched
         self._package = tree.lay_out(scratch / "site")
         is_installed = self._package == paddle_build().location
         self._site = "" if is_installed else str(self._package.parent)
-        self._imports = scratch / "imports"
+        self._imports, self._fixes = scratch / "imports", scratch / "fixes"
+        write_atomically(self._fixes, msgspec.json.encode(carried_fixes(Tree(origin), tree)))
 
     @property
     def imported(self) -> lines.Lines:
@@ -93,9 +115,8 @@ class Side:
         if not tests:
             return
         workers = min(self.suite.workers, len(tests) // _TESTS_PER_WORKER)
-        is_parallel = workers > 1 and importlib.util.find_spec("xdist")
         waiting = list(tests)
-        with self._pytest(tests, [f"-n{workers}"] if is_parallel else []) as (process, folder):
+        with self._pytest(tests, [f"-n{workers}"] if workers > 1 else []) as (process, folder):
             while waiting:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_SECONDS_BETWEEN_LOOKS)
@@ -119,12 +140,12 @@ class Side:
         self, tests: Sequence[str] | None, options: Sequence[str]
     ) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
         suite = self.suite
-        self._scratch.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         write_atomically(folder / "plan", json.dumps({"tests": tests, "machine": suite.machine}))
         variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {
             watcher.PLAN: str(folder / "plan"),
             lines.PACKAGE: str(self._package),
+            patching.OTHER_EDITS: str(self._fixes),
             lines.OF_IMPORTS: str(self._imports),
             "PYTHONPATH": os.pathsep.join(filter(None, [self._site, os.getenv("PYTHONPATH")])),
         }
@@ -132,8 +153,12 @@ class Side:
         command = [
             *python_command(watcher.__name__, str(os.getpid()), self._site),
             *(str(suite.path), "-q", "-pno:cacheprovider", f"-k={suite.keyword}", *options),
-            *(f"--amp-tier={suite.tier}", f"--amp-device={'gpu' if suite.gpus else 'cpu'}"),
+            *(
+                f"--amp-tier={suite.settings.tier}",
+                f"--amp-device={'gpu' if suite.gpus else 'cpu'}",
+            ),
             f"--amp-results={folder / 'results'}",
+            *([*suite_options(), "-o", f"amp_project={Path.cwd()}"] if suite.is_own else []),
         ]
         with (folder / "output").open("wb") as output:
             process = subprocess.Popen(
@@ -155,21 +180,23 @@ class Base(Side):
 
     def __init__(self, suite: Suite, tree: Tree, scratch: Path, say: Callable[[str], None]) -> None:
         # Only a Paddle as it was built is mapped.
-        super().__init__(suite, tree, scratch, () if tree.files else None)
+        super().__init__(suite, tree, tree.package, scratch, () if tree.files else None)
         self._say = say
         self.fresh: set[str] = set()
         """The tests that ran in this run."""
         self._cache = _cache_folder(_digest([suite.identity, *_contents(tree)]))
-        self._imports = self._cache / "imports"
+
+    @property
+    def imported(self) -> lines.Lines:
+        record = read_record(self._cache, _IMPORT)
+        return record.lines if record else {}
 
     def list_tests(self) -> list[str]:
         suite = self.suite
-        file = self._cache / f"{_digest([suite.path.name, suite.keyword, suite.tier])}.json"
-        with contextlib.suppress(OSError, ValueError):
-            return list(json.loads(file.read_bytes()))
-        tests = super().list_tests()
-        write_atomically(file, json.dumps(tests))
-        return tests
+        file = self._cache / _digest([suite.path.name, suite.keyword, suite.settings.tier])
+        if not (tests := load(file)):
+            store(file, tests := super().list_tests())
+        return list(tests)
 
     def cached(self, tests: Iterable[str]) -> dict[str, Record]:
         return {test: record for test in tests if (record := read_record(self._cache, test))}
@@ -178,7 +205,10 @@ class Base(Side):
         """Every test's record. A run that is cut short keeps those that it has made."""
         tests = self.list_tests()
         known = self.cached(tests)
-        if missing := [test for test in tests if test not in known]:
+        missing = [test for test in tests if test not in known]
+        if not (missing or self.imported):  # any test that starts ranks notes them again
+            missing = [test for test in tests if known[test].lines][:1]
+        if missing:
             self._say(f"mapping which lines {len(missing)} tests run: once for this Paddle")
             self.refresh(missing)
         return self.cached(tests) if missing else known
@@ -188,13 +218,15 @@ class Base(Side):
             for number, record in enumerate(records, 1):
                 if record.stopped_the_run:
                     raise SetupError(f"the suite cannot run on the base: {last_words(record)}")
+                if self._imports.exists() and not self.imported:
+                    write_record(Record(_IMPORT, [], super().imported, 0.0), self._cache)
                 write_record(record, self._cache)
                 self.fresh.add(record.test)
                 self._say(f"base {number}/{len(tests)} {in_brief(record.verdicts)}")
 
 
 def in_brief(verdicts: Sequence[Verdict]) -> str:
-    told = (digest.failures(verdicts) or verdicts)[0]
+    told = (digest.problems(verdicts) or verdicts)[0]
     return f"{told.case}: {told.verdict}"
 
 
@@ -232,7 +264,9 @@ def _cache_folder(name: str) -> Path:
     folder = cache_dir() / "pr" / name
     folder.mkdir(parents=True, exist_ok=True)
     folder.touch()
-    by_last_use = sorted(folder.parent.iterdir(), key=lambda other: other.stat().st_mtime)
+    # AMPCHECK_CACHE_DIR may name a folder in which the user has a `pr` of their own.
+    maps = folder.parent.glob("[0-9a-f]" * len(name))
+    by_last_use = sorted(maps, key=lambda other: other.stat().st_mtime)
     for unused in by_last_use[:-_CACHES_KEPT]:
         shutil.rmtree(unused, ignore_errors=True)
     return folder

@@ -1,6 +1,9 @@
 """The two Paddles that are compared: the installed one with files laid over it, or wheels."""
 
+import filecmp
 import hashlib
+import os
+import re
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -10,8 +13,10 @@ from pathlib import Path
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import cache_dir, write_atomically
 from ampcheck.gate.checkout import PACKAGE, Change, Checkout, read, run_git
+from ampcheck.report.digest import abridge
 
 BUILD_BOTH = "Build a wheel of the change and of its base, and give --wheel and --base-wheel."
+_NATIVE = (".h", ".cc", ".cu")
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,9 @@ class Tree:
 def overlaid(checkout: Checkout, package: Path) -> tuple[Tree, Tree]:
     """The base and the head, as near to the Paddle in `package` as the change allows."""
     if checkout.compiled:
-        raise UsageError(f"the change needs a build, for {some(checkout.compiled)}. {BUILD_BOTH}")
+        raise UsageError(
+            f"the change needs a build, for {abridge(checkout.compiled)}. {BUILD_BOTH}"
+        )
     bases: dict[str, bytes | None] = {}
     heads: dict[str, bytes | None] = {}
     conflicts = []
@@ -58,9 +65,32 @@ def overlaid(checkout: Checkout, package: Path) -> tuple[Tree, Tree]:
     if conflicts:
         raise UsageError(
             f"the change does not apply to the Paddle in {package}, which has other code in "
-            f"{some(conflicts)}. Install a Paddle that is nearer to the base. Or: {BUILD_BOTH}"
+            f"{abridge(conflicts)}. Install a Paddle that is nearer to the base. Or: {BUILD_BOTH}"
         )
     return Tree(package, bases), Tree(package, heads)
+
+
+def check_wheels(checkout: Checkout, base: Tree, head: Tree) -> None:
+    """Raise unless the head has the checkout's changes and the base does not."""
+    # A wheel leaves some of the repository's files out.
+    shipped = [
+        change
+        for change in checkout.changes
+        if change.has_edits and (change.base is None or base.read(change.path) is not None)
+    ]
+    lacking = [PACKAGE + change.path for change in shipped if not _has(head, change)]
+    if checkout.compiled and _lacks_compiled(checkout, base.package, head.package):
+        lacking += checkout.compiled
+    if lacking:
+        raise UsageError(
+            f"the change was not tested: --wheel lacks its edits to {abridge(lacking)}. "
+            "Build the wheel from the checkout as it is now."
+        )
+    if early := [PACKAGE + change.path for change in shipped if _has(base, change)]:
+        raise UsageError(
+            f"the change was not tested: the base's Paddle already has its edits to "
+            f"{abridge(early)}. {BUILD_BOTH}"
+        )
 
 
 def unpacked(wheel: Path) -> Tree:
@@ -69,7 +99,7 @@ def unpacked(wheel: Path) -> Tree:
         with zipfile.ZipFile(wheel) as archive:
             if "paddle/__init__.py" not in archive.namelist():
                 raise UsageError(f"{wheel} is no wheel of Paddle: it has no paddle/__init__.py.")
-            contents = repr([(one.filename, one.file_size, one.CRC) for one in archive.infolist()])
+            contents = repr([(f.filename, f.file_size, f.CRC) for f in archive.infolist()])
             folder = cache_dir() / "wheels" / hashlib.sha256(contents.encode()).hexdigest()[:20]
             if not folder.is_dir():
                 folder.parent.mkdir(exist_ok=True)
@@ -91,9 +121,28 @@ def differing_files(first: Tree, second: Tree) -> list[str]:
     return sorted(path for path in paths if first.read(path) != second.read(path))
 
 
-def some(names: list[str], shown: int = 3) -> str:
-    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest
+def _lacks_compiled(checkout: Checkout, base: Path, head: Path) -> bool:
+    """Whether it was built from a commit without those changes, or has the base's binaries."""
+    version = read(head / "version/__init__.py") or b""
+    for commit in re.findall(r"""(?m)^commit\s*=\s*['"]([0-9a-f]+)['"]""", version.decode()):
+        since = run_git(checkout.root, "diff", "--name-only", "--no-renames", "-z", commit, "HEAD")
+        if set(os.fsdecode(since.stdout).split("\0")).intersection(checkout.compiled):
+            return True
+    # An op's definition or a build script may change only generated Python.
+    is_native = any(name.endswith(_NATIVE) for name in checkout.compiled)
+    files = [
+        str(file.relative_to(head))
+        for file in head.rglob("*.so*" if is_native else "*")
+        if file.is_file() and file.parent.name not in ("version", "__pycache__")
+    ]
+    return filecmp.cmpfiles(base, head, files, shallow=False)[0] == files
+
+
+def _has(tree: Tree, change: Change) -> bool:
+    try:
+        return _merge(tree.read(change.path), change) == tree.read(change.path)
+    except _Conflict:
+        return False
 
 
 class _Conflict(Exception):

@@ -39,7 +39,6 @@ class _Watcher:
     def __init__(self, plan: Path) -> None:
         self._folder, self._plan = plan.parent, json.loads(plan.read_bytes())
         self._reports: list[pytest.TestReport] = []
-        self._lines_by_file: dict[Path, lines.Lines] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
@@ -52,25 +51,36 @@ class _Watcher:
         return result
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        """What a fixture runs once counts for every test that uses it, in any worker."""
+        if fixturedef.scope == "function":
+            return (yield)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv(lines.OF_JOBS, str(self._lines_file(fixturedef.argname)))
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        noted = file_of(self._folder, item.nodeid).with_suffix(".lines")
-        os.environ[lines.OF_JOBS], self._reports = str(noted), []
+        shares_ranks = bool(item.get_closest_marker("amp_together"))
+        name = str(item.path) if shares_ranks else item.nodeid
+        os.environ[lines.OF_JOBS], self._reports = str(self._lines_file(name)), []
         result = yield
-        ran, earlier = lines.read_lines(noted), self._lines_by_file.get(item.path, {})
-        self._lines_by_file[item.path] = lines.joined([earlier, ran])
-        shares_ranks = not noted.exists() or bool(item.get_closest_marker("amp_together"))
-        noted.unlink(missing_ok=True)
+        files = map(self._lines_file, (name, *getattr(item, "fixturenames", ())))
         record = Record(
             item.nodeid,
             self._verdicts(item),
-            self._lines_by_file[item.path] if shares_ranks else ran,
+            lines.joined(map(lines.read_lines, files)),
             sum(report.duration for report in self._reports),
             self._plan["machine"],
             shares_ranks,
             stopped_the_run=bool(item.session.shouldfail),
         )
         write_record(record, self._folder)
+        self._lines_file(item.nodeid).unlink(missing_ok=True)
         return result
+
+    def _lines_file(self, name: str) -> Path:
+        return file_of(self._folder, name).with_suffix(".lines")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
@@ -81,7 +91,7 @@ class _Watcher:
         verdicts = [verdict_from_json(verdict) for group in given for verdict in group]
         plain = Verdict(f"{item.path.name}::{item.name}", "pass", kind="test")
         for report in self._reports:
-            if report.failed and not digest.failures(verdicts):
+            if report.failed and not digest.problems(verdicts):
                 plain.verdict = "fail"
                 plain.findings.append(Finding("test", "failed", report.longreprtext))
                 return [*verdicts, plain]

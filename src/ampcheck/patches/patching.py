@@ -10,6 +10,7 @@ import gc
 import importlib
 import importlib.util
 import marshal
+import os
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +26,8 @@ from ampcheck.files import read_toml
 
 FOLDER = Path(__file__).parent
 FORMAT_VERSION = 1
+OTHER_EDITS = "AMPCHECK_PATCH_EDITS"
+"""Names a JSON file of edits, by patch, that replace the catalogue's. `ampcheck pr` sets it."""
 _GAP = r"(?:\s|#[^\n]*\n)*"
 
 _parse = functools.lru_cache(maxsize=32)(ast.parse)
@@ -69,6 +72,10 @@ def catalogue(folder: Path = FOLDER) -> dict[str, Patch]:
         for patch in _read(file):
             if patches.setdefault(patch.name, patch) is not patch:
                 raise UsageError(f"{file} names a second patch {patch.name!r}. Rename it.")
+    if other := os.environ.get(OTHER_EDITS):
+        edits = msgspec.json.decode(Path(other).read_bytes(), type=dict[str, tuple[Edit, ...]])
+        for name in edits.keys() & patches.keys():
+            patches[name] = msgspec.structs.replace(patches[name], edits=edits[name])
     return patches
 
 
@@ -116,6 +123,10 @@ def edited_sources(patches: Iterable[Patch]) -> dict[str, str]:
     return {module: source.text for module, source in _edit_all(patches).items()}
 
 
+def fits(edit: Edit, source: str) -> bool:
+    return len(_matches(source, edit)) == 1
+
+
 def _edit_all(patches: Iterable[Patch]) -> dict[str, _Source]:
     sources: dict[str, _Source] = {}
     for patch in patches:
@@ -158,8 +169,7 @@ def _read_module(module: str) -> _Source:
     raise NotApplicable(f"there is no module {module}")
 
 
-def _edited(current: _Source, edit: Edit) -> _Source:
-    file, source, origins = current
+def _matches(source: str, edit: Edit) -> list[re.Match[str]]:
     lines = source.split("\n")
     pattern = _pattern(edit.old)
     matches = []
@@ -173,6 +183,12 @@ def _edited(current: _Source, edit: Edit) -> _Source:
             )
             found = pattern.finditer(source, start, end)
             matches += [match for match in found if "#" not in _line_before(match)]
+    return matches
+
+
+def _edited(current: _Source, edit: Edit) -> _Source:
+    file, source, origins = current
+    matches = _matches(source, edit)
     if len(matches) != 1:
         raise NotApplicable(
             f"{edit.old.strip()!r} stands {len(matches)} times in {edit.module}.{edit.function}"
@@ -219,7 +235,7 @@ def _definitions(scope: ast.AST, path: list[str]) -> Iterator[ast.FunctionDef]:
 def _swap_code(name: str, edited: CodeType, functions: Iterable[str]) -> None:
     module = importlib.import_module(name)
     file = str(module.__file__)
-    new = {(code.co_name, code.co_firstlineno): (at, code) for at, code in _code_objects(edited)}
+    new = {(code.co_name, code.co_firstlineno): (at, code) for at, code in code_objects(edited)}
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()  # The collector does not search frozen objects.
     live = [held for held in gc.get_referrers(vars(module)) if isinstance(held, FunctionType)]
@@ -265,9 +281,9 @@ def _compiled(source: _Source) -> bytes:
     return marshal.dumps(compile(tree, source.file, "exec", dont_inherit=True))
 
 
-def _code_objects(scope: CodeType, prefix: str = "") -> Iterator[tuple[str, CodeType]]:
+def code_objects(scope: CodeType, prefix: str = "") -> Iterator[tuple[str, CodeType]]:
     """Each with its dotted name."""
     for code in scope.co_consts:
         if isinstance(code, CodeType):
             yield prefix + code.co_name, code
-            yield from _code_objects(code, f"{prefix}{code.co_name}.")
+            yield from code_objects(code, f"{prefix}{code.co_name}.")

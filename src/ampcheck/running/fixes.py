@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import Case, parse_case
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import paddle_build
 from ampcheck.patches import patching
@@ -65,5 +66,4 @@ def _report_stale(verdict: Verdict, name: str, reason: str, is_strict: bool) -> 
         verdict.notes.append(message[0].upper() + message[1:])
         return
     verdict.findings.append(Finding("fix", "stale", message, facts={"bug": name}))
-    if verdict.verdict == "known-bug":
-        verdict.verdict = "fail"
+    conclude(verdict)

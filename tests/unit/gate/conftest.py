@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,14 @@ class Repository:
     def commit(self):
         self.git("add", "-A")
         self.git("commit", "-m", "edit")
+
+    def wheel(self, old="", new=""):
+        """Of the installed Paddle, with one replacement."""
+        with zipfile.ZipFile(path := self.root.parent / "paddle.whl", "w") as archive:
+            for file in self.installed.rglob("*.py"):
+                name = str(file.relative_to(self.installed.parent))
+                archive.writestr(name, file.read_text().replace(old, new))
+        return path
 
     def edit(self, old, new, file=None):
         file = file or self.scaler

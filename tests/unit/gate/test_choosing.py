@@ -42,7 +42,7 @@ def selected(old, new, known=None):
     assert old in OLD
     known = known or [record(name, lines) for name, lines in RUNS.items()]
     spots = reach.spots("a.py", OLD.encode(), OLD.replace(old, new).encode())
-    return select(spots, {one.test: one for one in known}, {"a.py": mask([1, 2, 11, 12, 13])})
+    return select(spots, {test.test: test for test in known}, {"a.py": mask([1, 2, 11, 12, 13])})
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,24 @@ def test_tests_that_share_ranks_are_selected_together_whichever_started_them():
     assert selected("9)", "8)", known).tests == ["a.py::started", "a.py::judged"]
 
 
+def test_a_test_whose_lines_are_unknown_is_always_selected():
+    known = [replace(record(outcome, [], outcome), lines={}) for outcome in ("pass", "skip")]
+    assert selected("9)", "8)", known).tests == ["pass"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "wanted"),
+    [
+        ("import math", "import cmath as math", [1]),
+        ("return 2\n", "return 2\ndef added():\n    return 3\n", [16]),
+        ("def unused():", "def unused(x=1):", [14]),
+        ("def unused():\n    return 2\n", "", [11]),
+    ],
+)
+def test_running_a_def_does_not_test_its_body(old, new, wanted):
+    assert reach.lines_to_test("a.py", OLD.encode(), OLD.replace(old, new).encode()) == mask(wanted)
+
+
 def test_a_new_file_selects_everything():
     assert select(reach.spots("b.py", None, b""), {"t": record("t", [])}, {}).tests == ["t"]
 
@@ -132,28 +150,59 @@ def verdict(state):
         ("fail", "pass", "pass"),
         ("skip", "skip", "skip"),
         ("skip", "fail", "fail"),
+        ("pass", "inconclusive", "inconclusive"),
+        ("inconclusive", "inconclusive", "inconclusive"),
+        ("inconclusive", "fail", "fail"),
     ],
 )
 def test_a_change_answers_only_for_what_it_made_worse(base, head, expected):
     assert comparing.judged(verdict(base), verdict(head)).verdict == expected
 
 
-def test_a_bug_whose_fix_no_longer_fits_is_not_the_changes_fault():
-    base = Verdict("case", "pass", patches=["a"])
-    assert comparing.judged(base, verdict("known-bug a")).verdict == "known-bug"
+def test_what_a_lost_fix_uncovered_is_untested_and_its_numbers_are_not_compared():
+    base = Verdict("case", "pass", patches=["a"], digests={"loss": "1"})
+    assert comparing.judged(base, verdict("known-bug a"), True).verdict == "inconclusive"
     assert comparing.judged(base, verdict("known-bug a b")).verdict == "fail"
+    mended = Verdict("case", "pass", digests={"loss": "2"})
+    assert comparing.judged(base, mended).verdict == "pass"
+    assert comparing.judged(base, mended, True).verdict == "inconclusive"
 
 
-def test_an_op_whose_known_bug_spreads_to_another_precision_is_worse():
-    base, head = verdict("known-bug a"), verdict("known-bug a")
-    base.by_precision, head.by_precision = {"fp16": "right"}, {"fp16": "wrong"}
-    assert "right in fp16" in comparing.judged(base, head).findings[0].message
+def test_a_known_bug_that_the_change_brings_is_not_hidden_by_its_fix():
+    head = Verdict("case", "pass", patches=["a"])
+    assert comparing.judged(verdict("pass"), head).verdict == "fail"
+
+
+def test_a_red_test_that_breaks_another_property_is_worse():
+    base = Verdict("case", "fail", findings=[Finding("loss", "mismatch", "")])
+    head = replace(base, findings=[*base.findings, Finding("scaling", "not-skipped", "")])
+    assert [comparing.judged(base, side).verdict for side in (base, head)] == ["skip", "fail"]
+
+
+@pytest.mark.parametrize(("state", "unchanged"), [("known-bug a", "known-bug"), ("fail", "skip")])
+@pytest.mark.parametrize(
+    ("before", "after", "is_worse"),
+    [
+        ({"x": "right"}, {"x": "unsupported: AttributeError"}, True),
+        ({"x": "right"}, {"x": "wrong a: 1"}, True),
+        ({"x": "right"}, {}, True),
+        ({"x": "wrong a: 1"}, {"x": "wrong a: 0"}, True),
+        ({"x": "crashes a: TypeError"}, {"x": "crashes a: NameError"}, True),
+        ({"x": "right"}, {"x": "right", "runs": "crashes a: TypeError"}, True),
+        ({"x": "wrong a: 1"}, {"x": "wrong a: 1", "y": "right"}, False),
+        ({"x": "wrong a: 1"}, {"x": "right"}, False),
+        ({"runs": "crashes a: TypeError"}, {"y": "wrong a: 1"}, False),
+    ],
+)
+def test_each_trial_and_claim_is_compared_with_the_base(state, unchanged, before, after, is_worse):
+    base, head = (replace(verdict(state), results=results) for results in (before, after))
+    assert comparing.judged(base, head).verdict == ("fail" if is_worse else unchanged)
 
 
 def test_a_verdict_that_went_missing_is_worse():
     both = [Verdict("a", "pass"), Verdict("b", "pass")]
     judged = [comparing.judged(*pair) for pair in comparing.pairs(both, both[:1])]
-    assert [(one.case, one.verdict) for one in judged] == [("a", "pass"), ("b", "fail")]
+    assert [(v.case, v.verdict) for v in judged] == [("a", "pass"), ("b", "fail")]
 
 
 def test_two_stored_runs_are_compared_by_their_first_differing_number(command, tmp_path):

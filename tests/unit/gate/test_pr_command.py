@@ -5,7 +5,6 @@ import runpy
 import sys
 import types
 import uuid
-import zipfile
 
 import pytest
 
@@ -22,6 +21,21 @@ def test_scaler(name, arguments, right, amp_record):
         (got,) = launcher.run(Job(TARGET, [name, *arguments], 1, None))
     outcome = "pass" if abs(got - right) < 0.1 else "fail"
     amp_record(Verdict(name, outcome, digests={"step 0 loss": repr(got)}))
+"""
+SHARING_SUITE = """
+import pytest
+from ampcheck.launch import Job, open_launcher
+from ampcheck.checks.outcome import conclude
+from ampcheck.checks.verdict import Verdict
+
+@pytest.fixture(scope="module")
+def grown():
+    with open_launcher("gpu", "fork") as launcher:
+        return launcher.run(Job(TARGET, ["grow", 2], 1, None))[0]
+
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_it(name, grown, amp_record):
+    amp_record(conclude(Verdict(name, "pass", checks_run=["grow"] * (grown == 4))))
 """
 TARGET = "from paddle.amp import scaler\ndef call(job): return getattr(scaler, job[0])(*job[1:])"
 
@@ -72,15 +86,51 @@ def test_one_map_serves_a_series_of_changes(repository, gate, tmp_path):
     assert gate("--allow-untested").returncode == 0
 
     repository.git("checkout", ".")
+    repository.edit("* 2", "+ scale")
+    repository.scaler.with_name("unused.py").write_text("LIMIT = 1\n")
+    for file in (tmp_path / "cache").glob("pr/*/*"):
+        if file.suffix != ".record":
+            file.write_text("[]")
+    done = gate()
+    assert (done.returncode, "2 passed" in done.stdout) == (2, True)
+    assert done.stdout.endswith("no test reaches its edits to python/paddle/amp/unused.py.\n")
+    repository.git("clean", "-f")
+
+    repository.git("checkout", ".")
     (repository.root / "CMakeLists.txt").write_text("# compiled")
     repository.commit()
-    with zipfile.ZipFile(tmp_path / "head.whl", "w") as wheel:
-        for file in repository.installed.rglob("*.py"):
-            text = file.read_text().replace("* 2", "* 3")
-            wheel.writestr(str(file.relative_to(repository.installed.parent)), text)
-    done = gate("--wheel=head.whl")
+    done = gate("--wheel", repository.wheel("* 2", "* 2"), "--allow-untested")
+    assert (done.returncode, "--wheel lacks its edits to CMakeLists" in done.stderr) == (2, True)
+    done = gate("--wheel", repository.wheel("* 2", "* 3"))
     assert "All 2 tests are selected, since the change has compiled code" in done.stdout
     assert (done.returncode, "Worse than on the base: grow." in done.stdout) == (1, True)
+
+
+def test_one_of_the_tests_that_share_ranks_can_be_chosen_and_can_be_inconclusive(
+    repository, gate, tmp_path
+):
+    (tmp_path / "suite" / "test_it.py").write_text(
+        f"TARGET = {f'{tmp_path}/suite/target.py:call'!r}\n{SHARING_SUITE}"
+    )
+    assert gate("--map-only").returncode == 0
+    repository.edit("* 2", "* 3")
+    done = gate("-k", "second", "--allow-untested")
+    assert done.returncode == 2, done.stdout
+    assert done.stdout.endswith("was not tested: no conclusion came from second.\n")
+
+
+def test_bad_arguments_are_refused_before_anything_is_touched(repository, gate, tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    (folder / "coverage.xml").write_text("mine")
+    for bad in ("--base=absent", "--wheel=absent", "--base-wheel=absent", "-n0", "-k=absent"):
+        assert gate("--results=mine", bad).returncode == 2
+        assert [file.name for file in folder.iterdir()] == ["coverage.xml"]
+    for number in range(20):
+        (tmp_path / "cache" / "pr" / f"mine-{number}").mkdir()
+    repository.edit("return 1", "nonlocal x")  # which parses, and does not compile
+    assert gate("--results=mine", "--allow-untested").returncode == 1
+    assert (folder / "coverage.xml").read_text() == "mine"
+    assert len([*(tmp_path / "cache").glob("pr/mine-*")]) == 20
 
 
 def test_what_cannot_be_tested_blames_no_commit_in_a_bisection(repository, gate, tmp_path):

@@ -1,6 +1,6 @@
 """From a checkout to the two Paddles that are compared."""
 
-import zipfile
+import shutil
 
 import pytest
 
@@ -110,13 +110,40 @@ def test_laying_out_copies_only_the_changed_files(repository, tmp_path):
     assert (repository.installed / PATH).read_bytes() == before
 
 
+def test_the_heads_wheel_must_have_the_change_and_the_bases_must_not(repository):
+    repository.edit("* 2", "* 3")
+    checkout, base = read_checkout(repository.root, "main"), trees.Tree(repository.installed)
+    head = trees.Tree(repository.scaler.parents[1])
+    trees.check_wheels(checkout, base, head)
+    with pytest.raises(UsageError, match="--wheel lacks its edits to python/paddle/amp/scaler"):
+        trees.check_wheels(checkout, base, base)
+    with pytest.raises(UsageError, match="base's Paddle already has its edits"):
+        trees.check_wheels(checkout, head, head)
+
+
+def test_a_wheel_must_be_built_from_the_changed_kernels(repository, tmp_path):
+    (repository.root / "paddle").mkdir()
+    (repository.root / "paddle/add.cc").write_text("new")
+    repository.commit()
+    checkout, base = read_checkout(repository.root, "main"), trees.Tree(repository.installed)
+    head = trees.Tree(shutil.copytree(base.package, tmp_path / "built"))
+    (base.package / "libphi.so").write_text("old")
+
+    def check(binary, commit):
+        (head.package / "libphi.so").write_text(binary)
+        version = f"commit = '{repository.git('rev-parse', commit)}'"
+        (head.package / "version/__init__.py").write_text(version)
+        trees.check_wheels(checkout, base, head)
+
+    check("new", "HEAD")
+    for binary, commit in (("old", "HEAD"), ("new", "main")):
+        with pytest.raises(UsageError, match=r"lacks its edits to paddle/add\.cc"):
+            check(binary, commit)
+
+
 def test_a_wheel_is_unpacked_once_and_another_file_is_refused(repository, tmp_path, monkeypatch):
     monkeypatch.setenv("AMPCHECK_CACHE_DIR", str(tmp_path / "cache"))
-    with zipfile.ZipFile(wheel := tmp_path / "paddle.whl", "w") as archive:
-        for file in repository.installed.rglob("*.py"):
-            text = file.read_text().replace("* 2", "* 3")
-            archive.writestr(str(file.relative_to(repository.installed.parent)), text)
-    tree = trees.unpacked(wheel)
+    tree = trees.unpacked(wheel := repository.wheel("* 2", "* 3"))
     assert trees.unpacked(wheel) == tree
     assert trees.differing_files(trees.Tree(repository.installed), tree) == [PATH]
     with pytest.raises(UsageError, match="cannot unpack"):
