@@ -2,12 +2,13 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 
 from ampcheck.cases.names import Renames
 from ampcheck.errors import UsageError
-from ampcheck.files import write_atomically
+from ampcheck.files import read_bytes, write_atomically
 from ampcheck.report.content import gather
 from ampcheck.report.digest import abridge, count_outcomes
 from ampcheck.report.markdown import render_markdown
@@ -56,6 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         inputs = inputs or [root / "latest"]
         if not html and not markdown:
             html, markdown = root / "report.html", root / "summary.md"
+            _refuse_foreign(html, rb"<title>ampcheck</title>")
+            _refuse_foreign(markdown, rb"\A## \S+ AMP suite ")
     results = find_results(inputs)
     score_files = [arguments.coverage, arguments.paddle_coverage, arguments.fault_score]
     _refuse_to_overwrite([*results, *score_files, arguments.renames], [html, markdown])
@@ -79,6 +82,15 @@ def run(arguments: argparse.Namespace) -> int:
             write_atomically(path, render(report))
             _say(f"wrote {path}")
     return int(arguments.check and report.run.status != "passed")
+
+
+def _refuse_foreign(path: Path, signature: bytes) -> None:
+    """A file that the user did not name is replaced only if ampcheck wrote it."""
+    if path.is_file() and not re.search(signature, read_bytes(path)):
+        raise UsageError(
+            f"{path} exists, and ampcheck did not write it. Move it away, or name the files to "
+            "write with --html and --markdown."
+        )
 
 
 def _refuse_to_overwrite(inputs: list[Path | None], outputs: list[Path | None]) -> None:

@@ -81,10 +81,10 @@ def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, A
     if (arguments.nnodes or 1) > 1:
         raise UsageError("--checkpoint-dir serves one machine: drop it, or drop --nnodes.")
     for case in cases:
-        if case.schedule or case.has("static", "resume"):
+        if case.schedule or case.has("static", "resume", "tensorfusion"):
             raise UsageError(
                 f"--checkpoint-dir cannot serve {case}: drop the option, or choose a case without "
-                "static, resume or a pipeline schedule."
+                "static, resume, tensorfusion or a pipeline schedule."
             )
     return {"folder": str(folder.absolute()), "every": every}
 

@@ -1,34 +1,58 @@
 """`ampcheck same`: whether two stored runs gave the same losses, gradients and weights."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
-from ampcheck.errors import UsageError
+from ampcheck.checks.outcome import conclude
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.gate.comparing import Numbers
 from ampcheck.report import digest
-from ampcheck.report.results import read_results
+from ampcheck.report.results import EXIT_STATUSES, Run, read_results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if they agree, 1 if not, and 3 if not everything was compared."
     for name in ("first", "second"):
         parser.add_argument(name, type=Path, help="a results.json, or its folder")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    runs = read_results(arguments.first), read_results(arguments.second)
-    for path, one in zip((arguments.first, arguments.second), runs, strict=True):
-        if not any(case.digests for case in one.cases):
-            raise UsageError(f"{path} holds no numbers to compare. Run its cases again.")
-    first, second = ({c.case: c for c in one.cases if c.verdict != "skip"} for one in runs)
+    paths = arguments.first, arguments.second
+    runs = [read_results(path) for path in paths]
+    first, second = ({case.case: case for case in stored.cases} for stored in runs)
     numbers = Numbers()
     for name in filter(second.__contains__, first):
-        numbers.add(first[name], second[name])
-    if not (numbers.same or numbers.changed):
-        raise UsageError("the two runs have no trained case in common.")
+        pair = first[name], second[name]
+        has_crashed = any(case.verdict == "error" for case in pair)
+        if has_crashed or all(case.digests for case in pair):
+            numbers.add(*pair)
+    compared = [*numbers.same, *numbers.changed]
+    verdict = Verdict("same", "inconclusive", checks_run=compared)
+    verdict.findings += [Finding("same", "changed", name) for name in numbers.changed]
+    for path, stored in zip(paths, runs, strict=True):
+        for gap in _gaps(stored, set(compared)):
+            verdict.findings.append(Finding("same", "gap", f"{path} {gap}", inconclusive=True))
+    conclude(verdict)
+
     print(*numbers.lines(shown=len(first)), sep="\n")
-    if alone := sorted(first.keys() ^ second.keys()):
-        print(f"In only one run, and not compared: {digest.abridge(alone)}.")
     for fact in ("seed", "device"):
-        if len(values := {str(getattr(one, fact)) for one in runs}) > 1:
+        if len(values := {str(getattr(stored, fact)) for stored in runs}) > 1:
             print(f"The runs differ in their {fact}: {' and '.join(sorted(values))}.")
-    return int(bool(numbers.changed))
+    for finding in verdict.findings:
+        if finding.inconclusive:
+            print(f"Inconclusive: {finding.message}.")
+    return EXIT_STATUSES[Run(run_id="same", cases=[verdict]).status]
+
+
+def _gaps(stored: Run, compared: set[str]) -> Iterator[str]:
+    if stored.unfinished:
+        yield f"did not finish, as {stored.unfinished}. Run it again"
+    left = [case for case in stored.cases if case.case not in compared]
+    if names := [case.case for case in left if case.digests]:
+        yield f"alone has numbers for {digest.abridge(names)}. Run the same cases on both sides"
+    # Ops and plain tests have no such numbers, nor has a case that a skip or a known bug stops.
+    due = [c for c in left if c.kind in ("case", "script") and c.verdict != "skip"]
+    due = [case for case in due if case.verdict != "known-bug" or digest.was_judged(case)]
+    if names := [case.case for case in due if not case.digests]:
+        yield f"holds no numbers for {digest.abridge(names)}. Run it again"

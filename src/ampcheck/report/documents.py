@@ -43,7 +43,10 @@ def dump_document(kind: str, content: Any, **derived: str) -> str:
 
 
 def read_document(path: Path, kind: str, shape: type[T]) -> T:
-    """Read a file of the format `ampcheck-KIND`, or raise a UsageError that says why not."""
+    """Read a file of the format `ampcheck-KIND`, or raise a UsageError that says why not.
+
+    A derived value in the file, such as a run's "status", must equal the property of its name.
+    """
     content = read_bytes(path)
     try:
         document = json.loads(content)
@@ -65,6 +68,13 @@ def read_document(path: Path, kind: str, shape: type[T]) -> T:
         )
     try:
         from_json(_Header, document)
-        return from_json(shape, document)
-    except msgspec.ValidationError as error:
+        value = from_json(shape, document)
+        for key, stored in document.items():
+            if isinstance(getattr(shape, key, None), property) and stored != getattr(value, key):
+                raise ValueError(
+                    f'its "{key}" is {json.dumps(stored)[:60]}, and its content gives '
+                    f"{json.dumps(getattr(value, key))}"
+                )
+    except (msgspec.ValidationError, ValueError) as error:
         raise UsageError(f"{path} is damaged: {error}. Make it again, or leave it out.") from error
+    return value

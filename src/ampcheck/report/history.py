@@ -142,7 +142,7 @@ def record(store: Path, entry: Entry) -> None:
     path = store / commit / _file_name(entry)
     try:
         store.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(store / ".lock", timeout=120):
+        with filelock.FileLock(store / ".ampcheck.lock", timeout=120):
             if path.exists():
                 entry.scores = read_document(path, "history", Entry).scores | entry.scores
             write_atomically(path, dump_document("history", entry))

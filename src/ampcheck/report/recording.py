@@ -48,6 +48,7 @@ class Recording:
     def begin(self) -> None:
         """From now on `latest` is this run, however it ends. xdist's workers all call this."""
         if not os.path.isfile(self.folder / results.RESULTS_FILE):
+            results.refuse_foreign_latest(self._latest.parent)
             self._write()
             results.mark_latest(self.folder)
 

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import os
+import re
 import subprocess
 import uuid
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from ampcheck.report.documents import dump_document, from_json, read_document, t
 
 RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.csv"
+_RUN_FOLDER = r"runs/\d{8}-\d{6}-[0-9a-f]+"
 
 Status = Literal["passed", "failed", "incomplete"]
 EXIT_STATUSES: dict[Status, int] = {"passed": 0, "failed": 1, "incomplete": 3}
@@ -126,7 +128,14 @@ def read_results(path: Path) -> Run:
     """Read a results.json, given itself, its run's folder, or the root that holds `latest`."""
     for candidate in (path / RESULTS_FILE, path / "latest" / RESULTS_FILE, path):
         if os.path.exists(candidate) and not os.path.isdir(candidate):
-            return read_document(candidate, "results", Run)
+            run = read_document(candidate, "results", Run)
+            for case in run.cases:
+                if case.verdict == "pass" and not all(f.known_bug for f in case.findings):
+                    raise UsageError(
+                        f'{candidate} is damaged: {case.case} has findings and the verdict "pass". '
+                        "Make it again, or leave it out."
+                    )
+            return run
     raise UsageError(
         f"there are no results at {path}. Run `pytest -k amp` first, "
         f"or name a {RESULTS_FILE} or its folder."
@@ -149,9 +158,21 @@ def new_run_folder(root: Path) -> Path:
     return folder
 
 
+def refuse_foreign_latest(root: Path) -> None:
+    """`latest` is replaced only if it is a link that ampcheck made."""
+    latest = root / "latest"
+    is_ours = latest.is_symlink() and re.fullmatch(_RUN_FOLDER, os.readlink(latest))
+    if os.path.lexists(latest) and not is_ours:
+        raise SetupError(
+            f"cannot point {latest} at the results: it exists, and is not ampcheck's link. "
+            "Move it away, or choose another results folder."
+        )
+
+
 def mark_latest(folder: Path) -> None:
     """Point `root/latest` at a folder from `new_run_folder`. The link survives moving the root."""
     root = folder.parent.parent
+    refuse_foreign_latest(root)
     link = root / f".{uuid.uuid4().hex}.part"
     try:
         link.symlink_to(folder.relative_to(root), target_is_directory=True)
@@ -161,7 +182,7 @@ def mark_latest(folder: Path) -> None:
             link.unlink()
         raise SetupError(
             f"cannot point {root / 'latest'} at the results in {folder}: {error.strerror}. "
-            "Remove it if it is a plain folder, or choose a results folder that can hold links."
+            "Choose a results folder that can hold links."
         ) from error
 
 

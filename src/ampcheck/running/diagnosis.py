@@ -1,6 +1,7 @@
 """Says where a failure comes from: the layout or the precision, and the first layer."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
 from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.launch import RankFailure, Unavailable
 from ampcheck.record.trace import Trace
 from ampcheck.running import op_warnings
 from ampcheck.running.comparisons import Comparisons
@@ -19,60 +19,73 @@ from ampcheck.running.runs import Runs
 Examine = Callable[[RunSpec, Path], Verdict]
 """Trains and judges another case, with its logs in a folder."""
 
-_NO_PROOF = (
-    *("gradients/no-proof", "gradients/near-zero", "loss/no-learning", "run/no-evidence"),
-    *("clipping/never-fired", "scaling/no-underflow", "dtypes/no-matmul"),
-)
 _GROSS = ("gradients/mismatch", "gradients/missing", "loss/mismatch", "recompute/differs")
+_DRIFT = ("loss/mismatch", "loss/validation")
 _BLAME = {
-    (True, False): "The layout is at fault",
-    (False, True): "The precision is at fault",
-    (False, False): "Only the pair is at fault",
-    (True, True): "Neither alone is at fault, but something that both use",
+    ("fails", "passes"): "The layout is at fault",
+    ("passes", "fails"): "The precision is at fault",
+    ("passes", "passes"): "Only the pair is at fault",
+    ("fails", "fails"): "The cause is neither AMP nor the layout",
 }
 
 
 def diagnose(
     runs: Runs, examine: Examine, spec: RunSpec, verdict: Verdict, logs: Path
 ) -> list[str]:
+    """Return notes for the verdict. A part that raises becomes a note, and the others still run."""
     faults = _faults(verdict)
     if not faults:
         return []
     if faults[0].facts.get("run") == "the baseline":
         return ["The fp32 reference itself fails, so the precision is not at fault."]
-    spec = replace(spec, checkpoint={})
-    notes = [_blame(examine, spec, logs), *op_warnings.notes_on(runs.launcher, spec, logs / "ops")]
+    spec, comparisons = replace(spec, checkpoint={}), Comparisons(runs, logs)
+    notes: list[str] = []
+    with _noting_errors(notes, "tell the layout from the precision"):
+        notes.append(_blame(examine, spec, faults, logs))
+    with _noting_errors(notes, "watch the ops"):
+        started = comparisons.with_baseline_weights(spec)
+        notes += op_warnings.notes_on(runs.launcher, started, logs / "ops")
     steps = [f.step for f in faults if f.check in ("gradients", "loss", "recompute")]
     step = min((step for step in steps if step is not None), default=TENSOR_STEPS)
-    if step < TENSOR_STEPS and not spec.case.has("static"):  # a static graph runs no layer hooks
-        try:
-            notes.append(_first_layer(Comparisons(runs, logs), spec, step, verdict))
-        except (RankFailure, Unavailable) as failure:
-            notes.append(f"The layers could not be compared: {failure}")
+    if all(fault.code in _DRIFT for fault in faults):
+        notes.append(
+            "No recorded step's loss or gradient is wrong at that step's own weights, so the two "
+            "runs drifted apart between steps."
+        )
+    elif step < TENSOR_STEPS and not spec.case.has("static"):  # a static graph has no layer hooks
+        with _noting_errors(notes, "compare the layers"):
+            notes.append(_first_layer(comparisons, spec, step, verdict))
     return notes
 
 
+@contextlib.contextmanager
+def _noting_errors(notes: list[str], task: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        notes.append(f"The diagnosis could not {task}: {type(error).__name__}: {error}")
+
+
 def _faults(verdict: Verdict) -> list[Finding]:
-    """Contracts are no part of the training, and a run that proves too little blames nobody."""
-    return [f for f in verdict.findings if f.check != "contracts" and f.code not in _NO_PROOF]
+    """Contracts are no part of the training, and missing evidence points to no cause."""
+    return [f for f in verdict.findings if f.check != "contracts" and not f.inconclusive]
 
 
-def _blame(examine: Examine, spec: RunSpec, logs: Path) -> str:
-    case = spec.case
+def _blame(examine: Examine, spec: RunSpec, faults: list[Finding], logs: Path) -> str:
+    case, checks = spec.case, {"run", *(fault.check for fault in faults)}
 
-    def fails(half: Case) -> bool:
+    def outcome(half: Case) -> str:
         if half == case:
-            return True
+            return "fails"
         verdict = examine(replace(spec, case=half), logs / half.name)
-        return any(not finding.known_bug for finding in _faults(verdict))
+        if any(not finding.known_bug for finding in _faults(verdict)):
+            return "fails"
+        is_open = any(f.check in checks and f.inconclusive for f in verdict.findings)
+        return "is inconclusive" if is_open else "passes"
 
-    layout, precision = case.in_fp32(), case.on_one_rank()
-    outcomes = fails(layout), fails(precision)
-    in_fp32, on_one_rank = ("fails" if failed else "passes" for failed in outcomes)
-    return (
-        f"{_BLAME[outcomes]}: this layout in fp32 {in_fp32}, and this precision on one rank "
-        f"{on_one_rank}."
-    )
+    in_fp32, on_one_rank = outcome(case.in_fp32()), outcome(case.on_one_rank())
+    blame = _BLAME.get((in_fp32, on_one_rank), "The cause is unknown")
+    return f"{blame}: this layout in fp32 {in_fp32}, and this precision on one rank {on_one_rank}."
 
 
 def _first_layer(comparisons: Comparisons, spec: RunSpec, step: int, verdict: Verdict) -> str:

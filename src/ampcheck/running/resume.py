@@ -55,7 +55,7 @@ def break_step(spec: RunSpec) -> int:
 
 def other_layout(case: Case) -> Case | None:
     """The same ranks, with the tensors split in another way."""
-    plain = replace(case.without("submesh"), sp=False, zero=0)
+    plain = replace(case.without("submesh", "alltoall"), sp=False, zero=0)
     is_fixed = case.model in MODELS and "zero" in MODELS[case.model].fixed
     zero = 0 if case.has("groups") or is_fixed else 1
     if case.tp > 1:
@@ -91,7 +91,7 @@ def _train_long_run(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Tra
     run, folder, steps = _identity(runs, spec), Path(spec.checkpoint["folder"]), spec.recipe.steps
     label = f"the baseline {spec.case}" if spec.is_baseline else spec.case.name
     if spec.is_baseline:
-        folder = folder / BASELINES / digest(run)[:16]
+        folder = _baseline_folder(folder, run)
     run |= _code_checksums(runs, spec, logs)
     store = CheckpointStore(folder, run, lambda notice: runs.notify(f"{label}: {notice}"))
     with store.held():
@@ -108,6 +108,13 @@ def _train_long_run(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Tra
         pattern = f"{spec.case}-step{{step}}-{uuid.uuid4().hex[:8]}"
         orders["publish"] = {"folder": str(folder), "name": pattern, "run": run}
         return runs.fresh(replace(spec, checkpoint=orders), logs)
+
+
+def _baseline_folder(root: Path, run: dict[str, Any]) -> Path:
+    """Named after the run. Older checkpoints are of recipes that had no "lora" field."""
+    older = {key: value for key, value in run.items() if (key, value) != ("lora", False)}
+    folder = root / BASELINES / digest(older)[:16]
+    return folder if folder.is_dir() else root / BASELINES / digest(run)[:16]
 
 
 def _save_steps(spec: RunSpec, done: int) -> list[int]:

@@ -58,7 +58,7 @@ class Runner:
             conclude(verdict, skip_reason=str(reason))
         else:
             if verdict.verdict in ("fail", "error") and self.diagnose:
-                verdict.notes += diagnosis.diagnose(
+                verdict.notes[:0] = diagnosis.diagnose(
                     self.runs, self._examine_half, spec, verdict, logs / "diagnosis"
                 )
         if verdict.verdict in ("fail", "error", "inconclusive"):

@@ -37,9 +37,10 @@ class NoisyBaselineTrainer(BaselineTrainer):
     """Shows how far rounding in "dtype" carries the loss curve. "draw" tells such runs apart."""
 
     def forward_backward(self, step: int) -> float | None:
-        assert self.spec.replay
-        seed = self.spec.replay["draw"] * self.recipe.steps + step
-        with rounding_noise(self.network, self.spec.replay["dtype"], seed):
+        orders = self.spec.replay
+        assert orders
+        seed = orders["draw"] * self.recipe.steps + step
+        with rounding_noise(self.network, orders["dtype"], seed, orders.get("closer"), step):
             return super().forward_backward(step)
 
 

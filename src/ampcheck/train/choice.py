@@ -3,6 +3,7 @@
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import load_object
 from ampcheck.train.baseline import REFERENCES, BaselineTrainer
+from ampcheck.train.checkpoint import CheckpointTrainer
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.trainer import Trainer
 
@@ -14,22 +15,22 @@ def new_trainer(spec: RunSpec) -> Trainer:
 def _trainer_type(spec: RunSpec) -> type[Trainer]:
     if spec.replay:
         return REFERENCES[spec.replay["kind"]]
-    if spec.checkpoint:
-        from ampcheck.train.checkpoint import CheckpointTrainer
-
-        return CheckpointTrainer
     if spec.is_baseline:
-        return BaselineTrainer
+        return CheckpointTrainer if spec.checkpoint else BaselineTrainer
     if spec.case.has("static"):
         from ampcheck.train.static import StaticTrainer
 
         return StaticTrainer
+    # Each adds to dygraph training, and a run gets all that it needs.
+    bases: list[type[Trainer]] = []
     if spec.case.marks() or spec.case.has("memory"):
-        from ampcheck.train.production import ProductionTrainer, ScheduledProductionTrainer
+        from ampcheck.train.production import ProductionTrainer
 
-        return ScheduledProductionTrainer if spec.case.schedule else ProductionTrainer
+        bases.append(ProductionTrainer)
+    if spec.checkpoint:
+        bases.append(CheckpointTrainer)
     if spec.case.schedule:
         from ampcheck.train.schedules import ScheduleTrainer
 
-        return ScheduleTrainer
-    return DygraphTrainer
+        bases.append(ScheduleTrainer)
+    return type("CaseTrainer", (*bases, DygraphTrainer), {})

@@ -14,7 +14,6 @@ from ampcheck.models.api import Model
 from ampcheck.train import marks, memory
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, gpu_calls_answered
-from ampcheck.train.schedules import ScheduleTrainer
 
 
 class ProductionTrainer(DygraphTrainer):
@@ -56,7 +55,3 @@ class ProductionTrainer(DygraphTrainer):
         for name, parameter in self.parameters.items() if self.records(step) else ():
             self.recorder.add("raw", name, step, paddle_internals.gradient_of(parameter))
         return reduce(*arguments, **keywords)
-
-
-class ScheduledProductionTrainer(ProductionTrainer, ScheduleTrainer):
-    """The same, under a pipeline schedule."""

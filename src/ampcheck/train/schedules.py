@@ -160,4 +160,4 @@ class ScheduleTrainer(DygraphTrainer):
                 self.copies[name] = original
                 specs[name] = replace(specs[original], ranks=ranks)
                 weights[name] = np.zeros(parameter.shape)
-        self.spec = replace(self.spec, weights=weights)
+        self.spec = replace(self.spec, weights=self.spec.weights and weights)
