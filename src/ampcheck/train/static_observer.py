@@ -40,6 +40,8 @@ _KINDS = {
     "softmax": ((nn.Softmax,), "softmax"),
     "activation": ((nn.Silu, nn.GELU), "silu|gelu"),
 }
+_UNLISTED = ("pd_op.conv3d", "pd_op.depthwise_conv2d", "pd_op.depthwise_conv3d")
+"""On none of AMP's lists, so an fp32 input keeps them in fp32."""
 _LAYER_MARK = "ampcheck_layer"
 _SLICE = "slice@"
 """Starts the name of the stretch of a parameter that a rank updates under tensor fusion."""
@@ -161,7 +163,8 @@ class StaticObserver:
             if isinstance(layer, types) and not matches(name, self.trainer.model.fp32_layers):
                 for op in filter(None, (value.get_defining_op() for value in lineage(output))):
                     if re.fullmatch(rf"pd_op\.({pattern})", op.name()):
-                        op.set_str_attr(_LAYER_MARK, f"{kind} {name}")
+                        label = "product" if op.name() in _UNLISTED else kind
+                        op.set_str_attr(_LAYER_MARK, f"{label} {name}")
                         break
 
     def _plan_edits(self, program: Any, original: Any, pairs: list[Any]) -> None:
