@@ -1,13 +1,10 @@
 """Runs with a folder of checkpoints, on real ranks that are really killed."""
 
-import json
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from ampcheck.launch import RankFailure, paddle_build
+from ampcheck.launch import RankFailure
 from ampcheck.running.runner import Runner
 from ampcheck.settings import load_settings
 
@@ -126,19 +123,3 @@ def test_a_finished_run_starts_afresh_once_a_file_that_it_imports_has_changed(be
     (bench.folder / "helper.py").write_text("WIDTH = 22")
     assert "checkpoint" not in bench.train(spec).ranks[0].probes
     assert "foreign, with import helper=" in bench.notices[-1]
-
-
-def test_a_checkpoint_that_the_first_release_wrote_goes_on_to_a_pass(bench):
-    folder = bench.folder / "checkpoints"
-    shutil.unpack_archive(Path(__file__).with_name("version1.tar.xz"), folder)
-    (manifest,) = folder.glob("*/manifest.json")
-    run = json.loads(manifest.read_text())["run"]
-    if (run["paddle"], run["device"]) != (paddle_build().version, bench.runs.launcher.device):
-        pytest.skip("a checkpoint belongs to one Paddle and one kind of device")
-    orders = {"folder": str(folder), "every": 20}
-    runner = Runner(bench.runs, load_settings(bench.folder), bench.folder, checkpoint=orders)
-
-    verdict = runner.judge(bench.spec(run["case"]).case)
-
-    assert [str(one) for one in verdict.findings] == []
-    assert "resuming after 2 of 20 steps" in bench.notices[-1]

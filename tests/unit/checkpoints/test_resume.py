@@ -112,3 +112,9 @@ def test_a_model_of_unknown_abilities_is_only_sharded_differently(bench):
 @pytest.mark.parametrize(("steps", "expected"), [(1, 1), (4, 2), (12, 7), (20, 12), (5000, 12)])
 def test_a_run_of_any_length_is_broken(steps, expected):
     assert break_step(RunSpec(parse_case("mlp-resume"), Recipe(steps=steps), "")) == expected
+
+
+def test_a_resumed_run_shows_that_its_features_were_on(bench):
+    case = parse_case("llama-bf16-O1-resume-flashattn-fusedffn")
+    trace = bench.train(RunSpec(case, Recipe.of(case, steps=2), MODELS["llama"].source))
+    assert {"flash_attn", "swiglu"} <= set(trace.ranks[0].probes["marks"])

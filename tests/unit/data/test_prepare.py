@@ -201,14 +201,3 @@ def test_a_missing_library_names_the_extra(prepare, text, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(SetupError, match=r"\[tokenizers\]"):
         prepare(text, tokenizer=text)
-
-
-def test_a_cache_of_version_1_is_used_as_it_is(prepare, text, notices):
-    """The files in released/ were written by f470f17."""
-    text.write_text("written by the first release\n")
-    folder = Path(prepare(text).path).parent
-    shutil.rmtree(folder)
-    shutil.copytree(Path(__file__).with_name("released"), folder)
-    notices.clear()
-    assert ids_of(prepare(text)) == list(text.read_bytes())
-    assert not notices

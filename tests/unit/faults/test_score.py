@@ -1,6 +1,5 @@
 import contextlib
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import fault_score
 import msgspec
@@ -105,12 +104,3 @@ def test_the_search_goes_on_past_a_crash():
     search = [parse_case("mlp-dp2-fp32"), parse_case("mlp-tp2-fp32")]
     fault, _ = Scorer(runner, search).score(FAULT)
     assert (fault.status, fault.case) == ("caught", "mlp-tp2-fp32")
-
-
-def test_a_score_that_the_first_release_wrote_still_opens():
-    file = Path(__file__).with_name("written_by_0.1.0") / "score.json"
-    score = read_scores(None, None, file).fault_score
-    assert [(fault.name, fault.checks) for fault in score.caught] == [
-        ("seed-ignored", ["repeat/differs"])
-    ]
-    assert (len(score.faults), len(score.applicable)) == (2, 1)

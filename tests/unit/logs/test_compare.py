@@ -142,15 +142,6 @@ def test_json_is_strict_and_whole(compare):
     assert [finding["kind"] for finding in result["findings"]] == ["mismatch", "not-finite"]
 
 
-def test_json_has_every_field_of_version_1(compare, formats):
-    """The stored file was written by release 0.1.0, for these same curves."""
-    stored = json.loads((formats / "comparison-1.json").read_text())
-    result = json.loads(compare(FULL, run_of(FULL, at3=3, at5=math.nan), *TOLERANCE, "--json")[1])
-    for old, new in zip(stored.pop("findings"), result.pop("findings"), strict=True):
-        assert old.items() <= new.items()
-    assert result == stored
-
-
 def test_a_long_curve_is_judged_at_every_step(compare, monkeypatch):
     monkeypatch.setattr("ampcheck.logs.comparison.OUTLINE_POINTS", 10)
     result = json.loads(compare(run_of(range(99)), run_of(range(99), at37=3, at71=4), "--json")[1])

@@ -151,3 +151,12 @@ def test_results_that_cannot_be_stored_turn_the_run_red(project, scripted):
 def test_showing_the_plan_stores_nothing(project):
     assert project.run("--setup-plan").ret == 0
     assert not (project.path / "amp-results").exists()
+
+
+def test_the_run_command_exits_3_for_an_inconclusive_case(command, scripted):
+    scripted.outcomes["mlp-fp32"] = {"verdict": "inconclusive"}
+    done = command("run", "mlp-fp32", "mlp-fp16-O1")
+    assert done.returncode == 3
+    assert "AMP suite incomplete: mlp-fp32 is inconclusive" in done.stdout
+    scripted.outcomes["mlp-fp16-O1"] = {"verdict": "fail"}
+    assert command("run", "mlp-fp32", "mlp-fp16-O1").returncode == 1

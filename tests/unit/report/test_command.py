@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ampcheck.checks.verdict import Finding
 from ampcheck.cli import main
+from ampcheck.report import history
 from ampcheck.report.results import mark_latest, new_run_folder, write_results
 
 
@@ -169,3 +171,30 @@ def test_without_plotly_the_summary_is_still_written(report, make_run, monkeypat
     assert status == 2
     assert "pip install plotly" in said
     assert Path("amp-results/summary.md").exists()
+
+
+@pytest.mark.parametrize("name", ["report.html", "summary.md"])
+def test_only_ampchecks_own_files_are_replaced_unasked(report, make_case, make_run, name):
+    leave(make_run(make_case()))
+    assert (report()[0], report()[0]) == (0, 0)
+    Path("amp-results", name).write_text("my own")
+    status, _, said = report()
+    assert (status, "ampcheck did not write it" in said) == (2, True)
+    assert Path("amp-results", name).read_text() == "my own"
+
+
+def test_an_inconclusive_case_keeps_merged_shards_from_passing(report, make_case, make_run):
+    missing = Finding("gradients", "no-proof", "noise hides them", inconclusive=True)
+    leave(make_run(make_case(), shard="1/2"), "shards/a")
+    leave(make_run(make_case("mlp-fp32", "inconclusive", findings=[missing]), shard="2/2"), "b")
+    status, text, _ = report("shards", "b", "--check", "--markdown", "-", "--history", "store")
+    assert status == 1
+    for part in (
+        "AMP suite incomplete",
+        "**1 inconclusive, 1 passed**",
+        "| `mlp-fp32` | `[gradients/no-proof] noise hides them` |",
+    ):
+        assert part in text
+    later = history.make_entry(make_run(make_case(), day=21), {})
+    (point,), _ = history.read_earlier(Path("store"), [later], 10)
+    assert history.point_status(point) == "incomplete"

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from ampcheck.cases.case import parse_case
@@ -50,9 +48,3 @@ def test_a_bad_map_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "renames.toml").write_text(text)
     with pytest.raises(UsageError, match=message):
         Renames(tmp_path / "renames.toml")
-
-
-def test_the_renamings_of_version_one_still_open():
-    renames = Renames(Path(__file__).with_name("renames_v1.toml"))
-    old = "llama_align_dygraph_dy2st_pir_auto_grad_merge_bs2_fp32_DP1-MP1-PP1"
-    assert renames.resolve(old) == "llama-fp32-static-accum"

@@ -357,3 +357,14 @@ def test_a_lone_patched_shard_says_what_it_lacks(
         show_view(page, view)
         assert f"--{option}" in page.inner_text(f"#{view}")
     assert trouble == []
+
+
+def test_an_inconclusive_case_needs_attention(browser, tmp_path, make_case, make_run):
+    missing = Finding("gradients", "no-proof", "noise hides them", inconclusive=True)
+    run = make_run(make_case(), make_case(FAILED, "inconclusive", findings=[missing]))
+    page, trouble = open_page(browser, tmp_path, gather([run], Scores(), Renames()))
+    assert "incomplete" in page.inner_text("#status")
+    assert "noise hides them" in page.inner_text("#attention")
+    assert "? inconclusive" in page.inner_text("#detail")
+    visit(page, "outcome=inconclusive")
+    assert (shown(page), trouble) == ([FAILED], [])

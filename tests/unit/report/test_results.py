@@ -3,6 +3,7 @@ import json
 import math
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +65,14 @@ BAD_FILES = {
     "case-not-an-object": (_document(cases=[1]), r"Expected `object`.*cases\[0\]"),
     "no-verdict": (_document(cases=[{"case": "c"}]), r"missing .*`verdict`.*cases\[0\]"),
     "odd-verdict": (_with_case(verdict="ok"), r"'ok'.*cases\[0\].verdict"),
+    "false-status": (
+        _document(status="passed", cases=[{"case": "c", "verdict": "fail"}]),
+        'its "status" is "passed", and its content gives "failed"',
+    ),
+    "false-verdict": (
+        _with_case(findings=[{"check": "loss", "kind": "mismatch", "message": ""}]),
+        'c has findings and the verdict "pass"',
+    ),
     "null-loss": (_with_case(losses=[1.0, None]), r"Expected `float`.*losses\[1\]"),
     "numeric-note": (_with_case(notes=[1]), r"Expected `str`.*notes\[0\]"),
 }
@@ -96,12 +105,16 @@ def test_concurrent_runs_get_their_own_folders_and_latest_is_one_of_them(tmp_pat
     assert sorted(path.name for path in moved.iterdir()) == ["latest", "runs"]
 
 
-def test_a_real_folder_named_latest_is_left_alone(tmp_path):
-    (tmp_path / "latest").mkdir()
-    (tmp_path / "latest" / "mine").touch()
-    with pytest.raises(SetupError, match="cannot point"):
-        results.mark_latest(results.new_run_folder(tmp_path))
-    assert (tmp_path / "latest" / "mine").exists()
+@pytest.mark.parametrize(
+    "make", [Path.mkdir, Path.touch, lambda path: path.symlink_to("runs/my-experiment")]
+)
+def test_a_users_own_latest_is_left_alone(tmp_path, command, make):
+    make(tmp_path / "latest")
+    before = (tmp_path / "latest").lstat()
+    done = command("run", "mlp-fp32", "--results", ".")
+    assert (done.returncode, "is not ampcheck's link" in done.stderr) == (2, True)
+    assert (tmp_path / "latest").lstat().st_ino == before.st_ino
+    assert list(tmp_path.iterdir()) == [tmp_path / "latest"]
 
 
 def test_a_root_that_is_a_file_is_refused(tmp_path):
