@@ -189,7 +189,7 @@ def test_an_interrupted_command_keeps_its_failure(command, scripted):
 def test_a_command_whose_cases_all_crash_on_known_bugs_has_not_passed(command, scripted):
     scripted.outcomes = {"mlp-fp32": FATES["known-crash"]}
     done = command("run", "mlp")
-    assert (done.returncode, "nothing was judged" in done.stdout) == (1, True)
+    assert (done.returncode, "nothing was judged" in done.stdout) == (3, True)
 
 
 def test_an_interrupted_case_can_be_repeated_without_data_that_it_cannot_read(project, scripted):

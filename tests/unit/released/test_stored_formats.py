@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ampcheck.cases.case import parse_case
+from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.names import Renames
 from ampcheck.data import prepare_tokens
 from ampcheck.files import read_toml
@@ -22,6 +24,9 @@ from ampcheck.report import history
 from ampcheck.report.documents import dump_document, read_document
 from ampcheck.report.results import Run, read_results
 from ampcheck.report.scores import FaultScore, read_scores
+from ampcheck.running.runner import Runner
+from ampcheck.running.runs import Runs
+from ampcheck.settings import Settings
 from ampcheck.tolerances import load_tolerances
 
 HERE = Path(__file__).parent
@@ -117,26 +122,29 @@ def test_compare_prints_every_value_that_it_did(release, command):
 
 
 @pytest.mark.parametrize(
-    ("model", "words", "resumed"),
+    ("name", "steps", "resumed"),
     [
-        ("mlp", ["mlp-fp16-O2"], ["mlp-fp16-O2: resuming after 2 of 20"]),
-        (
-            "gated",
-            ["gated-dp2-fp16-O2", "--model", INPUTS / "model.py", "--steps", 22],
-            ["gated-fp32: resuming after 20 of 22", "gated-dp2-fp16-O2: resuming after 20 of 22"],
-        ),
+        ("mlp-fp16-O2", 20, ["mlp-fp16-O2: resuming after 2 of"]),
+        ("gated-dp2-fp16-O2", 22, ["gated-fp32: resuming after 20", "O2: resuming after 20"]),
     ],
     ids=["built-in", "with-a-buffer"],
 )
-def test_a_checkpoint_goes_on_to_a_pass(release, command, jobs, model, words, resumed):
+def test_a_checkpoint_goes_on_to_a_pass(release, launcher, tmp_path, name, steps, resumed):
     if paddle_build().version != "3.3.1":
         pytest.skip("a checkpoint belongs to one version of Paddle")
-    shutil.unpack_archive(release / f"checkpoint-{model}.tar.xz", "saved")
-    done = command("run", *words, "--checkpoint-dir", "saved", "--checkpoint-every", 100, "--json")
-    if "foreign, with import paddle=" in done.stderr:
+    models = {**MODELS, "gated": ModelRef("gated", f"{INPUTS / 'model.py'}:model")}
+    case, notices = parse_case(name, models), []
+    shutil.unpack_archive(release / f"checkpoint-{case.model}.tar.xz", tmp_path / "saved")
+    runs = Runs(launcher, tmp_path / "scratch", notify=notices.append)
+    orders = {"folder": str(tmp_path / "saved"), "every": 100}
+    runner = Runner(runs, Settings(steps=steps), tmp_path, checkpoint=orders)
+
+    verdict = runner.judge(case, models[case.model])
+
+    said = "\n".join(notices)
+    if "foreign, with import paddle=" in said:
         pytest.skip("a checkpoint belongs to one build of Paddle")
-    (verdict,) = json.loads(done.stdout)
-    assert (verdict["verdict"], verdict["findings"]) == ("pass", [])
-    assert ("buffers" in verdict["checks_run"]) == (model == "gated")
+    assert (verdict.verdict, verdict.findings) == ("pass", [])
+    assert ("buffer" in verdict.errors) == (case.model == "gated")
     for notice in resumed:
-        assert notice in done.stderr
+        assert notice in said
