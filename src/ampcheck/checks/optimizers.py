@@ -84,16 +84,78 @@ def _lamb(step: Updates) -> Expected:
     return {"weight": (old - step.rate * move, unit), **_moments(step)}
 
 
-def _moments(step: Updates) -> Expected:
-    beta1, beta2 = step.rule.settings["beta1"], step.rule.settings["beta2"]
-    g, g_unit, m, v = step.gradient, step.gradient_unit, step.old["moment1"], step.old["moment2"]
-    # 1 - beta is only as exact as beta is in fp32.
-    m_unit = _fp32(m) + (1 - beta1) * g_unit + _fp32(g)
-    v_unit = _fp32(v + g**2) + (1 - beta2) * 2 * step.magnitudes * g_unit
+def _adagrad(step: Updates) -> Expected:
+    settings, g = step.rule.settings, step.gradient
+    before = np.maximum(step.old["moment"], settings["initial_accumulator_value"])
+    spread = np.sqrt(step.new["moment"]) + settings["epsilon"]
+    unit = _fp32(before + g**2) + 2 * step.magnitudes * step.gradient_unit
+    return {"weight": _moved(step, step.rate / spread), "moment": (before + g**2, unit)}
+
+
+def _adadelta(step: Updates) -> Expected:
+    rho, epsilon = step.rule.settings["rho"], step.rule.settings["epsilon"]
+    before = step.old["_avg_squared_update"]
+    ratio = (before + epsilon) / (step.new["_avg_squared_grad"] + epsilon)
+    unit = (
+        _fp32(before + ratio * step.gradient**2) + 2 * ratio * step.magnitudes * step.gradient_unit
+    )
     return {
-        "moment1": (beta1 * m + (1 - beta1) * g, m_unit),
-        "moment2": (beta2 * v + (1 - beta2) * g**2, v_unit),
+        "weight": _moved(step, step.rate * np.sqrt(ratio)),
+        "_avg_squared_grad": _mean_square(step, "_avg_squared_grad", rho),
+        "_avg_squared_update": (rho * before + (1 - rho) * ratio * step.gradient**2, unit),
     }
+
+
+def _adamax(step: Updates) -> Expected:
+    settings, old = step.rule.settings, step.old["weight"]
+    peak = np.maximum(
+        abs(step.gradient), settings["beta2"] * step.old["inf_norm"] + settings["epsilon"]
+    )
+    move = step.rate * step.new["moment"] / step.new["inf_norm"] / (1 - step.powers["beta1"])
+    return {
+        "weight": (old - move, _fp32(abs(old) + abs(move) / (1 - step.powers["beta1"]))),
+        "moment": _mean(step, "moment", settings["beta1"]),
+        "inf_norm": (peak, _fp32(peak) + step.gradient_unit),
+    }
+
+
+def _rmsprop(step: Updates) -> Expected:
+    settings, old = step.rule.settings, step.old["weight"]
+    expected = {"mean_square": _mean_square(step, "mean_square", settings["rho"])}
+    square = variance = step.new["mean_square"] + settings["epsilon"]
+    if settings["centered"]:
+        expected["mean_grad"] = _mean(step, "mean_grad", settings["rho"])
+        variance = square - step.new["mean_grad"] ** 2
+    kept, factor = settings["momentum"] * step.old["momentum"], step.rate / np.sqrt(variance)
+    unit = _fp32(kept) + factor * (step.gradient_unit + _fp32(step.gradient) * square / variance)
+    expected["momentum"] = kept + factor * step.gradient, unit
+    move = step.new["momentum"]
+    return {"weight": (old - move, _fp32(abs(old) + abs(move))), **expected}
+
+
+def _moved(step: Updates, factor: Floats) -> tuple[Floats, Floats]:
+    """The weight, less the gradient times `factor`."""
+    old, move = step.old["weight"], factor * step.gradient
+    return old - move, _fp32(abs(old) + abs(move)) + factor * step.gradient_unit
+
+
+def _moments(step: Updates) -> Expected:
+    return {
+        "moment1": _mean(step, "moment1", step.rule.settings["beta1"]),
+        "moment2": _mean_square(step, "moment2", step.rule.settings["beta2"]),
+    }
+
+
+def _mean(step: Updates, role: str, beta: float) -> tuple[Floats, Floats]:
+    g, old = step.gradient, step.old[role]
+    # 1 - beta is only as exact as beta is in fp32.
+    return beta * old + (1 - beta) * g, _fp32(old) + (1 - beta) * step.gradient_unit + _fp32(g)
+
+
+def _mean_square(step: Updates, role: str, beta: float) -> tuple[Floats, Floats]:
+    g, old = step.gradient, step.old[role]
+    unit = _fp32(old + g**2) + (1 - beta) * 2 * step.magnitudes * step.gradient_unit
+    return beta * old + (1 - beta) * g**2, unit
 
 
 def _direction(step: Updates, rate: Floats | float, second: Floats) -> Floats:
@@ -112,4 +174,8 @@ OPTIMIZERS = {
     "adam": Optimizer(_adam, _MOMENTS),
     "adamw": Optimizer(_adam, _MOMENTS),
     "lamb": Optimizer(_lamb, _MOMENTS, needs_whole_tensors=True),
+    "adagrad": Optimizer(_adagrad, ("moment",)),
+    "adadelta": Optimizer(_adadelta, ("_avg_squared_grad", "_avg_squared_update")),
+    "adamax": Optimizer(_adamax, ("moment", "inf_norm")),
+    "rmsprop": Optimizer(_rmsprop, ("momentum", "mean_square")),
 }

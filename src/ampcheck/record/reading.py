@@ -17,6 +17,10 @@ _SETTINGS = {
     "adamw": (*_ADAM, "amsgrad"),
     "adam": (*_ADAM, "amsgrad", "lazy_mode"),
     "lamb": _ADAM,
+    "adamax": _ADAM,
+    "adagrad": ("epsilon",),
+    "adadelta": ("rho", "epsilon"),
+    "rmsprop": ("rho", "epsilon", "momentum", "centered"),
     "momentum": ("momentum", "use_nesterov", "rescale_grad"),
 }
 
@@ -91,6 +95,8 @@ def _rule(optimizer: Any, group: dict[str, Any], parameter: Any) -> UpdateRule:
         excludes = _option(optimizer, group, "exclude_from_weight_decay_fn")
         if excludes is None or not excludes(parameter):
             rule.weight_decay = float(_option(optimizer, group, "lamb_weight_decay"))
+    elif kind == "adagrad":
+        settings["initial_accumulator_value"] = float(optimizer.initial_accumulator_value)
     elif kind == "momentum":
         own = getattr(parameter, "regularizer", None)
         settings["l2"] = 0.0 if own else float(_option(optimizer, group, "regularization_coeff"))

@@ -47,13 +47,13 @@ def model(name, middle, **more):
     return ampcheck.Model(name, lambda _: Odd(middle()), batch, nn.CrossEntropyLoss(), **more)
 
 
-def rmsprop(network):
-    return paddle.optimizer.RMSProp(0.01, parameters=network.parameters())
+def nadam(network):
+    return paddle.optimizer.NAdam(0.01, parameters=network.parameters())
 
 
 chaos = model("chaos", lambda: lambda x: paddle.sin(3000 * x))
 variance = model("variance", Variance)
-ruleless = model("ruleless", nn.ReLU, optimizer=rmsprop)
+ruleless = model("ruleless", nn.ReLU, optimizer=nadam)
 """
 
 

@@ -17,6 +17,11 @@ RECIPES = {
     "nesterov": "Momentum(0.1, 0.9, ps, use_nesterov=True)",
     "adam": "Adam(3e-4, parameters=ps, weight_decay=0.01, amsgrad=True)",
     "adamw": "AdamW(3e-4, parameters=ps, grad_clip=nn.ClipGradByGlobalNorm(0.1))",
+    "adagrad": "Adagrad(0.1, parameters=ps, initial_accumulator_value=0.1)",
+    "adadelta": "Adadelta(0.5, rho=0.9, parameters=ps, weight_decay=0.01)",
+    "adamax": "Adamax(0.01, parameters=ps)",
+    "rmsprop": "RMSProp(0.01, parameters=ps)",
+    "centered": "RMSProp(0.01, momentum=0.5, centered=True, parameters=ps)",
     "lamb": "Lamb(0.01, parameters=ps, exclude_from_weight_decay_fn=lambda p: p.ndim < 2)",
 }
 
@@ -73,7 +78,8 @@ def test_the_rule_fits_paddle_and_sees_a_step_that_is_five_percent_too_long(reco
     trace = Trace.from_records([records[name]])
     assert findings(trace) == []
     trace.setup.rules["2.weight"].lr_factor *= 1.05
-    assert findings(trace) == [("updates/weight", "2.weight")]
+    role = "momentum" if RECIPES[name].startswith("RMSProp") else "weight"
+    assert findings(trace) == [(f"updates/{role}", "2.weight")]
 
 
 @pytest.mark.parametrize("name", ["sgd", "momentum", "adamw"])
