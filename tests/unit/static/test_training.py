@@ -96,6 +96,14 @@ def test_each_layer_reports_the_dtype_of_its_op(trace):
     assert {tuple(entry[1:]) for entry in trace.ranks[0].computed} == expected
 
 
+def test_an_unlisted_convolution_is_not_expected_in_half(runner):
+    case = Case("depthwise", dp=2, dtype="bf16", level="O1", features=frozenset({"static"}))
+    source = f"{Path(__file__).with_name('depthwise.py')}:model"
+    trace = runner.runs.fresh(RunSpec(case, Recipe.of(case, steps=2), source), runner.log_root)
+    computed = {tuple(entry[1:]) for entry in trace.ranks[0].computed}
+    assert computed == {("product", "0", "fp32"), ("matmul", "2", "bf16")}
+
+
 def test_a_partial_loss_is_reduced_and_a_frozen_layer_is_recorded(runner):
     verdict = runner.judge(Case("regression", dp=2, features=frozenset({"static"})), REGRESSION)
 
