@@ -52,6 +52,11 @@ class CheckpointTrainer(DygraphTrainer):
         if "stop" not in orders:
             super().run()
 
+    def finish(self) -> None:
+        """Buffers that fp32 leaves alone can be judged at any step, so the last is recorded too."""
+        self.observer.record_buffers(self.recipe.steps)
+        super().finish()
+
     def records(self, step: int) -> bool:
         return not self.spec.is_baseline and super().records(step)
 
@@ -87,6 +92,10 @@ class CheckpointTrainer(DygraphTrainer):
         # Only ranks of this user can have written these bytes: see checkpoint_store.
         own = pickle.loads(_own_file(folder, "state").read_bytes())
         record = codec.decode(_own_file(folder, "record").read_bytes())
+        if "buffer" not in record["tensors"] and not self.spec.is_baseline:
+            # Older records hold none. Nothing is loaded yet, so they are as training began.
+            self.record_state(0)
+            record["tensors"]["buffer"] = self.recorder.export().get("buffer", {})
         paddle.seed(self.recipe.seed + 1)  # or a run that draws nothing would match by itself
         state_dicts.load(self, folder / "tensors", own)
         self.scaler.load_state_dict(own["scaler"])

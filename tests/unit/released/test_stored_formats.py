@@ -132,7 +132,7 @@ def test_compare_prints_every_value_that_it_did(release, command):
 def test_a_checkpoint_goes_on_to_a_pass(release, launcher, tmp_path, name, steps, resumed):
     if paddle_build().version != "3.3.1":
         pytest.skip("a checkpoint belongs to one version of Paddle")
-    models = {**MODELS, "gated": ModelRef("gated", f"{INPUTS / 'model.py'}:model")}
+    models = {**MODELS, "gated": ModelRef("gated", f"{INPUTS / 'model.py'}:model", frozenset())}
     case, notices = parse_case(name, models), []
     shutil.unpack_archive(release / f"checkpoint-{case.model}.tar.xz", tmp_path / "saved")
     runs = Runs(launcher, tmp_path / "scratch", notify=notices.append)
