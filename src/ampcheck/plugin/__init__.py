@@ -31,7 +31,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "fixed_bugs": {"metavar": "ID,...", "help": "known bugs that this Paddle has fixed"},
     "patch": {"action": "append", "metavar": "NAME", "help": "apply a fault or a fix to Paddle"},
 }
-_DOORBELL, _SESSION = "ampcheck-doorbell", "ampcheck-session"
+_STARTER, _SESSION = "ampcheck-starter", "ampcheck-session"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,12 +44,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "amp: an ampcheck test, parametrized with cases")
     config.addinivalue_line("markers", "amp_together: stays in one shard with its file")
-    config.pluginmanager.register(_Doorbell(config), _DOORBELL)
+    config.pluginmanager.register(_LazySessionStarter(config), _STARTER)
     if any(config.getoption(f"amp_{name}") is not None for name in _OPTIONS):
         _session(config)  # refuses a bad value before any worker starts
 
 
-class _Doorbell:
+class _LazySessionStarter:
     """xdist's controller collects nothing: it learns of cases from its workers' reports."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -117,10 +117,10 @@ def _session(config: pytest.Config) -> "AmpSession":
 
     plugins = config.pluginmanager
     if not plugins.has_plugin(_SESSION):
-        doorbell = plugins.get_plugin(_DOORBELL)
-        assert isinstance(doorbell, _Doorbell)
+        starter = plugins.get_plugin(_STARTER)
+        assert isinstance(starter, _LazySessionStarter)
         options = {name: config.getoption(f"amp_{name}") for name in _OPTIONS}
-        plugins.register(AmpSession(config, options, doorbell.run_id, doorbell.started), _SESSION)
+        plugins.register(AmpSession(config, options, starter.run_id, starter.started), _SESSION)
     session = plugins.get_plugin(_SESSION)
     assert isinstance(session, AmpSession)
     return session
