@@ -1,6 +1,7 @@
 """A contained job sees what a real one would, and leaves every file as it was."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ampcheck.errors import SetupError
-from ampcheck.launch import Job, open_launcher
+from ampcheck.launch import Job, RankFailure, open_launcher
 
 WRITERS = Path(__file__).with_name("writers.py")
 _writers = runpy.run_path(str(WRITERS))
@@ -22,8 +23,8 @@ describe, make_files = _writers["describe"], _writers["make_files"]
 def run():
     with open_launcher("cpu") as launcher:
 
-        def run(function, payload, writes_only=(), ranks=1):
-            options = {"is_script": True, "writes_only": writes_only}
+        def run(function, payload, writes_only=(), ranks=1, **options):
+            options |= {"is_script": True, "writes_only": writes_only}
             return launcher.run(Job(f"{WRITERS}:{function}", payload, ranks, None, **options))
 
         yield run
@@ -73,6 +74,14 @@ def test_a_waiting_thread_is_not_disturbed_and_sees_the_first_write(run, root):
     assert run("wait_during_first_write", str(root)) == [[1, "new"]]
 
 
+def test_a_crash_and_a_hang_are_reported_as_without_containment(run):
+    with pytest.raises(RankFailure, match="killed by SIGABRT"):
+        run("abort", None)
+    with pytest.raises(RankFailure, match="in sleep_for_ever") as failure:
+        run("sleep_for_ever", None, stall_seconds=0.3)
+    assert failure.value.kind == "hung"
+
+
 def test_a_change_that_cannot_be_contained_stops_the_job(run, root):
     before = describe(root, with_times=True)
     with pytest.raises(SetupError, match=r"stopped before it could set .* flags of .*/work/b"):
@@ -90,7 +99,7 @@ def test_a_copy_that_fails_stops_the_job(run, root, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("victim", ["launcher", "tracer"])
-def test_nothing_is_lost_or_left_running_after_a_kill(root, tmp_path, temporary, victim):
+def test_nothing_is_lost_or_left_after_a_kill(run, root, tmp_path, temporary, victim):
     before, scratch = describe(root, with_times=True), tmp_path / "scratch"
     scratch.mkdir()
     code = (
@@ -111,8 +120,10 @@ def test_nothing_is_lost_or_left_running_after_a_kill(root, tmp_path, temporary,
         finally:
             launcher.kill()
     wait_until(lambda: not any(map(is_running, statuses)))
-    if victim == "launcher":
-        wait_until(lambda: not os.listdir(temporary))
+    if victim == "tracer":
+        assert os.listdir(temporary)
+        run("append_and_ignore_errors", str(root / "work/b"))  # the next job clears up
+    wait_until(lambda: not os.listdir(temporary))
     assert describe(root, with_times=True) == before
 
 
@@ -121,3 +132,48 @@ def is_running(status):
         return "zombie" not in status.read_text()
     except OSError:
         return False
+
+
+TRAINER = """
+import os, sys
+import numpy as np, paddle
+
+assert open("b").read() == "the user's work/b" and not os.path.exists("weights.npy")
+log = open("b", "w")
+paddle.seed(0)
+net = paddle.nn.Sequential(paddle.nn.Linear(8, 32), paddle.nn.GELU(), paddle.nn.Linear(32, 1))
+optimizer = paddle.optimizer.AdamW(1e-2, parameters=net.parameters())
+
+class Data(paddle.io.Dataset):
+    def __len__(self):
+        return 2000
+
+    def __getitem__(self, index):
+        print("worker", os.getpid(), file=sys.stderr)
+        open("c/a", "w").close()
+        return np.random.default_rng(index).normal(size=8).astype("float32")
+
+for x in paddle.io.DataLoader(Data(), batch_size=32, num_workers=1):
+    with paddle.amp.auto_cast(dtype="bfloat16"):
+        loss = (net(x).astype("float32") - x[:, :1]).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    np.save("weights.npy", net[0].weight.numpy())
+    paddle.save(net[0].weight, "a/a", use_binary_format=True)  # written by Paddle's C++
+    assert os.path.getsize("a/a") > 1000 and not os.path.getsize("../outside/a")
+"""
+
+
+def test_check_leaves_a_trainers_files_and_no_shared_memory(root, tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER)
+    before, logs = describe(root, with_times=True), tmp_path / "logs"
+    options = ["-n1", "--steps=8", f"--results={tmp_path / 'results'}", f"--log-dir={logs}"]
+    command = [sys.executable, "-m", "ampcheck", "check", *options, tmp_path / "train.py"]
+    done = subprocess.run(command, cwd=root / "work", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert describe(root, with_times=True) == before
+    output = "".join(log.read_text() for log in logs.glob("*/rank0.log"))
+    workers = set(re.findall(r"worker (\d+)", output))
+    assert workers
+    assert not [path for pid in workers for path in Path("/dev/shm").glob(f"paddle_{pid}_*")]

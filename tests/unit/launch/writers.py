@@ -96,6 +96,13 @@ def in_every_way(root):
     os.chdir("../../..")
     ctypes.CDLL(None).creat(b"moved/a", 0o644)
 
+    assert ctypes.CDLL(None).renameat2(-100, b"b", -100, b"many", 2) == 0  # exchanges them
+    seen.append(Path("many").read_text())
+    assert ctypes.CDLL(None).renameat2(-100, b"b", -100, b"many", 2) == 0
+    unnamed = os.open(".", os.O_TMPFILE | os.O_WRONLY)
+    os.write(unnamed, b"named later")
+    os.link(f"/proc/self/fd/{unnamed}", "named", src_dir_fd=folder)
+
     for entry in os.scandir("many"):
         os.remove(entry)
     os.rmdir("many")
@@ -177,6 +184,14 @@ def set_flags_and_ignore_errors(path):
 def append_and_ignore_errors(path):
     with contextlib.suppress(BaseException), open(path, "a") as file:
         file.write("more")
+
+
+def abort(_):
+    os.abort()
+
+
+def sleep_for_ever(_):
+    time.sleep(600)
 
 
 def destroy_and_wait(payload):

@@ -183,7 +183,7 @@ class Call:
 
     def resume(self) -> bool:
         """Let the thread go on. True if it stops again on return, for `finish`."""
-        if self.number == -1:
+        if self.number == -1 and self.result is not None:
             self._registers[_RESULT] = self.result
             self._store(-1, self._original[1])
         elif self.corrections or (self.number, self.arguments) != self._original:

@@ -1,6 +1,8 @@
 """The temporary folders that hold what a contained job writes."""
 
 import contextlib
+import fcntl
+import glob
 import itertools
 import os
 import shutil
@@ -8,6 +10,7 @@ import stat
 import subprocess
 import tempfile
 from collections.abc import Collection
+from pathlib import Path
 
 from ampcheck.errors import SetupError
 
@@ -30,8 +33,7 @@ class Store:
             is_shared = f"{path}/".startswith(_SHARED_MEMORY)
             parent = _SHARED_MEMORY if is_shared else tempfile.gettempdir()
             if parent not in self._folders:
-                made = tempfile.mkdtemp(prefix="ampcheck-", dir=parent)
-                self._folders[parent] = os.path.realpath(made)
+                self._folders[parent] = _make_folder(os.path.realpath(parent))
         except OSError as error:
             raise _no_room(f"write {path}", str(error)) from error
         return self._folders[parent]
@@ -42,18 +44,21 @@ class Store:
     def copy(self, real: str, status: os.stat_result, with_content: bool) -> str:
         """A folder's copy has only its attributes."""
         copy = self.new_path(real)
-        if stat.S_ISDIR(status.st_mode):
-            os.mkdir(copy)
-            shutil.copystat(real, copy)
-        elif not with_content:
-            os.mknod(copy)
-            os.chmod(copy, stat.S_IMODE(status.st_mode))
-        else:
-            # Unlike shutil, cp keeps holes, and shares blocks where the file system can.
-            command = ["cp", "-Pp", "--reflink=auto", "--", real, copy]
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                raise _no_room(f"change {real}", done.stderr.strip())
+        try:
+            if stat.S_ISDIR(status.st_mode):
+                os.mkdir(copy)
+                shutil.copystat(real, copy)
+            elif with_content:
+                # Unlike shutil, cp keeps holes, and shares blocks where the file system can.
+                command = ["cp", "-Pp", "--reflink=auto", "--", real, copy]
+                done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+                if done.returncode:
+                    raise _no_room(f"change {real}", done.stderr.strip())
+            else:
+                Path(copy).touch()
+                shutil.copymode(real, copy)
+        except OSError as error:
+            raise _no_room(f"change {real}", str(error)) from error
         return copy
 
     def discard(self, real: str) -> None:
@@ -77,11 +82,37 @@ class Store:
 
     def close(self) -> None:
         for folder in self._folders.values():
-            shutil.rmtree(folder, ignore_errors=True)
-            with contextlib.suppress(FileNotFoundError):
-                for name in os.listdir(folder):  # empty folders that the script made unreadable
-                    os.rmdir(f"{folder}/{name}")
-                os.rmdir(folder)
+            _remove_folder(folder)
+
+
+def _make_folder(parent: str) -> str:
+    """A folder that is locked until this process ends. Those that a killed one left are removed."""
+    prefix = f"ampcheck-writes-{os.uname().nodename[:16]}-"  # other machines do not see our locks
+    for folder in glob.glob(glob.escape(f"{parent}/{prefix}") + "*"):
+        with contextlib.suppress(OSError):
+            descriptor = _lock(folder)
+            if os.fstat(descriptor).st_uid == os.geteuid():
+                _remove_folder(folder)
+            os.close(descriptor)
+    unlocked = tempfile.mkdtemp(prefix=f".{prefix}", dir=parent)
+    _lock(unlocked)
+    locked = os.path.join(parent, os.path.basename(unlocked)[1:])
+    os.rename(unlocked, locked)
+    return locked
+
+
+def _lock(folder: str) -> int:
+    descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return descriptor
+
+
+def _remove_folder(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(FileNotFoundError):
+        for name in os.listdir(folder):  # empty folders that the script made unreadable
+            os.rmdir(f"{folder}/{name}")
+        os.rmdir(folder)
 
 
 def _no_room(action: str, cause: str) -> SetupError:

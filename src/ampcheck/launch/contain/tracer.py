@@ -65,7 +65,7 @@ class _Tracer:
 
     def attach(self, listener: socket.socket, ranks: int) -> None:
         while len(self._threads) < ranks:
-            if self._launcher in select.select([self._launcher, listener], [], [])[0]:
+            if self._launcher.socket in select.select([self._launcher.socket, listener], [], [])[0]:
                 return
             with contextlib.closing(Channel(listener.accept()[0])) as rank:
                 rank.send("tracer", os.getpid())
