@@ -39,7 +39,7 @@ jobs:
           PADDLE: ${{ vars.PADDLE_REQUIREMENT || 'paddlepaddle' }}
         run: |
           sudo apt-get update && sudo apt-get install -y libffi-dev
-          pip install "$PADDLE" "./ampcheck[paddle-support]" pytest-xdist
+          pip install "$PADDLE" "./ampcheck[paddle-support]"
           python -VV >versions.txt
           pip freeze | grep -iE '^(paddle|numpy)' >>versions.txt
       - id: cache
@@ -49,12 +49,12 @@ jobs:
           key: amp-gate-${{ hashFiles('versions.txt', 'ampcheck/src/**', 'ampcheck/tests/auto_parallel/**') }}
       - name: Build the line map
         if: github.event_name != 'pull_request' && steps.cache.outputs.cache-hit != 'true'
-        run: ampcheck pr Paddle --base HEAD --suite ampcheck/tests/auto_parallel --map-only
+        run: ampcheck pr Paddle --base HEAD --map-only
       - name: Gate
         if: github.event_name == 'pull_request'
         # A change with compiled code exits with 2. To test those too, run this step after the
         # build, with --wheel and --base-wheel.
-        run: ampcheck pr Paddle --base HEAD^ --suite ampcheck/tests/auto_parallel --allow-untested
+        run: ampcheck pr Paddle --base HEAD^ --allow-untested
       - if: ${{ !cancelled() && hashFiles('amp-results/comment.md') != '' }}
         run: cat amp-results/comment.md >>"$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}

@@ -22,7 +22,7 @@ class Spot:
     path: str
     lines: range
     function: range | None
-    """The lines of the function around it. None where the edit runs on import."""
+    """The lines of the function around it. None where any test may reach the edit, as on import."""
 
 
 class _Module:
@@ -84,9 +84,12 @@ def _edits(
         """A statement such as `global x` has no bytecode, so the block around it stands in."""
         return next((lines for lines in choices if mask(lines) & modules[0].traced), choices[-1])
 
-    is_scope = function and isinstance(old, _Function | ast.ClassDef)
-    if is_scope and _changes_whole_scope(modules[0].code_of(old), modules[1].code_of(new)):
-        yield traced(*around), function
+    if function and isinstance(old, _Function | ast.ClassDef):
+        code, new_code = modules[0].code_of(old), modules[1].code_of(new)
+        if code and new_code and _changes_whole_scope(code, new_code):
+            # Calling a generator runs none of its lines, so its callers are not known.
+            ends_generator = code.co_flags & ~new_code.co_flags & _RESUMABLE
+            yield traced(*around), None if ends_generator else function
     for block in _BLOCKS:
         before, after = _statements(old, block), _statements(new, block)
         matcher = difflib.SequenceMatcher(None, _heads(before), _heads(after), autojunk=False)
@@ -137,10 +140,8 @@ def _lines_of(codes: Iterable[CodeType]) -> int:
     return sum({1 << line for code in codes for *_, line in code.co_lines() if line})
 
 
-def _changes_whole_scope(old: CodeType | None, new: CodeType | None) -> bool:
+def _changes_whole_scope(old: CodeType, new: CodeType) -> bool:
     """A `yield`, a `global` or a newly local name takes effect though its line never runs."""
-    if not (old and new):
-        return False
     moved = (_locals(old) ^ _locals(new)) | (set(old.co_freevars) ^ set(new.co_freevars))
     return bool((old.co_flags ^ new.co_flags) & _RESUMABLE or moved & _names(old) & _names(new))
 

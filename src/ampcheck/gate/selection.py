@@ -31,8 +31,10 @@ def select(
     """`known` has the record of every test on the Paddle whose lines the spots name."""
     for spot in spots:
         if spot.function is None or imported.get(spot.path, 0) & mask(spot.lines):
-            where = f"{spot.path}:{spot.lines.start}"
-            why_all = why_all or f"the change at {where} is a new file or runs on import"
+            why_all = why_all or (
+                f"the change at {spot.path}:{spot.lines.start} is a new file, runs on import "
+                "or removes a generator's last yield"
+            )
     units = _units(known, spots)
     reaching = [unit for unit in units if unit.reaches]
     rest = [unit for unit in units if (why_all or unit.is_unmapped) and not unit.reaches]

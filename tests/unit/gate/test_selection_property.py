@@ -117,7 +117,7 @@ def mapped(code, folder, monkeypatch):
 
 
 def test_every_test_that_behaves_differently_is_selected(tmp_path, monkeypatch):
-    rng, differing, spared = random.Random(0), 0, 0
+    rng, differing, spared = random.Random(3), 0, 0
     programs = (MODULE.format(*(block(rng, depth) for depth in DEPTHS)) for _ in itertools.count())
     for number, old in enumerate(itertools.islice(filter(compiled, programs), 25)):
         (folder := tmp_path / str(number)).mkdir()
