@@ -93,7 +93,7 @@ class Gate:
         known: dict[str, Record] = {}
         if spots or why_all:
             known = mapped.map()
-            self._select(spots, known, mapped, why_all)
+            self._select(spots, known, mapped.imported, why_all, head.moved_fixes)
             base = mapped
             if base_tree.files:
                 base = Base(suite, base_tree, scratch / "base", self._say)
@@ -152,12 +152,16 @@ class Gate:
         self._recording.add(Verdict("import paddle", "error", findings=findings, kind="test"))
 
     def _select(
-        self, spots: Sequence[reach.Spot], known: dict[str, Record], mapped: Base, why_all: str
+        self,
+        spots: Sequence[reach.Spot],
+        known: dict[str, Record],
+        imported: Lines,
+        why_all: str,
+        moved_fixes: Collection[str],
     ) -> None:
-        imported = mapped.imported
         if not imported:  # without it, a change that runs on import would seem to reach nothing
             why_all = why_all or "the map has no lines for this Paddle"
-        chosen = selection.select(spots, known, imported, why_all)
+        chosen = selection.select(spots, known, imported, why_all, moved_fixes)
         self.selected = chosen.tests
         if chosen.why_all:
             self.choice = f"All {len(known)} tests are selected, since {chosen.why_all}."

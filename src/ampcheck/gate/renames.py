@@ -24,18 +24,22 @@ _NAME = re.compile(r"""(?<![\w'"])\w+\b(?!=[^=])|\.\w+""")
 
 
 def carried_fixes(old: Tree, new: Tree) -> dict[str, list[Edit]]:
-    """The edits, for `new`, of each fix that needs other ones than it has for `old`."""
+    """The edits, for `new`, of each fix that needs other ones than it has for `old`.
+
+    A fix that cannot follow the change has none.
+    """
     fixes = {}
     for name, patch in patching.catalogue().items():
         if not patch.is_fault:
             texts = [(_source(old, edit), _source(new, edit)) for edit in patch.edits]
             edits = [carried(edit, *pair) for edit, pair in zip(patch.edits, texts, strict=True)]
-            fixes |= {name: edits} if edits != list(patch.edits) else {}
+            if edits != list(patch.edits):
+                fixes[name] = [] if None in edits else list(filter(None, edits))
     return fixes
 
 
-def carried(edit: Edit, old: str, new: str) -> Edit:
-    """The same edit in the words of the new module, or `edit` itself if nothing corresponds."""
+def carried(edit: Edit, old: str, new: str) -> Edit | None:
+    """The same edit in the words of the new module, or None if nothing corresponds."""
     if old == new:
         return edit
     olds, news, in_module = _compared(old, new)
@@ -55,9 +59,11 @@ def carried(edit: Edit, old: str, new: str) -> Edit:
         moved = replace(edit, old=_renamed(edit.old, renames), new=_renamed(edit.new, renames))
         moved = moved if other == path else replace(moved, function=other)
         needed = _variables(olds[path]).intersection(_NAME.findall(moved.new))
-        if patching.fits(moved, new) and needed <= set(_names(news[other])):
+        # An edit of what an earlier edit wrote fits neither text.
+        fits = patching.fits(moved, new) or not patching.fits(edit, old)
+        if fits and needed <= set(_names(news[other])):
             return moved
-    return edit
+    return None
 
 
 def _source(tree: Tree, edit: Edit) -> str:

@@ -1,7 +1,7 @@
 """Which tests reach a change, and the order in which they are likeliest to show a fault."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +26,11 @@ class Selection:
 
 
 def select(
-    spots: Sequence[Spot], known: Mapping[str, Record], imported: Lines, why_all: str = ""
+    spots: Sequence[Spot],
+    known: Mapping[str, Record],
+    imported: Lines,
+    why_all: str = "",
+    moved_fixes: Collection[str] = (),
 ) -> Selection:
     """`known` has the record of every test on the Paddle whose lines the spots name."""
     for spot in spots:
@@ -35,7 +39,7 @@ def select(
                 f"the change at {spot.path}:{spot.lines.start} is a new file, runs on import "
                 "or removes a generator's last yield"
             )
-    units = _units(known, spots)
+    units = _units(known, spots, moved_fixes)
     reaching = [unit for unit in units if unit.reaches]
     rest = [unit for unit in units if (why_all or unit.is_unmapped) and not unit.reaches]
     order = [*_best_first(reaching), *_best_first(rest)]
@@ -57,7 +61,9 @@ class _Unit:
         return any(weight == _EDIT for weight, _ in self.traits)
 
 
-def _units(known: Mapping[str, Record], spots: Sequence[Spot]) -> list[_Unit]:
+def _units(
+    known: Mapping[str, Record], spots: Sequence[Spot], moved_fixes: Collection[str]
+) -> list[_Unit]:
     groups: dict[str, list[Record]] = {}
     for test, record in known.items():
         name = test.partition("::")[0] if record.shares_ranks else test
@@ -68,6 +74,9 @@ def _units(known: Mapping[str, Record], spots: Sequence[Spot]) -> list[_Unit]:
         lines = joined(record.lines for record in records)
         outcomes = {verdict.verdict for record in records for verdict in record.verdicts}
         traits = _traits(lines, spots) | {(_WORD, word) for word in words}
+        # A fix replaces lines, so its tests may depend on code that they never run.
+        fixes = {fix for record in records for v in record.verdicts for fix in v.patches}
+        traits |= {(_EDIT, fix) for fix in fixes.intersection(moved_fixes)}
         cost = max(sum(record.seconds for record in records), _LEAST_SECONDS)
         if "pass" not in outcomes:
             cost *= _BEHIND_A_KNOWN_BUG

@@ -95,7 +95,8 @@ class Side:
         is_installed = self._package == paddle_build().location
         self._site = "" if is_installed else str(self._package.parent)
         self._imports, self._fixes = scratch / "imports", scratch / "fixes"
-        write_atomically(self._fixes, msgspec.json.encode(carried_fixes(Tree(origin), tree)))
+        self.moved_fixes = carried_fixes(Tree(origin), tree)
+        write_atomically(self._fixes, msgspec.json.encode(self.moved_fixes))
 
     @property
     def imported(self) -> lines.Lines:

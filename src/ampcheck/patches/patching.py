@@ -130,6 +130,8 @@ def fits(edit: Edit, source: str) -> bool:
 def _edit_all(patches: Iterable[Patch]) -> dict[str, _Source]:
     sources: dict[str, _Source] = {}
     for patch in patches:
+        if not (patch.edits or patch.is_fault):
+            raise NotApplicable(f"Patch {patch.name} does not fit the changed code. Update it.")
         for edit in patch.edits:
             try:
                 source = sources.get(edit.module) or _read_module(edit.module)

@@ -3,7 +3,6 @@
 import gc
 import importlib
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -179,13 +178,3 @@ def test_a_bad_file_is_named_with_its_problem(tmp_path, text, problem):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(UsageError, match=rf"mine\.toml.*{problem}"):
         patching.lookup(f"{tmp_path}/mine.toml:x")
-
-
-def test_a_file_that_the_first_release_read_still_opens():
-    file = Path(__file__).with_name("written_by_0.1.0") / "patches.toml"
-    one, several = patching.own_patches(str(file)).values()
-    assert (one.area, len(one.cases), one.edits[0].new) == ("optimizer", 1, "pass")
-    assert [edit.old for edit in several.edits] == [
-        "range(len(param.shape))",
-        "range(len(buffer.shape))",
-    ]

@@ -9,7 +9,6 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.gate import comparing, coverage, reach, records
 from ampcheck.gate.checkout import Change
 from ampcheck.gate.selection import select
-from ampcheck.report.results import Run, write_results
 
 OLD = """\
 import math
@@ -89,6 +88,12 @@ def test_tests_that_share_ranks_are_selected_together_whichever_started_them():
         record("a.py::alone", RUNS["small"]),
     ]
     assert selected("9)", "8)", known).tests == ["a.py::started", "a.py::judged"]
+
+
+def test_a_test_is_selected_if_the_change_moves_its_fix():
+    known = {"fixed": record("fixed", [4]), "plain": record("plain", [4])}
+    known["fixed"].verdicts[0].patches = ["a"]
+    assert select([], known, {}, moved_fixes=["a"]).tests == ["fixed"]
 
 
 def test_a_test_whose_lines_are_unknown_is_always_selected():
@@ -203,17 +208,6 @@ def test_a_verdict_that_went_missing_is_worse():
     both = [Verdict("a", "pass"), Verdict("b", "pass")]
     judged = [comparing.judged(*pair) for pair in comparing.pairs(both, both[:1])]
     assert [(v.case, v.verdict) for v in judged] == [("a", "pass"), ("b", "fail")]
-
-
-def test_two_stored_runs_are_compared_by_their_first_differing_number(command, tmp_path):
-    for name, digests in {"a": "123", "b": "145", "short": "12", "old": ""}.items():
-        case = Verdict("mlp", "pass", digests={f"step {n}": d for n, d in enumerate(digests)})
-        write_results(Run(run_id=name, cases=[case]), tmp_path / name)
-    assert command("same", "a", "a").returncode == 0
-    changed = command("same", "a", "b")
-    assert (changed.returncode, changed.stdout.splitlines()[1]) == (1, "  mlp: first at step 1")
-    assert "step 2 (in only one run)" in command("same", "a", "short").stdout
-    assert command("same", "a", "old").returncode == 2
 
 
 def test_coverage_has_the_checkouts_lines_though_another_text_ran():

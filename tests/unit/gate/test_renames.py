@@ -50,11 +50,16 @@ def test_a_fix_follows_a_renaming(old, new):
 def test_a_fix_follows_its_code_into_a_new_function_that_has_its_variables():
     moved = OLD.replace("        state =", "    def finish(self, mesh):\n        state =")
     assert carried(FIX, OLD, moved).function == "Scaler.finish"
-    assert carried(FIX, OLD, moved.replace("finish(self, mesh)", "finish(self)")) == FIX
+    assert carried(FIX, OLD, moved.replace("finish(self, mesh)", "finish(self)")) is None
 
 
 def test_a_changed_value_is_no_renaming():
-    assert carried(FIX, OLD, OLD.replace("state = State.UNSCALED", "state = State.INIT")) == FIX
+    assert carried(FIX, OLD, OLD.replace("state = State.UNSCALED", "state = State.INIT")) is None
+
+
+def test_a_fix_that_cannot_follow_does_not_apply():
+    with pytest.raises(patching.NotApplicable, match="does not fit the changed code"):
+        patching.edited_sources([patching.Patch("lost", "", edits=())])
 
 
 @pytest.mark.usefixtures("paddle_of_the_patches")
