@@ -153,7 +153,7 @@ def uses_master_gradients() -> bool:
 def has_master_gradient(parameter: Any) -> bool:
     """Whether it was promised one."""
     promised = _private(_private(_auto_cast_module(), "amp_global_state")(), "model_parameters")
-    return hasattr(parameter, "main_grad") or any(one is parameter for one in promised)
+    return hasattr(parameter, "main_grad") or any(other is parameter for other in promised)
 
 
 def wrap_auto_cast(wrapper: Wrapper) -> None:
@@ -170,8 +170,8 @@ def wrap_decorate(wrapper: Wrapper) -> None:
 def _scaler_stages(scaler: Any, optimizer: Any) -> set[str]:
     """For that optimizer, or with None for all."""
     states = _private(scaler, "_optimizer_states") if scaler.is_enable() else {}
-    own = (one for key, one in states.items() if optimizer is None or key == id(optimizer))
-    return {one["state"].name for one in own}
+    own = (state for key, state in states.items() if optimizer is None or key == id(optimizer))
+    return {state["state"].name for state in own}
 
 
 def has_unscaled(scaler: Any, optimizer: Any = None) -> bool:

@@ -17,7 +17,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def holds_any(layer: Any, parameters: Iterable[Any]) -> bool:
-    return not {id(one) for one in parameters}.isdisjoint(map(id, layer.parameters()))
+    return not {id(parameter) for parameter in parameters}.isdisjoint(map(id, layer.parameters()))
 
 
 class Networks:
@@ -30,13 +30,13 @@ class Networks:
     def __init__(self, optimizer: Any, layers: Iterable[Any]) -> None:
         held, layers = parameters_of(optimizer), list(layers)
         inner = {id(child) for layer in layers for child in layer.children()}
-        roots = [one for one in layers if id(one) not in inner and holds_any(one, held)]
-        has_mesh = dist.auto_parallel.get_mesh() or any(one.is_dist() for one in held)
-        is_wrapped = any(type(one).__module__.startswith(_FLEETS_WRAPPERS) for one in roots)
+        roots = [layer for layer in layers if id(layer) not in inner and holds_any(layer, held)]
+        has_mesh = dist.auto_parallel.get_mesh() or any(parameter.is_dist() for parameter in held)
+        is_wrapped = any(type(root).__module__.startswith(_FLEETS_WRAPPERS) for root in roots)
         self.is_hybrid = not has_mesh and (is_wrapped or paddle_internals.is_hybrid_parallel())
         """Under fleet, each rank's tensors are its own, and their names say so."""
         prefix = f"rank{dist.get_rank()}:" * self.is_hybrid
-        self.roots = list({id(one): one for one in map(_unwrapped, roots)}.values())
+        self.roots = list({id(root): root for root in map(_unwrapped, roots)}.values())
         self.layers: dict[str, Any] = {}
         self.tensors: dict[str, Any] = {}
         """Every parameter and buffer, by name."""
@@ -45,12 +45,14 @@ class Networks:
             self.layers |= root.named_sublayers(start, include_self=True)
             known = set(map(id, self.tensors.values()))
             own = (*root.named_parameters(start), *root.named_buffers(start))
-            self.tensors |= {name: one for name, one in own if id(one) not in known}
+            self.tensors |= {name: tensor for name, tensor in own if id(tensor) not in known}
         known = set(map(id, self.tensors.values()))
-        self.tensors |= {one.name: one for one in held if id(one) not in known}
-        self.tensors = {prefix + name: one for name, one in self.tensors.items()}
+        self.tensors |= {tensor.name: tensor for tensor in held if id(tensor) not in known}
+        self.tensors = {prefix + name: tensor for name, tensor in self.tensors.items()}
         identities = set(map(id, held))
-        self.held = {name: one for name, one in self.tensors.items() if id(one) in identities}
+        self.held = {
+            name: tensor for name, tensor in self.tensors.items() if id(tensor) in identities
+        }
         self.trained: dict[str, Any] = {}
         """Those of the optimizer's parameters that have been trainable at some time."""
 

@@ -24,7 +24,7 @@ class Observed:
     def from_records(cls, records: list[dict[str, Any]]) -> "Observed":
         trace = Trace.from_records(records)
         notes = [rank.probes.pop("script") for rank in trace.ranks]
-        return cls(trace, [[StepFacts(**one) for one in n["steps"]] for n in notes], notes)
+        return cls(trace, [[StepFacts(**facts) for facts in n["steps"]] for n in notes], notes)
 
     def __post_init__(self) -> None:
         self._sum_losses()
@@ -33,11 +33,11 @@ class Observed:
     @property
     def frame(self) -> dict[str, Any]:
         """Under a pipeline, a rank may hold no layer that shows AMP."""
-        frames: list[dict[str, Any]] = [one["frame"] for one in self.notes]
+        frames: list[dict[str, Any]] = [notes["frame"] for notes in self.notes]
         return next((frame for frame in frames if frame["level"]), frames[0])
 
     def note(self, key: str) -> Any:
-        return next((one[key] for one in self.notes if one.get(key)), None)
+        return next((notes[key] for notes in self.notes if notes.get(key)), None)
 
     def where(self, fact: str) -> list[tuple[int, int, StepFacts]]:
         """Each step and rank at which that field of the facts is set."""
@@ -69,7 +69,9 @@ class Observed:
 
     def _restore_raw_gradients(self) -> None:
         """The checks take them to be scaled, and a sample's norm to be exact."""
-        norms = {name: one for notes in self.notes for name, one in notes.get("norms", {}).items()}
+        norms = {
+            name: norm for notes in self.notes for name, norm in notes.get("norms", {}).items()
+        }
         for name, raw in (
             *self.trace.role("raw").items(),
             *self.trace.role(sketch_role("raw")).items(),
@@ -91,8 +93,8 @@ def trainings_in(by_rank: list[list[dict[str, Any]]]) -> dict[int, Observed] | N
     """By their numbers. None if the ranks did not all take the same steps."""
     outlines = [
         [
-            (one["rank"]["probes"]["script"]["number"], len(one["rank"]["stepped"]))
-            for one in records
+            (record["rank"]["probes"]["script"]["number"], len(record["rank"]["stepped"]))
+            for record in records
         ]
         for records in by_rank
     ]

@@ -32,7 +32,9 @@ class WeightStore:
     def save(self, training: int, step: int, tensors: Mapping[str, Any]) -> bool:
         parts = _parts(tensors)
         # Whole sizes, so that all ranks stop at the same step.
-        size = sum(4 * int(np.prod(one.shape)) for one in tensors.values() if is_float(one))
+        size = sum(
+            4 * int(np.prod(tensor.shape)) for tensor in tensors.values() if is_float(tensor)
+        )
         limit = max(_BYTES_PER_RANK, self._disk_share * (step < _LEAST_STEPS))
         if self._written and self._written + size > limit:
             return False
@@ -80,7 +82,7 @@ def force_amp_off() -> None:
 def widen(roots: list[Any]) -> None:
     """For a network that the script casts by hand."""
     for root in roots:
-        if any(dtype_name(one) in ("fp16", "bf16") for one in root.parameters()):
+        if any(dtype_name(parameter) in ("fp16", "bf16") for parameter in root.parameters()):
             root.to(dtype="float32")
 
 
@@ -96,5 +98,5 @@ def _with_arguments(**forced: Any) -> Callable[[Any], Any]:
 
 
 def _parts(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    parts = {name: local_part(one) for name, one in tensors.items() if is_float(one)}
+    parts = {name: local_part(tensor) for name, tensor in tensors.items() if is_float(tensor)}
     return {name: part for name, part in parts.items() if part is not None}

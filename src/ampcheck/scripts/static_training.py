@@ -46,7 +46,7 @@ class StaticTraining:
         return {"dtype": DTYPE_NAMES[self._amp.dtype], "level": self._amp.level.upper()}
 
     def record(self) -> dict[str, Any]:
-        steps = [asdict(one) for one in self.steps]
+        steps = [asdict(facts) for facts in self.steps]
         self._seen.probes["script"] = {
             **{"number": self.number, "frame": self.describe()},
             **{"steps": steps, "is_static": True},
@@ -56,7 +56,7 @@ class StaticTraining:
 
     def _weights(self) -> dict[str, Any]:
         weights = self._model.state_dict("param")
-        return {name: one for name, one in weights.items() if is_float(one)}
+        return {name: weight for name, weight in weights.items() if is_float(weight)}
 
     def _record_weights(self) -> None:
         for name, weight in self._weights().items():

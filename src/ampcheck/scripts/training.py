@@ -97,11 +97,11 @@ class Training:
 
     def see_forward(self, layer: Any, inputs: list[Any]) -> None:
         assert self.facts
-        data = [fingerprints.excerpt(one) for one in inputs if one.stop_gradient]
+        data = [fingerprints.excerpt(tensor) for tensor in inputs if tensor.stop_gradient]
         self.facts.batch = [*self.facts.batch, *data][:_MOST_INPUTS]
-        if any(layer is one for one in self.networks.layers.values()):
-            modal = [one for one in layer.sublayers(include_self=True) if _has_modes(one)]
-            self.facts.is_eval = bool(modal) and not any(one.training for one in modal)
+        if any(layer is own for own in self.networks.layers.values()):
+            modal = [child for child in layer.sublayers(include_self=True) if _has_modes(child)]
+            self.facts.is_eval = bool(modal) and not any(child.training for child in modal)
 
     def before_backward(self, line: str, plants: bool) -> None:
         assert self.facts
@@ -184,11 +184,14 @@ class Training:
     def describe(self) -> dict[str, Any]:
         """In the words of a case, so that known bugs can be recognised."""
         trained, amp = self.networks.trained.values(), self.setup.amp
-        halves = sorted({dtype_name(one) for one in trained} & {"fp16", "bf16"})
-        layouts = [layout_of(one) for one in trained if one.is_dist()]
+        halves = sorted({dtype_name(weight) for weight in trained} & {"fp16", "bf16"})
+        layouts = [layout_of(weight) for weight in trained if weight.is_dist()]
         zero = paddle_internals.sharding_stage(self.optimizer)
-        sizes = [axis.size for one in layouts for axis in one.axes if axis.placement != "R"]
-        tp, pp = 1 if zero == 3 else max(sizes, default=1), len({one.ranks for one in layouts}) or 1
+        sizes = [axis.size for layout in layouts for axis in layout.axes if axis.placement != "R"]
+        tp, pp = (
+            1 if zero == 3 else max(sizes, default=1),
+            len({layout.ranks for layout in layouts}) or 1,
+        )
         return {
             "dtype": amp.dtype if amp.level or not halves else halves[0],
             "level": "O2" if halves else amp.level and "O1",
@@ -202,7 +205,7 @@ class Training:
             **self.notes,
             "number": self.number,
             "frame": self.describe(),
-            "steps": [asdict(one) for one in self.steps],
+            "steps": [asdict(facts) for facts in self.steps],
             "is_dense": not self._is_auto_parallel(),
         }
         return self.observer.record()
@@ -231,17 +234,17 @@ class Training:
         return fingerprints.sizes_of(self._small.values())
 
     def _is_auto_parallel(self) -> bool:
-        return any(one.is_dist() for one in self.networks.trained.values())
+        return any(weight.is_dist() for weight in self.networks.trained.values())
 
     def _specs(self) -> dict[str, ParameterSpec]:
         copies = self.observer.recorder.data_parallel
         return {
             name: ParameterSpec(
-                list(layout_of(one, data_parallel=copies).ranks),
+                list(layout_of(weight, data_parallel=copies).ranks),
                 tp_dim=None,
-                keeps_fp32=dtype_name(one) == "fp32",
+                keeps_fp32=dtype_name(weight) == "fp32",
             )
-            for name, one in self.networks.trained.items()
+            for name, weight in self.networks.trained.items()
         }
 
     def _plants(self, has_scaler: bool) -> bool:
@@ -267,7 +270,7 @@ class Training:
             gradient: Any = gradient_of(parameter)
             if math.prod(parameter.shape) <= limit or local_part(gradient) is None:
                 continue
-            if gradient.is_dist() and any(one.is_partial() for one in gradient.placements):
+            if gradient.is_dist() and any(axis.is_partial() for axis in gradient.placements):
                 with paddle.no_grad():
                     copies = [dist.Replicate()] * len(gradient.placements)
                     whole: Any = dist.reshard(gradient.detach(), gradient.process_mesh, copies)

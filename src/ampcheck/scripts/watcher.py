@@ -81,7 +81,7 @@ class Watcher:
     def records(self) -> list[dict[str, Any]]:
         trainings: list[Training | StaticTraining] = [*self._trainings.values()]
         trainings += self._static.values()
-        return [one.record() for one in trainings if one.steps]
+        return [training.record() for training in trainings if training.steps]
 
     def _watch_optimizers(self, kind: Any) -> None:
         seers = {"__init__": self._new_optimizer, "state_dict": self._optimizer_state}
@@ -117,7 +117,7 @@ class Watcher:
             trained = [o for o in self._optimizers.values() if holds_any(layer, parameters_of(o))]
             trainings = [self._begun(optimizer) for optimizer in trained]
         else:  # a loss sees the labels
-            trainings = self._under_way() if not all(one.stop_gradient for one in inputs) else []
+            trainings = self._under_way() if not all(x.stop_gradient for x in inputs) else []
         for training in trainings:
             training.see_forward(layer, inputs)
         with self._within("forward"), self._batches.same_masks():
@@ -145,7 +145,7 @@ class Watcher:
         has_gradient = bool(list(fingerprints.tensors_in(rest)))
         loss = None if has_gradient else next(fingerprints.tensors_in(start), None)
         plain = next((plain for plain, scaled in self._scaled if scaled is loss), None)
-        is_dropped = plain is None and any(one is loss for one, _ in self._scaled)
+        is_dropped = plain is None and any(unscaled is loss for unscaled, _ in self._scaled)
         has_scaler = self._scaler is not None and self._scaler.is_enable()
         is_scaled = has_scaler and bool(self._scaled) and not is_dropped
         self._scaled = (
@@ -171,7 +171,10 @@ class Watcher:
         if not scaled or paddle_internals.has_unscaled(self._scaler):
             return call(*arguments, **options)
         _, limit, *_ = inspect.signature(call).bind(*arguments, **options).arguments.values()
-        before, result = [one.gradient_sizes() for one in scaled], call(*arguments, **options)
+        before, result = (
+            [training.gradient_sizes() for training in scaled],
+            call(*arguments, **options),
+        )
         for training, sizes in zip(scaled, before, strict=True):
             if training.facts and training.gradient_sizes().sum() < 0.99 * sizes.sum():
                 training.facts.scaled_clip = users_line(), float(limit)
@@ -278,19 +281,19 @@ class Watcher:
         return training
 
     def _under_way(self) -> list[Training]:
-        return [one for one in self._trainings.values() if one.facts]
+        return [training for training in self._trainings.values() if training.facts]
 
     def _open_facts(self) -> list[StepFacts]:
-        return [one.facts for one in self._trainings.values() if one.facts]
+        return [training.facts for training in self._trainings.values() if training.facts]
 
     def _left_out(self, training: Training) -> list[str]:
         """Parameters that get gradients, and that no optimizer holds."""
-        held = {id(one) for opt in self._optimizers.values() for one in parameters_of(opt)}
+        held = {id(weight) for opt in self._optimizers.values() for weight in parameters_of(opt)}
         return [
             name
-            for name, one in training.networks.tensors.items()
-            if id(one) not in held and not one.stop_gradient
-            if local_part(gradient_of(one)) is not None
+            for name, tensor in training.networks.tensors.items()
+            if id(tensor) not in held and not tensor.stop_gradient
+            if local_part(gradient_of(tensor)) is not None
         ]
 
     def _leave_description(self, training: Training, **more: Any) -> None:

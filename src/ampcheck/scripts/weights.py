@@ -107,15 +107,15 @@ def check_placements(seen: Observed) -> Findings:
                 )
                 return
     states = [
-        one.layouts[-1]
+        series.layouts[-1]
         for role in trace.setup.state_roles
-        for one in trace.role(role).values()
-        if one.steps
+        for series in trace.role(role).values()
+        if series.steps
     ]
     if (
         stage
-        and any(one.axes for one in states)
-        and not any(_splits(one.placements) for one in states)
+        and any(layout.axes for layout in states)
+        and not any(_splits(layout.placements) for layout in states)
     ):
         message = f"stage {stage} must shard the optimizer's state, and none of it is sharded"
         yield finding(
@@ -134,7 +134,7 @@ def check_static(seen: Observed) -> Findings:
             )
             return
     if len(seen.trace.steps) > 2 and not any(
-        np.ptp(one.values, axis=0).any() for one in weights.values() if one.steps
+        np.ptp(weight.values, axis=0).any() for weight in weights.values() if weight.steps
     ):
         yield finding(
             "updates/weight", "no weight changed in any step", line, 0, ranks=range(len(seen.steps))
@@ -142,4 +142,4 @@ def check_static(seen: Observed) -> Findings:
 
 
 def _splits(placements: Sequence[str]) -> list[str]:
-    return [one for one in placements if one != "R"]
+    return [placement for placement in placements if placement != "R"]
