@@ -221,7 +221,7 @@ class Training:
         if not unfrozen.keys() <= trained.keys():
             trained |= unfrozen
             self._small = fingerprints.small_parameters(trained)
-            self._gradients = self._stepped_on = self.gradient_sizes()
+            self._gradients = self.gradient_sizes()
             self._weights = self._weight_sizes()
 
     def gradient_sizes(self) -> Any:
