@@ -22,11 +22,13 @@ from ampcheck.running.op_warnings import notes_in
 from ampcheck.scripts import mistakes, scope
 from ampcheck.scripts.judging import (
     MODEL,
+    OUR_BUG,
     References,
     evidence_of,
     has_mistake,
     judge,
     nearest_case,
+    own_crash,
     settle,
 )
 from ampcheck.scripts.observed import Observed, trainings_in
@@ -39,11 +41,11 @@ _RUNS = {
     "noisy": "running it a third time with noise, to learn how much rounding can explain",
     "closer": "running it with stronger noise, to tell a fault from a rare effect of rounding",
 }
-_OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
 _HOW_TO_SEED = (
     "ampcheck repeats seeds, DataLoader batches and paddle.to_tensor data. Make the script's other "
     "inputs the same in every run"
 )
+_OWN_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 _OUR_FRAMES = re.compile(
     r'^  File "(<frozen runpy>|.*/ampcheck/(scripts|record|launch)/\w+\.py)".*\n(    .*\n)*', re.M
 )
@@ -76,15 +78,8 @@ class ScriptCheck:
             verdicts = self._judge(self._run(self.orders), blank)
         except RankFailure as failure:
             verdicts = [self._crashed(failure, blank)]
-        except (
-            ArithmeticError,
-            AssertionError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ):
-            verdicts = [_own_crash(traceback.format_exc(), blank)]
+        except _OWN_ERRORS:
+            verdicts = [conclude(replace(blank, findings=[own_crash(traceback.format_exc())]))]
         for verdict in verdicts:
             verdict.seconds = (time.monotonic() - started) / len(verdicts)
         calls = Path(self.orders.scratch, OP_CALLS)
@@ -160,7 +155,7 @@ class ScriptCheck:
         except RankFailure as failure:
             reason = f"the {logs.name} run failed: {failure.summary}. See {logs}"
             if _is_ours(failure):
-                reason += f". {_OUR_BUG}"
+                reason += f". {OUR_BUG}"
             elif orders.mode == "fp32":
                 reason += ". The script must also run with AMP forced off"
             return dict.fromkeys(wanted, reason)
@@ -191,7 +186,7 @@ class ScriptCheck:
 
     def _crashed(self, failure: RankFailure, verdict: Verdict) -> Verdict:
         if _is_ours(failure):
-            return _own_crash(failure.details, verdict)
+            return conclude(replace(verdict, findings=[own_crash(failure.details)]))
         file = Path(self.orders.scratch, DESCRIPTION)
         left = json.loads(file.read_text()) if file.exists() else {"frame": {}}
         verdict.findings = [
@@ -217,12 +212,6 @@ class ScriptCheck:
 
 def _is_ours(failure: RankFailure) -> bool:
     return failure.facts.get("exception") == OWN_CRASH
-
-
-def _own_crash(details: str, blank: Verdict) -> Verdict:
-    message = f"ampcheck's own code crashed, so nothing was checked. {_OUR_BUG}.\n{details}"
-    finding = Finding("run", "internal-error", message.rstrip(), inconclusive=True)
-    return conclude(replace(blank, findings=[finding]))
 
 
 def _why_no_reference(seen: Observed) -> str:

@@ -24,6 +24,7 @@ OwnCheck = Callable[[Observed], mistakes.Findings]
 
 MODEL = "script"
 """Its name in tolerances."""
+OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
 _HARMLESS = ("slower", "limitation")
 
 
@@ -95,7 +96,10 @@ def judge(seen: Observed, evidence: Evidence, settings: Settings, blank: Verdict
         if name not in verdict.checks_run or reason
         if not reason.startswith("only for")
     }
-    verdict.findings = [_with_line(finding, seen) for finding in verdict.findings]
+    verdict.findings = [
+        own_crash(finding.message) if finding.kind == "malformed" else _with_line(finding, seen)
+        for finding in verdict.findings
+    ]
     scope.add_gaps(verdict, inapplicable)
     verdict.notes += scope.notes(seen, evidence.replay)
     # It takes sequence parallelism to leave a gradient partial over the tensor-parallel axis.
@@ -132,6 +136,11 @@ def _check_losses(seen: Observed, verdict: Verdict) -> None:
         ]
         later = [other for other in verdict.findings if other not in earlier]
         verdict.findings = [*earlier, finding, *later]
+
+
+def own_crash(details: str) -> Finding:
+    message = f"ampcheck's own code crashed. {OUR_BUG}.\n{details.rstrip()}"
+    return Finding("run", "internal-error", message, inconclusive=True)
 
 
 def nearest_case(frame: Mapping[str, Any], features: Mapping[Any, object]) -> Case:
