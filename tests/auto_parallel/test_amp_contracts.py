@@ -5,13 +5,13 @@ CASES runs all of them on its ranks, once for all the tests of this file.
 """
 
 import pickle
+from dataclasses import replace
 
 import pytest
 from filelock import FileLock
 
 from ampcheck.cases.contracts import why_absent
 from ampcheck.cases.support import checked_case
-from ampcheck.checks.verdict import Verdict
 from ampcheck.launch import paddle_build
 
 CASES = [
@@ -311,30 +311,18 @@ def test_other_ways_to_train(holds, name, sentence):
 
 @pytest.fixture(scope="module")
 def verdicts(amp_runner):
-    return [amp_runner.judge(checked_case(name)) for name in CASES]
+    return [amp_runner.judge_with_claims(checked_case(name)) for name in CASES]
 
 
 @pytest.fixture
 def holds(verdicts, amp_record):
     """Gives a contract its own verdict, from what the cases found."""
+    from ampcheck.running.contracts import verdict_of  # it loads NumPy, which would slow collection
 
     def check(name, sentence):
-        if reason := why_absent(name, paddle_build().version):
-            pytest.skip(reason)
-        code = f"contracts/{name}"
-        own = Verdict(f"contract-{name}", "pass", kind="test", notes=[sentence])
-        for verdict in verdicts:
-            if found := [finding for finding in verdict.findings if finding.code == code]:
-                own.findings += found
-                own.command = verdict.command
-        if own.findings:
-            own.verdict = "known-bug" if all(one.known_bug for one in own.findings) else "fail"
-        elif not any(code in verdict.checks_run for verdict in verdicts):
-            if skipped := [verdict for verdict in verdicts if verdict.verdict == "skip"]:
-                pytest.skip(skipped[0].notes[0])
-            outcomes = ", ".join(f"{verdict.case} ({verdict.verdict})" for verdict in verdicts)
-            pytest.fail(f"no case ran the experiment {name}: {outcomes}", pytrace=False)
-        amp_record(own)
+        verdict = verdict_of(name, verdicts, why_absent(name, paddle_build().version) or "")
+        verdict.notes.append(sentence)
+        amp_record(verdict)
 
     return check
 
@@ -349,6 +337,10 @@ class JudgingOnce:
         return getattr(self.runner, name)
 
     def judge(self, case, *model):
+        """The claims are stored once, with their contracts."""
+        return replace(self.judge_with_claims(case, *model), results={})
+
+    def judge_with_claims(self, case, *model):
         self.runs.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
         file = self.runs.scratch / f"{case}.verdict"
         with FileLock(f"{file}.lock"):

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ampcheck.cases.case import Case
-from ampcheck.checks.verdict import Verdict
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
 from ampcheck.known_bugs import (
     gradients,
@@ -60,20 +60,18 @@ def explain(
     patches: Collection[str] = (),
     fixed: Collection[str] = (),
 ) -> None:
-    """Label the findings that a known bug explains. If that is all of them, so is the verdict.
+    """Label the findings that a known bug explains. `conclude` then decides the outcome.
 
     A bug explains nothing once its patch is applied, or once it is `fixed` in this Paddle.
     """
     signs = _signs(case, version, {*patches, *fixed})
-    shown = [(bug, sign, found) for bug, sign in signs if (found := sign.explained(verdict))]
+    shown = _shown(verdict, case, signs)
     verdict.findings = [
         replace(finding, known_bug=next((b.id for b, _, found in shown if finding in found), None))
         for finding in verdict.findings
     ]
     if not all(finding.known_bug for finding in verdict.findings):
         return
-    if verdict.findings:
-        verdict.verdict = "known-bug"
     # A patch, or a bug that spoils the run, can keep another bug from showing.
     if not patches and not any(sign.spoils_the_run for _, sign, _ in shown):
         steps = len(verdict.losses)
@@ -128,10 +126,10 @@ def is_spoiled(case: Case) -> bool:
 
 def has_spoiled(verdict: Verdict, case: Case, version: str, absent: Collection[str] = ()) -> bool:
     """Whether known bugs have surely ruined this run, and explain all its findings."""
-    signs = [sign for _, sign in _signs(case, version, absent) if sign.is_beyond_noise(case)]
-    shown = [(sign, found) for sign in signs if (found := sign.explained(verdict))]
-    return any(sign.spoils_the_run for sign, _ in shown) and all(
-        any(finding in found for _, found in shown) for finding in verdict.findings
+    shown = _shown(verdict, case, _signs(case, version, absent))
+    sure = [(sign, found) for _, sign, found in shown if sign.is_beyond_noise(case)]
+    return any(sign.spoils_the_run for sign, _ in sure) and all(
+        any(finding in found for _, found in sure) for finding in verdict.findings
     )
 
 
@@ -145,3 +143,15 @@ def op_signs(version: str, absent: Collection[str] = ()) -> list[tuple[str, ops.
 def _signs(case: Case, version: str, absent: Collection[str] = ()) -> list[tuple[KnownBug, Sign]]:
     bugs = [bug for bug in KNOWN_BUGS if bug.id not in absent and bug.shows_in(version)]
     return [(bug, sign) for bug in bugs for sign in bug.signs if sign.hits(case)]
+
+
+def _shown(
+    verdict: Verdict, case: Case, signs: list[tuple[KnownBug, Sign]]
+) -> list[tuple[KnownBug, Sign, list[Finding]]]:
+    """The signs that show, each with the findings that it explains."""
+    shown = []
+    for bug, sign in signs:
+        others = [other for its_bug, other in signs if its_bug is not bug]
+        if found := sign.explained(verdict, bug.id, case, others):
+            shown.append((bug, sign, found))
+    return shown

@@ -3,14 +3,17 @@
 from ampcheck.cases.case import Case
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs.signs import (
+    MIXED_DTYPES,
     TENSOR_METHODS,
     Sign,
+    breaks,
     found,
     has_bias,
     is_mlp,
     is_own_model,
     is_tied,
     raised,
+    stays_half,
     stopped,
 )
 
@@ -26,12 +29,13 @@ def _casts_in_recompute(case: Case) -> bool:
     return is_reentrant and case.mastergrad and case.zero < 2 and case.micro_batches == 1
 
 
-def _comes_first(finding: Finding, verdict: Verdict) -> bool:
-    """Or second, after an embedding that is tied or excluded."""
-    return finding.parameter in list(verdict.layer_errors)[:2]
+def _first_stays_half(finding: Finding, verdict: Verdict) -> bool:
+    """Or the second parameter, after an embedding that is tied or excluded."""
+    return stays_half(finding, verdict) and finding.parameter in list(verdict.layer_errors)[:2]
 
 
-_STAYS_HALF = found("dtypes/raw", "dtypes/gradient", step=0, where=_comes_first)
+_STAYS_HALF = found("dtypes/raw", "dtypes/gradient", step=0, where=_first_stays_half)
+_OUT_OF_RANGE = "IndexError: .*The end row index is out of bound"
 
 SIGNS = {
     "tied-gradient-reduced-in-half": (
@@ -41,12 +45,10 @@ SIGNS = {
         ),
     ),
     "linear-gradient-not-partial": (
-        Sign(
-            lambda case: case.has("contracts") and case.dp > 1, found("contracts/linear-gradient")
-        ),
+        Sign(lambda case: case.has("contracts") and case.dp > 1, breaks("linear-gradient")),
         Sign(
             lambda case: case.zero >= 2 and is_own_model(case),
-            found("placements/gradient"),
+            found("placements/gradient", axis="dp", wanted="S"),
             certain=False,
         ),
         # SGD's kernel moves the master weight to where the gradient is.
@@ -80,19 +82,21 @@ SIGNS = {
         # The CPU's kernel raises IndexError. cuDNN rejects the shapes, or the process aborts.
         Sign(
             lambda case: case.zero == 3 and case.model in ("conv3d", "resnext"),
-            stopped(TENSOR_METHODS, by=("raised", "died")),
+            stopped(TENSOR_METHODS, error=_OUT_OF_RANGE, signal="SIGABRT"),
             certain=lambda case: case.model == "conv3d",
         ),
         Sign(
             lambda case: case.zero == 3 and is_own_model(case),
-            raised("IndexError", inside=TENSOR_METHODS),
+            raised(_OUT_OF_RANGE, inside=TENSOR_METHODS),
             certain=False,
         ),
     ),
     "rnn-crashes-on-a-mesh": (
         Sign(
             lambda case: is_own_model(case) and case.ranks > 1,
-            stopped("paddle.nn.layer.rnn", by=("died", "raised")),
+            stopped(
+                "paddle.nn.layer.rnn", error="ValueError: .*contains DistTensor", signal="SIGSEGV"
+            ),
             certain=False,
         ),
     ),
@@ -110,13 +114,13 @@ SIGNS = {
             lambda case: (
                 (case.model, case.dtype, case.level) == ("relunet", "bf16", "O2") and case.ranks > 1
             ),
-            stopped(TENSOR_METHODS, by=("raised",)),
+            stopped(TENSOR_METHODS, error=MIXED_DTYPES),
         ),
     ),
     "split-gradient-has-no-dtype": (
         Sign(
             lambda case: not is_mlp(case) and (case.pp > 1 or case.has("submesh")),
-            raised("TypeError", inside=TENSOR_METHODS, origin="type_promotion"),
+            raised("TypeError: .*Type promotion only support", inside=TENSOR_METHODS),
             certain=lambda case: (
                 case.model == "llama" and not (case.schedule or case.has("static"))
             ),
@@ -128,7 +132,7 @@ SIGNS = {
                 case.has("nonreentrant")
                 and ((case.pp > 1 and not case.schedule) or case.has("submesh"))
             ),
-            raised("OSError", inside=TENSOR_METHODS, origin="eager_utils"),
+            raised("OSError: .*has not been initialized", inside=TENSOR_METHODS),
         ),
     ),
 }

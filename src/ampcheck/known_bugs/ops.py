@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ampcheck.record.op_calls import OpCall
@@ -19,15 +19,24 @@ class OpSign:
     shows: tuple[str, ...]
     """Kinds of fault, each with its pass, such as "backward/value"."""
     is_fatal: bool = False
-    """It can kill the ranks, leave them waiting or spoil their memory, and so show in any way."""
+    """It can kill the ranks, leave them waiting or spoil their memory, and so show at any point."""
     versions: str = ""
     """For a call that reaches the bug in only some of the releases that have it."""
+    reads_stray_memory: bool = False
+    """Its gradients come from memory that is not the tensor's, so no value of theirs repeats."""
 
     def hits(self, call: OpCall) -> bool:
         return (not self.ops or call.op in self.ops) and bool(self.holds(call))
 
     def explains(self, call: OpCall, kind: str, where: str) -> bool:
-        return (self.is_fatal or f"{where}/{kind}" in self.shows) and self.hits(call)
+        is_own_kind = self.is_fatal or f"{where}/{kind}" in self.shows
+        return is_own_kind and kind not in ("refused", "reference", "empty") and self.hits(call)
+
+    def varies_in(self, kind: str, where: str) -> bool:
+        """Whether this kind of fault differs from run to run, so that it cannot be recorded."""
+        if self.is_fatal:
+            return kind in ("died", "hung")
+        return self.reads_stray_memory and (where, kind) == ("backward", "value")
 
 
 def _sign(
@@ -36,6 +45,10 @@ def _sign(
     shows = [f"forward/{kind}" for kind in forward.split()]
     shows += [f"backward/{kind}" for kind in backward.split()]
     return OpSign(tuple(ops.split()), holds, tuple(shows))
+
+
+def _stray(ops: str, holds: Callable[[OpCall], bool], backward: str) -> OpSign:
+    return replace(_sign(ops, holds, backward=backward), reads_stray_memory=True)
 
 
 def _fatal(ops: str, holds: Callable[[OpCall], bool]) -> OpSign:
@@ -248,9 +261,9 @@ OP_SIGNS: dict[str, list[OpSign]] = {
             backward=_BAD_SHAPE,
         ),
         _sign("squeeze unsqueeze", _regradient, backward=_BAD_SHAPE),
-        _sign("F.pad", lambda c: len(c.x.shape) > 2 and _gradient_splits(c), backward="value"),
-        _sign("F.conv1d", _gradient_splits, backward="value raised"),
-        _sign(
+        _stray("F.pad", lambda c: len(c.x.shape) > 2 and _gradient_splits(c), backward="value"),
+        _stray("F.conv1d", _gradient_splits, backward="value raised"),
+        _stray(
             "F.cross_entropy",
             lambda c: c.argument(4, "reduction") == "none" and _regradient(c),
             backward="value raised",
@@ -268,7 +281,7 @@ OP_SIGNS: dict[str, list[OpSign]] = {
         )
     ],
     "tile-gradient-over-a-new-dim": [
-        _sign(
+        _stray(
             "tile",
             lambda c: "S0" in c.gradient and len(c.argument(1, "repeat_times")) > len(c.x.shape),
             backward="value",

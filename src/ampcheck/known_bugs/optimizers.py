@@ -8,20 +8,29 @@ from ampcheck.known_bugs.signs import (
     AUTO_PARALLEL,
     DRIFT,
     NAN_WEIGHTS,
+    NO_MEMORY,
+    RANKS_DISAGREE,
     REPLICAS_PART,
     SCALER,
     TENSOR_METHODS,
     WRONG_GRADIENTS,
+    Factors,
     Sign,
+    breaks,
     found,
     in_the_twin,
     is_mlp,
     is_own_model,
     raised,
     stopped,
+    times,
 )
 
-_WRONG_CLIP = found("clipping/mismatch")
+_ZEROED = times("clipping/mismatch", factors=lambda *_: Factors(0, 0))
+# Each shard is clipped by its own rank's factor.
+_CLIPPED_TOO_LITTLE = times(
+    "clipping/mismatch", factors=lambda case, _: Factors(1, case.dp * case.tp, rest=0.25)
+)
 _PLACEMENTS = [f"placements/{role}" for role in ("weight", "master", "moment1", "moment2")]
 
 
@@ -48,13 +57,13 @@ def _is_one_half_rounding(finding: Finding, verdict: Verdict) -> bool:
 
 SIGNS = {
     "clip-norm-overflows-fp16": (
-        Sign(_clips_big_half_gradients, _WRONG_CLIP, WRONG_GRADIENTS),
+        Sign(_clips_big_half_gradients, _ZEROED, WRONG_GRADIENTS),
         in_the_twin(_clips_big_half_gradients),
     ),
     "clip-norm-loses-shards": (
         Sign(
             _clips_across_meshes,
-            _WRONG_CLIP,
+            _CLIPPED_TOO_LITTLE,
             (*REPLICAS_PART, *WRONG_GRADIENTS),
             certain=lambda case: is_mlp(case) and case.tp > 1,
         ),
@@ -83,12 +92,12 @@ SIGNS = {
     "sgd-rejects-master-grad": tuple(
         Sign(
             lambda case: case.has("sgd") and case.mastergrad,
-            raised("ValueError", inside=module, origin="dense_tensor"),
+            raised("ValueError: .*The type of data we are trying", inside=module),
         )
         for module in ("paddle.optimizer.sgd", "paddle.base.executor")
     ),
     "sharded-groups-mix-betas": (
-        Sign(lambda case: case.has("contracts") and case.ranks > 1, found("contracts/group-betas")),
+        Sign(lambda case: case.has("contracts") and case.ranks > 1, breaks("group-betas")),
     ),
     "update-keeps-gradient-split": (
         Sign(
@@ -100,32 +109,41 @@ SIGNS = {
     "sharding-hooks-frozen-parameters": (
         Sign(
             lambda case: case.zero >= 2 and (case.model == "resnext" or is_own_model(case)),
-            raised("RuntimeError", inside=TENSOR_METHODS, through=AUTO_PARALLEL),
+            raised(
+                "RuntimeError: Cannot register hook", inside=TENSOR_METHODS, through=AUTO_PARALLEL
+            ),
             certain=lambda case: case.model == "resnext",
         ),
     ),
     "empty-shard-skips-collectives": (
         Sign(
             lambda case: case.zero == 3 and is_own_model(case),
-            raised("RuntimeError", through="paddle.nn.layer", origin="dense_tensor"),
+            raised(NO_MEMORY, through="paddle.nn.layer"),
             certain=False,
         ),
         # CPU ranks raise on calls that do not match. NCCL hangs or aborts.
         Sign(
             lambda case: case.zero == 2 and case.dtype == "fp16" and is_own_model(case),
-            stopped(SCALER, AUTO_PARALLEL, by=("raised", "hung", "died")),
+            stopped(SCALER, AUTO_PARALLEL, error=RANKS_DISAGREE, signal="SIGABRT", hangs=True),
             certain=False,
         ),
     ),
     "sharded-step-rejects-scalars": (
         Sign(
             is_own_model,
-            raised("IndexError", inside=AUTO_PARALLEL, through="paddle.optimizer"),
+            raised(
+                "IndexError: list index out of range",
+                inside=AUTO_PARALLEL,
+                through="paddle.optimizer",
+            ),
             certain=False,
         ),
     ),
     "stage2-keeps-whole-gradients": (
-        Sign(lambda case: case.zero == 2 and not case.has("static"), found("placements/gradient")),
+        Sign(
+            lambda case: case.zero == 2 and not case.has("static"),
+            found("placements/gradient", axis="dp", wanted="S"),
+        ),
     ),
     "stage3-reduces-in-half": (
         Sign(
@@ -137,7 +155,7 @@ SIGNS = {
     "minimize-rejects-pipelines": (
         Sign(
             lambda case: case.has("minimize") and (case.pp > 1 or case.has("submesh")),
-            raised("ValueError", inside="paddle.optimizer.optimizer"),
+            raised("ValueError: .*has different mesh", inside="paddle.optimizer.optimizer"),
         ),
     ),
     "minimize-ignores-main-grad": (
@@ -146,6 +164,7 @@ SIGNS = {
             found("accumulation/uncleared", step=0),
             (
                 *("scaling/not-applied", "scaling/schedule", "scaling/too-few-steps"),
+                "scaling/stuck",
                 *("accumulation/mismatch", "gradients/systematic", "loss/no-learning", *DRIFT),
                 "run/no-evidence",  # no step is taken, so no gradient reaches an update
             ),

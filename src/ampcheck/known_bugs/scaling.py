@@ -2,24 +2,28 @@
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import OVERFLOW_STEPS
+from ampcheck.checks.verdict import Verdict
 from ampcheck.known_bugs.signs import (
     AUTO_PARALLEL,
     COPIES_PART,
     NAN_WEIGHTS,
+    RANKS_DISAGREE,
     SCALER,
     WRONG_GRADIENTS,
+    Factors,
     Sign,
+    breaks,
     found,
     in_the_twin,
     is_own_model,
     raised,
     stopped,
+    times,
 )
 
 _STAGES_PART = ("scaling/schedule", "replicas/scale", *COPIES_PART, *WRONG_GRADIENTS)
 _UNSEEN_OVERFLOW = ("scaling/not-skipped", *NAN_WEIGHTS)
 _NOT_SKIPPED = found("scaling/not-skipped")
-_STILL_SCALED = found("reduction/mismatch", "clipping/mismatch")
 _SCALER_IS_OFF = found("scaling/schedule", found=1)
 
 
@@ -43,6 +47,14 @@ def _nests(case: Case) -> bool:
     return _has_scaler(case) and case.has("nested")
 
 
+def _scales(case: Case, verdict: Verdict) -> Factors:
+    """The clip takes any part of the scale away again."""
+    scales = verdict.loss_scales or [1.0]
+    return Factors(1 if case.has("clip") else min(scales), max(scales))
+
+
+_STILL_SCALED = times("reduction/mismatch", "clipping/mismatch", factors=_scales)
+_NO_SCALAR = "TypeError: only .-dimensional arrays can be converted"
 _LOWER_THE_SCALE = ("schedule", "setters", "restored", "skipped-first-step")
 
 SIGNS = {
@@ -88,28 +100,25 @@ SIGNS = {
         Sign(
             lambda case: _has_scaler(case) and case.has("submesh"),
             # NCCL does not compare the ranks' calls, so on GPUs they may also abort or raise.
-            stopped(SCALER, AUTO_PARALLEL, by=("hung", "died", "raised")),
+            stopped(SCALER, AUTO_PARALLEL, error=RANKS_DISAGREE, signal="SIGABRT", hangs=True),
         ),
     ),
     "unscale-bypasses-shard-scaler": (
         Sign(
             lambda case: case.has("unscale") and case.ranks > 1 and not _scales_main_grad(case),
-            raised("SystemError", "ValueError", inside=SCALER),
+            raised("SystemError: .*Unrecognized egr::EagerVariable", inside=SCALER),
         ),
     ),
     "scaler-raises-on-new-numpy": (
         Sign(
             lambda case: case.dtype == "fp16" or case.has("contracts"),
-            raised("TypeError", inside="paddle.base.dygraph.math_op_patch", through=SCALER),
+            raised(_NO_SCALAR, inside="paddle.base.dygraph.math_op_patch", through=SCALER),
             certain=_overflows,
             after_steps=OVERFLOW_STEPS[-1],
         ),
         Sign(
             lambda case: case.has("contracts"),
-            found(
-                *(f"contracts/{name}" for name in _LOWER_THE_SCALE),
-                where=lambda finding, _: str(finding.facts["claim"]).endswith(" runs"),
-            ),
+            breaks(*_LOWER_THE_SCALE, error=_NO_SCALAR),
             certain=False,
         ),
     ),

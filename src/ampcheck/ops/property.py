@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck.checks import fingerprints
 from ampcheck.ops import pieces
 from ampcheck.ops.journal import Entry, Seen
 from ampcheck.record.op_calls import listed
 
-_ROUNDINGS = {"fp32": 256 * 2.0**-24, "fp16": 8 * 2.0**-11, "bf16": 8 * 2.0**-8}
+ROUNDINGS = {"fp32": 256 * 2.0**-24, "fp16": 8 * 2.0**-11, "bf16": 8 * 2.0**-8}
 """As shares of a tensor's largest value. A wrong rule is off by about as much as that value."""
 _FEW = 8  # so few values may all be sums that nearly cancel, of terms of about 1
 _REFUSAL = re.compile(
@@ -20,6 +21,7 @@ _REFUSAL = re.compile(
     r"|can not reshard",
     re.IGNORECASE,
 )
+_PREFACE = re.compile(r"^(on one rank too, )?the |pass raised ")
 _SHOWN = 8
 
 
@@ -28,7 +30,7 @@ class Fault:
     kind: str
     """"value", "dtype", "shape", "replicas", "missing", "raised", "refused", "died" or "hung".
 
-    "reference" means that the sample raises on one rank too.
+    "reference" means that the sample raises on one rank too, and "empty" that it gives nothing.
     """
     where: str
     """"forward" or "backward"; empty if that is not known."""
@@ -36,6 +38,20 @@ class Fault:
     exception: str = ""
     tensor: str = ""
     """Such as "out" or "x.grad"."""
+    values: str = ""
+    """A fingerprint of the tensor's parts."""
+    bound: float = 0.0
+    """How far each of its values may be off."""
+
+    @property
+    def fingerprint(self) -> str:
+        if self.kind in ("value", "replicas"):
+            return f"{self.kind} of {self.tensor}: {self.values}"
+        text = (
+            self.message if self.tensor else fingerprints.of_error(_PREFACE.sub("", self.message))
+        )
+        # A gradient of the wrong shape is filled from memory that is not its own.
+        return f"{text}: {self.values}" if self.values and self.where == "forward" else text
 
 
 def compare(
@@ -45,6 +61,8 @@ def compare(
     raised, usage = raised_in(entries), 0.0
     if raised and raised.where == "forward":
         return raised, usage
+    if not any(reference["tensors"].values()):
+        return Fault("empty", "forward", "it gives no tensor, so nothing was compared"), usage
     for name, expected in reference["tensors"].items():
         stage = "backward" if name.endswith(".grad") else "forward"
         if raised and stage == "backward":
@@ -56,11 +74,14 @@ def compare(
             message = f"{name} has no values, and on one rank it has"
             return Fault("missing", stage, message, tensor=name), usage
         ranks = [Seen(*view) for view in views if view]
+        bound, error = _bound(ranks, Seen(*expected).local, precision), 0.0
         if problem := _wrong_declaration(ranks, Seen(*expected)):
-            return Fault(problem[0], stage, f"{name} {problem[1]}", tensor=name), usage
-        kind, message, error = _values(ranks, Seen(*expected).local, precision)
+            kind, message = problem
+        else:
+            kind, message, error = _values(ranks, Seen(*expected).local, bound)
         if kind:
-            return Fault(kind, stage, f"{name} {message}", tensor=name), usage
+            values = fingerprints.of_values(np.concatenate([np.ravel(r.local) for r in ranks]))
+            return Fault(kind, stage, f"{name} {message}", "", name, values, bound), usage
         usage = max(usage, error)
     return raised, usage
 
@@ -99,7 +120,16 @@ def _wrong_declaration(ranks: Sequence[Seen], expected: Seen) -> tuple[str, str]
     return None
 
 
-def _values(ranks: Sequence[Seen], expected: Any, precision: str) -> tuple[str, str, float]:
+def _bound(ranks: Sequence[Seen], expected: Any, precision: str) -> float:
+    if "float" not in ranks[0].dtype:
+        return 0.0
+    is_summed = "Psum" in ranks[0].placements or "Pavg" in ranks[0].placements
+    terms = map(np.ravel, [expected, *(seen.local for seen in ranks if is_summed)])
+    largest = max(np.abs(term[np.isfinite(term)].astype(float)).max(initial=0) for term in terms)
+    return float(ROUNDINGS[precision[:4]] * max(largest, expected.size <= _FEW))
+
+
+def _values(ranks: Sequence[Seen], expected: Any, bound: float) -> tuple[str, str, float]:
     """The kind of fault if there is one, its description, and the error as a share of the bound."""
     placements, expected = ranks[0].placements, expected.astype(float)
     parts = [seen.local.astype(float) for seen in ranks]
@@ -107,11 +137,7 @@ def _values(ranks: Sequence[Seen], expected: Any, precision: str) -> tuple[str, 
         whole, *replicas = pieces.joined(parts, placements)
         if ranks[0].dtype == "bool":  # a sum of bools is their `or`
             whole, *replicas = (np.minimum(one, 1) for one in (whole, *replicas))
-        bound = error = 0.0
-        if "float" in ranks[0].dtype:
-            terms = [expected, *(parts if "Psum" in placements or "Pavg" in placements else ())]
-            largest = max(np.abs(one).max(initial=0, where=np.isfinite(one)) for one in terms)
-            bound = _ROUNDINGS[precision[:4]] * max(largest, expected.size <= _FEW)
+        error = 0.0
         for kind, one, other, words in (
             ("value", whole, expected, "and on one rank"),
             *(("replicas", whole, replica, "but on another replica") for replica in replicas),

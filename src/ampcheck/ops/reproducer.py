@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ampcheck.ops import table
-from ampcheck.ops.property import Fault
+from ampcheck.ops.property import ROUNDINGS, Fault
 from ampcheck.ops.trials import LIKE_OUTPUT, Trial
 from ampcheck.record.op_calls import spelled
 
@@ -38,7 +38,6 @@ def reproducer(trial: Trial, fault: Fault) -> str:
     if fault.where != "forward":
         body += _backward(trial.gradient)
         shown = fault.tensor or "outs[0]"
-    tolerance = 1e-4 if trial.precision == "fp32" else 3e-2
     lines = [
         f"# Run on {trial.ranks} ranks: ampcheck launch -n {trial.ranks} THIS_FILE",
         "import numpy as np, paddle, paddle.distributed as dist, paddle.nn.functional as F",
@@ -50,10 +49,17 @@ def reproducer(trial: Trial, fault: Fault) -> str:
         f"    return {shown}",
         "want, got = run(lambda t, *_: t), run(place)",
         "assert (got.dtype, got.shape) == (want.dtype, want.shape), (got.dtype, got.shape)",
-        "got, want = (t.astype('float32').numpy() for t in (dist.unshard_dtensor(got), want))",
-        f"np.testing.assert_allclose(got, want, rtol={tolerance}, atol={tolerance}, strict=True)",
+        "got, want = (t.astype('float64').numpy() for t in (dist.unshard_dtensor(got), want))",
+        f"np.testing.assert_allclose(got, want, rtol=0, atol={_bound(trial, fault)}, strict=True)",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _bound(trial: Trial, fault: Fault) -> str:
+    """The trial's own. One that crashed has none, so the script derives it from the values."""
+    if fault.values:
+        return f"{fault.bound:.6g}"
+    return f"{ROUNDINGS[trial.precision[:4]]:.6g} * np.abs(want).max(initial=1)"
 
 
 def _backward(gradient: Sequence[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """Judges ops. Many share a launch, but only a launch of its own can turn an op red."""
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -19,6 +18,7 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.files import write_atomically
 from ampcheck.known_bugs import op_signs
 from ampcheck.launch import Unavailable, lines, paddle_build
+from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.launches import Launches, Outcome
 from ampcheck.ops.trials import PRECISIONS, Trial, trials_of
 from ampcheck.ops.verdicts import RESHARD, name_of, verdict_of
@@ -27,7 +27,7 @@ from ampcheck.settings import Settings
 
 _OPS_PER_LAUNCH = 40
 _MOST_DEATHS = 3
-"""Of one op's launches. Its other trials then stay undone, since it has failed anyway."""
+"""Of one op's launches. Its other trials then stay undone, which is no pass."""
 _KNOWN_HANG_SECONDS = 1.0
 _TEST = "tests/auto_parallel/test_amp_ops.py::test_an_op_gives_what_it_gives_on_one_rank"
 
@@ -43,7 +43,9 @@ class Sweep:
     _verdicts: dict[str, Verdict] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._signs = op_signs(paddle_build().version, self.settings.fixed_bugs)
+        version = paddle_build().version
+        self._signs = op_signs(version, self.settings.fixed_bugs)
+        self._excuses = Excuses(self._signs, version, bool(self.launches.launcher.gpus))
 
     def judge(self, op: str) -> Verdict:
         if op not in self._verdicts:
@@ -87,9 +89,12 @@ class Sweep:
         safe: list[Trial] = []
         fatal: list[Trial] = []
         for trial in dict.fromkeys(trials):
-            is_fatal = any(sign.is_fatal and sign.hits(trial.call) for _, sign in self._signs)
-            (fatal if is_fatal else safe).append(trial)
+            (fatal if self._fatal_bug(trial) else safe).append(trial)
         return safe, sorted(fatal, key=lambda trial: trial.size)
+
+    def _fatal_bug(self, trial: Trial) -> str | None:
+        hits = (bug for bug, sign in self._signs if sign.is_fatal and sign.hits(trial.call))
+        return next(hits, None)
 
     def _run(
         self, trials: Sequence[Trial], logs: Path | None, undone: dict[Trial, str]
@@ -129,22 +134,29 @@ class Sweep:
         outcomes = [shared[trial] for trial in safe if trial in shared]
         undone: dict[Trial, str] = {}
         # Another op may have spoilt the memory of the launch that they shared.
-        if len(outcomes) < len(safe) or verdict_of(op, outcomes, self._signs).verdict == "fail":
+        if len(outcomes) < len(safe) or verdict_of(op, outcomes, self._excuses).verdict == "fail":
             done = self._run(safe, logs, undone)
             outcomes = [done[trial] for trial in safe if trial in done]
-        tried = self._of_each_fatal_bug(op, fatal)
-        for trial in tried:
-            with contextlib.suppress(Unavailable):
+        for trial in self._of_each_fatal_bug(op, fatal):
+            try:
                 outcomes += self.launches.run([trial], logs, _KNOWN_HANG_SECONDS)[0]
-        verdict = verdict_of(op, outcomes, self._signs)
-        if spared := len(fatal) - len(tried):
-            verdict.notes.append(f"{spared} more did not, since a known bug would end their ranks.")
-        for reason in dict.fromkeys(undone.values()):
-            verdict.notes.insert(0, f"Some trials cannot run here: {reason}")
-        if self.settings.strict and undone:
-            verdict.findings.append(Finding("run", "unavailable", verdict.notes[0]))
-            verdict.verdict = "fail"
-        if verdict.verdict == "fail":
+            except Unavailable as reason:
+                undone[trial] = str(reason)
+        ran = {outcome.trial for outcome in outcomes}
+        lost = [trial for trial in safe if trial not in ran and trial not in undone]
+        withheld = [trial for trial in fatal if trial not in ran and trial not in undone]
+        reasons = [f"Some trials cannot run here: {why}" for why in dict.fromkeys(undone.values())]
+        gaps = [Finding("run", "unavailable", why) for why in reasons if self.settings.strict]
+        if lost:
+            message = f"{len(lost)} trials did not run, as {_MOST_DEATHS} launches ended early"
+            gaps.append(Finding("op", "not-run", message, inconclusive=True))
+        verdict = verdict_of(op, outcomes, self._excuses, gaps, " ".join(reasons))
+        if withheld:
+            verdict.notes.append(f"{len(withheld)} more did not, as a known bug would end them.")
+        verdict.notes += [why for why in reasons if verdict.verdict != "skip"]
+        verdict.results |= {trial.name: f"withheld {self._fatal_bug(trial)}" for trial in withheld}
+        verdict.results |= {trial.name: "withheld" for trial in (*lost, *undone)}
+        if verdict.verdict in ("fail", "inconclusive"):
             verdict.log_dir = str(logs)
         else:
             shutil.rmtree(logs, ignore_errors=True)
@@ -163,5 +175,5 @@ class Sweep:
         return list(dict.fromkeys(chosen.values()))
 
     def _command(self, op: str) -> str:
-        words = ["pytest", f"{_TEST}[{name_of(op)}]", f"--amp-tier={self.settings.tier}"]
+        words = ["ampcheck", "test", f"{_TEST}[{name_of(op)}]", f"--amp-tier={self.settings.tier}"]
         return shlex.join([*words, *(f"--amp-patch={name}" for name in self.launches.patches)])

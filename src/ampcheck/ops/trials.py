@@ -38,6 +38,12 @@ class Trial:
     precision: str = "fp32"
 
     @property
+    def name(self) -> str:
+        """Unique in its op, as "x, y|S0 R =|fp32". The last placement is the gradient's."""
+        axes = ", ".join(map(" ".join, self.axes))
+        return f"{self.sample.text}|{axes}|{self.precision}" + "|uneven" * self.sample.is_uneven
+
+    @property
     def ranks(self) -> int:
         return 1 << len(self.axes)
 

@@ -1,16 +1,19 @@
 """A known bug is an expected failure for its own findings, in its own cases and versions."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import parse_case
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict, identity
 from ampcheck.known_bugs import entry, signs
 from ampcheck.known_bugs.signs import AUTO_PARALLEL, SCALER
 
 RANDOM = "paddle.distributed.auto_parallel.random"
+NO_INDEX = "IndexError: list index out of range"
 PIPELINE = "mlp-pp2-fp16-O1-overflow"
 NOT_SKIPPED = Finding("scaling", "not-skipped", "these ranks stepped", 4)
 
@@ -19,19 +22,22 @@ def found(code, step=0, parameter=None, **facts):
     return Finding(*code.split("/"), "any words", step, parameter, facts=facts)
 
 
-def crash(exception, *modules, kind="raised", **facts):
+def crash(error, *modules, kind="raised", **facts):
     stack = " ".join(f"{module}:any_name" for module in ("ampcheck.train", *modules))
-    return found(f"run/{kind}", None, exception=exception, stack=stack, **facts)
+    return Finding("run", kind, f"rank 0 raised {error}", facts={"stack": stack, **facts})
+
+
+def broken(experiment, claim, got):
+    return found(f"contracts/{experiment}", broken=json.dumps([[claim, got]]))
 
 
 def explained(name, *findings, version="3.3.1", patches=(), steps=20, **fields):
     case = parse_case(name)
     has_crashed = any(finding.check == "run" for finding in findings)
-    outcome = "error" if has_crashed else "fail" if findings else "pass"
     fields |= {"findings": list(findings), "losses": [] if has_crashed else [1.0] * steps}
-    verdict = Verdict(verdict=outcome, **identity(case), **fields)
+    verdict = Verdict(verdict="pass", checks_run=["any"], **identity(case), **fields)
     known_bugs.explain(verdict, case, version, patches)
-    return verdict
+    return conclude(verdict)
 
 
 def labels(verdict):
@@ -78,12 +84,13 @@ def test_a_bug_whose_fix_is_applied_explains_nothing():
 @pytest.mark.parametrize(
     ("finding", "outcome"),
     [
-        (crash("IndexError", AUTO_PARALLEL, RANDOM), "known-bug"),
-        (crash("IndexError", RANDOM, "contextlib"), "known-bug"),
-        (crash("KeyError", AUTO_PARALLEL, RANDOM), "error"),
-        (crash("IndexError", RANDOM, AUTO_PARALLEL), "error"),
-        (crash("IndexError", f"{RANDOM}_state"), "error"),
-        (crash("IndexError"), "error"),
+        (crash(NO_INDEX, AUTO_PARALLEL, RANDOM), "known-bug"),
+        (crash(NO_INDEX, RANDOM, "contextlib"), "known-bug"),
+        (crash("KeyError: 0", AUTO_PARALLEL, RANDOM), "error"),
+        (crash("IndexError: pop from empty list", AUTO_PARALLEL, RANDOM), "error"),
+        (crash(NO_INDEX, RANDOM, AUTO_PARALLEL), "error"),
+        (crash(NO_INDEX, f"{RANDOM}_state"), "error"),
+        (crash(NO_INDEX), "error"),
         (found("run/raised"), "error"),
     ],
 )
@@ -93,12 +100,42 @@ def test_a_crash_is_known_by_its_exception_and_its_innermost_module(finding, out
 
 @pytest.mark.parametrize("kind", ["hung", "died", "raised"])
 def test_calls_that_do_not_match_are_known_however_the_device_fails(kind):
-    def outcome(*modules, **facts):
-        return explained("moe-tp2-fp16-O1-submesh", crash("OSError", *modules, **facts)).verdict
+    def outcome(*modules, error="OSError: NCCL error 5", signal="SIGABRT"):
+        finding = crash(error, *modules, kind=kind, signal=signal)
+        return explained("moe-tp2-fp16-O1-submesh", finding).verdict
 
-    assert outcome(SCALER, AUTO_PARALLEL, kind=kind, origin="nccl.cc") == "known-bug"
-    assert outcome(AUTO_PARALLEL, kind=kind, origin="nccl.cc") == "error"
-    assert outcome(SCALER, AUTO_PARALLEL) == "error"
+    assert outcome(SCALER, AUTO_PARALLEL) == "known-bug"
+    assert outcome(AUTO_PARALLEL) == "error"
+    other = outcome(SCALER, AUTO_PARALLEL, error="OSError: disk full", signal="SIGSEGV")
+    assert (other == "error") == (kind != "hung")
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "rest", "outcome"),
+    [
+        ("mlp-dp2-zero2-fp16-O2-mastergrad", 512, 0, "known-bug"),
+        ("mlp-dp2-zero2-fp16-O2-mastergrad", 1024, 0, "fail"),
+        ("mlp-dp2-zero2-fp16-O2-mastergrad", 2, 0, "fail"),
+        ("mlp-dp2-zero2-fp16-O2-mastergrad", 512, 0.3, "fail"),
+        ("mlp-dp2-zero2-fp16-O2-mastergrad-tensorfusion", 1024, 0, "known-bug"),
+    ],
+)
+def test_a_gradient_is_excused_only_by_the_factors_of_the_cases_bugs(name, factor, rest, outcome):
+    finding = found("reduction/mismatch", factor=factor, rest=rest)
+    assert explained(name, finding, loss_scales=[512.0]).verdict == outcome
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        ("UnboundLocalError: local variable 'in_placement' referenced before", "known-bug"),
+        ("UnboundLocalError: local variable 'mesh' referenced before", "fail"),
+        ("NameError: name 'in_placement' is not defined", "fail"),
+    ],
+)
+def test_a_contract_is_excused_only_for_its_bugs_exception(error, outcome):
+    finding = broken("mapped-by-default", "the experiment runs", error)
+    assert explained("mlp-dp2-fp16-O2-contracts", finding).verdict == outcome
 
 
 @pytest.mark.parametrize(("scale", "outcome"), [(1.0, "known-bug"), (512.0, "fail")])
@@ -108,7 +145,7 @@ def test_a_symptom_needs_its_facts(scale, outcome):
 
 
 def test_a_gathered_batch_is_reported_by_one_case_and_excuses_no_rounded_sum():
-    gathered = found("contracts/linear-gradient")
+    gathered = broken("linear-gradient", "a Linear with a bias does not gather the batch", "True")
     assert labels(explained("mlp-dp2-fp16-O2-contracts", gathered)) == [
         "linear-gradient-not-partial"
     ]
@@ -131,7 +168,11 @@ def test_a_rounded_rate_does_not_explain_a_wrong_schedule():
 
 
 def test_the_crash_of_a_new_numpy_is_known_only_with_one(monkeypatch):
-    refusal = crash("TypeError", SCALER, "paddle.base.dygraph.math_op_patch")
+    refusal = crash(
+        "TypeError: only 0-dimensional arrays can be converted",
+        SCALER,
+        "paddle.base.dygraph.math_op_patch",
+    )
     assert explained("mlp-dp2-fp16-O1-overflow", refusal).verdict == "error"
     monkeypatch.setattr(entry, "is_installed", lambda wanted: wanted == "numpy>=2.4")
     assert labels(explained("mlp-dp2-fp16-O1-overflow", refusal)) == ["scaler-raises-on-new-numpy"]
@@ -155,7 +196,8 @@ def test_a_harmless_bug_does_not_hide_that_another_is_gone():
 def test_there_is_no_news_where_the_bug_had_no_chance_to_show():
     assert explained("mlp-pp2-fp16-O1").notes == []
     assert explained(PIPELINE, patches=["some-fault"]).notes == []
-    verdict = explained(f"{PIPELINE}-minimize", crash("ValueError", "paddle.optimizer.optimizer"))
+    refusal = crash("ValueError: Input w has different mesh.", "paddle.optimizer.optimizer")
+    verdict = explained(f"{PIPELINE}-minimize", refusal)
     assert (labels(verdict), verdict.notes) == (["minimize-rejects-pipelines"], [])
 
 
@@ -212,4 +254,4 @@ def test_a_symptom_that_noise_can_give_is_believed_only_where_it_is_due():
     case, symptom = parse_case(PIPELINE), signs.found("gradients/mismatch")
     assert signs.Sign(bool, symptom).is_beyond_noise(case)
     assert not signs.Sign(bool, symptom, certain=False).is_beyond_noise(case)
-    assert signs.Sign(bool, signs.found("clipping/mismatch"), certain=False).is_beyond_noise(case)
+    assert signs.Sign(bool, signs.found("scaling/schedule"), certain=False).is_beyond_noise(case)

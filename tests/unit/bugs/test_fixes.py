@@ -8,6 +8,7 @@ import pytest
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import parse_case
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict, identity
 from ampcheck.patches import patching
 from ampcheck.running import fixes
@@ -33,10 +34,10 @@ class Pretender:
     def judge(self, case):
         self.runs.append(self.patches)
         findings = list(self.fixed if BUG in self.patches else self.unfixed)
-        outcome, patches = "fail" if findings else "pass", list(self.patches)
-        verdict = Verdict(verdict=outcome, findings=findings, patches=patches, **identity(case))
+        fields = {"findings": findings, "patches": list(self.patches), "checks_run": ["any"]}
+        verdict = Verdict(verdict="pass", **fields, **identity(case))
         known_bugs.explain(verdict, case, "3.3.1", self.patches, self.settings.fixed_bugs)
-        return verdict
+        return conclude(verdict)
 
     def on_a_pr(self, name):
         verdict = fixes.judge_for_pr(self, parse_case(name))

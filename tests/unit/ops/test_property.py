@@ -9,8 +9,10 @@ import pytest
 from ampcheck import known_bugs
 from ampcheck.known_bugs.ops import OP_SIGNS
 from ampcheck.ops import journal, pieces, table
+from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.launches import Outcome
 from ampcheck.ops.property import Fault, compare
+from ampcheck.ops.reproducer import reproducer
 from ampcheck.ops.trials import PRECISIONS, Trial, trials_of
 from ampcheck.ops.verdicts import verdict_of
 from ampcheck.record.halves import rounded
@@ -18,6 +20,7 @@ from ampcheck.record.halves import rounded
 X = table.values_of("real(0, 5, 3)")
 WORDS = ("R", "S0", "S1", "Psum", "Pavg")
 SIGNS = known_bugs.op_signs("3.3.1")
+RECORDED, OLDER = Excuses(SIGNS), Excuses(SIGNS, "3.2.0")
 
 
 def entry(local, placements, dtype="float32", shape=X.shape):
@@ -91,14 +94,64 @@ def outcome(op, text, axis, kind=None, where="forward", precision="fp32"):
 )
 def test_a_known_bug_explains_only_its_own_calls(text, placement, kind, where, expected):
     outcomes = [outcome("linalg.norm", text, (placement, "="), kind, where)]
-    assert verdict_of("linalg.norm", outcomes, SIGNS).verdict == expected
+    assert verdict_of("linalg.norm", outcomes, OLDER).verdict == expected
 
 
-def test_a_refusal_is_unsupported_and_no_failure():
-    refused = outcome("abs", "x", ("S0", "="), "refused", precision="bf16-O2")
-    verdict = verdict_of("abs", [outcome("abs", "x", ("R", "=")), refused], SIGNS)
-    assert verdict.verdict == "pass"
-    assert verdict.by_precision == {"fp32": "right", "bf16-O2": "unsupported"}
+def raised(op, text, axis, kind, error, precision="fp32"):
+    trial = Trial(table.sample(op, text), (axis,), precision)
+    message = f"the forward pass raised {error}"
+    return Outcome(trial, Fault(kind, "forward", message, error.partition(":")[0]))
+
+
+@pytest.mark.parametrize(
+    ("op", "error", "excuses", "result"),
+    [
+        ("nan_to_num", "AssertionError: ", RECORDED, "unsupported"),
+        ("nan_to_num", "AttributeError: 'Tensor' object has no attribute 'x'", RECORDED, "crashes"),
+        ("F.normalize", "AttributeError: 'Tensor' object has no attribute 'x'", OLDER, "crashes"),
+        (
+            "F.normalize",
+            "AttributeError: module 'paddle' has no attribute 'x'",
+            RECORDED,
+            "crashes",
+        ),
+        ("F.normalize", "TypeError: float16 is not supported", RECORDED, "crashes"),
+        ("F.normalize", "RuntimeError: (NotFound) The kernel", RECORDED, "crashes"),
+        ("F.normalize", "RuntimeError: (NotFound) x", Excuses(SIGNS, is_gpu=True), "unsupported"),
+    ],
+)
+def test_raising_on_half_inputs_fails_unless_paddle_is_known_to(op, error, excuses, result):
+    half = raised(op, "x", ("Psum", "="), "reference", error, "fp16-O2")
+    verdict = verdict_of(op, [outcome(op, "x", ("R", "=")), half], excuses)
+    assert verdict.by_precision == {"fp32": "right", "fp16-O2": result}
+    assert verdict.verdict == ("pass" if result == "unsupported" else "fail")
+    assert verdict.results["x|R =|fp32"] == "right"
+    assert verdict.results["x|Psum =|fp16-O2"].startswith(f"{result}: ")
+
+
+def test_a_new_refusal_fails():
+    refused = raised("abs", "x", ("S0", "="), "refused", "ValueError: (Invalid) not supported")
+    outcomes = [outcome("abs", "x", ("R", "=")), refused]
+    assert verdict_of("abs", outcomes, RECORDED).verdict == "fail"
+    assert verdict_of("abs", outcomes, OLDER).verdict == "pass"
+
+
+def test_an_op_that_compared_nothing_does_not_pass():
+    nothing = {"tensors": {"out": None}}
+    empty = outcome("abs", "x", ("R", "="))._replace(fault=compare([nothing], nothing, "fp32")[0])
+    refused = raised("abs", "x", ("S0", "="), "refused", "ValueError: (Invalid) not supported")
+    for outcomes in ([], [empty], [refused]):
+        assert verdict_of("abs", outcomes, OLDER).verdict == "inconclusive"
+    error = "AttributeError: module 'paddle' has no attribute 'abs'"
+    absent = raised("abs", "x", ("R", "="), "reference", error)
+    assert verdict_of("abs", [absent], OLDER).verdict == "skip"
+    assert verdict_of("abs", [], RECORDED, unavailable="it needs 2 GPUs").verdict == "skip"
+
+
+def test_a_reproducer_has_its_trials_bound():
+    found, _ = compare(ranks(["S1"], X * 1.01), entry(X, ()), "fp16-O1")
+    script = reproducer(Trial(table.sample("abs", "x"), (("S1", "="),), "fp16-O1"), found)
+    assert f"rtol=0, atol={8 * 2.0**-11 * abs(X).max():.6g}," in script
 
 
 def test_trials_cover_placements_meshes_and_precisions():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -113,7 +114,7 @@ def contained(subject: str, claims: Callable[..., Claims], *arguments: Any) -> C
         except Exception as error:
             traceback.print_exc()
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            summary = str(error).rpartition("Error Message Summary:")[2]
+            summary = re.sub(r"====.*", "", str(error).rpartition("Error Message Summary:")[2])
             line = " ".join(summary.lstrip("-\n").split())
             where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
             yield f"{subject} runs", f"{type(error).__name__} at {where}: {line[:300]}", NO_ERROR

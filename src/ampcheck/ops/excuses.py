@@ -1,0 +1,65 @@
+"""Decides which faults of a trial are no news: a known bug's own, and Paddle's known refusals."""
+
+import re
+from dataclasses import dataclass
+
+from ampcheck.known_bugs import observed
+from ampcheck.known_bugs.entry import is_within
+from ampcheck.known_bugs.ops import OpSign
+from ampcheck.ops.property import ROUNDINGS, Fault
+from ampcheck.ops.trials import Trial
+
+_FROM_CPP = re.compile(r"raised \w+: \(\w+\)")
+# What an op that this device, or an older Paddle, lacks raises on one rank.
+_NO_KERNEL = re.compile(r"\(NotFound\)|only supports GPU")
+_NO_API = re.compile(r"module 'paddle[\w.]*' has no attribute|unexpected keyword argument")
+_LEAST_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Excuses:
+    """A fault must be the one that is recorded for its trial.
+
+    Older releases, and a GPU's errors, were not recorded. There the kind of fault must be the
+    bug's, and an exception must come from C++.
+    """
+
+    signs: list[tuple[str, OpSign]]
+    """Each with the id of its bug."""
+    version: str = observed.RELEASE
+    is_gpu: bool = False
+
+    def bug_behind(self, trial: Trial, fault: Fault) -> tuple[str, OpSign] | None:
+        for bug, sign in self.signs:
+            if sign.explains(trial.call, fault.kind, fault.where) and (
+                sign.varies_in(fault.kind, fault.where)
+                or _is_recorded(bug, trial, fault)
+                or self._was_not_recorded(fault)
+            ):
+                return bug, sign
+        return None
+
+    def is_unsupported(self, trial: Trial, fault: Fault) -> bool:
+        if fault.kind not in ("refused", "reference"):
+            return False
+        if _is_recorded(observed.UNSUPPORTED, trial, fault):
+            return True
+        if fault.kind == "refused":
+            return self._was_not_recorded(fault)
+        lacks_kernel = (self.is_gpu or self._is_older) and _NO_KERNEL.search(fault.message)
+        return bool(lacks_kernel or (self._is_older and _NO_API.search(fault.message)))
+
+    @property
+    def _is_older(self) -> bool:
+        return is_within(self.version, f"<{observed.RELEASE}")
+
+    def _was_not_recorded(self, fault: Fault) -> bool:
+        if fault.exception:
+            return (self._is_older or self.is_gpu) and bool(_FROM_CPP.search(fault.message))
+        return self._is_older
+
+
+def _is_recorded(bug: str, trial: Trial, fault: Fault) -> bool:
+    tolerance = max(ROUNDINGS[trial.precision[:4]], _LEAST_TOLERANCE)
+    name = f"{trial.sample.op}|{trial.name}"
+    return observed.is_recorded(bug, name, fault.fingerprint, tolerance)

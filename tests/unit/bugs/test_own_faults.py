@@ -1,0 +1,119 @@
+"""No sign in the registry excuses another exception, or another wrong value."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+from ampcheck import known_bugs
+from ampcheck.cases.case import parse_case
+from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.known_bugs import observed, signs
+from ampcheck.ops import table
+from ampcheck.ops.excuses import Excuses
+from ampcheck.ops.property import Fault
+from ampcheck.ops.trials import Trial
+
+CASE = parse_case("mlp-dp2-tp2-fp16-O2-accum")
+SIGNS = [(bug.id, sign) for bug in known_bugs.KNOWN_BUGS for sign in bug.signs]
+TYPES = (
+    "Assertion Attribute Index Key Name NotImplemented OS Runtime System Type UnboundLocal Value"
+)
+OTHER_ERRORS = [f"{name}Error: (InvalidArgument) 'a typo'" for name in TYPES.split()]
+EXCUSES = Excuses(known_bugs.op_signs(observed.RELEASE))
+
+
+def excusing(code, message="", **facts):
+    """The bugs that excuse this finding, if its case, stack, step and parameter are their own."""
+    finding = Finding(*code.split("/"), message, facts=facts)
+    verdict = Verdict(CASE.name, "fail", findings=[finding], loss_scales=[512.0])
+    return {
+        bug
+        for bug, sign in SIGNS
+        if replace(sign, symptom=replace(sign.symptom, holds=lambda *_: True)).explained(
+            verdict, bug, CASE
+        )
+    }
+
+
+def other_values(fingerprint):
+    text, _, numbers = fingerprint.partition(" ~ ")
+    yield f"other {fingerprint}"
+    for factor in (0, 1.1, -1) if any(map(float, numbers.split())) else ():
+        yield f"{text} ~ {' '.join(str(float(number) * factor) for number in numbers.split())}"
+
+
+def test_a_symptom_must_say_which_exception_or_factor():
+    for code in ("run/raised", "clipping/mismatch", "reduction/mismatch", "accumulation/mismatch"):
+        with pytest.raises(ValueError, match="needs its"):
+            signs.found(code)
+    with pytest.raises(ValueError, match="type and message"):
+        signs.raised("ValueError")
+
+
+def test_no_case_is_excused_for_another_exception():
+    assert excusing("run/raised", "raised ValueError: Cannot infer chunk_id")
+    for error in OTHER_ERRORS:
+        assert not excusing("run/raised", f"rank 0 raised {error}"), error
+    aftermaths = {code for _, sign in SIGNS for code in sign.aftermath}
+    assert not aftermaths & {"run/raised", "run/died", "run/hung"}
+
+
+@pytest.mark.parametrize("check", ["clipping", "reduction", "accumulation"])
+def test_no_case_is_excused_for_another_gradient(check):
+    assert excusing(f"{check}/mismatch", factor=2, rest=0)
+    for factor, rest in ((-1, 0), (1e4, 0), (1, 1), (math.nan, math.nan)):
+        assert not excusing(f"{check}/mismatch", factor=factor, rest=rest)
+
+
+def test_no_contract_is_excused_for_another_exception_or_value():
+    codes = {code for _, sign in SIGNS for code in sign.symptom.codes if "contracts/" in code}
+    for code in codes:
+        for got in (*OTHER_ERRORS, "16 values ~ 0 0 0"):
+            assert not excusing(code, broken=json.dumps([["the experiment runs", got]])), code
+    recorded = [
+        (bug, f"contracts/{name.partition('|')[0]}", name.partition("|")[2], own)
+        for bug, seen in observed.recorded().items()
+        for name, fingerprints in seen.items()
+        for own in fingerprints
+        if f"contracts/{name.partition('|')[0]}" in codes
+    ]
+    assert recorded
+    for bug, code, claim, own in recorded:
+        assert excusing(code, broken=json.dumps([[claim, own]])) == {bug}
+        assert not excusing(code, broken=json.dumps([[claim, own], ["another claim", own]]))
+        for got in (*OTHER_ERRORS, *other_values(own)):
+            assert not excusing(code, broken=json.dumps([[claim, got]])), (bug, got)
+
+
+def recorded_trials():
+    for bug, seen in observed.recorded().items():
+        for name, fingerprints in seen.items():
+            op, text, *rest = name.split("|")
+            if op in table.OPS:
+                assert text in table.OPS[op], f"observed.json has {name}, which is no trial"
+                axes = tuple(tuple(axis.split()) for axis in rest[0].split(", "))
+                yield (
+                    bug,
+                    Trial(table.sample(op, text, "uneven" in rest), axes, rest[1]),
+                    fingerprints[0],
+                )
+
+
+def test_no_op_is_excused_for_another_exception_or_value():
+    excused = set()
+    for bug, trial, own in recorded_trials():
+        where = "backward" if ".grad" in own or own.startswith("backward") else "forward"
+        for kind in ("raised", "refused", "reference"):
+            fault = Fault(kind, where, f"the {where} pass raised {OTHER_ERRORS[-1]}", "ValueError")
+            assert not EXCUSES.bug_behind(trial, fault), (bug, trial)
+            assert not EXCUSES.is_unsupported(trial, fault), trial
+        if own.startswith(("value of", "replicas of")):
+            subject, _, values = own.partition(": ")
+            kind, _, tensor = subject.split()
+            fault = Fault(kind, where, "", tensor=tensor, values=values)
+            excused.add(EXCUSES.bug_behind(trial, fault)[0])
+            for other in other_values(values):
+                assert not EXCUSES.bug_behind(trial, replace(fault, values=other)), (bug, trial)
+    assert len(excused) > 15
