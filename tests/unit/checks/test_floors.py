@@ -8,6 +8,7 @@ import pytest
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
 from ampcheck.checks.review import doubts
+from ampcheck.running.looks import with_reruns
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
@@ -120,12 +121,61 @@ def test_a_half_run_without_its_floor_is_no_pass(split):
     assert "noisy replay" in split.finding("run/no-evidence").message
 
 
-def test_a_script_gets_no_closer_look_so_only_a_gross_lone_step_counts(split):
-    split.swap(case=None, recipe=None)
+def rerun_as_script(exhibit, draws):
+    """Its closer looks are `draws` and then smooth ones. Returns how many reruns it asked for."""
+    exhibit.swap(case=None, recipe=None)
+    waiting, seeds = iter(draws), []
+
+    def rerun(noise, _steps):
+        seeds.append(noise["seed"])
+        return next(waiting, exhibit.evidence.noisy[0])
+
+    exhibit.evidence = with_reruns(exhibit.evidence, rerun)
+    assert len(set(seeds)) == len(seeds)
+    return len(seeds)
+
+
+def test_a_clear_script_is_not_rerun(split):
+    assert rerun_as_script(split, []) == 0
+
+
+def test_a_smooth_script_fails_on_a_gradient_that_is_off_at_half_of_the_steps(split):
+    scale(split, UP, 1.7, rows=slice(0, None, 4))
+    scale(split, UP, 0.3, rows=slice(2, None, 4))
+    assert 0 < rerun_as_script(split, []) < 10
+    assert split.place("gradients/mismatch") == (0, UP)
+    assert not split.finding("gradients/mismatch").inconclusive
+
+
+def test_a_script_is_rerun_until_noise_flips_the_same_unit(split):
     scale(split, UP, 1.3, rows=9)
+    smooth, flipped = split.evidence.noisy[0], copy.deepcopy(split.evidence.noisy[0])
+    split.values("raw", UP, 9, flipped)[:] *= 1.3
+    assert rerun_as_script(split, [smooth, smooth, flipped]) == 3
     assert "gradients/mismatch" not in split.codes()
-    scale(split, UP, 2, rows=9)
-    assert split.place("gradients/mismatch") == (9, UP)
+
+
+def test_a_doubt_is_inconclusive_if_the_closer_look_fails(split):
+    scale(split, UP, 1.3, rows=9)
+    assert rerun_as_script(split, [None]) == 1
+    assert split.finding("gradients/mismatch").inconclusive
+
+
+def test_noise_that_hides_one_gradient_is_inconclusive_unless_the_error_is_gross(split):
+    values = split.evidence.noisy[0].role("raw")[UP].values
+    values[::2] *= 3
+    values[1::2] *= -1
+    assert split.codes() == ["gradients/no-proof"]
+    assert UP in split.finding("gradients/no-proof").message
+    scale(split, UP, 12, rows=0)
+    assert split.finding("gradients/mismatch").inconclusive
+    scale(split, UP, 100, rows=5)
+    assert not split.finding("gradients/mismatch").inconclusive
+
+
+def test_a_gradient_that_fp32_lacks_is_not_passed_over(split):
+    del split.evidence.replay.tensors["raw"][UP]
+    assert UP in split.finding("run/no-evidence").message
 
 
 def test_buffers_are_judged_in_value_dtype_and_presence(split):
@@ -163,6 +213,7 @@ def test_buffers_that_a_checkpoint_lacks_are_judged_at_the_end_or_are_inconclusi
 def test_a_model_that_noise_throws_about_does_not_pass_and_blames_nobody(judge):
     verdict = judge("chaos", "bf16", "O2")
     assert [finding.code for finding in verdict.findings] == ["gradients/no-proof"]
+    assert verdict.verdict == "inconclusive"
     assert not any("at fault" in note for note in verdict.notes)
 
 

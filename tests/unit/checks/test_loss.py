@@ -77,6 +77,19 @@ def test_the_band_widens_as_far_as_noisy_baselines_drift(sharded):
     assert sharded.codes() == ["loss/mismatch"]
 
 
+def test_a_rare_jump_among_the_stronger_noisy_baselines_widens_the_band_from_its_step_on(sharded):
+    smooth, jumping = (copy.deepcopy(sharded.evidence.baseline) for _ in range(2))
+    jumping.ranks[0].losses[15] += 0.2
+    sharded.evidence.baseline.ranks[0].losses[15] += 0.2
+    sharded.swap(twins={"fp32 baseline": smooth}, noisy_baselines=[smooth])
+    sharded.swap(closer_baselines=[smooth] * 3)
+    assert sharded.codes() == ["loss/mismatch"]
+    sharded.swap(closer_baselines=[smooth] * 3 + [jumping])
+    assert sharded.codes() == []
+    sharded.evidence.baseline.ranks[0].losses[14] += 0.2
+    assert sharded.finding("loss/mismatch").step == 14
+
+
 def test_a_fused_run_may_drift_from_the_unfused_one_only_as_far_as_noise_does(sharded):
     twin, noisy = copy.deepcopy(sharded.trace), copy.deepcopy(sharded.evidence.baseline)
     sharded.swap(twins={"fusion": twin})
