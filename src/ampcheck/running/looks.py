@@ -24,7 +24,7 @@ class Effort:
 
 
 FOR_CASES = Effort(looks=4, passes_a_look=32, steps_a_look=4, passes=128)
-FOR_SCRIPTS = Effort(looks=16, passes_a_look=1, steps_a_look=64, passes=64)
+FOR_SCRIPTS = Effort(looks=32, passes_a_look=1, steps_a_look=64, passes=64)
 """A script cannot repeat a step, so each draw costs a whole run."""
 _DRAWS_AT_ALL_STEPS = 2
 
