@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ampcheck.checks.evidence import Errors, Floats, Results
+from ampcheck.checks.evidence import Errors, Results
 from ampcheck.checks.verdict import Finding
+from ampcheck.record.trace import Floats
 
 
 def with_factor(
@@ -18,9 +19,9 @@ def with_factor(
     rest is a share of the actual tensor's norm.
     """
     for result in results:
-        if isinstance(result, Finding) and result.parameter in compared:
-            row = list(errors[result.parameter][0]).index(result.step or 0)
-            got, wanted = (rows[row].ravel().astype(float) for rows in compared[result.parameter])
+        if isinstance(result, Finding) and (name := result.parameter or "") in compared:
+            row = list(errors[name][0]).index(result.step or 0)
+            got, wanted = (rows[row].ravel().astype(float) for rows in compared[name])
             factor = got @ wanted / (wanted @ wanted or 1.0)
             rest = np.linalg.norm(got - factor * wanted) / (np.linalg.norm(got) or 1.0)
             facts = {**result.facts, "factor": float(factor), "rest": float(rest)}
