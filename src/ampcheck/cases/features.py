@@ -246,7 +246,10 @@ FEATURES: dict[Word, Feature] = {
         "tokens reach their experts through the all-to-all of FLAGS_enable_moe_utils",
         "expert all-to-all",
         needs=(TENSORS,),
-        excludes={"submesh": "submesh and alltoall both place the experts, so keep one"},
+        excludes={
+            "submesh": "submesh and alltoall both place the experts, so keep one",
+            "relayout": "the experts of alltoall run under tp only, so there is no other layout",
+        },
         static=False,
     ),
     "ring": _listed(

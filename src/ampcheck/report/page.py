@@ -48,7 +48,7 @@ def page_data(report: Report) -> dict[str, Any]:
         case["worst"] = to_json(digest.worst_bound(verdict)[1]) if verdict.usage else None
         case["layer_errors"] = list(case["layer_errors"].items())  # JavaScript reorders "0", "1"
         case["failing"] = to_json(trends.failing(row))
-        del case["digests"]
+        del case["digests"], case["results"]
         case["former_names"] = trends.former_names[row]
         case["history"] = _case_history(trends, row) if len(trends.points) > 1 else None
     return {
