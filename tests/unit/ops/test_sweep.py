@@ -57,10 +57,17 @@ def test_a_crash_or_a_hang_costs_only_its_own_op(launcher, tmp_path):
     ops = ["sin", "F.celu", "F.mish", "cos"]
     verdicts = sweep(launcher, tmp_path, ops, patches, stall_seconds=0.5)
     codes = [[finding.code for finding in verdicts[op].findings] for op in ops]
-    assert codes == [[], ["op/died"], ["op/hung"], []]
+    assert codes == [[], ["op/died", "op/not-run"], ["op/hung"], []]
     assert verdicts["F.celu"].findings[0].facts["call"].endswith("[4, 6] as [Shard(1)], 0.5)")
     assert verdicts["F.celu"].by_precision["fp32"] == "crashes"
     assert set(verdicts["cos"].by_precision.values()) == {"right"}
+
+
+def test_a_typo_behind_a_known_bug_fails_its_op(launcher, tmp_path):
+    patches = [f"{HERE / 'endings.toml'}:normalize-has-a-typo"]
+    (verdict,) = sweep(launcher, tmp_path, ["F.normalize"], patches).values()
+    assert verdict.verdict == "fail"
+    assert [found.code for found in verdict.findings if not found.known_bug] == ["op/reference"]
 
 
 def test_a_bug_that_is_called_fixed_fails_its_op(launcher, tmp_path):
