@@ -87,9 +87,9 @@ def check(evidence: Evidence) -> Results:
     if alone := [n for n, series in received.items() if n not in expected and series.values.any()]:
         reason = f"{alone[0]} gets a gradient only under AMP. Give fp32 the same forward pass"
         yield evidence.no_evidence("gradients", reason + others(len(alone)))
-    if yardstick.near_zero:
+    if small := yardstick.near_zero:
         yield (
-            f"The baseline's gradient of {', '.join(yardstick.near_zero)} is near zero: it was not "
+            f"The baseline's gradient of {small[0]}{others(len(small))} is near zero: it was not "
             "compared by relative norm, only required to be small."
         )
 
