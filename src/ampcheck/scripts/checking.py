@@ -43,7 +43,8 @@ _RUNS = {
 }
 _HOW_TO_SEED = (
     "ampcheck repeats seeds, DataLoader batches and paddle.to_tensor data. Make the script's other "
-    "inputs the same in every run"
+    "inputs the same in every run. If it leaves out batches whose loss is not finite, it may do so "
+    "only under AMP: check it without that guard"
 )
 _OWN_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 _OUR_FRAMES = re.compile(

@@ -86,6 +86,9 @@ def judge(seen: Observed, evidence: Evidence, settings: Settings, blank: Verdict
     waived = scope.unobservable(seen) | inapplicable
     review(evidence, verdict, waived=waived | dict.fromkeys(own, "") | {"updates": ""})
     _check_updates(seen, evidence, verdict, waived.get("updates", ""))
+    if evidence.replay:
+        with np.errstate(all="ignore"):
+            verdict.findings += mistakes.check_amp_stays_on(seen, evidence.replay)
     _check_losses(seen, verdict)
     verdict.checks_run = [*own, *verdict.checks_run]
     if seen.note("planted") and scope.PLANTED not in waived:

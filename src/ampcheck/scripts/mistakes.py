@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from ampcheck.checks.evidence import others
+from ampcheck.checks.evidence import norms, others, shared_steps
+from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts, Finding
+from ampcheck.record.trace import Trace
 from ampcheck.scripts.observed import Observed
 from ampcheck.scripts.orders import StepFacts
 
 Findings = Iterator[Finding]
 
 HALVES = ("fp16", "bf16")
+_EXACT = 1e-5
+"""A relative error far below one rounding to fp16."""
 _LEAST_SANE_CLIP = 0.05
 """A limit that leaves less than this once unscaled was not chosen with the scale in mind."""
 
@@ -74,6 +79,29 @@ def check_amp(seen: Observed) -> Findings:
                 "loop/two-dtypes", message, seen.steps[0][0].auto_cast_line, 0, name, weight.ranks
             )
             break
+
+
+def check_amp_stays_on(seen: Observed, replay: Trace) -> Findings:
+    """Gradients that are exactly fp32's were not computed under AMP, so they prove nothing."""
+    expected = unscaled(replay)
+    is_exact: dict[int, bool] = {}
+    for name, raw in unscaled(seen.trace).items():
+        for step in shared_steps(raw, expected[name]) if name in expected else ():
+            ours, theirs = raw.values_at([step]), expected[name].values_at([step])
+            if ours.shape == theirs.shape and (size := norms(theirs)[0]):
+                is_exact[step] = (
+                    is_exact.get(step, True) and norms(ours - theirs)[0] < _EXACT * size
+                )
+    facts = seen.steps[0]
+    if off := sorted(
+        step for step in is_exact if is_exact[step] and not facts[step].auto_cast_line
+    ):
+        message = (
+            f"{len(off)} of {len(is_exact)} steps ran without auto_cast, and compare fp32 with "
+            "fp32. Keep AMP on at every step"
+        )
+        found = finding("loop/amp-off", message, facts[off[0]].backward_line, off[0])
+        yield replace(found, inconclusive=True)
 
 
 def check_losses(seen: Observed) -> Findings:

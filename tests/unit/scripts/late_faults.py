@@ -35,7 +35,8 @@ def train(name):
     dtype = "bfloat16" if name == "bf16-nan-gradients" else "float16"
     for step in range(STEPS.get(name, 8)):
         is_spoiled = step >= {"nan-gradients": 9, "bf16-nan-gradients": 4}.get(name, math.inf)
-        with paddle.amp.auto_cast(name != "warm-up" or step > 3, dtype=dtype):
+        is_on = {"warm-up": step > 3, "cool-down": step < 3}.get(name, True)
+        with paddle.amp.auto_cast(is_on, dtype=dtype):
             output = Spoiled.apply(network(paddle.randn([16, 8])), math.nan if is_spoiled else 1.0)
         loss = output.astype("float32").square().mean()
         if name == "nan-loss" and step in (52, 53):

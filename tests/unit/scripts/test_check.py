@@ -80,7 +80,7 @@ def two_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def late(tmp_path_factory):
-    names = ["skipping", "clipped-weights", "short", "warm-up", "all-skipped"]
+    names = ["skipping", "clipped-weights", "short", "warm-up", "cool-down", "all-skipped"]
     names += ["nan-gradients", "bf16-nan-gradients", "nan-loss"]
     _, verdicts = check(tmp_path_factory.mktemp("late"), "-n", 1, LATE_FAULTS, *names)
     return dict(zip(names, verdicts, strict=True))
@@ -135,7 +135,12 @@ def test_updates_are_compared_until_the_script_changes_the_weights(late):
 
 @pytest.mark.parametrize(
     ("name", "cure"),
-    [("short", "--steps"), ("warm-up", "Turn AMP on"), ("all-skipped", "lower loss scale")],
+    [
+        ("short", "--steps"),
+        ("warm-up", "Turn AMP on"),
+        ("cool-down", "5 of 8 steps ran without auto_cast"),
+        ("all-skipped", "lower loss scale"),
+    ],
 )
 def test_a_run_that_proves_too_little_says_what_would_settle_it(late, name, cure):
     assert late[name]["verdict"] == "inconclusive"
