@@ -2,12 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ampcheck.cases.axes import AXES, Frame
+from ampcheck.cases.axes import AXES
 from ampcheck.cases.axes import PADDLE_DTYPES as PADDLE_DTYPES
+from ampcheck.cases.description import RunDescription
 from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.terms import Need, Twin
@@ -40,29 +41,14 @@ MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Case(Frame):
-    features: frozenset[Word] = frozenset()
-
-    def __post_init__(self) -> None:
-        _check_spelling(self.features)
-
-    @property
-    def feature_words(self) -> list[str]:
-        return [word for word in FEATURES if word in self.features]
+class Case(RunDescription):
+    """A run that the suite trains by itself, and that has a name."""
 
     @property
     def name(self) -> str:
         return "-".join(
             filter(None, [self.model, self.layout, self.precision, *self.feature_words])
         )
-
-    @property
-    def schedule(self) -> Word | None:
-        return min(self.features & SCHEDULES, default=None)
-
-    @property
-    def micro_batches(self) -> int:
-        return 4 if self.has("accum") or self.schedule else 1
 
     @property
     def gpu_only(self) -> str:
@@ -80,20 +66,6 @@ class Case(Frame):
 
     def __str__(self) -> str:
         return self.name
-
-    def has(self, *words: Word) -> bool:
-        """Whether it has any of these features."""
-        _check_spelling(words)
-        return not self.features.isdisjoint(words)
-
-    def without(self, *words: Word) -> "Case":
-        """Features that would bring one of these back go too. A schedule leaves `accum`."""
-        _check_spelling(words)
-        rest = self.features.difference(words)
-        kept = {word for word in rest if set(FEATURES[word].brings).isdisjoint(words)}
-        if self.schedule and not kept & SCHEDULES:
-            kept = {word for word in kept if not FEATURES[word].needs_schedule} | {"accum"}
-        return replace(self, features=frozenset(kept))
 
     def unmet_needs(self, word: Word) -> list[Need]:
         feature = FEATURES[word]
@@ -133,13 +105,6 @@ class Case(Frame):
 
     def with_what_can_run(self) -> "Case":
         return self.without(*filter(self.unmet_needs, self.features))
-
-
-def _check_spelling(words: Iterable[str]) -> None:
-    for word in words:
-        if word not in FEATURES:
-            nearest = difflib.get_close_matches(word, list(FEATURES), n=1, cutoff=0)[0]
-            raise UsageError(f"{word!r} is not a feature. Did you mean {nearest!r}?")
 
 
 def parse_dtype(text: str) -> str:
