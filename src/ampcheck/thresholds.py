@@ -1,0 +1,118 @@
+"""Every fixed number that decides a verdict, with its reason.
+
+The bounds that users may override are in tolerances.toml. docs/tolerances.md says which of these
+thresholds were measured. A "rounding" is the largest relative error of one rounding to a dtype.
+"""
+
+# Noise, and how much of it is sampled
+
+NOISE = {"fp16": 2.0**-11, "bf16": 2.0**-8, "fp32": 2.0**-22}
+"""The relative noise of a noisy replay: one rounding, or four in fp32, whose sums round often."""
+CLOSER_STRENGTH = 2.0
+"""The noise of a closer look, in roundings. It must flip every unit that real rounding can."""
+JUMP_RATIO = 2.5
+"""A noise sample this many times the median is a flipped unit. Smooth noise varies much less."""
+DRAWS_AT_ALL_STEPS = 2
+"""Extra noisy replays of the whole run, for a systematic error above its bound."""
+NOISY_BASELINES = 4
+"""Noisy fp32 trainings, for a loss curve outside its band. They show how far runs drift apart."""
+CLOSER_BASELINES = 16
+"""The most trainings with stronger noise that follow. Few contain a flipped router."""
+PINNED_DRAWS = 8
+"""Noise samples in a pinned replay. They give its floor to within about a quarter."""
+CASE_LOOKS, CASE_PASSES_PER_LOOK, CASE_STEPS_PER_LOOK = 4, 32, 4
+"""A case's closer looks at steps above their bound. A flip can need dozens of passes to recur."""
+SCRIPT_LOOKS, SCRIPT_PASSES = 32, 64
+"""The same for a script, where each look costs a whole rerun and has one pass at each step."""
+
+# Gradients
+
+NEAR_ZERO_GRADIENT = 1e-4
+"""A gradient under this share of the model's average is rounding noise in fp32 too."""
+CANCELLED_GRADIENT = 0.1
+"""Under this share of its usual size, a gradient is mostly rounding, and its size is not judged."""
+SYSTEMATIC_LEAST_STEPS = 6
+"""With fewer steps, too few are left after trimming to estimate a standard error."""
+SYSTEMATIC_TRIM = 0.2
+"""The share of steps left out at each end of the mean, so that rare flips do not move it."""
+SYSTEMATIC_FULL_STEPS = 16
+"""A standard error from n < 16 steps is widened by 16 / n, which follows Student's t."""
+PIN_ABOVE_ROUNDINGS = 6
+"""A systematic bound above this many roundings could miss 3% in bf16, and gets a pinned replay."""
+PINNED_MOST_ERROR = 0.25
+"""A larger error across a pinned gradient comes from inside a layer, where nothing is pinned."""
+PINNED_LEAST_ELEMENTS = 16
+"""In a smaller tensor, one step's noise can lie wholly along the gradient."""
+
+# When a comparison proves nothing
+
+WIDEST_USEFUL_BOUND = 0.5
+"""Under a wider bound, a gradient of half its size would pass."""
+UNRELATED_GRADIENTS = 1.2
+"""Noise this large leaves little of a gradient: two unrelated ones are 1.41 norms apart."""
+SATURATED_FLOOR = 0.25
+"""Above this floor, errors no longer grow in proportion to the noise, so the floor is a guess."""
+SATURATED_MARGIN = 2
+"""An error must then be this many times its bound to count as a fault."""
+LEAST_FALL_IN_BANDS = 10
+"""A loss that falls by fewer widths of its band would match a run that learns 10% slower."""
+CLIP_FIRED_SHARE = 0.9
+"""A clip has clearly fired if its limit is at most this share of fp32's norm."""
+MOST_SKIPPED_SHARE = 0.5
+"""A run that skips more of its steps leaves too few to test."""
+
+# Overflows in a row, at loss scales no higher than the last one that worked
+
+STUCK_STREAK = 10
+"""A scaler that halves has by then gone down 512 times, more than gradients jump in one step."""
+SUSPECT_STREAK = 3
+"""Paddle's scaler backs off after one or two overflows, so a third has met a lower scale."""
+STUCK_SCALE_RATIO = 16
+"""A scale this many times lower than one that worked is no longer the cause of an overflow..."""
+STUCK_SIZE_RATIO = 8
+"""...if the scaled gradients are this many times smaller too. So they may have doubled."""
+SAFE_GRADIENT_NORM = 1024
+"""Unscaled gradients under this norm are 64 times below fp16's largest number."""
+
+# Dtypes, initialisation, memory and the optimizer
+
+LEAST_SAMPLE = 64
+"""So many fp32 sums never all fit a half dtype by chance, nor do draws halve their spread."""
+INIT_SPREAD_RATIO = 2.0
+"""Lazy and eager draws of at least LEAST_SAMPLE numbers differ far less in spread by chance."""
+INIT_CONSTANT_RTOL = 0.01
+"""The baseline's constants are rounded to fit bf16, which moves them by up to 0.4%."""
+LEAST_SHARDING_SAVING = 0.5
+"""The share of the redundant bytes that sharding must free. The allocator rounds tensors up."""
+MOST_RECOMPUTE_PEAK = 0.75
+"""The share of the peak that recompute may keep. One block's activations are alive again."""
+SETTING_RTOL = 1e-6
+"""Paddle keeps an optimizer's settings in fp32."""
+OWN_STEP_ROUNDINGS = 32
+"""Roundings in a move by an optimizer without a rule, whose state has its own from each step."""
+
+# Users' scripts
+
+INPUT_SPREAD_SHARE, INPUT_SIZE_SHARE = 0.05, 2.0**-7
+"""How far a rerun's inputs may move: a script may compute them under AMP, or cast them to bf16."""
+INPUT_LARGEST = 6e4
+"""Inputs are clamped to this first, because a mask's "minus infinity" depends on its dtype."""
+FP32_MATCH_RTOL = 1e-5
+"""A gradient this close to fp32's was computed without AMP: one fp16 rounding is 50 times more."""
+CLIP_SHRINK_SHARE = 0.99
+"""A script's own clip has fired if it left less than this share of the gradients' size."""
+LEAST_UNSCALED_CLIP = 0.05
+"""A clip limit under this, once unscaled, was not chosen with the loss scale in mind."""
+MOST_LOST_UPDATES = 0.01
+"""The share of updates that half weights may round away. Some are always that small."""
+
+# Ops and contracts
+
+OP_RTOL = {"fp32": 256 * 2.0**-24, "fp16": 8 * 2.0**-11, "bf16": 8 * 2.0**-8}
+"""Shares of a result's largest value. A wrong sharding rule is off by about that whole value."""
+OP_FEW_VALUES = 8
+"""So few values may all be sums that nearly cancel. Their terms are about 1, so 1 is the scale."""
+KNOWN_OP_LEAST_RTOL = 1e-3
+"""How closely a wrong result must match the one recorded for its known bug."""
+CONTRACT_RTOL, CONTRACT_ATOL = 1e-5, 2e-5
+"""Contracts take a few fp32 steps with numbers near 1, and fp32 holds 1 - 0.999 to 1e-5."""
