@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Axis:
     word: str
-    """In a case's name, before the degree. It is the name of the Frame's field too."""
+    """In a case's name, before the degree. It is the name of a field of Configuration too."""
     mesh_name: str
     """In Paddle's ProcessMesh."""
     meaning: str
@@ -27,7 +27,7 @@ PADDLE_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16"
 
 
 @dataclass(frozen=True)
-class Frame:
+class Configuration:
     """A case without its features."""
 
     model: str
@@ -66,3 +66,6 @@ class Frame:
     @property
     def precision(self) -> str:
         return "-".join(filter(None, [self.dtype, self.level, "mastergrad" * self.mastergrad]))
+
+
+Frame = Configuration

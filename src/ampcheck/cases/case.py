@@ -11,7 +11,7 @@ from ampcheck.cases.axes import PADDLE_DTYPES as PADDLE_DTYPES
 from ampcheck.cases.description import RunDescription
 from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.cases.model_refs import MODELS, ModelRef
-from ampcheck.cases.terms import Need, Twin
+from ampcheck.cases.terms import Requirement, Twin
 from ampcheck.errors import UsageError
 
 _DTYPES = {
@@ -67,7 +67,7 @@ class Case(RunDescription):
     def __str__(self) -> str:
         return self.name
 
-    def unmet_needs(self, word: Word) -> list[Need]:
+    def unmet_needs(self, word: Word) -> list[Requirement]:
         feature = FEATURES[word]
         needs = feature.needs + (() if self.has("static") else feature.dygraph_needs)
         return [need for need in needs if not need.holds(self)]

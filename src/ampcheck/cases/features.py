@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from ampcheck.cases import terms
-from ampcheck.cases.terms import AMP, O2, RANKS, SCALER, STAGE_1, STAGES, TENSORS, Need, Twin
+from ampcheck.cases.terms import AMP, O2, RANKS, SCALER, STAGE_1, STAGES, TENSORS, Requirement, Twin
 
 Word = Literal[
     "static", "parallelize", "shardlayer", "lazy", "loader", "fthenb", "1f1b", "vpp", "tied",
@@ -25,9 +25,9 @@ Word = Literal[
 @dataclass(frozen=True)
 class Feature:
     meaning: str
-    needs: tuple[Need, ...] = ()
+    needs: tuple[Requirement, ...] = ()
     _: KW_ONLY
-    dygraph_needs: tuple[Need, ...] = ()
+    dygraph_needs: tuple[Requirement, ...] = ()
     """What it needs besides in dygraph mode, whose code for it is another: that twin lacks it."""
     brings: tuple[Word, ...] = ()
     """Features without which it makes no sense. A name that leaves them out gets them."""
@@ -82,7 +82,7 @@ def _fused(meaning: str, mark: str, **fields: Any) -> Feature:
     return _listed(meaning, mark, twin=terms.UNFUSED, extra_runs=1, **fields)
 
 
-def _pass(meaning: str, mark: str, *needs: Need, **fields: Any) -> Feature:
+def _pass(meaning: str, mark: str, *needs: Requirement, **fields: Any) -> Feature:
     return _fused(meaning, mark, needs=(RANKS, *needs), **{"brings": ("static",), **fields})
 
 
@@ -99,11 +99,11 @@ FEATURES: dict[Word, Feature] = {
         "placed by a dist.parallelize plan",
         (
             RANKS,
-            Need(
+            Requirement(
                 lambda case: not case.sp,
                 "has sequence-parallel plans that need a model written for their transposes",
             ),
-            Need(
+            Requirement(
                 lambda case: case.zero < 2 or not case.mastergrad,
                 "adds the sharding hooks before amp.decorate turns master_grad on",
             ),
@@ -122,7 +122,7 @@ FEATURES: dict[Word, Feature] = {
     "tied": Feature("the output layer shares the embedding's weight", host="llama"),
     "submesh": Feature(
         "each expert lives on a sub-mesh",
-        (Need(lambda case: case.tp == 2, "has two groups of experts, so use tp2"),),
+        (Requirement(lambda case: case.tp == 2, "has two groups of experts, so use tp2"),),
         static=False,
         scheduled=False,
         host="moe",
@@ -132,7 +132,11 @@ FEATURES: dict[Word, Feature] = {
     "tinylr": Feature("a learning rate so small that only master weights move"),
     "groups": Feature(
         "two parameter groups, with their own learning rates and decay",
-        (Need(lambda case: not case.zero, "makes parameter groups, which sharding does not take"),),
+        (
+            Requirement(
+                lambda case: not case.zero, "makes parameter groups, which sharding does not take"
+            ),
+        ),
         excludes={
             "parallelize": "dist.parallelize drops an optimizer's parameter groups",
             "minimize": "Paddle's Optimizer.minimize does not take parameter groups",
@@ -182,7 +186,7 @@ FEATURES: dict[Word, Feature] = {
         "gradients that fp16 cannot hold without scaling",
         (
             SCALER,
-            Need(
+            Requirement(
                 lambda case: case.level != "O2" or case.mastergrad,
                 "is lost when O2 unscales gradients in fp16, by design, so add mastergrad",
             ),
@@ -223,7 +227,7 @@ FEATURES: dict[Word, Feature] = {
         "small experiments with the arguments that training leaves alone",
         (
             AMP,
-            Need(
+            Requirement(
                 lambda case: case.pp == 1 and not case.zero and not case.mastergrad,
                 "brings its own optimizers, so drop pp, zero and mastergrad",
             ),
@@ -255,7 +259,7 @@ FEATURES: dict[Word, Feature] = {
     "ring": _listed(
         "ring attention, in place of context parallelism's all-to-all",
         "ring attention",
-        needs=(AMP, Need(lambda case: case.cp == 2, "is sized for two ranks, so use cp2")),
+        needs=(AMP, Requirement(lambda case: case.cp == 2, "is sized for two ranks, so use cp2")),
         brings=("flashattn",),
     ),
     "refined": _listed(
@@ -290,8 +294,10 @@ FEATURES: dict[Word, Feature] = {
         "flat update",
         needs=(STAGE_1,),
         dygraph_needs=(
-            Need(lambda case: case.mastergrad, "keeps fp32 gradients, so add mastergrad"),
-            Need(lambda case: case.pp == 1, "takes the parameters of one mesh only, so add static"),
+            Requirement(lambda case: case.mastergrad, "keeps fp32 gradients, so add mastergrad"),
+            Requirement(
+                lambda case: case.pp == 1, "takes the parameters of one mesh only, so add static"
+            ),
         ),
         excludes={word: f"tensorfusion is not tested with {word}" for word in _NOT_FLAT},
     ),
@@ -311,7 +317,7 @@ FEATURES: dict[Word, Feature] = {
     "splitbackward": _pass(
         "the weights' gradients are computed after the activations', in jobs of their own",
         _SPLIT_JOBS,
-        Need(lambda case: case.pp == 4, "needs as many stages as micro-batches, so use pp4"),
+        Requirement(lambda case: case.pp == 4, "needs as many stages as micro-batches, so use pp4"),
         brings=("static", "vpp"),
         hides_micro_batches=True,
     ),
@@ -320,7 +326,7 @@ FEATURES: dict[Word, Feature] = {
     ),
     "memory": _listed(
         "measures that the sharding stage, and recompute, lower the bytes that a rank holds",
-        needs=(Need(lambda case: case.zero, "compares sharding stages, so add dp2-zero1"),),
+        needs=(Requirement(lambda case: case.zero, "compares sharding stages, so add dp2-zero1"),),
         excludes={
             "resume": "a resumed run is not measured",
             "tensorfusion": "stage 0 has no buffers",

@@ -3,25 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ampcheck.cases.axes import Frame
+from ampcheck.cases.axes import Configuration
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirement:
     """Something that a feature asks of the layout or the precision."""
 
-    holds: Callable[[Frame], object]
+    holds: Callable[[Configuration], object]
     otherwise: str
     """Why the case is refused. It follows the feature's word."""
 
 
-RANKS = Need(lambda case: case.ranks > 1, "needs several ranks, so add dp2")
-STAGES = Need(lambda case: case.pp > 1, "belongs to pipelines, so add pp2")
-AMP = Need(lambda case: case.level, "belongs to AMP, so add fp16 or bf16")
-O2 = Need(lambda case: case.level == "O2", "has an effect at O2 only")
-SCALER = Need(lambda case: case.dtype == "fp16", "belongs to loss scaling, which only fp16 uses")
-TENSORS = Need(lambda case: case.tp > 1, "belongs to tensor parallelism, so add tp2")
-STAGE_1 = Need(lambda case: case.zero == 1, "belongs to sharding stage 1, so use dp2-zero1")
+RANKS = Requirement(lambda case: case.ranks > 1, "needs several ranks, so add dp2")
+STAGES = Requirement(lambda case: case.pp > 1, "belongs to pipelines, so add pp2")
+AMP = Requirement(lambda case: case.level, "belongs to AMP, so add fp16 or bf16")
+O2 = Requirement(lambda case: case.level == "O2", "has an effect at O2 only")
+SCALER = Requirement(
+    lambda case: case.dtype == "fp16", "belongs to loss scaling, which only fp16 uses"
+)
+TENSORS = Requirement(lambda case: case.tp > 1, "belongs to tensor parallelism, so add tp2")
+STAGE_1 = Requirement(lambda case: case.zero == 1, "belongs to sharding stage 1, so use dp2-zero1")
 
 
 @dataclass(frozen=True)
