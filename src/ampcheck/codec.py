@@ -3,21 +3,28 @@
 NumPy loads only when an array comes, so that a launcher can start its ranks' parent first.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgpack
+import msgspec
 
 _ARRAY = 1
+_T = TypeVar("_T")
 
 
 def encode(value: Any) -> bytes:
-    """Encode None, bools, numbers, text, bytes, arrays, and lists, tuples and dicts of them."""
-    return bytes(msgpack.packb(value, default=_encode_numpy))
+    """Encode None, bools, numbers, text, bytes, arrays, and containers and dataclasses of them."""
+    return msgspec.msgpack.encode(value, enc_hook=_encode_numpy)
 
 
 def decode(data: bytes) -> Any:
     """Tuples come back as lists, and arrays read-only. Raises ValueError on damaged data."""
     return msgpack.unpackb(data, ext_hook=_decode_array, strict_map_key=False)
+
+
+def convert(decoded: object, into: type[_T]) -> _T:
+    """Build dataclasses from decoded data. Raises ValueError if it does not fit their types."""
+    return msgspec.convert(decoded, into)
 
 
 def _encode_numpy(value: Any) -> Any:
@@ -26,7 +33,7 @@ def _encode_numpy(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return msgpack.ExtType(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
+        return msgspec.msgpack.Ext(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
     raise TypeError(f"cannot encode a {type(value).__name__}")
 
 

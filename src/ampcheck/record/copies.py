@@ -11,7 +11,7 @@ def copy_role(role: str) -> str:
 
 def copies_of(trace: Trace) -> dict[str, str]:
     """The name of each later stage's copy, with its original's."""
-    return dict(trace.ranks[0].probes.get("copies", {}))
+    return dict(trace.ranks[0].probes.copies)
 
 
 def merge_copies(trace: Trace) -> Trace:

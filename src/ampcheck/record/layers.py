@@ -74,7 +74,7 @@ class LayerWatch:
         if not is_float(output):
             return
         if output.is_dist() and not _keeps_batch_split(inputs, output):
-            self._seen.probes.setdefault("whole_batch", []).append(name)
+            self._seen.probes.whole_batch.append(name)
         # A subclass may multiply by means of its own. Without a bias, its output tells.
         is_unseen = isinstance(layer, _MATMUL_LAYERS) and name not in self._with_products
         if is_unseen and getattr(layer, "bias", None) is None:

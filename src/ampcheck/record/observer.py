@@ -7,7 +7,6 @@ The loop, whoever wrote it, calls `begin`, `after_backward` and `end` in each st
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import paddle.distributed as dist
@@ -17,7 +16,7 @@ from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
 from ampcheck.record import largest, reading
 from ampcheck.record.layers import LayerWatch
 from ampcheck.record.recorder import Recorder, is_float, note_overflow
-from ampcheck.record.trace import RankTrace, Setup
+from ampcheck.record.trace import RankRecord, RankTrace, Setup
 
 
 class Observer:
@@ -104,10 +103,9 @@ class Observer:
             ):
                 self.recorder.add("buffer", name, step, buffer)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RankRecord:
         """What `Trace.from_records` takes from each rank."""
-        tensors = self.recorder.export()
-        return {"setup": asdict(self.setup), "rank": vars(self.seen), "tensors": tensors}
+        return RankRecord(self.setup, self.seen, self.recorder.export())
 
     def scale(self) -> float:
         with noting_missing(self.seen.missing, "scales"):
@@ -178,7 +176,7 @@ class Observer:
         self._add(f"micro{self.micro_batch}", name, self.step, gradient)
 
     def _see_output(self, name: str, output: Any) -> None:
-        self.seen.probes.setdefault("layer_order", []).append(name)
+        self.seen.probes.layer_order.append(name)
 
         def add(role: str, row: int, tensor: Any) -> None:
             if not self._is_paused:

@@ -12,9 +12,9 @@ from typing import Any
 import paddle
 from paddle.amp import debugging
 
-_RESULT = re.compile(r"op=(\w+).*dtype=fp16\].*max=(\S+), min=(\S+),")
+from ampcheck.record.probes import Peak
 
-Peak = tuple[str, str, float]
+_RESULT = re.compile(r"op=(\w+).*dtype=fp16\].*max=(\S+), min=(\S+),")
 
 
 @contextlib.contextmanager
@@ -56,4 +56,4 @@ def watching_peaks(network: Any) -> Iterator[list[Peak]]:
         for line in log[start:end].splitlines():
             if found := _RESULT.search(line):
                 peak = max(abs(float(found[2])), abs(float(found[3])))
-                peaks.append((name, found[1], math.inf if "[ERROR]" in line else peak))
+                peaks.append(Peak(name, found[1], math.inf if "[ERROR]" in line else peak))

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck import codec
 from ampcheck.record.hyperparameters import Amp, Clip, ScalerSettings, UpdateRule
 from ampcheck.record.layout import Layout
+from ampcheck.record.probes import Probes
 from ampcheck.record.sampling import sketch_role
 from ampcheck.record.series import Floats, Series, concatenate, differing_rows, join
 
@@ -111,12 +113,20 @@ class RankTrace:
     The kinds are "softmax", "activation", "matmul" for a linear layer's or a convolution's own op,
     and "product" for any other matmul or convolution, of which AMP promises nothing.
     """
-    probes: dict[str, Any] = field(default_factory=dict)
-    """Observations beside the training itself, each for the check of that name."""
+    probes: Probes = field(default_factory=Probes)
     rates: dict[int, list[float]] = field(default_factory=dict)
     """By step, each optimizer's learning rate."""
     missing: dict[str, str] = field(default_factory=dict)
     """Evidence that this version of Paddle keeps out of reach, with the reason."""
+
+
+@dataclass
+class RankRecord:
+    """What one rank sends back from a run."""
+
+    setup: Setup
+    rank: RankTrace
+    tensors: dict[str, dict[str, list[dict[str, Any]]]]
 
 
 @dataclass
@@ -134,7 +144,7 @@ class Trace:
                     pieces[role][name] += [(rank, segment) for segment in segments]
         return cls(
             Setup.from_records([record["setup"] for record in records]),
-            [RankTrace(**record["rank"]) for record in records],
+            [codec.convert(record["rank"], RankTrace) for record in records],
             {
                 role: {name: join(segments) for name, segments in by_name.items()}
                 for role, by_name in pieces.items()

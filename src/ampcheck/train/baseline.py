@@ -215,7 +215,7 @@ class ReplayTrainer(DygraphTrainer):
             paddle.amp.decorate(self.network, level=level)
             with watching_peaks(self.network) as peaks:
                 self.forward_backward(step)
-            self.seen.probes["headroom"] = peaks
+            self.seen.probes.headroom = peaks
 
 
 def _row(tensors: Mapping[str, Any], row: int) -> dict[str, Any]:

@@ -23,8 +23,10 @@ from ampcheck import codec, paddle_internals
 from ampcheck.cases.recipe import LR_DECAY, RunSpec
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import Model
+from ampcheck.record.probes import Resume
 from ampcheck.record.reading import state_of
 from ampcheck.record.recorder import Recorder
+from ampcheck.record.trace import RankTrace
 from ampcheck.train import checkpoint_store, state_dicts
 from ampcheck.train.dygraph import DygraphTrainer
 
@@ -105,13 +107,12 @@ class CheckpointTrainer(DygraphTrainer):
         _set_random_state(own["random"])
 
         self.recorder = self.observer.recorder = Recorder()
-        vars(self.seen).update(record["rank"])
+        vars(self.seen).update(vars(codec.convert(record["rank"], RankTrace)))
         for step in range(len(self.seen.stepped)):  # older records hold no rates
             self.seen.rates.setdefault(step, [self.setup.learning_rate / (1 + LR_DECAY * step)])
         tensors, numbers = self._observe_state("loaded")
         self._earlier = _joined(record["tensors"], tensors)
-        resumed = {"step": len(self.seen.stepped), "saved": record["saved"], "loaded": numbers}
-        self.seen.probes.setdefault("checkpoint", []).append(resumed)
+        self.seen.probes.checkpoint.append(Resume(len(self.seen.stepped), record["saved"], numbers))
 
     def _observe_state(self, when: str) -> tuple[_Tensors, dict[str, Any]]:
         """Read from the objects themselves: a state dict that leaves something out must show."""

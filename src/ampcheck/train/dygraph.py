@@ -15,6 +15,7 @@ from ampcheck.data.batches import micro_batches, validation_batch
 from ampcheck.models.api import Model, matches
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
+from ampcheck.record.probes import ModelTraits
 from ampcheck.train import autocast_probe, calling, contracts, optimizers, random_probe
 from ampcheck.train.loader import ShardedLoader
 from ampcheck.train.trainer import Trainer
@@ -100,29 +101,29 @@ class DygraphTrainer(Trainer):
     def finish(self) -> None:
         self.observer.close()
         if self.spec.is_baseline:
-            self.seen.probes["traits"] = self._traits()
+            self.seen.probes.traits = self._traits()
         self.seen.validation_loss = self.validate()
         if self.case.level:
-            self.seen.probes["autocast"] = autocast_probe.observe(self.case, self.meshes)
+            self.seen.probes.autocast = autocast_probe.observe(self.case, self.meshes)
         if self.case.has("dropout"):
-            self.seen.probes["randomness"] = random_probe.observe(self.recipe.seed)
+            self.seen.probes.randomness = random_probe.observe(self.recipe.seed)
         if self.loader:
-            self.seen.probes["loader"] = self.loader.observe()
+            self.seen.probes.loader = self.loader.observe()
         if self.case.has("contracts"):
-            self.seen.probes["contracts"] = contracts.observe(self.spec, self.meshes)
+            self.seen.probes.contracts = contracts.observe(self.spec, self.meshes)
 
     def validate(self) -> float | None:
         self.network.eval()
         with paddle.no_grad():
             return _number(self._loss(*self.to_tensors(validation_batch(self.model, self.recipe))))
 
-    def _traits(self) -> dict[str, Any]:
+    def _traits(self) -> ModelTraits:
         is_shardable = isinstance(self.inner_optimizer, optimizers.SHARDABLE)
-        return {
-            "brings": [part for part in ("optimizer", "scaler") if getattr(self.model, part)],
-            "is_random": random_probe.has_drawn(self.recipe.seed),
-            "unshardable": "" if is_shardable else type(self.inner_optimizer).__name__,
-        }
+        return ModelTraits(
+            brings=[part for part in ("optimizer", "scaler") if getattr(self.model, part)],
+            is_random=random_probe.has_drawn(self.recipe.seed),
+            unshardable="" if is_shardable else type(self.inner_optimizer).__name__,
+        )
 
     def _loss(self, inputs: Any, labels: Any) -> Any:
         with self.auto_cast():

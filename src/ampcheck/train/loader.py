@@ -8,6 +8,7 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.data.batches import training_batch
+from ampcheck.record.probes import LoaderRows
 from ampcheck.train.trainer import Trainer
 
 SHUFFLED_BATCHES = 4
@@ -44,7 +45,7 @@ class ShardedLoader:
         inputs, labels = next(self.batches)
         return inputs, labels
 
-    def observe(self) -> dict[str, Any]:
+    def observe(self) -> LoaderRows:
         """Training needs the baseline's order, so shuffling is tried beside it, for two epochs."""
         rows = _Rows(self.trainer, SHUFFLED_BATCHES)
         loader, epochs = self._shard(rows, shuffle=True), []
@@ -54,12 +55,7 @@ class ShardedLoader:
             for _ in loader():
                 pass
             epochs.append(rows.read)
-        return {
-            "read": self.rows.read,
-            "rows": len(self.rows),
-            "shuffled": epochs,
-            "shuffled_rows": len(rows),
-        }
+        return LoaderRows(self.rows.read, len(self.rows), epochs, len(rows))
 
     def _shard(self, rows: _Rows, shuffle: bool) -> Any:
         loader = paddle.io.DataLoader(rows, batch_size=self.batch_size, shuffle=shuffle)

@@ -21,8 +21,8 @@ _DEFAULT_STREAMS = ("", "default", "DefaultStream")
 
 
 def mark(seen: RankTrace, sign: str) -> None:
-    if sign not in (marks := seen.probes.setdefault("marks", [])):
-        marks.append(sign)
+    if sign not in seen.probes.marks:
+        seen.probes.marks.append(sign)
 
 
 def marking(seen: RankTrace, sign: str, function: Any) -> Any:
@@ -53,7 +53,7 @@ def of_layers(seen: RankTrace, case: Case, network: Any) -> None:
         _of_lists(seen, network)
     if case.has("fusedrms"):  # each rank computes every row, and then keeps its own
         norms = [name for name, layer in network.named_sublayers() if isinstance(layer, RMSNorm)]
-        seen.probes.setdefault("whole_batch", []).extend(norms)
+        seen.probes.whole_batch.extend(norms)
 
 
 def _of_lists(seen: RankTrace, network: Any) -> None:

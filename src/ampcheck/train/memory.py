@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import paddle
 
 from ampcheck import paddle_internals
+from ampcheck.record.probes import MemoryBytes
 from ampcheck.record.trace import RankTrace
 
 MEASURED_STEP = 2
@@ -31,4 +32,4 @@ def measuring(seen: RankTrace) -> Iterator[None]:
     yield
     cuda = paddle.device.cuda
     peak = paddle_internals.host_memory("peak_value") if is_cpu else cuda.max_memory_allocated()
-    seen.probes["memory"] = {"before": before, "peak": int(peak), "after": held()}
+    seen.probes.memory = MemoryBytes(before, int(peak), held())

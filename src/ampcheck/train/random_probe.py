@@ -8,6 +8,8 @@ import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils import recompute
 
+from ampcheck.record.probes import Randomness
+
 _SIZE, _RATE, _TRACKED = 1024, 0.25, "ampcheck"
 
 
@@ -36,24 +38,26 @@ def has_drawn(seed: int) -> bool:
     return bool(following != paddle.rand([8]).tolist())
 
 
-def observe(seed: int) -> dict[str, bool]:
-    """Whether each property holds. It spends the random state, so it comes after the training."""
+def observe(seed: int) -> Randomness:
+    """Test each property. This changes the random state, so call it after the training."""
     first, second = _seeded_mask(seed), _mask()
     state, third = paddle.get_rng_state(), _mask()
     paddle.set_rng_state(state)
-    holds = {
-        "state advances": first != second,
-        "state restores": _mask() == third,
-        "seeds differ": _seeded_mask(seed + 1) != first,
-        "seed repeats": _seeded_mask(seed) == first,
-        "rate": bool(abs(np.mean(first) - 1) < 0.15 and np.isclose(max(first), 1 / (1 - _RATE))),
-    }
+    restored, other_seed, same_seed = _mask(), _seeded_mask(seed + 1), _seeded_mask(seed)
     get_rng_state_tracker().add(_TRACKED, seed + 7919)
-    tracked = _tracked_mask()
-    holds["tracker is separate"] = _mask() == second and tracked not in (first, second)
-    holds["tracker advances"] = _tracked_mask() != tracked
+    tracked, untracked, next_tracked = _tracked_mask(), _mask(), _tracked_mask()
     replays, traceless = zip(*(_recompute(reentrant) for reentrant in (True, False)), strict=True)
-    return {**holds, "recompute replays": all(replays), "recompute leaves no trace": all(traceless)}
+    return Randomness(
+        seed_repeats=same_seed == first,
+        seeds_differ=other_seed != first,
+        state_advances=first != second,
+        state_restores=restored == third,
+        rate=bool(abs(np.mean(first) - 1) < 0.15 and np.isclose(max(first), 1 / (1 - _RATE))),
+        tracker_is_separate=untracked == second and tracked not in (first, second),
+        tracker_advances=next_tracked != tracked,
+        recompute_replays=all(replays),
+        recompute_leaves_no_trace=all(traceless),
+    )
 
 
 def _recompute(reentrant: bool) -> tuple[bool, bool]:

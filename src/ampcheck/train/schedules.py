@@ -52,7 +52,7 @@ class ScheduleTrainer(DygraphTrainer):
         """The name of each later stage's copy of a tied parameter, with its original's."""
         super().__init__(spec, model)
         schedules.logger.setLevel(logging.WARNING)  # or it logs every send and receive
-        self.seen.probes["copies"] = self.copies
+        self.seen.probes.copies = self.copies
         self.pipeline = self._new_pipeline()
         self._weights: list[float] = []
 

@@ -117,7 +117,7 @@ class StaticTrainer(Trainer):
         specs, ranks = self.setup.parameters, self.meshes[-1].process_ids
         specs[copy] = replace(specs[original], ranks=ranks)
         self.setup.rules[copy] = self.setup.rules[original]
-        self.seen.probes["copies"] = {copy: original}
+        self.seen.probes.copies = {copy: original}
         self.observer.names[f"shared_{self.parameters[original].name}"] = copy
 
     def _note_amp(self, amp: Any) -> None:

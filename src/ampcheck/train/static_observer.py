@@ -158,7 +158,7 @@ class StaticObserver:
         if not isinstance(output, paddle.pir.Value):
             return
         if output.is_dist() and not placements_of(output)[0].is_shard():
-            self.seen.probes.setdefault("whole_batch", []).append(name)
+            self.seen.probes.whole_batch.append(name)
         for kind, (types, pattern) in _KINDS.items():
             if isinstance(layer, types) and not matches(name, self.trainer.model.fp32_layers):
                 for op in filter(None, (value.get_defining_op() for value in lineage(output))):
@@ -215,7 +215,7 @@ class StaticObserver:
                 self._watched[name].merged = Variable.like(total, f"{key}@GRAD@MERGE")
                 adds = [op for op in total.all_used_ops() if op.has_attr("grad_merge_add")]
                 # Those of a tied weight's copy have been summed with the original's already.
-                is_copy = name in self.seen.probes.get("copies", ())
+                is_copy = name in self.seen.probes.copies
                 for add in [] if self.trainer.case.hides_micro_batches or is_copy else adds:
                     self._tap("micro", name, add.operand_source(1), add, _BACKWARD)
                 self._tap("raw", name, total, following[last_backward.id()], _OPTIMIZE)

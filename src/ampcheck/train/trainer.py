@@ -133,7 +133,7 @@ class Trainer(abc.ABC):
             specs[name] = replace(
                 specs[owners[name]], ranks=self.parameters[name].process_mesh.process_ids
             )
-            self.seen.probes.setdefault("copies", {})[name] = owners[name]
+            self.seen.probes.copies[name] = owners[name]
 
     def _seed(self) -> None:
         paddle.seed(self.recipe.seed)
@@ -174,7 +174,7 @@ class Trainer(abc.ABC):
                 paddle.set_flags({"FLAGS_use_legacy_linear": True})
         if self.case.mastergrad and self.case.ranks > 1:
             layers = linear_probe.layers_that_gather_batch(self.partition.layers)
-            self.seen.probes["whole_batch"] = layers
+            self.seen.probes.whole_batch = layers
 
     def _parameter_specs(self) -> dict[str, ParameterSpec]:
         excluded = self.excluded_layers()

@@ -110,7 +110,7 @@ def test_another_seed_or_an_edited_model_starts_afresh(bench):
         file.write("# edited\n")
     trace = bench.train(spec)
     assert any("foreign, with model=" in notice for notice in bench.notices)
-    assert "checkpoint" not in trace.ranks[0].probes
+    assert not trace.ranks[0].probes.checkpoint
 
 
 def test_a_finished_run_starts_afresh_once_a_file_that_it_imports_has_changed(bench):
@@ -118,8 +118,8 @@ def test_a_finished_run_starts_afresh_once_a_file_that_it_imports_has_changed(be
     (bench.folder / "helper.py").write_text("WIDTH = 1")
     spec = long_run(bench, "mlp-fp32", steps=2, every=None)
     bench.train(spec)
-    assert "checkpoint" in bench.train(spec).ranks[0].probes
+    assert bench.train(spec).ranks[0].probes.checkpoint
 
     (bench.folder / "helper.py").write_text("WIDTH = 22")
-    assert "checkpoint" not in bench.train(spec).ranks[0].probes
+    assert not bench.train(spec).ranks[0].probes.checkpoint
     assert "foreign, with import helper=" in bench.notices[-1]

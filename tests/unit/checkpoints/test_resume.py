@@ -36,9 +36,9 @@ def test_new_ranks_go_on_bit_for_bit(bench, name, counter):
     assert findings(spec, trace, twin) == []
     assert trace.losses == twin.losses
     assert trace.role("master")["head.weight"].steps[-1] == 20
-    (resumed,) = trace.ranks[-1].probes["checkpoint"]
-    assert resumed["saved"]["loss scale"] != spec.recipe.initial_scale
-    assert resumed["saved"][f"scaler's {counter}"] > 0
+    (resumed,) = trace.ranks[-1].probes.checkpoint
+    assert resumed.saved["loss scale"] != spec.recipe.initial_scale
+    assert resumed.saved[f"scaler's {counter}"] > 0
     assert {"weight", "master weight", "moment1", "moment2", "beta1_pow_acc"} <= {
         role.removeprefix("loaded ") for role in trace.tensors if role.startswith("loaded ")
     }
@@ -117,4 +117,4 @@ def test_a_run_of_any_length_is_broken(steps, expected):
 def test_a_resumed_run_shows_that_its_features_were_on(bench):
     case = parse_case("llama-bf16-O1-resume-flashattn-fusedffn")
     trace = bench.train(RunSpec(case, Recipe.of(case, steps=2), MODELS["llama"].source))
-    assert {"flash_attn", "swiglu"} <= set(trace.ranks[0].probes["marks"])
+    assert {"flash_attn", "swiglu"} <= set(trace.ranks[0].probes.marks)

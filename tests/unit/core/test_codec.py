@@ -28,7 +28,7 @@ def test_plain_data_round_trips():
     assert codec.decode(codec.encode(value)) == {**value, "t": [1, 2]}
 
 
-@pytest.mark.parametrize("value", [object(), {1}, np.array([None])], ids=["object", "set", "boxed"])
+@pytest.mark.parametrize("value", [object(), np.array([None])], ids=["object", "boxed"])
 def test_objects_are_refused(value):
     with pytest.raises(TypeError, match="cannot encode"):
         codec.encode(value)

@@ -107,7 +107,7 @@ def interleaved_step(comparisons):
 
 def test_vpp_deals_the_blocks_out_in_turn(interleaved_step):
     ran = [
-        {name for name in rank.probes["layer_order"] if "." not in name}
+        {name for name in rank.probes.layer_order if "." not in name}
         for rank in interleaved_step.ranks
     ]
     assert ran == [{"embed", "block0", "block2"}, {"block1", "block3", "head"}]
