@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from ampcheck.cases.case import Case
+from ampcheck.cases.description import RunDescription
 from ampcheck.cases.features import Word
 from ampcheck.cases.recipe import Recipe
 from ampcheck.checks.verdict import Facts, Finding
@@ -87,9 +88,9 @@ class Pinned:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A user's script has no case or recipe, and may have no references."""
+    """A user's script has no recipe, and may have no references."""
 
-    case: Case | None
+    run: RunDescription
     recipe: Recipe | None
     bounds: Mapping[str, float]
     trace: Trace
@@ -109,8 +110,6 @@ class Evidence:
     pinned: Pinned | None = None
     own_steps: Trace | None = None
     """For an optimizer without a rule: its fp32 weights after each of the run's own updates."""
-    script_intent: Intent | None = None
-    """Without it, a script is taken to have asked for what its layers ran under."""
     unavailable: Mapping[str, str] = field(default_factory=dict)
     """Why a piece of evidence could not be had, by the name of its Need.
 
@@ -118,11 +117,14 @@ class Evidence:
     """
 
     @property
+    def case(self) -> Case | None:
+        """The run, if the suite's own loop trained it."""
+        return self.run if isinstance(self.run, Case) else None
+
+    @property
     def intent(self) -> Intent:
-        if (case := self.case) is None:
-            amp = self.trace.setup.amp
-            return self.script_intent or Intent(amp.dtype, amp.level, amp.master_grad)
-        return Intent(case.dtype, case.level, case.mastergrad, case.zero, case.micro_batches)
+        run = self.run
+        return Intent(run.dtype, run.level, run.mastergrad, run.zero, run.micro_batches)
 
     def sketched(self) -> "Evidence":
         """For a comparison that is linear, and so can take in every element of a large tensor."""
@@ -135,8 +137,8 @@ class Evidence:
         )
 
     def has(self, *words: Word) -> bool:
-        """Whether this is a case with any of these features."""
-        return self.case is not None and self.case.has(*words)
+        """Return whether the run has any of these features."""
+        return self.run.has(*words)
 
     def no_evidence(self, check: str, reason: str, code: str = "run/no-evidence") -> Finding:
         message = f"the {check} check lacks evidence, so a pass would prove too little: {reason}"

@@ -24,10 +24,10 @@ from ampcheck.scripts.judging import (
     MODEL,
     OUR_BUG,
     References,
+    describe,
     evidence_of,
     has_mistake,
     judge,
-    nearest_case,
     own_crash,
     settle,
 )
@@ -208,7 +208,7 @@ class ScriptCheck:
                 0, mistakes.finding("loop/not-updated", message, line, left["step"])
             )
         features = {"unscale": left.get("calls_unscale"), "groups": left.get("has_groups")}
-        return settle(verdict, nearest_case(left["frame"], features), self.settings)
+        return settle(verdict, describe(left["frame"], features), self.settings)
 
 
 def _is_ours(failure: RankFailure) -> bool:

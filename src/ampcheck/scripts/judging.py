@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ampcheck import known_bugs
-from ampcheck.cases.case import Case
+from ampcheck.cases.description import RunDescription, ScriptRun
 from ampcheck.checks import updates
-from ampcheck.checks.evidence import Evidence, Intent
+from ampcheck.checks.evidence import Evidence
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.review import review, run_checks
 from ampcheck.checks.verdict import Finding, Verdict
@@ -61,24 +61,23 @@ def has_mistake(seen: Observed) -> bool:
 
 
 def evidence_of(seen: Observed, references: References, settings: Settings) -> Evidence:
-    case = nearest_case(seen.frame, _features(seen))
     micro_batches = max(1, *(facts.backwards for facts in seen.steps[0]))
+    run = replace(describe(seen.frame, _features(seen)), backward_passes=micro_batches)
     return Evidence(
-        case=None,
+        run=run,
         recipe=None,
-        bounds=settings.tolerances.bounds(case.dtype, case.level, MODEL),
+        bounds=settings.tolerances.bounds(run.dtype, run.level, MODEL),
         trace=seen.trace,
         replay=references.replay,
         noisy=references.noisy,
-        script_intent=Intent(case.dtype, case.level, case.mastergrad, case.zero, micro_batches),
         unavailable=dict.fromkeys(("replay", "noisy replay"), references.why_not),
     )
 
 
 def judge(seen: Observed, evidence: Evidence, settings: Settings, blank: Verdict) -> Verdict:
-    case, verdict = nearest_case(seen.frame, _features(seen)), copy.deepcopy(blank)
-    verdict.layout, verdict.precision = case.layout, case.precision
-    verdict.features = case.feature_words
+    run, verdict = evidence.run, copy.deepcopy(blank)
+    verdict.layout, verdict.precision = run.layout, run.precision
+    verdict.features = run.feature_words
     own = own_checks(seen)
     with np.errstate(all="ignore"):
         verdict.findings += [finding for check in own.values() for finding in check(seen)]
@@ -107,7 +106,7 @@ def judge(seen: Observed, evidence: Evidence, settings: Settings, blank: Verdict
     verdict.notes += scope.notes(seen, evidence.replay)
     # It takes sequence parallelism to leave a gradient partial over the tensor-parallel axis.
     is_scattered = any(finding.facts.get("axis") == "tp" for finding in verdict.findings)
-    return settle(verdict, replace(case, sp=is_scattered), settings)
+    return settle(verdict, replace(run, sp=is_scattered), settings)
 
 
 def _check_updates(seen: Observed, evidence: Evidence, verdict: Verdict, waiver: str) -> None:
@@ -146,16 +145,15 @@ def own_crash(details: str) -> Finding:
     return Finding("run", "internal-error", message, inconclusive=True)
 
 
-def nearest_case(frame: Mapping[str, Any], features: Mapping[Any, object]) -> Case:
-    """Known bugs are told in terms of cases."""
+def describe(frame: Mapping[str, Any], features: Mapping[Any, object]) -> ScriptRun:
     words = frozenset(word for word, is_used in features.items() if is_used)
-    return Case(MODEL, **frame, features=words)
+    return ScriptRun(**frame, features=words)
 
 
-def settle(verdict: Verdict, case: Case, settings: Settings) -> Verdict:
+def settle(verdict: Verdict, run: RunDescription, settings: Settings) -> Verdict:
     """A known bug that spoils a user's training is no less a failure for being known."""
     notes = list(verdict.notes)
-    known_bugs.explain(verdict, case, paddle_build().version, (), settings.fixed_bugs)
+    known_bugs.explain(verdict, run, paddle_build().version, (), settings.fixed_bugs)
     names = dict.fromkeys(finding.known_bug for finding in verdict.findings)
     bugs = [known_bugs.BUGS_BY_ID[name] for name in names if name]
     verdict.notes = [
