@@ -32,8 +32,16 @@ _BUILT_IN = {
     "moe": "22368d249d550977",
     "conv3d": "86154a90545f2240",
     "qwen": "81d9cd7ad48edba8",
+    "relunet": "a9d116e95edfb387",
+    "hardroute": "1c9946240faac1be",
+    "finetune": "4d0c320db056596b",
+    "longllama": "d71932bc2f18bd43",
 }
-"""What stored checkpoints call these models, whose code counts among the imports."""
+"""The ids of built-in models in stored checkpoints. A model with no entry goes by its name.
+
+They do not depend on the models' source, so that checkpoints open in later releases. A change to
+what a built-in model computes must change its id.
+"""
 
 
 def train_with_checkpoints(runs: Runs, spec: RunSpec, logs: Path) -> Trace:
@@ -154,8 +162,8 @@ def _code_checksums(runs: Runs, spec: RunSpec, logs: Path) -> dict[str, str]:
 
 def _source_checksum(source: str) -> str:
     """Of the file that defines the model, and of the model's name in it."""
-    if source in (built_in := {MODELS[name].source: old for name, old in _BUILT_IN.items()}):
-        return built_in[source]
+    if source in (built_in := {model.source: name for name, model in MODELS.items()}):
+        return _BUILT_IN.get(built_in[source], built_in[source])
     place, _, name = source.rpartition(":")
     with contextlib.suppress(ImportError, ValueError, OSError):
         if not place.endswith(".py") and (module := importlib.util.find_spec(place)):
