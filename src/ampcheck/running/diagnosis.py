@@ -102,7 +102,7 @@ def first_diverging_layer(
 ) -> str:
     """Both traces end with the step at which their layers were watched."""
     step, scale = trace.steps[-1], trace.ranks[-1].scales[-1]
-    order = list(dict.fromkeys(baseline.ranks[-1].probes.get("layer_order", [])))
+    order = list(dict.fromkeys(baseline.ranks[-1].probes.layer_order))
     passes = (("forward", "output", order, 1.0), ("backward", "output_grad", order[::-1], scale))
     for direction, role, layers, factor in passes:
         for name in layers:

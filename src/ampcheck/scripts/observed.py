@@ -23,7 +23,7 @@ class Observed:
     @classmethod
     def from_records(cls, records: list[dict[str, Any]]) -> "Observed":
         trace = Trace.from_records(records)
-        notes = [rank.probes.pop("script") for rank in trace.ranks]
+        notes = [record["script"] for record in records]
         return cls(trace, [[StepFacts(**facts) for facts in n["steps"]] for n in notes], notes)
 
     def __post_init__(self) -> None:
@@ -92,10 +92,7 @@ class Observed:
 def trainings_in(by_rank: list[list[dict[str, Any]]]) -> dict[int, Observed] | None:
     """By their numbers. None if the ranks did not all take the same steps."""
     outlines = [
-        [
-            (record["rank"]["probes"]["script"]["number"], len(record["rank"]["stepped"]))
-            for record in records
-        ]
+        [(record["script"]["number"], len(record["rank"]["stepped"])) for record in records]
         for records in by_rank
     ]
     if any(outline != outlines[0] for outline in outlines):

@@ -47,12 +47,12 @@ class StaticTraining:
 
     def record(self) -> dict[str, Any]:
         steps = [asdict(facts) for facts in self.steps]
-        self._seen.probes["script"] = {
+        script = {
             **{"number": self.number, "frame": self.describe()},
             **{"steps": steps, "is_static": True},
         }
         tensors = self._recorder.export()
-        return {"setup": asdict(self._setup), "rank": vars(self._seen), "tensors": tensors}
+        return {"setup": self._setup, "rank": self._seen, "tensors": tensors, "script": script}
 
     def _weights(self) -> dict[str, Any]:
         weights = self._model.state_dict("param")

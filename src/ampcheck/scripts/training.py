@@ -173,7 +173,7 @@ class Training:
         self._stepped_on, self._weights = self.gradient_sizes(), self._weight_sizes()
         if len(self.steps) == 1 and (frame := self.describe())["mastergrad"] and frame["dp"] > 1:
             gathering = layers_that_gather_batch(self.networks.layers)
-            self.seen.probes.setdefault("whole_batch", []).extend(gathering)
+            self.seen.probes.whole_batch.extend(gathering)
         is_first_of_many = len(self.steps) == 1 and 1 < self.facts.backwards <= _MOST_MICRO_BATCHES
         # Data parallelism and the later sharding stages move gradients before a hook sees them.
         is_plain = dist.get_world_size() == 1 or self._is_auto_parallel()
@@ -201,14 +201,14 @@ class Training:
         }
 
     def record(self) -> dict[str, Any]:
-        self.seen.probes["script"] = {
+        script = {
             **self.notes,
             "number": self.number,
             "frame": self.describe(),
             "steps": [asdict(facts) for facts in self.steps],
             "is_dense": not self._is_auto_parallel(),
         }
-        return self.observer.record()
+        return {**vars(self.observer.record()), "script": script}
 
     def _record_state(self, step: int) -> None:
         if self._orders.mode == "script" and step <= _STEPS_WITH_TENSORS:

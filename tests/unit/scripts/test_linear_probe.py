@@ -31,5 +31,5 @@ def test_the_exemption_follows_the_probe(tmp_path, paddle_of_the_patches):
     job = Job("ampcheck.scripts.on_rank:run", payload, 2, tmp_path / "logs", is_script=True)
     with open_launcher("cpu", "fork") as launcher:
         records = launcher.run(job)
-    exempt = [seen.trace.ranks[0].probes["whole_batch"] for seen in trainings_in(records).values()]
+    exempt = [seen.trace.ranks[0].probes.whole_batch for seen in trainings_in(records).values()]
     assert exempt == [[], ["0"]]

@@ -23,7 +23,8 @@ def record(stage=0, steps=3, **roles):
     script = {"number": 0, "frame": {"level": None, "zero": stage}, "steps": facts}
     return {
         "setup": {"parameters": {}, "state_roles": ["moment1"]},
-        "rank": {"stepped": [True] * steps, "probes": {"script": script}},
+        "rank": {"stepped": [True] * steps},
+        "script": script,
         "tensors": {role: {"w": segments} for role, segments in roles.items()},
     }
 
