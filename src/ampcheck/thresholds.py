@@ -98,7 +98,7 @@ INPUT_SPREAD_SHARE, INPUT_SIZE_SHARE = 0.05, 2.0**-7
 INPUT_LARGEST = 6e4
 """Inputs are clamped to this first, because a mask's "minus infinity" depends on its dtype."""
 FP32_MATCH_RTOL = 1e-5
-"""A gradient this close to fp32's was computed without AMP: one fp16 rounding is 50 times more."""
+"""Results this close are the same fp32 computation: one fp16 rounding is 50 times more."""
 CLIP_SHRINK_SHARE = 0.99
 """A script's own clip has fired if it left less than this share of the gradients' size."""
 LEAST_UNSCALED_CLIP = 0.05

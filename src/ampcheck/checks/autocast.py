@@ -10,7 +10,7 @@ from ampcheck.checks.needs import AMP, CASES, Scope, declare, probe
 def check(evidence: Evidence) -> Results:
     wrong: dict[tuple[str, str, str, str], list[int]] = {}
     for rank, seen in enumerate(evidence.trace.ranks):
-        for situation, dtypes in seen.probes["autocast"].items():
+        for situation, dtypes in seen.probes.autocast.items():
             for op, dtype in dtypes.items():
                 if dtype != (wanted := expected_dtypes(evidence.intent, situation)[op]):
                     wrong.setdefault((op, dtype, wanted, situation), []).append(rank)

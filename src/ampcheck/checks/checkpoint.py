@@ -6,14 +6,14 @@ from ampcheck.record.trace import Series, differing_rows
 
 _RESUMED = Scope(
     "runs that load a checkpoint",
-    lambda e: e.has("resume") or any("checkpoint" in rank.probes for rank in e.trace.ranks),
+    lambda e: e.has("resume") or any(rank.probes.checkpoint for rank in e.trace.ranks),
 )
 
 
 @declare("checkpoint", _RESUMED, probe("checkpoint"), absent="checkpoint/not-resumed")
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
-    resumes = [rank.probes["checkpoint"] for rank in trace.ranks]
+    resumes = [rank.probes.checkpoint for rank in trace.ranks]
     if not trace.role("saved weight"):
         yield evidence.no_evidence("checkpoint", "no saved tensors")
 
@@ -30,12 +30,12 @@ def check(evidence: Evidence) -> Results:
     yield from evidence.first_of("checkpoint/tensor-not-restored", found)
 
     for by_rank in zip(*resumes, strict=False):
-        for key in by_rank[0]["saved"]:
-            pairs = [(repr(one["loaded"][key]), repr(one["saved"][key])) for one in by_rank]
+        for key in by_rank[0].saved:
+            pairs = [(repr(resume.loaded[key]), repr(resume.saved[key])) for resume in by_rank]
             if ranks := [rank for rank, (new, old) in enumerate(pairs) if new != old]:
                 new, old = pairs[ranks[0]]
                 message = f"after loading, the {key} is {new}, and {old} was saved"
-                step = by_rank[0]["step"]
+                step = by_rank[0].step
                 yield evidence.finding(
                     "checkpoint/state-not-restored",
                     message,

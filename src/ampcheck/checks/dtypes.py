@@ -92,7 +92,7 @@ def check_reduced_in_fp32(evidence: Evidence) -> Results:
     """A sum that was rounded to half shows it, whatever dtype it has been given since."""
     trace, found = evidence.trace, []
     # After an op with no SPMD rule, such as batch norm, each rank has the whole batch to itself.
-    unsplit = {layer for rank in trace.ranks for layer in rank.probes.get("whole_batch", ())}
+    unsplit = {layer for rank in trace.ranks for layer in rank.probes.whole_batch}
     for name, raw in trace.role("raw").items():
         if trace.setup.parameters[name].keeps_fp32 or name.rpartition(".")[0] in unsplit:
             continue

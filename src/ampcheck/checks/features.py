@@ -10,7 +10,7 @@ _HAS_MARKS = Scope(
 
 @declare("features", _HAS_MARKS)
 def check(evidence: Evidence) -> Results:
-    seen = {mark for rank in evidence.trace.ranks for mark in rank.probes.get("marks", ())}
+    seen = {mark for rank in evidence.trace.ranks for mark in rank.probes.marks}
     for word, marks in given(evidence.case).marks().items():
         if absent := [mark for mark in marks if mark not in seen]:
             message = f"{word} had no effect: no rank shows {' or '.join(absent)}"

@@ -21,6 +21,16 @@ NOISY = Need(
 )
 
 
+def rounds_its_loss(trace: Trace, level: str | None) -> bool:
+    """Return whether a closer look needs noise inside the cross-entropy too.
+
+    O2 computes it in half precision, unless the run shows that the model keeps it in fp32.
+    """
+    computed = (entry for rank in trace.ranks for entry in rank.computed)
+    dtypes = {dtype for _, kind, _, dtype in computed if kind == "cross-entropy"}
+    return level == "O2" and dtypes != {"fp32"}
+
+
 def judge(
     evidence: Evidence, code: str, bound: str, measure: Callable[[Trace], Errors], what: str
 ) -> Results:

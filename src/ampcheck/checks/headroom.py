@@ -12,7 +12,7 @@ def check(evidence: Evidence) -> Results:
     """The probe has the layer, the op and the largest magnitude of each fp16 result."""
     peaks: dict[str, list[float]] = {}
     for rank in evidence.twins.get("fp32 replay", given(evidence.replay)).ranks:
-        for layer, op, peak in rank.probes.get("headroom", ()):
+        for layer, op, peak in rank.probes.headroom:
             peaks.setdefault(f"{op} in {layer or 'the model or its loss'}", []).append(peak)
     if not peaks:
         yield Unchecked("fp16 headroom", "Paddle's tensor checker reported no fp16 result")

@@ -1,9 +1,8 @@
 """Each sharding stage, and recompute, really lowers the bytes that a rank holds."""
 
-from collections.abc import Mapping
-
 from ampcheck.checks.evidence import Evidence, Results, given
 from ampcheck.checks.needs import Need, Scope, declare, feature, probe
+from ampcheck.record.probes import MemoryBytes
 from ampcheck.record.trace import Trace
 
 LEAST_SHARE = 0.5
@@ -12,7 +11,6 @@ MOST_ACTIVATIONS = 0.75
 """Of the twin's. At the peak one block's are alive again, beside the other layers'."""
 
 _BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
-_MOMENTS = ("before", "peak", "after")
 _SHARDED_BY_STAGE = {
     1: ("the optimizer's state", ("master", "moment1", "moment2"), "before"),
     2: ("the gradients", ("raw",), "after"),
@@ -23,18 +21,18 @@ _SHARDED_BY_STAGE = {
 def _measured(twin: str) -> Need:
     def is_met(evidence: Evidence) -> bool:
         return twin in evidence.twins and all(
-            "memory" in rank.probes for rank in evidence.twins[twin].ranks
+            rank.probes.memory for rank in evidence.twins[twin].ranks
         )
 
     return Need(f"memory probe in the {twin} twin", is_met)
 
 
-@declare("sharded memory", feature("memory"), probe("memory", _MOMENTS), _measured("stage"))
+@declare("sharded memory", feature("memory"), probe("memory"), _measured("stage"))
 def check_sharding(evidence: Evidence) -> Results:
     case, twin = given(evidence.case), evidence.twins["stage"]
     what, roles, moment = _SHARDED_BY_STAGE[case.zero]
     for rank, (ours, theirs) in enumerate(zip(_bytes(evidence.trace), _bytes(twin), strict=True)):
-        saved = theirs[moment] - ours[moment]
+        saved = getattr(theirs, moment) - getattr(ours, moment)
         needless = _size(twin, roles, rank) * (1 - 1 / case.dp)
         if saved < LEAST_SHARE * needless or saved <= 0:
             message = (
@@ -49,12 +47,12 @@ def check_sharding(evidence: Evidence) -> Results:
 @declare(
     "recomputed memory",
     Scope("cases with memory and recompute", lambda e: e.has("memory") and e.has("recompute")),
-    probe("memory", _MOMENTS),
+    probe("memory"),
     _measured("recompute"),
 )
 def check_recompute(evidence: Evidence) -> Results:
     ours, theirs = (
-        max(one["peak"] - one["before"] for one in _bytes(trace))
+        max(held.peak - held.before for held in _bytes(trace))
         for trace in (evidence.trace, evidence.twins["recompute"])
     )
     if ours > MOST_ACTIVATIONS * theirs:
@@ -62,8 +60,8 @@ def check_recompute(evidence: Evidence) -> Results:
         yield evidence.finding("memory/recompute", message, facts={"bytes": ours, "twin": theirs})
 
 
-def _bytes(trace: Trace) -> list[Mapping[str, int]]:
-    return [rank.probes["memory"] for rank in trace.ranks]
+def _bytes(trace: Trace) -> list[MemoryBytes]:
+    return [given(rank.probes.memory) for rank in trace.ranks]
 
 
 def _size(trace: Trace, roles: tuple[str, ...], rank: int) -> int:

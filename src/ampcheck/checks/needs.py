@@ -77,12 +77,11 @@ def readable(key: str) -> Need:
     return Need(f"readable {key}", lambda evidence: key not in evidence.trace.missing, key)
 
 
-def probe(name: str, keys: Sequence[str] = ()) -> Need:
-    """Every rank must have made it, whole."""
+def probe(name: str) -> Need:
+    """Every rank must have this field of `Probes`."""
 
     def is_met(evidence: Evidence) -> bool:
-        seen = [rank.probes.get(name) for rank in evidence.trace.ranks]
-        return all(one and all(key in one for key in keys) for one in seen)
+        return all(getattr(rank.probes, name) for rank in evidence.trace.ranks)
 
     return Need(f"{name} probe", is_met)
 

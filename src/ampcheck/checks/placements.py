@@ -39,8 +39,8 @@ def check(evidence: Evidence) -> Results:
         yield evidence.finding("placements/gradient", message, trace.steps[0])
 
     # Until it is resumed, a relayout case trains under another layout.
-    loads = trace.ranks[0].probes.get("checkpoint") if evidence.has("relayout") else None
-    since = loads[-1]["step"] + 1 if loads else 0
+    loads = trace.ranks[0].probes.checkpoint if evidence.has("relayout") else None
+    since = loads[-1].step + 1 if loads else 0
     for role in STATE_ROLES:
         found: list[Found] = []
         for name, series in trace.role(role).items():

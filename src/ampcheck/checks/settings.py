@@ -16,8 +16,8 @@ from ampcheck.record.trace import Trace
 
 def is_the_suites(evidence: Evidence, part: str) -> bool:
     """Whether the suite made the "optimizer" or the "scaler", which a model may bring itself."""
-    traits = evidence.baseline.ranks[0].probes.get("traits", {}) if evidence.baseline else {}
-    return evidence.recipe is not None and bool(traits) and part not in traits["brings"]
+    traits = evidence.baseline.ranks[0].probes.traits if evidence.baseline else None
+    return evidence.recipe is not None and traits is not None and part not in traits.brings
 
 
 OWN_OPTIMIZER = Scope("the suite's own optimizer", lambda e: is_the_suites(e, "optimizer"))

@@ -71,16 +71,14 @@ def test_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
     values = sharded.trace.role("raw")[UP].values
     values[:] = rounded(values, "bf16")
     for rank in sharded.ranks:  # as if each had computed only its own rows
-        rank.probes["whole_batch"] = [
-            n for n in rank.probes.get("whole_batch", ()) if n != "block0.up"
-        ]
+        rank.probes.whole_batch = [n for n in rank.probes.whole_batch if n != "block0.up"]
     assert sharded.finding("dtypes/reduced-in-half").parameter == UP
 
 
 @pytest.mark.parametrize("fixture", ["split", "scaled"])
 def test_every_op_in_every_situation_of_auto_cast_is_judged(exhibit, fixture):
     spoiled = exhibit(fixture)
-    situations = spoiled.ranks[1].probes["autocast"]
+    situations = spoiled.ranks[1].probes.autocast
     assert len(situations) > 5
     for situation, dtypes in situations.items():
         for op, dtype in dtypes.items():

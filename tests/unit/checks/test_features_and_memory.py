@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,18 +9,19 @@ from ampcheck.cases.support import checked_case
 from ampcheck.checks import features, memory
 from ampcheck.checks.evidence import Evidence
 from ampcheck.record.layout import Layout
+from ampcheck.record.probes import MemoryBytes, Probes
 from ampcheck.running.runner import Runner
 from ampcheck.settings import Settings
 
 WHOLE = Layout.of("fp32", [0, 1], ["dp"], ["R"])
-HELD = {"before": 10_000, "peak": 30_000, "after": 20_000}
+HELD = MemoryBytes(before=10_000, peak=30_000, after=20_000)
 
 
 def trace(**probes):
     """Two ranks, and one tensor of 1,000 bytes in each role."""
     series = SimpleNamespace(steps=[0], layouts=[WHOLE], values=np.zeros((1, 250)))
     return SimpleNamespace(
-        ranks=[SimpleNamespace(probes=probes)] * 2,
+        ranks=[SimpleNamespace(probes=Probes(**probes))] * 2,
         role=lambda _: {"weight": series},
         setup=SimpleNamespace(parameters={}),
         missing={},
@@ -43,7 +45,7 @@ def test_a_feature_without_all_its_marks_was_ignored():
 )
 def test_a_stage_must_free_half_of_what_it_shards_away(stage, moment, needless):
     def found(saved):
-        ours = trace(memory={**HELD, moment: HELD[moment] - saved})
+        ours = trace(memory=replace(HELD, **{moment: getattr(HELD, moment) - saved}))
         name = f"mlp-dp2-zero{stage}-memory"
         return codes(memory.check_sharding, name, ours, stage=trace(memory=HELD))
 
@@ -53,7 +55,7 @@ def test_a_stage_must_free_half_of_what_it_shards_away(stage, moment, needless):
 
 def test_recompute_must_lower_the_peak():
     def found(peak):
-        ours, twin = trace(memory={**HELD, "peak": peak}), trace(memory=HELD)
+        ours, twin = trace(memory=replace(HELD, peak=peak)), trace(memory=HELD)
         return codes(memory.check_recompute, "mlp-dp2-zero1-recompute-memory", ours, recompute=twin)
 
     assert found(20_000) == []

@@ -84,8 +84,8 @@ def test_lazy_shards_that_drew_the_same_numbers(split):
 
 @pytest.mark.parametrize("reading", ["read", "shuffled"])
 def test_data_parallel_ranks_that_read_the_same_rows(loaded, reading):
-    first, second = (rank.probes["loader"] for rank in loaded.ranks)
-    second[reading] = first[reading]
+    first, second = (rank.probes.loader for rank in loaded.ranks)
+    setattr(second, reading, getattr(first, reading))
     assert loaded.codes() == ["loader/not-a-partition"]
 
 
@@ -96,14 +96,14 @@ def test_tensor_parallel_peers_that_read_different_rows(loaded):
 
 def test_every_epoch_in_the_same_order(loaded):
     for rank in loaded.ranks:
-        epochs = rank.probes["loader"]["shuffled"]
+        epochs = rank.probes.loader.shuffled
         epochs[1] = epochs[0]
     assert loaded.codes() == ["loader/not-shuffled"]
 
 
 @pytest.mark.parametrize("name", PROPERTIES)
 def test_each_property_of_random_numbers_is_observed_and_judged(recomputed, name):
-    holds = recomputed.ranks[0].probes["randomness"]
-    assert holds[name] is True
-    holds[name] = False
-    assert recomputed.codes() == [f"randomness/{name.replace(' ', '-')}"]
+    holds = recomputed.ranks[0].probes.randomness
+    assert getattr(holds, name) is True
+    setattr(holds, name, False)
+    assert recomputed.codes() == [f"randomness/{name.replace('_', '-')}"]
