@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ampcheck.cases.axes import Frame
+from ampcheck.cases.axes import Configuration
 from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.errors import UsageError
 
@@ -13,7 +13,7 @@ _Run = TypeVar("_Run", bound="RunDescription")
 
 
 @dataclass(frozen=True)
-class RunDescription(Frame):
+class RunDescription(Configuration):
     """A run's model, layout, precision and features."""
 
     features: frozenset[Word] = frozenset()
