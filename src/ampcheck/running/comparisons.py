@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import RunSpec
-from ampcheck.checks.evidence import Evidence, Pinned
-from ampcheck.checks.floors import CLOSER_STRENGTH
+from ampcheck.checks.evidence import Evidence, Pinned, given
+from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.optimizers import OPTIMIZERS
 from ampcheck.checks.review import doubts, review
 from ampcheck.checks.scaling import skipped_steps
@@ -20,7 +21,6 @@ from ampcheck.checks.verdict import Verdict
 from ampcheck.known_bugs import BUGS_BY_ID
 from ampcheck.launch import RankFailure
 from ampcheck.record.halves import rounded
-from ampcheck.record.noise_sizes import NOISE
 from ampcheck.record.trace import Trace
 from ampcheck.running import looks, replays
 from ampcheck.running.contracts import train_with_contracts
@@ -28,13 +28,13 @@ from ampcheck.running.resume import train_with_checkpoints
 from ampcheck.running.runs import Runs
 from ampcheck.running.traits import adapted
 
-_NOISY_BASELINES, _CLOSER_BASELINES, _PINNED_DRAWS = 4, 16, 8
-
 
 @dataclass
 class Comparisons:
     runs: Runs
     logs: Path
+    splits_batches: bool = False
+    """Whether the fp32 references take the case's micro-batches, in place of whole batches."""
 
     def gather(self, spec: RunSpec, bounds: Mapping[str, float]) -> Evidence:
         spec = self.with_baseline_weights(spec)
@@ -52,17 +52,40 @@ class Comparisons:
         `is_final` tells a verdict that better floors could not change, whatever its doubts.
         """
         spec, blank = self.with_baseline_weights(spec), copy.deepcopy(verdict)
-        if not (review(evidence := self._first_look(spec, bounds), verdict) or is_final(verdict)):
+        is_settled = review(evidence := self._first_look(spec, bounds), verdict)
+        if is_final(verdict):
+            return
+        differs = any(finding.check in ("gradients", "loss") for finding in verdict.findings)
+        if differs and not self._adds_up(spec, evidence):
+            self.splits_batches, is_settled = True, False
+            evidence = self._with_references(spec, bounds, evidence.trace, dict(evidence.twins))
+        if not is_settled:
             vars(verdict).update(vars(blank))
             review(self._settled(spec, evidence), verdict)
 
+    def _adds_up(self, spec: RunSpec, evidence: Evidence) -> bool:
+        """Return whether micro-batches give the whole batch's loss in fp32, at every step.
+
+        With batch norm or a mean over a mask they do not. Where they do, whole batches are the
+        better reference, because they share no accumulation code with the case.
+        """
+        if spec.case.micro_batches == 1:
+            return True
+        split = replace(self, splits_batches=True).replay(spec, evidence.trace)
+        whole, close = given(evidence.replay), thresholds.FP32_MATCH_RTOL
+        return np.allclose(split.losses, whole.losses, rtol=close, atol=close, equal_nan=True)
+
     def _first_look(self, spec: RunSpec, bounds: Mapping[str, float]) -> Evidence:
-        case, trace, twins = spec.case, self._train(spec, self.logs), self._twins(spec)
-        steps = replays.replayed_steps(trace)
+        return self._with_references(spec, bounds, self._train(spec, self.logs), self._twins(spec))
+
+    def _with_references(
+        self, spec: RunSpec, bounds: Mapping[str, float], trace: Trace, twins: dict[str, Trace]
+    ) -> Evidence:
+        case, steps = spec.case, replays.replayed_steps(trace)
         noise = replays.noise(trace, case.dtype, steps, draws=int(case.dtype != "fp32"), seed=0)
         orders = replays.replay(trace, steps, noise)
         probe = replays.headroom(case, trace, steps[-1]) if case.dtype == "fp16" and steps else None
-        is_alone = _reference(spec, "fp32").case.ranks == 1
+        is_alone = _reference(spec, "fp32", self.splits_batches).case.ranks == 1
         replay, *noisy = self._replay(spec, {**orders, "headroom": probe if is_alone else None})
         baseline = self.baseline(spec, trace)
         # One rank serves where the masks of dropout do not count.
@@ -71,7 +94,7 @@ class Comparisons:
             (probed,) = self._replay(
                 alone, {**replays.replay(trace, steps[-1:]), "headroom": probe}
             )
-            replay.ranks[0].probes |= probed.ranks[0].probes
+            replay.ranks[0].probes.headroom = probed.ranks[0].probes.headroom
         if case.has("ref64"):
             twins |= {"fp32 baseline": baseline, "fp32 replay": replay}
             baseline, replay = self.baseline(spec, trace, "fp64"), self.replay(spec, trace, "fp64")
@@ -91,7 +114,9 @@ class Comparisons:
     def baseline(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
         with _blaming("the baseline"):
             return self._shared(
-                _baseline(spec, trace, dtype), spec, self.logs / f"baseline-{dtype}"
+                _baseline(spec, trace, dtype, self.splits_batches),
+                spec,
+                self.logs / f"baseline-{dtype}",
             )
 
     def replay(self, spec: RunSpec, trace: Trace, dtype: str = "fp32") -> Trace:
@@ -109,21 +134,24 @@ class Comparisons:
         steps = replays.replayed_steps(trace)
 
         def look(at: Sequence[int], draws: int, seed: int) -> list[Trace]:
-            noise = replays.noise(trace, dtype, at, draws, seed, CLOSER_STRENGTH)
-            noise |= {"in_loss": _may_round_its_loss(spec.case), "is_close": True}
+            noise = replays.noise(trace, dtype, at, draws, seed, thresholds.CLOSER_STRENGTH)
+            noise |= {"in_loss": rounds_its_loss(trace, spec.case.level), "is_close": True}
             return self._replay(spec, replays.replay(trace, steps[: at[-1] + 1], noise))[1:]
 
         evidence, doubted = looks.with_closer_looks(evidence, steps, look, looks.FOR_CASES)
         if "curve" in doubted:
-            runs = [self._noisy_baseline(spec, trace, draw) for draw in range(_NOISY_BASELINES)]
+            runs = [
+                self._noisy_baseline(spec, trace, draw)
+                for draw in range(thresholds.NOISY_BASELINES)
+            ]
             evidence = replace(evidence, noisy_baselines=runs)
         # A unit that flips is as rare in a whole training as in one step. A step that is still
         # above its own bound fails the case whatever the curve does.
         if "curve" in doubted and not doubted & {"steps", "all steps"}:
-            for draw in range(_NOISY_BASELINES, _NOISY_BASELINES + _CLOSER_BASELINES):
+            for draw in range(len(runs), len(runs) + thresholds.CLOSER_BASELINES):
                 if "curve" not in doubts(evidence):
                     break
-                run = self._noisy_baseline(spec, trace, draw, CLOSER_STRENGTH)
+                run = self._noisy_baseline(spec, trace, draw, thresholds.CLOSER_STRENGTH)
                 evidence = replace(evidence, closer_baselines=(*evidence.closer_baselines, run))
         if "pinned" in doubted:
             evidence = replace(evidence, pinned=self._pinned(spec, trace))
@@ -131,10 +159,10 @@ class Comparisons:
 
     def _noisy_baseline(self, spec: RunSpec, trace: Trace, draw: int, strength: float = 1) -> Trace:
         dtype = spec.case.dtype
-        closer = {"size": strength * NOISE[dtype]}
+        closer = {"size": strength * thresholds.NOISE[dtype]}
         orders = {"kind": "noisy baseline", "dtype": dtype, "draw": draw, "closer": closer}
         with _blaming("the baseline"):
-            run = replace(_baseline(spec, trace, "fp32"), replay=orders)
+            run = replace(_baseline(spec, trace, "fp32", self.splits_batches), replay=orders)
             return self.runs.shared(run, self.logs / "baseline-noisy")
 
     def _pinned(self, spec: RunSpec, trace: Trace) -> Pinned | None:
@@ -145,8 +173,8 @@ class Comparisons:
             return None  # a static graph runs no layer hooks, and micro-batches run them often
         watched, run = self.watched(spec, applied[-1])
         steps = replays.replayed_steps(run)
-        noise = replays.noise(run, spec.case.dtype, steps[-1:], _PINNED_DRAWS, seed=1)
-        noise["in_loss"] = _may_round_its_loss(spec.case)
+        noise = replays.noise(run, spec.case.dtype, steps[-1:], thresholds.PINNED_DRAWS, seed=1)
+        noise["in_loss"] = rounds_its_loss(trace, spec.case.level)
         outputs = run.role("output").items()
         pins = {name: one.values[0, ...].astype(np.float32) for name, one in outputs if one.steps}
         orders = {**replays.replay(run, steps, noise), "pins": pins}
@@ -159,7 +187,7 @@ class Comparisons:
 
     def _replay(self, spec: RunSpec, orders: replays.Orders, dtype: str = "fp32") -> list[Trace]:
         """The run itself, and then each draw of noise."""
-        reference = replace(_reference(spec, dtype), replay=orders)
+        reference = replace(_reference(spec, dtype, self.splits_batches), replay=orders)
         with _blaming("the baseline"):
             records = self.runs.records(reference, self.logs / f"replay-{dtype}")
         noisy = zip(*(record.get("noisy", ()) for record in records), strict=True)
@@ -186,17 +214,12 @@ class Comparisons:
         return twins
 
 
-def _may_round_its_loss(case: Case) -> bool:
-    """O1 takes cross-entropy in fp32. Most built-in models do at O2 too, and would lose power."""
-    return case.level == "O2" and case.model not in MODELS
-
-
-def _baseline(spec: RunSpec, trace: Trace, dtype: str) -> RunSpec:
+def _baseline(spec: RunSpec, trace: Trace, dtype: str, splits_batches: bool) -> RunSpec:
     """It skips the steps that overflowed in `trace`."""
     if spec.case.dtype == "fp16":
         skips = tuple(skipped_steps(trace))
         spec = replace(spec, recipe=replace(spec.recipe, planted_overflows=skips))
-    reference = _reference(spec, dtype)
+    reference = _reference(spec, dtype, splits_batches)
     is_plain = reference.case == Case(spec.case.model) and not spec.recipe.dropout
     return _one_rank(spec) if is_plain else reference
 
@@ -208,10 +231,9 @@ def _one_rank(spec: RunSpec) -> RunSpec:
     return RunSpec(Case(model), recipe, spec.source, is_baseline=True, patches=patches)
 
 
-def _reference(spec: RunSpec, dtype: str) -> RunSpec:
+def _reference(spec: RunSpec, dtype: str, splits_batches: bool) -> RunSpec:
     case = Case(spec.case.model, dtype=dtype)
-    if spec.case.micro_batches > 1 and spec.case.model not in MODELS:
-        # With batch norm, or a mean over a mask, a user's micro-batches do not add up to a batch.
+    if spec.case.micro_batches > 1 and splits_batches:
         case = replace(case, features=frozenset({"accum"}))
     if spec.recipe.dropout or spec.is_random:  # each rank draws its own masks: keep the layout
         kept = spec.case.features & {"accum", "parallelize", "submesh"}

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import CLOSER_LOOK, Evidence
-from ampcheck.checks.floors import CLOSER_STRENGTH
+from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.review import doubts
 from ampcheck.record.trace import Trace
 from ampcheck.running import replays
@@ -23,10 +24,19 @@ class Effort:
     passes: int
 
 
-FOR_CASES = Effort(looks=4, passes_a_look=32, steps_a_look=4, passes=128)
-FOR_SCRIPTS = Effort(looks=32, passes_a_look=1, steps_a_look=64, passes=64)
+FOR_CASES = Effort(
+    looks=thresholds.CASE_LOOKS,
+    passes_a_look=thresholds.CASE_PASSES_PER_LOOK,
+    steps_a_look=thresholds.CASE_STEPS_PER_LOOK,
+    passes=thresholds.CASE_LOOKS * thresholds.CASE_PASSES_PER_LOOK,
+)
+FOR_SCRIPTS = Effort(
+    looks=thresholds.SCRIPT_LOOKS,
+    passes_a_look=1,
+    steps_a_look=thresholds.SCRIPT_PASSES,
+    passes=thresholds.SCRIPT_PASSES,
+)
 """A script cannot repeat a step, so each draw costs a whole run."""
-_DRAWS_AT_ALL_STEPS = 2
 
 
 def with_closer_looks(
@@ -38,7 +48,7 @@ def with_closer_looks(
         doubted = doubts(evidence)
         has_effort = looks < effort.looks and passes < effort.passes
         if "all steps" in doubted and not has_seen_all:
-            at, draws, has_seen_all = steps, _DRAWS_AT_ALL_STEPS, True
+            at, draws, has_seen_all = steps, thresholds.DRAWS_AT_ALL_STEPS, True
         elif doubted.get("steps") and "all steps" not in doubted and has_effort:
             at = sorted(doubted["steps"][: effort.steps_a_look])
             draws = max(effort.passes_a_look // len(at), 1)
@@ -63,9 +73,12 @@ def with_reruns(
     def look(at: Sequence[int], draws: int, first_seed: int) -> list[Trace]:
         runs = []
         for seed in range(first_seed, first_seed + draws):
-            intent = evidence.intent
-            noise = replays.noise(evidence.trace, intent.dtype, steps, 1, seed, CLOSER_STRENGTH)
-            if (run := rerun({**noise, "in_loss": intent.level == "O2"}, at[-1] + 1)) is None:
+            intent = evidence.run
+            noise = replays.noise(
+                evidence.trace, intent.dtype, steps, 1, seed, thresholds.CLOSER_STRENGTH
+            )
+            noise["in_loss"] = rounds_its_loss(evidence.trace, intent.level)
+            if (run := rerun(noise, at[-1] + 1)) is None:
                 return []
             runs.append(run)
         return runs
