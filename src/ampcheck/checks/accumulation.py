@@ -21,12 +21,12 @@ def check_cleared(evidence: Evidence) -> Results:
 
 
 def _micro_roles(evidence: Evidence) -> list[str]:
-    return [f"micro{index}" for index in range(evidence.intent.micro_batches)]
+    return [f"micro{index}" for index in range(evidence.run.micro_batches)]
 
 
 @declare(
     "accumulation",
-    Scope("runs with micro-batches", lambda evidence: evidence.intent.micro_batches > 1),
+    Scope("runs with micro-batches", lambda evidence: evidence.run.micro_batches > 1),
     Scope("runs that show them", lambda e: not (e.case and e.case.hides_micro_batches)),
     tensors("raw"),
     Need("micro-batch tensors", lambda e: all(holds(e.trace, role) for role in _micro_roles(e))),

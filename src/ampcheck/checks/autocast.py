@@ -1,6 +1,7 @@
 """auto_cast obeys its level and its lists, nests, ends, and is the same when recomputed."""
 
-from ampcheck.checks.evidence import Evidence, Intent, Results, others
+from ampcheck.cases.description import RunDescription
+from ampcheck.checks.evidence import Evidence, Results, others
 from ampcheck.checks.needs import AMP, CASES, Scope, declare, probe
 
 
@@ -12,7 +13,7 @@ def check(evidence: Evidence) -> Results:
     for rank, seen in enumerate(evidence.trace.ranks):
         for situation, dtypes in seen.probes.autocast.items():
             for op, dtype in dtypes.items():
-                if dtype != (wanted := expected_dtypes(evidence.intent, situation)[op]):
+                if dtype != (wanted := expected_dtypes(evidence.run, situation)[op]):
                     wrong.setdefault((op, dtype, wanted, situation), []).append(rank)
     if wrong:
         (op, dtype, wanted, situation), ranks = next(iter(wrong.items()))
@@ -31,9 +32,9 @@ def check(evidence: Evidence) -> Results:
         )
 
 
-def expected_dtypes(intent: Intent, situation: str) -> dict[str, str]:
+def expected_dtypes(run: RunDescription, situation: str) -> dict[str, str]:
     """matmul takes fp32 inputs, softmax and silu a half one, and add one of each."""
-    half, level = intent.dtype, intent.level
+    half, level = run.dtype, run.level
     if situation == "outside" or situation.endswith((", disabled", "disabled inside")):
         return {"matmul": "fp32"}
     if situation == "other dtype":

@@ -25,7 +25,7 @@ def check(evidence: Evidence) -> Results:
     yield from evidence.first_of("buffers/missing", [(0, one, "no rank holds it") for one in lost])
     yield from evidence.first_of("buffers/dtype", _wrong_dtypes(evidence, expected))
     # A layer that runs more often than in the replay also moves its state more often.
-    is_comparable = evidence.intent.micro_batches == 1 and not evidence.has("recompute")
+    is_comparable = evidence.run.micro_batches == 1 and not evidence.has("recompute")
     yield from _after_a_resume(evidence, expected, is_comparable)
 
     def measure(run: Trace) -> Errors:
@@ -82,15 +82,15 @@ def _kept(trace: Trace) -> dict[str, Series]:
 
 def _wrong_dtypes(evidence: Evidence, expected: dict[str, Series]) -> list[Found]:
     """As training begins. O2 casts a layer's buffers with its weights, and nothing else does."""
-    intent, found = evidence.intent, list[Found]()
+    run, found = evidence.run, list[Found]()
     by_layer = {n.rpartition(".")[0]: s for n, s in evidence.trace.setup.parameters.items()}
     for name, series in evidence.trace.role("buffer").items():
         if name not in expected or series.steps[:1] != [0] or evidence.has("ref64"):
             continue
         own, spec = expected[name].layouts[0].dtype, by_layer.get(name.rpartition(".")[0])
         allowed = [own]
-        if intent.level == "O2" and not (spec and spec.keeps_fp32):
-            allowed = [intent.dtype] if spec else [intent.dtype, own]
+        if run.level == "O2" and not (spec and spec.keeps_fp32):
+            allowed = [run.dtype] if spec else [run.dtype, own]
         if (dtype := series.layouts[0].dtype) not in allowed:
             facts = {"found": dtype, "wanted": allowed[0]}
             found.append((0, name, f"this buffer is {dtype}, not {allowed[0]}", dict(facts)))

@@ -13,10 +13,10 @@ _ENOUGH_VALUES = 64
 
 
 def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str | None]:
-    intent = evidence.intent
-    is_half = intent.level == "O2" and not spec.keeps_fp32
-    weight = intent.dtype if is_half else "fp32"
-    gradient = "fp32" if intent.master_grad else weight
+    run = evidence.run
+    is_half = run.level == "O2" and not spec.keeps_fp32
+    weight = run.dtype if is_half else "fp32"
+    gradient = "fp32" if run.mastergrad else weight
     return {
         "weight": weight,
         "master": "fp32" if is_half else None,
@@ -53,15 +53,15 @@ def check_stored(evidence: Evidence) -> Results:
 
 @declare("layer dtypes", readable("amp"))
 def check_computed(evidence: Evidence) -> Results:
-    intent = evidence.intent
-    wanted = {"matmul": intent.dtype}
+    run = evidence.run
+    wanted = {"matmul": run.dtype}
     if evidence.has("lists"):
-        wanted |= {"softmax": intent.dtype, "activation": "fp32"}
-    elif intent.level == "O1" and evidence.case:  # a script may have lists of its own
+        wanted |= {"softmax": run.dtype, "activation": "fp32"}
+    elif run.level == "O1" and evidence.case:  # a script may have lists of its own
         wanted["softmax"] = "fp32"
     computed = [entry for rank in evidence.trace.ranks for entry in rank.computed]
     if not any(kind == "matmul" for _, kind, _, _ in computed):
-        message = f"no Linear or convolution layer ran, so nothing shows a matmul in {intent.dtype}"
+        message = f"no Linear or convolution layer ran, so nothing shows a matmul in {run.dtype}"
         yield evidence.no_proof("dtypes/no-matmul", f"{message}. Give the model such a layer")
     for kind, dtype in wanted.items():
         found: list[Found] = [
@@ -80,7 +80,7 @@ def check_computed(evidence: Evidence) -> Results:
 def _sums_master_gradients(evidence: Evidence) -> bool:
     """A script's ranks are taken to split the batch."""
     ways = evidence.case.dp if evidence.case else len(evidence.trace.ranks)
-    return evidence.intent.master_grad and ways > 1
+    return evidence.run.mastergrad and ways > 1
 
 
 @declare(
@@ -97,10 +97,10 @@ def check_reduced_in_fp32(evidence: Evidence) -> Results:
         if trace.setup.parameters[name].keeps_fp32 or name.rpartition(".")[0] in unsplit:
             continue
         values = raw.values[np.isfinite(raw.values) & (raw.values != 0)]
-        fits = np.array_equal(rounded(values, evidence.intent.dtype), values)
+        fits = np.array_equal(rounded(values, evidence.run.dtype), values)
         if fits and values.size >= _ENOUGH_VALUES:
             message = (
-                f"its sum over the whole batch was rounded to {evidence.intent.dtype} before it "
+                f"its sum over the whole batch was rounded to {evidence.run.dtype} before it "
                 "became a master gradient"
             )
             found.append((raw.steps[0], name, message))

@@ -17,7 +17,7 @@ Draws = list[tuple[Sequence[int], Floats]]
 
 NOISY = Need(
     "noisy replay",
-    lambda e: e.intent.dtype == "fp32" or any(one.role("raw") for one in e.noisy),
+    lambda e: e.run.dtype == "fp32" or any(one.role("raw") for one in e.noisy),
 )
 
 

@@ -7,7 +7,7 @@ LARGEST, SMALLEST_NORMAL = 65504.0, 2.0**-14
 _SHOWN = 3
 
 
-@declare("fp16 headroom", CASES, Scope("fp16", lambda e: e.intent.dtype == "fp16"), REPLAY)
+@declare("fp16 headroom", CASES, Scope("fp16", lambda e: e.run.dtype == "fp16"), REPLAY)
 def check(evidence: Evidence) -> Results:
     """The probe has the layer, the op and the largest magnitude of each fp16 result."""
     peaks: dict[str, list[float]] = {}

@@ -83,7 +83,7 @@ def check(evidence: Evidence) -> Results:
     if trace.validation_loss is not None and baseline.validation_loss is not None:
         losses, expected = _with_validation(trace), _with_validation(baseline)
     # With micro-batches, a static graph cannot run without training.
-    elif evidence.case and not (evidence.has("static") and evidence.intent.micro_batches > 1):
+    elif evidence.case and not (evidence.has("static") and evidence.run.micro_batches > 1):
         yield evidence.no_evidence("loss", "no validation loss")
     band, floor = band_and_floor(evidence, expected)
     gaps, sizes = _inf_for_nan(np.abs(np.subtract(losses, expected))), 1 + np.abs(expected)

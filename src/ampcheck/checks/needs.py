@@ -95,7 +95,7 @@ def feature(word: Word) -> Scope:
 
 
 CASES = Scope("the suite's cases", lambda evidence: evidence.case is not None)
-AMP = Scope("runs with AMP", lambda evidence: evidence.intent.level is not None)
+AMP = Scope("runs with AMP", lambda evidence: evidence.run.level is not None)
 STEPS = Need("steps", lambda evidence: bool(evidence.trace.steps))
 BASELINE = Need("baseline", lambda e: e.baseline is not None and bool(e.baseline.losses))
 REPLAY = Need("replay", lambda e: e.replay is not None and holds(e.replay, "raw"))

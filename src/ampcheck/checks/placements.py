@@ -28,7 +28,7 @@ def check_plan(evidence: Evidence) -> Results:
 
 @declare("placements", tensors("weight"))
 def check(evidence: Evidence) -> Results:
-    trace, stage = evidence.trace, evidence.intent.sharding_stage
+    trace, stage = evidence.trace, evidence.run.zero
     if evidence.has("tensorfusion"):  # it shards flat buffers, which are recorded whole
         stage = 0
     specs = trace.setup.parameters

@@ -82,7 +82,7 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
         verdict.baseline_losses = evidence.baseline.losses
         with np.errstate(all="ignore"):
             verdict.loss_band = loss.band_and_floor(evidence, verdict.baseline_losses)[0].tolist()
-    if evidence.intent.dtype == "fp16":
+    if evidence.run.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
     return is_settled
 

@@ -26,7 +26,7 @@ _SCALED = Scope("runs with a scaler", lambda evidence: evidence.trace.setup.scal
 def check(evidence: Evidence) -> Results:
     trace, scaler = evidence.trace, evidence.trace.setup.scaler
     planted = evidence.recipe.planted_overflows if evidence.recipe else ()
-    has_scaler = evidence.intent.dtype == "fp16" if evidence.case else scaler is not None
+    has_scaler = evidence.run.dtype == "fp16" if evidence.case else scaler is not None
     skips = skipped_steps(trace) if has_scaler else list(planted)
 
     wrong: dict[str, tuple[int, list[int]]] = {}

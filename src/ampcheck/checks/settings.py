@@ -22,7 +22,7 @@ def is_the_suites(evidence: Evidence, part: str) -> bool:
 
 OWN_OPTIMIZER = Scope("the suite's own optimizer", lambda e: is_the_suites(e, "optimizer"))
 OWN_SCALER = Scope(
-    "the suite's own scaler", lambda e: e.intent.dtype == "fp16" and is_the_suites(e, "scaler")
+    "the suite's own scaler", lambda e: e.run.dtype == "fp16" and is_the_suites(e, "scaler")
 )
 
 

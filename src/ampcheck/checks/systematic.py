@@ -91,7 +91,7 @@ def check(evidence: Evidence) -> Results:
     if not all(errors[name][1][0] <= bound for name, bound in bounds.items()):
         yield from [Doubt("all steps")] if factor else []
         return
-    if factor and max(bounds.values()) > max(least, SHARP * ROUNDOFF[evidence.intent.dtype]):
+    if factor and max(bounds.values()) > max(least, SHARP * ROUNDOFF[evidence.run.dtype]):
         yield Doubt("pinned")
     if evidence.pinned:
         yield from _check_pinned(evidence, bounds)
@@ -149,7 +149,7 @@ def _check_proof(
     facts: Facts = {"floor": floor, "bound": bound}
     if bound > BLIND or floor > _UNRELATED:
         message = (
-            f"the noise of one {evidence.intent.dtype} rounding moves a typical fp32 gradient by "
+            f"the noise of one {evidence.run.dtype} rounding moves a typical fp32 gradient by "
             f"{floor:.3g} of its norm, and its size is only held to {bound:.0%}, so a match would "
             f"prove nothing. {STEADIER}"
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from ampcheck.cases.case import parse_case
+from ampcheck.cases.description import ScriptRun
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.review import review
@@ -36,7 +37,12 @@ class Exhibit:
 
     def claim(self, **fields):
         """Pretend that the case asked for something else than what was trained."""
-        self.swap(case=replace(self.evidence.case, **fields))
+        self.swap(run=replace(self.evidence.run, **fields))
+
+    def make_script(self):
+        """Pretend that a user's script trained the same run."""
+        run = self.evidence.run
+        self.swap(run=ScriptRun(**vars(run), backward_passes=run.micro_batches), recipe=None)
 
     def values(self, role, name, step, trace=None):
         """A view, to be changed in place."""

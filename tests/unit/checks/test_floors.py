@@ -123,7 +123,7 @@ def test_a_half_run_without_its_floor_is_no_pass(split):
 
 def rerun_as_script(exhibit, draws):
     """Its closer looks are `draws` and then smooth ones. Returns how many reruns it asked for."""
-    exhibit.swap(case=None, recipe=None)
+    exhibit.make_script()
     waiting, seeds = iter(draws), []
 
     def rerun(noise, _steps):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ampcheck.cases.description import ScriptRun
 from ampcheck.checks import reduction, updates
 from ampcheck.checks.evidence import Evidence
 from ampcheck.checks.optimizers import OPTIMIZERS
@@ -63,7 +64,7 @@ def records(launcher):
 
 
 def findings(trace):
-    evidence = Evidence(None, None, BOUNDS, trace)
+    evidence = Evidence(ScriptRun(), None, BOUNDS, trace)
     results = [*reduction.check(evidence), *updates.check(evidence)]
     return [(one.code, one.parameter) for one in results if isinstance(one, Finding)]
 

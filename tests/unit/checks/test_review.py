@@ -134,7 +134,8 @@ def test_every_finding_that_the_checks_spell_out_is_documented():
 
 def test_a_script_without_references_is_inconclusive_and_gets_the_other_checks(scaled):
     why = {"baseline": "a script has none", "replay": "its batches are not seeded"}
-    scaled.swap(case=None, recipe=None, baseline=None, replay=None, unavailable=why)
+    scaled.make_script()
+    scaled.swap(baseline=None, replay=None, unavailable=why)
     verdict = scaled.verdict()
     assert conclude(verdict).verdict == "inconclusive"
     assert {"scaling", "reduction", "updates", "dtypes", "replicas"} <= set(verdict.checks_run)

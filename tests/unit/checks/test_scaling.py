@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from ampcheck.cases.description import ScriptRun
 from ampcheck.cases.recipe import BACK_OFF_AFTER, BACK_OFF_BY, GROW_AFTER, GROW_BY
 from ampcheck.checks.evidence import Evidence
 from ampcheck.checks.scaling import check, scale_schedule
@@ -103,7 +104,9 @@ def recovery(pattern, scale=1024.0, norms=None, is_dynamic=True):
         raw = {**layout, "steps": list(range(len(norms))), "values": np.array(norms)[:, None]}
         record = {"setup": {"parameters": {}}, "rank": {}, "tensors": {"raw": {"w": [raw]}}}
         replay = Trace.from_records([record])
-    evidence = Evidence(None, None, {}, Trace(Setup({}, scaler=scaler), [rank], {}), replay=replay)
+    evidence = Evidence(
+        ScriptRun(), None, {}, Trace(Setup({}, scaler=scaler), [rank], {}), replay=replay
+    )
     return [(found.kind, found.step, found.inconclusive) for found in check(evidence)]
 
 
