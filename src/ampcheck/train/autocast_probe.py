@@ -7,7 +7,8 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 from paddle.distributed.fleet.utils import recompute
 
-from ampcheck.cases.case import PADDLE_DTYPES, Case
+from ampcheck.cases.axes import PADDLE_DTYPES
+from ampcheck.cases.case import Case
 from ampcheck.record.recorder import dtype_name
 
 

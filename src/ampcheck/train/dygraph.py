@@ -9,7 +9,7 @@ from paddle.distributed.fleet.utils import recompute
 
 from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
-from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import micro_batches, validation_batch
 from ampcheck.models.api import Model, matches

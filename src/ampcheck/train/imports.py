@@ -8,7 +8,6 @@ from typing import Any
 
 import paddle
 
-from ampcheck import models
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.train.choice import new_trainer
 
@@ -22,8 +21,7 @@ def checksums(payload: dict[str, Any]) -> dict[str, str]:
         package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
         if file and package not in (*sys.stdlib_module_names, "ampcheck", "paddle"):
             files[package].append(Path(file))
-    for whole in [paddle, *[models] * payload["source"].startswith(f"{models.__name__}.")]:
-        files[whole.__name__] = sorted(Path(whole.__path__[0]).rglob("*.py"))
+    files["paddle"] = sorted(Path(paddle.__path__[0]).rglob("*.py"))
     return {package: _checksum(paths) for package, paths in files.items()}
 
 

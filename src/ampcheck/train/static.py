@@ -16,7 +16,7 @@ from paddle.jit.dy2static.convert_call_func import is_unsupported
 from paddle.jit.dy2static.utils import get_temp_dir
 
 from ampcheck import paddle_internals
-from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.models.api import Model

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.cases.case import PADDLE_DTYPES
+from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.record.layout import Layout
 from ampcheck.record.recorder import placement_name
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ampcheck.cases.description import ScriptRun
 from ampcheck.checks import gradients, reduction, replicas, updates
 from ampcheck.checks.evidence import Evidence
 from ampcheck.checks.verdict import Finding
@@ -35,7 +36,7 @@ def traces(launcher, tmp_path_factory):
 def test_a_fault_in_one_used_row_is_found_though_the_sample_misses_it(traces, fault, codes):
     trace, bounds = traces[fault], load_tolerances().bounds("fp32", None)
     assert not trace.role("raw")["weight"].values.any()
-    evidence = Evidence(None, None, bounds, trace, replay=traces["reference"])
+    evidence = Evidence(ScriptRun(), None, bounds, trace, replay=traces["reference"])
     results = [
         r for room in (gradients, reduction, replicas, updates) for r in room.check(evidence)
     ]
