@@ -8,15 +8,15 @@ source "$(dirname "$0")/lib.sh"
 
 use_venv
 cd "$ROOT" || exit
-# An earlier run's reports must not pass for this one's.
+# An earlier run's reports must not be mistaken for this run's.
 rm -rf .coverage coverage.xml junit.xml htmlcov paddle-coverage.{json,md}
-pieces=$(mktemp -d)
-trap 'rm -rf "$pieces"' EXIT
+data_dir=$(mktemp -d)
+trap 'rm -rf "$data_dir"' EXIT
 
 status=0
 # The legacy family is the one that Codecov reads tests' file names from.
-AMPCHECK_ROOT=$ROOT COVERAGE_FILE=$pieces/.coverage \
+AMPCHECK_ROOT=$ROOT COVERAGE_FILE=$data_dir/.coverage \
     python -m coverage run -m pytest -p coverage_guard --junitxml=junit.xml \
     -o junit_family=legacy "$@" || status=$?
-python tools/coverage_report.py "$pieces" || ((status > 1)) || status=2
+python tools/coverage_report.py "$data_dir" || ((status > 1)) || status=2
 exit "$status"

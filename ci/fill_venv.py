@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from installer import install, pip
 from paddle_choice import DISTRIBUTIONS, gpu_index, paddle_of, paddle_outside_venv, say
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -21,7 +20,7 @@ _LINK_TO_OUTSIDE = Path(sysconfig.get_path("purelib"), "paddle_outside.pth")
 _GPU_REQUIREMENT = "paddlepaddle-gpu>=3.2,<4"
 # With protobuf 7, every static graph raises in the releases before 3.3.1.
 _OLD_PROTOBUF, _NEEDS_OLD_PROTOBUF = "protobuf<7", re.compile(r"-3\.([012]\.|3\.0)")
-# A folder on PYTHONPATH holds Paddle's files, and often no record of what they import.
+# A folder on PYTHONPATH often has Paddle's files without a list of their dependencies.
 _PADDLE_IMPORTS = (
     *("httpx", "networkx", "opt_einsum==3.3.0", "pillow"),
     *(_OLD_PROTOBUF, "safetensors", "typing_extensions"),
@@ -54,9 +53,9 @@ def main() -> None:
         extras = "dev,cpu"
 
     say(f"installing ampcheck[{extras}]")
-    if not install(*imports, "-e", f"{ROOT}[{extras}]"):
-        _fail(f"cannot install ampcheck[{extras}]: see the installer's message above.")
-    if outside:  # only now, or pip would take the outside's pytest for this environment's
+    if not _install(*imports, "-e", f"{ROOT}[{extras}]"):
+        _fail(f"cannot install ampcheck[{extras}]: see pip's message above.")
+    if outside:  # linked last, or pip would count the other environment's packages as installed
         _LINK_TO_OUTSIDE.write_text("\n".join(outside.folders) + "\n")
     _compile_by_importing()
     _PROJECT_STAMP.write_text(project_key)
@@ -72,7 +71,7 @@ def _install_given_build(wheel: str) -> None:
     say(f"installing PADDLE_WHEEL={wheel}")
     with tempfile.TemporaryDirectory() as folder:
         # Fetched first, so that a mistyped value leaves the present Paddle in place.
-        pip("download", "-q", "--no-deps", "--dest", folder, *extra_index, wheel)
+        _pip("download", "-q", "--no-deps", "--dest", folder, *extra_index, wheel)
         files = list(Path(folder).glob("paddlepaddle*.whl"))
         if not files:
             _fail(
@@ -82,16 +81,16 @@ def _install_given_build(wheel: str) -> None:
         _WHEEL_STAMP.unlink(missing_ok=True)
         _LINK_TO_OUTSIDE.unlink(missing_ok=True)
         # Both names own the same files, and every build from source has the version 0.0.0.
-        pip("uninstall", "-qq", "-y", *DISTRIBUTIONS)
+        _pip("uninstall", "-qq", "-y", *DISTRIBUTIONS)
         pins = [_OLD_PROTOBUF] if _NEEDS_OLD_PROTOBUF.search(files[0].name) else []
-        if not install(*extra_index, *pins, str(files[0])):
-            _fail(f"cannot install PADDLE_WHEEL={wheel}: see the installer's message above.")
+        if not _install(*extra_index, *pins, str(files[0])):
+            _fail(f"cannot install PADDLE_WHEEL={wheel}: see pip's message above.")
     _WHEEL_STAMP.write_text(_wheel_key(wheel))
 
 
 def _install_gpu_build(index: str) -> None:
     say(f"installing {_GPU_REQUIREMENT} from {index}")
-    if not pip("install", "--no-compile", "--index-url", index, _GPU_REQUIREMENT):
+    if not _pip("install", "--no-compile", "--index-url", index, _GPU_REQUIREMENT):
         _fail(
             f"cannot install {_GPU_REQUIREMENT} from {index}. Name a mirror in PADDLE_INDEX_URL, "
             "or test on CPU ranks: PADDLE_WHEEL=paddlepaddle ci/test.sh"
@@ -99,12 +98,21 @@ def _install_gpu_build(index: str) -> None:
 
 
 def _compile_by_importing() -> None:
-    """Writes the byte code of what is used, a fraction of what is installed."""
+    """Compile only the modules that are used, which is much quicker than compiling all."""
     run = _python("-c", "import paddle, paddle.distributed.launch.main")
     if run.returncode:
         cause = (run.stderr.strip() or f"status {run.returncode}").splitlines()[-1]
-        _fail(f"`import paddle` fails: {cause}. Mend that, or give a build in PADDLE_WHEEL.")
+        _fail(f"`import paddle` fails: {cause}. Fix that, or give a build in PADDLE_WHEEL.")
     _python("-c", "import pytest, xdist.plugin, hypothesis, ml_dtypes")
+
+
+def _install(*arguments: str) -> bool:
+    return _pip("install", "-q", "--no-compile", *arguments)
+
+
+def _pip(*arguments: str) -> bool:
+    """Run pip and return whether it succeeded. It prints to stderr, since stdout is pytest's."""
+    return subprocess.run([sys.executable, "-m", "pip", *arguments], stdout=2).returncode == 0
 
 
 def _python(*arguments: str) -> subprocess.CompletedProcess[str]:
@@ -114,7 +122,7 @@ def _python(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 
 def _wheel_key(wheel: str) -> str:
-    """A rebuilt wheel keeps its name, so a file also counts by its size and time."""
+    """Identify a wheel. A rebuilt file keeps its name, so its size and time are included."""
     if not os.path.isfile(wheel):
         return _digest(wheel)
     return _digest(os.path.abspath(wheel), os.path.getsize(wheel), os.path.getmtime(wheel))

@@ -6,7 +6,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 VENV=${AMPCHECK_VENV:-$ROOT/.venv}
 [[ $VENV == /* ]] || VENV=$PWD/$VENV
 
-# The scripts and the ranks change folder, where a relative entry would lead nowhere.
+# The scripts and the ranks change folder, where a relative entry would not be found.
 if [[ -n ${PYTHONPATH:-} ]]; then
     IFS=: read -ra folders <<<"$PYTHONPATH"
     PYTHONPATH=

@@ -23,9 +23,8 @@ fill_venv() {
     key=$(cat - "$EXAMPLE/requirements.txt" "$ROOT/pyproject.toml" <<<"$ROOT" | cksum)
     [[ -f $stamp && $(<"$stamp") == "$key" ]] && return
     say "installing PaddleNLP and ampcheck into $VENV"
-    PYTHONPATH=$ROOT/ci "$VENV/bin/python" -c 'import sys, installer
-sys.exit(not installer.install(*sys.argv[1:]))' -r "$EXAMPLE/requirements.txt" -e "$ROOT" ||
-        die "cannot install $EXAMPLE/requirements.txt: see the installer's message above."
+    "$VENV/bin/python" -m pip install -q --no-compile -r "$EXAMPLE/requirements.txt" -e "$ROOT" >&2 ||
+        die "cannot install $EXAMPLE/requirements.txt: see pip's message above."
     printf '%s\n' "$key" >"$stamp"
 }
 

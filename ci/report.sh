@@ -15,7 +15,7 @@ done
 cd "$ROOT" || exit
 
 if ((${#shards[@]})); then
-    # An earlier run's reports must not pass for those of these shards.
+    # An earlier run's reports must not be mistaken for those of these shards.
     rm -rf coverage.xml htmlcov paddle-coverage.{json,md}
     python tools/coverage_report.py "${shards[@]}" || status=$?
 fi

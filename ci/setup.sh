@@ -5,13 +5,13 @@ source "$(dirname "$0")/lib.sh"
 
 # Prints the best Python: one that already has Paddle, then one that Paddle has wheels for.
 find_python() {
-    local wish python candidates=(python3 python python3.{13,12,11,10})
+    local condition python candidates=(python3 python python3.{13,12,11,10})
     [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
-    for wish in 'getattr(find_spec("paddle"), "origin", None)' 'version < (3, 14)' True; do
+    for condition in 'getattr(find_spec("paddle"), "origin", None)' 'version < (3, 14)' True; do
         for python in "${candidates[@]}"; do
             if "$python" -c "from importlib.util import find_spec
 from sys import exit, version_info as version
-exit(not (version >= (3, 10) and $wish))" &>/dev/null; then
+exit(not (version >= (3, 10) and $condition))" &>/dev/null; then
                 printf '%s\n' "$python"
                 return
             fi

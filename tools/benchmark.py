@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the same cases in one run: the default, a Paddle launch each, the floor, and bare steps."""
+"""Times the same cases in four ways in one run. docs/speed.md describes each way."""
 
 import argparse
 import functools
@@ -83,7 +83,7 @@ def seconds(action: Callable[[], object], repeats: int = 1) -> float:
 
 
 def peak_megabytes(action: Callable[[], object], period: float = 0.05) -> float:
-    """Of this process and its descendants, counting each shared page once. It slows `action`."""
+    """Return the peak memory of the process tree during `action`, counting shared pages once."""
     done, sizes = threading.Event(), [0]
 
     def watch() -> None:

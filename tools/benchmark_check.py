@@ -30,7 +30,7 @@ optimizer = dist.shard_optimizer(optimizer)
 data = np.random.default_rng(0)
 for _ in range(steps):
     rows = data.normal(size=(16, width)).astype("float32")
-    x, y = (dist.shard_tensor(one, mesh, [dist.Shard(0)]) for one in (rows, rows[:, :4].argmax(1)))
+    x, y = (dist.shard_tensor(a, mesh, [dist.Shard(0)]) for a in (rows, rows[:, :4].argmax(1)))
     with paddle.amp.auto_cast(dtype="bfloat16"):
         loss = nn.functional.cross_entropy(network(x), y, reduction="none").mean()
     loss.backward()
@@ -40,7 +40,7 @@ for _ in range(steps):
 
 
 def resident_bytes(pid: int) -> Iterator[int]:
-    """Of a process and each of its descendants."""
+    """Return the resident memory of a process and each of its descendants."""
     with contextlib.suppress(OSError):
         yield int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
         for listing in Path(f"/proc/{pid}/task").glob("*/children"):
@@ -49,7 +49,7 @@ def resident_bytes(pid: int) -> Iterator[int]:
 
 
 def measure(words: list[str], folder: str) -> tuple[float, float]:
-    """Seconds and gigabytes."""
+    """Run a command, and return its seconds and peak gigabytes."""
     started, peak = time.monotonic(), 0
     command = [sys.executable, "-m", "ampcheck", *words]
     with subprocess.Popen(command, cwd=folder, stdout=sys.stderr) as process:

@@ -1,4 +1,4 @@
-"""The time from a faulty diff to a red `ampcheck pr -x`, against the time of the whole tier."""
+"""Times how soon `ampcheck pr -x` fails on a faulty diff, relative to the whole tier."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ _OUTPUT_SHOWN = 2000
 
 
 def measure(names: Sequence[str], keyword: str = "") -> dict[str, Any]:
-    """Without `names`, every fault of the catalogue. `keyword` narrows the tier, as -k does."""
+    """Time the named faults, or all of them. `keyword` narrows the tier, as -k does."""
     faults = [patching.lookup(name) for name in names]
     faults = faults or [patch for patch in patching.catalogue().values() if patch.is_fault]
     with tempfile.TemporaryDirectory() as name:
@@ -51,7 +51,7 @@ def measure(names: Sequence[str], keyword: str = "") -> dict[str, Any]:
 
 
 def time_tier(checkout: Path, keyword: str = "") -> float:
-    """Of the ampcheck in `checkout`, whichever is installed."""
+    """Time the tier with the ampcheck in `checkout`, not the installed one."""
     with tempfile.TemporaryDirectory() as results:
         words = ["pytest", "tests/auto_parallel", f"-k={keyword}", "-nauto", "--amp-tier=pr"]
         return _timed([*words, f"--amp-results={results}"], checkout)[0]

@@ -1,4 +1,7 @@
-"""Reads coverage.xml, and counts as Codecov does: a line with an untaken branch is not covered."""
+"""Reads coverage.xml, which coverage.py writes but cannot read.
+
+As on Codecov, a line with an untaken branch is not covered.
+"""
 
 import xml.etree.ElementTree as ET
 from pathlib import Path

@@ -22,8 +22,8 @@ from ruamel.yaml import YAML
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.files import write_atomically
 
-_KEPT = Path("amp-history/coverage")
-_KEPT_FORMAT = {"format": "ampcheck-project-coverage", "version": 1}
+_STORE = Path("amp-history/coverage")
+_STORE_FORMAT = {"format": "ampcheck-project-coverage", "version": 1}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--base", help="what to compare with; default: origin/main, or main")
     parser.add_argument("--base-report", type=Path, metavar="XML", help="the base's coverage.xml")
     parser.add_argument("--no-measure", action="store_true", help="never run the base's tests")
-    parser.add_argument("--keep", action="store_true", help=f"keep HEAD's figure in {_KEPT}")
+    parser.add_argument("--keep", action="store_true", help=f"keep HEAD's figure in {_STORE}")
     arguments = parser.parse_args(argv)
     try:
         markdown, passed = _judge(arguments)
@@ -52,17 +52,17 @@ def _judge(arguments: argparse.Namespace) -> tuple[str, bool]:
         raise UsageError("the report names no file of this repository. Run ci/coverage.sh here.")
     if arguments.base_report:
         before = percent(read_lines(arguments.base_report))
-    elif (before := _kept(root, base)) is None and not arguments.no_measure:
+    elif (before := _stored_percent(root, base)) is None and not arguments.no_measure:
         before = _measure_commit(root, base)
     if arguments.keep:
-        _keep(root, _git(root, "rev-parse", "HEAD"), percent(lines))
+        _store_percent(root, _git(root, "rev-parse", "HEAD"), percent(lines))
 
     patch = changed_lines(root, base, lines)
     figures = {"project": percent(lines), "patch": percent(patch)}
     rows, passed = [], True
     for kind, figure in figures.items():
         for name, status in settings.get("coverage", {}).get("status", {}).get(kind, {}).items():
-            target, result = _apply(status, figure, before)
+            target, result = _judge_status(status, figure, before)
             passed &= result != "**fail**"
             rows.append(f"| {kind}/{name} | {_show(figure)} | {_show(target)} | {result} |")
     markdown = [
@@ -77,23 +77,23 @@ def _judge(arguments: argparse.Namespace) -> tuple[str, bool]:
         *rows,
     ]
     if uncovered := [
-        f"- `{n}`: {_spans(file)}" for n, file in patch.items() if False in file.values()
+        f"- `{n}`: {_uncovered_ranges(file)}" for n, file in patch.items() if False in file.values()
     ]:
         markdown += ["", "Changed lines not covered, or with a branch not taken:", "", *uncovered]
     return "\n".join(markdown), passed
 
 
-def _apply(
+def _judge_status(
     status: dict[str, Any], figure: float | None, before: float | None
 ) -> tuple[float | None, str]:
-    """The least coverage that a status of codecov.yml allows, and its result."""
+    """The lowest coverage that a status of codecov.yml allows, and its result."""
     if status.keys() & {"flags", "paths", "branches"}:
         return None, "left to Codecov"
     wanted = status.get("target", "auto")
-    target = before if wanted == "auto" else _number(wanted)
+    target = before if wanted == "auto" else _parse_percent(wanted)
     if target is None or figure is None:
         return None, "nothing to compare"
-    least = target - _number(status.get("threshold", 0))
+    least = target - _parse_percent(status.get("threshold", 0))
     if figure >= least:
         return least, "pass"
     return least, "below, informational" if status.get("informational") else "**fail**"
@@ -130,7 +130,7 @@ def _merge_base(root: Path, chosen: str | None) -> str:
 
 
 def _current_report(root: Path) -> Path:
-    """A report from before the last edit would blame the wrong lines."""
+    """Return coverage.xml, made again if the code is newer, since its line numbers would be off."""
     report = root / "coverage.xml"
     sources = [path for folder in ("src", "tests") for path in (root / folder).rglob("*.py")]
     if report.exists() and all(p.stat().st_mtime <= report.stat().st_mtime for p in sources):
@@ -146,7 +146,7 @@ def _measure_commit(root: Path, commit: str) -> float | None:
             return None
         # An environment of its own: this one has the working tree installed.
         figure = percent(read_lines(_run_tests(Path(folder), commit[:12], AMPCHECK_VENV="")))
-    _keep(root, commit, figure)
+    _store_percent(root, commit, figure)
     return figure
 
 
@@ -158,17 +158,17 @@ def _run_tests(root: Path, what: str, **variables: str) -> Path:
     return root / "coverage.xml"
 
 
-def _kept(root: Path, commit: str) -> float | None:
+def _stored_percent(root: Path, commit: str) -> float | None:
     try:
-        kept = json.loads((root / _KEPT / f"{commit}.json").read_bytes())
-        return float(kept["percent"]) if _KEPT_FORMAT.items() <= kept.items() else None
+        stored = json.loads((root / _STORE / f"{commit}.json").read_bytes())
+        return float(stored["percent"]) if _STORE_FORMAT.items() <= stored.items() else None
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None  # only a cache
 
 
-def _keep(root: Path, commit: str, figure: float | None) -> None:
+def _store_percent(root: Path, commit: str, figure: float | None) -> None:
     write_atomically(
-        root / _KEPT / f"{commit}.json", json.dumps({**_KEPT_FORMAT, "percent": figure})
+        root / _STORE / f"{commit}.json", json.dumps({**_STORE_FORMAT, "percent": figure})
     )
 
 
@@ -181,7 +181,7 @@ def _git(folder: Path, *arguments: str) -> str:
     return run.stdout.removesuffix("\n")
 
 
-def _number(percentage: str | float) -> float:
+def _parse_percent(percentage: str | float) -> float:
     return float(str(percentage).removesuffix("%"))
 
 
@@ -189,7 +189,7 @@ def _show(figure: float | None, otherwise: str = "") -> str:
     return otherwise if figure is None else f"{figure:.2f}%"
 
 
-def _spans(file: dict[int, bool]) -> str:
+def _uncovered_ranges(file: dict[int, bool]) -> str:
     """The lines that are not covered, such as "3, 7-9"."""
     missed = sorted(number for number, covered in file.items() if not covered)
     return ", ".join(TemplateReportGenerator.combine_adjacent_lines(missed))

@@ -12,7 +12,7 @@ import coverage
 import pytest
 
 MARKER_PREFIX = "unsaved-"
-"""Starts the name of a file beside the data, which says why a process's data is not whole."""
+"""Starts the name of a file beside the data, which says why a process's data is incomplete."""
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:

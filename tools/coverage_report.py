@@ -1,6 +1,6 @@
 """Combines the coverage data below some folders, and writes the reports into the working folder.
 
-ci/coverage.sh gives it the pieces of one run, and ci/report.sh the folders of several shards.
+ci/coverage.sh gives it the data files of one run, and ci/report.sh the folders of several shards.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         origin = getattr(find_spec("paddle"), "origin", None)
         paddle = Path(origin).resolve().parent if origin else None
         _merge_test_results(_find(folders, "junit.xml"))
-        if gaps := [*_unsaved_processes(folders), *_lost_shards(folders)]:
+        if gaps := [*_unsaved_processes(folders), *_missing_shards(folders)]:
             raise UsageError(
                 f"no report is written, as its figures would be low: {'; '.join(gaps)}."
             )
@@ -53,7 +53,7 @@ def _unsaved_processes(folders: Sequence[Path]) -> Iterator[str]:
         yield f"process {marker.name.removeprefix(MARKER_PREFIX)} {marker.read_text()}"
 
 
-def _lost_shards(folders: Sequence[Path]) -> Iterator[str]:
+def _missing_shards(folders: Sequence[Path]) -> Iterator[str]:
     shards = {file.parent for name in ("junit.xml", "amp-results") for file in _find(folders, name)}
     for shard in sorted(shards):
         data = coverage.CoverageData(shard / ".coverage")
@@ -67,17 +67,17 @@ def _lost_shards(folders: Sequence[Path]) -> Iterator[str]:
 
 
 def _combine(folders: Sequence[Path], paddle: Path | None) -> coverage.Coverage:
-    pieces: list[str] = []
+    data_files: list[str] = []
     for folder in folders:
         found = [str(path) for path in folder.rglob(".coverage*") if "-journal" not in path.name]
         if not found:
             raise UsageError(f"{folder} has no coverage data: its run ended before it saved any.")
-        pieces += found
+        data_files += found
     measured = coverage.Coverage(data_file=".coverage", data_suffix=False)
     # Another machine's checkout and Paddle lie elsewhere.
     paths = {"paddle": [str(paddle), "*/paddle"]} if paddle else {}
     measured.set_option("paths", {"project": [str(PACKAGE.resolve()), f"*/{PACKAGE}"], **paths})
-    measured.combine(pieces, strict=True, keep=True)
+    measured.combine(data_files, strict=True, keep=True)
     return measured
 
 

@@ -1,4 +1,4 @@
-"""Other people's models, made small and otherwise as they come, for tools/false_alarms.py."""
+"""Third-party models, made small but otherwise unchanged, for tools/false_alarms.py."""
 
 # Paddle's classes have no annotations here, and PaddleNLP has an environment of its own.
 # mypy: disable-error-code="misc, import-not-found"

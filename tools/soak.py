@@ -21,7 +21,7 @@ ALLOWED_GROWTH = {"memory_kb": 2048}
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """Of this process and its descendants, between launches."""
+    """The resources that this process and its descendants hold between launches."""
 
     memory_kb: int
     descriptors: int
@@ -30,7 +30,7 @@ class Usage:
 
 
 def measure(temporary: Path) -> Usage:
-    folders = [Path("/proc", str(pid)) for pid in family(os.getpid())]
+    folders = [Path("/proc", str(pid)) for pid in process_tree(os.getpid())]
     statuses = [(folder / "status").read_text() for folder in folders]
     return Usage(
         sum(int((s.partition("RssAnon:")[2] or "0").split()[0]) for s in statuses),
@@ -40,10 +40,10 @@ def measure(temporary: Path) -> Usage:
     )
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     children = [int(child) for path in lists for child in path.read_text().split()]
-    return [pid, *(member for child in children for member in family(child))]
+    return [pid, *(member for child in children for member in process_tree(child))]
 
 
 def growth(before: Usage, after: Usage) -> list[str]:

@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _upload(arguments: argparse.Namespace) -> None:
-    read_lines(arguments.report)  # the CLI would send anything
+    read_lines(arguments.report)  # validates it, which the CLI does not
     token, url = _setting("CODECOV_TOKEN"), _setting("CODECOV_URL").rstrip("/")
     if not re.fullmatch(r"[!-~]*", token):
         raise UsageError("CODECOV_TOKEN holds spaces or odd characters. Copy the token again.")
@@ -114,7 +114,7 @@ def _github_pull_request() -> dict[str, Any]:
 
 
 def _run_cli(arguments: list[str], token: str, url: str, deadline: float) -> None:
-    """The CLI's output stays here: its tracebacks can hold the token."""
+    """Run Codecov's CLI without printing its output, whose tracebacks can hold the token."""
     # Only its verbose output gives the HTTP status.
     command = [sys.executable, "-m", "codecov_cli.main", "--disable-telem", "--verbose"]
     run = subprocess.run(
@@ -144,7 +144,7 @@ def explain_failure(output: str, token: str) -> str:
 
 
 def _setting(name: str) -> str:
-    """Secrets are often pasted with a line end, and unset ones arrive empty."""
+    """Read a variable, stripped: secrets are often pasted with a line end."""
     return os.environ.get(name, "").strip()
 
 

@@ -7,7 +7,6 @@ import sys
 import venv
 import zipfile
 
-import installer
 import pytest
 
 from ampcheck.checks.verdict import Verdict
@@ -66,7 +65,8 @@ def environment(tmp_path, monkeypatch):
 # One test with one environment, since each further one would unpack and compile Paddle again.
 def test_install_from_git_and_from_a_wheel(repository, wheel, environment, run):
     python, command = str(environment / "bin/python"), environment / "bin/ampcheck"
-    assert installer.install(f"ampcheck @ git+{repository.as_uri()}", python=python)
+    install = (sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile")
+    run(*install, f"ampcheck @ git+{repository.as_uri()}")
     (site_packages,) = environment.glob("lib/*/site-packages")
     source = files_in(repository / "src/ampcheck", "ampcheck")
     source |= files_in(repository / "tests/auto_parallel", "ampcheck/tests/auto_parallel")
@@ -85,7 +85,7 @@ def test_install_from_git_and_from_a_wheel(repository, wheel, environment, run):
     check_commands_that_need_no_paddle(command, run)
 
     shutil.rmtree(repository)
-    assert installer.install(f"{wheel}[cpu]", python=python)
+    run(*install, f"{wheel}[cpu]")
     installed = files_but_bytecode(site_packages)
     check_the_suite(command, run)
     assert files_but_bytecode(site_packages) == installed

@@ -1,4 +1,3 @@
-import installer
 import paddle_choice
 import pytest
 
@@ -40,14 +39,3 @@ def test_gpu_build_follows_card_and_driver(tmp_path, monkeypatch, write, capsys,
     said = capsys.readouterr().err
     assert message in said
     assert bool(said) == bool(message)
-
-
-def test_uv_gets_pips_sources(tmp_path, monkeypatch, write):
-    settings = "[global]\nindex-url = file:///a\n[install]\nfind-links =\n /b\n /c\n"
-    monkeypatch.setenv("PIP_CONFIG_FILE", str(write(tmp_path / "pip.conf", settings)))
-    monkeypatch.setenv("PIP_INDEX_URL", "file:///mirror")
-    for name in ("PIP_FIND_LINKS", "PIP_NO_INDEX"):
-        monkeypatch.delenv(name, raising=False)
-    wanted = {"--index-url=file:///mirror", "--find-links=/b", "--find-links=/c"}
-    assert wanted <= set(installer.pip_sources())
-    assert "--index-url=file:///a" not in installer.pip_sources()

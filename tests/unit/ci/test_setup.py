@@ -11,8 +11,6 @@ import pytest
 PIP = """
 import os, pathlib, shutil, sys, sysconfig
 words = sys.argv[1:]
-if words[0] == "config":
-    sys.exit(print("global.no-index='1'"))
 with open(os.environ["LOG"], "a") as log:
     print("pip", *words, file=log)
 paddle = pathlib.Path(sysconfig.get_path("purelib"), "paddle")
