@@ -11,6 +11,7 @@ runs:
       uses: actions/cache@v5
       with:
         path: |
+          ~/.cache/pip
           ~/.cache/ampcheck
         # By job, or the linters' cache, which lacks cpu_half's library, would win the race.
         key: ${{ github.job }}-${{ hashFiles('pyproject.toml', 'src/ampcheck/cpu_half/**') }}
