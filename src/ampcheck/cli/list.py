@@ -6,11 +6,11 @@ from ampcheck.cases import matrix
 from ampcheck.cases.case import MEANINGS
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cli import options
-from ampcheck.settings import CHOICES
+from ampcheck.options import add_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tier", choices=CHOICES["tier"], help="default: pr")
+    add_options(parser.add_argument, ["tier"])
     parser.add_argument("--words", action="store_true", help="explain the words of a name instead")
     options.add_model_option(parser)
 

@@ -5,21 +5,12 @@ from pathlib import Path
 
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.models.loading import load_model_ref
-from ampcheck.settings import CHOICES, Settings, load_settings
+from ampcheck.options import OPTIONS, add_options
+from ampcheck.settings import Settings, load_settings
 
-_SETTINGS = (
-    "device",
-    "launcher",
-    "seed",
-    "steps",
-    "data",
-    "tokenizer",
-    "data_dtype",
-    "tolerances",
-    "results",
-    "tier",
-    "fixed_bugs",
-)
+_TRAINING_OPTIONS = [
+    name for name, option in OPTIONS.items() if option.help and name not in ("tier", "strict")
+]
 
 
 def add_model_option(parser: argparse.ArgumentParser) -> None:
@@ -30,20 +21,11 @@ def add_model_option(parser: argparse.ArgumentParser) -> None:
 
 def add_training_options(parser: argparse.ArgumentParser) -> None:
     add_model_option(parser)
-    parser.add_argument("--device", choices=CHOICES["device"], help="default: auto")
-    parser.add_argument("--launcher", choices=CHOICES["launcher"], help="default: fork on CPU")
-    parser.add_argument("--seed", type=int, help="of the weights and the batches; default: 0")
-    parser.add_argument("--steps", type=int, help="default, and the least: 20")
-    parser.add_argument("--data", type=Path, help="text, or a .bin of tokens, for language models")
-    parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json; default: bytes")
-    parser.add_argument("--data-dtype", help="the dtype of a .bin made elsewhere, such as uint16")
-    parser.add_argument("--tolerances", type=Path, help="a TOML file of bounds that take priority")
-    parser.add_argument("--fixed-bugs", metavar="ID,...", help="known bugs that this Paddle lacks")
-    parser.add_argument("--results", type=Path, help="where runs are stored; default: amp-results")
+    add_options(parser.add_argument, _TRAINING_OPTIONS)
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
-    return load_settings(Path.cwd(), {key: getattr(arguments, key, None) for key in _SETTINGS})
+    return load_settings(Path.cwd(), {key: getattr(arguments, key, None) for key in OPTIONS})
 
 
 def models_from(arguments: argparse.Namespace) -> dict[str, ModelRef]:

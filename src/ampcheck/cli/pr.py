@@ -15,21 +15,24 @@ from ampcheck.gate import answer, outputs, trees
 from ampcheck.gate.checkout import read_checkout
 from ampcheck.gate.decision import UNREACHED, Gate, GateOptions
 from ampcheck.gate.suite import Base, Suite
-from ampcheck.launch import DEVICES, paddle_build
+from ampcheck.launch import paddle_build
 from ampcheck.launch.choice import choose_gpus
+from ampcheck.options import add_options, flag
 from ampcheck.own_suite import suite_folder
 from ampcheck.report import digest, terminal
 from ampcheck.report.recording import record_run
+from ampcheck.report.results import refuse_foreign_latest
 from ampcheck.settings import load_settings
 
 _CANNOT_BE_TESTED = 125  # to `git bisect run`, which takes 1 and 2 alike for a bad commit
 _FAILURES_IN_FULL = 3
+_SETTINGS = ("tier", "device", "results")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkout", type=Path, help="a git checkout of Paddle, with the change")
     parser.add_argument("--base", required=True, metavar="REF", help="the branch to merge into")
-    for flag, purpose in (
+    for option, purpose in (
         ("-x", "stop at the first test that the change makes worse"),
         ("--all", "run the whole tier, not only the tests that reach the change"),
         ("--same-numbers", "fail if any loss, gradient or weight changes"),
@@ -37,18 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--map-only", "only build the cached map of which tests run which lines"),
         ("--bisect", "for `git bisect run`: exit with 125 where a commit cannot be tested"),
     ):
-        parser.add_argument(flag, action="store_true", help=purpose)
+        parser.add_argument(option, action="store_true", help=purpose)
     for option, metavar, purpose in (
         ("--wheel", "FILE", "a Paddle built from the change, if it has compiled code"),
         ("--base-wheel", "FILE", "a Paddle built from the base; default: the installed one"),
         ("--suite", "PATH", "pytest files to run; default: ampcheck's own suite"),
-        ("--results", "DIR", "where the run and the outputs go; default: amp-results"),
     ):
         parser.add_argument(option, type=Path, metavar=metavar, help=purpose)
     parser.add_argument("-k", default="", metavar="EXPR", help="only these tests, as in pytest")
     parser.add_argument("-n", type=int, metavar="N", help="workers; default: one for each core")
-    parser.add_argument("--tier", choices=("pr", "full"), help="default: pr")
-    parser.add_argument("--device", choices=DEVICES, help="default: auto")
+    add_options(parser.add_argument, _SETTINGS)
 
     def refuse(message: str) -> NoReturn:
         parser.exit(_CANNOT_BE_TESTED, f"{parser.prog}: error: {message}\n")
@@ -78,7 +79,7 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
     wheel = trees.unpacked(arguments.wheel) if arguments.wheel else None
     mapped = _mapped(arguments, scratch)
     settings, built = mapped.suite.settings, mapped.tree
-    outputs.check_folder(settings.results)
+    refuse_foreign_latest(settings.results)
     if arguments.k:
         mapped.list_tests()
     outputs.remove_stale(settings.results)
@@ -121,7 +122,7 @@ def _exit_status(conclusion: Verdict, arguments: argparse.Namespace, is_broken: 
 
 def _mapped(arguments: argparse.Namespace, scratch: Path) -> Base:
     """The suite on the base's Paddle as it was built."""
-    options = {name: getattr(arguments, name) for name in ("tier", "device", "results")}
+    options = {name: getattr(arguments, name) for name in _SETTINGS}
     settings, path = load_settings(Path.cwd(), options), arguments.suite or suite_folder()
     if not path.exists():
         raise UsageError(f"there is no suite at {path}. Leave --suite out to run ampcheck's own.")
@@ -138,7 +139,7 @@ def _command(arguments: argparse.Namespace) -> str:
     words = ["ampcheck", "pr", str(arguments.checkout)]
     for name in ("base", "wheel", "base_wheel", "suite", "tier", "device"):
         if value := getattr(arguments, name):
-            words += [f"--{name.replace('_', '-')}", str(value)]
+            words += [flag(name), str(value)]
     return shlex.join(words + ["--same-numbers"] * arguments.same_numbers)
 
 

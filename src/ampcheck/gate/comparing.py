@@ -8,7 +8,6 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report import digest
 
 ALREADY_RED = "already red on the base"
-_WORST_LAST = ("pass", "known-bug", "skip", "inconclusive", "fail", "error")
 
 
 @dataclass
@@ -46,7 +45,8 @@ def first_difference(base: Verdict, head: Verdict) -> str:
 def pairs(base: Sequence[Verdict], head: Sequence[Verdict]) -> list[tuple[Verdict, Verdict]]:
     """One test's verdicts, by name. A test that breaks down may give other names, or fewer."""
     before, after = ({verdict.case: verdict for verdict in side} for side in (base, head))
-    found = [(before.get(name) or _worst(base), verdict) for name, verdict in after.items()]
+    worst = max(base, key=digest.severity)
+    found = [(before.get(name, worst), verdict) for name, verdict in after.items()]
     if not digest.failures(head):
         lost = [name for name in before if name not in after]
         found += [(before[n], Verdict(n, "skip", notes=["it gave no verdict"])) for n in lost]
@@ -122,7 +122,3 @@ def _worse_result(base: Verdict, head: Verdict) -> str:
     before, after = (side.results.get(worse[0], "absent") for side in (base, head))
     rest = f", and {len(worse) - 1} more results got worse" if worse[1:] else ""
     return f'{worse[0]}: "{before}" on the base, "{after}" on the head{rest}'
-
-
-def _worst(verdicts: Sequence[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda verdict: _WORST_LAST.index(verdict.verdict))

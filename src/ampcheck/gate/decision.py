@@ -149,7 +149,8 @@ class Gate:
 
     def _note_broken(self, why: str) -> None:
         self.is_broken, findings = True, [Finding("pr", "broken", why)]
-        self._recording.add(Verdict("import paddle", "error", findings=findings, kind="test"))
+        verdict = Verdict("import paddle", "error", findings=findings, kind="test")
+        self._recording.add(conclude(verdict))
 
     def _select(
         self,

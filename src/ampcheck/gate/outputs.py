@@ -6,21 +6,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ampcheck.errors import UsageError
 from ampcheck.files import write_atomically
 
 COMMENT, PAGE, COVERAGE = "comment.md", "report.html", "coverage.xml"
 _RUNS = "runs/????????-??????-????????"
-
-
-def check_folder(results: Path) -> None:
-    """Raise if storing a run there would replace a `latest` that ampcheck did not make."""
-    latest = results / "latest"
-    if os.path.lexists(latest) and not (latest.is_symlink() and latest.readlink().match(_RUNS)):
-        raise UsageError(
-            f"{latest} is not ampcheck's, and a run would replace it. "
-            "Give --results another folder."
-        )
 
 
 def remove_stale(results: Path) -> None:

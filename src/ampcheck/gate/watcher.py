@@ -10,13 +10,11 @@ from typing import Any, NoReturn
 
 import pytest
 
-from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.files import write_atomically
 from ampcheck.gate.records import Record, file_of, write_record
 from ampcheck.launch import lines
 from ampcheck.launch.processes import die_with_parent
-from ampcheck.report import digest
-from ampcheck.report.results import verdict_from_json
+from ampcheck.report.pytest_reports import VerdictCollector, blank_verdict
 
 PLAN = "AMPCHECK_GATE_PLAN"
 """Names a JSON file: "tests" in order, or null to list them, and this "machine"."""
@@ -38,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 class _Watcher:
     def __init__(self, plan: Path) -> None:
         self._folder, self._plan = plan.parent, json.loads(plan.read_bytes())
-        self._reports: list[pytest.TestReport] = []
+        self._collector, self._seconds = VerdictCollector(), 0.0
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
@@ -63,14 +61,15 @@ class _Watcher:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         shares_ranks = bool(item.get_closest_marker("amp_together"))
         name = str(item.path) if shares_ranks else item.nodeid
-        os.environ[lines.OF_JOBS], self._reports = str(self._lines_file(name)), []
+        os.environ[lines.OF_JOBS], self._seconds = str(self._lines_file(name)), 0.0
+        self._collector.selected.setdefault(item.nodeid, blank_verdict(item))
         result = yield
         files = map(self._lines_file, (name, *getattr(item, "fixturenames", ())))
         record = Record(
             item.nodeid,
-            self._verdicts(item),
+            self._collector.verdicts_of(item.nodeid, has_ended=True),
             lines.joined(map(lines.read_lines, files)),
-            sum(report.duration for report in self._reports),
+            self._seconds,
             self._plan["machine"],
             shares_ranks,
             stopped_the_run=bool(item.session.shouldfail),
@@ -83,20 +82,5 @@ class _Watcher:
         return file_of(self._folder, name).with_suffix(".lines")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._reports.append(report)
-
-    def _verdicts(self, item: pytest.Item) -> list[Verdict]:
-        """The test's own, and one for any outcome that they do not account for."""
-        given = [getattr(report, "amp", {}).get("verdicts", []) for report in self._reports]
-        verdicts = [verdict_from_json(verdict) for group in given for verdict in group]
-        plain = Verdict(f"{item.path.name}::{item.name}", "pass", kind="test")
-        for report in self._reports:
-            if report.failed and not digest.problems(verdicts):
-                plain.verdict = "fail"
-                plain.findings.append(Finding("test", "failed", report.longreprtext))
-                return [*verdicts, plain]
-            if report.skipped:
-                is_xfail = not isinstance(report.longrepr, tuple)
-                plain.verdict = "known-bug" if is_xfail else "skip"
-                plain.notes = [getattr(report, "wasxfail", "") or report.longreprtext]
-        return verdicts or [plain]
+        self._collector.add(report)
+        self._seconds += report.duration

@@ -1,4 +1,4 @@
-"""The pytest plugin. In a project with no case, option or stored run, it only adds options."""
+"""The pytest plugin. It loads nothing else in a project without amp tests or stored runs."""
 
 import contextlib
 import os
@@ -10,101 +10,93 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ampcheck.options import OPTIONS, add_options
+
 if TYPE_CHECKING:
     from ampcheck.checks.verdict import Verdict
     from ampcheck.plugin.session import AmpSession
+    from ampcheck.report.pytest_reports import PytestReport
     from ampcheck.running.runner import Runner
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "device": {"choices": ("auto", "gpu", "cpu"), "help": "default: auto"},
-    "launcher": {"choices": ("fork", "paddle"), "help": "default: fork on CPU, paddle on GPUs"},
-    "tier": {"choices": ("pr", "full"), "help": "default: pr"},
-    "strict": {"action": "store_true", "default": None, "help": "a case that cannot run fails"},
-    "shard": {"metavar": "I/N", "help": "run the Ith of N parts of equal cost, from 1"},
-    "seed": {"type": int, "metavar": "N", "help": "of the weights and the batches; default: 0"},
-    "steps": {"type": int, "metavar": "N", "help": "default, and the least: 20"},
-    "data": {"metavar": "FILE", "help": "text, or a .bin of tokens, for the language models"},
-    "tokenizer": {"metavar": "FILE", "help": "a tokenizer.json; default: bytes"},
-    "data_dtype": {"metavar": "DTYPE", "help": "of a .bin made elsewhere, such as uint16"},
-    "tolerances": {"metavar": "FILE", "help": "a TOML file of bounds that take priority"},
-    "results": {"metavar": "DIR", "help": "where runs are stored; default: amp-results"},
-    "fixed_bugs": {"metavar": "ID,...", "help": "known bugs that this Paddle has fixed"},
-    "patch": {"action": "append", "metavar": "NAME", "help": "apply a fault or a fix to Paddle"},
-}
+_SETTINGS = [name for name, option in OPTIONS.items() if option.help]
 _STARTER, _SESSION = "ampcheck-starter", "ampcheck-session"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ampcheck", "mixed precision under auto-parallel")
-    for name, details in _OPTIONS.items():
-        group.addoption(f"--amp-{name.replace('_', '-')}", **details)
-    parser.addini("amp_project", "the folder from which settings are found; default: the rootdir")
+    add_options(group.addoption, _SETTINGS, prefix="amp-")
+    group.addoption("--amp-shard", metavar="I/N", help="run part I of N parts of equal cost")
+    group.addoption(
+        "--amp-patch", action="append", metavar="NAME", help="apply a fault or a fix to Paddle"
+    )
+    parser.addini("amp_project", "the folder in which to look for settings; default: the rootdir")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "amp: an ampcheck test, parametrized with cases")
     config.addinivalue_line("markers", "amp_together: stays in one shard with its file")
     config.pluginmanager.register(_LazySessionStarter(config), _STARTER)
-    if any(config.getoption(f"amp_{name}") is not None for name in _OPTIONS):
+    if any(config.getoption(f"amp_{name}") is not None for name in (*_SETTINGS, "shard", "patch")):
         _session(config)  # refuses a bad value before any worker starts
 
 
 class _LazySessionStarter:
-    """xdist's controller collects nothing: it learns of cases from its workers' reports."""
+    """Creates the AmpSession only once a run is known to need it, and forwards reports to it.
+
+    xdist's controller collects no tests, so it learns of amp tests from its workers' reports.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.started = config, time.time()
-        own_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
-        self.run_id: str = getattr(config, "workerinput", {}).get("amp_run_id", own_id)
-        self._held: list[pytest.TestReport | pytest.CollectReport] = []
-        """Failures from before it was known that this run has cases."""
+        self.config = config
+        own_start = (time.time(), os.urandom(4).hex())
+        self.start: tuple[float, str] = getattr(config, "workerinput", {}).get("amp", own_start)
+        """The time and the random suffix of the run's id, which xdist's workers share."""
+        self._early_failures: list[PytestReport] = []
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["amp_run_id"] = self.run_id
+        node.workerinput["amp"] = self.start
 
     def pytest_sessionstart(self) -> None:
-        """Killed before it knows its tests, a run must not leave an older pass as the latest."""
-        root, plugins = project_folder(self.config), self.config.pluginmanager
+        """Replace the latest run now, so that a failed collection cannot leave an old pass."""
         with contextlib.suppress(OSError, pytest.UsageError):
-            if (
-                plugins.has_plugin(_SESSION)
-                or (root / "amp-results").is_dir()
-                or re.search(rb"(?s)ampcheck.*results", (root / "pyproject.toml").read_bytes())
-            ):
+            if self._has_session or _may_have_results(project_folder(self.config)):
                 _session(self.config).hold_latest()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if any(map(uses_ampcheck, session.items)):
-            _session(self.config)
-        if self.config.pluginmanager.has_plugin(_SESSION):
-            self._pass_on()
+        if self._has_session or any(map(uses_ampcheck, session.items)):
+            self._forward()
             _session(self.config).begin(session)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self.pytest_runtest_logreport(report)
-            # A suite that cannot be imported gives no case, yet the last run must not stand.
-            with contextlib.suppress(OSError, pytest.UsageError):
-                source = (self.config.rootpath / report.fspath).read_bytes()
-                if re.search(rb"\bsuite\(|\bamp_(check|record|runner)\b", source):
-                    _session(self.config).is_wanted = True
-                    self._pass_on()
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        if hasattr(report, "amp") or self.config.pluginmanager.has_plugin(_SESSION):
-            self._pass_on(report)
+    def pytest_runtest_logreport(self, report: "PytestReport") -> None:
+        if self._has_session or hasattr(report, "amp"):
+            self._forward(report)
         elif report.failed:
-            self._held.append(report)
+            self._early_failures.append(report)
 
-    def _pass_on(self, *reports: pytest.TestReport | pytest.CollectReport) -> None:
-        held, self._held = self._held, []
-        for report in (*held, *reports):
-            _session(self.config).note(report)
+    @property
+    def _has_session(self) -> bool:
+        return self.config.pluginmanager.has_plugin(_SESSION)
+
+    def _forward(self, *reports: "PytestReport") -> None:
+        earlier, self._early_failures = self._early_failures, []
+        for report in (*earlier, *reports):
+            _session(self.config).add_report(report)
+
+
+def _may_have_results(project: Path) -> bool:
+    """Whether the default results folder exists, or pyproject.toml may name another."""
+    return (project / "amp-results").is_dir() or bool(
+        re.search(rb"(?s)ampcheck.*results", (project / "pyproject.toml").read_bytes())
+    )
 
 
 def project_folder(config: pytest.Config) -> Path:
-    """Under `ampcheck test` the rootdir is ampcheck's own, and this is the working folder."""
+    """Return the rootdir, or the working folder under `ampcheck test`."""
     return config.rootpath / str(config.getini("amp_project"))
 
 
@@ -119,8 +111,8 @@ def _session(config: pytest.Config) -> "AmpSession":
     if not plugins.has_plugin(_SESSION):
         starter = plugins.get_plugin(_STARTER)
         assert isinstance(starter, _LazySessionStarter)
-        options = {name: config.getoption(f"amp_{name}") for name in _OPTIONS}
-        plugins.register(AmpSession(config, options, starter.run_id, starter.started), _SESSION)
+        options = {name: config.getoption(f"amp_{name}") for name in _SETTINGS}
+        plugins.register(AmpSession(config, options, *starter.start), _SESSION)
     session = plugins.get_plugin(_SESSION)
     assert isinstance(session, AmpSession)
     return session
@@ -130,13 +122,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "amp_case" not in metafunc.fixturenames:
         return
     mark = metafunc.definition.get_closest_marker("amp")
-    wanted = mark.kwargs if mark else getattr(metafunc.function, "amp_suite", None)
-    if wanted is None:
+    arguments = mark.kwargs if mark else getattr(metafunc.function, "amp_suite", None)
+    if arguments is None:
         return
     from ampcheck.errors import AmpcheckError
 
     try:
-        cases = _session(metafunc.config).cases(metafunc.module, **wanted)
+        cases = _session(metafunc.config).cases(metafunc.module, **arguments)
     except (AmpcheckError, pytest.UsageError) as error:
         raise pytest.Collector.CollectError(f"{metafunc.definition.name}: {error}") from None
     marked = [pytest.param(case, id=case.name, marks=pytest.mark.amp) for case in cases]
@@ -151,7 +143,7 @@ def amp_runner(request: pytest.FixtureRequest) -> Iterator["Runner"]:
 
 @pytest.fixture
 def amp_record(request: pytest.FixtureRequest) -> Callable[..., None]:
-    """Stores verdicts in the run, and fails, skips or expects the failure of the test by them."""
+    """A function that stores verdicts, and fails, skips or xfails the test accordingly."""
     session = _session(request.config)
 
     def record(*verdicts: "Verdict") -> None:
@@ -162,6 +154,6 @@ def amp_record(request: pytest.FixtureRequest) -> Callable[..., None]:
 
 @pytest.fixture
 def amp_check(request: pytest.FixtureRequest, amp_runner: "Runner") -> Callable[..., None]:
-    """Trains a case, and fails, skips or expects the failure of the test by its verdict."""
+    """A function that trains and judges a case, and fails, skips or xfails the test accordingly."""
     session = _session(request.config)
     return lambda case: session.check(amp_runner, case, request.node)

@@ -1,4 +1,4 @@
-"""The plugin's work once there are cases: running them, and storing and summing up the verdicts."""
+"""Runs the cases of a pytest session, stores their verdicts and prints the summary."""
 
 import contextlib
 import hashlib
@@ -19,10 +19,17 @@ from ampcheck.known_bugs import fixed_bug_notes
 from ampcheck.models.api import Model
 from ampcheck.models.loading import find_model_ref
 from ampcheck.plugin import ordering, project_folder, uses_ampcheck
-from ampcheck.plugin.ledger import Ledger, blank_of_test, severity
 from ampcheck.plugin.ordering import case_of
 from ampcheck.report import digest, results, terminal
+from ampcheck.report.pytest_reports import (
+    Attachment,
+    PytestReport,
+    VerdictCollector,
+    attachment_of,
+    blank_verdict,
+)
 from ampcheck.report.recording import INTERRUPTED, Recording
+from ampcheck.report.shards import parse_shard
 from ampcheck.running.fixes import judge_for_pr
 from ampcheck.running.session import blank_fields, open_runner
 from ampcheck.settings import load_settings
@@ -30,20 +37,22 @@ from ampcheck.settings import load_settings
 if TYPE_CHECKING:
     from ampcheck.running.runner import Runner
 
-_VERDICTS = pytest.StashKey[list[dict[str, Any]]]()
+_VERDICTS = pytest.StashKey[list[dict[str, object]]]()
 
 
 class AmpSession:
     def __init__(
-        self, config: pytest.Config, options: Mapping[str, Any], run_id: str, started: float
+        self, config: pytest.Config, options: Mapping[str, object], started: float, suffix: str
     ) -> None:
         self.is_worker = hasattr(config, "workerinput")
-        self._is_dry = any(config.getoption(name, False) for name in ("collectonly", "setuponly"))
-        given = dict(options)
-        shard, self.patches = given.pop("shard"), tuple(dict.fromkeys(given.pop("patch") or ()))
+        self._is_dry_run = any(
+            config.getoption(name, False) for name in ("collectonly", "setuponly")
+        )
+        shard = config.getoption("amp_shard")
+        self.patches = tuple(dict.fromkeys(config.getoption("amp_patch") or ()))
         try:
-            self.shard = None if shard is None else ordering.parse_shard(shard)
-            self.settings = load_settings(project_folder(config), given)
+            self.shard = None if shard is None else parse_shard(shard)
+            self.settings = load_settings(project_folder(config), options)
             if self.patches:
                 from ampcheck.patches.patching import check_names
 
@@ -52,22 +61,22 @@ class AmpSession:
             raise pytest.UsageError(f"ampcheck: {error}") from None
         self.recording = Recording(
             self.settings,
-            run_id,
+            results.new_run_id(started, suffix),
             started,
             tier=self.settings.tier,
             shard="/".join(map(str, self.shard or ())),
             patches=list(self.patches),
         )
-        self.is_wanted = self.shard is not None
+        self._should_store = self.shard is not None
         """Whether to store this run. A shard is stored even if it has no amp test."""
-        self._is_other_run = False
-        self._facts: dict[str, Any] = {}
+        self._has_only_other_tests = False
+        self._run_fields: dict[str, Any] = {}
         self._storage_error: AmpcheckError | None = None
         self._session: pytest.Session | None = None
         self.models: dict[str, ModelRef] = dict(MODELS)
-        self.ledger = Ledger()
+        self._collector = VerdictCollector()
         self._own_models: dict[str, Model] = {}
-        self._has_told_selection = False
+        self._has_sent_selection = False
         self._summary: list[str] = []
 
     def cases(
@@ -78,7 +87,7 @@ class AmpSession:
         topic: str | None = None,
         nightly: Sequence[str] = (),
     ) -> list[Case]:
-        """The keyword arguments are those of the `amp` mark."""
+        """Return the cases that an `amp` mark with these keyword arguments selects."""
         if model is None:
             found = matrix.select(self.settings.tier, cases, nightly, topic)
         elif cases is None:
@@ -106,33 +115,34 @@ class AmpSession:
     ) -> None:
         if self.shard:
             selection = "\n".join(sorted(item.nodeid for item in items)).encode(errors="replace")
-            self._facts["selection"] = hashlib.sha256(selection).hexdigest()[:12]
+            self._run_fields["selection"] = hashlib.sha256(selection).hexdigest()[:12]
             ordering.keep_shard(config, items, *self.shard)
         if self.is_worker:
             ordering.put_big_cases_first(items)
 
     def hold_latest(self) -> None:
-        if not (self.is_worker or self._is_dry):
-            with contextlib.suppress(AmpcheckError):  # a run with cases will say so
+        if not (self.is_worker or self._is_dry_run):
+            with contextlib.suppress(AmpcheckError):  # reported later, if this run has amp tests
                 self.recording.hold_latest()
 
     def begin(self, session: pytest.Session) -> None:
-        """Called once the tests are selected. xdist's controller never gets here."""
-        self.ledger.selected = {i.nodeid: self._blank(i) for i in session.items if uses_ampcheck(i)}
-        self._facts["warnings"] = self.settings.unused_tolerances(self.models)
-        self.ledger.facts |= self._facts
-        self.is_wanted |= bool(self.ledger.selected)
-        if self.is_wanted and not self._is_dry:
-            self._take_stock(self.ledger.verdicts(is_over=False))
+        """Start storing the run, once its tests are selected. xdist's controller never calls it."""
+        amp_tests = filter(uses_ampcheck, session.items)
+        self._collector.selected = {item.nodeid: self._blank_verdict(item) for item in amp_tests}
+        self._run_fields["warnings"] = self.settings.unused_tolerances(self.models)
+        self._should_store |= bool(self._collector.selected)
+        if self._should_store and not self._is_dry_run:
+            self._update_run(self._collector.verdicts(has_ended=False))
             try:
                 self.recording.begin()
             except AmpcheckError as error:
                 self._storage_error = error
 
-    def _blank(self, item: pytest.Item) -> dict[str, Any]:
+    def _blank_verdict(self, item: pytest.Item) -> Verdict:
         if (case := case_of(item)) and case.model in self.models:
-            return blank_fields(case, self.models[case.model], self.settings, self.patches)
-        return blank_of_test(f"{item.path.name}::{item.name}", item.nodeid)
+            fields = blank_fields(case, self.models[case.model], self.settings, self.patches)
+            return Verdict(verdict="skip", **fields)
+        return blank_verdict(item)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if self._storage_error and uses_ampcheck(item):
@@ -143,12 +153,12 @@ class AmpSession:
     def open_runner(self, session: pytest.Session) -> Iterator["Runner"]:
         with _as_failure(session), open_runner(self.settings, self.recording.folder) as runner:
             runner.patches, launcher = self.patches, runner.runs.launcher
-            self._facts |= {"device": launcher.device, "launcher": launcher.kind}
+            self._run_fields |= {"device": launcher.device, "launcher": launcher.kind}
             yield runner
 
     def check(self, runner: "Runner", case: Case, item: pytest.Item) -> None:
         with _as_failure(item.session):
-            # Whoever checks a model of their own wants to know what their Paddle does to it.
+            # Known bugs are fixed only for built-in models: users need results on their own Paddle.
             if self.settings.tier == "pr" and self.models[case.model] is MODELS.get(case.model):
                 verdict = judge_for_pr(runner, case)
             else:
@@ -161,7 +171,7 @@ class AmpSession:
         item.stash.setdefault(_VERDICTS, []).extend(map(results.verdict_to_json, verdicts))
         if problems := digest.problems(verdicts):
             pytest.fail("\n\n".join(map(terminal.describe_failure, problems)), pytrace=False)
-        worst = max(verdicts, key=severity)
+        worst = max(verdicts, key=digest.severity)
         if worst.verdict == "skip":
             pytest.skip(worst.notes[0])
         if worst.verdict == "known-bug":
@@ -169,84 +179,97 @@ class AmpSession:
             pytest.xfail(f"known bug {bugs}: {worst.findings[0].code}")
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         # xdist carries a report's attributes to its controller.
-        if not self._has_told_selection:
-            self._has_told_selection = True
-            report.amp = {"facts": self._facts, "selected": self.ledger.selected}
+        if not self._has_sent_selection:
+            self._has_sent_selection = True
+            blanks = self._collector.selected.items()
+            selected = {test: results.verdict_to_json(blank) for test, blank in blanks}
+            vars(report)["amp"] = Attachment(run_fields=self._run_fields, selected=selected)
         elif report.when == "call" and _VERDICTS in item.stash:
-            report.amp = {"facts": self._facts, "verdicts": item.stash[_VERDICTS]}
+            verdicts = item.stash[_VERDICTS]
+            vars(report)["amp"] = Attachment(run_fields=self._run_fields, verdicts=verdicts)
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        """pytest has no outcome for an inconclusive test, so it is a failure under its own name."""
-        outcomes = {case["verdict"] for case in getattr(report, "amp", {}).get("verdicts", ())}
+        """Label an inconclusive test as such. pytest has no such outcome, so it still fails."""
+        outcomes = {case["verdict"] for case in attachment_of(report).get("verdicts", ())}
         if report.failed and "inconclusive" in outcomes and outcomes.isdisjoint(("fail", "error")):
             return "failed", "?", "INCONCLUSIVE"
         return None
 
-    def note(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        if self.is_worker or self._is_dry:
+    def add_report(self, report: PytestReport) -> None:
+        if self.is_worker or self._is_dry_run:
             return
-        self.ledger.note(report)
-        self.is_wanted |= bool(self.ledger.selected)
-        if isinstance(report, pytest.TestReport) and not self.is_wanted:
-            self._is_other_run = True
-            self.recording.withdraw()
-        if self.ledger.selected and (report.failed or hasattr(report, "amp")):
-            self._take_stock(self.ledger.verdicts(is_over=False))
-            with contextlib.suppress(AmpcheckError):  # the last write will say so
+        self._collector.add(report)
+        self._run_fields |= attachment_of(report).get("run_fields", {})
+        # A file that cannot be collected may hold amp tests, so the last run must not stay latest.
+        self._should_store |= bool(self._collector.selected) or isinstance(
+            report, pytest.CollectReport
+        )
+        if not self._should_store:
+            self._has_only_other_tests = True
+            self.recording.restore_latest()
+        if self._collector.selected and (report.failed or hasattr(report, "amp")):
+            self._update_run(self._collector.verdicts(has_ended=False))
+            with contextlib.suppress(AmpcheckError):  # reported when the final write fails
                 self.recording.begin()
                 self.recording.save(is_urgent=report.failed)
 
-    def _take_stock(self, verdicts: list[Verdict]) -> None:
-        self.recording.run = replace(self.recording.run, cases=verdicts, **self.ledger.facts)
+    def _update_run(self, verdicts: list[Verdict]) -> None:
+        self.recording.run = replace(self.recording.run, cases=verdicts, **self._run_fields)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # An interrupted collection has selected nothing yet.
         was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
-        is_undecided = was_interrupted and not (self._is_other_run or session.testsfailed)
-        if self.is_worker or self._is_dry or not (self.is_wanted or is_undecided):
-            self.recording.withdraw()
+        is_undecided = was_interrupted and not (self._has_only_other_tests or session.testsfailed)
+        if self.is_worker or self._is_dry_run or not (self._should_store or is_undecided):
+            self.recording.restore_latest()
             return
         was_stopped = was_interrupted or bool(session.shouldfail or session.shouldstop)
-        self._take_stock(self.ledger.verdicts(is_over=True, was_stopped=was_stopped))
+        self._update_run(self._collector.verdicts(has_ended=True, was_stopped=was_stopped))
         self._session, run = session, self.recording.run
         try:
             self.recording.finish(self._why_unfinished(session))
             self._summary = [*fixed_bug_notes(run.cases), *terminal.summary_lines(run)]
             self._summary.append(f"results: {self.recording.folder}")
-            is_red = run.status != "passed" and not self._may_judge_nothing(run)
+            should_fail = run.status != "passed" and not self._may_judge_nothing(run)
         except AmpcheckError as error:
-            self._summary, is_red, self._session = [f"no results were stored: {error}"], True, None
-        if is_red and session.exitstatus == pytest.ExitCode.OK:
+            self._summary, should_fail, self._session = (
+                [f"no results were stored: {error}"],
+                True,
+                None,
+            )
+        if should_fail and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _why_unfinished(self, session: pytest.Session) -> str:
         if digest.problems(self.recording.run.cases):
-            if self.ledger.open_tests or not self.ledger.selected:
+            if self._collector.pending_tests or not self._collector.selected:
                 return "it stopped before its last test"
         elif session.exitstatus == pytest.ExitCode.INTERRUPTED:
             return INTERRUPTED
-        elif session.exitstatus != pytest.ExitCode.OK or self.ledger.open_tests:
+        elif session.exitstatus != pytest.ExitCode.OK or self._collector.pending_tests:
             return f"pytest ended with status {int(session.exitstatus)}"
         return ""
 
     def _may_judge_nothing(self, run: results.Run) -> bool:
-        """Skips are pytest's own way to say so, and a shard leaves judging to its siblings."""
-        is_part = self.shard is not None and self.shard[1] > 1
+        """Whether to exit with 0 without a judged test: all were skipped, or this is one shard."""
+        is_shard = self.shard is not None and self.shard[1] > 1
         only_skips = all(case.verdict == "skip" for case in run.cases)
-        return not (run.unfinished or digest.problems(run.cases)) and (is_part or only_skips)
+        return not (run.unfinished or digest.problems(run.cases)) and (is_shard or only_skips)
 
     def pytest_unconfigure(self) -> None:
-        """Another plugin may have turned the session red after it was stored."""
+        """Store the run again if another plugin has made the session fail since it was stored."""
         if self._session and self._session.exitstatus and self.recording.run.status == "passed":
             self.recording.finish(self._why_unfinished(self._session))
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._summary:
             terminalreporter.section("ampcheck")
             terminalreporter.write_line("\n".join(self._summary))
@@ -254,10 +277,10 @@ class AmpSession:
 
 @contextlib.contextmanager
 def _as_failure(session: pytest.Session) -> Iterator[None]:
-    """pytest then shows the message alone, without a traceback."""
+    """Turn an AmpcheckError into a test failure that shows its message without a traceback."""
     try:
         yield
     except AmpcheckError as error:
-        if isinstance(error, SetupError):  # every other case would only say the same
+        if isinstance(error, SetupError):  # every other case would fail in the same way
             session.shouldfail = "ampcheck cannot run here"
         raise pytest.fail.Exception(f"ampcheck: {error}", pytrace=False) from None

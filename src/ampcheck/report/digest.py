@@ -14,6 +14,12 @@ _OUTCOME_WORDS = {
     "known-bug": ("with a known bug", "with known bugs"),
     "skip": ("skipped", "skipped"),
 }
+_BEST_TO_WORST = ("skip", "pass", "known-bug", "inconclusive", "fail", "error")
+
+
+def severity(case: Verdict) -> int:
+    """Return a sort key that is highest for the worst outcome."""
+    return _BEST_TO_WORST.index(case.verdict)
 
 
 def count_outcomes(cases: Iterable[Verdict]) -> str:

@@ -20,7 +20,7 @@ from ampcheck.files import write_atomically
 from ampcheck.report.digest import worst_bound
 from ampcheck.report.documents import dump_document, read_document
 from ampcheck.report.results import Run, Status, status_of
-from ampcheck.report.shards import missing_shards, start_time
+from ampcheck.report.shards import final_results, missing_shards, start_time
 
 OUTCOME_LETTERS = {outcome: outcome[0] for outcome in get_args(Outcome)}
 _USUAL_RUNS = 10
@@ -58,6 +58,8 @@ class Entry:
             raise ValueError("its columns differ in length")
         if not set(self.outcomes) <= set(OUTCOME_LETTERS.values()):
             raise ValueError("it holds an unknown outcome")
+        # Migration: the first release did not store `has_judged`.
+        self.has_judged |= "p" in self.outcomes or "f" in self.outcomes
 
 
 Point = list[Entry]
@@ -65,13 +67,11 @@ Point = list[Entry]
 
 
 def outcomes_by_case(point: Point) -> dict[str, str]:
-    """As when shards are merged, a later try wins unless it skipped the case."""
-    found: dict[str, str] = {}
-    for entry in point:
-        for case, outcome in zip(entry.cases, entry.outcomes, strict=True):
-            if outcome != OUTCOME_LETTERS["skip"] or case not in found:
-                found[case] = outcome
-    return found
+    return final_results(
+        (case, outcome == OUTCOME_LETTERS["skip"], outcome)
+        for entry in point
+        for case, outcome in zip(entry.cases, entry.outcomes, strict=True)
+    )
 
 
 def last_tries(point: Point) -> Point:
@@ -80,7 +80,7 @@ def last_tries(point: Point) -> Point:
 
 def is_whole(point: Point) -> bool:
     has_stopped = any(entry.unfinished for entry in last_tries(point))
-    has_judged = any(entry.has_judged or {"p", "f"} & set(entry.outcomes) for entry in point)
+    has_judged = any(entry.has_judged for entry in point)
     return has_judged and not has_stopped and not missing_shards(entry.shard for entry in point)
 
 

@@ -58,7 +58,7 @@ class Recording:
             self._displaced = self._latest.parent / self._latest.readlink()
             self.begin()
 
-    def withdraw(self) -> None:
+    def restore_latest(self) -> None:
         """Undoes `hold_latest`, unless another run has started since."""
         if displaced := self._displaced:
             self._displaced = None

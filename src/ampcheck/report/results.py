@@ -6,7 +6,9 @@ import io
 import os
 import re
 import subprocess
+import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -115,7 +117,7 @@ def verdict_to_json(verdict: Verdict) -> dict[str, Any]:
     return dict(to_json(verdict))
 
 
-def verdict_from_json(data: dict[str, Any]) -> Verdict:
+def verdict_from_json(data: Mapping[str, object]) -> Verdict:
     return from_json(Verdict, data)
 
 
@@ -142,9 +144,10 @@ def read_results(path: Path) -> Run:
     )
 
 
-def new_run_id() -> str:
-    """The ids sort by time, and concurrent runs never share one."""
-    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
+def new_run_id(started: float = 0.0, suffix: str = "") -> str:
+    """Return an id that sorts by time. The random suffix keeps concurrent runs apart."""
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(started or None))
+    return f"{stamp}-{suffix or os.urandom(4).hex()}"
 
 
 def new_run_folder(root: Path) -> Path:

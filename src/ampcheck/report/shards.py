@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import UsageError
 from ampcheck.report.digest import abridge, failures
 from ampcheck.report.results import RESULTS_FILE, Run
@@ -16,6 +15,9 @@ from ampcheck.report.results import RESULTS_FILE, Run
 _MUST_AGREE = ("commit", "device", "paddle_version", "seed", "patches")
 _MUST_AGREE_IF_SHARDED = ("tier", "selection")
 _MAY_BE_UNKNOWN = ("device", "paddle_version", "selection")  # as to a run that stopped early
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 def find_results(paths: Iterable[Path]) -> list[Path]:
@@ -51,20 +53,29 @@ def in_order(runs: Iterable[Run]) -> list[Run]:
     return [unique[key] for key in sorted(unique)]
 
 
+def final_results(tries: Iterable[tuple[Key, bool, Value]]) -> dict[Key, Value]:
+    """Merge (case, was skipped, result) triples, oldest first, from the shards of one run.
+
+    The last result of a case counts, except that a skip never replaces a real result.
+    """
+    results: dict[Key, Value] = {}
+    has_run: set[Key] = set()
+    for case, was_skipped, result in tries:
+        if not was_skipped:
+            has_run.add(case)
+        if not was_skipped or case not in has_run:
+            results[case] = result
+    return results
+
+
 def merge_shards(shards: Sequence[Run]) -> Run:
     """Merge runs that are `in_order`. A hole in any of them leaves the whole unfinished."""
     facts = {fact: _agreed(fact, shards) for fact in _MUST_AGREE}
     for fact in _MUST_AGREE_IF_SHARDED:
         _agreed(fact, [shard for shard in shards if shard.shard])
-    cases: dict[str, Verdict] = {}
-    superseded = []
-    for case in (case for shard in shards for case in shard.cases):
-        earlier = cases.get(case.case)
-        if earlier and earlier.verdict != "skip":
-            if case.verdict == "skip":  # says nothing new about it
-                continue
-            superseded.append(earlier)
-        cases[case.case] = case
+    tries = [case for shard in shards for case in shard.cases]
+    cases = final_results((case.case, case.verdict == "skip", case) for case in tries)
+    superseded = [c for c in tries if c.verdict != "skip" and c is not cases[c.case]]
     warnings = list(dict.fromkeys(warning for shard in shards for warning in shard.warnings))
     if superseded:
         names = abridge([case.case for case in superseded])
@@ -114,7 +125,7 @@ def _repeats(later: Run, earlier: Run) -> bool:
 
 def missing_shards(shards: Iterable[str]) -> list[str]:
     """Such as ["2/4"]."""
-    present = {_parse_shard(shard) for shard in shards if shard}
+    present = {parse_shard(shard) for shard in shards if shard}
     counts = sorted({count for _, count in present})
     if len(counts) > 1:
         raise UsageError(
@@ -124,10 +135,10 @@ def missing_shards(shards: Iterable[str]) -> list[str]:
     return [f"{i}/{n}" for n in counts for i in range(1, n + 1) if (i, n) not in present]
 
 
-def _parse_shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text)
+def parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text.strip())
     if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise UsageError(f"shard={text!r} is not a shard. Write it like 2/4, counting from 1.")
+        raise UsageError(f"shard={text!r} must be I/N with I from 1 to N, such as 2/4.")
     return int(match[1]), int(match[2])
 
 

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from ampcheck.checks.verdict import Verdict
 from ampcheck.report.history import OUTCOME_LETTERS, Point
+from ampcheck.report.shards import final_results
 
 ABSENT = "-"
+_SKIPPED = OUTCOME_LETTERS["skip"]
 _PASSED, _KNOWN_BUG, _FAILED, _ERROR = (
     ord(OUTCOME_LETTERS[outcome]) for outcome in ("pass", "known-bug", "fail", "error")
 )
@@ -57,26 +59,28 @@ class Trends:
         self.former_names: list[list[str]] = [[] for _ in cases]
 
         rows = self._rows_by_name(resolve)
-        current = {case.case for case in cases}
         for column, point in enumerate(points):
-            for entry in point:
-                # Where a run has a case under two names, today's name comes last and wins.
-                sources = [i for i, name in enumerate(entry.cases) if name in rows]
-                sources.sort(key=[name in current for name in entry.cases].__getitem__)
-                sources = [  # a skip in one shard or try does not undo a verdict in another
-                    i
-                    for i in sources
-                    if entry.outcomes[i] != OUTCOME_LETTERS["skip"]
-                    or self.outcomes[rows[entry.cases[i]], column] == ord(ABSENT)
-                ]
-                source = np.array(sources, int)
-                target = np.array([rows[entry.cases[i]] for i in sources], int), column
-                self.outcomes[target] = np.frombuffer(entry.outcomes.encode(), np.uint8)[source]
-                self.seconds[target] = np.array(entry.case_seconds, float)[source]
-                for bound, errors in entry.errors.items():
-                    if bound not in self.errors:
-                        self.errors[bound] = np.full(shape, np.nan)
-                    self.errors[bound][target] = np.array(errors, float)[source]
+            self._fill_column(column, point, rows)
+
+    def _fill_column(self, column: int, point: Point, rows: dict[str, int]) -> None:
+        current = {case.case for case in self._cases}
+        # Where a run has a case under two names, the current name is sorted last, so it counts.
+        positions = final_results(
+            (rows[name], entry.outcomes[index] == _SKIPPED, (number, index))
+            for number, entry in enumerate(point)
+            for index, name in sorted(enumerate(entry.cases), key=lambda item: item[1] in current)
+            if name in rows
+        )
+        for number, entry in enumerate(point):
+            indices = {row: index for row, (owner, index) in positions.items() if owner == number}
+            source = np.array(list(indices.values()), int)
+            target = np.array(list(indices), int), column
+            self.outcomes[target] = np.frombuffer(entry.outcomes.encode(), np.uint8)[source]
+            self.seconds[target] = np.array(entry.case_seconds, float)[source]
+            for bound, errors in entry.errors.items():
+                if bound not in self.errors:
+                    self.errors[bound] = np.full(self.seconds.shape, np.nan)
+                self.errors[bound][target] = np.array(errors, float)[source]
 
     def _rows_by_name(self, resolve: Callable[[str], str]) -> dict[str, int]:
         rows = {case.case: row for row, case in enumerate(self._cases)}

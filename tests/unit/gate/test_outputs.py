@@ -2,9 +2,9 @@
 
 import pytest
 
-from ampcheck.errors import UsageError
+from ampcheck.errors import SetupError
 from ampcheck.gate import outputs
-from ampcheck.report.results import mark_latest, new_run_folder
+from ampcheck.report.results import mark_latest, new_run_folder, refuse_foreign_latest
 
 CONTENTS = {outputs.COMMENT: "comment", outputs.PAGE: "page", outputs.COVERAGE: b"coverage"}
 
@@ -32,8 +32,8 @@ def test_a_link_of_the_users_stays_even_if_it_leads_nowhere(tmp_path):
 @pytest.mark.parametrize("make", [lambda p: p.touch(), lambda p: p.symlink_to("runs/step-500")])
 def test_a_latest_of_the_users_is_refused(tmp_path, make):
     mark_latest(new_run_folder(tmp_path))
-    outputs.check_folder(tmp_path)
+    refuse_foreign_latest(tmp_path)
     (tmp_path / "latest").unlink()
     make(tmp_path / "latest")
-    with pytest.raises(UsageError, match="latest is not ampcheck's"):
-        outputs.check_folder(tmp_path)
+    with pytest.raises(SetupError, match="is not ampcheck's link"):
+        refuse_foreign_latest(tmp_path)

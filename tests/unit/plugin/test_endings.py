@@ -163,7 +163,7 @@ def test_a_run_killed_while_collecting_replaces_the_last_green_one(
 
 @pytest.mark.parametrize(
     "text",
-    ["def test(): ...", "def test(): assert 0", "def test(): raise KeyboardInterrupt", "(", ""],
+    ["def test(): ...", "def test(): assert 0", "def test(): raise KeyboardInterrupt", ""],
 )
 def test_a_run_of_other_tests_leaves_the_latest_run_as_it_was(project, scripted, text):
     project.write_suite(CASES[:1])
@@ -175,6 +175,20 @@ def test_a_run_of_other_tests_leaves_the_latest_run_as_it_was(project, scripted,
     )
     assert project.results() == before
     assert [run.name for run in (project.path / "amp-results/runs").iterdir()] == [before.run_id]
+
+
+def test_a_file_that_cannot_be_imported_replaces_the_last_green_run(project, scripted):
+    project.write_suite(CASES[:1])
+    assert project.run().ret == 0
+    project.write("test_toy.py", "from my_missing_suite import *")
+    assert project.run().ret == pytest.ExitCode.INTERRUPTED
+    assert project.verdicts() == {"test_toy.py": "error"}
+
+
+def test_a_collection_error_stores_nothing_in_a_project_without_runs(project):
+    project.write("test_other.py", "def suite(): ...\nsuite()\nimport nowhere")
+    assert project.run().ret == pytest.ExitCode.INTERRUPTED
+    assert not (project.path / "amp-results").exists()
 
 
 def test_an_interrupted_command_keeps_its_failure(command, scripted):

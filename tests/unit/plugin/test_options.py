@@ -89,7 +89,7 @@ def test_a_run_without_cases_loads_reads_and_writes_nothing(project, start_pytes
         "import sys\n"
         "def test_modules():\n"
         "    loaded = {m for m in sys.modules if m.startswith(('ampcheck', 'numpy', 'paddle'))}\n"
-        "    assert loaded == {'ampcheck', 'ampcheck.plugin'}\n",
+        "    assert loaded == {'ampcheck', 'ampcheck.options', 'ampcheck.plugin'}\n",
     )
     process = start_pytest(project.path, "-q", "--no-header")
     output = process.communicate()[0]

@@ -123,7 +123,7 @@ STRANGERS = {
     "selection": ({"selection": "other"}, "not shards of one run: selection is"),
     "patches": ({"patches": ["a-fault"]}, "not shards of one run: patches is"),
     "count": ({"shard": "2/3"}, "cut into 2 and 3 shards"),
-    "shard": ({"shard": "0/2"}, "shard='0/2' is not a shard"),
+    "shard": ({"shard": "0/2"}, "shard='0/2' must be I/N"),
     "start": ({"started": "noon"}, "started='noon' is not a time"),
 }
 
