@@ -22,6 +22,13 @@ def decode(data: bytes) -> Any:
     return msgpack.unpackb(data, ext_hook=_decode_array, strict_map_key=False)
 
 
+def decode_all(data: bytes) -> list[object]:
+    """Decode values that were written one after another. A cut-off last value is left out."""
+    unpacker = msgpack.Unpacker(ext_hook=_decode_array, strict_map_key=False, max_buffer_size=0)
+    unpacker.feed(data)
+    return list(unpacker)
+
+
 def convert(decoded: object, into: type[_T]) -> _T:
     """Build dataclasses from decoded data. Raises ValueError if it does not fit their types."""
     return msgspec.convert(decoded, into)

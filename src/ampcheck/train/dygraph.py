@@ -16,7 +16,7 @@ from ampcheck.models.api import Model, matches
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.probes import ModelTraits
-from ampcheck.train import autocast_probe, calling, contracts, optimizers, random_probe
+from ampcheck.train import autocast_probe, calling, optimizers, random_probe
 from ampcheck.train.loader import ShardedLoader
 from ampcheck.train.trainer import Trainer
 
@@ -109,8 +109,6 @@ class DygraphTrainer(Trainer):
             self.seen.probes.randomness = random_probe.observe(self.recipe.seed)
         if self.loader:
             self.seen.probes.loader = self.loader.observe()
-        if self.case.has("contracts"):
-            self.seen.probes.contracts = contracts.observe(self.spec, self.meshes)
 
     def validate(self) -> float | None:
         self.network.eval()
