@@ -107,7 +107,7 @@ def _compile_by_importing() -> None:
 
 
 def _install(*arguments: str) -> bool:
-    return _pip("install", "-q", "--no-compile", *arguments)
+    return _pip("install", "-qq", "--no-compile", *arguments)
 
 
 def _pip(*arguments: str) -> bool:

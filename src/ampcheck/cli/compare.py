@@ -9,9 +9,9 @@ from pathlib import Path
 from ampcheck.cases.case import parse_dtype
 from ampcheck.cli.curve import SELECTION_OPTIONS, read_with_notices
 from ampcheck.errors import UsageError
-from ampcheck.logs import Curve, Selection
-from ampcheck.logs.comparison import Comparison, compare
-from ampcheck.logs.plot import plot_format, write_plot
+from ampcheck.logs.comparison import Comparison, compare, plot_format, write_plot
+from ampcheck.logs.curve import Curve
+from ampcheck.logs.names import Selection
 from ampcheck.logs.source import STANDARD_INPUT
 from ampcheck.report.documents import to_json
 from ampcheck.report.terminal import plot_curves
@@ -123,7 +123,11 @@ def _read(arguments: argparse.Namespace, side: int) -> Curve:
     if abs(shift) >= 1 << 62:
         raise UsageError(f"--shift {shift} is beyond any step. Give a smaller one.")
     kept = Curve()
-    kept.notices, kept.doubts, kept.precision = curve.notices, curve.doubts, curve.precision
+    kept.notices, kept.ambiguities, kept.precision = (
+        curve.notices,
+        curve.ambiguities,
+        curve.precision,
+    )
     for step, loss in curve:
         if first <= step + shift <= last:
             kept.append(step + shift, loss)

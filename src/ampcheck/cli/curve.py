@@ -4,7 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from ampcheck.logs import Curve, Selection, read_curve
+from ampcheck.logs.curve import Curve
+from ampcheck.logs.names import Selection
+from ampcheck.logs.reader import read_curve
 
 SELECTION_OPTIONS = {
     "column": ("NAME", "the column, key, tag or W&B run that holds the loss"),

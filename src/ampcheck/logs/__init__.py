@@ -1,7 +1,1 @@
-"""Other people's training logs in, loss curves out."""
-
-from ampcheck.logs.curve import Curve
-from ampcheck.logs.names import Selection
-from ampcheck.logs.reader import read_curve
-
-__all__ = ["Curve", "Selection", "read_curve"]
+"""Reads loss curves from the logs of any trainer, and compares them."""

@@ -1,17 +1,21 @@
-"""The suite's loss verdict on two curves, aligned by step."""
+"""Compares two loss curves step by step, and plots the comparison."""
 
 import itertools
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ampcheck.checks.verdict import Finding
 from ampcheck.errors import UsageError
+from ampcheck.files import atomic_file
 from ampcheck.logs.curve import Curve
 
-FEWEST_STEPS = 3
+MIN_STEPS = 3
 OUTLINE_POINTS = 1000
+PLOT_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,7 @@ class Point:
     baseline: float
     candidate: float
     bound: float
-    usage: float
-    """The gap as a share of the bound: above 1 is outside."""
+    usage: float  # the gap as a share of the bound: above 1 is outside
 
 
 @dataclass
@@ -32,14 +35,12 @@ class Comparison:
     last_step: int | None = None
     first_outside: Point | None = None
     worst: Point | None = None
-    findings: list[Finding] = field(default_factory=list)
-    """Empty if the candidate passes."""
-    outline: list[Point] = field(default_factory=list)
-    """The compared points for a plot: of a long curve, the worst of each stretch."""
+    findings: list[Finding] = field(default_factory=list)  # empty if the candidate passes
+    outline: list[Point] = field(default_factory=list)  # the worst point of each plotted interval
 
 
 def compare(baseline: Curve, candidate: Curve, rtol: float, atol: float) -> Comparison:
-    """Raises UsageError where the curves show no failure and are too poor to show a pass."""
+    """Compare the curves. Raise UsageError if nothing fails but a pass cannot be shown."""
     if broken := baseline.first_not_finite():
         raise UsageError(
             f"the baseline's loss is {broken[1]} at step {broken[0]}, so it cannot be a "
@@ -92,25 +93,25 @@ def _measure(baseline: Curve, candidate: Curve, rtol: float, atol: float) -> Com
 
 
 def _aligned(baseline: Curve, candidate: Curve) -> Iterator[tuple[int, float, float]]:
-    theirs = iter(baseline)
-    point = next(theirs, None)
+    baseline_points = iter(baseline)
+    point = next(baseline_points, None)
     for step, loss in candidate:
         while point is not None and point[0] < step:
-            point = next(theirs, None)
+            point = next(baseline_points, None)
         if point is not None and point[0] == step:
             yield step, point[1], loss
 
 
 def _require_evidence(result: Comparison, baseline: Curve, candidate: Curve) -> None:
-    """The compared steps agree. That is a pass only if no failure can hide among the others."""
+    """Raise UsageError if a failure could be hidden in the steps that were not compared."""
     for name, curve in (("baseline", baseline), ("candidate", candidate)):
-        if curve.doubts:
-            raise UsageError(f"no verdict, since the {name} is ambiguous: {curve.doubts[0]}.")
+        if curve.ambiguities:
+            raise UsageError(f"no verdict, since the {name} is ambiguous: {curve.ambiguities[0]}.")
     compared, intervals = result.steps_compared, (_interval(baseline)[0], _interval(candidate)[0])
     first, last = (min(baseline[end][0], candidate[end][0]) for end in (0, -1))
     longest = max(len(baseline), len(candidate))
     possible = min((last - first) // max(intervals) + 1, longest)
-    if compared < (needed := max(2, min(FEWEST_STEPS, longest), math.ceil(possible / 2))):
+    if compared < (needed := max(2, min(MIN_STEPS, longest), math.ceil(possible / 2))):
         raise UsageError(
             f"too little overlap: {compared} step{'s' * (compared != 1)} compared, and a verdict "
             f"needs {needed}; {_advice(baseline, candidate)}"
@@ -120,8 +121,8 @@ def _require_evidence(result: Comparison, baseline: Curve, candidate: Curve) -> 
             f"the baseline stopped early: {_extents(baseline, candidate)}. The {compared} steps "
             f"compared are within tolerance; to judge those alone, add --until {baseline[-1][0]}."
         )
-    # A jump after the last shared step has no later step to clear it.
-    since, last = result.outline[-FEWEST_STEPS:][0].step, result.last_step or 0
+    # A jump after the last shared step is not compared with anything.
+    since, last = result.outline[-MIN_STEPS:][0].step, result.last_step or 0
     recent = [loss for step, loss in baseline if since <= step]
     recent += [loss for step, loss in candidate if since <= step <= last]
     low, high = min(recent), max(recent)
@@ -163,3 +164,46 @@ def _extents(baseline: Curve, candidate: Curve) -> str:
         f"the {name} has {len(curve)} from step {curve[0][0]} to {curve[-1][0]}"
         for name, curve in (("baseline", baseline), ("candidate", candidate))
     )
+
+
+def plot_format(path: Path) -> str:
+    if (suffix := path.suffix[1:].lower()) not in PLOT_FORMATS:
+        raise UsageError(f"--plot {path} must end in one of .{', .'.join(PLOT_FORMATS)}.")
+    return suffix
+
+
+def write_plot(path: Path, curves: dict[str, Curve], comparison: Comparison, title: str) -> None:
+    """`curves` holds the baseline and then the candidate, by their labels."""
+    from matplotlib.figure import Figure  # slow to load, so only for a plot
+
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    losses, gaps = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    for (label, curve), style in zip(curves.items(), ("-", "--"), strict=True):
+        count = min(len(curve), OUTLINE_POINTS)
+        points = [curve[i * (len(curve) - 1) // max(count - 1, 1)] for i in range(count)]
+        values = [_drawable(point[1]) for point in points]
+        losses.plot([point[0] for point in points], values, style, label=_as_text(label))
+    steps = [point.step for point in comparison.outline]
+    bounds = [_drawable(point.bound) for point in comparison.outline]
+    differences = [_drawable(point.candidate - point.baseline) for point in comparison.outline]
+    gaps.fill_between(steps, [-bound for bound in bounds], bounds, color="0.85", label="tolerance")
+    gaps.plot(steps, differences, "C1.-", markersize=3)
+    for finding, style in zip(comparison.findings, (":", "-.", "--"), strict=False):
+        label = f"{finding.kind} at step {finding.step}"
+        losses.axvline(finding.step or 0, color="C3", linestyle=style, label=label)
+    losses.set(title=_as_text(title), ylabel="loss")
+    gaps.set(xlabel="step", ylabel="candidate - baseline")
+    losses.legend()
+    gaps.legend()
+    with atomic_file(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a file name in another script
+        figure.savefig(file, format=plot_format(path))
+
+
+def _drawable(value: float) -> float:
+    return value if abs(value) < 1e100 else math.nan  # the axes overflow near the largest floats
+
+
+def _as_text(label: str) -> str:
+    """Between dollar signs, matplotlib would read a formula."""
+    return "".join(c if c.isprintable() else "?" for c in label).replace("$", r"\$")

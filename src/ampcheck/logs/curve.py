@@ -4,6 +4,7 @@ import math
 import struct
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 
 from ampcheck.errors import SetupError
@@ -18,10 +19,8 @@ class Curve:
 
     def __init__(self) -> None:
         self.notices: list[str] = []
-        self.doubts: list[str] = []
-        """The notices that could hide a failure. Each names the option that settles it."""
-        self.precision = ""
-        """Such as "bf16-O2", if the file says."""
+        self.ambiguities: list[str] = []  # the notices that could hide a failure
+        self.precision = ""  # such as "bf16-O2", if the file says
         self._length = 0
         self._file = tempfile.SpooledTemporaryFile(POINTS_IN_MEMORY * _POINT.size)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -58,3 +57,22 @@ class Curve:
 
     def first_not_finite(self) -> tuple[int, float] | None:
         return next((point for point in self if not math.isfinite(point[1])), None)
+
+
+class Notices:
+    """Keeps the first notice of each kind, and counts the rest."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._first: dict[str, tuple[str, bool]] = {}
+
+    def add(self, kind: str, message: str, is_ambiguous: bool = False) -> None:
+        self._first.setdefault(kind, (message, is_ambiguous))
+        self.counts[kind] += 1
+
+    def attach(self, curve: Curve) -> Curve:
+        for kind, (message, is_ambiguous) in self._first.items():
+            more = self.counts[kind] - 1
+            curve.notices.append(f"{message} ({more} more like this)" if more else message)
+            curve.ambiguities += [message] * is_ambiguous
+        return curve

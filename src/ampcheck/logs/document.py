@@ -14,29 +14,29 @@ from ampcheck.logs.curve import Curve
 from ampcheck.logs.names import Match, match_loss, words
 from ampcheck.logs.records import add_object
 from ampcheck.logs.series import Place
-from ampcheck.logs.source import LINE_LIMIT, TOO_LONG, Line, bare
-from ampcheck.logs.text import A_LOSS
+from ampcheck.logs.source import LINE_LIMIT, TOO_LONG, Line, undecorated, without_ci_prefix
+from ampcheck.logs.text import LOSS_PATTERN
 from ampcheck.logs.values import is_blank, parse_number
 
 _OPENING = re.compile(r"""\s*(?:(?:\[\s*)?\{\s*"|\[\s*\[(?:\s*[\w.+"]+\s*,){2})""")
 _LAST_COMMA = re.compile(r",(?=\s*(?:[\]}]|$))")
 _TITLE_LINES = 20
-_MOST_FIELDS = 1000
+_MAX_FIELDS = 1000
 
 
 def find_opening(head: Sequence[Line]) -> int | None:
     """The index of the line on which a document opens, if only titles come before it."""
-    lines = [bare(text[:400]) for _, text in head[: _TITLE_LINES + 5]]
+    lines = [without_ci_prefix(undecorated(text[:400])) for _, text in head[: _TITLE_LINES + 5]]
     for index, line in enumerate(lines[:_TITLE_LINES]):
         if line.strip() and _OPENING.match("".join(lines[index : index + 5])):
             return index
-        if A_LOSS.search(line.lower()):
+        if LOSS_PATTERN.search(line.lower()):
             break
     return None
 
 
 class DocumentReader:
-    """json-stream is the streaming parser that takes the bare NaN of Python's trainers."""
+    """Streams a JSON document with json-stream, which accepts the bare NaN that Python writes."""
 
     def __init__(self, pieces: Iterator[Line], collector: Collector) -> None:
         self.cases: list[str] = []
@@ -75,7 +75,7 @@ class DocumentReader:
     def _feed(self) -> Iterator[str]:
         try:
             for number, piece in self._pieces:
-                text = piece if number == self._line else bare(piece)
+                text = piece if number == self._line else without_ci_prefix(undecorated(piece))
                 if self._is_between_documents and (start := text.strip()):
                     if start != "{" and not (self.cases and start[0] == "{"):
                         self._pieces = itertools.chain([(number, piece)], self._pieces)
@@ -107,16 +107,16 @@ class DocumentReader:
         step_names = collector.selection.step_names
         scalars: dict[str, object] = {}
         columns: dict[str, Curve] = {}
-        for key, value in itertools.islice(fields.items(), _MOST_FIELDS):
+        for key, value in itertools.islice(fields.items(), _MAX_FIELDS):
             if not isinstance(value, StreamingJSONList):
                 is_object = isinstance(value, StreamingJSONObject)
                 scalars[key] = json_stream.to_standard_types(value) if is_object else value
                 if scalars.get("format") == "ampcheck-results" and scalars.get("version", 1) != 1:
                     raise UsageError(f"version={value!r:.40} is a newer format. Upgrade ampcheck.")
-            elif words(key) in step_names or self._match(key) is not None:
+            elif words(key) in step_names or match_loss(key, collector.column) is not None:
                 columns[key] = self._read_column(key, value)
             else:
-                collector.pass_over([key])
+                collector.note_other_names([key])
                 self._read_item(value, words(key))
         if parent == "log history" and not collector.column:
             scalars.pop("train_loss", None)  # the mean over the whole run
@@ -131,16 +131,13 @@ class DocumentReader:
             add_object(collector, line, scalars | singles)
             return
         for key, column in columns.items():
-            if (match := self._match(key)) is None:
+            if (match := match_loss(key, collector.column)) is None:
                 continue
             if steps is not None and column and column[-1][0] >= len(steps):
                 raise UsageError(f"{key!r:.40} has more values than there are steps. Correct it.")
             for index, loss in column:
                 step = steps[index][1] if steps else index if is_case else None
                 collector.add(key, match, loss, Place(line, step))
-
-    def _match(self, key: str) -> Match | None:
-        return None if words(key) == "loss band" else match_loss(key, self._collector.column)
 
     def _read_column(self, key: str, values: Any) -> Curve:
         column = Curve()
@@ -158,7 +155,7 @@ class DocumentReader:
         return column
 
     def _choose(self, case: str, precision: str) -> bool:
-        """Like `ampcheck run`, take a name in any letter case and word order."""
+        """Return whether this is the wanted case, ignoring letter case and word order."""
         self.cases.append(case)
         wanted = self._collector.selection.case or case
         if is_chosen := sorted(words(wanted).split()) == sorted(words(case).split()):

@@ -1,17 +1,17 @@
-"""Which of a file's names means the training loss, and which the step."""
+"""The names under which trainers log the training loss and the step."""
 
 import functools
 import re
 import unicodedata
-from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 EVALUATION_WORDS = frozenset(
     {"eval", "evaluation", "evaluating", "val", "valid", "validate", "validation", "test", "dev"}
 )
 _NOT_THE_LOSS = EVALUATION_WORDS | {
     *("scale", "scaled", "scaler", "scaling", "weight", "coef", "coeff"),
-    *("min", "max", "std", "best", "final", "ppl", "time", "fn", "type"),
+    *("min", "max", "std", "best", "final", "ppl", "time", "fn", "type", "band"),
 }
 _TRAINING_LOSSES = (
     *("train loss", "training loss", "loss train", "lm loss", "train lm loss"),
@@ -24,16 +24,14 @@ STEP_NAMES = (
 )
 
 
-@dataclass(frozen=True)
-class Selection:
-    """What to read, where a file does not make it plain."""
+class Selection(NamedTuple):
+    """What to read, where a file is ambiguous."""
 
     column: str | None = None
     pattern: str | None = None
     case: str | None = None
     step: str | None = None
-    restart: str | None = None
-    """What it means when steps go back with no new epoch named: "epoch" or "run"."""
+    restart: str | None = None  # "epoch" or "run": what starts where steps go back
 
     @property
     def step_names(self) -> tuple[str, ...]:
@@ -41,7 +39,7 @@ class Selection:
 
 
 class Match(IntEnum):
-    """How surely a name is the one wanted. The lowest in a file wins."""
+    """How well a name matches the loss. The name with the lowest value is chosen."""
 
     EXACT = 0
     CLOSE = 1
@@ -58,7 +56,7 @@ def words(name: str) -> str:
 
 @functools.lru_cache(4096)
 def match_loss(name: str, column: str | None) -> Match | None:
-    """W&B names a column "RUN - METRIC", and `column` may give either part, or both."""
+    """Match a name. W&B names a column "RUN - METRIC", and `column` may give either part."""
     run, _, metric = name.rpartition(" - ")
     if not column:
         return _match_training_loss(words(metric))

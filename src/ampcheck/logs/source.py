@@ -1,4 +1,4 @@
-"""A file's lines, whatever its compression, encoding, line ends and decoration."""
+"""Reads a file's lines in any compression and encoding, without colour codes."""
 
 import io
 import os
@@ -17,8 +17,7 @@ LINE_LIMIT = 1 << 20
 TOO_LONG = f"longer than the limit of {LINE_LIMIT} characters (1 MiB). Check that this is a log"
 STANDARD_INPUT = Path("-")
 
-Line = tuple[int, str]
-"""A line's number, and its text with its line end."""
+Line = tuple[int, str]  # the number, and the text with its line end
 
 _SAMPLE_BYTES = 1 << 16
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
@@ -34,14 +33,14 @@ _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|(?:\^\[|#033|␛)\[[0-9;]*m|[\
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ]|\d\d[./]\d\d[./]\d{4} |[A-Z][a-z]{2} [ \d]\d )"
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 _CI_PREFIX = re.compile(
-    rf"(?:[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-\d\d-\d\dT))?"  # `gh run view --log`
+    rf"\A(?:[^\t]{{1,200}}\t[^\t]{{1,200}}\t(?=\d{{4}}-\d\d-\d\dT))?"  # `gh run view --log`
     rf"(?:\[{_DATE}?{_TIME}\]:?|{_DATE}?{_TIME})(?: \d\d[OE]\+?)?(?:[ \t]|$)",  # GitLab adds 00O
     re.IGNORECASE,
 )
 
 
 def read_pieces(path: Path) -> Iterator[Line]:
-    """A line over the limit comes in several pieces of one number."""
+    """Yield numbered lines. A line over the limit comes in pieces that share its number."""
     try:
         # Given a descriptor, xopen goes by the content: downloads often keep a stale ".gz".
         with (
@@ -86,9 +85,4 @@ def undecorated(line: str) -> str:
 
 def without_ci_prefix(line: str) -> str:
     """The line without the time that a CI wrote before it."""
-    prefix = _CI_PREFIX.match(line)
-    return line[prefix.end() :] if prefix else line
-
-
-def bare(line: str) -> str:
-    return without_ci_prefix(undecorated(line))
+    return _CI_PREFIX.sub("", line)

@@ -1,4 +1,4 @@
-"""What trainers print: lines of prose and `name: value` pairs, JSON Lines among them."""
+"""Reads what trainers print: free text, `name: value` pairs and JSON Lines."""
 
 import json
 import re
@@ -12,26 +12,25 @@ from ampcheck.logs.names import EVALUATION_WORDS, Match, match_loss, words
 from ampcheck.logs.records import add_object
 from ampcheck.logs.series import Place
 from ampcheck.logs.source import Line, without_ci_prefix
-from ampcheck.logs.values import TENSOR_HEAD, is_blank
+from ampcheck.logs.values import COUNT, TENSOR_HEAD, is_blank
 
-# These patterns meet lines in lower case. Every repeat is bounded or cannot backtrack far.
+# These patterns match lower-case lines. Every repeat is bounded or cannot backtrack far.
 _VALUE = (
     r"""(?: is| train)?(?:["']?\s{0,80}[:=]\s{0,80}|\s{1,80})"""
     r"""(?:tensor\(|array\(|np\.float\d\d\()?["'\[]{0,2}"""
     r"([-+]?(?:nan\b|inf(?:inity)?\b|1\.#[a-z]+|\.?\d+(?:[.,]\d+){0,5}(?:e[-+]?\d+)?))"
 )
-_COUNT = (
-    r"""["']?[\s:=#\[("']{0,40}"""
-    r"(\d{1,3}(?:[,.]\d{3}){1,5}|\d(?:\.\d+)?e\+?\d+|\d+(?:\.0+)?)(?!\d|\.\d)"
-    r"(?:\]? {0,9}(?:/|\(?of|out of) {0,9}\[?(\d{1,18})(?![.,]?\d))?"
+# Words and brackets after "loss" are part of its name, as in "loss train (now): 2.5".
+_NAME_END = (
+    r"[\w/]{0,40}\)?(?:(?: (?!scal|step|iter|epoch|batch)[a-z]{1,12}){0,2}"
+    r"(?: ?[(\[][a-z ]{1,20}[)\]])?(?= ?[:=]))??"
 )
-# The counter of optimizer steps comes first: beside it, "iter" or "batch" counts micro-batches.
+# The first guess at the step. Beside "step", "iter" or "batch" usually counts micro-batches.
 _COUNTERS = (
     r"(global[_ ]?steps?|num_updates|optimizer[_ ]step)",
     r"(?<![\w/])(?<!per )(?<!micro.)(?:train[_/]|training_|current_|_)?(step)(?:_id)?",
     r"(?<![\w/])(?<!per )(?:train[_/]|training_|current_|_)?(iteration|iter)",
     r"(?<![\w/])(?:(?<![a-z] )|(?<=train ))(steps|iters|update|it|batch)(?:[_ ]?idx?)?",
-    r"(?<![\w/])(total_step|total_iter)",
 )
 _EPOCH = re.compile(
     r"(?=ep|pa|第)(?<![a-z])(?<!best.)(?<!max.)(?<!num.)(?<!per.)(?<!total.)"
@@ -47,7 +46,8 @@ _NAME_BACKWARDS = re.compile(r"[\w/.]*(?:[ -]([a-z_]+)(?![\w/]))?", re.ASCII)
 _NOT_A_QUALIFIER = {"info", "debug", "warning", "warn", "error", "critical", "nan", "inf"}
 _EVALUATION = re.compile(
     rf"\b(?:{'|'.join(EVALUATION_WORDS)})\b(?:\W{{0,3}}[:|\]]\W{{0,6}}loss|\W{{1,6}}"
-    r"(?:(?:global.|at )?(?:step|iter|batch|epoch|result|metric|set\b)|(?<=[\[ ])\d+[\]/]))"
+    r"(?:(?:global.|(?:loss )?at )?(?:step|iter|batch|epoch|result|metric|set\b)"
+    r"|(?<=[\[ ])\d+[\]/]))"
 )
 _RANK = re.compile(
     r"(?=[\[lgrwt])(?:\[default|(?<![a-z_])(?:(?:local_|global_)?rank|worker|trainer)(?:_id)?)"
@@ -57,8 +57,9 @@ _BAR = re.compile(r"%\|.{0,400}? (\d{1,18})/(\d{1,18}) \[")
 _NAN_SIGN = re.compile(r"nan iterations: *[1-9]|(?:grad\w{0,5}[ _]?|\bg)norm\W{1,9}nan\b")
 _SKIPPED = re.compile(r"skip(?![a-z _]{0,30}[:=] *0)")
 _NO_LOSS_ON_THIS_STAGE = re.compile(r"-1(?:[.,]0+)?")
+_PROGRESS = re.compile("epoch|step|iter")
 _ANY_LOSS = re.compile(r"""(?<![\w/])loss["']? ?[:=] *([^\s,|]*)""")
-A_LOSS = re.compile("loss" + _VALUE)
+LOSS_PATTERN = re.compile("loss" + _VALUE)
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -89,13 +90,13 @@ class _TextReader:
         self._collector, self._pattern = collector, pattern
         wanted = words(collector.column or "loss").split() or [""]
         self._keyword, self._wants_training = wanted[-1], EVALUATION_WORDS.isdisjoint(wanted)
-        self._pairs = re.compile(rf"({_spelt_freely(wanted)}[\w/]{{0,40}}\)?){_VALUE}")
+        self._pairs = re.compile(f"({_name_pattern(wanted)}{_NAME_END}){_VALUE}")
         chosen = words(collector.selection.step or "").split()
-        counters = [rf"(?<![\w/])({_spelt_freely(chosen)})"] if chosen else _COUNTERS
-        self._counters = [re.compile(name + _COUNT) for name in counters]
+        counters = [rf"(?<![\w/])({_name_pattern(chosen)})"] if chosen else _COUNTERS
+        self._counters = [re.compile(name + COUNT) for name in counters]
         self._bar: tuple[int, int] | None = None
         self._used_bar: tuple[int, int] | None = None
-        self._last, self._last_line = Place(0, ""), ""
+        self._last = Place(0, "")
         self._epoch: str | None = None
         self._is_evaluating = False
 
@@ -116,7 +117,7 @@ class _TextReader:
             self._read_pairs(number, line)
 
     def _read_pattern(self, pattern: re.Pattern[str], number: int, text: str, line: str) -> None:
-        """Groups without names are the loss alone, or the step and then the loss."""
+        """Apply --pattern. Unnamed groups are the loss alone, or the step and then the loss."""
         if found := pattern.search(text) or pattern.search(without_ci_prefix(text).strip()):
             loss = pattern.groupindex.get("loss", pattern.groups)
             step = pattern.groupindex.get("step", int(loss == 2 and not pattern.groupindex))
@@ -143,16 +144,12 @@ class _TextReader:
         collector, pairs = self._collector, list(self._pairs.finditer(line))
         found = [(*named, pair[2]) for pair in pairs if (named := self._identify(line, pair))]
         places = self._places(number, line)
-        if found and _is_lower(places[0].step or "", self._last.step):
-            # A counter that goes on where the chosen one starts again is the one that counts steps.
-            self._counters = [c for c in self._counters if self._rises(c, line)] or self._counters
-            places = self._places(number, line)
         place, last = places[0], self._last
         goes_on = _is_lower(last.step, place.step or "") and place.counter == last.counter
         self._is_evaluating &= not (goes_on and place.total == last.total)
         if self._is_evaluating and self._wants_training:
             return
-        if not any(match < Match.GUESS for _, match, _ in found) and place.step:
+        if not any(match < Match.GUESS for _, match, _ in found):
             self._read_without_loss(line, place, is_expected=goes_on and not pairs)
         # A killed process can leave "step: 1" of "step: 12", which would discard the whole run.
         end = places[-1].step
@@ -163,37 +160,34 @@ class _TextReader:
         in_pairs = len(places) == len(found) and len({name for name, _, _ in found}) == 1
         for index, (name, match, value) in enumerate(found):
             place = places[index if in_pairs else 0]
-            is_sure = match == Match.EXACT or (match == Match.CLOSE and "epoch" in line)
+            is_sure = match == Match.EXACT or (match == Match.CLOSE and _PROGRESS.search(line))
             if self._keyword == "loss" and _NO_LOSS_ON_THIS_STAGE.fullmatch(value):
                 message = f"line {number}: a loss of -1 marks an early pipeline stage; left out"
                 collector.notices.add("stage", message)
             elif place.step:
-                if place.counter != self._last.counter:
-                    self._mention_counter(line, place)
-                self._last, self._last_line = place, line
+                if place.counter != self._last.counter and "global" not in place.counter:
+                    is_only = sum(bool(counter.search(line)) for counter in self._counters) == 1
+                    collector.unsure_counter = "" if is_only else place.counter
+                self._last = place
                 collector.add(name, match, value, place)
             elif is_sure or collector.column:
                 collector.add(name, match, value, self._with_bar(line, place))
             else:
-                collector.pass_over([name])
-
-    def _rises(self, counter: re.Pattern[str], line: str) -> bool:
-        before, now = counter.search(self._last_line), counter.search(line)
-        return bool(before and now and _is_lower(before[2], now[2]))
+                collector.note_other_names([name])
 
     def _read_without_loss(self, line: str, place: Place, is_expected: bool) -> None:
         if _EVALUATION.search(line) or self._keyword != "loss" or not self._wants_training:
             return
         # Megatron-LM counts a NaN loss, or drops it. A step that the scaler skips is only a gap.
         if (sign := _NAN_SIGN.search(line)) and ("iter" in sign[0] or not _SKIPPED.search(line)):
-            self._collector.add_vanished(place)
+            self._collector.add("", None, None, place)
         elif is_expected and (loss := _ANY_LOSS.search(line)):
             message = f"line {place.line}: the loss {loss[1]!r:.40} is no number; try --pattern"
-            is_doubt = not is_blank(loss[1])
-            self._collector.notices.add(f"unread {is_doubt}", message, is_doubt)
+            is_ambiguous = not is_blank(loss[1])
+            self._collector.notices.add(f"unread {is_ambiguous}", message, is_ambiguous)
 
     def _places(self, number: int, line: str) -> list[Place]:
-        """One for each record on the line, and one with no step if there is no counter."""
+        """Return a place for each record on the line, or one with no step if it has no counter."""
         ranks = [int(rank) for rank in _RANK.findall(line)] or [NO_RANK]
         epoch = own[1] if (own := _EPOCH.search(line)) else None
         counts = next(filter(None, (counter.findall(line) for counter in self._counters)), [])
@@ -203,19 +197,14 @@ class _TextReader:
             if count and ("[" in count[0] or "loss" in rest[count.end() :]):
                 counts, epoch = [("nameless counter", count[2], count[3])], epoch or count[1]
         ranks += ranks[-1:] * len(counts)
+        record = line[:2000]  # many are held at once
         return [
-            Place(number, step, name, int(total or 0) or None, epoch or self._epoch, rank)
+            Place(number, step, name, int(total or 0) or None, epoch or self._epoch, rank, record)
             for (name, step, total), rank in zip(counts, ranks, strict=False)
-        ] or [Place(number, epoch=epoch, rank=ranks[0])]
-
-    def _mention_counter(self, line: str, place: Place) -> None:
-        names = [found[1] for counter in self._counters if (found := counter.search(line))]
-        if not names or (len(names) > 1 and "global" not in names[0]):
-            message = f"line {place.line}: {place.counter!r} is taken as the step"
-            self._collector.notices.add("counter", f"{message}; --step or --pattern names another")
+        ] or [Place(number, epoch=epoch, rank=ranks[0], record=record)]
 
     def _with_bar(self, line: str, place: Place) -> Place:
-        """A bar that has not moved is stale, unless the loss is written inside it."""
+        """Add the progress bar's count, if the bar has moved or the loss is written inside it."""
         is_inside = "%|" in line and line.rstrip().endswith("]")
         bar = self._bar if is_inside or self._bar != self._used_bar else None
         self._used_bar = self._bar
@@ -223,7 +212,7 @@ class _TextReader:
         return place._replace(bar=bar[0], total=bar[1], epoch=epoch) if bar else place
 
     def _identify(self, line: str, pair: re.Match[str]) -> tuple[str, Match] | None:
-        """The whole name of a value: "loss" may be the end of "eval_loss" or of "sop loss"."""
+        """Return the value's whole name and its match: "loss" may be the end of "eval_loss"."""
         start, column = pair.start(), self._collector.column
         before = _NAME_BACKWARDS.match(line[max(start - 60, 0) : start][::-1])
         assert before is not None
@@ -237,12 +226,12 @@ class _TextReader:
         is_evaluation = _EVALUATION.search(line, max(start - 200, 0), pair.end())
         is_mean_of_run = name == "train_loss" and "train_runtime" in line and not column
         if match is None or (is_evaluation and self._wants_training) or is_mean_of_run:
-            self._collector.pass_over([name])
+            self._collector.note_other_names([name])
             return None
         return name, match
 
 
-def _spelt_freely(name: list[str]) -> str:
+def _name_pattern(name: list[str]) -> str:
     return r"[\W_]{0,3}".join(map(re.escape, name))
 
 

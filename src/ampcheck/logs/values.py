@@ -1,4 +1,4 @@
-"""Numbers as loggers and spreadsheets spell them."""
+"""Parses numbers as loggers and spreadsheets write them."""
 
 import math
 import re
@@ -7,6 +7,12 @@ import unicodedata
 # What Paddle prints before the value of a tensor, which follows on the next line.
 TENSOR_HEAD = re.compile(
     r"tensor\(shape=\[1?\],.{0,200}?stop_gradient=\w+,(?:.{0,999}?densetensor=)?\s*", re.IGNORECASE
+)
+# What follows the name of a counter: its value, and the total of "10/30" if there is one.
+COUNT = (
+    r"""["']?[\s:=#\[("']{0,40}"""
+    r"(\d{1,3}(?:[,.]\d{3}){1,5}|\d(?:\.\d+)?e\+?\d+|\d+(?:\.0+)?)(?!\d|\.\d)"
+    r"(?:\]? {0,9}(?:/|\(?of|out of) {0,9}\[?(\d{1,18})(?![.,]?\d))?"
 )
 _NO_VALUE = {"", "-", "--", "—", "na", "n/a", "#n/a", "<na>", "null", "none", "no log"}
 _WRAPPED = re.compile(r"(?:tensor|array|(?:np\.)?float\d*)?[(\[]+([^()\[\]]+)[)\]]+")
@@ -17,10 +23,6 @@ _STEP_LIMIT = 1 << 62
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in _NO_VALUE)
-
-
-def is_number(value: object) -> bool:
-    return parse_number(value) is not None
 
 
 def parse_number(value: object) -> tuple[float, str] | None:

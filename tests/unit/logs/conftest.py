@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from ampcheck.cli import main
-from ampcheck.logs import Selection, read_curve
+from ampcheck.logs.names import Selection
+from ampcheck.logs.reader import read_curve
 
 
 @pytest.fixture

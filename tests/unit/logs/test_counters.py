@@ -35,7 +35,7 @@ def lines(template, rows):
 )
 def test_a_counter_that_starts_again_in_each_epoch_is_one_run(read, shown, template):
     assert shown(lines(template, EPOCHS)) == "10:4 20:nan 30:2 40:1"
-    assert not read(lines(template, EPOCHS)).doubts
+    assert not read(lines(template, EPOCHS)).ambiguities
 
 
 def test_epochs_in_a_table_and_under_a_pattern(shown):
@@ -168,3 +168,48 @@ def test_a_doubt_hides_no_failure_and_survives_options_and_folders(command, save
     status, _, err = command("compare", clean, tmp_path / "launch", "--from", 2)
     assert status == 2
     assert "workerlog.1: a loss of nan" in err
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        '{{"planned_steps": 90, "done_steps": {1}, "loss": {2}, "percent": 1.5}}',
+        '{{"n_steps": {1}, "train_loss": {2}}}',
+        '{{"step": {0}, "optimizer_updates": {1}, "loss": {2}}}',
+        '{{"tokens": {1}000, "tick": {1}, "loss": {2}}}',
+        "{{'max_steps': 90, 'cur_steps': {1}, 'loss': {2}}}",
+        "local iter: {0}/2 | overall iter: {1}/90 | loss: {2}",
+        "step {0} | skipped steps: 0 | n_iter={1} | loss {2}",
+        "seen_steps={1} train_loss={2}",
+        "round {1} workers 8 loss {2}",
+        "step {1}: loss train (latest): {2}, loss (val): 9, loss scale: 8",
+        "step {1} loss [nats] = {2}",
+    ],
+)
+def test_the_step_is_the_field_that_keeps_rising(shown, template):
+    rows = [(1, 5, 4), (2, 10, "NaN"), (1, 15, 2), (2, 20, 1)]
+    assert shown(lines(template, rows)) == "5:4 10:nan 15:2 20:1"
+
+
+@pytest.mark.parametrize("header", ["limit,done_steps,loss", "max_steps,tick,loss"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_table_with_an_unknown_name_for_the_step(read, header, order):
+    curve = read(f"{header}\n" + lines("90,{},{}", [(5, 4), (10, 3), (15, 2)][::order]))
+    assert list(curve) == [(5, 4), (10, 3), (15, 2)]
+    assert f"{header.split(',')[1]!r} is taken as the step" in curve.notices[-1]
+
+
+@pytest.mark.parametrize("field", ["memory", "tokens", "time"])
+def test_a_field_that_counts_no_steps_is_not_the_step(shown, field):
+    values = [10, 13, 14, 19] if field == "memory" else [10, 20, 30, 40]
+    assert shown(lines(f"{field} {{}} loss 1", zip(values))) == "1:1 2:1 3:1 4:1"
+
+
+def test_a_counter_that_starts_again_late_gives_way_to_one_that_goes_on(read):
+    rows = [(n % 400, n) for n in range(500)]
+    assert [step for step, _ in read(lines("step {} n_iter {} loss 1", rows))] == list(range(500))
+
+
+def test_a_log_agrees_with_every_second_row_of_itself(command, save):
+    rows = [json.dumps({"steps_done": 10 * n, "loss": 9 - n}) + "\n" for n in range(1, 9)]
+    assert command("compare", save("".join(rows)), save("".join(rows[1::2]), "half"))[0] == 0

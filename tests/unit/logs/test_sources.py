@@ -10,7 +10,8 @@ import tracemalloc
 import pytest
 
 from ampcheck.errors import SetupError, UsageError
-from ampcheck.logs import Curve, read_curve
+from ampcheck.logs.curve import Curve
+from ampcheck.logs.reader import read_curve
 from ampcheck.logs.source import LINE_LIMIT
 
 
