@@ -18,6 +18,7 @@ from coverage_guard import MARKER_PREFIX
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.files import write_atomically
 from ampcheck.report.results import RESULTS_FILE, read_results
+from ampcheck.report.shards import missing_shards
 
 PACKAGE = Path("src/ampcheck")
 
@@ -61,9 +62,7 @@ def _missing_shards(folders: Sequence[Path]) -> Iterator[str]:
         if not data:
             yield f"{shard} has no coverage data"
     labels = {read_results(file).shard for file in _find(folders, RESULTS_FILE)}
-    counts = {int(label.partition("/")[2]) for label in labels if label}
-    expected = {f"{number}/{count}" for count in counts for number in range(1, count + 1)}
-    yield from (f"shard {label} is missing" for label in sorted(expected - labels))
+    yield from (f"shard {label} is missing" for label in missing_shards(labels))
 
 
 def _combine(folders: Sequence[Path], paddle: Path | None) -> coverage.Coverage:
