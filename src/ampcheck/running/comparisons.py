@@ -23,7 +23,6 @@ from ampcheck.launch import RankFailure
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import Trace
 from ampcheck.running import looks, replays
-from ampcheck.running.contracts import train_with_contracts
 from ampcheck.running.resume import train_with_checkpoints
 from ampcheck.running.runs import Runs
 from ampcheck.running.traits import adapted
@@ -201,8 +200,6 @@ class Comparisons:
     def _train(self, spec: RunSpec, logs: Path) -> Trace:
         if spec.case.has("resume") or spec.checkpoint:
             return train_with_checkpoints(self.runs, spec, logs)
-        if spec.case.has("contracts"):
-            return train_with_contracts(self.runs, spec, logs)
         return self.runs.fresh(spec, logs)
 
     def _twins(self, spec: RunSpec) -> dict[str, Trace]:

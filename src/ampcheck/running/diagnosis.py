@@ -67,8 +67,8 @@ def _noting_errors(notes: list[str], task: str) -> Iterator[None]:
 
 
 def _faults(verdict: Verdict) -> list[Finding]:
-    """Contracts are no part of the training, and missing evidence points to no cause."""
-    return [f for f in verdict.findings if f.check != "contracts" and not f.inconclusive]
+    """Leave out missing evidence, which points to no cause."""
+    return [f for f in verdict.findings if not f.inconclusive]
 
 
 def _blame(examine: Examine, spec: RunSpec, faults: list[Finding], logs: Path) -> str:
