@@ -9,6 +9,7 @@ from pathlib import Path
 from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import launch
 from ampcheck.errors import UsageError
+from ampcheck.options import add_options
 from ampcheck.report import results, terminal
 from ampcheck.report.recording import record_run
 from ampcheck.scripts.checking import ScriptCheck
@@ -31,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print only the verdicts, as JSON")
     parser.add_argument("--seed", type=int, help="for what the script leaves unseeded; default: 0")
-    parser.add_argument("--tolerances", type=Path, help="a TOML file of bounds that take priority")
-    parser.add_argument("--fixed-bugs", metavar="ID,...", help="known bugs that this Paddle lacks")
-    parser.add_argument("--results", type=Path, help="where runs are stored; default: amp-results")
+    add_options(parser.add_argument, ("tolerances", "fixed_bugs", "results"))
     launch.add_arguments(parser)
 
 
