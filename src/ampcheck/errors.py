@@ -1,8 +1,8 @@
-"""The exceptions that users meet. Each message names the cause and the fix."""
+"""The errors that are shown to users. Each message names the cause and the fix."""
 
 
 class AmpcheckError(Exception):
-    """The root. The CLI prints the message without a traceback and exits with status 2."""
+    """The base class. The CLI prints the message without a traceback and exits with status 2."""
 
 
 class UsageError(AmpcheckError, ValueError):

@@ -1,4 +1,4 @@
-"""Reading the files that users name, atomic writes, and the cache folder."""
+"""Reading users' files, writing atomically, and finding the cache folder."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """In UTF-8, or with the byte order mark that Windows editors and PowerShell write."""
+    """Read a TOML file in UTF-8, or with the byte order mark that Windows tools write."""
     content = read_bytes(path)
     try:
         return dict(msgspec.toml.decode(content.decode(json.detect_encoding(content))))
@@ -35,7 +35,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` once the block ends, or vanishes if the block raises."""
+    """Yield a file that replaces `path` when the block ends, or is removed if the block raises."""
     partial = path.parent / f".{uuid.uuid4().hex}.part"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def cache_dir() -> Path:
-    """A folder that only this user can write: code is loaded from it."""
+    """Return the cache folder. Only this user may write to it, as code is loaded from it."""
     for folder in _cache_candidates():
         if _is_private_and_writable(folder):
             return folder
@@ -69,7 +69,7 @@ def cache_dir() -> Path:
 
 
 def _cache_candidates() -> Iterator[Path]:
-    """One at a time, since `gettempdir` writes a file, which slows a contained rank's imports."""
+    """Yield candidates lazily: `gettempdir` writes a file, which slows a contained rank."""
     if chosen := os.environ.get("AMPCHECK_CACHE_DIR"):
         yield Path(chosen).absolute()
     else:

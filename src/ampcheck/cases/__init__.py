@@ -1,1 +1,1 @@
-"""What to run, as data."""
+"""Cases as data: their names, features, validity and tiers."""

@@ -1,4 +1,4 @@
-"""The mesh axes, and the part of a case that lays it out and sets its precision."""
+"""The axes of the process mesh, and a run's model, layout and precision."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Axis:
     word: str
-    """In a case's name, before the degree. It is the name of a field of Configuration too."""
+    """Its prefix in a case's name, and the name of its field in Configuration."""
     mesh_name: str
-    """In Paddle's ProcessMesh."""
+    """Its name in Paddle's ProcessMesh."""
     meaning: str
     needs_ability: bool = True
     """Whether a model must list the word in `supports`."""
@@ -21,14 +21,14 @@ PP = Axis("pp", "pp", "pipeline parallelism")
 CP = Axis("cp", "sep", "context parallelism")
 
 AXES = (DP, TP, CP, PP)
-"""In the order of a case's name."""
+"""The axes, in the order in which a case's name lists them."""
 
 PADDLE_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
 class Configuration:
-    """A case without its features."""
+    """A model, a parallel layout and a precision. A case adds features to these."""
 
     model: str
     dp: int = 1
@@ -46,7 +46,7 @@ class Configuration:
 
     @property
     def mesh_shape(self) -> dict[str, int]:
-        """The global mesh's axes by Paddle's names, the outermost first, as PaddleNLP has them."""
+        """The degree of each axis by its Paddle name, outermost first, in PaddleNLP's order."""
         return {axis.mesh_name: self.degree(axis) for axis in (PP, *self.stage_axes)}
 
     @property

@@ -1,4 +1,4 @@
-"""What to run, as frozen data, and its one name."""
+"""A test case, its canonical name, and the parser of names."""
 
 import difflib
 import re
@@ -37,7 +37,7 @@ MEANINGS = {
     "mastergrad": "fp32 master gradients, at O2",
     **{str(word): feature.meaning for word, feature in FEATURES.items()},
 }
-"""Every word of a name but the models', without its number."""
+"""The explanation of each word in a case's name, other than model names and numbers."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Case(RunDescription):
 
     @property
     def gpu_only(self) -> str:
-        """Why CPU ranks cannot run it, if they cannot."""
+        """The reason why it cannot run on CPU ranks, or ""."""
         return max((FEATURES[word].gpu_only for word in self.features), default="")
 
     @property
@@ -61,7 +61,7 @@ class Case(RunDescription):
 
     @property
     def chunks(self) -> int:
-        """The parts into which a pipeline cuts the model."""
+        """The number of parts into which the pipeline cuts the model."""
         return self.pp * (2 if self.has("vpp", "zbvpp") else 1)
 
     def __str__(self) -> str:
@@ -73,25 +73,25 @@ class Case(RunDescription):
         return [need for need in needs if not need.holds(self)]
 
     def marks(self) -> dict[Word, tuple[str, ...]]:
-        """For each feature that Paddle could ignore, the signs that it was on."""
+        """For each feature that Paddle could ignore, return the marks that prove that it ran."""
         marks = {word: FEATURES[word].marks for word in sorted(self.features)}
         if self.has("static") and self.has("recompute"):
             marks["recompute"] = ("recomputed ops",)
         return {word: signs for word, signs in marks.items() if signs}
 
     def twins(self) -> dict[Twin, "Case"]:
-        """The runs that it is compared with, apart from the fp32 baseline."""
-        rows = {word: row for word, row in FEATURES.items() if word in self.features}
-        cancelled = {row.cancels for row in rows.values()}
-        named = (row.twin for row in rows.values())
+        """Return the twin runs that this case is compared with, besides the fp32 baseline."""
+        features = {word: feature for word, feature in FEATURES.items() if word in self.features}
+        cancelled = {feature.cancels for feature in features.values()}
+        named = (feature.twin for feature in features.values())
         return {twin: self._as_twin(twin) for twin in named if twin and twin not in cancelled}
 
     def _as_twin(self, twin: Twin) -> "Case":
         if twin.lowers_stage:
-            return replace(self, zero=self.zero - 1)  # also stage 0, to be measured
+            return replace(self, zero=self.zero - 1)  # stage 0 keeps `memory` too
         case = self.without(*(word for word in self.features if FEATURES[word].twin == twin))
         if self.has("ring") and self.tp > 1 and not case.has("ring"):
-            return replace(case, cp=1)  # Paddle's other backend raises with tp
+            return replace(case, cp=1)  # Paddle's all-to-all backend raises with tp
         if self.has("static") and not case.has("static"):
             return case.without(*(word for word in case.features if FEATURES[word].dygraph_needs))
         return case
@@ -104,6 +104,7 @@ class Case(RunDescription):
         return replace(self, **degrees, sp=False, zero=0).with_what_can_run()
 
     def with_what_can_run(self) -> "Case":
+        """Return this case without the features whose requirements it does not meet."""
         return self.without(*filter(self.unmet_needs, self.features))
 
 
@@ -114,18 +115,18 @@ def parse_dtype(text: str) -> str:
 
 
 def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
-    """Read a name in any letter case and word order. `support.refusal` says whether it can run."""
-    spelled = re.sub("master[-_ ]?grad", "mastergrad", text.lower())
-    words = [word for word in re.split(r"[-_\s,]+", spelled) if word]
-    if unknown := [word for word in words if _meaning(word, models) is None]:
+    """Parse a name in any letter case and word order. `support.refusal` checks that it can run."""
+    normalized = re.sub("master[-_ ]?grad", "mastergrad", text.lower())
+    words = [word for word in re.split(r"[-_\s,]+", normalized) if word]
+    if unknown := [word for word in words if _parse_word(word, models) is None]:
         raise UsageError(
             f"{text!r} is not a case: {unknown[0]!r} is unknown. {_suggest(words, models)}"
         )
     fields: dict[str, Any] = {}
     features: set[Word] = set()
     for word in words:
-        meaning: tuple[str, Any] = _meaning(word, models) or ("", "")
-        key, value = meaning
+        parsed: tuple[str, Any] = _parse_word(word, models) or ("", "")
+        key, value = parsed
         if key == "feature":
             features |= {value, *FEATURES[value].brings}
         elif fields.setdefault(key, value) != value:
@@ -142,7 +143,8 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
     return Case(**fields, features=frozenset(features.difference(models[fields["model"]].always)))
 
 
-def _meaning(word: str, models: Mapping[str, ModelRef]) -> tuple[str, Any] | None:
+def _parse_word(word: str, models: Mapping[str, ModelRef]) -> tuple[str, Any] | None:
+    """Return the field that a word of a name sets, and its value. None if the word is unknown."""
     if word in models:
         return "model", word
     if word in FEATURES:
@@ -164,11 +166,11 @@ def _meaning(word: str, models: Mapping[str, ModelRef]) -> tuple[str, Any] | Non
 def _suggest(words: list[str], models: Mapping[str, ModelRef]) -> str:
     vocabulary = [*models, *FEATURES, *_DTYPES, "o1", "o2", "sp", "mastergrad"]
     vocabulary += [*(f"{axis.word}2" for axis in AXES), "zero1", "zero2", "zero3"]
-    known = [word for word in words if _meaning(word, models)]
-    taken = {(_meaning(word, models) or ("",))[0] for word in known} - {"feature"}
-    free = [word for word in vocabulary if (_meaning(word, models) or ("",))[0] not in taken]
+    known = [word for word in words if _parse_word(word, models)]
+    taken = {(_parse_word(word, models) or ("",))[0] for word in known} - {"feature"}
+    free = [word for word in vocabulary if (_parse_word(word, models) or ("",))[0] not in taken]
     for word in words:
-        if not _meaning(word, models):
+        if not _parse_word(word, models):
             known += difflib.get_close_matches(word.replace("0", "o"), free, n=1, cutoff=0.45)
     if not any(word in models for word in known):
         known.append(next(iter(models)))

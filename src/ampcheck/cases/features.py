@@ -1,4 +1,4 @@
-"""Every feature: what it means, needs, excludes and is compared with.
+"""The table of features: what each means, requires and excludes, and its twin run.
 
 To add one, put its word in `Word` and its row in `FEATURES`, and act on it with `case.has(word)`.
 """
@@ -8,7 +8,17 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from ampcheck.cases import terms
-from ampcheck.cases.terms import AMP, O2, RANKS, SCALER, STAGE_1, STAGES, TENSORS, Requirement, Twin
+from ampcheck.cases.terms import (
+    AMP,
+    O2,
+    PIPELINE,
+    SCALER,
+    SEVERAL_RANKS,
+    TENSOR_PARALLEL,
+    ZERO_1,
+    Requirement,
+    Twin,
+)
 
 Word = Literal[
     "static", "parallelize", "shardlayer", "lazy", "loader", "fthenb", "1f1b", "vpp", "tied",
@@ -28,9 +38,9 @@ class Feature:
     needs: tuple[Requirement, ...] = ()
     _: KW_ONLY
     dygraph_needs: tuple[Requirement, ...] = ()
-    """What it needs besides in dygraph mode, whose code for it is another: that twin lacks it."""
+    """Further requirements in dygraph mode. A static case's dygraph twin leaves the feature out."""
     brings: tuple[Word, ...] = ()
-    """Features without which it makes no sense. A name that leaves them out gets them."""
+    """Features that it implies. The parser adds them to a name that leaves them out."""
     one_of: Literal["placing", "schedule", "loss factor", "update", "checkpoint"] | None = None
     """A case has at most one feature of each such family."""
     excludes: Mapping[Word, str] = field(default_factory=dict)
@@ -41,64 +51,69 @@ class Feature:
     """Whether it is tested under a pipeline schedule."""
     needs_schedule: bool = False
     gpu_only: str = ""
-    """Why its cases are skipped on CPU ranks, even in a strict run."""
+    """If set, the reason for skipping its cases on CPU ranks, even in a strict run."""
     hides_micro_batches: bool = False
-    """Its pass matches a micro-batch's gradient only if nothing else reads it."""
+    """Whether micro-batch gradients must go unrecorded, as reading them disables its pass."""
     marks: tuple[str, ...] = ()
-    """What train/marks.py must see on some rank, or else Paddle has ignored the feature."""
+    """What train/marks.py must observe on some rank. Otherwise Paddle has ignored the feature."""
     twin: Twin | None = None
     cancels: Twin | None = None
-    """A twin that cannot be compared with, once the case has this feature."""
+    """A twin that is no longer comparable if the case has this feature."""
     extra_runs: int = 0
-    """About what it costs, in runs of the case without it."""
+    """Its approximate extra cost, in runs of the case without it."""
     host: str | None = "mlp"
     """The model, and any other words, with which the nightly sweep tries it in each layout.
 
     With None it runs only where a test lists it.
     """
     is_rare: bool = False
-    """A few cases show it as well as many, so the pr tier need not try it in every layout."""
+    """Whether a few cases cover it, so that the pr tier need not try it in every layout."""
 
 
 _NO_BASELINE = "dropout masks depend on the layout and the dtype, so there would be no baseline"
 _SPLIT_JOBS = "jobs for the weights' gradients"
-_NOT_FLAT: tuple[Word, ...] = ("resume", "lazy", "peek", "release", "sgd")
+_UNTESTED_WITH_FUSION: tuple[Word, ...] = ("resume", "lazy", "peek", "release", "sgd")
 
 
 def _schedule(meaning: str) -> Feature:
-    return Feature(meaning, (STAGES,), one_of="schedule", host="mlp-pp2")
+    return Feature(meaning, (PIPELINE,), one_of="schedule", host="mlp-pp2")
 
 
 def _resumed(meaning: str, is_rare: bool = False) -> Feature:
     return Feature(meaning, brings=("resume",), one_of="checkpoint", is_rare=is_rare)
 
 
-def _listed(meaning: str, *marks: str, **fields: Any) -> Feature:
+def _listed_only(meaning: str, *marks: str, **fields: Any) -> Feature:
     return Feature(meaning, marks=marks, host=None, is_rare=True, **fields)
 
 
 def _fused(meaning: str, mark: str, **fields: Any) -> Feature:
-    """It changes how the step is computed, and not what: so it must equal the run without it."""
-    return _listed(meaning, mark, twin=terms.UNFUSED, extra_runs=1, **fields)
+    """Return an optimization, whose results must match those of the run without it."""
+    return _listed_only(meaning, mark, twin=terms.UNFUSED, extra_runs=1, **fields)
 
 
-def _pass(meaning: str, mark: str, *needs: Requirement, **fields: Any) -> Feature:
-    return _fused(meaning, mark, needs=(RANKS, *needs), **{"brings": ("static",), **fields})
+def _static_pass(meaning: str, mark: str, *needs: Requirement, **fields: Any) -> Feature:
+    return _fused(meaning, mark, needs=(SEVERAL_RANKS, *needs), **{"brings": ("static",), **fields})
 
 
 def _zero_bubble(meaning: str) -> Feature:
-    return _listed(meaning, _SPLIT_JOBS, needs=(STAGES,), brings=("static",), one_of="schedule")
+    return _listed_only(
+        meaning, _SPLIT_JOBS, needs=(PIPELINE,), brings=("static",), one_of="schedule"
+    )
 
 
 # The order is that of the words in a case's name.
 FEATURES: dict[Word, Feature] = {
     "static": Feature(
-        "a static graph, through dist.to_static", (RANKS,), twin=terms.IN_DYGRAPH, extra_runs=4
+        "a static graph, through dist.to_static",
+        (SEVERAL_RANKS,),
+        twin=terms.IN_DYGRAPH,
+        extra_runs=4,
     ),
     "parallelize": Feature(
         "placed by a dist.parallelize plan",
         (
-            RANKS,
+            SEVERAL_RANKS,
             Requirement(
                 lambda case: not case.sp,
                 "has sequence-parallel plans that need a model written for their transposes",
@@ -111,9 +126,11 @@ FEATURES: dict[Word, Feature] = {
         one_of="placing",
         scheduled=False,
     ),
-    "shardlayer": Feature("placed by dist.shard_layer", (RANKS,), one_of="placing"),
-    "lazy": Feature("built under LazyGuard", (RANKS,), static=False),
-    "loader": Feature("fed by dist.shard_dataloader", (RANKS,), static=False, scheduled=False),
+    "shardlayer": Feature("placed by dist.shard_layer", (SEVERAL_RANKS,), one_of="placing"),
+    "lazy": Feature("built under LazyGuard", (SEVERAL_RANKS,), static=False),
+    "loader": Feature(
+        "fed by dist.shard_dataloader", (SEVERAL_RANKS,), static=False, scheduled=False
+    ),
     "fthenb": _schedule("the FThenB pipeline schedule"),
     "1f1b": _schedule("the 1F1B pipeline schedule"),
     "vpp": _schedule("the interleaved pipeline schedule"),
@@ -212,13 +229,13 @@ FEATURES: dict[Word, Feature] = {
     ),
     "setstate": _resumed("resumed through set_state_dict"),
     "relayout": Feature(
-        "resumed under another layout", (RANKS,), brings=("resume",), cancels=terms.UNBROKEN
+        "resumed under another layout", (SEVERAL_RANKS,), brings=("resume",), cancels=terms.UNBROKEN
     ),
     "resave": _resumed("saved over a checkpoint of another layout", is_rare=True),
     "onedict": _resumed("resumed from one nested state dict", is_rare=True),
     "peek": Feature(
         "the optimizer's state_dict is read before the first step",
-        (RANKS,),
+        (SEVERAL_RANKS,),
         static=False,
         scheduled=False,
         is_rare=True,
@@ -236,95 +253,97 @@ FEATURES: dict[Word, Feature] = {
         is_rare=True,
     ),
     "ref64": Feature("judged against float64, which measures fp32's own error too"),
-    "llmlists": _listed(
+    "llmlists": _listed_only(
         "lookup_table on the white list and reduce_sum on the black one, as PaddleNLP has them",
         *("embedding in half", "sum in fp32"),
         needs=(AMP,),
         excludes={"lists": "lists and llmlists both set the custom lists, so keep one"},
     ),
-    "withlora": _listed(
+    "withlora": _listed_only(
         "LoRA: low-rank adapters and the output layer train, and all else is frozen",
         excludes={"tied": "the output layer trains, and the embedding does not"},
     ),
-    "alltoall": _listed(
+    "alltoall": _listed_only(
         "tokens reach their experts through the all-to-all of FLAGS_enable_moe_utils",
         "expert all-to-all",
-        needs=(TENSORS,),
+        needs=(TENSOR_PARALLEL,),
         excludes={
             "submesh": "submesh and alltoall both place the experts, so keep one",
             "relayout": "the experts of alltoall run under tp only, so there is no other layout",
         },
         static=False,
     ),
-    "ring": _listed(
+    "ring": _listed_only(
         "ring attention, in place of context parallelism's all-to-all",
         "ring attention",
         needs=(AMP, Requirement(lambda case: case.cp == 2, "is sized for two ranks, so use cp2")),
         brings=("flashattn",),
     ),
-    "refined": _listed(
+    "refined": _listed_only(
         "static recompute that keeps the results of matmuls",
         *("recomputed ops", "kept matmuls"),
         brings=("static", "recompute"),
     ),
-    "syncshared": _listed(
+    "syncshared": _listed_only(
         "each stage of a static graph keeps its own copy of the tied weight",
         "shared parameter",
-        needs=(STAGES,),
-        # Under 1F1B its all-reduce comes before the send that its partner waits for, which only a
-        # GPU's streams get past.
+        needs=(PIPELINE,),
+        # Under 1F1B its all-reduce precedes the send that the peer waits for, which deadlocks
+        # without a GPU's streams.
         brings=("static", "tied", "fthenb"),
     ),
     "flashattn": _fused("flash attention", "flash_attn", needs=(AMP,)),
     "fusedrope": _fused("fused rotary positions", "fused_rotary_position_embedding"),
     "fusedffn": _fused("the fused SwiGLU of the feed-forward block", "swiglu"),
     "fusedrms": _fused("the fused RMS norm", "rms_norm"),
-    "gradadd": _pass(
+    "gradadd": _static_pass(
         "one op computes a Linear's gradient and adds it to the sum so far",
         "fused_linear_param_grad_add",
         hides_micro_batches=True,
     ),
-    "splitloss": _pass(
+    "splitloss": _static_pass(
         "parallel cross-entropy, over logits that stay split",
         "c_softmax_with_cross_entropy",
-        TENSORS,
+        TENSOR_PARALLEL,
     ),
     "tensorfusion": _fused(
         "sharding keeps the weights and the gradients in flat buffers",
         "flat update",
-        needs=(STAGE_1,),
+        needs=(ZERO_1,),
         dygraph_needs=(
             Requirement(lambda case: case.mastergrad, "keeps fp32 gradients, so add mastergrad"),
             Requirement(
                 lambda case: case.pp == 1, "takes the parameters of one mesh only, so add static"
             ),
         ),
-        excludes={word: f"tensorfusion is not tested with {word}" for word in _NOT_FLAT},
+        excludes={
+            word: f"tensorfusion is not tested with {word}" for word in _UNTESTED_WITH_FUSION
+        },
     ),
     "zerooverlap": _fused(
         "sharding's communication overlaps with the passes",
         "overlapped reduce_scatter",
         brings=("tensorfusion",),
     ),
-    "tpoverlap": _pass(
+    "tpoverlap": _static_pass(
         "tensor parallelism's all-reduce overlaps with the backward pass",
         "overlapped all_reduce",
-        TENSORS,
+        TENSOR_PARALLEL,
     ),
-    "sendoverlap": _pass(
+    "sendoverlap": _static_pass(
         "a pipeline's sends overlap with its passes", "overlapped send_v2", needs_schedule=True
     ),
-    "splitbackward": _pass(
+    "splitbackward": _static_pass(
         "the weights' gradients are computed after the activations', in jobs of their own",
         _SPLIT_JOBS,
         Requirement(lambda case: case.pp == 4, "needs as many stages as micro-batches, so use pp4"),
         brings=("static", "vpp"),
         hides_micro_batches=True,
     ),
-    "cinn": _pass(
-        "compiled by CINN", "jit_kernel", gpu_only="needs a GPU, for which alone CINN is built"
+    "cinn": _static_pass(
+        "compiled by CINN", "jit_kernel", gpu_only="needs a GPU, as CINN is built only for GPUs"
     ),
-    "memory": _listed(
+    "memory": _listed_only(
         "measures that the sharding stage, and recompute, lower the bytes that a rank holds",
         needs=(Requirement(lambda case: case.zero, "compares sharding stages, so add dp2-zero1"),),
         excludes={

@@ -1,4 +1,4 @@
-"""Which cases each tier runs, and about what each costs."""
+"""The cases of each tier, and an estimate of each case's cost."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from ampcheck.cases.model_refs import MODELS, RARE_MODELS, ModelRef
 from ampcheck.cases.support import checked_case, refusal
 
 LISTED_FILE = Path(__file__).with_name("listed.txt")
-"""An index of the cases that the suite's tests list, for where only the package is installed."""
+"""An index of the cases that the suite's tests list, so that they are known without pytest."""
 CHOSEN_FILE = Path(__file__).with_name("chosen.txt")
 LAYOUT_KINDS = ("dp2", "tp2", "tp2-sp", "pp2", "dp2-zero1", "dp2-zero2", "dp2-zero3")
 LAYOUTS = (*LAYOUT_KINDS, "dp2-tp2", "dp2-pp2", "tp2-pp2", "dp2-tp2-pp2")
@@ -22,7 +22,7 @@ PRECISIONS = (
 STATIC_LAYOUTS = ("dp2", "tp2", "pp2", "dp2-zero1", "dp2-tp2", "dp2-accum")
 
 _WIDE_LAYOUTS = ("dp4", "tp4", "pp4", "dp4-zero2", "dp2-tp2-sp-zero1", "dp2-pp2-zero1")
-# What a user's model gets beyond the plain matrix, so that every check has work to do.
+# Added to the plain matrix for a user's model, so that every check runs on it.
 _FEATURE_CASES = (
     "fp16-O1-overflow",
     "fp16-O2-clip-release",
@@ -49,7 +49,7 @@ def select(
     nightly: Sequence[str] = (),
     wanted_topic: str | None = None,
 ) -> list[Case]:
-    """The built-in models' cases for one test, from the arguments of its `amp` mark."""
+    """Return the built-in models' cases for one test, given the arguments of its `amp` mark."""
     if cases is not None:
         return [checked_case(name) for name in [*cases, *(nightly if tier_name == "full" else ())]]
     if wanted_topic == "unlisted":
@@ -70,7 +70,9 @@ def for_model(model: ModelRef, tier_name: str = "pr") -> list[Case]:
         for name in _FEATURE_CASES
     )
     names += itertools.product(feature_layouts, features)
-    return list(supported((f"{model.name}-{a}-{b}" for a, b in names), {model.name: model}))
+    return list(
+        supported((f"{model.name}-{layout}-{rest}" for layout, rest in names), {model.name: model})
+    )
 
 
 def supported(names: Iterable[str], models: dict[str, ModelRef] = MODELS) -> Iterator[Case]:
@@ -84,20 +86,22 @@ def _nightly_cases() -> Iterator[Case]:
         map("-".join, itertools.product(["mlp-static"], STATIC_LAYOUTS, PRECISIONS))
     )
     yield from supported(["llama-dp4-tp2-pp2-bf16-O2"])
-    # The rest take the precisions in turn. Each feature stands alone here, unlike in the pr tier.
+    # The remaining cases cycle through the precisions. Unlike in the pr tier, each has one feature.
     others = [model for model in MODELS if model not in ("mlp", "llama", *RARE_MODELS)]
     subjects = [f"{model}-{layout}" for model in others for layout in LAYOUTS]
     subjects += [f"llama-{layout}" for layout in _WIDE_LAYOUTS]
     for word, feature in FEATURES.items():
         subjects += [f"{feature.host}-{layout}-{word}" for layout in LAYOUT_KINDS if feature.host]
-    for turn, subject in enumerate(subjects):
-        start = (turn + turn // len(PRECISIONS)) % len(PRECISIONS)
+    for index, subject in enumerate(subjects):
+        start = (index + index // len(PRECISIONS)) % len(PRECISIONS)
         precisions = PRECISIONS[start:] + PRECISIONS[:start]
-        yield from itertools.islice(supported(f"{subject}-{one}" for one in precisions), 1)
+        yield from itertools.islice(
+            supported(f"{subject}-{precision}" for precision in precisions), 1
+        )
 
 
 def topic(case: Case) -> str:
-    """What `@pytest.mark.amp(topic=...)` and `-k` call its kind."""
+    """Return the case's topic, by which `@pytest.mark.amp(topic=...)` and `-k` select it."""
     if case.schedule:
         return "schedule"
     if case.has("static"):
@@ -106,7 +110,7 @@ def topic(case: Case) -> str:
 
 
 def cost(case: Case) -> float:
-    """Processor time, where an MLP's plain training on one rank is about 1."""
+    """Estimate the case's CPU time, in units of a plain one-rank run of the MLP."""
     runs = 1 + sum(FEATURES[word].extra_runs for word in case.features)
     per_run = case.ranks * (1 + (case.micro_batches - 1) / 2)
     return {"mlp": 1, "conv3d": 1, "longllama": 10}.get(case.model, 2.5) * (0.7 + runs * per_run)

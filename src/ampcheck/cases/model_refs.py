@@ -1,4 +1,4 @@
-"""What cases know of a model without importing it, and the built-in models."""
+"""Descriptions of models that need no import of Paddle, and the table of built-in models."""
 
 from dataclasses import dataclass
 
@@ -41,9 +41,9 @@ class ModelRef:
     """"package.module:attribute" or "file.py:attribute", which holds the Model."""
     supports: frozenset[str]
     always: frozenset[str] = frozenset()
-    """Feature words that the model has anyway, and that so leave no trace in its cases' names."""
+    """Features that the model always has. They are left out of its cases' names."""
     fixed: tuple[str, ...] = ()
-    """Words that its own optimizer or scaler rules out."""
+    """Features that its cases cannot have, because it defines its own optimizer or scaler."""
 
 
 _ANY = "tp pp shardlayer ref64"
@@ -76,4 +76,4 @@ MODELS = dict(
     ]
 )
 RARE_MODELS = {"longllama", "relunet", "hardroute", "finetune"}
-"""They run only where a test lists them."""
+"""Models that run only in the cases that a test lists."""

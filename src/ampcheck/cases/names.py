@@ -1,4 +1,4 @@
-"""Today's name for a case that had another: after a renaming, or in PaddleNLP's CI."""
+"""Maps former case names, and those of PaddleNLP's CI, to current ones."""
 
 import math
 import re
@@ -22,11 +22,11 @@ _PADDLENLP_WORDS = {
 
 
 def from_paddlenlp(name: str) -> str | None:
-    """The case that matches one of PaddleNLP's, or None if the name does not say enough."""
+    """Return the case that matches a PaddleNLP name, or None if the name lacks a mode or dtype."""
     words = re.split("[-_]", name.lower())
     if "auto" not in words or {"fp32", "fp16", "bf16"}.isdisjoint(words):
         return None
-    # Its sharding group is a second data axis, where here sharding divides the only one.
+    # PaddleNLP's sharding group is a second data axis. Here sharding uses the only one.
     data_axes = [word for word in words if re.fullmatch("(dp|sd)[0-9]{1,4}", word)]
     dp = math.prod(int(word[2:]) for word in data_axes)
     return _canonical("-".join([f"dp{dp}", *map(_translate, words)]))
@@ -42,7 +42,7 @@ def _translate(word: str) -> str:
 def _canonical(name: str) -> str | None:
     try:
         return parse_case(name).name
-    except UsageError:  # a user's own model, or a word that has since gone
+    except UsageError:  # a user's own model, or a word that no longer exists
         return None
 
 
@@ -61,7 +61,7 @@ class Renames:
             self.resolve(name)
 
     def resolve(self, name: str) -> str:
-        """Today's name. One that nothing is known about stays as it is."""
+        """Return the current name. An unknown name is returned unchanged."""
         chain = [_normalise(name)]
         while (new := self._new_names.get(chain[-1])) is not None:
             if new in chain:

@@ -11,6 +11,7 @@ from ampcheck.launch import MAX_RANKS
 
 
 def checked_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
+    """Parse a current or former name. Raise UsageError if the case cannot run."""
     try:
         case = parse_case(text, models)
     except UsageError:
@@ -23,11 +24,17 @@ def checked_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
 
 
 def refusal(case: Case, model: ModelRef) -> str | None:
-    reasons = (_of_frame(case), _of_needs(case), _of_model(case, model), _of_pairs(case))
+    """Return the first reason why the case cannot run, or None."""
+    reasons = (
+        _configuration_problems(case),
+        _unmet_requirements(case),
+        _model_problems(case, model),
+        _feature_conflicts(case),
+    )
     return next((reason for group in reasons for reason in group), None)
 
 
-def _of_frame(case: Case) -> Iterator[str]:
+def _configuration_problems(case: Case) -> Iterator[str]:
     if case.ranks > MAX_RANKS:
         yield f"it needs {case.ranks} ranks, and the limit is {MAX_RANKS}"
     if case.sp and case.tp == 1:
@@ -44,24 +51,24 @@ def _of_frame(case: Case) -> Iterator[str]:
         yield "Paddle keeps master gradients at O2 only"
 
 
-def _of_needs(case: Case) -> Iterator[str]:
+def _unmet_requirements(case: Case) -> Iterator[str]:
     for word in sorted(case.features):
         yield from (f"{word} {need.otherwise}" for need in case.unmet_needs(word))
 
 
-def _of_model(case: Case, model: ModelRef) -> Iterator[str]:
-    asked: dict[str, bool] = dict.fromkeys(case.features, True)
-    asked |= {axis.word: case.degree(axis) > 1 for axis in AXES if axis.needs_ability}
-    asked |= {"sp": case.sp, "schedules": bool(case.schedule), "accum": case.micro_batches > 1}
+def _model_problems(case: Case, model: ModelRef) -> Iterator[str]:
+    required: dict[str, bool] = dict.fromkeys(case.features, True)
+    required |= {axis.word: case.degree(axis) > 1 for axis in AXES if axis.needs_ability}
+    required |= {"sp": case.sp, "schedules": bool(case.schedule), "accum": case.micro_batches > 1}
     for ability, need in ABILITIES.items():
-        if asked.get(ability) and ability not in model.supports:
+        if required.get(ability) and ability not in model.supports:
             yield f"{model.name} does not support {ability}, which needs {need}"
     for word in model.fixed:
         if case.zero if word == "zero" else word in case.features:
             yield f"{model.name} brings its own optimizer or scaler, which rules out {word}"
 
 
-def _of_pairs(case: Case) -> Iterator[str]:
+def _feature_conflicts(case: Case) -> Iterator[str]:
     for word in sorted(case.features):
         feature = FEATURES[word]
         for other in sorted(case.features - {word}):

@@ -1,4 +1,4 @@
-"""The terms in which the table of features says what a feature needs and is compared with."""
+"""The building blocks of the feature table: requirements and twin runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,39 +8,39 @@ from ampcheck.cases.axes import Configuration
 
 @dataclass(frozen=True)
 class Requirement:
-    """Something that a feature asks of the layout or the precision."""
+    """A condition on the layout or the precision that a feature requires."""
 
     holds: Callable[[Configuration], object]
     otherwise: str
-    """Why the case is refused. It follows the feature's word."""
+    """The error if it does not hold, as the rest of a sentence that starts with the feature."""
 
 
-RANKS = Requirement(lambda case: case.ranks > 1, "needs several ranks, so add dp2")
-STAGES = Requirement(lambda case: case.pp > 1, "belongs to pipelines, so add pp2")
+SEVERAL_RANKS = Requirement(lambda case: case.ranks > 1, "needs several ranks, so add dp2")
+PIPELINE = Requirement(lambda case: case.pp > 1, "belongs to pipelines, so add pp2")
 AMP = Requirement(lambda case: case.level, "belongs to AMP, so add fp16 or bf16")
 O2 = Requirement(lambda case: case.level == "O2", "has an effect at O2 only")
 SCALER = Requirement(
     lambda case: case.dtype == "fp16", "belongs to loss scaling, which only fp16 uses"
 )
-TENSORS = Requirement(lambda case: case.tp > 1, "belongs to tensor parallelism, so add tp2")
-STAGE_1 = Requirement(lambda case: case.zero == 1, "belongs to sharding stage 1, so use dp2-zero1")
+TENSOR_PARALLEL = Requirement(lambda case: case.tp > 1, "belongs to tensor parallelism, so add tp2")
+ZERO_1 = Requirement(lambda case: case.zero == 1, "belongs to sharding stage 1, so use dp2-zero1")
 
 
 @dataclass(frozen=True)
 class Twin:
-    """A second run to compare with: the same case without every feature that names this twin."""
+    """A run to compare with: the same case without the features that name this twin."""
 
     name: str
     check: str
-    """The first half of the codes of its findings."""
+    """The name of its check, which is the prefix of its finding codes."""
     label: str
-    """What findings call it."""
+    """Its name in the messages of findings."""
     is_exact: bool = True
     """Whether both must give the same bits. If not, they may differ by rounding."""
     rounds_anew: bool = False
-    """The two round at other places, and so differ about as much as each does from fp32."""
+    """Whether the runs round at different points, and so differ as much as each does from fp32."""
     lowers_stage: bool = False
-    """It keeps the features, and has the sharding stage before the case's."""
+    """Whether the twin keeps the features and lowers the sharding stage by one instead."""
 
 
 REPEATED = Twin("repeat", "determinism", "a second run with the same seed")

@@ -1,9 +1,8 @@
-"""`ampcheck doctor`: what this machine has, and what to do about each problem."""
+"""`ampcheck doctor`: checks this machine's setup, and says how to fix each problem."""
 
 import argparse
 import os
 import platform
-import sys
 import textwrap
 from collections.abc import Callable
 
@@ -15,7 +14,7 @@ from ampcheck.cpu_half.build import install_command
 from ampcheck.errors import AmpcheckError, SetupError
 from ampcheck.launch import DEVICES, Job, open_launcher, paddle_build, trial
 from ampcheck.launch.allocator import find_tcmalloc
-from ampcheck.launch.choice import choose_gpus
+from ampcheck.launch.choice import choose_gpus, require_linux
 from ampcheck.launch.gpus import Gpu, visible_gpus
 from ampcheck.launch.limits import usable_memory
 
@@ -58,8 +57,7 @@ def _report(name: str, check: Callable[[], str]) -> bool:
 
 
 def _machine() -> str:
-    if sys.platform != "linux":
-        raise SetupError("ranks run only on Linux: use a Linux container, or WSL on Windows.")
+    require_linux()
     return (
         f"Linux {platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{(usable_memory() or 0) / 2**30:.1f} GB available, Python {platform.python_version()}"
@@ -75,7 +73,7 @@ def _paddle() -> str:
 def _devices(device: str, has_paddle: bool) -> str:
     chosen = choose_gpus(device) if has_paddle else []
     if chosen:
-        return "\n".join(f"{gpu.name} ({gpu.label}){_lacks(gpu)}" for gpu in chosen)
+        return "\n".join(f"{gpu.name} ({gpu.label}){_missing_dtypes_note(gpu)}" for gpu in chosen)
     try:
         unused = visible_gpus() if device == "auto" else []
     except SetupError:  # a broken driver is no problem for a build that cannot use it
@@ -128,6 +126,6 @@ def _trial(device: str) -> str:
     )
 
 
-def _lacks(gpu: Gpu) -> str:
+def _missing_dtypes_note(gpu: Gpu) -> str:
     lacking = " or ".join(dtype for dtype in ("fp16", "bf16") if not gpu.has(dtype))
     return f": no {lacking}, so those cases skip" if lacking else ""

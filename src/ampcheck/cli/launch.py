@@ -55,7 +55,7 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
     device = arguments.device
     if device == "auto":
         device = "gpu" if len(choose_gpus("auto")) >= max(arguments.ranks, 1) else "cpu"
-    argv = [os.fsencode(word) for word in (arguments.script, *arguments.arguments)]
+    argv = [os.fsencode(argument) for argument in (arguments.script, *arguments.arguments)]
     job = Job(
         "ampcheck.launch.script:run_script",
         {"argv": argv, "emulate": device == "cpu"},
@@ -69,13 +69,13 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
     check_job(job)
     with open_launcher(device, arguments.launcher) as launcher:
         if device == "cpu":
-            cpu_half.build_library()  # here, so that a failure is told once and not by each rank
+            cpu_half.build_library()  # so that a build error is reported once, not by each rank
             say(f"emulating {job.ranks} GPU{'s' * (job.ranks != 1)} on CPU ranks")
         yield launcher, job
 
 
 def run(arguments: argparse.Namespace) -> int:
-    printer = _Printer()
+    printer = _LinePrinter()
     with script_launcher(arguments) as (launcher, job):
         try:
             try:
@@ -83,11 +83,11 @@ def run(arguments: argparse.Namespace) -> int:
             finally:
                 printer.finish()
         except RankFailure as failure:
-            # A traceback, or an exit's last words, have just been streamed.
-            has_news = failure.kind == "hung" or (
+            # A traceback, or the output before an exit, has already been streamed.
+            has_unseen_details = failure.kind == "hung" or (
                 failure.kind == "died" and "stack" in failure.facts
             )
-            say(str(failure) if has_news else failure.summary)
+            say(str(failure) if has_unseen_details else failure.summary)
             return failure.exit_status
     return 0
 
@@ -96,8 +96,8 @@ def say(notice: str) -> None:
     print(f"ampcheck: {notice}", file=sys.stderr, flush=True)
 
 
-class _Printer:
-    """Writes whole lines, each with its rank, so that two ranks never share one."""
+class _LinePrinter:
+    """Prints whole lines, each prefixed with its rank, so that the ranks' output does not mix."""
 
     def __init__(self) -> None:
         self._unfinished: dict[int, bytes] = {}

@@ -17,9 +17,9 @@ _is_installed = False
 
 
 def install(loopback_only: bool = True) -> None:
-    """Load the library, import Paddle and fill the CPU wheel's holes. Call before `import paddle`.
+    """Load the library, import Paddle, and add what its CPU wheel lacks.
 
-    It starts no thread, so the process can fork afterwards.
+    Call this before `import paddle`. It starts no thread, so the process can fork afterwards.
     """
     global _is_installed
     if _is_installed:
@@ -37,7 +37,7 @@ def install(loopback_only: bool = True) -> None:
     try:
         from ampcheck.cpu_half import (
             autocast,
-            gaps,
+            degradation,
             groups,
             messages,
             reference,
@@ -49,11 +49,15 @@ def install(loopback_only: bool = True) -> None:
         autocast.install()
         reference.install()
         sparse_adam.install()
-        parts = {gaps.GROUPS: groups, gaps.MESSAGES: messages, gaps.STATIC: static_graph}
-        for feature, part in parts.items():
-            with gaps.needed_for(feature):
+        parts = {
+            degradation.GROUPS: groups,
+            degradation.MESSAGES: messages,
+            degradation.STATIC: static_graph,
+        }
+        for capability, part in parts.items():
+            with degradation.needed_for(capability):
                 part.install()
-    except (AttributeError, ImportError) as error:  # what every run builds on has gone
+    except (AttributeError, ImportError) as error:  # a name that every run needs is missing
         raise native.unsupported_paddle(str(error)) from error
     self_test.run()
     _is_installed = True
@@ -61,7 +65,7 @@ def install(loopback_only: bool = True) -> None:
 
 @functools.cache
 def emulate_gpu() -> None:
-    """Answer the calls that a script written for GPUs makes."""
+    """Make Paddle's device API report a GPU, for scripts that are written for GPUs."""
     install()
     from ampcheck.cpu_half import emulation
 

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from ampcheck.cpu_half import gaps, native
+from ampcheck.cpu_half import degradation, native
 
 # Their CUDA kernels are fp32 and fp64 only, so auto_cast leaves them in fp32 even at O2.
 OPS_WITHOUT_HALF_KERNEL = frozenset(
@@ -20,7 +20,7 @@ OPS_WITHOUT_HALF_KERNEL = frozenset(
 
 
 def install() -> None:
-    _stay_enabled()
+    _keep_amp_enabled()
     _list_ops_without_half_kernel()
     _fuse_linear()
 
@@ -36,7 +36,7 @@ class _Accelerator:
 
 
 class _TracerOnAccelerator:
-    """Paddle's tracer, but for its place: on a CPU place AMP warns and switches itself off."""
+    """A proxy of Paddle's tracer that reports an accelerator. On a CPU, AMP turns itself off."""
 
     _expected_place = _Accelerator()
 
@@ -50,19 +50,22 @@ class _TracerOnAccelerator:
         setattr(self._tracer, name, value)
 
 
-def _stay_enabled() -> None:
-    for feature, module in ((gaps.AUTO_CAST, "auto_cast"), (gaps.SCALER, "grad_scaler")):
-        with gaps.needed_for(feature):
-            _disguise_tracer(importlib.import_module(f"paddle.amp.{module}"))
-    with gaps.needed_for(gaps.BFLOAT16):
+def _keep_amp_enabled() -> None:
+    for capability, module in (
+        (degradation.AUTO_CAST, "auto_cast"),
+        (degradation.SCALER, "grad_scaler"),
+    ):
+        with degradation.needed_for(capability):
+            _wrap_tracer(importlib.import_module(f"paddle.amp.{module}"))
+    with degradation.needed_for(degradation.BFLOAT16):
         auto_cast = importlib.import_module("paddle.amp.auto_cast")
         native.replace(auto_cast, "_is_custom_device_bfloat16_supported", lambda: True)
         native.replace(core, "is_bfloat16_supported", lambda place: True)
-    with gaps.needed_for(gaps.AUTO_CAST):
+    with degradation.needed_for(degradation.AUTO_CAST):
         native.replace(core, "is_float16_supported", lambda place: True)
 
 
-def _disguise_tracer(module: Any) -> None:
+def _wrap_tracer(module: Any) -> None:
     def tracer() -> Any:
         real = original()
         return None if real is None else _TracerOnAccelerator(real)
@@ -71,7 +74,11 @@ def _disguise_tracer(module: Any) -> None:
 
 
 def _list_ops_without_half_kernel() -> None:
-    """A CPU build has no GPU kernels to list: dygraph spares no op, and static graphs spare all."""
+    """Tell AMP which ops have no half kernel on a GPU.
+
+    Paddle derives that from its GPU kernels. In a CPU build, dygraph would therefore cast every op
+    to half, and static graphs none.
+    """
     for op in OPS_WITHOUT_HALF_KERNEL:
         native.library().cpu_half_keep_in_fp32(op.encode())
 
@@ -86,12 +93,12 @@ def _list_ops_without_half_kernel() -> None:
     def on_cpu() -> Any:
         return original("CPU", core.VarDesc.VarType.FP32)
 
-    with gaps.needed_for(gaps.STATIC):
+    with degradation.needed_for(degradation.STATIC):
         original = native.replace(core, "op_supported_infos", op_supported_infos)
 
 
 def _fuse_linear() -> None:
-    """A CUDA build's F.linear is linear_v2. The CPU's matmul + add gives fp32 under O1."""
+    """Use linear_v2 for F.linear, as a CUDA build does. The CPU's matmul + add gives fp32 at O1."""
     if not hasattr(paddle._C_ops, "linear_v2"):  # before Paddle 3.3 both are matmul + add
         return
     flags = core.globals()

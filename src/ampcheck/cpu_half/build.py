@@ -19,20 +19,22 @@ SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = [
     *("-std=c++17", "-O2", "-w", "-fPIC"),
     "-fvisibility-inlines-hidden",  # or Paddle would call our copies of its inline functions
-    # As the wheels are built. The first changes the layout of their classes.
+    # The wheels are built with these. The first changes the layout of their classes.
     *("-DPADDLE_WITH_CUSTOM_DEVICE", "-DPADDLE_WITH_GLOO"),
 ]
-# Only the first is linked, and it loads the others just as `import paddle` does. Were libphi_core
-# ahead of it, libpaddle would get its copies of shared templates, some of which need AVX-512.
+# Only the first is linked. It loads the others in the same order as `import paddle`. If libphi_core
+# came first, libpaddle would use its copies of shared templates, some of which need AVX-512.
 _PADDLE_LIBRARIES = ["base/libpaddle.so", "libs/libphi_core.so", "libs/libcommon.so"]
-# Runs its arguments, and kills their process group once nobody holds the other end of its input.
-_TETHER = 'exec 3<&0; { read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+# A shell script that runs its arguments, and kills their process group when its stdin closes.
+_KILL_WITH_PARENT = (
+    'exec 3<&0; { read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+)
 
 
 def build_library() -> Path:
-    """The library for the installed Paddle: from the cache if it is intact there, else compiled."""
+    """Return the library for the installed Paddle. Compile it unless the cache has it intact."""
     paddle = paddle_root()
-    library = files.cache_dir() / "cpu_half" / f"{_key(paddle)}.so"
+    library = files.cache_dir() / "cpu_half" / f"{_cache_key(paddle)}.so"
     if _is_intact(library):
         return library
 
@@ -49,7 +51,7 @@ def build_library() -> Path:
 
 
 def missing_build_tools() -> list[str]:
-    """What keeps the library from being compiled here, each with the command that fixes it."""
+    """Return a message for each missing build tool, with the command that installs it."""
     compiler = _compiler()
     if not shutil.which(compiler[0]):
         return [
@@ -71,13 +73,13 @@ def paddle_root() -> Path:
     spec = importlib.util.find_spec("paddle")
     if spec is None or not spec.origin:
         raise SetupError("Paddle is not installed. Install it: pip install 'ampcheck[cpu]'")
-    # `ampcheck pr` lays a diff over a folder of links, which must not cost another compile.
+    # `ampcheck pr` patches a tree of symlinks to Paddle. Resolve them to reuse the cached library.
     linked = Path(spec.origin).parent / _PADDLE_LIBRARIES[0]
     return (linked.resolve() if linked.exists() else linked).parents[1]
 
 
-def _key(paddle: Path) -> str:
-    """A digest of all that the library depends on."""
+def _cache_key(paddle: Path) -> str:
+    """Return a digest of everything that the library depends on."""
     parts = [*_compiler(), *_FLAGS, str(paddle)]
     for name in _PADDLE_LIBRARIES:
         try:
@@ -106,36 +108,36 @@ def _build(paddle: Path, library: Path) -> None:
     arguments += ["-Wl,--disable-new-dtags"]
     for folder in (linked.parent, paddle / "libs"):
         arguments += ["-Xlinker", f"-rpath={folder}"]
-    _produce(library, arguments)
+    _compile(library, arguments)
 
 
-def _produce(target: Path, arguments: list[str]) -> None:
+def _compile(target: Path, arguments: list[str]) -> None:
     """Run the compiler, and keep its output as `target` beside a checksum."""
     for abandoned in target.parent.glob("scratch-*"):  # by a build that was killed
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=target.parent) as scratch:
         output = Path(scratch, "output")
-        done = _run_tethered([*_compiler(), *arguments, "-o", str(output)], scratch)
+        done = _run_supervised([*_compiler(), *arguments, "-o", str(output)], scratch)
         if done.returncode:
             raise _compile_error(target, done.stderr.decode(errors="replace"))
         files.write_atomically(_checksum_file(target), _checksum(output))
         output.replace(target)
 
 
-def _run_tethered(command: list[str], scratch: str) -> subprocess.CompletedProcess[bytes]:
+def _run_supervised(command: list[str], scratch: str) -> subprocess.CompletedProcess[bytes]:
     """Run a command whose processes all end with this one, even if this one is killed."""
-    watched, held = os.pipe()
+    read_end, write_end = os.pipe()
     try:
         return subprocess.run(
-            ["sh", "-c", _TETHER, "sh", *command],
-            stdin=watched,
+            ["sh", "-c", _KILL_WITH_PARENT, "sh", *command],
+            stdin=read_end,
             capture_output=True,
             start_new_session=True,
             env={**os.environ, "LC_ALL": "C", "TMPDIR": scratch},
         )
     finally:
-        os.close(watched)
-        os.close(held)
+        os.close(read_end)
+        os.close(write_end)
 
 
 def _compile_error(target: Path, messages: str) -> SetupError:

@@ -21,7 +21,7 @@ _ON_CALC_STREAM = (
 _ids: dict[Any, int] = {}  # by process group
 
 
-class Done:
+class FinishedTask:
     """The task of a call that has finished."""
 
     def wait(self, timeout: Any = None) -> bool:
@@ -35,7 +35,7 @@ class Done:
 
 
 def install() -> None:
-    _name_members()
+    _pass_members_to_library()
     gloo = core.ProcessGroupGloo
     native.replace(gloo, "reduce_scatter", _reduce_scatter)
     native.replace(gloo, "reduce_scatter_tensor", _reduce_scatter)
@@ -50,8 +50,11 @@ def install() -> None:
         native.replace(paddle.Tensor, move, lambda self, *_, **__: self)
 
 
-def _name_members() -> None:
-    """Groups share the world's sockets, so each must know its members. Paddle passes on a size."""
+def _pass_members_to_library() -> None:
+    """Tell the library each new group's ranks, as Paddle passes only the group's size to C++.
+
+    All groups share one set of sockets, so each must know its members' global ranks.
+    """
 
     def new_process_group(
         backend: str, store: Any, rank: int, size: int, *more: Any, **named: Any
@@ -78,7 +81,7 @@ class _Memory(ctypes.Structure):
 
 
 def _parts(tensors: Any, count: int, rows: Sequence[int] = ()) -> Any:
-    """The memory of `count` tensors, or of one that is split by rows, evenly unless told how."""
+    """Describe the memory of `count` tensors, or of one tensor split by `rows` (else evenly)."""
     if not isinstance(tensors, paddle.Tensor):
         parts = [_parts(tensor, 1)[0] for tensor in tensors]
     elif not tensors.is_contiguous():
@@ -99,23 +102,23 @@ def _parts(tensors: Any, count: int, rows: Sequence[int] = ()) -> Any:
     return (_Memory * count)(*parts)
 
 
-def _finish(problem: bytes | None) -> Done:
+def _finish(problem: bytes | None) -> FinishedTask:
     if problem:
         raise RuntimeError(problem.decode(errors="replace"))
-    return Done()
+    return FinishedTask()
 
 
-def _reduce_scatter(group: Any, out: Any, x: Any, op: Any, sync_op: bool = True) -> Done:
+def _reduce_scatter(group: Any, out: Any, x: Any, op: Any, sync_op: bool = True) -> FinishedTask:
     parts, result = _parts(x, group.size()), _parts(out, 1)
     return _finish(native.library().cpu_half_reduce_scatter(_ids[group], parts, result, int(op)))
 
 
-def _all_to_all(group: Any, out: Any, x: Any, sync_op: bool = True) -> Done:
+def _all_to_all(group: Any, out: Any, x: Any, sync_op: bool = True) -> FinishedTask:
     return _all_to_all_single(group, out, x, (), ())
 
 
 def _all_to_all_single(
     group: Any, out: Any, x: Any, out_rows: Sequence[int], rows: Sequence[int], sync_op: bool = True
-) -> Done:
+) -> FinishedTask:
     parts, outs = _parts(x, group.size(), rows), _parts(out, group.size(), out_rows)
     return _finish(native.library().cpu_half_all_to_all(_ids[group], parts, outs))

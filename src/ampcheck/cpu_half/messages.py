@@ -1,6 +1,6 @@
 """isend and irecv that return at once, as NCCL's do.
 
-The library's send never waits. Its receive does, so an irecv is only noted, and is carried out
+The library's send never waits. Its receive does, so an irecv is only queued, and runs
 when something waits for it, for its batch, or for a later receive from the same peer.
 """
 
@@ -11,17 +11,17 @@ from typing import Any
 from paddle.base import core
 
 from ampcheck.cpu_half import native
-from ampcheck.cpu_half.groups import Done
+from ampcheck.cpu_half.groups import FinishedTask
 
 _native_send, _native_receive = core.ProcessGroupGloo.send, core.ProcessGroupGloo.recv
-_unreceived: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # by group and peer
+_pending_receives: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # by group and peer
 
 
-class _Task(Done):
+class _Task(FinishedTask):
     def __init__(self, group: Any, peer: int, into: Any = None) -> None:
         self._group, self._peer, self._into = group, peer, into
         self.batch: list[_Task] = []
-        self._queue = _unreceived[group, peer]
+        self._queue = _pending_receives[group, peer]
         if into is not None:
             self._queue.append(self)
 
@@ -43,14 +43,14 @@ def install() -> None:
     native.replace(gloo, "recv", _receive)
     native.replace(gloo, "_start_coalescing", lambda group: None)
     native.replace(gloo, "_end_coalescing", _end_batch)
-    # paddle.distributed.wait, whose kernels a CPU build lacks.
+    # These implement paddle.distributed.wait, whose kernels a CPU build lacks.
     groups = importlib.import_module("paddle.distributed.communication.group")
     native.replace(groups, "_sync_calc_stream", lambda tensor: None)
     native.replace(groups, "_sync_comm_stream", lambda tensor, ring_id=0: finish_receives())
 
 
 def finish_receives() -> None:
-    for queue in _unreceived.values():
+    for queue in _pending_receives.values():
         if queue:
             queue[-1].wait()
 
@@ -68,7 +68,7 @@ def _receive(group: Any, tensor: Any, src: int, sync_op: bool = True) -> _Task:
 
 
 def _end_batch(group: Any, tasks: list[_Task] | None = None) -> None:
-    """NCCL runs a batch as one, and the pipeline schedules wait only for its last task."""
+    """Make waiting for any task wait for its whole batch, as the pipeline schedules expect."""
     for task in tasks or ():
         task.batch = [other for other in tasks or () if other is not task]
 

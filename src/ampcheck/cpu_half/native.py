@@ -1,7 +1,8 @@
-"""The compiled library, and how to replace a part of Paddle safely. Never imports Paddle."""
+"""Loads the compiled library, and replaces attributes of Paddle. Never imports Paddle."""
 
 import ctypes
 import functools
+import sys
 from typing import Any
 
 from ampcheck.cpu_half.build import build_library, paddle_root
@@ -12,7 +13,7 @@ from ampcheck.errors import SetupError
 def library() -> ctypes.CDLL:
     path = build_library()
     try:
-        # Global, so that its functions take the place of Paddle's.
+        # RTLD_GLOBAL makes its functions override Paddle's.
         loaded = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
     except OSError as error:
         if "undefined symbol" in str(error):
@@ -27,7 +28,7 @@ def library() -> ctypes.CDLL:
 
 
 def register_kernels(paddle_version: str) -> None:
-    """Call once Paddle is imported. It first checks that Paddle calls each of the overrides."""
+    """Check that Paddle calls each override, and add the kernels. Call after `import paddle`."""
     if sgd_takes_fp32_gradient(paddle_version):
         library().cpu_half_accept_fp32_gradient(b"sgd")
     if problem := library().cpu_half_install():
@@ -35,18 +36,25 @@ def register_kernels(paddle_version: str) -> None:
 
 
 def sgd_takes_fp32_gradient(paddle_version: str) -> bool:
-    """Whether CUDA's kernel does, for a half parameter. A CPU wheel cannot show it.
+    """Return whether CUDA's SGD kernel accepts an fp32 gradient for a half parameter.
 
-    That came after the 3.3 branch, so a build from source, which calls itself 0.0.0, has it.
+    A CPU wheel has no such kernel to inspect. The support was added after the 3.3 branch.
     """
     return not paddle_version.startswith(("3.2.", "3.3."))
 
 
 def replace(owner: Any, name: str, replacement: Any) -> Any:
-    """Set an attribute that must exist, since a new one would have no effect. Gives the old one."""
+    """Replace an attribute and return the old value. It must exist, or Paddle would not use it."""
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     return original
+
+
+def replace_in_all_modules(name: str, original: Any, replacement: Any) -> None:
+    """Replace `original` in every module of Paddle that has imported it as `name`."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] == "paddle" and vars(module).get(name) is original:
+            setattr(module, name, replacement)
 
 
 def unsupported_paddle(problem: str) -> SetupError:

@@ -13,8 +13,8 @@ def install() -> None:
     library = native.library()
     library.cpu_half_add_attention_kernels()
     library.cpu_half_add_linear_and_loss_kernels()
-    # Ring attention waits for its receives in no other way.
+    # Ring attention relies on synchronize to complete its receives.
     native.replace(paddle.device, "synchronize", lambda device=None: messages.finish_receives())
     library.cpu_half_add_older_rms_norm_kernels()
-    if hasattr(paddle.nn.functional, "rms_norm"):  # before that, another op had this name
+    if hasattr(paddle.nn.functional, "rms_norm"):  # older versions use that op name for another op
         library.cpu_half_add_rms_norm_kernels()

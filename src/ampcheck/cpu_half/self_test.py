@@ -1,6 +1,6 @@
-"""A few tiny ops that show that the library has taken effect. None starts a thread.
+"""A few tiny ops that verify that the library has taken effect. None starts a thread.
 
-They go round Paddle's Python, whose faults are for the cases to find and report.
+They bypass Paddle's Python layer, so that a bug there fails a case and not the setup.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import paddle
 from paddle import _C_ops
 from paddle.base import core
 
-from ampcheck.cpu_half import gaps, native
+from ampcheck.cpu_half import degradation, native
 
 
 def run() -> None:
@@ -33,7 +33,7 @@ def _value(x: Any) -> float:
 
 
 def _casts_round() -> bool:
-    """The wheel gets values below fp16's range wrong."""
+    """Test rounding below fp16's normal range, which the wheel's own cast gets wrong."""
     values = np.ldexp(np.float32(1.25), np.arange(-140, 15)).astype("float32")
     halves = _C_ops.cast(paddle.Tensor(values, core.CPUPlace()), paddle.float16)
     return bool(np.array_equal(halves.numpy(), values.astype("float16")))
@@ -45,7 +45,7 @@ def _kernels_round() -> bool:
 
 
 def _dense_tensors_are_cast() -> bool:
-    with gaps.needed_for(gaps.AUTO_CAST):
+    with degradation.needed_for(degradation.AUTO_CAST):
         x, state = _tensor(1, paddle.float32), core._get_amp_attrs()
         before = state._amp_level, state._amp_dtype
         state._amp_level, state._amp_dtype = core.AmpLevel.O2, "float16"
@@ -53,7 +53,7 @@ def _dense_tensors_are_cast() -> bool:
             return bool(_C_ops.relu(x).dtype == paddle.float16)
         finally:
             state._amp_level, state._amp_dtype = before
-    return True  # auto_cast now refuses to run
+    return True  # auto_cast has been disabled, and raises when used
 
 
 CLAIMS: dict[str, Callable[[], bool]] = {

@@ -1,6 +1,6 @@
 """Adam on a sparse embedding's gradient, computed as the CUDA kernel does.
 
-The CPU kernel corrects its bias for the wrong step, and reads past the end of the gradient's rows.
+The CPU kernel uses the wrong step for bias correction, and reads past the gradient's last row.
 """
 
 from typing import Any

@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def _instantiate_ring(group: Any) -> None:
-    """Gloo in place of NCCL. Disjoint groups can have the same id, so the key names the ranks."""
+    """Create a ring on Gloo. Disjoint groups can have the same id, so the key lists the ranks."""
     rank = paddle.distributed.get_rank()
     if not group._is_instantiate and group.nranks > 1 and rank in group.ranks:
         key = f"ring/{group.id}/{'-'.join(map(str, group.ranks))}"
@@ -38,7 +38,7 @@ def _instantiate_ring(group: Any) -> None:
 
 
 def _route_world_barrier() -> None:
-    """The legacy barrier op finds no communicator on a CPU. Ring 0 is the world."""
+    """Implement the legacy barrier op for ring 0 (all ranks). On a CPU it has no communicator."""
     legacy, count = paddle._legacy_C_ops.barrier, itertools.count()
 
     def barrier(x: Any, out: Any, *attributes: Any) -> Any:
@@ -55,7 +55,10 @@ def _route_world_barrier() -> None:
 
 
 def _drop_stream_events() -> None:
-    """1F1B and VPP order their jobs' streams by events. A CPU records none, and needs none."""
+    """Remove the stream events that 1F1B and VPP add.
+
+    A CPU has no streams and records no events.
+    """
     executor = importlib.import_module("paddle.base.executor")._StandaloneExecutor
     create = executor._create_new_executor
 
@@ -72,7 +75,7 @@ def _drop_stream_events() -> None:
 
 
 def _add_halves_directly() -> None:
-    """A CUDA build adds a half tensor to an fp32 one with no cast between. Passes rely on that."""
+    """Add a half tensor to an fp32 one without a cast, as a CUDA build does and passes expect."""
 
     def add_without_cast(total: Any, part: Any, *more: Any, **named: Any) -> Any:
         result = add(total, part, *more, **named)
@@ -88,7 +91,10 @@ def _add_halves_directly() -> None:
 
 
 def _fuse_linear() -> None:
-    """A CUDA build traces F.linear as linear_v2. The CPU's matmul + add gives fp32 under O1."""
+    """Trace F.linear as linear_v2, as a CUDA build does.
+
+    The CPU's matmul + add gives fp32 at O1.
+    """
     if not hasattr(paddle._C_ops, "linear_v2"):  # before Paddle 3.3 both are matmul + add
         return
     unfused = paddle.nn.functional.linear

@@ -1,4 +1,4 @@
-"""A user's text as a file of tokens, and batches drawn from it."""
+"""Turns a user's text into a token file, and draws batches from it."""
 
 from ampcheck.data.prepare import prepare_tokens
 from ampcheck.data.tokens import TokenFile, check_size, token_windows

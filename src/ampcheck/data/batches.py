@@ -1,4 +1,4 @@
-"""The batches of a run. Each follows from the seed and the step alone, on every rank."""
+"""The batches of a run. Each depends only on the seed and the step, so all ranks agree."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -33,7 +33,7 @@ def arrays(tree: Any) -> Iterator[Any]:
 
 
 def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
-    """The same tuples and dicts, with `change` applied to each array."""
+    """Return a copy of the nested tuples and dicts, with `change` applied to each array."""
     if isinstance(tree, Mapping):
         return {key: mapped(change, branch) for key, branch in tree.items()}
     if isinstance(tree, tuple | list):
@@ -46,16 +46,22 @@ def row_count(batch: Batch) -> int:
 
 
 def has_rows(array: Any, rows: int) -> bool:
-    """An array of another length, such as a causal mask, serves every row."""
+    """Return whether the array has one entry for each row. A causal mask, for example, does not."""
     return bool(array.shape[:1] == (rows,))
 
 
 def micro_batches(batch: Batch, count: int) -> list[tuple[Batch, float]]:
-    """Each part with its share of the labels, which is its weight in the mean loss."""
+    """Split a batch.
+
+    Each part has its share of the labels, which is its weight in the mean loss.
+    """
     if count == 1:
         return [(batch, 1.0)]
     rows = row_count(batch)
-    parts = [_rows_of(batch, slice(at, at + rows // count)) for at in range(0, rows, rows // count)]
+    parts = [
+        _rows_of(batch, slice(start, start + rows // count))
+        for start in range(0, rows, rows // count)
+    ]
     sizes = [np.count_nonzero(next(arrays(part[::-1])) != IGNORED_LABEL) for part in parts]
     return [(part, size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)]
 
@@ -89,16 +95,16 @@ def _draw(
         rows, length = labels.shape
         lengths = rng.integers(1, np.linspace(2, length, rows).astype(int), endpoint=True)
         labels = np.where(np.arange(length) < lengths[:, None], labels, IGNORED_LABEL)
-    # Copies: several batches are held at once, and a model may refill the same arrays.
+    # Copy, because several batches are held at once and a model may reuse its arrays.
     inputs, labels = mapped(lambda array: np.array(array, order="C"), (inputs, labels))
     return inputs, labels
 
 
 def _inputs_and_labels(model: Model, batch: Any) -> Batch:
-    if fault := next(_faults(batch, "the batch"), None):
+    if problem := next(_type_problems(batch, "the batch"), None):
         raise UsageError(
             f"{model.name}'s batch must return NumPy arrays, alone or in tuples and dicts, and "
-            f"{fault}. Convert it with numpy.asarray."
+            f"{problem}. Convert it with numpy.asarray."
         )
     if not np.ndim(next(arrays(batch), 0)):
         raise UsageError(f"{model.name}'s batch must start with a NumPy array, rows first.")
@@ -110,10 +116,10 @@ def _inputs_and_labels(model: Model, batch: Any) -> Batch:
     return batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
 
 
-def _faults(tree: Any, place: str) -> Iterator[str]:
+def _type_problems(tree: Any, place: str) -> Iterator[str]:
     if isinstance(tree, Mapping | tuple | list):
         for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _faults(branch, f"{place}[{key!r}]")
+            yield from _type_problems(branch, f"{place}[{key!r}]")
     elif isinstance(tree, np.ndarray) and tree.dtype.kind not in "biufc":
         yield f"{place} holds {tree.dtype}, not numbers"
     elif not isinstance(tree, (np.ndarray, *_CONSTANTS)):

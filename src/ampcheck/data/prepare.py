@@ -1,4 +1,4 @@
-"""From the file that a user names to a token file that ranks can map."""
+"""Converts the file given to `--data` into a token file that ranks can memory-map."""
 
 import atexit
 import hashlib
@@ -18,7 +18,7 @@ from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import atomic_file, cache_dir
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
-# Above any real vocabulary. Ids beyond it come from reading a file with too wide a dtype.
+# Larger than any real vocabulary. A larger id means that the file was read with too wide a dtype.
 _LARGEST_VOCABULARY = 1 << 21
 _DTYPE_OPTION = "--data-dtype (or data_dtype under [tool.ampcheck])"
 
@@ -71,7 +71,7 @@ def _cached(
 ) -> TokenFile:
     inputs = [path] if tokenizer is None else [path, tokenizer]
     folder = cache_dir() / "tokens" / _key(dtype, *(file.resolve() for file in inputs))
-    # Named by content, so that a run in progress never finds other tokens under its path.
+    # The name is a hash of the content, so the tokens of a running job never change under it.
     target = folder / f"{_key(*map(file_digest, inputs))}.bin"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):

@@ -1,4 +1,4 @@
-"""The record that lies beside a cached token file and says how to read it."""
+"""The JSON record beside a token file, which holds its dtype, size and checksum."""
 
 import dataclasses
 import hashlib
@@ -28,7 +28,7 @@ def write_record(tokens: TokenFile) -> None:
 
 
 def load_verified(token_path: Path) -> TokenFile | None:
-    """None unless both the token file and its record are whole and of this version."""
+    """Return the token file, or None if it or its record is damaged or of another version."""
     try:
         record = json.loads(record_path(token_path).read_bytes())
         tokens = TokenFile(

@@ -1,4 +1,4 @@
-"""Text in, token ids out, a piece at a time."""
+"""Tokenizers that read a text file in pieces, so that its size is not limited by memory."""
 
 import codecs
 import itertools
@@ -43,7 +43,7 @@ class ByteTokenizer:
 
 
 class JsonTokenizer:
-    """A tokenizer.json, through the `tokenizers` library."""
+    """Tokenizes with a tokenizer.json file, through the `tokenizers` library."""
 
     def __init__(self, path: Path) -> None:
         try:

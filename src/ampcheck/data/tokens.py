@@ -13,7 +13,7 @@ Split = Literal["train", "validation"]
 
 @dataclass(frozen=True)
 class TokenFile:
-    """Little-endian token ids with no header. The fields are plain, so they cross to ranks."""
+    """A file of little-endian token ids with no header. The fields are plain data, for `codec`."""
 
     path: str
     dtype: str
@@ -45,7 +45,7 @@ def token_windows(
     """Draw `rows` runs of `length` tokens, each wholly inside the split."""
     begin, end = _split_range(tokens, split, validation_fraction, length)
     starts = rng.integers(begin, end - length, size=rows, endpoint=True)
-    # Mapped for each batch, so that the pages that it touched do not pile up over a long run.
+    # Map the file anew for each batch, so that touched pages do not accumulate in a long run.
     try:
         mapped = np.memmap(tokens.path, stored_dtype(tokens.dtype), "r", shape=(tokens.count,))
     except (OSError, ValueError) as error:

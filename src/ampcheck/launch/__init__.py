@@ -1,4 +1,4 @@
-"""Start, watch and end ranks, and lend them GPUs. Only the ranks import Paddle."""
+"""Starts, monitors and stops ranks, and reserves their GPUs. Only the ranks import Paddle."""
 
 from ampcheck.launch.build import PaddleBuild, paddle_build
 from ampcheck.launch.choice import DEVICES, LAUNCHERS, open_launcher

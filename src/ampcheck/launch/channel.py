@@ -1,4 +1,4 @@
-"""Messages between two processes: a word, a value that `codec` can carry, and open files."""
+"""Messages between two processes. Each has a kind, a value for `codec`, and file descriptors."""
 
 import contextlib
 import os
@@ -13,17 +13,17 @@ from ampcheck import codec
 Message = tuple[str, Any]
 
 _LENGTH = struct.Struct("!Q")
-_CHUNK = 1 << 18
-_MOST_FILES = 8
+_READ_BYTES = 1 << 18
+_MAX_FILES = 8
 
 
-def frame(word: str, value: Any = None) -> bytes:
-    body = codec.encode([word, value])
+def encode_message(kind: str, value: Any = None) -> bytes:
+    body = codec.encode([kind, value])
     return _LENGTH.pack(len(body)) + body
 
 
 class Channel:
-    """One end of a stream socket. The loss of the other end shows only as `ended`."""
+    """One end of a stream socket. If the other end closes, `ended` is set and nothing is raised."""
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
@@ -35,23 +35,23 @@ class Channel:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, word: str, value: Any = None, files: Sequence[int] = ()) -> None:
-        self.send_frame(frame(word, value), files)
+    def send(self, kind: str, value: Any = None, files: Sequence[int] = ()) -> None:
+        self.send_bytes(encode_message(kind, value), files)
 
-    def send_frame(self, data: bytes, files: Sequence[int] = ()) -> None:
+    def send_bytes(self, data: bytes, files: Sequence[int] = ()) -> None:
         with contextlib.suppress(ConnectionError, TimeoutError):
             sent = socket.send_fds(self.socket, [data], files) if files else 0
             if sent < len(data):
                 self.socket.sendall(memoryview(data)[sent:], socket.MSG_NOSIGNAL)
 
     def receive(self) -> Message | None:
-        """Wait for the next message. None when the other end has gone."""
+        """Wait for the next message. Return None once the other end has closed."""
         while not self._messages and not self.ended:
             self._read()
         return self._messages.popleft() if self._messages else None
 
     def receive_ready(self) -> list[Message]:
-        """Read once from a socket that is readable: a sender that stops halfway blocks nobody."""
+        """Return the complete messages after a single read, so that a partial one cannot block."""
         self._read()
         messages = list(self._messages)
         self._messages.clear()
@@ -65,7 +65,7 @@ class Channel:
 
     def _read(self) -> None:
         try:
-            data, files, _, _ = socket.recv_fds(self.socket, _CHUNK, _MOST_FILES)
+            data, files, _, _ = socket.recv_fds(self.socket, _READ_BYTES, _MAX_FILES)
         except OSError:
             data, files = b"", []
         self.ended = not data
@@ -75,6 +75,6 @@ class Channel:
             end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
                 break
-            word, value = codec.decode(bytes(memoryview(self._buffer)[_LENGTH.size : end]))
+            kind, value = codec.decode(bytes(memoryview(self._buffer)[_LENGTH.size : end]))
             del self._buffer[:end]
-            self._messages.append((word, value))
+            self._messages.append((kind, value))

@@ -1,4 +1,4 @@
-"""A process that a launcher starts to get its ranks, and whose output explains its failures."""
+"""A helper process of a launcher. The end of its output is kept for error messages."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from ampcheck.errors import SetupError
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.processes import describe_exit, python_command, send_signal
 
-# Enough to compile cpu_half and import Paddle on a machine that is busy with much else.
+# Long enough to compile cpu_half and import Paddle on a heavily loaded machine.
 SECONDS_TO_START = 900.0
 SECONDS_TO_END = 60.0
 _TAIL_BYTES = 4000
@@ -27,27 +27,27 @@ class Child:
     ) -> None:
         self._name = name
         self._tail = b""
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        with theirs:
+        parent_end, child_end = socket.socketpair()
+        self.channel = Channel(parent_end)
+        with child_end:
             try:
                 self._process = subprocess.Popen(
-                    python_command(module, str(theirs.fileno()), *arguments),
+                    python_command(module, str(child_end.fileno()), *arguments),
                     env=environment,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[child_end.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                 )
             except OSError as error:
-                ours.close()
+                parent_end.close()
                 raise SetupError(f"cannot start {name}: {error}") from error
         assert self._process.stdout is not None
         self._output = self._process.stdout
         os.set_blocking(self._output.fileno(), False)
 
     def wait_for(self, *sources: Channel | socket.socket) -> object:
-        """The first of `sources` to be readable. Raises SetupError if the child ends first."""
+        """Return the first readable source. Raise SetupError if the child exits first."""
         deadline = time.monotonic() + SECONDS_TO_START
         with selectors.PollSelector() as selector:
             for source in (*sources, self._output):
@@ -61,7 +61,7 @@ class Child:
         raise self._error(f"did not answer within {SECONDS_TO_START:g} s")
 
     def failure(self) -> SetupError:
-        """Why a child that is known to be ending has failed."""
+        """Wait for a child that is exiting, and return an error with its status and output."""
         code = self._process.wait()
         self._read_output()
         return self._error(describe_exit(code))
@@ -71,14 +71,14 @@ class Child:
             self._process.wait(seconds)
 
     def close(self, seconds: float = SECONDS_TO_END) -> None:
-        """Tell it to end, and kill it if it has not after `seconds`."""
+        """Ask the child to exit, and kill it if it has not after `seconds`."""
         self.channel.close()
         try:
             self.wait_for_end(seconds)
         finally:
             if self._process.returncode is None:
                 send_signal(-self._process.pid, signal.SIGKILL)
-                self._process.kill()  # in case it has yet to make its process group
+                self._process.kill()  # it may not have created its process group yet
                 self._process.wait()
             self._output.close()
 

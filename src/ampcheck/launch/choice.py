@@ -1,4 +1,4 @@
-"""Choose the device and the launcher."""
+"""Chooses the device and the launcher."""
 
 import sys
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def open_launcher(
     preload: Sequence[str] = (),
     nodes: Nodes | None = None,
 ) -> Launcher:
-    """A launcher, which starts no process until it is first used.
+    """Return a launcher, which starts no process until it is first used.
 
     The fork launcher imports the modules in `preload` once for all its CPU ranks, so they must
     start no threads.
@@ -38,12 +38,16 @@ def open_launcher(
     return ForkLauncher(gpus, preload)
 
 
-def choose_gpus(device: str) -> list[Gpu]:
-    """The GPUs to run on. None at all means CPU ranks."""
-    if device not in DEVICES:
-        raise UsageError(f"device={device!r} must be one of {', '.join(DEVICES)}")
+def require_linux() -> None:
     if sys.platform != "linux":
         raise SetupError("ranks run only on Linux: use a Linux container, or WSL on Windows.")
+
+
+def choose_gpus(device: str) -> list[Gpu]:
+    """Return the GPUs to run on. An empty list means CPU ranks."""
+    if device not in DEVICES:
+        raise UsageError(f"device={device!r} must be one of {', '.join(DEVICES)}")
+    require_linux()
     build = paddle_build()
     gpus = visible_gpus() if build.cuda and device != "cpu" else []
     if device == "gpu" and not build.cuda:

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-# What a cluster's scheduler, or an outer launch, may have set. Paddle would obey it over us.
-_OF_ANOTHER_LAUNCH = re.compile(
+# A cluster's scheduler or an outer launch may have set these. They would override ours in Paddle.
+_OUTER_LAUNCH_VARIABLES = re.compile(
     r"PADDLE_(TRAINER|MASTER|CURRENT_ENDPOINT|DISTRI_BACKEND|GLOBAL_|LOCAL_|RANK|NNODES|NPROC"
     r"|DEVICES|JOB_ID|RUN_MODE|LOG_|START_PORT|ELASTIC_|MAX_RESTART|SERVER|HETER|AUTO_|SORT_IP"
     r"|IPS|BACKUP_ENV_PATH|LAUNCH_WITH_ARGS|WITH_GLOO)"
@@ -20,7 +20,7 @@ _ON_CPU = {
     "PADDLE_DISTRI_BACKEND": "gloo",
 }
 _ON_GPU = {"PADDLE_DISTRI_BACKEND": "nccl"}
-# Runs must repeat, and the fp32 baseline must be fp32: TF32 has only fp16's precision.
+# Make kernels deterministic, and turn off TF32, which has only fp16's precision.
 REPEATABLE_ON_GPU = {
     "FLAGS_cudnn_deterministic": "1",
     "FLAGS_embedding_deterministic": "1",
@@ -30,17 +30,17 @@ REPEATABLE_ON_GPU = {
 
 
 def rank_environment(device: str) -> dict[str, str]:
-    """This process's environment, made fit for any rank on `device`."""
-    inherited = {k: v for k, v in os.environ.items() if not _OF_ANOTHER_LAUNCH.match(k)}
-    inherited.pop("PYTEST_XDIST_TESTRUNUID", None)  # a rank must not wait for cores that it holds
+    """Return this process's environment, adjusted for ranks on `device`."""
+    inherited = {k: v for k, v in os.environ.items() if not _OUTER_LAUNCH_VARIABLES.match(k)}
+    inherited.pop("PYTEST_XDIST_TESTRUNUID", None)  # or a rank waits for cores reserved for it
     defaults = {"GLOG_minloglevel": "1", "OMP_NUM_THREADS": "1"}
     fixed = {"PYTHONUNBUFFERED": "1"} | (_ON_CPU if device == "cpu" else _ON_GPU)
     return defaults | inherited | fixed
 
 
-def place_in_group(rank: int, ranks: int, port: int) -> dict[str, str]:
-    """What `paddle.distributed.launch` tells a rank on a single machine."""
-    # Only the master's port is ever opened. The other endpoints are names.
+def group_variables(rank: int, ranks: int, port: int) -> dict[str, str]:
+    """Return the variables that `paddle.distributed.launch` sets for a rank on one machine."""
+    # Only the master's port is ever opened. The other endpoints only identify ranks.
     endpoints = [f"127.0.0.1:{(port + number) % 65536}" for number in range(ranks)]
     return {
         "PADDLE_MASTER": endpoints[0],
@@ -61,7 +61,10 @@ def place_in_group(rank: int, ranks: int, port: int) -> dict[str, str]:
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[bytes, bytes | None]:
-    """What turns one environment into the other, as bytes: not every value is valid text."""
+    """Return the variables that differ, with None for removed ones.
+
+    They are bytes, as a value need not be valid UTF-8.
+    """
     return {
         os.fsencode(name): os.fsencode(after[name]) if name in after else None
         for name in {*before, *after}

@@ -1,10 +1,10 @@
-"""The launcher that forks ranks from one warm process, which has imported Paddle and no more."""
+"""The launcher that forks ranks from a server process, which has already imported Paddle."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ampcheck.errors import AmpcheckError, SetupError
-from ampcheck.launch import allocator, blame, environment, lending, limits
+from ampcheck.launch import allocator, environment, failures, limits, locks
 from ampcheck.launch.child import SECONDS_TO_END, Child
 from ampcheck.launch.gpus import Gpu
 from ampcheck.launch.job import Job
@@ -22,11 +22,11 @@ class ForkLauncher(Launcher):
 
     @property
     def idle_cores(self) -> int:
-        return 0 if self.gpus else lending.idle_cores()
+        return 0 if self.gpus else locks.idle_cores()
 
     def warm(self) -> None:
         super().warm()
-        self._started_server(self._shares_import(is_script=False))
+        self._started_server(self._imports_once(is_script=False))
 
     def close(self) -> None:
         server, self._server = self._server, None
@@ -34,13 +34,13 @@ class ForkLauncher(Launcher):
             server.close()
 
     def _run(self, job: Job, payload: bytes) -> list[Any]:
-        shares_import = self._shares_import(job.is_script)
-        paddle_bytes = limits.FORKED_RANK_BYTES if shares_import else limits.FRESH_RANK_BYTES
-        with self._room_for(job, job.ranks, paddle_bytes) as common:
+        imports_once = self._imports_once(job.is_script)
+        paddle_bytes = limits.FORKED_RANK_BYTES if imports_once else limits.FRESH_RANK_BYTES
+        with self._reserve(job, job.ranks, paddle_bytes) as common:
             try:
-                outcome = self._fork_ranks(job, payload, self._ready_server(shares_import), common)
+                outcome = self._fork_ranks(job, payload, self._ready_server(imports_once), common)
             except BaseException:
-                self.close()  # the surest end of a job cut short: the server kills its ranks
+                self.close()  # the server kills its ranks as it exits
                 raise
         if isinstance(outcome, AmpcheckError):
             raise outcome
@@ -51,42 +51,43 @@ class ForkLauncher(Launcher):
     ) -> list[Any] | AmpcheckError:
         with reserved_port() as port, Watch(job) as watch:
             for rank in range(job.ranks):
-                place = (0, 1) if job.apart else (rank, job.ranks)
-                wanted = common | environment.place_in_group(*place, port)
-                order = self._order(
-                    job, server.environment, wanted, may_start_ahead=bool(self.gpus)
+                rank_and_size = (0, 1) if job.apart else (rank, job.ranks)
+                rank_variables = common | environment.group_variables(*rank_and_size, port)
+                spec = self._rank_spec(
+                    job, rank, server.environment, rank_variables, allows_standby=bool(self.gpus)
                 )
-                watch.start(rank, server.channel, order)
+                watch.start(server.channel, spec)
             return watch.finish(payload)
 
-    def _shares_import(self, is_script: bool) -> bool:
+    def _imports_once(self, is_script: bool) -> bool:
+        """Return whether the server can import Paddle for the ranks before it forks them."""
         # A CUDA build starts the driver on import, and the driver does not survive a fork. A
         # script may set flags before it imports Paddle.
         return self.device == "cpu" and not is_script
 
-    def _started_server(self, shares_import: bool) -> "_ServerProcess":
+    def _started_server(self, imports_once: bool) -> "_ServerProcess":
         variables = environment.rank_environment(self.device)
-        if self._server and not self._server.can_serve(shares_import, variables):
+        if self._server and not self._server.can_serve(imports_once, variables):
             self.close()
         if not self._server:
-            self._server = _ServerProcess(variables, self._preload if shares_import else None)
+            self._server = _ServerProcess(variables, self._preload if imports_once else None)
         return self._server
 
-    def _ready_server(self, shares_import: bool) -> "_ServerProcess":
-        server = self._started_server(shares_import)
+    def _ready_server(self, imports_once: bool) -> "_ServerProcess":
+        server = self._started_server(imports_once)
         try:
             server.wait_until_ready()
         except SetupError:
             if not server.has_been_ready:
                 raise
-            self.close()  # it has died since the last job
-            return self._ready_server(shares_import)
+            self.close()  # it has died since the last job, so start another
+            return self._ready_server(imports_once)
         return server
 
 
 class _ServerProcess:
     def __init__(self, variables: dict[str, str], preload: list[str] | None) -> None:
-        """With `preload` None, it leaves the import of Paddle to each rank."""
+        """Start the server. If `preload` is None, each rank imports Paddle itself."""
         self.has_been_ready = False
         self._has_paddle = preload is not None
         self.environment = allocator.with_tcmalloc(variables) if self._has_paddle else variables
@@ -97,11 +98,11 @@ class _ServerProcess:
         if self._has_paddle:
             self.channel.send("warm", preload)
 
-    def can_serve(self, shares_import: bool, variables: Mapping[str, str]) -> bool:
+    def can_serve(self, imports_once: bool, variables: Mapping[str, str]) -> bool:
         # Paddle reads its flags from the environment once, on import.
         changed = environment.changes(self.environment, variables)
         is_stale = self._has_paddle and any(name.startswith(b"FLAGS_") for name in changed)
-        return self._has_paddle == shares_import and not is_stale
+        return self._has_paddle == imports_once and not is_stale
 
     def wait_until_ready(self) -> None:
         self.channel.send("ping")
@@ -109,14 +110,15 @@ class _ServerProcess:
         answer = self.channel.receive()
         if answer is None:
             raise self._child.failure()
-        word, error = answer
-        if word == "raised":
-            raise blame.error_for_caller(error) or SetupError(
+        kind, error = answer
+        if kind == "raised":
+            raise failures.as_ampcheck_error(error) or SetupError(
                 f"Paddle cannot be imported: {error['name']}: {error['message']}\n"
-                "Mend that, or reinstall Paddle, until `python -c 'import paddle'` works."
+                "Fix that, or reinstall Paddle, until `python -c 'import paddle'` works."
             )
         self.has_been_ready = True
 
     def close(self) -> None:
-        # One that is still importing has no ranks to end, and is not listening.
+        # A server that is still importing has no ranks and reads no messages, so it is killed at
+        # once.
         self._child.close(SECONDS_TO_END if self.has_been_ready else 0)

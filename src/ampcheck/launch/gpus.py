@@ -1,4 +1,4 @@
-"""The GPUs that ranks may use, learnt from NVML so that this process starts no CUDA context."""
+"""Lists the GPUs through NVML, so that this process creates no CUDA context."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from ampcheck.errors import SetupError
 from ampcheck.launch.job import Unavailable
 
 # Below these, auto_cast warns and runs in fp32.
-_CAPABILITY_FOR = {"fp16": (7, 0), "bf16": (8, 0)}
+_MIN_CAPABILITY = {"fp16": (7, 0), "bf16": (8, 0)}
 
 
 @dataclass(frozen=True)
@@ -20,26 +20,27 @@ class Gpu:
     capability: tuple[int, ...]
 
     def has(self, dtype: str) -> bool:
-        return self.capability >= _CAPABILITY_FOR.get(dtype, ())
+        return self.capability >= _MIN_CAPABILITY.get(dtype, ())
 
 
 def visible_gpus() -> list[Gpu]:
-    """In CUDA_VISIBLE_DEVICES's order. Raises SetupError where the driver exists but fails."""
+    """Return the GPUs in CUDA_VISIBLE_DEVICES's order. Raise SetupError if the driver is broken."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is not None and not chosen.strip():
         return []
-    cards = _cards()
+    installed = _all_gpus()
     if chosen is None:
-        return cards
+        return installed
     gpus: list[Gpu] = []
     for label in (label.strip() for label in chosen.split(",")):
-        if label.startswith("MIG-") and cards:
-            # CUDA shows a process only one such slice, and every card that has them has bf16.
-            return gpus or [Gpu(label, label, "MIG instance", _CAPABILITY_FOR["bf16"])]
+        if label.startswith("MIG-") and installed:
+            # CUDA shows a process only one MIG instance, and every GPU with MIG has bf16.
+            return gpus or [Gpu(label, label, "MIG instance", _MIN_CAPABILITY["bf16"])]
         found = [
-            card
-            for index, card in enumerate(cards)
-            if label == str(index) or (label.startswith("GPU-") and card.uuid.startswith(label))
+            candidate
+            for index, candidate in enumerate(installed)
+            if label == str(index)
+            or (label.startswith("GPU-") and candidate.uuid.startswith(label))
         ]
         if len(found) != 1 or any(gpu.uuid == found[0].uuid for gpu in gpus):
             break  # as CUDA does, ignore a wrong entry and all that follow it
@@ -47,30 +48,30 @@ def visible_gpus() -> list[Gpu]:
     return gpus
 
 
-def fit_for(gpus: Sequence[Gpu], ranks: int, dtype: str) -> list[Gpu]:
-    """Those of `gpus` that can serve the job. Raises Unavailable if they are too few."""
+def usable_gpus(gpus: Sequence[Gpu], ranks: int, dtype: str) -> list[Gpu]:
+    """Return the GPUs that support `dtype`. Raise Unavailable if there are fewer than `ranks`."""
     needed = f"{ranks} GPU{'s' * (ranks != 1)}"
     if len(gpus) < ranks:
         raise Unavailable(f"needs {needed}, and this machine shows {len(gpus)}")
-    fit = [gpu for gpu in gpus if gpu.has(dtype)]
-    if len(fit) < ranks:
+    usable = [gpu for gpu in gpus if gpu.has(dtype)]
+    if len(usable) < ranks:
         lacking = ", ".join(sorted({gpu.name for gpu in gpus if not gpu.has(dtype)}))
-        least = ".".join(map(str, _CAPABILITY_FOR[dtype]))
+        least = ".".join(map(str, _MIN_CAPABILITY[dtype]))
         raise Unavailable(
             f"needs {needed} with {dtype} (compute capability {least}), which {lacking} lacks"
         )
-    return fit
+    return usable
 
 
-def _cards() -> list[Gpu]:
+def _all_gpus() -> list[Gpu]:
     import pynvml as nvml
 
     try:
         nvml.nvmlInit()
-        cards = []
+        installed = []
         for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
             uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-            cards.append(Gpu(uuid, uuid, name, nvml.nvmlDeviceGetCudaComputeCapability(handle)))
+            installed.append(Gpu(uuid, uuid, name, nvml.nvmlDeviceGetCudaComputeCapability(handle)))
         nvml.nvmlShutdown()
     except nvml.NVMLError_LibraryNotFound:
         return []
@@ -78,4 +79,4 @@ def _cards() -> list[Gpu]:
         raise SetupError(
             f"cannot list the GPUs: {error}\nRepair the NVIDIA driver, or choose the device cpu."
         ) from error
-    return cards
+    return installed

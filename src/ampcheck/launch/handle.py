@@ -1,45 +1,45 @@
-"""The launcher's hold on one rank: its channel, its output, and what is known of its fate."""
+"""The launcher's handle on one rank: its channel, output, result and exit status."""
 
 import contextlib
 import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ampcheck.errors import SetupError
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.job import Job
+from ampcheck.launch.messages import ErrorReport, RankSpec
 from ampcheck.launch.processes import send_signal
 
 _TAIL_BYTES = 1 << 18  # Paddle writes up to 100 long C++ frames after the Python stack
 
 
 class RankHandle:
-    def __init__(self, job: Job, number: int, server: Channel, order: dict[str, Any]) -> None:
+    def __init__(self, job: Job, server: Channel, spec: RankSpec) -> None:
         """Ask `server` to start the rank."""
-        self.number = number
+        self.number = number = spec["rank"]
         self.server = server
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.has_returned = False
-        self.result: Any = None
-        self.error: dict[str, Any] | None = None
+        self.result: object = None
+        self.error: ErrorReport | None = None
         self.tail = b""
         self.on_output = job.on_output
         self._log_path = Path(job.log_dir, f"rank{number}.log") if job.log_dir else Path(os.devnull)
-        with self._explained_log_errors():
+        with self._translating_log_errors():
             self._log_path.parent.mkdir(parents=True, exist_ok=True)
             self._log = self._log_path.open("wb", buffering=0)
-        # Output comes through the launcher, so that a full disk is one clear error here and
-        # not a different one in each rank.
-        self.output, their_output = os.pipe()
+        # The launcher writes the logs, so that a full disk gives one clear error instead of a
+        # different one in each rank.
+        self.output, rank_output = os.pipe()
         os.set_blocking(self.output, False)
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        with theirs:
-            server.send("start", order | {"rank": number}, [theirs.fileno(), their_output])
-        os.close(their_output)
+        launcher_end, rank_end = socket.socketpair()
+        self.channel = Channel(launcher_end)
+        with rank_end:
+            server.send("start", spec, [rank_end.fileno(), rank_output])
+        os.close(rank_output)
 
     @property
     def has_reported(self) -> bool:
@@ -54,13 +54,13 @@ class RankHandle:
             send_signal(self.pid, number)
 
     def read_output(self) -> bool:
-        """Pass on what the rank has written. False once it can write no more."""
+        """Log and forward the rank's new output. Return False once its pipe has closed."""
         try:
             data = os.read(self.output, 1 << 20)  # more than a pipe holds
         except BlockingIOError:
             return True
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
-        with self._explained_log_errors():
+        with self._translating_log_errors():
             rest = data
             while rest:
                 rest = rest[self._log.write(rest) :]
@@ -74,7 +74,7 @@ class RankHandle:
         self._log.close()
 
     @contextlib.contextmanager
-    def _explained_log_errors(self) -> Iterator[None]:
+    def _translating_log_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What a launcher is asked to run, and the ways in which that can fail."""
+"""The job that a launcher runs, and the errors that it can raise."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,11 +22,11 @@ class Job:
     """Each rank's stdout and stderr go to rank{N}.log here."""
     needs_bf16: bool = False
     stall_seconds: float | None = None
-    """How long every rank may sit idle before that is a deadlock. `math.inf` is for ever."""
+    """How long all ranks may be idle before the job counts as hung. `math.inf` means no limit."""
     on_progress: Callable[[str], None] | None = None
-    """Gets the notes that ranks give to `heartbeat`."""
+    """Called with each note that a rank passes to `heartbeat`."""
     on_output: Callable[[int, bytes], None] | None = None
-    """Gets a rank's number and its output, as that arrives."""
+    """Called with a rank's number and its output, as that arrives."""
     bytes_per_rank: int = 0
     """The memory that the target needs beyond Paddle's own, where the caller knows it."""
     name: str = ""
@@ -34,26 +34,27 @@ class Job:
     is_script: bool = False
     """The target imports Paddle and forms the group itself, and may end by exiting with 0."""
     may_idle: bool = False
-    """Ranks may sleep or compute for any time. They hang only if all wait for one another."""
+    """Allows ranks to sleep or compute for any time. The job hangs only if all wait for a peer."""
     needs_fp16: bool = False
     shares: str | None = None
-    """Jobs of one rank that name the same group here may run one after another in one process.
+    """One-rank jobs with the same key here may reuse a process, one after another.
 
-    That saves an import of Paddle where ranks cannot be forked. They must not disturb each other.
+    That saves an import of Paddle where ranks cannot be forked. The jobs must not leave state that
+    affects each other.
     """
     apart: bool = False
-    """The ranks form no group: each is a world of one. It needs a launcher with `idle_cores`."""
+    """Runs each rank with a world size of 1. The launcher must have enough `idle_cores`."""
     writes_only: Sequence[str] | None = None
-    """If given, the only folders that a script's job really changes, by absolute paths.
+    """The absolute paths of the only folders that a script may really change. None allows all.
 
-    Its other writes, renames and removals go to a view of the files that its ranks share and that
-    ends with it. One that cannot be contained stops the job with a SetupError.
+    Its other writes, renames and removals go to a private view of the files, which the ranks share
+    and which is discarded afterwards. A change that cannot be redirected raises SetupError.
     """
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """This machine's place among those that share each job. Machine 0 listens on `master`."""
+    """The machines that share each job, and this machine's rank. Machine 0 listens on `master`."""
 
     nnodes: int
     master: str
@@ -80,7 +81,7 @@ class Nodes:
 class RankFailure(AmpcheckError):
     """A job failed. `ranks` are those that failed first, not the peers that then lost them.
 
-    `facts` has those of these that are known:
+    `facts` has these keys, where their values are known:
 
     - `exception`: the type's name, or `signal`: such as "SIGSEGV".
     - `origin`: the name of the C++ file that raised.

@@ -1,4 +1,4 @@
-"""What every launcher does around a job, however it starts the ranks."""
+"""The base class of launchers: validation, resource reservation, and the spec of each rank."""
 
 import abc
 import contextlib
@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ampcheck.errors import UsageError
-from ampcheck.launch import contain, environment, lending, limits
-from ampcheck.launch.channel import frame
-from ampcheck.launch.gpus import Gpu, fit_for
+from ampcheck.launch import contain, environment, limits, locks
+from ampcheck.launch.channel import encode_message
+from ampcheck.launch.gpus import Gpu, usable_gpus
 from ampcheck.launch.job import Job
+from ampcheck.launch.messages import RankSpec
 
 
 class Launcher(abc.ABC):
@@ -21,8 +22,8 @@ class Launcher(abc.ABC):
 
     def __init__(self, gpus: Sequence[Gpu], preload: Sequence[str] = ()) -> None:
         self._preload = list(preload)
-        self._expects_many_jobs = False
-        self._last_lent: dict[int, list[str]] = {}  # by the number of ranks
+        self._is_warm = False
+        self._last_gpus: dict[int, list[str]] = {}  # by the number of ranks
         self.gpus = tuple(gpus)
         self.device = "gpu" if gpus else "cpu"
 
@@ -33,24 +34,24 @@ class Launcher(abc.ABC):
         self.close()
 
     def run(self, job: Job) -> list[Any]:
-        """The target's results, by rank. When this returns or raises, every rank has ended."""
+        """Run the job and return the target's results by rank. No rank outlives this call."""
         limits.check_job(job)
         if job.apart and job.ranks > 1 + self.idle_cores:
-            raise UsageError(f"there are no idle cores for {job.ranks} ranks apart. Use fewer.")
-        payload = frame("payload", job.payload)
+            raise UsageError(f"there are too few idle cores for {job.ranks} separate ranks.")
+        payload = encode_message("payload", job.payload)
         if job.writes_only is None:
             return self._run(job, payload)
         with contain.contained(job.ranks, job.writes_only) as address:
-            return self._run(job, frame("contain", address) + payload)
+            return self._run(job, encode_message("contain", address) + payload)
 
     @property
     def idle_cores(self) -> int:
-        """How many ranks could work beside a job of one rank, for next to nothing."""
+        """How many more ranks can run beside a one-rank job without slowing it."""
         return 0
 
     def warm(self) -> None:
-        """Expect many jobs, and begin in the background whatever they would otherwise wait for."""
-        self._expects_many_jobs = True
+        """Prepare for many jobs: start the processes that they need in the background."""
+        self._is_warm = True
 
     def close(self) -> None:  # noqa: B027
         """End the processes kept between jobs. Another job starts them again."""
@@ -59,12 +60,12 @@ class Launcher(abc.ABC):
     def _run(self, job: Job, payload: bytes) -> list[Any]: ...
 
     @contextlib.contextmanager
-    def _room_for(
+    def _reserve(
         self, job: Job, ranks: int, paddle_bytes: int, share_cores: bool = True
     ) -> Iterator[dict[str, str]]:
-        """Hold this machine's GPUs or cores for `ranks` ranks, and yield their environment."""
+        """Reserve GPUs or cores for `ranks` ranks, and yield the ranks' environment."""
 
-        def say_waiting() -> None:
+        def report_waiting() -> None:
             if job.on_progress:
                 job.on_progress("waiting for GPUs that another job is using")
 
@@ -72,33 +73,35 @@ class Launcher(abc.ABC):
         with contextlib.ExitStack() as stack:
             if self.gpus:
                 dtype = "bf16" if job.needs_bf16 else "fp16" if job.needs_fp16 else "fp32"
-                labels = {gpu.uuid: gpu.label for gpu in fit_for(self.gpus, ranks, dtype)}
-                # Ranks that were started ahead serve only the cards that they were shown.
-                names = [name for name in self._last_lent.get(ranks, ()) if name in labels]
+                labels = {gpu.uuid: gpu.label for gpu in usable_gpus(self.gpus, ranks, dtype)}
+                # Prefer the last job's GPUs: standby ranks were started with only those visible.
+                names = [name for name in self._last_gpus.get(ranks, ()) if name in labels]
                 names = list(dict.fromkeys([*names, *labels]))
-                lent = stack.enter_context(lending.borrow(names, ranks, say_waiting))
-                self._last_lent[ranks] = lent if self._expects_many_jobs else []
-                variables["CUDA_VISIBLE_DEVICES"] = ",".join(labels[uuid] for uuid in lent)
+                reserved = stack.enter_context(locks.borrow(names, ranks, report_waiting))
+                self._last_gpus[ranks] = reserved if self._is_warm else []
+                variables["CUDA_VISIBLE_DEVICES"] = ",".join(labels[uuid] for uuid in reserved)
                 variables |= {} if job.is_script else environment.REPEATABLE_ON_GPU
             elif share_cores:
-                stack.enter_context(lending.borrow_cores(ranks))
+                stack.enter_context(locks.borrow_cores(ranks))
             limits.check_memory(ranks, paddle_bytes + job.bytes_per_rank)
             yield variables
 
-    def _order(
+    def _rank_spec(
         self,
         job: Job,
+        rank: int,
         inherited: Mapping[str, str],
         wanted: Mapping[str, str],
         loopback_only: bool = True,
-        may_start_ahead: bool = False,
-    ) -> dict[str, Any]:
-        """What a rank must know, whose parent has the environment `inherited`."""
+        allows_standby: bool = False,
+    ) -> RankSpec:
+        """Return the spec of a rank whose parent process has the environment `inherited`."""
         if loopback_only:
             wanted = {**wanted, "GLOO_SOCKET_IFNAME": "lo"}
-        starts_ahead = may_start_ahead and self._expects_many_jobs and not job.is_script
+        has_standbys = allows_standby and self._is_warm and not job.is_script
         return {
-            "ahead": limits.jobs_ahead(job.ranks) if starts_ahead else 0,
+            "rank": rank,
+            "standbys": limits.standby_jobs(job.ranks) if has_standbys else 0,
             "shares": job.shares if job.ranks == 1 else None,
             "preload": self._preload,
             "target": os.fsencode(job.target),

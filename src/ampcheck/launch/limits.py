@@ -1,4 +1,4 @@
-"""Refuse at once a job that could only end in swapping or the out-of-memory killer."""
+"""Limits on a job's size, so that one which cannot fit in memory fails before it starts."""
 
 import contextlib
 import os
@@ -9,10 +9,10 @@ from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch.job import Job
 
 MAX_RANKS = 64
-# A rank's private memory: a fork shares the pages of Paddle that a fresh import has to itself.
+# A rank's private memory. A forked rank shares Paddle's pages with the server.
 FORKED_RANK_BYTES = 40 << 20
 FRESH_RANK_BYTES = 300 << 20
-_MOST_JOBS_AHEAD = 3  # an import takes about as long as three jobs
+_MAX_STANDBY_JOBS = 3  # an import takes about as long as three jobs
 
 
 def check_job(job: Job) -> None:
@@ -31,15 +31,15 @@ def check_memory(ranks: int, bytes_per_rank: int, root: Path = Path("/")) -> Non
         )
 
 
-def jobs_ahead(ranks: int, root: Path = Path("/")) -> int:
-    """For how many later jobs to start ranks now: none unless most of the memory would be left."""
+def standby_jobs(ranks: int, root: Path = Path("/")) -> int:
+    """Return how many later jobs get standby ranks, which may use a quarter of the memory."""
     by_memory = (usable_memory(root) or 0) // (4 * ranks * FRESH_RANK_BYTES)
     by_cores = max(1, len(os.sched_getaffinity(0)) // (2 * ranks))
-    return min(by_memory, by_cores, _MOST_JOBS_AHEAD)
+    return min(by_memory, by_cores, _MAX_STANDBY_JOBS)
 
 
 def usable_memory(root: Path = Path("/")) -> int | None:
-    """The machine's available bytes, or its container's limit where that is less."""
+    """Return the machine's available bytes, or its container's limit if that is less."""
     sizes = []
     for name, pattern, unit in (
         ("proc/meminfo", r"MemAvailable:\s*(\d+)", 1024),

@@ -1,4 +1,4 @@
-"""Notes which lines of Paddle's Python a rank runs, where the environment asks for that.
+"""Records which lines of Paddle's Python a rank runs, if the variables below are set.
 
 Each line is written the first time that it runs, so a rank that crashes or is killed loses none.
 """
@@ -15,29 +15,29 @@ from typing import Any
 OF_JOBS = "AMPCHECK_JOB_LINES"
 """A file to which every rank appends the lines of its job."""
 OF_IMPORTS = "AMPCHECK_IMPORT_LINES"
-"""A file for the lines that run on import, which only the first process to get there writes."""
+"""A file for the lines that run on import. Only the first process to import Paddle writes it."""
 PACKAGE = "AMPCHECK_LINES_IN"
 """Paddle's folder."""
 ONLY = "AMPCHECK_LINES_ONLY"
-"""If set, the only files to watch, one a line. That costs far less than watching all."""
+"""If set, the only files to trace, separated by newlines. That is much faster than tracing all."""
 
 Lines = dict[str, int]
-"""For each file, from Paddle's folder, a number whose bit N says that line N ran."""
+"""Maps each file's path within Paddle to a bit mask, in which bit N is set if line N ran."""
 
 
-def noting_job() -> contextlib.AbstractContextManager[None]:
+def recording_job() -> contextlib.AbstractContextManager[None]:
     path = os.environ.get(OF_JOBS)
-    return _noting(path) if path else contextlib.nullcontext()
+    return _recording(path) if path else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def noting_import() -> Iterator[None]:
+def recording_import() -> Iterator[None]:
     path = os.environ.get(OF_IMPORTS)
     if not path or os.path.exists(path):
         yield
         return
     partial = f"{path}.{os.getpid()}"
-    with _noting(partial, buffering=-1):
+    with _recording(partial, buffering=-1):
         yield
     os.replace(partial, path)
 
@@ -51,7 +51,7 @@ def joined(many: Iterable[Lines]) -> Lines:
 
 
 @contextlib.contextmanager
-def _noting(path: str, buffering: int = 0) -> Iterator[None]:
+def _recording(path: str, buffering: int = 0) -> Iterator[None]:
     earlier = sys.gettrace()
     with open(path, "ab", buffering=buffering) as file:
         tracers = _Tracers(file.write)
@@ -77,7 +77,7 @@ def read_lines(file: Path) -> Lines:
 
 
 class _Tracers(dict[str, Any]):
-    """By file name: a function for `sys.settrace`, or None for a file that is not watched."""
+    """Maps a file name to its function for `sys.settrace`, or to None if it is not traced."""
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write

@@ -1,4 +1,4 @@
-"""Find the object that a string such as "package.module:name" or "file.py:name" stands for."""
+"""Imports the object that "package.module:name" or "file.py:name" refers to."""
 
 import hashlib
 import importlib
@@ -13,14 +13,14 @@ from ampcheck.errors import UsageError
 
 
 def load_object(spec: str) -> Any:
-    """A file is loaded once, and its folder goes on `sys.path`, as a script's does."""
-    where, _, name = spec.rpartition(":")
-    if not where or not name or (where.startswith(".") and not where.endswith(".py")):
+    """Return the object. A file is loaded only once, and its folder is added to `sys.path`."""
+    location, _, name = spec.rpartition(":")
+    if not location or not name or (location.startswith(".") and not location.endswith(".py")):
         raise UsageError(f"{spec!r} must be package.module:name or path/to/file.py:name")
-    found: Any = _load_file(Path(where)) if where.endswith(".py") else _load_module(where)
+    found: Any = _load_file(Path(location)) if location.endswith(".py") else _load_module(location)
     for part in name.split("."):
         if not hasattr(found, part):
-            raise UsageError(f"{where} defines no {name!r}")
+            raise UsageError(f"{location} defines no {name!r}")
         found = getattr(found, part)
     return found
 

@@ -1,7 +1,7 @@
-"""The link between the launchers of a job that spans machines.
+"""The connections between the launchers of a job that spans machines.
 
-Paddle connects the ranks. This tells each launcher what only another one knows: that its ranks
-are slow and not stuck, why they failed, and what they returned. Machine 0 is the hub.
+Paddle connects the ranks. Over these connections, launchers exchange their ranks' progress,
+failures and results. Machine 0 relays all messages.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from ampcheck.launch.channel import Channel
 from ampcheck.launch.job import Job, Nodes, RankFailure, Unavailable
 from ampcheck.launch.processes import reserved_port
 
-SECONDS_TO_MEET = 900.0
+SECONDS_TO_CONNECT = 900.0
 _SECONDS_TO_GREET = 30.0
 _SECONDS_TO_ANSWER = 120.0
 _SECONDS_BETWEEN_TRIES = 0.2
@@ -30,15 +30,15 @@ class Peers:
         self._nodes = nodes
         self._channels = channels
         self.launch_port, self.store_port = ports
-        link = next(iter(channels.values())).socket
-        self.own_host: str = link.getsockname()[0]
-        self.master_host: str = link.getpeername()[0] if nodes.rank else self.own_host
+        connection = next(iter(channels.values())).socket
+        self.own_host: str = connection.getsockname()[0]
+        self.master_host: str = connection.getpeername()[0] if nodes.rank else self.own_host
         self.failure: AmpcheckError | None = None
-        """The first that another machine reported."""
+        """The first failure that another machine reported."""
         self._started = {nodes.rank}
         self._returned: set[int] = set()
         self._results: dict[int, list[Any]] = {}
-        self._has_told_failure = False
+        self._has_sent_failure = False
         self._last_busy = 0.0
 
     @property
@@ -52,59 +52,68 @@ class Peers:
     def open_channels(self) -> list[Channel]:
         return [channel for channel in self._channels.values() if not channel.ended]
 
-    def tell_busy(self) -> None:
+    def send_busy(self) -> None:
         if time.monotonic() - self._last_busy >= _SECONDS_BETWEEN_BUSY:
             self._last_busy = time.monotonic()
-            self._tell("busy", self._nodes.rank)
+            self._broadcast("busy", self._nodes.rank)
 
-    def tell_returned(self) -> None:
+    def send_returned(self) -> None:
         if self._nodes.rank not in self._returned:
             self._returned.add(self._nodes.rank)
-            self._tell("returned", self._nodes.rank)
+            self._broadcast("returned", self._nodes.rank)
 
-    def tell_failure(self, error: AmpcheckError) -> None:
-        if not (self.failure or self._has_told_failure):
-            self._has_told_failure = True
+    def send_failure(self, error: AmpcheckError) -> None:
+        if not (self.failure or self._has_sent_failure):
+            self._has_sent_failure = True
             fields = [f[:_LONGEST_TEXT] if isinstance(f, str) else f for f in error.args]
-            self._tell("failed", [self._nodes.rank, type(error).__name__, fields])
+            self._broadcast("failed", [self._nodes.rank, type(error).__name__, fields])
 
-    def hear(self, channel: Channel) -> bool:
-        """Take in what a readable channel has. True if another machine's ranks are at work."""
+    def read(self, channel: Channel) -> bool:
+        """Handle a readable channel's messages.
+
+        Return True if there were any, which shows progress.
+        """
         messages = channel.receive_ready()
-        for word, value in messages:
-            if word == "results":
+        for kind, value in messages:
+            if kind == "results":
                 self._results |= value
                 continue
-            if word == "busy":
+            if kind == "busy":
                 self._started.add(value)
-            elif word == "returned":
+            elif kind == "returned":
                 self._returned.add(value)
-            elif word == "failed":
+            elif kind == "failed":
                 self.failure = self.failure or _rebuild_error(*value)
-            self._tell(word, value, but=channel)
+            self._broadcast(kind, value, skip=channel)
         if channel.ended and not self._has_all_results():
             machine = next(n for n, known in self._channels.items() if known is channel)
-            lost = RankFailure("died", [], f"the launcher on machine {machine} has gone")
-            self.tell_failure(lost)
+            lost = RankFailure("died", [], f"the launcher on machine {machine} has disconnected")
+            self.send_failure(lost)
             self.failure = self.failure or lost
         return bool(messages)
 
     def gather(self, own: list[Any]) -> list[Any]:
-        """Every machine's results, by rank. They are big, so the hub listens before it speaks."""
+        """Exchange results, and return those of all machines by rank.
+
+        Results can fill the sockets' buffers, so machine 0 receives all of them before it sends.
+        """
         self._results[self._nodes.rank] = own
         if self._nodes.rank:
-            self._tell("results", {self._nodes.rank: own})
+            self._broadcast("results", {self._nodes.rank: own})
         for machine, channel in self._channels.items():
             while machine not in self._results:
                 if self.failure:
                     raise self.failure
-                self.hear(channel)
+                self.read(channel)
         if not self._nodes.rank:
-            self._tell("results", self._results)
+            self._broadcast("results", self._results)
         return [result for _, results in sorted(self._results.items()) for result in results]
 
-    def part(self) -> None:
-        """To close with words unread would reset the link, and lose our own last ones."""
+    def disconnect(self) -> None:
+        """Stop sending and drain the connections.
+
+        Closing one with unread data would reset it and lose our last messages.
+        """
         for channel in self.open_channels():
             with contextlib.suppress(OSError):
                 channel.socket.shutdown(socket.SHUT_WR)
@@ -115,112 +124,114 @@ class Peers:
     def _has_all_results(self) -> bool:
         return len(self._results) == self._nodes.nnodes
 
-    def _tell(self, word: str, value: Any, but: Channel | None = None) -> None:
+    def _broadcast(self, kind: str, value: Any, skip: Channel | None = None) -> None:
         for channel in self.open_channels():
-            if channel is not but:
-                channel.send(word, value)
+            if channel is not skip:
+                channel.send(kind, value)
 
 
 @contextlib.contextmanager
-def meet_peers(nodes: Nodes, job: Job) -> Iterator[Peers]:
-    """Wait for the other launchers to reach the same job. They learn of any error in the block."""
+def connect_peers(nodes: Nodes, job: Job) -> Iterator[Peers]:
+    """Wait for the other launchers to reach the same job. An error in the block is sent to them."""
     name = job.name or os.path.basename(job.target)
-    errand = f"{name} on {job.ranks} ranks of {nodes.nnodes} machines"
+    description = f"{name} on {job.ranks} ranks of {nodes.nnodes} machines"
     with contextlib.ExitStack() as stack:
-        peers = (_join if nodes.rank else _host)(nodes, errand, stack)
+        peers = (_join if nodes.rank else _host)(nodes, description, stack)
         try:
             yield peers
         except AmpcheckError as error:
-            peers.tell_failure(error)
-            peers.part()
+            peers.send_failure(error)
+            peers.disconnect()
             raise
 
 
-def _host(nodes: Nodes, errand: str, stack: contextlib.ExitStack) -> Peers:
+def _host(nodes: Nodes, description: str, stack: contextlib.ExitStack) -> Peers:
     try:
-        door = socket.create_server(nodes.address, backlog=nodes.nnodes)
+        listener = socket.create_server(nodes.address, backlog=nodes.nnodes)
     except OSError as error:
         raise SetupError(
             f"cannot listen on master={nodes.master}: {error.strerror}. "
             "It must be an address of machine 0, with a free port."
         ) from error
-    deadline = time.monotonic() + SECONDS_TO_MEET
+    deadline = time.monotonic() + SECONDS_TO_CONNECT
     channels: dict[int, Channel] = {}
-    with door:
-        ports = [stack.enter_context(reserved_port(door.getsockname()[0])) for _ in range(2)]
+    with listener:
+        ports = [stack.enter_context(reserved_port(listener.getsockname()[0])) for _ in range(2)]
         while missing := sorted(set(range(1, nodes.nnodes)) - set(channels)):
-            door.settimeout(max(deadline - time.monotonic(), 0.001))
+            listener.settimeout(max(deadline - time.monotonic(), 0.001))
             try:
-                channel = _link(door.accept()[0], stack)
+                channel = _open_channel(listener.accept()[0], stack)
             except TimeoutError:
-                raise _not_met(nodes, missing) from None
-            if not (greeting := _greeting(channel)):
+                raise _timeout_error(nodes, missing) from None
+            if not (greeting := _read_greeting(channel)):
                 channel.close()
                 continue
-            machine, their_errand = greeting
-            if their_errand != errand or machine in channels:
-                complaint = (
-                    f"machine 0 runs {errand}, and machine {machine} runs {their_errand}. "
+            machine, their_description = greeting
+            if their_description != description or machine in channels:
+                problem = (
+                    f"machine 0 runs {description}, "
+                    f"and machine {machine} runs {their_description}. "
                     "Run the same command on each machine, with a node rank of its own."
                 )
-                for told in (*channels.values(), channel):
-                    told.send("refused", complaint)
-                raise UsageError(complaint)
+                for recipient in (*channels.values(), channel):
+                    recipient.send("refused", problem)
+                raise UsageError(problem)
             channels[machine] = channel
     for channel in channels.values():
         channel.send("ports", ports)
     return Peers(nodes, channels, ports)
 
 
-def _greeting(channel: Channel) -> tuple[int, str] | None:
-    """None from a caller that is no launcher: a cluster's health check, say."""
+def _read_greeting(channel: Channel) -> tuple[int, str] | None:
+    """Return the client's node rank and job, or None if it is no launcher (a health check, say)."""
     channel.socket.settimeout(_SECONDS_TO_GREET)
     with contextlib.suppress(ValueError, TypeError):
         if message := channel.receive():
-            machine, errand = message[1]
+            machine, description = message[1]
             channel.socket.settimeout(_SECONDS_TO_ANSWER)
-            return int(machine), str(errand)
+            return int(machine), str(description)
     return None
 
 
-def _join(nodes: Nodes, errand: str, stack: contextlib.ExitStack) -> Peers:
-    deadline = time.monotonic() + SECONDS_TO_MEET
+def _join(nodes: Nodes, description: str, stack: contextlib.ExitStack) -> Peers:
+    deadline = time.monotonic() + SECONDS_TO_CONNECT
     while time.monotonic() < deadline:
-        link = socket.socket()
-        channel = _link(link, stack)
+        connection = socket.socket()
+        channel = _open_channel(connection, stack)
         try:
-            link.connect(nodes.address)
+            connection.connect(nodes.address)
         except socket.gaierror as error:
             raise UsageError(f"master={nodes.master} is unknown here: {error.strerror}") from None
         except OSError:  # machine 0 has yet to reach this job
             channel.close()
             time.sleep(_SECONDS_BETWEEN_TRIES)
             continue
-        channel.send("join", [nodes.rank, errand])
-        link.settimeout(SECONDS_TO_MEET)
-        word, value = channel.receive() or ("", [])
-        if word == "refused":
+        channel.send("join", [nodes.rank, description])
+        connection.settimeout(SECONDS_TO_CONNECT)
+        kind, value = channel.receive() or ("", [])
+        if kind == "refused":
             raise UsageError(value)
-        if word != "ports":
+        if kind != "ports":
             raise SetupError(f"machine 0 at master={nodes.master} ended before the job began")
-        link.settimeout(_SECONDS_TO_ANSWER)
+        connection.settimeout(_SECONDS_TO_ANSWER)
         return Peers(nodes, {0: channel}, value)
-    raise _not_met(nodes, [0])
+    raise _timeout_error(nodes, [0])
 
 
-def _link(end: socket.socket, stack: contextlib.ExitStack) -> Channel:
+def _open_channel(end: socket.socket, stack: contextlib.ExitStack) -> Channel:
     end.settimeout(_SECONDS_TO_ANSWER)
-    # A machine that loses power says no goodbye.
+    # Keepalives detect a machine that goes down without closing its connections.
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
     return stack.enter_context(contextlib.closing(Channel(end)))
 
 
-def _not_met(nodes: Nodes, machines: list[int]) -> SetupError:
+def _timeout_error(nodes: Nodes, machines: list[int]) -> SetupError:
     return SetupError(
-        f"machine {', '.join(map(str, machines))} did not come to master={nodes.master} within "
-        f"{SECONDS_TO_MEET:g} s. Run the same command on each machine, with a node rank of its own."
+        f"machine {', '.join(map(str, machines))} did not connect to master={nodes.master} "
+        f"within {SECONDS_TO_CONNECT:g} s. "
+        "Run the same command on each machine, with a node rank of its own."
     )
 
 

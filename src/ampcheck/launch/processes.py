@@ -1,4 +1,4 @@
-"""Small facts and acts of Linux processes, shared by the launchers and their children."""
+"""Helpers for Linux processes, shared by the launchers and their children."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """A command that calls `module.main(*arguments)` with this process's `sys.path`."""
+    """Return a command that calls `module.main(*arguments)` with this process's `sys.path`."""
     # Not `-m`, which would let the current folder shadow what this process imports.
     path = [os.path.abspath(entry) for entry in sys.path]
     code = f"import sys; sys.path[:] = {path!a}; import {module} as m; m.main(*sys.argv[1:])"
@@ -22,24 +22,24 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:  # it died before we asked
+    if os.getppid() != parent:  # the parent died before the prctl call
         os._exit(1)
 
 
 def is_same_user(connection: socket.socket) -> bool:
-    """Anyone may connect to an abstract Unix socket, and what it carries is trusted."""
+    """Return whether the peer runs as this user. Anyone can connect to an abstract Unix socket."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
 def send_signal(pid: int, number: int) -> None:
-    """A negative `pid` is a process group. One that has already gone is no error."""
+    """Signal a process, or a group if `pid` is negative. Do nothing if it has already exited."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
 
 
 def describe_exit(code: int) -> str:
-    """`code` as `subprocess` gives it: negative for a signal."""
+    """Describe an exit code, which is negative for a signal, as in `subprocess`."""
     return f"exited with status {code}" if code >= 0 else f"was killed by {signal_name(-code)}"
 
 
@@ -49,7 +49,7 @@ def signal_name(number: int) -> str:
 
 @contextlib.contextmanager
 def reserved_port(host: str = "127.0.0.1") -> Iterator[int]:
-    """A port on which a child can listen, and which the kernel gives to nobody else meanwhile.
+    """Yield a port on which a child can listen, and which the kernel assigns to nobody else.
 
     A socket that is bound but not listening shares its port with one that asks for it by number
     and also sets SO_REUSEADDR, as Paddle's servers do.

@@ -1,4 +1,4 @@
-"""The life of one rank: prepare Paddle, call the target, report, and wait to be dismissed."""
+"""The code of a rank: set up Paddle, call the target, report, and wait for the launcher."""
 
 import contextlib
 import ctypes
@@ -13,60 +13,65 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable
-from typing import Any
 
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.launch import contain, lines
-from ampcheck.launch.channel import Channel, frame
+from ampcheck.launch.channel import Channel, encode_message
 from ampcheck.launch.loading import load_object
+from ampcheck.launch.messages import ErrorReport, RankSpec
 
 STACK_SIGNAL = signal.SIGUSR2
-_SECONDS_BETWEEN_BEATS = 0.05
+_HEARTBEAT_SECONDS = 0.05
 _OUR_FRAMES = (__name__, "ampcheck.launch.script", "runpy")
 
 
-class _Pulse:
+class _Connection:
+    """This rank's connection to the launcher, which any thread may use."""
+
     def __init__(self) -> None:
         self.channel: Channel | None = None
         self.lock = threading.Lock()
-        self.last = 0.0
+        self.last_heartbeat = 0.0
         self.number = 0
 
     def send(self, data: bytes) -> None:
         with self.lock:
             if self.channel:
-                self.channel.send_frame(data)
+                self.channel.send_bytes(data)
 
 
-_pulse = _Pulse()
-_servers_variables: dict[bytes, bytes | None] = {}
-_early_error: Exception | None = None
+_connection = _Connection()
+_server_variables: dict[bytes, bytes | None] = {}
+_standby_error: Exception | None = None
 
 
 def heartbeat(note: str | None = None) -> None:
-    """Tell the launcher that this rank is getting on. Outside a rank it does nothing."""
+    """Tell the launcher that this rank is making progress. Outside a rank, do nothing."""
     now = time.monotonic()
-    if note is not None or now - _pulse.last >= _SECONDS_BETWEEN_BEATS:
-        _pulse.last = now
-        _pulse.send(frame("beat", note))
+    if note is not None or now - _connection.last_heartbeat >= _HEARTBEAT_SECONDS:
+        _connection.last_heartbeat = now
+        _connection.send(encode_message("heartbeat", note))
 
 
 def own_number() -> int:
-    """This rank's number in its job, even where the ranks run apart."""
-    return _pulse.number
+    """Return this rank's number in its job.
+
+    Unlike Paddle's rank, it also differs with `Job.apart`.
+    """
+    return _connection.number
 
 
-def leave(result: Any) -> None:
-    """Return `result` from anywhere inside the target, none of whose handlers then run."""
+def leave(result: object) -> None:
+    """Report `result` and exit at once, skipping the target's `except` and `finally` blocks."""
     _flush_output()
-    _pulse.send(frame("returned", result))
-    if _pulse.channel:
-        _pulse.channel.receive()
+    _connection.send(encode_message("returned", result))
+    if _connection.channel:
+        _connection.channel.receive()
     os._exit(0)
 
 
 def import_paddle(device: str, loopback_only: bool, preload: Iterable[str] = ()) -> None:
-    with lines.noting_import():
+    with lines.recording_import():
         if device == "cpu":
             from ampcheck import cpu_half
 
@@ -74,60 +79,62 @@ def import_paddle(device: str, loopback_only: bool, preload: Iterable[str] = ())
         import paddle.distributed  # noqa: F401
 
         for module in preload:
-            # A rank that needs the module meets the same error, and fails only its own job.
+            # Ignore errors here: a rank that needs the module raises again, and fails only its own
+            # job.
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
 
 
-def describe_error(error: BaseException) -> dict[str, Any]:
+def describe_error(error: BaseException) -> ErrorReport:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
         frames = frames.tb_next
-    text = {
-        "name": type(error).__name__,
-        "message": str(error),
-        "traceback": "".join(traceback.format_exception(type(error), error, frames)),
-    }
-    blame = None
-    if isinstance(error, AmpcheckError):
-        blame = "usage" if isinstance(error, UsageError) else "setup"
     stack = [
-        [str(at.f_globals.get("__name__")), at.f_code.co_name, at.f_code.co_filename]
-        for at, _ in traceback.walk_tb(frames)
+        [str(frame.f_globals.get("__name__")), frame.f_code.co_name, frame.f_code.co_filename]
+        for frame, _ in traceback.walk_tb(frames)
     ]
-    return {key: _encodable(value) for key, value in text.items()} | {
-        "blame": blame,
+    report: ErrorReport = {
+        "name": _encodable(type(error).__name__),
+        "message": _encodable(str(error)),
+        "traceback": _encodable("".join(traceback.format_exception(type(error), error, frames))),
+        "kind": None,
         "stack": [list(map(_encodable, names)) for names in stack],
     }
+    if isinstance(error, AmpcheckError):
+        report["kind"] = "usage" if isinstance(error, UsageError) else "setup"
+    return report
 
 
 def _encodable(text: str) -> str:
-    """A file name that is not UTF-8 leaves surrogates, which the codec refuses."""
+    """Replace the surrogates that a non-UTF-8 file name leaves, which the codec cannot encode."""
     return text.encode(errors="replace").decode()
 
 
-def prepare_ahead(like: dict[str, Any]) -> None:
-    """Import what the job will need. If that fails, the job is told so."""
-    global _early_error
+def prepare_standby(spec: RankSpec) -> None:
+    """Import what a later job will need. An error is kept, and raised when that job starts."""
+    global _standby_error
     try:
-        _adopt_surroundings(like)
-        import_paddle(like["device"], like["loopback_only"], like["preload"])
+        _apply_environment(spec)
+        import_paddle(spec["device"], spec["loopback_only"], spec["preload"])
     except Exception as error:
-        _early_error = error
+        _standby_error = error
 
 
-def write_output_to(descriptor: int) -> None:
+def redirect_output(descriptor: int) -> None:
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
 
 
-def live(descriptor: int, output: int, order: dict[str, Any]) -> bool:
-    """Run one job, talking to its launcher through `descriptor`. True if the target returned."""
-    write_output_to(output)
+def run_job(descriptor: int, output: int, spec: RankSpec) -> bool:
+    """Run one job, with `descriptor` as the launcher's socket.
+
+    Return whether the target returned.
+    """
+    redirect_output(output)
     os.close(output)
     os.set_inheritable(descriptor, False)
-    channel = _pulse.channel = Channel(socket.socket(fileno=descriptor))
-    _pulse.number, has_returned = order["rank"], False
+    channel = _connection.channel = Channel(socket.socket(fileno=descriptor))
+    _connection.number, has_returned = spec["rank"], False
     try:
         message = channel.receive()
         if message and message[0] == "contain":
@@ -135,64 +142,64 @@ def live(descriptor: int, output: int, order: dict[str, Any]) -> bool:
             contain.enter(address)
         if message is None:
             return False
-        if _early_error:
-            raise _early_error
-        _adopt_surroundings(order)
-        # `chain` ends the rank once its stack is written, so the launcher knows that it has all.
+        if _standby_error:
+            raise _standby_error
+        _apply_environment(spec)
+        # With `chain`, the rank dies after the dump, so the launcher knows when it is complete.
         faulthandler.register(STACK_SIGNAL, file=2, chain=True)
-        if not (order["is_script"] or "paddle" in sys.modules):
-            import_paddle(order["device"], order["loopback_only"])
-        with lines.noting_job():
-            if not order["is_script"]:
-                _prepare_paddle(order)
-            result = load_object(os.fsdecode(order["target"]))(message[1])
-        report, has_returned = frame("returned", result), True
+        if not (spec["is_script"] or "paddle" in sys.modules):
+            import_paddle(spec["device"], spec["loopback_only"])
+        with lines.recording_job():
+            if not spec["is_script"]:
+                _prepare_paddle(spec)
+            result = load_object(os.fsdecode(spec["target"]))(message[1])
+        report, has_returned = encode_message("returned", result), True
     except BaseException as error:
         described = describe_error(error)
         with contextlib.suppress(OSError):
-            text = described["message" if described["blame"] else "traceback"]
+            text = described["message"] if described["kind"] else described["traceback"]
             os.write(2, f"{text.rstrip()}\n".encode())
-        report = frame("raised", described)
+        report = encode_message("raised", described)
     _flush_output()
-    _pulse.send(report)
-    # To leave now would break the connections, and the store, that slower peers still use.
+    _connection.send(report)
+    # Wait for the launcher: exiting now would close connections that slower peers still use.
     channel.receive()
     channel.close()
     return has_returned
 
 
 def free_memory(device: str) -> None:
-    """Another job may borrow this GPU while the rank waits."""
+    """Release GPU memory, as another job may use the GPU while this rank waits."""
     gc.collect()
     if device == "gpu":
         sys.modules["paddle"].device.cuda.empty_cache()
 
 
-def _adopt_surroundings(order: dict[str, Any]) -> None:
-    """An order's variables are changes to the server's, so those of an earlier order are undone."""
-    for name, value in (_servers_variables | order["environment"]).items():
-        _servers_variables.setdefault(name, os.environb.get(name))
+def _apply_environment(spec: RankSpec) -> None:
+    """Apply the job's variables, `sys.path` and folder, and undo an earlier job's variables."""
+    for name, value in (_server_variables | spec["environment"]).items():
+        _server_variables.setdefault(name, os.environb.get(name))
         if value is None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
-    sys.path[:] = map(os.fsdecode, order["path"])
-    os.chdir(order["cwd"])
+    sys.path[:] = map(os.fsdecode, spec["path"])
+    os.chdir(spec["cwd"])
 
 
-def _prepare_paddle(order: dict[str, Any]) -> None:
+def _prepare_paddle(spec: RankSpec) -> None:
     import paddle
 
     from ampcheck import paddle_internals
 
-    # After the import, which installs Paddle's own handlers.
+    # Set these after the import, which installs Paddle's own signal handlers.
     faulthandler.enable(file=2)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # A preloaded module that asked for its rank has left a world of one cached here.
+    # Paddle has cached a world size of 1 if a preloaded module asked for its rank.
     paddle_internals.forget_parallel_environment()
     gpu = os.environ.get("FLAGS_selected_gpus", "0")  # noqa: SIM112
-    paddle.set_device(f"gpu:{gpu}" if order["device"] == "gpu" else "cpu")
-    if order["ranks"] > 1:
+    paddle.set_device(f"gpu:{gpu}" if spec["device"] == "gpu" else "cpu")
+    if spec["ranks"] > 1:
         paddle.distributed.init_parallel_env()
     heartbeat()
 

@@ -1,4 +1,4 @@
-"""Run a user's script in a rank as `python script.py` would, though the rank outlives it."""
+"""Runs a user's script inside a rank, with the same start and exit as `python script.py`."""
 
 import atexit
 import contextlib
@@ -20,18 +20,18 @@ from ampcheck import cpu_half
 
 
 def run_script(payload: dict[str, Any], after_import: Callable[[], None] | None = None) -> None:
-    """`after_import` is called once the script has imported Paddle."""
-    sys.argv = [os.fsdecode(word) for word in payload["argv"]]
+    """Run the script in `payload["argv"]`. `after_import` is called once it has imported Paddle."""
+    sys.argv = [os.fsdecode(argument) for argument in payload["argv"]]
     sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
     if payload["emulate"] or after_import:
-        sys.meta_path.insert(0, _EmulatedPaddle(payload["emulate"], after_import))
+        sys.meta_path.insert(0, _PaddleImportHook(payload["emulate"], after_import))
     atexit._clear()
     status = 1
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
         status = 0
-    except SystemExit as leaving:
-        status = _exit_status(leaving.code)
+    except SystemExit as exit_request:
+        status = _exit_status(exit_request.code)
     finally:
         if status == 0:  # after a failure, the script's threads may be waiting for ever
             threading._shutdown()  # type: ignore[attr-defined]
@@ -49,8 +49,8 @@ def _exit_status(code: object) -> int:
 
 
 def _flush_files() -> None:
-    """The interpreter does this on its way out, which a rank never takes."""
-    # Flushed before they are collected, since a cycle's buffers may be closed before its text.
+    """Flush all open files. A rank ends with `os._exit`, which skips the interpreter's cleanup."""
+    # Flush first: in a reference cycle, the collector may close a buffer before its text wrapper.
     for file in gc.get_objects():
         if issubclass(type(file), io.IOBase):
             with contextlib.suppress(Exception):
@@ -58,8 +58,8 @@ def _flush_files() -> None:
     gc.collect()
 
 
-class _EmulatedPaddle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Waits for the script's own `import paddle`: flags that it sets first must still count."""
+class _PaddleImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Sets up Paddle at the script's own `import paddle`, so that flags set before it apply."""
 
     def __init__(self, emulates: bool, after_import: Callable[[], None] | None) -> None:
         self._emulates, self._after_import = emulates, after_import

@@ -20,8 +20,9 @@ from typing import Any, NoReturn
 
 from ampcheck.launch import rank
 from ampcheck.launch.channel import Channel
+from ampcheck.launch.messages import RankSpec
 from ampcheck.launch.processes import die_with_parent, send_signal
-from ampcheck.launch.standby import Standby, setting_of, wait_for_jobs
+from ampcheck.launch.standby import Standby, import_settings, wait_for_jobs
 
 _IMPORTED_ON_FIRST_USE = (
     "paddle.distributed.auto_parallel.fully_shard_fusion",
@@ -61,16 +62,16 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         while not self._launcher.ended:
-            links = {one.link.fileno(): pid for pid, one in self._standbys.items()}
+            channels = {one.channel.fileno(): pid for pid, one in self._standbys.items()}
             poller = select.poll()
-            for descriptor in (self._launcher.fileno(), self._child_ended, *links):
+            for descriptor in (self._launcher.fileno(), self._child_ended, *channels):
                 poller.register(descriptor, select.POLLIN)
             descriptor = poller.poll()[0][0]
             if descriptor == self._child_ended:
                 os.read(descriptor, 4096)
                 self._reap()
-            elif descriptor in links:
-                self._hear_standby(links[descriptor])
+            elif descriptor in channels:
+                self._hear_standby(channels[descriptor])
             else:
                 for word, value in self._launcher.receive_ready():
                     self._obey(word, value)
@@ -84,7 +85,7 @@ class _Server:
     def _dismiss(self, pid: int) -> None:
         standby = self._standbys.pop(pid, None)
         if standby:
-            standby.link.close()
+            standby.channel.close()
         # One that rests between jobs leaves by itself, and so saves its coverage data.
         if not standby or standby.shares is None or pid in self._ranks:
             send_signal(-pid, signal.SIGKILL)
@@ -100,61 +101,61 @@ class _Server:
         else:
             self._start(value)
 
-    def _start(self, order: dict[str, Any]) -> None:
+    def _start(self, spec: RankSpec) -> None:
         # First, since a new standby closes only the files that are still in the launcher's queue.
-        pid = self._take_standby(order) if order["ahead"] else 0
+        pid = self._take_standby(spec) if spec["standbys"] else 0
         files = self._launcher.files.popleft(), self._launcher.files.popleft()
         if pid:
-            self._standbys[pid].link.send("job", order, files)
-            self._standbys[pid].shares = order["shares"]
+            self._standbys[pid].channel.send("job", spec, files)
+            self._standbys[pid].shares = spec["shares"]
         else:
-            pid = self._fork(lambda: rank.live(*files, order))
+            pid = self._fork(lambda: rank.run_job(*files, spec))
         for descriptor in files:
             os.close(descriptor)
-        self._ranks[pid] = order["rank"]
-        self._launcher.send("started", [order["rank"], pid])
-        while len(self._idle(order, None)) < order["ahead"]:
-            self._add_standby(order)
+        self._ranks[pid] = spec["rank"]
+        self._launcher.send("started", [spec["rank"], pid])
+        while len(self._idle(spec, None)) < spec["standbys"]:
+            self._add_standby(spec)
 
-    def _take_standby(self, order: dict[str, Any]) -> int:
-        fit = self._idle(order, order["shares"]) or self._idle(order, None)
+    def _take_standby(self, spec: RankSpec) -> int:
+        fit = self._idle(spec, spec["shares"]) or self._idle(spec, None)
         own = [
             pid
             for pid, one in self._standbys.items()
-            if one.rank == order["rank"] and pid not in (*self._ranks, *fit[:1])
+            if one.rank == spec["rank"] and pid not in (*self._ranks, *fit[:1])
         ]
         resting = [pid for pid in own if self._standbys[pid].shares is not None]
         # Each holds memory. If none fits, the settings have changed, and none will fit again.
         for pid in resting[:-_MOST_RESTING] if fit else own:
             self._dismiss(pid)
-        return fit[0] if fit else self._add_standby(order)
+        return fit[0] if fit else self._add_standby(spec)
 
-    def _idle(self, order: dict[str, Any], shares: str | None) -> list[int]:
-        wanted = (order["rank"], setting_of(order), shares)
+    def _idle(self, spec: RankSpec, shares: str | None) -> list[int]:
+        wanted = (spec["rank"], import_settings(spec), shares)
         return [
             pid
             for pid, one in self._standbys.items()
-            if (one.rank, one.setting, one.shares) == wanted and pid not in self._ranks
+            if (one.rank, one.settings, one.shares) == wanted and pid not in self._ranks
         ]
 
-    def _add_standby(self, like: dict[str, Any]) -> int:
+    def _add_standby(self, spec: RankSpec) -> int:
         ours, theirs = socket.socketpair()
 
         def wait() -> None:
             ours.close()
-            wait_for_jobs(theirs.detach(), like)
+            wait_for_jobs(theirs.detach(), spec)
 
         with theirs:
             pid = self._fork(wait)
-        self._standbys[pid] = Standby(Channel(ours), like["rank"], setting_of(like))
+        self._standbys[pid] = Standby(Channel(ours), spec["rank"], import_settings(spec))
         return pid
 
     def _hear_standby(self, pid: int) -> None:
-        link = self._standbys[pid].link
-        if link.receive_ready():  # it has finished a job, and stays for the next of its group
+        channel = self._standbys[pid].channel
+        if channel.receive_ready():  # it has finished a job, and stays for the next of its group
             self._launcher.send("exited", [self._ranks.pop(pid), 0])
-        if link.ended:
-            self._standbys.pop(pid).link.close()
+        if channel.ended:
+            self._standbys.pop(pid).channel.close()
 
     def _fork(self, life: Callable[[], object]) -> int:
         server = os.getpid()
@@ -178,7 +179,7 @@ class _Server:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._child_ended)
         os.close(self._wake)
-        for channel in (self._launcher, *(one.link for one in self._standbys.values())):
+        for channel in (self._launcher, *(one.channel for one in self._standbys.values())):
             channel.close()
 
     def _reap(self) -> None:

@@ -1,4 +1,4 @@
-"""Where a rank was when it failed: from a traceback, or from what a dying process wrote."""
+"""Reads a failed rank's Python and C++ stacks from its output."""
 
 import itertools
 import linecache
@@ -15,14 +15,14 @@ _CPP_FRAME = re.compile(r"^\d+ +(?:void )?([\w:~]+)", re.MULTILINE)
 _CPP_FRAMES_SHOWN = 8
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     module: str
     function: str
     file: str
     line: int
 
     @property
-    def is_users(self) -> bool:
+    def is_user_code(self) -> bool:
         installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib"))
         is_library = self.module.partition(".")[0] in ("paddle", "ampcheck")
         return not (is_library or self.file.startswith(("<", *installed)))
@@ -32,10 +32,10 @@ class Frame(NamedTuple):
         return f'  File "{self.file}", line {self.line}, in {self.function}\n    {source}'.rstrip()
 
 
-def dumped_frames(output: str) -> list[Frame]:
-    """The stack that faulthandler wrote, outermost first, from the job's target on."""
+def dumped_frames(output: str) -> list[StackFrame]:
+    """Parse faulthandler's dump into the frames from the job's target inwards, outermost first."""
     threads = _THREAD.findall(output)
-    # It lists the main thread last.
+    # faulthandler lists the main thread last.
     main = threads[-1][1] if threads else ""
     dump = next((text for kind, text in threads if kind != "Thread"), main)
     frames = []
@@ -45,20 +45,20 @@ def dumped_frames(output: str) -> list[Frame]:
         if module.startswith("ampcheck.launch.") and module != "ampcheck.launch.trial":
             break
         if "runpy" not in file:
-            frames.append(Frame(module, function, file, int(line)))
+            frames.append(StackFrame(module, function, file, int(line)))
     return frames[::-1]
 
 
 def cpp_calls(output: str) -> list[str]:
-    """The innermost calls of the C++ stack that Paddle wrote, without their arguments."""
+    """Return the innermost calls of Paddle's C++ traceback, without their arguments."""
     stack = output.rpartition("C++ Traceback")[2] if "C++ Traceback" in output else ""
     runs = ((name, len(list(run))) for name, run in itertools.groupby(_CPP_FRAME.findall(stack)))
     calls = [name if count == 1 else f"{name} ({count} times)" for name, count in runs]
     return calls[-_CPP_FRAMES_SHOWN:]
 
 
-def facts_of(stacks: Sequence[Sequence[Frame]]) -> dict[str, str]:
-    """`module` and `function` are the first stack's innermost. `stack` has every frame of all."""
+def stack_facts(stacks: Sequence[Sequence[StackFrame]]) -> dict[str, str]:
+    """Return the stack's part of `RankFailure.facts`. The innermost frame is the first stack's."""
     frames = [frame for stack in stacks for frame in stack]
     if not frames:
         return {}
@@ -70,7 +70,7 @@ def facts_of(stacks: Sequence[Sequence[Frame]]) -> dict[str, str]:
 def _module_of(file: str) -> str:
     path = Path(file).with_suffix("")
     roots = [Path(root) for root in sys.path if root and path.is_relative_to(root)]
-    # An editable install, or a Paddle laid over the installed one, need not be on our path.
+    # An editable install, or a patched copy of Paddle, may not be on this process's `sys.path`.
     roots += [folder.parent for folder in path.parents if _is_known_package(folder)]
     parts = min((path.relative_to(root).parts for root in roots), key=len, default=(path.name,))
     return ".".join(parts).removesuffix(".__init__")

@@ -7,10 +7,10 @@ most jobs. A server therefore starts the next ranks while the present job runs.
 import os
 import socket
 from dataclasses import dataclass
-from typing import Any
 
 from ampcheck.launch import rank
 from ampcheck.launch.channel import Channel
+from ampcheck.launch.messages import RankSpec
 
 # The import reads these, so a rank that waits can serve only a job that has the same.
 _READ_ON_IMPORT = (b"CUDA_", b"CUBLAS_", b"NVIDIA_", b"FLAGS_", b"GLOG_", b"GLOO_", b"OMP_")
@@ -20,31 +20,31 @@ _READ_ON_IMPORT = (b"CUDA_", b"CUBLAS_", b"NVIDIA_", b"FLAGS_", b"GLOG_", b"GLOO
 class Standby:
     """The server's hold on a rank that has a link to it, through which jobs come."""
 
-    link: Channel
+    channel: Channel
     rank: int
-    setting: object
+    settings: object
     shares: str | None = None
     """Set once it has run a job: only jobs of the same group may follow."""
 
 
-def setting_of(order: dict[str, Any]) -> object:
-    variables = {k: v for k, v in order["environment"].items() if k.startswith(_READ_ON_IMPORT)}
-    return order["device"], order["loopback_only"], variables
+def import_settings(spec: RankSpec) -> object:
+    variables = {k: v for k, v in spec["environment"].items() if k.startswith(_READ_ON_IMPORT)}
+    return spec["device"], spec["loopback_only"], variables
 
 
-def wait_for_jobs(descriptor: int, like: dict[str, Any]) -> None:
+def wait_for_jobs(descriptor: int, spec: RankSpec) -> None:
     """The life of a rank that is started ahead of a job much like this one."""
     server = Channel(socket.socket(fileno=descriptor))
     early_output = os.memfd_create("output before the job")
-    rank.write_output_to(early_output)
-    rank.prepare_ahead(like)
+    rank.redirect_output(early_output)
+    rank.prepare_standby(spec)
     while message := server.receive():
-        order, channel, output = message[1], server.files.popleft(), server.files.popleft()
+        spec, channel, output = message[1], server.files.popleft(), server.files.popleft()
         os.write(output, os.pread(early_output, 1 << 15, 0))
         os.ftruncate(early_output, 0)
-        if not (rank.live(channel, output, order) and order["shares"] is not None):
+        if not (rank.run_job(channel, output, spec) and spec["shares"] is not None):
             return
-        rank.write_output_to(early_output)
+        rank.redirect_output(early_output)
         os.lseek(early_output, 0, os.SEEK_SET)
-        rank.free_memory(order["device"])
+        rank.free_memory(spec["device"])
         server.send("free")

@@ -1,4 +1,4 @@
-"""The smallest job that needs all of a set-up: `ampcheck doctor` and the soak run it."""
+"""A minimal job that exercises AMP and a collective, for `ampcheck doctor` and the soak test."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ def add_ranks_in_fp16(_: object) -> dict[str, Any]:
     import paddle
     import paddle.distributed as dist
 
-    own = paddle.full([1, 1], dist.get_rank() + 1.0)
+    value = paddle.full([1, 1], dist.get_rank() + 1.0)
     with paddle.amp.auto_cast(dtype="float16"):
-        total = paddle.matmul(own, paddle.ones([1, 1]))
+        total = paddle.matmul(value, paddle.ones([1, 1]))
     if dist.get_world_size() > 1:
         dist.all_reduce(total)
     return {"total": total.astype("float32").item(), "is_fp16": total.dtype == paddle.float16}

@@ -1,4 +1,4 @@
-"""Follow one job's ranks from their start to their results or first failure, and end them."""
+"""Monitors one job's ranks until they return or one fails, and then stops them."""
 
 import functools
 import math
@@ -9,16 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ampcheck.errors import AmpcheckError
-from ampcheck.launch import blame
-from ampcheck.launch.activity import StallClock, read_threads
-from ampcheck.launch.channel import Channel, frame
+from ampcheck.launch import failures
+from ampcheck.launch.channel import Channel, encode_message
 from ampcheck.launch.handle import RankHandle
 from ampcheck.launch.job import Job, RankFailure
+from ampcheck.launch.messages import RankSpec
 from ampcheck.launch.peers import Peers
 from ampcheck.launch.processes import send_signal
 from ampcheck.launch.rank import STACK_SIGNAL
+from ampcheck.launch.stalls import StallDetector, read_threads
 
-# How long a rank's complaint about a lost peer waits for the real cause to show.
+# After a rank loses a peer, how long to wait for the failure that caused it.
 _SECONDS_FOR_CAUSE = 5.0
 _SECONDS_TO_EXIT = 60.0
 
@@ -28,8 +29,8 @@ class Watch:
         self._job = job
         self._peers = peers
         self._ranks: dict[int, RankHandle] = {}
-        self._failed: list[RankHandle] = []  # in the order in which we learnt of it
-        self._clock = StallClock(job.stall_seconds)
+        self._failed: list[RankHandle] = []  # in the order in which they were reported
+        self._stalls = StallDetector(job.stall_seconds)
         self._selector = selectors.PollSelector()
         self._server_died = False
 
@@ -41,103 +42,108 @@ class Watch:
             rank.close()
         self._selector.close()
 
-    def start(self, number: int, server: Channel, order: dict[str, Any]) -> None:
-        rank = self._ranks[number] = RankHandle(self._job, number, server, order)
-        self._listen(rank.channel, functools.partial(self._hear_rank, rank))
-        self._listen(rank.output, functools.partial(self._hear_output, rank))
+    def start(self, server: Channel, spec: RankSpec) -> None:
+        rank = self._ranks[spec["rank"]] = RankHandle(self._job, server, spec)
+        self._register(rank.channel, functools.partial(self._on_rank_message, rank))
+        self._register(rank.output, functools.partial(self._on_output, rank))
         if server not in self._selector.get_map():
-            self._listen(server, functools.partial(self._hear_server, server))
+            self._register(server, functools.partial(self._on_server_message, server))
 
     def finish(self, payload: bytes) -> list[Any] | AmpcheckError:
-        """This machine's results by rank, or what went wrong. Either way its ranks have ended."""
+        """Send the payload, and return the local results by rank or the failure.
+
+        All ranks have exited when this returns.
+        """
         self._ranks = dict(sorted(self._ranks.items()))
         ranks = self._ranks.values()
         for rank in ranks:
-            rank.channel.send_frame(payload)
+            rank.channel.send_bytes(payload)
         if peers := self._peers:
             for channel in peers.open_channels():
-                self._listen(channel, functools.partial(self._hear_peer, peers, channel))
+                self._register(channel, functools.partial(self._on_peer_message, peers, channel))
         self._wait(lambda: all(rank.pid or rank.exit_code is not None for rank in ranks))
-        failure = self._follow()
+        failure = self._monitor()
         if failure and peers:
-            peers.tell_failure(failure)
-        self._dismiss()
+            peers.send_failure(failure)
+        self._stop_ranks()
         return failure or [rank.result for rank in ranks]
 
     @property
-    def _failure_elsewhere(self) -> AmpcheckError | None:
+    def _remote_failure(self) -> AmpcheckError | None:
         return self._peers.failure if self._peers else None
 
-    def _follow(self) -> AmpcheckError | None:
+    def _monitor(self) -> AmpcheckError | None:
         self._note_progress()
         while not self._failed:
             working = [rank for rank in self._ranks.values() if not rank.has_returned]
             if not working and self._peers:
-                self._peers.tell_returned()
+                self._peers.send_returned()
             if not working and (not self._peers or self._peers.have_all_returned):
                 return None
-            if self._failure_elsewhere:
+            if self._remote_failure:
                 break
-            if not self._clock.seconds_to_tick() and (reason := self._tick(working)):
-                return self._hang(reason)
-            self._hear(self._clock.seconds_to_tick())
+            if not self._stalls.seconds_to_tick() and (reason := self._check_for_stall(working)):
+                return self._collect_hang(reason)
+            self._poll(self._stalls.seconds_to_tick())
         return self._find_cause()
 
-    def _tick(self, working: list[RankHandle]) -> str | None:
+    def _check_for_stall(self, working: list[RankHandle]) -> str | None:
         threads = read_threads(rank.pid for rank in working if rank.pid)
-        mains = (threads.get(rank.pid or 0) for rank in working)
-        if self._job.may_idle and not all(main and main.waits_for_rank for main in mains):
+        main_threads = (threads.get(rank.pid or 0) for rank in working)
+        if self._job.may_idle and not all(main and main.waits_for_rank for main in main_threads):
             self._note_progress()
             return None
-        reason = self._clock.tick(threads)
-        if self._peers and not self._clock.is_idle:
-            self._peers.tell_busy()
+        reason = self._stalls.tick(threads)
+        if self._peers and not self._stalls.is_idle:
+            self._peers.send_busy()
         if self._peers and not self._peers.have_all_started:
-            self._clock.busy_elsewhere()
+            self._stalls.reset_idle_time()
             return None
         return reason if working else None
 
     def _find_cause(self) -> AmpcheckError:
-        def culprits() -> list[RankHandle]:
-            return [rank for rank in self._failed if not blame.only_lost_a_peer(rank)]
+        def causes() -> list[RankHandle]:
+            return [rank for rank in self._failed if not failures.is_peer_loss(rank)]
 
-        def all_settled() -> bool:
+        def all_finished() -> bool:
             return all(rank.has_returned or rank in self._failed for rank in self._ranks.values())
 
         def is_known() -> bool:
-            return bool(
-                culprits() or self._failure_elsewhere or (all_settled() and not self._peers)
-            )
+            return bool(causes() or self._remote_failure or (all_finished() and not self._peers))
 
         self._wait(is_known, _SECONDS_FOR_CAUSE)
         if self._server_died:
-            summary = "the process that started the ranks died, and they with it"
+            summary = "the process that started the ranks died, which killed them"
             return RankFailure("died", list(self._ranks), summary)
-        if culprits():
-            return blame.failure_of(culprits())
-        if elsewhere := self._failure_elsewhere:
-            if isinstance(elsewhere, RankFailure) and elsewhere.kind == "hung":
-                return blame.joined_hangs(elsewhere, self._hang(""))
-            return elsewhere
-        if all_settled():
-            return blame.failure_of(self._failed)
-        waiting = blame.name_ranks([rank.number for rank in self._failed])
-        return self._hang(f"{waiting} gave up waiting for the others")
+        if causes():
+            return failures.failure_from_ranks(causes())
+        if remote := self._remote_failure:
+            if isinstance(remote, RankFailure) and remote.kind == "hung":
+                return failures.merge_hangs(remote, self._collect_hang(""))
+            return remote
+        if all_finished():
+            return failures.failure_from_ranks(self._failed)
+        waiting = failures.format_ranks([rank.number for rank in self._failed])
+        return self._collect_hang(f"{waiting} gave up waiting for the others")
 
-    def _hang(self, reason: str) -> RankFailure:
+    def _collect_hang(self, reason: str) -> RankFailure:
         stuck = [rank for rank in self._ranks.values() if not rank.has_reported]
         for rank in stuck:
             rank.read_output()
             rank.tail, rank.on_output = b"", None  # the stacks go in the failure's details
-        # All are stopped first: the signal ends a rank, which would release those waiting for it.
+        # Stop all ranks first. The dump kills a rank, which would unblock the ranks that wait for
+        # it.
         for number in (signal.SIGSTOP, STACK_SIGNAL, signal.SIGCONT):
             for rank in stuck:
                 rank.signal(number)
         self._wait(lambda: all(rank.exit_code is not None for rank in stuck), _SECONDS_TO_EXIT)
-        return blame.hang_of(list(self._ranks.values()), reason)
+        return failures.hang_failure(list(self._ranks.values()), reason)
 
-    def _dismiss(self) -> None:
-        """Ranks that have reported leave by themselves, and so save their coverage data."""
+    def _stop_ranks(self) -> None:
+        """Stop all ranks.
+
+        Those that have reported exit by themselves, to save their coverage data.
+        """
 
         def all_ended() -> bool:
             return all(rank.exit_code is not None for rank in self._ranks.values())
@@ -146,7 +152,7 @@ class Watch:
             if not rank.has_reported:
                 rank.signal(signal.SIGKILL)
         for rank in self._ranks.values():
-            rank.channel.send_frame(frame("leave"))
+            rank.channel.send_bytes(encode_message("exit"))
         if not self._wait(all_ended, _SECONDS_TO_EXIT):
             for rank in self._ranks.values():
                 rank.signal(signal.SIGKILL)
@@ -156,45 +162,46 @@ class Watch:
         deadline = time.monotonic() + seconds
         while not is_done():
             left = deadline - time.monotonic()
-            self._hear(min(max(left, 0.0), 60.0))
+            self._poll(min(max(left, 0.0), 60.0))
             if left <= 0:
                 return is_done()
         return True
 
-    def _listen(self, source: Channel | int, hear: Callable[[], bool]) -> None:
-        self._selector.register(source, selectors.EVENT_READ, hear)
+    def _register(self, source: Channel | int, on_readable: Callable[[], bool]) -> None:
+        """Call `on_readable` whenever `source` is readable, until it returns False."""
+        self._selector.register(source, selectors.EVENT_READ, on_readable)
 
-    def _hear(self, seconds: float) -> None:
+    def _poll(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):
             if not key.data():
                 self._selector.unregister(key.fileobj)
 
-    def _hear_output(self, rank: RankHandle) -> bool:
-        if self._job.on_output:  # somebody is reading along, to whom output is progress
+    def _on_output(self, rank: RankHandle) -> bool:
+        if self._job.on_output:  # when output is streamed, it counts as progress
             self._note_progress()
         return rank.read_output()
 
-    def _hear_peer(self, peers: Peers, channel: Channel) -> bool:
-        if peers.hear(channel):
-            self._clock.busy_elsewhere()
+    def _on_peer_message(self, peers: Peers, channel: Channel) -> bool:
+        if peers.read(channel):
+            self._stalls.reset_idle_time()
         return not channel.ended
 
-    def _hear_rank(self, rank: RankHandle) -> bool:
-        for word, value in rank.channel.receive_ready():
+    def _on_rank_message(self, rank: RankHandle) -> bool:
+        for kind, value in rank.channel.receive_ready():
             self._note_progress()
-            if word == "returned":
+            if kind == "returned":
                 rank.result, rank.has_returned = value, True
-            elif word == "raised":
+            elif kind == "raised":
                 rank.error = value
                 self._failed.append(rank)
             elif value is not None and self._job.on_progress:
                 self._job.on_progress(value)
         return not rank.channel.ended
 
-    def _hear_server(self, server: Channel) -> bool:
-        for word, (number, value) in server.receive_ready():
+    def _on_server_message(self, server: Channel) -> bool:
+        for kind, (number, value) in server.receive_ready():
             rank = self._ranks[number]
-            if word == "started":
+            if kind == "started":
                 rank.pid = value
             else:
                 self._note_exit(rank, value)
@@ -208,9 +215,9 @@ class Watch:
         return not server.ended
 
     def _note_progress(self) -> None:
-        self._clock.progress()
+        self._stalls.progress()
         if self._peers:
-            self._peers.tell_busy()
+            self._peers.send_busy()
 
     def _note_exit(self, rank: RankHandle, code: int) -> None:
         rank.exit_code = code

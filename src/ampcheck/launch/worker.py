@@ -1,4 +1,4 @@
-"""What `paddle.distributed.launch` starts for each rank: a server of that one rank."""
+"""What `paddle.distributed.launch` runs for each rank: a fork server for that rank."""
 
 import os
 import socket
@@ -13,6 +13,6 @@ from ampcheck.launch.server import serve
 def main(address: str) -> NoReturn:
     launcher = Channel(socket.socket(socket.AF_UNIX))
     if launcher.socket.connect_ex(f"\0{address}") or not is_same_user(launcher.socket):
-        sys.exit("the launcher has gone")
-    launcher.send("here", int(os.environ["PADDLE_TRAINER_ID"]))
+        sys.exit("the launcher has exited")
+    launcher.send("rank", int(os.environ["PADDLE_TRAINER_ID"]))
     serve(launcher)

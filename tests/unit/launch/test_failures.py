@@ -13,7 +13,7 @@ from ampcheck.files import cache_dir
 from ampcheck.launch import RankFailure, open_launcher, stacks, watch
 
 
-def failure_of(launcher, job):
+def failure_from_ranks(launcher, job):
     with pytest.raises(RankFailure) as caught:
         launcher.run(job)
     return caught.value
@@ -27,7 +27,7 @@ def quick_launcher(gpu_machine):
 
 
 def test_a_rank_that_raises_is_named_with_its_traceback(launcher, job, tmp_path):
-    failure = failure_of(launcher, job("fail_beside_collective", "raise", ranks=3))
+    failure = failure_from_ranks(launcher, job("fail_beside_collective", "raise", ranks=3))
     assert (failure.kind, failure.ranks) == ("raised", (1,))
     assert failure.summary == "rank 1 raised KeyError: 'no such weight'"
     assert "in go_wrong" in failure.details
@@ -54,7 +54,7 @@ def test_a_rank_that_raises_is_named_with_its_traceback(launcher, job, tmp_path)
 def test_a_rank_that_dies_is_the_cause_and_not_its_peers(
     launcher, job, how, summary, status, detail
 ):
-    failure = failure_of(launcher, job("fail_beside_collective", how, ranks=4))
+    failure = failure_from_ranks(launcher, job("fail_beside_collective", how, ranks=4))
     assert (failure.kind, failure.ranks, failure.exit_status) == ("died", (1,), status)
     assert failure.summary.startswith(f"rank 1 {summary}")
     assert detail in failure.details
@@ -62,7 +62,7 @@ def test_a_rank_that_dies_is_the_cause_and_not_its_peers(
 
 
 def test_a_segfault_leads_with_the_users_own_line(launcher, job):
-    failure = failure_of(launcher, job("go_wrong", "segfault", 1))
+    failure = failure_from_ranks(launcher, job("go_wrong", "segfault", 1))
     heading, place, source, *_ = failure.details.splitlines()
     assert heading == "The last line of your own code:"
     assert re.search(r'targets.py", line \d+, in go_wrong', place)
@@ -77,7 +77,9 @@ def test_a_cpp_stack_is_told_without_arguments_or_repeats():
 
 
 def test_a_deadlock_shows_who_waits_where_and_the_next_job_runs(launcher, job):
-    failure = failure_of(launcher, job("fail_beside_collective", "sleep", 3, stall_seconds=1))
+    failure = failure_from_ranks(
+        launcher, job("fail_beside_collective", "sleep", 3, stall_seconds=1)
+    )
     assert (failure.kind, failure.ranks) == ("hung", (0, 1, 2))
     assert "no rank made progress or used the CPU for 1 s" in failure.summary
     waiting, sleeping = failure.details.split("rank 1 waited")
@@ -107,7 +109,7 @@ def test_heartbeats_keep_an_idle_rank_alive_and_carry_notes(launcher, job):
 
 
 def test_a_spinning_rank_meets_the_backstop(launcher, job):
-    failure = failure_of(launcher, job("fail_by_rank", [None, "spin"], stall_seconds=0.05))
+    failure = failure_from_ranks(launcher, job("fail_by_rank", [None, "spin"], stall_seconds=0.05))
     assert (failure.kind, failure.ranks) == ("hung", (1,))
     assert "no progress in 1.5 s of CPU time" in failure.summary
     assert "rank 0 had finished" in failure.details
@@ -116,22 +118,24 @@ def test_a_spinning_rank_meets_the_backstop(launcher, job):
 
 def test_a_timeout_in_a_collective_is_a_hang_of_the_others(launcher, job, monkeypatch):
     monkeypatch.setattr(watch, "_SECONDS_FOR_CAUSE", 0.2)
-    failure = failure_of(launcher, job("fail_by_rank", ["timeout", "sleep"]))
+    failure = failure_from_ranks(launcher, job("fail_by_rank", ["timeout", "sleep"]))
     assert failure.summary == "ranks 0, 1 hung: rank 0 gave up waiting for the others"
     assert "rank 0 gave up waiting:\nTraceback" in failure.details
     assert "rank 1 waited at" in failure.details
 
 
 def test_a_timeout_with_no_other_cause_is_itself_the_failure(launcher, job):
-    failure = failure_of(launcher, job("fail_by_rank", ["timeout", None]))
+    failure = failure_from_ranks(launcher, job("fail_by_rank", ["timeout", None]))
     assert (failure.kind, failure.ranks) == ("raised", (0,))
 
 
 def test_the_summary_skips_paddles_cpp_traceback(launcher, job):
-    failure = failure_of(launcher, job("go_wrong", "long", 1))
+    failure = failure_from_ranks(launcher, job("go_wrong", "long", 1))
     assert failure.summary == "rank 0 raised RuntimeError: bad shape"
     assert failure.facts["origin"] == "dense_tensor.cc"
-    assert failure_of(launcher, job("go_wrong", "in backward", 1)).summary == failure.summary
+    assert (
+        failure_from_ranks(launcher, job("go_wrong", "in backward", 1)).summary == failure.summary
+    )
 
 
 @pytest.mark.parametrize("kind", [UsageError, SetupError])
@@ -141,12 +145,15 @@ def test_bad_input_found_in_a_rank_comes_back_as_its_message(launcher, job, kind
 
 
 def test_results_are_never_pickled(launcher, job):
-    assert "cannot encode a object" in failure_of(launcher, job("unencodable", ranks=1)).summary
+    assert (
+        "cannot encode a object"
+        in failure_from_ranks(launcher, job("unencodable", ranks=1)).summary
+    )
 
 
 def test_a_failed_job_leaves_no_process(launcher, job, survivors):
     notes = []
-    failure_of(launcher, job("leave_a_child", "kill", 1, on_progress=notes.append))
+    failure_from_ranks(launcher, job("leave_a_child", "kill", 1, on_progress=notes.append))
     assert survivors([int(pid) for pid in notes[0].split()]) == []
 
 
@@ -159,7 +166,7 @@ def test_a_server_that_died_between_jobs_is_replaced(quick_launcher, job):
 
 def test_a_server_that_dies_in_a_job_fails_only_that_job(quick_launcher, job, survivors):
     notes = []
-    failure = failure_of(
+    failure = failure_from_ranks(
         quick_launcher, job("leave_a_child", "server", 1, on_progress=notes.append)
     )
     assert failure.summary.startswith("the process that started the ranks died")
@@ -204,7 +211,7 @@ def test_a_server_that_cannot_start_gives_its_last_words(
 def test_a_paddle_that_cannot_be_imported_is_one_clear_message(job, tmp_path, monkeypatch):
     (tmp_path / "httpx.py").write_text("raise ImportError('httpx is damaged')")
     monkeypatch.syspath_prepend(tmp_path)
-    message = "^Paddle cannot be imported: ImportError: httpx is damaged\nMend that"
+    message = "^Paddle cannot be imported: ImportError: httpx is damaged\nFix that"
     with open_launcher("cpu") as broken, pytest.raises(SetupError, match=message):
         broken.run(job("echo"))
 

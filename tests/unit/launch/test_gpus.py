@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from ampcheck.errors import SetupError, UsageError
-from ampcheck.launch import Nodes, Unavailable, lending, open_launcher
+from ampcheck.launch import Nodes, Unavailable, locks, open_launcher
 from ampcheck.launch.gpus import visible_gpus
 
 
@@ -127,7 +127,7 @@ def test_a_job_avoids_lent_gpus_and_waits_when_too_few_are_free(gpu_machine, job
     is_waiting, results = threading.Event(), []
     big = job("echo", ranks=3, on_progress=lambda _: is_waiting.set())
     with open_launcher("gpu", "fork") as launcher:
-        with lending.borrow(gpu_machine[:2], 2):
+        with locks.borrow(gpu_machine[:2], 2):
             seen = launcher.run(job("surroundings"))
             assert seen[0]["environment"]["CUDA_VISIBLE_DEVICES"] == ",".join(gpu_machine[2:])
             thread = threading.Thread(target=lambda: results.extend(launcher.run(big)))

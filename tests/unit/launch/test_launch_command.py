@@ -10,7 +10,7 @@ import pytest
 
 from ampcheck.cli import main
 from ampcheck.cli.launch import _Printer
-from ampcheck.launch import activity
+from ampcheck.launch import stalls
 
 PRELUDE = "import os, sys, time\nrank = int(os.environ['PADDLE_TRAINER_ID'])\n"
 
@@ -127,7 +127,7 @@ def test_a_stall_limit_shows_the_stacks(launch):
 
 @pytest.fixture
 def impatience(monkeypatch):
-    monkeypatch.setattr(activity, "DEFAULT_STALL_SECONDS", 0.3)
+    monkeypatch.setattr(stalls, "DEFAULT_STALL_SECONDS", 0.3)
 
 
 def test_by_default_ranks_that_wait_for_a_finished_one_have_hung(launch, impatience):

@@ -119,14 +119,14 @@ def test_a_launcher_that_goes_away_fails_the_job(gpu_machine, job, on_machines, 
         raise Interrupted
 
     outcomes = []
-    tell = peers.Peers.tell_failure
+    tell = peers.Peers.send_failure
     monkeypatch.setattr(
         peers.Peers, "tell_failure", lambda self, e: (outcomes.append(str(e)), tell(self, e))
     )
     stays = job("leave_a_child", "sleep", stall_seconds=600)
     with pytest.raises(Interrupted):
         on_machines("gpu", stays, dataclasses.replace(stays, on_progress=leave))
-    assert outcomes[-1] == "the launcher on machine 1 has gone"
+    assert outcomes[-1] == "the launcher on machine 1 has disconnected"
 
 
 def test_machines_that_run_different_jobs_are_refused(gpu_machine, job, on_machines):
@@ -149,9 +149,9 @@ def test_a_health_check_on_the_masters_port_is_ignored(gpu_machine, job, on_mach
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_machine_that_never_comes_is_named(gpu_machine, job, own_port, monkeypatch, rank):
-    monkeypatch.setattr(peers, "SECONDS_TO_MEET", 0.1)
+    monkeypatch.setattr(peers, "SECONDS_TO_CONNECT", 0.1)
     launcher = open_launcher(nodes=Nodes(2, f"127.0.0.1:{own_port}", rank))
-    with pytest.raises(SetupError, match=f"machine {1 - rank} did not come"):
+    with pytest.raises(SetupError, match=f"machine {1 - rank} did not connect"):
         launcher.run(job("echo"))
 
 

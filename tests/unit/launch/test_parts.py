@@ -8,7 +8,7 @@ import pytest
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import environment, limits, load_object, paddle_build
 from ampcheck.launch.allocator import with_tcmalloc
-from ampcheck.launch.channel import Channel, frame
+from ampcheck.launch.channel import Channel, encode_message
 from ampcheck.launch.fork import ForkLauncher
 from ampcheck.launch.processes import describe_exit, reserved_port
 
@@ -105,7 +105,7 @@ def test_a_containers_memory_limit_counts(tmp_path):
 
 def test_a_channel_gives_only_whole_messages():
     ours, theirs = socket.socketpair()
-    channel, data = Channel(ours), frame("a", 1) + frame("b", [2])
+    channel, data = Channel(ours), encode_message("a", 1) + encode_message("b", [2])
     with theirs:
         theirs.sendall(data[:-1])
         assert channel.receive_ready() == [("a", 1)]

@@ -11,7 +11,7 @@ from ampcheck.launch import RankFailure, limits, open_launcher
 
 @pytest.fixture(params=["fork", "paddle"])
 def warm(request, gpu_machine, monkeypatch, survivors):
-    monkeypatch.setattr(limits, "jobs_ahead", lambda _: 1)
+    monkeypatch.setattr(limits, "standby_jobs", lambda _: 1)
     before = set(family(os.getpid()))
     with open_launcher("gpu", request.param) as launcher:
         launcher.warm()
@@ -73,4 +73,4 @@ def test_a_server_that_died_between_jobs_is_replaced(warm, job, survivors):
 def test_no_rank_is_started_ahead_where_memory_is_short(tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc" / "meminfo").write_text("MemAvailable: 4000000 kB")
-    assert (limits.jobs_ahead(2, tmp_path), limits.jobs_ahead(8, tmp_path)) == (1, 0)
+    assert (limits.standby_jobs(2, tmp_path), limits.standby_jobs(8, tmp_path)) == (1, 0)

@@ -34,7 +34,7 @@ void paddle::imperative::TensorAdd(const Tensor& from, Tensor* to) {
       to->numel() != from.numel()) {
     return original(from, to);
   }
-  // Two half gradients: the wheel's sum truncates.
+  // The wheel's sum of two half gradients truncates instead of rounding.
   auto* total = static_cast<DenseTensor*>(to->impl().get());
   DenseTensor sum = Widen(*total);
   const DenseTensor part = Widen(half);
@@ -45,8 +45,8 @@ void paddle::imperative::TensorAdd(const Tensor& from, Tensor* to) {
   Narrow(sum, from.dtype(), total);
 }
 
-// auto_cast keeps a dense CPU tensor in fp32. While it picks an op's dtype, and only then, the CPU
-// passes for pinned memory, on which it does cast.
+// auto_cast keeps a dense CPU tensor in fp32. While it picks an op's dtype, the CPU is therefore
+// reported as pinned memory, whose tensors it does cast.
 template <>
 phi::DataType paddle::imperative::GetAmpDestDtype(const std::string& op, const TensorLists& inputs) {
   using namespace cpu_half;

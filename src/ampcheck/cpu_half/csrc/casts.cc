@@ -1,4 +1,5 @@
-// Casts to and from the half types. The wheel's truncate to bf16 and mis-round tiny fp16 values.
+// Casts to and from the half types. The wheel's casts truncate to bf16, and round tiny fp16 values
+// wrongly.
 #include <map>
 
 #include "halves.h"

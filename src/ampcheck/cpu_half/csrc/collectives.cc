@@ -61,7 +61,7 @@ void AllToAllRows(const CPUContext& context, const DenseTensor& x, DenseTensor* 
   group.AllToAll(Span::Of(x).Split(group.GetSize()), Allocated(context, x.dims(), x.dtype(), out).Split(group.GetSize()));
 }
 
-// How Python describes a tensor's memory.
+// A tensor's memory, as groups.py passes it.
 struct Memory {
   const char* dtype;
   void* data;
@@ -156,8 +156,8 @@ extern "C" const char* cpu_half_all_to_all(int id, const void* parts, const void
 
 }  // namespace cpu_half
 
-// Dygraph's reshard calls these by name, not through the registry. On a GPU its send runs on the
-// compute stream, so one that nobody receives hangs the rank. It must do so here too.
+// Dygraph's reshard calls these directly, not through the registry. On a GPU its send runs on the
+// compute stream, so a send that is never received hangs the rank. It must hang here too.
 namespace phi {
 template <typename T, typename Context>
 void PSendKernel(const Context& context, const DenseTensor& x, int peer, bool with_shape) {

@@ -1,5 +1,6 @@
-// Puts Group in the place of Paddle's Gloo communicator. The wheel's waits in a send, adds fp16
-// wrongly, has no average, and lets groups that form at once read each other's rendezvous keys.
+// Replaces Paddle's Gloo communicator with Group. The wheel's communicator blocks in a send, adds
+// fp16 wrongly, cannot average, and lets groups that form at the same time read each other's
+// rendezvous keys.
 #include <mutex>
 #include <optional>
 
@@ -35,7 +36,7 @@ namespace phi::distributed {
 int64_t GetCurGlobalRank();
 int64_t GetGlobalWorldSize();
 
-// What Paddle calls these on is always a Group.
+// Paddle only ever calls these methods on a Group.
 class GlooCommContext {
  public:
   void Broadcast(DenseTensor* out, const DenseTensor& x, int root, uint32_t tag);
@@ -90,9 +91,10 @@ using phi::distributed::Store;
 
 thread_local std::optional<std::vector<int>> next_members;
 
-// Paddle's C++ tells a communicator only its size, so the members introduce themselves.
+// Paddle's C++ tells a communicator only its size, so the members exchange their ranks through the
+// store.
 Group::GlobalRankOf AskTheStore(const std::shared_ptr<Store>& store, const std::string& key, int rank, int size) {
-  static std::mutex store_mutex;  // its client is one socket
+  static std::mutex store_mutex;  // the store's client has a single socket
   const auto key_of = [key](int member) { return "cpu_half/" + key + "/" + std::to_string(member); };
   const std::string own = std::to_string(phi::distributed::GetCurGlobalRank());
   std::lock_guard lock(store_mutex);

@@ -1,4 +1,4 @@
-// What Paddle's GPU kernels do that its fp32 CPU kernels, rounded, would not.
+// The ways in which Paddle's GPU kernels differ from its fp32 CPU kernels with rounded results.
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -128,8 +128,8 @@ const std::map<std::string, MasterWeights> kMasterWeights = {
     {"sgd", {3, 1, 0}},
 };
 
-// Where the gradient is among the inputs. Only the Adams and Momentum take an fp32 one for a half
-// parameter, and SGD in a Paddle that has pull request 77321.
+// The gradient's index among the inputs. Adam, AdamW and Momentum accept an fp32 gradient for a
+// half parameter. SGD does so only with Paddle's pull request 77321.
 std::map<std::string, int> gradient_like_parameter = {
     {"adadelta", 1}, {"adagrad", 1}, {"adamax", 1},  {"asgd", 1},  {"lamb", 1},
     {"nadam", 1},    {"radam", 1},   {"rmsprop", 2}, {"rprop", 1}, {"sgd", 2},

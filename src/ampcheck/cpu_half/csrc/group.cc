@@ -8,7 +8,7 @@
 namespace cpu_half {
 namespace {
 
-// Up to here, one round in which everyone gets everything beats two rounds with less data.
+// Up to this size, one round of all-to-all messages is faster than two rounds with less data.
 constexpr size_t kMostForOneRound = 64 << 10;
 
 constexpr Span kNothing = {DataType::UINT8, nullptr, 0};
@@ -19,7 +19,7 @@ void CopySpan(Span from, Span to) {
   if (from.count) std::memmove(to.data, from.data, from.Bytes());
 }
 
-// Room for one span like `like` from each member.
+// A buffer with one span like `like` for each member.
 class Contributions {
  public:
   Contributions(Span like, int members)
@@ -39,7 +39,7 @@ void Combine(Reduction reduction, T* total, const T* part, int64_t count) {
     switch (reduction) {
       case Reduction::kSum: case Reduction::kAverage: value += part[at]; break;
       case Reduction::kProduct: value *= part[at]; break;
-      // As fmax and fmin do, these pass over a NaN.
+      // Like fmax and fmin, these ignore a NaN.
       case Reduction::kMax: case Reduction::kAny: if (part[at] > value || value != value) value = part[at]; break;
       case Reduction::kMin: case Reduction::kAll: if (part[at] < value || value != value) value = part[at]; break;
     }
@@ -121,7 +121,8 @@ void Group::Form(int rank, int size, const std::string& name, GlobalRankOf globa
   for (unsigned char letter : name) name_hash_ = (name_hash_ ^ letter) * 0x100000001b3;
 }
 
-// Sends and receipts have channels of their own: a collective may overtake one that is not yet taken.
+// Sends and their acknowledgements use separate channels, as a collective may overtake a message
+// that has not been received yet.
 uint64_t Group::ChannelOf(Call call) const {
   return (name_hash_ << 4 >> 2) | (call == Call::kSend ? 1 : call == Call::kReceipt ? 2 : 0);
 }

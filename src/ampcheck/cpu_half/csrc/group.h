@@ -26,7 +26,7 @@ struct Span {
 
 class Group : public phi::distributed::CommContext {
  public:
-  // `name` tells this group's messages from all others between the same ranks.
+  // `name` distinguishes this group's messages from those of other groups with the same ranks.
   using GlobalRankOf = std::function<int(int member)>;
   Group(int rank, int size) : CommContext(rank, size) {}
   void Form(int rank, int size, const std::string& name, GlobalRankOf global_rank_of);

@@ -29,9 +29,9 @@ void ReadGradientLikeParameter(const HalfOp& op, Tensors<const DenseTensor>& inp
   else gradient.data<phi::dtype::bfloat16>();
 }
 
-bool IsSameMemory(const DenseTensor& one, const DenseTensor& other) {
-  return one.initialized() && one.Holder() == other.Holder() && one.offset() == other.offset() &&
-         one.numel() == other.numel() && one.dtype() == other.dtype();
+bool IsSameMemory(const DenseTensor& a, const DenseTensor& b) {
+  return a.initialized() && a.Holder() == b.Holder() && a.offset() == b.offset() &&
+         a.numel() == b.numel() && a.dtype() == b.dtype();
 }
 
 class StandIns {
@@ -60,7 +60,8 @@ class StandIns {
 
   void Finish() {
     for (const auto& [real, dtype, wide] : outputs_) {
-      if (!wide->initialized() && wide->numel() != 0) continue;  // the kernel had no use for it
+      // The kernel did not write this output.
+      if (!wide->initialized() && wide->numel() != 0) continue;
       if (wide->dtype() == DataType::FLOAT32) Narrow(*wide, dtype, real);
       else real->ShareDataWith(*wide);
     }
@@ -100,7 +101,7 @@ const DenseTensor* Given(Tensors<const DenseTensor>& inputs, int argument, int i
   return x && x->initialized() ? x : nullptr;
 }
 
-// Most CPU optimizers ignore master weights. Have them step the master as if it were the parameter.
+// Most CPU optimizers ignore master weights, so pass them the master weight as the parameter.
 void StepMasterWeights(const MasterWeights& where, Arguments& arguments, StandIns& stand_ins) {
   auto& [inputs, attributes, outputs] = arguments;
   if (where.input < 0 || !attributes[where.multi_precision]) return;
@@ -113,7 +114,8 @@ void StepMasterWeights(const MasterWeights& where, Arguments& arguments, StandIn
     stand_ins.RoundInto(outputs.At(0, index), inputs.At(0, index)->dtype(), stepped);
     inputs.At(0, index) = master;
     outputs.At(0, index) = stepped;
-    attributes[where.multi_precision] = false;  // or a kernel that does know masters would step twice
+    // Otherwise a kernel that supports master weights would step twice.
+    attributes[where.multi_precision] = false;
   }
 }
 

@@ -27,10 +27,10 @@ struct Arguments {
   Tensors<DenseTensor> outputs;
 };
 
-// Computes in fp32 in place of Paddle's CPU kernel.
+// An fp32 implementation that replaces Paddle's CPU kernel.
 using Formula = void (*)(Arguments&);
 
-// Where an optimizer's kernel has these arguments. The parameter is its first input and output.
+// The indexes of an optimizer kernel's arguments. The parameter is its first input and output.
 struct MasterWeights {
   int input = -1, output = -1, multi_precision = -1, skip_update = -1;
 };

@@ -12,8 +12,9 @@
 namespace cpu_half {
 namespace {
 
-// The wheel's own half kernels stay only for these ops, which do no arithmetic. Its others add up
-// in half or truncate. Some of these share memory or count bytes, and would not work on a copy.
+// The wheel's own half kernels are kept only for these ops, which do no arithmetic. Its other half
+// kernels accumulate in half or truncate. Some of these ops share memory or count bytes, and would
+// not work on a copy.
 const std::set<std::string> kOnlyMoveData = {
     "all_gather", "assign", "assign_raw", "broadcast", "check_model_nan_inf", "check_numerics", "concat",
     "concat_grad", "contiguous", "data", "empty", "empty_like", "expand", "feed", "fetch", "flatten",
@@ -27,11 +28,11 @@ const std::set<std::string> kOnlyMoveData = {
     "strided_slice", "strided_slice_raw", "transfer_layout", "transpose", "transpose_grad", "unbind",
     "unsqueeze", "unsqueeze_grad", "unsqueeze_with_xshape", "view_shape", "view_slice"};
 
-// The fp32 kernels of these never look at a value, so they serve half tensors as they are.
+// The fp32 kernels of these ops read no values, so they also work on half tensors.
 const std::set<std::string> kIgnoreDtype = {"check_memory_continue", "coalesce_tensor", "depend", "is_empty", "nop",
                                             "shadow_output", "shape", "share_data"};
 
-// No half kernel can be had without these, so their absence means that the registry has changed.
+// These ops must get half kernels. If one does not, Paddle's registry has changed.
 const std::set<std::string> kEssential = {"adamw", "add", "check_finite_and_unscale", "matmul", "matmul_grad"};
 
 using Many = std::vector<const DenseTensor*>;
@@ -201,7 +202,7 @@ class Wrapper {
     ffi_call(&signature_, fp32_.GetVariadicKernelFn<void (*)()>(), nullptr, values);
   }
 
-  // The traits name arguments by position, and another Paddle may have moved them.
+  // Traits refers to arguments by position, so check that this Paddle has not moved them.
   void CheckTraits() const {
     const auto is_optional = [&](size_t at) {
       return at < inputs_.size() && (inputs_[at] == Kind::kOptional || inputs_[at] == Kind::kOptionalMany);

@@ -16,17 +16,17 @@ inline bool IsHalf(DataType type) { return type == DataType::FLOAT16 || type == 
 const phi::CPUContext& Cpu();
 
 void Widen(const void* from, DataType half, int64_t count, float* to);
-// To nearest-even, as CUDA does.
+// Rounds to nearest even, as CUDA does.
 void Narrow(const float* from, DataType half, int64_t count, void* to);
-// Leaves only values that `type` can hold. Does nothing unless that is a half type.
+// Rounds fp32 values to those that `type` can hold. Does nothing unless `type` is a half type.
 void Round(float* values, DataType type, int64_t count);
 
-// An fp32 copy of a half tensor. One that has a shape and no data gives another such.
+// Returns an fp32 copy of a half tensor. If the tensor has a shape but no data, so does the copy.
 DenseTensor Widen(const DenseTensor& x);
 // Writes into the memory that `out` has, if that is large enough.
 void Narrow(const DenseTensor& wide, DataType half, DenseTensor* out);
 
-// While one lives, this thread's fp32 tensors stand in for tensors of `type`.
+// While an instance exists, this thread's fp32 tensors represent tensors of `type`.
 class StandingFor {
  public:
   explicit StandingFor(DataType type) : before_(current_) { current_ = type; }

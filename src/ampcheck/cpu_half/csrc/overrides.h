@@ -33,7 +33,7 @@ Function Original(Function function) {
   return reinterpret_cast<Function>(OriginalAt(AddressOf(function)));
 }
 
-// For the entry points that Python calls: nullptr, or what went wrong.
+// Runs an entry point that Python calls. Returns nullptr, or the error message.
 template <typename Body>
 const char* ErrorOf(Body body) {
   static thread_local std::string message;

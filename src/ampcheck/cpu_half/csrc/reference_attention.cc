@@ -30,7 +30,7 @@ class Attention {
   int64_t Statistic(int64_t b, int64_t h, int64_t i) const { return (b * heads + h) * padded + i; }
   float Dot(const float* x, const float* y) const { return std::inner_product(x, x + width, y, 0.f); }
 
-  // Of the keys that query i sees. A causal mask ends at the last query and the last key.
+  // Scores the keys that query i can see. A causal mask aligns the last query with the last key.
   Floats Scores(int64_t b, int64_t h, int64_t i) const {
     Floats scores(causal_ ? std::max<int64_t>(0, i + 1 + keys - queries) : keys);
     for (int64_t j = 0; j < scores.size(); ++j) {

@@ -46,7 +46,7 @@ void RmsNormGrad(const CPUContext& context, const DenseTensor& x, const Maybe& s
   if (scale) Write(context, dscale, scale->dims(), x.dtype(), scale_grad);
 }
 
-// The same over the last dim, under its name before Paddle 3.3.1.
+// RMS norm over the last dim, under the op's name before Paddle 3.3.1.
 void RmsNormExt(const CPUContext& context, const DenseTensor& x, const DenseTensor& scale, float epsilon,
                 DenseTensor* out, DenseTensor* inverse_rms) {
   inverse_rms->Resize({x.numel() / scale.numel()});  // shape inference leaves this open

@@ -8,7 +8,7 @@
 #include "parts.h"
 
 namespace phi::distributed {
-// The wheel's crashes unless a custom device is loaded.
+// The wheel's version crashes unless a custom device is loaded.
 Place GetDefaultPlace() { return CPUPlace(); }
 }  // namespace phi::distributed
 

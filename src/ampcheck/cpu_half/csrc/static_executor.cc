@@ -56,7 +56,7 @@ namespace interpreter {
 void SetDeviceCommContext(pir::Operation* op, phi::DeviceContext* context);
 }
 
-// Takes the place of the wheel's. A CPU has no streams, so only the ring matters.
+// Overrides the wheel's version. A CPU has no streams, so only the ring matters.
 phi::DeviceContext* ParseDeviceContext(pir::Operation* op, phi::DeviceContext* shared, const phi::Place&,
                                        const std::string& /*stream*/, int /*priority*/) {
   if (op->HasAttribute("ring_id")) {

@@ -11,7 +11,7 @@ namespace {
 
 Wire* wire = nullptr;  // never freed, since its threads outlive the static destructors
 
-// Two launchers that meet on loopback count as two machines, which is how that path is tried out.
+// Two launchers on loopback count as two machines, so that tests can cover that path.
 bool IsOneMachine() {
   const char* machines = std::getenv("PADDLE_NNODES");
   return is_loopback_only && (!machines || std::atoi(machines) <= 1);

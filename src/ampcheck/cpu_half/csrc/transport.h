@@ -11,7 +11,8 @@ namespace cpu_half {
 
 enum class Call : int32_t { kSend, kAllGather, kAllReduce, kAllToAll, kBarrier, kBroadcast, kGather, kReduce, kReduceScatter, kScatter, kReceipt };
 
-// Goes with each message. The receiver says what it expects, and a difference is an error.
+// The header of a message. The receiver passes the header that it expects, and a difference is an
+// error.
 struct Envelope {
   Call call;
   phi::DataType dtype;

@@ -1,4 +1,4 @@
-// What carries the transport's messages: Unix sockets on one machine, and Gloo between several.
+// The backends of the transport: Unix sockets on one machine, and Gloo between machines.
 #pragma once
 
 #include <memory>
@@ -12,11 +12,11 @@ class Wire {
  public:
   virtual ~Wire() = default;
   virtual void Send(uint64_t channel, int peer, const Envelope& envelope, const void* data) = 0;
-  // Gives the next message's envelope, and fills `data` only if that is the expected one.
+  // Returns the next message's envelope, and fills `data` only if it is the expected one.
   virtual Envelope Receive(uint64_t channel, int peer, const Envelope& expected, void* data) = 0;
 };
 
-// Each waits until it has joined all `size` ranks.
+// Each blocks until it is connected to all `size` ranks.
 Wire* JoinOverUnixSockets(const std::shared_ptr<phi::distributed::Store>& store, int rank, int size);
 Wire* JoinOverGloo(const std::shared_ptr<phi::distributed::Store>& store, int rank, int size);
 

@@ -46,8 +46,8 @@ namespace {
 
 // Smaller data travels with its envelope. Larger data follows it, in the channel's second slot.
 constexpr size_t kMostInline = 64 << 10;
-// The launcher tells a deadlock from a slow peer. Gloo's own 30 s would fail both.
-constexpr std::chrono::hours kPatience(24 * 7);
+// In effect no timeout. The launcher detects deadlocks, and Gloo's 30 s would fail a slow peer.
+constexpr std::chrono::hours kTimeout(24 * 7);
 
 gloo::Context* world = nullptr;
 
@@ -62,8 +62,8 @@ class Transfer {
   Transfer(void* memory, size_t bytes) : bytes_(bytes), buffer_(world->createUnboundBuffer(memory, bytes)) {}
   void StartSend(int peer, uint64_t slot) { Try([&] { InGloo scope; Tcp().send(peer, slot, 0, bytes_); }); }
   void StartReceive(int peer, uint64_t slot) { Try([&] { InGloo scope; Tcp().recv(peer, slot, 0, bytes_); }); }
-  void FinishSend() { Try([&] { Tcp().waitSend(nullptr, kPatience); }); }
-  void FinishReceive() { Try([&] { Tcp().waitRecv(nullptr, kPatience); }); }
+  void FinishSend() { Try([&] { Tcp().waitSend(nullptr, kTimeout); }); }
+  void FinishReceive() { Try([&] { Tcp().waitRecv(nullptr, kTimeout); }); }
 
  private:
   template <typename Step>
@@ -88,8 +88,8 @@ struct Parcel {
   Transfer transfer;
 };
 
-// Keeps each sent parcel until Gloo is done with it. Gloo can only wait for that, not be asked,
-// so a thread does the waiting.
+// Keeps each sent message until Gloo is done with it. Gloo has only a blocking wait for that, so a
+// thread does the waiting.
 class Outbox {
  public:
   static Outbox& Instance() {
@@ -191,7 +191,7 @@ class GlooWire : public Wire {
     } else if (found.bytes) {
       std::memcpy(data, inbox.parcel.memory.get() + sizeof found, found.bytes);
     }
-    // Gloo sends nothing until it is asked for. Asking now saves the next message a round trip.
+    // Gloo sends only once a receive is posted. Posting it now saves the next message a round trip.
     try {
       inbox.parcel.transfer.StartReceive(peer, 2 * channel);
       inbox.is_listening = true;

@@ -25,7 +25,7 @@
 namespace cpu_half {
 namespace {
 
-// The answer often comes sooner than an idle core can be woken.
+// Poll before sleeping: a reply often arrives sooner than an idle core can be woken.
 constexpr std::chrono::microseconds kTimeBeforeSleep(300);
 constexpr int kMillisecondsOfShortWait = 200;
 
@@ -39,7 +39,8 @@ int Checked(int result, const char* what) {
   return result;
 }
 
-// In a long wait the thread takes a name that says so, for `top` and for launch/activity.py.
+// During a long wait the thread is renamed, so that `top` and launch/stalls.py can see that it
+// waits.
 void SleepUntilReadable(int socket) {
   pollfd readable = {socket, POLLIN};
   if (poll(&readable, 1, kMillisecondsOfShortWait)) return;
@@ -50,7 +51,7 @@ void SleepUntilReadable(int socket) {
   prctl(PR_SET_NAME, name);
 }
 
-// These two are false once the peer has gone.
+// These two return false once the peer has disconnected.
 bool ReadAll(int socket, void* into, size_t bytes) {
   const auto sleep_after = std::chrono::steady_clock::now() + kTimeBeforeSleep;
   for (size_t done = 0; done < bytes;) {
@@ -121,7 +122,7 @@ class Link {
     std::unique_ptr<char[]> data;
   };
 
-  // The launcher knows these words as a lost peer's, and looks for the cause elsewhere.
+  // launch/failures.py recognizes this text as a lost peer, and looks for the cause in other ranks.
   [[noreturn]] void FailAsClosed() const { Fail("Connection closed by peer: rank " + std::to_string(peer_) + " has ended"); }
 
   // One thread reads at a time, for whichever channel the next message is on.
@@ -139,7 +140,7 @@ class Link {
     arrival_.notify_all();
   }
 
-  // Runs while there is more than the socket holds, so that two ranks may both send first.
+  // Writes the data that did not fit in the socket's buffer, so that two ranks can both send first.
   void WriteBacklog() {
     std::unique_lock lock(out_mutex_);
     while (!backlog_.empty()) {
@@ -203,7 +204,7 @@ class UnixWire : public Wire {
   }
 
  private:
-  // Gives the address: an unused one that the kernel picks, and that leaves no file.
+  // Listens on an abstract address that the kernel picks, and returns it.
   static std::vector<uint8_t> Listen(int listener) {
     sockaddr_un address = {AF_UNIX};
     socklen_t size = sizeof address;

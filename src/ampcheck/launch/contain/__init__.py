@@ -19,7 +19,7 @@ from ampcheck.launch.contain import calls, kernel
 
 @contextlib.contextmanager
 def contained(ranks: int, writable: Sequence[str]) -> Iterator[str]:
-    """Start the tracer, and yield the address that each rank gives to `enter`.
+    """Start the tracer, and yield the address that each rank passes to `enter`.
 
     If the tracer stopped the job, its reason replaces the job's own failure.
     """
@@ -69,7 +69,7 @@ def enter(address: str) -> None:
         if not tracer.receive():
             raise SetupError("the process that contains writes has ended")
     try:
-        kernel.install_filter(calls.first_filter())
+        kernel.install_filter(calls.initial_filter())
     except OSError as error:
         raise SetupError(
             f"the script was not run: containing its writes needs a seccomp filter, which this "

@@ -13,7 +13,7 @@ from ampcheck.errors import SetupError
 CONTINUE, CONTINUE_TO_CALL, INTERRUPT, LISTEN = 7, 24, 0x4207, 0x4208
 _GET_REGISTERS, _SET_REGISTERS, _GET_EVENT, _SEIZE = 12, 13, 0x4201, 0x4206
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
-# Mark returns, follow fork, vfork, clone and exec, hear the filter, and die with the tracer.
+# TRACESYSGOOD, TRACEFORK, TRACEVFORK, TRACECLONE, TRACEEXEC, TRACESECCOMP and EXITKILL.
 _OPTIONS = 0x1 | 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _PR_SET_PTRACER = 22, 38, 0x59616D61
 _PRCTL, _MODE_FILTER = 157, 2
@@ -26,7 +26,7 @@ _ALLOW, _TRACE, _MISSING = 0x7FFF0000, 0x7FF00000, 0x50000 | errno.ENOSYS
 _X86_64 = 0xC000003E
 _NEWEST_CALL = 451
 _HIDDEN_CALLS = (78, 425, 437)
-"""getdents, io_uring_setup and openat2. Programs fall back from these, as on an older kernel."""
+"""getdents, io_uring_setup and openat2 fail with ENOSYS, so programs use older calls instead."""
 _STAT_FLAGS = {262: 3, 332: 2}
 """Which argument of newfstatat and statx can say that the call is a plain fstat."""
 OPEN_FLAGS = {2: 1, 257: 2}
@@ -75,7 +75,7 @@ def id_before_exec(thread: int) -> int:
 
 @functools.lru_cache(64)
 def memory_of(thread: int) -> io.FileIO:
-    """Clear the cache whenever a thread ends or starts another program."""
+    """Open the thread's memory. Callers must clear the cache when a thread exits or calls exec."""
     try:
         return io.FileIO(f"/proc/{thread}/mem", "r+")
     except PermissionError as denied:
@@ -87,7 +87,10 @@ def allow_tracer(pid: int) -> None:
 
 
 def restart_if_interrupted(thread: int) -> None:
-    """Tracing interrupts waits, even for an ignored signal. Only a handler may make one fail."""
+    """Restart a call that failed with EINTR, unless a signal handler will run.
+
+    Under ptrace, even an ignored signal interrupts a waiting call.
+    """
     registers = _Registers()
     ptrace(_GET_REGISTERS, thread, registers)
     if registers[_NUMBER] >= 0 and registers[_RESULT] == -errno.EINTR:
@@ -105,7 +108,7 @@ def install_filter(code: bytes) -> None:
 
 
 def compile_filter(traced: Iterable[int], stops_reads: bool) -> bytes:
-    """Stop for the tracer at these calls. With no tracer they fail, so nothing gets past it."""
+    """Return a BPF program that stops these calls for the tracer. With no tracer, they fail."""
 
     def step(code: int, value: int, if_true: int = 0, if_false: int = 0) -> bytes:
         return struct.pack("HBBI", code, if_true, if_false, value)
@@ -145,10 +148,10 @@ class Call:
         if self._registers[_CODE_SEGMENT] != 0x33:
             raise CannotContain("run a 32-bit program")
         self.paths: list[str] = []
-        """The real paths that it was pointed at."""
+        """The real paths to which the call was redirected."""
         self.result: int | None = None
-        """What it returns, instead of the kernel's answer."""
-        self.corrections: dict[int, bytes] = {}
+        """If set, this replaces the kernel's return value."""
+        self.output_patches: dict[int, bytes] = {}
         """Bytes to write over the kernel's output, by address."""
         self._original = (self.number, [*self.arguments])
         self._free_stack: int = self._registers[_STACK] - _RED_ZONE
@@ -168,7 +171,7 @@ class Call:
     def path(self, index: int) -> str:
         return os.fsdecode(self.read(self.arguments[index], _PATH_MAX).partition(b"\0")[0])
 
-    def point(self, index: int, path: str, header: bytes = b"") -> None:
+    def redirect(self, index: int, path: str, header: bytes = b"") -> None:
         self.arguments[index] = self._push(header + os.fsencode(path) + b"\0")
         self.paths.append(path)
 
@@ -182,11 +185,11 @@ class Call:
         self.number, self.result = -1, result
 
     def resume(self) -> bool:
-        """Let the thread go on. True if it stops again on return, for `finish`."""
+        """Resume the thread. Return True if it will stop when the call returns, for `finish`."""
         if self.number == -1 and self.result is not None:
             self._registers[_RESULT] = self.result
             self._store(-1, self._original[1])
-        elif self.corrections or (self.number, self.arguments) != self._original:
+        elif self.output_patches or (self.number, self.arguments) != self._original:
             self._store(self.number, self.arguments)
             ptrace(CONTINUE_TO_CALL, self.thread)
             return True
@@ -199,7 +202,7 @@ class Call:
         if self._registers[_RESULT] >= 0:
             if self.result is not None:
                 self._registers[_RESULT] = self.result
-            for address, data in self.corrections.items():
+            for address, data in self.output_patches.items():
                 self.write(address, data)
         self._store(*self._original)
         ptrace(CONTINUE, self.thread)

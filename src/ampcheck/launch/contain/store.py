@@ -20,29 +20,35 @@ _NEARLY_FULL_BYTES = 1 << 20
 
 class Store:
     def __init__(self) -> None:
-        self._folders: dict[str, str] = {}  # by the folder that each is in
+        self._folders: dict[str, str] = {}  # by parent folder
         self._numbers = itertools.count()
         self._discarded: set[str] = set()
 
-    def holds(self, real: str) -> bool:
+    def contains(self, real: str) -> bool:
         return os.path.dirname(real) in self._folders.values()
 
     def folder_for(self, path: str) -> str:
-        """Shared memory stays in memory: CUDA cannot pin pages of a file on disk."""
+        """Return the temporary folder for a copy of `path`, and create it if need be.
+
+        Shared memory stays in /dev/shm, as CUDA cannot pin the pages of a file on disk.
+        """
         try:
             is_shared = f"{path}/".startswith(_SHARED_MEMORY)
             parent = _SHARED_MEMORY if is_shared else tempfile.gettempdir()
             if parent not in self._folders:
                 self._folders[parent] = _make_folder(os.path.realpath(parent))
         except OSError as error:
-            raise _no_room(f"write {path}", str(error)) from error
+            raise _copy_error(f"write {path}", str(error)) from error
         return self._folders[parent]
 
     def new_path(self, path: str) -> str:
         return f"{self.folder_for(path)}/{next(self._numbers)}"
 
     def copy(self, real: str, status: os.stat_result, with_content: bool) -> str:
-        """A folder's copy has only its attributes."""
+        """Copy a file into the store, and return the copy.
+
+        Of a folder, copy only the attributes.
+        """
         copy = self.new_path(real)
         try:
             if stat.S_ISDIR(status.st_mode):
@@ -53,26 +59,26 @@ class Store:
                 command = ["cp", "-Pp", "--reflink=auto", "--", real, copy]
                 done = subprocess.run(command, capture_output=True, text=True, errors="replace")
                 if done.returncode:
-                    raise _no_room(f"change {real}", done.stderr.strip())
+                    raise _copy_error(f"change {real}", done.stderr.strip())
             else:
                 Path(copy).touch()
                 shutil.copymode(real, copy)
         except OSError as error:
-            raise _no_room(f"change {real}", str(error)) from error
+            raise _copy_error(f"change {real}", str(error)) from error
         return copy
 
     def discard(self, real: str) -> None:
         self._discarded.add(real)
 
-    def free_space(self, in_use: Collection[str]) -> None:
-        """Delete discarded files, except those that a call has been pointed at and may yet open."""
+    def delete_discarded(self, in_use: Collection[str]) -> None:
+        """Delete discarded files, except those that an unfinished call may still open."""
         for real in self._discarded.difference(in_use):
             self._discarded.remove(real)
             with contextlib.suppress(OSError):
                 os.unlink(real)
 
-    def check_room(self) -> None:
-        """A write that failed for want of space here is no fault of the script's."""
+    def check_disk_space(self) -> None:
+        """Raise SetupError if the store's disk is full, so that the script is not blamed for it."""
         for parent, folder in self._folders.items():
             if shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES:
                 raise SetupError(
@@ -86,7 +92,7 @@ class Store:
 
 
 def _make_folder(parent: str) -> str:
-    """A folder that is locked until this process ends. Those that a killed one left are removed."""
+    """Create a folder that stays locked while this process lives, and remove abandoned ones."""
     prefix = f"ampcheck-writes-{os.uname().nodename[:16]}-"  # other machines do not see our locks
     for folder in glob.glob(glob.escape(f"{parent}/{prefix}") + "*"):
         with contextlib.suppress(OSError):
@@ -115,7 +121,7 @@ def _remove_folder(folder: str) -> None:
         os.rmdir(folder)
 
 
-def _no_room(action: str, cause: str) -> SetupError:
+def _copy_error(action: str, cause: str) -> SetupError:
     return SetupError(
         f"the script was stopped before it could {action}, since no private copy could be made "
         f"({cause}). The file must be readable, and TMPDIR must name a folder with room for it."

@@ -1,4 +1,4 @@
-"""The process that traces one job's ranks. It clears up even if the launcher is killed."""
+"""The process that traces one job's ranks. It cleans up even if the launcher is killed."""
 
 import contextlib
 import errno
@@ -37,14 +37,17 @@ def main(descriptor: str, ranks: str, *writable: str) -> None:
             with socket.socket(fileno=launcher.files.pop()) as listener:
                 tracer.attach(listener, int(ranks))
             tracer.run()
-            store.check_room()
+            store.check_disk_space()
         except SetupError as error:
             tracer.refusal = tracer.refusal or str(error)
     launcher.send("ended", tracer.refusal.encode(errors="replace").decode())
 
 
 def _library_bytecode() -> str:
-    """Were this discarded, every run would compile a freshly installed Paddle again."""
+    """Return a pattern for the bytecode files of installed packages, which are really written.
+
+    Otherwise every run would compile a freshly installed Paddle again.
+    """
     packages = [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])]
     libraries = [*packages, sysconfig.get_path("stdlib")]
     folders = "|".join(re.escape(os.path.realpath(folder)) for folder in libraries)
@@ -61,7 +64,7 @@ class _Tracer:
         self._filter_for_reads = calls.filter_for_reads()
         self._unfinished: dict[int, kernel.Call] = {}
         self._is_ending = False
-        view.may_add.append(_library_bytecode())
+        view.creatable_patterns.append(_library_bytecode())
 
     def attach(self, listener: socket.socket, ranks: int) -> None:
         while len(self._threads) < ranks:
@@ -84,7 +87,7 @@ class _Tracer:
             ) from error
         self._threads.add(pid)
         if coverage_file:
-            self._view.may_add.append(re.escape(os.fsdecode(coverage_file)) + r"\..*")
+            self._view.creatable_patterns.append(re.escape(os.fsdecode(coverage_file)) + r"\..*")
 
     def run(self) -> None:
         """Return once every traced process has ended."""
@@ -123,7 +126,7 @@ class _Tracer:
     def _handle_stop(self, thread: int, number: int, event: int) -> None:
         if event == kernel.EVENT_EXEC:
             kernel.memory_of.cache_clear()
-            former = kernel.id_before_exec(thread)  # any thread that calls exec gets the first's id
+            former = kernel.id_before_exec(thread)  # exec gives a thread its leader's id
             self._forget(former)
             self._forget(thread)
             self._threads.add(thread)
@@ -139,7 +142,7 @@ class _Tracer:
             self._resume(kernel.FilterCall(thread, self._filter_for_reads))
         else:
             if lacks_filter:
-                kernel.ptrace(kernel.INTERRUPT, thread)  # this stop has used up the last request
+                kernel.ptrace(kernel.INTERRUPT, thread)  # this stop consumed the previous interrupt
             if event == kernel.EVENT_SECCOMP:
                 self._handle_call(kernel.Call(thread))
             elif number == _AT_CALL:
@@ -160,7 +163,7 @@ class _Tracer:
                 with contextlib.suppress(ProcessLookupError):
                     kernel.ptrace(kernel.INTERRUPT, thread)
         self._resume(call)
-        self._view.store.free_space(
+        self._view.store.delete_discarded(
             [path for other in self._unfinished.values() for path in other.paths]
         )
 

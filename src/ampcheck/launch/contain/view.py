@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from ampcheck.launch.contain.kernel import CannotContain, error
 from ampcheck.launch.contain.store import Store
 
-_MOST_LINKS, _LONGEST_NAME = 40, 255
+_MAX_LINKS, _MAX_NAME_BYTES = 40, 255
 _LINK_TO_OPEN_FILE = re.compile(r"/proc/\d+/(task/\d+/)?(fd/\d+|cwd|root|exe|map_files/.*|ns/.*)")
 
 
@@ -29,11 +29,11 @@ class Folder:
     """The real path of each name that the job has added, and None for each that it removed."""
     changed_at: int = 0
     copy: str = ""
-    """Holds the attributes, once the job has changed them."""
+    """The folder in the store that holds this one's attributes, once the job has changed them."""
     subfolders: dict[str, "Folder"] = field(default_factory=dict)
-    """A cache."""
+    """Caches the lookups of subfolders."""
     listed: dict[str, None] = field(default_factory=dict)
-    """Every name that it has had, in an order that changes during a listing do not disturb."""
+    """Every name that it has had. Names are only appended, so offsets in a listing stay valid."""
 
     @property
     def path(self) -> str:
@@ -48,15 +48,15 @@ class Entry:
     name: str
     real: str
     status: os.stat_result | None
-    is_diverted: bool
-    """The kernel would find something else by the same path."""
+    is_redirected: bool
+    """Whether the kernel would resolve the same path to another file."""
     folder: Folder | None = None
 
     @property
     def path(self) -> str:
         return f"{self.parent.path}/{self.name}"
 
-    def existing(self) -> os.stat_result:
+    def require_status(self) -> os.stat_result:
         if self.status is None:
             raise error(errno.ENOENT)
         return self.status
@@ -66,23 +66,28 @@ class View:
     def __init__(self, store: Store, writable: Sequence[str]) -> None:
         self.store = store
         self.has_changes = False
-        self.may_add: list[str] = []
-        """Patterns of paths at which new files are made for real. Existing ones are protected."""
+        self.creatable_patterns: list[str] = []
+        """Patterns of paths at which new files are really created.
+
+        Existing files stay protected.
+        """
         self._added: set[str] = set()
         self._writable = tuple(f"{os.path.realpath(folder)}/" for folder in writable)
-        self._changing = ("/proc/", *self._writable)  # without the view's knowledge
-        self._undiverted: dict[tuple[str, str], Folder] = {}  # a cache, by start and path
+        # These change without the view's knowledge.
+        self._volatile_prefixes = ("/proc/", *self._writable)
+        self._direct_folders: dict[tuple[str, str], Folder] = {}  # a cache, by start and path
         self._root = Folder("", None, "")
         self._folders = {"": self._root, "/": self._root}  # by real path
         self._copies: dict[tuple[int, int], str] = {}  # by device and inode
-        # These are found only by their whole paths, so that a script's `rm -r` does not reach them.
+        # The writable folders are hidden from listings and reachable only by their full paths, so
+        # that a script's `rm -r` cannot delete them.
         self._hidden: dict[str, Folder] = {}
         for path in writable:
             folder = self._hidden[f"{path}/"] = self.folder_at(os.path.realpath(path))
             (folder.parent or folder).changes[folder.name] = None
 
     def folder_at(self, real: str) -> Folder:
-        """The folder that a process has open, wherever the job has since moved it."""
+        """Return the folder with this real path, even if the job has since renamed it."""
         if not real.startswith("/"):
             raise error(errno.ENOTDIR)
         if real not in self._folders:
@@ -90,41 +95,41 @@ class View:
             self._folders[real] = Folder(real, self.folder_at(above), name)
         return self._folders[real]
 
-    def find(self, thread: int, start: str, path: str, follows: bool) -> Entry:
+    def find(self, thread: int, start: str, path: str, follow_links: bool) -> Entry:
         """Resolve `path` as the kernel would for `thread`, from the real folder `start`."""
         above, _, name = path.rpartition("/")
-        known = self._undiverted.get((start, above))
+        known = self._direct_folders.get((start, above))
         if known and name and name not in known.changes:
             entry = self.entry(known, name)
             if not (entry.status and stat.S_ISLNK(entry.status.st_mode)):
-                entry.is_diverted |= name == ".."
+                entry.is_redirected |= name == ".."
                 return entry
-        return self._walk(thread, start, path, follows)
+        return self._walk(thread, start, path, follow_links)
 
-    def _walk(self, thread: int, start: str, path: str, follows: bool) -> Entry:
+    def _walk(self, thread: int, start: str, path: str, follow_links: bool) -> Entry:
         folder, key = self.folder_at(start), (start, path.rpartition("/")[0])
-        may_remember = not path.endswith("/")
+        may_cache = not path.endswith("/")
         for prefix, hidden in self._hidden.items():
             if f"{path}/".startswith(prefix):
                 folder, path = hidden, path[len(prefix) :]
-                may_remember = False
+                may_cache = False
         names = [name for name in reversed(path.split("/")) if name] or ["."]
-        is_diverted, links = bool(folder.copy), 0
+        is_redirected, links = bool(folder.copy), 0
         while True:
             name = names.pop()
-            if not names and may_remember:
-                may_remember = False
-                if not (is_diverted or folder.real.startswith(self._changing)):
-                    self._undiverted[key] = folder
-            is_diverted = is_diverted or name in folder.changes or name == ".."
+            if not names and may_cache:
+                may_cache = False
+                if not (is_redirected or folder.real.startswith(self._volatile_prefixes)):
+                    self._direct_folders[key] = folder
+            is_redirected = is_redirected or name in folder.changes or name == ".."
             if names and name in folder.subfolders:
                 folder = folder.subfolders[name]
                 continue
             entry = self.entry(folder, name)
-            if entry.status and stat.S_ISLNK(entry.status.st_mode) and (names or follows):
-                if (links := links + 1) > _MOST_LINKS:
+            if entry.status and stat.S_ISLNK(entry.status.st_mode) and (names or follow_links):
+                if (links := links + 1) > _MAX_LINKS:
                     raise error(errno.ELOOP)
-                may_remember = may_remember and not entry.real.startswith(self._changing)
+                may_cache = may_cache and not entry.real.startswith(self._volatile_prefixes)
                 if not _LINK_TO_OPEN_FILE.fullmatch(entry.real):
                     target = _read_link(entry.real, thread)
                     folder = self._root if target.startswith("/") else folder
@@ -134,7 +139,7 @@ class View:
             if not names:
                 if path.endswith("/") and entry.status and not entry.folder:
                     raise error(errno.ENOTDIR)
-                entry.is_diverted |= is_diverted
+                entry.is_redirected |= is_redirected
                 return entry
             if not entry.folder:
                 raise error(errno.ENOTDIR if entry.status else errno.ENOENT)
@@ -153,28 +158,28 @@ class View:
         entry = self._with_copy(Entry(parent, name, real, status, False), status)
         if stat.S_ISDIR(status.st_mode):
             entry.folder = self._folders.setdefault(real, Folder(real, parent, name))
-            if not real.startswith(self._changing):
+            if not real.startswith(self._volatile_prefixes):
                 parent.subfolders[name] = entry.folder
         return entry
 
     def open_file(self, link: str) -> Entry:
-        """The file behind a link such as /proc/1/fd/3."""
+        """Return the file behind a link such as /proc/1/fd/3."""
         real, status = os.readlink(link), os.stat(link)
         if stat.S_ISDIR(status.st_mode):
             return self.entry(self.folder_at(real), ".")
-        if not (real.startswith("/") and status.st_nlink) or self.store.holds(real):
+        if not (real.startswith("/") and status.st_nlink) or self.store.contains(real):
             return Entry(self._root, link[1:], link, status, False)
         above, name = os.path.split(real)
         return self._with_copy(Entry(self.folder_at(above), name, real, status, False), status)
 
     def _with_copy(self, entry: Entry, status: os.stat_result) -> Entry:
         copy = self._copies.get((status.st_dev, status.st_ino))
-        if copy and not self.store.holds(entry.real):  # the inode's number may have been reused
-            entry.real, entry.is_diverted = copy, True
+        if copy and not self.store.contains(entry.real):  # the inode's number may have been reused
+            entry.real, entry.is_redirected = copy, True
         return entry
 
     def listing(self, folder: Folder, start: int = 0) -> Iterator[tuple[int, str, os.stat_result]]:
-        """Each name from position `start` on, with the position that follows it."""
+        """Yield each name from position `start` on, with the next position and its status."""
         if not start:
             names = [".", "..", *os.listdir(folder.real or "/"), *folder.changes]
             folder.listed |= dict.fromkeys(names)
@@ -182,20 +187,26 @@ class View:
             if status := self.entry(folder, name).status:
                 yield position, name, status
 
-    def is_real(self, entry: Entry) -> bool:
-        """Whether changes to this name are made for real."""
+    def is_passthrough(self, entry: Entry) -> bool:
+        """Return whether changes to this name go to the real file system."""
         if entry.name in entry.parent.changes:
             return False
-        if not entry.status and any(re.fullmatch(allowed, entry.real) for allowed in self.may_add):
+        if not entry.status and any(
+            re.fullmatch(allowed, entry.real) for allowed in self.creatable_patterns
+        ):
             self._added.add(entry.real)
         return entry.real in self._added or entry.real.startswith(self._writable)
 
-    def to_change(self, entry: Entry, with_content: bool = True) -> str:
-        """The real path at which an existing file may be changed."""
-        status = entry.existing()
+    def path_for_change(self, entry: Entry, with_content: bool = True) -> str:
+        """Return the real path at which an existing file may be changed, copying it if need be."""
+        status = entry.require_status()
         if entry.real.startswith(("/sys/", "/proc/sys")):
             raise CannotContain(f"change the kernel's setting {entry.real}")
-        if self.store.holds(entry.real) or entry.real.startswith("/proc/") or self.is_real(entry):
+        if (
+            self.store.contains(entry.real)
+            or entry.real.startswith("/proc/")
+            or self.is_passthrough(entry)
+        ):
             return entry.real
         if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             raise CannotContain(f"change the special file {entry.real}")
@@ -207,20 +218,20 @@ class View:
             self._folders[copy] = entry.folder
         return copy
 
-    def to_create(self, entry: Entry) -> str:
-        """The real path at which the kernel may make a new file."""
+    def path_for_creation(self, entry: Entry) -> str:
+        """Return the real path at which the kernel may create a new file."""
         if entry.status:
             raise error(errno.EEXIST)
-        if self.is_real(entry):
+        if self.is_passthrough(entry):
             return entry.real
-        # If another thread is about to make it, both get one path, and the kernel decides.
+        # If two threads create it at once, both get the same path, and the kernel picks the winner.
         real = entry.parent.changes.get(entry.name) or self.store.new_path(entry.path)
         self._set(entry, real)
         return real
 
     def link(self, source: Entry, target: Entry) -> None:
-        """Give a file of the user's a second name, without copying it."""
-        if self.is_real(target):
+        """Add a hard link to one of the user's files, without copying it."""
+        if self.is_passthrough(target):
             raise error(errno.EXDEV)
         self._set(target, source.real)
 
@@ -229,8 +240,8 @@ class View:
         self._replace(entry, None)
 
     def rename(self, source: Entry, target: Entry, exchanges: bool) -> None:
-        status = source.existing()
-        if self.is_real(source) or self.is_real(target):
+        status = source.require_status()
+        if self.is_passthrough(source) or self.is_passthrough(target):
             raise error(errno.EXDEV)
         if {source.name, target.name} & {".", ".."}:
             raise error(errno.EBUSY)
@@ -240,7 +251,7 @@ class View:
             return
         moves = [(source, target), (target, source)] if exchanges else [(source, target)]
         for old, new in moves:
-            old.existing()
+            old.require_status()
             self._check_writable(old.parent)
             if new.path.startswith(f"{old.path}/"):
                 raise error(errno.EINVAL)
@@ -261,7 +272,7 @@ class View:
                 old.folder.parent, old.folder.name = new.parent, new.name
 
     def _check_removable(self, entry: Entry, is_folder: bool) -> None:
-        entry.existing()
+        entry.require_status()
         if is_folder != bool(entry.folder):
             raise error(errno.ENOTDIR if is_folder else errno.EISDIR)
         if entry.name in (".", ".."):
@@ -274,17 +285,17 @@ class View:
     def _replace(self, entry: Entry, real: str | None) -> None:
         former = entry.parent.changes.get(entry.name)
         self._set(entry, real)
-        if former and self.store.holds(former) and not entry.folder:
+        if former and self.store.contains(former) and not entry.folder:
             self.store.discard(former)
 
     def _set(self, entry: Entry, real: str | None) -> None:
-        if len(os.fsencode(entry.name)) > _LONGEST_NAME:
+        if len(os.fsencode(entry.name)) > _MAX_NAME_BYTES:
             raise error(errno.ENAMETOOLONG)
         folder = entry.parent
         self._check_writable(folder)
         folder.changes[entry.name] = real
         folder.subfolders.pop(entry.name, None)
-        self._undiverted.clear()
+        self._direct_folders.clear()
         self.has_changes = True
         folder.changed_at = time.time_ns()
 

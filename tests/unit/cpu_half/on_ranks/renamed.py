@@ -4,13 +4,13 @@ import importlib
 
 import paddle
 
-from ampcheck.cpu_half import autocast, gaps, static_graph
+from ampcheck.cpu_half import autocast, degradation, static_graph
 
 
 def outcome(use):
     try:
         use()
-    except gaps.MissingName as error:
+    except RuntimeError as error:
         return str(error)
     return "works"
 
@@ -30,7 +30,7 @@ def attempt(payload):
     tried["scaler"] = outcome(paddle.amp.GradScaler)
     del paddle.amp.grad_scaler._dygraph_tracer, paddle.base.executor._StandaloneExecutor
     autocast.install()
-    with gaps.needed_for(gaps.STATIC):
+    with degradation.needed_for(degradation.STATIC):
         static_graph.install()
     tried["scaler, later"] = outcome(paddle.amp.GradScaler)
     tried["static"] = outcome(lambda: paddle.distributed.to_static(paddle.nn.Linear(1, 1)))

@@ -1,4 +1,4 @@
-"""The parent of `paddle.distributed.launch`: it clears up even if the launcher is killed."""
+"""Supervises `paddle.distributed.launch`, and cleans up after it even if the launcher is killed."""
 
 import os
 import subprocess
@@ -9,8 +9,8 @@ from typing import NoReturn
 
 
 def main(descriptor: str, *arguments: str) -> NoReturn:
-    os.setpgid(0, 0)  # Ctrl-C is the launcher's to handle
-    # Its logs hold the whole environment, tokens and all, so they go where no CI collects them.
+    os.setpgid(0, 0)  # leave Ctrl-C to the launcher
+    # Its logs contain the whole environment, including secrets, so keep them out of CI's artifacts.
     try:
         private = tempfile.TemporaryDirectory(prefix="ampcheck-launch-")
     except OSError as error:
@@ -19,10 +19,10 @@ def main(descriptor: str, *arguments: str) -> NoReturn:
         command = [sys.executable, "-m", "paddle.distributed.launch", f"--log_dir={folder}"]
         launch = subprocess.Popen([*command, *arguments], cwd=folder)
 
-        def kill_when_launcher_goes() -> None:
+        def kill_when_launcher_exits() -> None:
             os.read(int(descriptor), 1)
             launch.kill()
 
-        threading.Thread(target=kill_when_launcher_goes, daemon=True).start()
+        threading.Thread(target=kill_when_launcher_exits, daemon=True).start()
         code = launch.wait()
     sys.exit(code if code >= 0 else 128 - code)

@@ -1,28 +1,25 @@
-"""What happens when Paddle drops a private name: only what needs it stops working.
+"""Disables only the affected capability when a private name disappears from Paddle.
 
-The feature's public functions then raise. Left alone they would run without our changes, and AMP,
-for one, would switch itself off with no more than a warning.
+The capability's public functions then raise. Otherwise they would run without our changes: AMP, for
+example, would turn itself off with only a warning.
 """
 
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 
-
-class MissingName(RuntimeError):
-    """Not a SetupError, which would end the whole run."""
+from ampcheck.cpu_half import native
 
 
 @dataclass(frozen=True)
-class Feature:
+class Capability:
     name: str
-    doors: tuple[str, ...]
+    entry_points: tuple[str, ...]
     """The public functions and methods, under `paddle.`, through which it is used."""
     is_used: Callable[[Mapping[str, Any]], bool] = lambda _: True
     """Whether a call with these arguments uses it."""
@@ -32,37 +29,37 @@ def _is_enabled(arguments: Mapping[str, Any]) -> bool:
     return bool(arguments["enable"]) and arguments.get("level") != "O0"
 
 
-AUTO_CAST = Feature("auto_cast", ("amp.amp_guard",), _is_enabled)
-BFLOAT16 = Feature(
+AUTO_CAST = Capability("auto_cast", ("amp.amp_guard",), _is_enabled)
+BFLOAT16 = Capability(
     "bfloat16",
     ("amp.amp_guard",),
     lambda arguments: _is_enabled(arguments) and "bfloat16" in str(arguments["dtype"]),
 )
-SCALER = Feature("GradScaler", ("amp.AmpScaler.__init__",), _is_enabled)
-GROUPS = Feature("process groups", ("distributed.init_parallel_env",))
-MESSAGES = Feature(
+SCALER = Capability("GradScaler", ("amp.AmpScaler.__init__",), _is_enabled)
+GROUPS = Capability("process groups", ("distributed.init_parallel_env",))
+MESSAGES = Capability(
     "point-to-point messages",
     tuple(f"distributed.{name}" for name in ("send", "recv", "isend", "irecv", "wait")),
 )
-STATIC = Feature("static graphs", ("distributed.DistModel.__init__",))
+STATIC = Capability("static graphs", ("distributed.DistModel.__init__",))
 
 
 @contextlib.contextmanager
-def needed_for(feature: Feature) -> Iterator[None]:
-    """If the block meets a missing name, `feature` will say so to whoever uses it."""
+def needed_for(capability: Capability) -> Iterator[None]:
+    """If the block fails on a missing name, make every later use of `capability` raise."""
     try:
         yield
     except (AttributeError, ImportError) as error:
         message = (
             f"ampcheck needs updating for Paddle {paddle.__version__}: CPU ranks have no "
-            f"{feature.name}, because {error}"
+            f"{capability.name}, because {error}"
         )
-        for door in feature.doors:
-            _close(door, feature.is_used, message)
+        for entry_point in capability.entry_points:
+            _disable(entry_point, capability.is_used, message)
 
 
-def _close(door: str, is_used: Callable[[Mapping[str, Any]], bool], message: str) -> None:
-    *path, name = door.split(".")
+def _disable(entry_point: str, is_used: Callable[[Mapping[str, Any]], bool], message: str) -> None:
+    *path, name = entry_point.split(".")
     owner = functools.reduce(getattr, path, paddle)
     original = getattr(owner, name)
 
@@ -71,10 +68,8 @@ def _close(door: str, is_used: Callable[[Mapping[str, Any]], bool], message: str
         call = inspect.signature(original).bind(*arguments, **named)
         call.apply_defaults()
         if is_used(call.arguments):
-            raise MissingName(message)
+            raise RuntimeError(message)  # a SetupError would stop the unaffected cases too
         return original(*arguments, **named)
 
     setattr(owner, name, refuse)
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("paddle.") and vars(module).get(name) is original:
-            setattr(module, name, refuse)
+    native.replace_in_all_modules(name, original, refuse)

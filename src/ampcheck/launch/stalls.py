@@ -1,8 +1,8 @@
-"""Tell a deadlock from a slow machine, by what the ranks' threads are doing.
+"""Distinguishes a deadlock from a slow machine by the states of the ranks' threads.
 
-Time alone cannot: under load a healthy step takes any time at all. But a starved rank is still
-runnable, while a deadlocked one sleeps. The catch is Gloo, whose threads wake every few
-milliseconds to poll, deadlock or not.
+A timeout cannot do that, as a healthy step can take any time under load. A rank that is waiting for
+a core is runnable, and a deadlocked rank sleeps. Gloo's threads wake every few milliseconds to poll
+in both cases, so short wake-ups do not count as work.
 """
 
 import contextlib
@@ -21,22 +21,22 @@ _NAME_WHILE_WAITING = b"(waits-for-rank"  # from cpu_half/csrc/wire_unix.cc
 
 
 @dataclass(frozen=True)
-class Thread:
+class ThreadState:
     is_main: bool
     is_runnable: bool
     cpu_seconds: float
     sleeps: int
     waits_for_rank: bool = False
-    """Known only of CPU ranks on one machine."""
+    """Whether it is blocked on another rank. This is known only for CPU ranks on one machine."""
 
-    def worked_since(self, before: "Thread") -> bool:
+    def worked_since(self, before: "ThreadState") -> bool:
         sleeps = self.sleeps - before.sleeps
         if self.is_runnable and (self.is_main or (before.is_runnable and not sleeps)):
             return True
         return self.cpu_seconds - before.cpu_seconds > _LONGEST_POLL_SECONDS * (sleeps + 1)
 
 
-class StallClock:
+class StallDetector:
     """Call `progress` at each heartbeat, and `tick` whenever `seconds_to_tick` has run out."""
 
     def __init__(self, stall_seconds: float | None) -> None:
@@ -46,11 +46,11 @@ class StallClock:
 
     def progress(self) -> None:
         self._due = time.monotonic() + self._period
-        self._threads: dict[int, Thread] = {}
-        self._first_seen: dict[int, Thread] = {}
+        self._threads: dict[int, ThreadState] = {}
+        self._at_last_progress: dict[int, ThreadState] = {}
         self._idle = self._silent = 0.0
 
-    def busy_elsewhere(self) -> None:
+    def reset_idle_time(self) -> None:
         self._idle = 0.0
 
     @property
@@ -60,13 +60,15 @@ class StallClock:
     def seconds_to_tick(self) -> float:
         return max(self._due - time.monotonic(), 0.0)
 
-    def tick(self, threads: dict[int, Thread]) -> str | None:
-        """How the ranks are stuck, if they are."""
-        # Ticks are counted rather than timed, so a suspended launcher (Ctrl-Z) accuses nobody.
+    def tick(self, threads: dict[int, ThreadState]) -> str | None:
+        """Return a description of the stall, or None if there is none."""
+        # Ticks are counted rather than timed, so suspending the launcher (Ctrl-Z) is not a stall.
         self._due = time.monotonic() + self._period
         self._silent += self._period
         before, self._threads = self._threads, threads
-        self._first_seen = {tid: self._first_seen.get(tid, now) for tid, now in threads.items()}
+        self._at_last_progress = {
+            tid: self._at_last_progress.get(tid, now) for tid, now in threads.items()
+        }
         busy = any(
             tid not in before or now.worked_since(before[tid]) for tid, now in threads.items()
         )
@@ -74,7 +76,8 @@ class StallClock:
         if self._idle >= self._limit:
             return f"no rank made progress or used the CPU for {self._limit:g} s"
         spent = (
-            now.cpu_seconds - self._first_seen[tid].cpu_seconds for tid, now in threads.items()
+            now.cpu_seconds - self._at_last_progress[tid].cpu_seconds
+            for tid, now in threads.items()
         )
         if max(spent, default=0.0) >= SPIN_FACTOR * self._limit:
             return f"no progress in {SPIN_FACTOR * self._limit:g} s of CPU time"
@@ -83,30 +86,32 @@ class StallClock:
         return None
 
 
-def read_threads(pids: Iterable[int]) -> dict[int, Thread]:
-    """Every thread of these processes and of their descendants, by id."""
+def read_threads(pids: Iterable[int]) -> dict[int, ThreadState]:
+    """Return the state of each thread of these processes and their descendants, by thread id."""
     return dict(thread for pid in pids for thread in _threads_of(pid))
 
 
-def _threads_of(pid: int) -> Iterator[tuple[int, Thread]]:
+def _threads_of(pid: int) -> Iterator[tuple[int, ThreadState]]:
     try:
         tids = [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except OSError:
         return
     for tid in tids:
         folder = Path(f"/proc/{pid}/task/{tid}")
-        with contextlib.suppress(OSError):  # it has just ended, or the kernel lists no children
+        with contextlib.suppress(OSError):  # the thread has ended, or `children` is absent
             yield tid, _read_thread(folder, is_main=tid == pid)
             for child in (folder / "children").read_bytes().split():
                 yield from _threads_of(int(child))
 
 
-def _read_thread(folder: Path, is_main: bool) -> Thread:
+def _read_thread(folder: Path, is_main: bool) -> ThreadState:
     name, _, fields = (folder / "stat").read_bytes().rpartition(b")")
     stat = fields.split()
     cpu_seconds = (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
-    with contextlib.suppress(OSError):  # finer, where the kernel has it
+    with contextlib.suppress(OSError):  # schedstat is more precise, where the kernel has it
         cpu_seconds = int((folder / "schedstat").read_bytes().split()[0]) / 1e9 or cpu_seconds
     sleeps = (folder / "status").read_bytes().partition(b"\nvoluntary_ctxt_switches:")[2].split()
-    waits = name.endswith(_NAME_WHILE_WAITING) and stat[0] == b"S"  # and not held by a debugger
-    return Thread(is_main, stat[0] in b"RD", cpu_seconds, int(sleeps[0]) if sleeps else 0, waits)
+    waits = name.endswith(_NAME_WHILE_WAITING) and stat[0] == b"S"  # a debugger's stop is "t"
+    return ThreadState(
+        is_main, stat[0] in b"RD", cpu_seconds, int(sleeps[0]) if sleeps else 0, waits
+    )

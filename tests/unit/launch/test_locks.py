@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from ampcheck.errors import UsageError
-from ampcheck.launch import lending
+from ampcheck.launch import locks
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def test_no_name_is_ever_lent_twice(names):
 
     def borrow_often(pool, count):
         for _ in range(30):
-            with lending.borrow(pool, count) as held:
+            with locks.borrow(pool, count) as held:
                 clashes.extend(in_use & set(held))
                 in_use.update(held)
                 os.sched_yield()
@@ -40,7 +40,7 @@ def test_a_small_borrower_does_not_overtake_a_big_one_that_waits(names):
 
     def start(count):
         def borrow():
-            with lending.borrow(names, count, is_waiting.set):
+            with locks.borrow(names, count, is_waiting.set):
                 order.append(count)
 
         is_waiting, thread = threading.Event(), threading.Thread(target=borrow)
@@ -48,7 +48,7 @@ def test_a_small_borrower_does_not_overtake_a_big_one_that_waits(names):
         assert is_waiting.wait(60)
         return thread
 
-    with lending.borrow(names, 1):
+    with locks.borrow(names, 1):
         threads = [start(4), start(1)]
     for thread in threads:
         thread.join()
@@ -58,21 +58,21 @@ def test_a_small_borrower_does_not_overtake_a_big_one_that_waits(names):
 def test_workers_of_one_xdist_run_share_the_cores(monkeypatch):
     monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    with lending.borrow_cores(2) as first, lending.borrow_cores(2) as second:
-        assert len({*first, *second}) == 2 * lending.RANKS_PER_CORE
-    with lending.borrow_cores(16) as everything:
+    with locks.borrow_cores(2) as first, locks.borrow_cores(2) as second:
+        assert len({*first, *second}) == 2 * locks.RANKS_PER_CORE
+    with locks.borrow_cores(16) as everything:
         assert set(everything) == {*first, *second}
 
 
 def test_a_launcher_holds_cores_while_its_ranks_run(launcher, job, monkeypatch):
     monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    with lending.borrow_cores(2) as free:
+    with locks.borrow_cores(2) as free:
         pass
     during = set()
 
     def borrow_two(_):
-        with lending.borrow_cores(2) as held:
+        with locks.borrow_cores(2) as held:
             during.update(held)
 
     launcher.run(job("leave_a_child", ranks=2, on_progress=borrow_two))
@@ -82,7 +82,7 @@ def test_a_launcher_holds_cores_while_its_ranks_run(launcher, job, monkeypatch):
 
 def test_a_lone_rank_does_not_wait_for_a_job_that_holds_every_core(monkeypatch):
     monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
-    with lending.borrow_cores(1024) as everything, lending.borrow_cores(1) as lone:
+    with locks.borrow_cores(1024) as everything, locks.borrow_cores(1) as lone:
         assert everything
         assert lone is None
 
@@ -98,5 +98,5 @@ def test_ranks_run_apart_only_on_idle_cores(launcher, job, monkeypatch):
 
 def test_a_serial_run_waits_for_no_cores(monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_TESTRUNUID", raising=False)
-    with lending.borrow_cores(64) as first, lending.borrow_cores(64) as second:
+    with locks.borrow_cores(64) as first, locks.borrow_cores(64) as second:
         assert first is second is None

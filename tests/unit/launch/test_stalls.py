@@ -4,20 +4,20 @@ import math
 
 import pytest
 
-from ampcheck.launch.activity import StallClock, Thread
+from ampcheck.launch.stalls import StallDetector, ThreadState
 
 
 def verdict_within(ticks, thread_at, stall_seconds=2):
-    clock = StallClock(stall_seconds)
+    clock = StallDetector(stall_seconds)
     return next(filter(None, (clock.tick({1: thread_at(tick)}) for tick in range(ticks))), None)
 
 
 def main(runnable, cpu_seconds=0.0, sleeps=0):
-    return Thread(True, runnable, cpu_seconds, sleeps)
+    return ThreadState(True, runnable, cpu_seconds, sleeps)
 
 
 def helper(runnable, cpu_seconds=0.0, sleeps=0):
-    return Thread(False, runnable, cpu_seconds, sleeps)
+    return ThreadState(False, runnable, cpu_seconds, sleeps)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
-"""Lend GPUs and cores to one process at a time, across the whole machine.
+"""Machine-wide locks that reserve GPUs and cores for one process at a time.
 
-A lock is a name in Linux's abstract socket namespace. Unlike a lock file it is seen by every user
-and checkout, needs no writable folder, leaves nothing behind however its holder dies, and wakes
-those who wait for it the moment it is free.
+A lock is a name in Linux's abstract socket namespace. Unlike a lock file, it is visible to every
+user and checkout, needs no writable folder, is released however its holder dies, and wakes its
+waiters at once.
 """
 
 import contextlib
@@ -23,12 +23,12 @@ _MILLISECONDS_BETWEEN_TRIES = 1000  # only where the holder's queue of waiters i
 def borrow(
     names: Sequence[str], count: int, on_wait: Callable[[], None] | None = None
 ) -> Iterator[list[str]]:
-    """Hold `count` of `names`, waiting until that many are free."""
+    """Lock any `count` of `names`, waiting until that many are free, and yield them."""
     assert count <= len(names)
-    # Borrowers go one at a time, or small jobs would starve a big one.
-    turn = _take(["turn of " + ",".join(sorted(names))], 1, on_wait)
+    # Only one process acquires at a time, or small jobs would starve a large one.
+    turn = _acquire(["turn of " + ",".join(sorted(names))], 1, on_wait)
     try:
-        held = _take(names, count, on_wait)
+        held = _acquire(names, count, on_wait)
     finally:
         _release(turn)
     try:
@@ -38,9 +38,9 @@ def borrow(
 
 
 def borrow_cores(ranks: int) -> contextlib.AbstractContextManager[object]:
-    """Keep the workers of one pytest-xdist run from all starting big jobs at once.
+    """Reserve cores, so that pytest-xdist's workers do not all start large jobs at once.
 
-    A lone rank runs on its worker's own core, and has no peer to keep waiting.
+    A one-rank job needs no reservation: it uses its worker's core, and no peer waits for it.
     """
     run = os.environ.get(_XDIST_RUN)
     if not run or ranks == 1:
@@ -50,11 +50,11 @@ def borrow_cores(ranks: int) -> contextlib.AbstractContextManager[object]:
 
 
 def idle_cores() -> int:
-    """Beside one rank. pytest-xdist's workers leave none."""
+    """Return the number of cores that one rank leaves idle. Under pytest-xdist there are none."""
     return 0 if os.environ.get(_XDIST_RUN) else len(os.sched_getaffinity(0)) - 1
 
 
-def _take(
+def _acquire(
     names: Sequence[str], count: int, on_wait: Callable[[], None] | None
 ) -> dict[str, socket.socket]:
     while True:
@@ -65,7 +65,7 @@ def _take(
         if len(held) == count:
             return held
         busy = [name for name in names if name not in held]
-        _release(held)  # all or nothing: two borrowers with a part each would wait for ever
+        _release(held)  # all or nothing: two partial holders would deadlock
         if on_wait:
             on_wait()
             on_wait = None
@@ -86,7 +86,10 @@ def _try_lock(name: str) -> socket.socket | None:
 
 
 def _wait_for_any(names: Sequence[str]) -> None:
-    """A connection that is never accepted breaks when the holder lets go."""
+    """Wait until any of these locks is released.
+
+    The holder never accepts connections, so one stays queued until its socket closes.
+    """
     poller, timeout = select.poll(), None
     with contextlib.ExitStack() as stack:
         for name in names:

@@ -1,0 +1,35 @@
+"""The structured messages that pass between a launcher, a fork server and a rank."""
+
+from typing import Literal, TypedDict
+
+
+class RankSpec(TypedDict):
+    """What a rank needs to start a job. Paths are bytes, as they need not be valid UTF-8."""
+
+    rank: int
+    ranks: int
+    target: bytes
+    is_script: bool
+    device: str
+    loopback_only: bool
+    environment: dict[bytes, bytes | None]
+    """Changes to the server's environment. None removes a variable."""
+    path: list[bytes]
+    cwd: bytes
+    preload: list[str]
+    standbys: int
+    """How many later jobs to start this rank for now."""
+    shares: str | None
+    """See `Job.shares`."""
+
+
+class ErrorReport(TypedDict):
+    """An exception that a rank raised."""
+
+    name: str
+    message: str
+    traceback: str
+    kind: Literal["usage", "setup"] | None
+    """Set for ampcheck's own errors, which the launcher raises again."""
+    stack: list[list[str]]
+    """The module, function and file of each frame, outermost first."""
