@@ -11,3 +11,10 @@ class UsageError(AmpcheckError, ValueError):
 
 class SetupError(AmpcheckError):
     """This machine cannot do what was asked: no Paddle, no compiler, a full disk."""
+
+
+class MissingName(RuntimeError):
+    """This Paddle lacks a private name that ampcheck uses.
+
+    It is not a SetupError, which would end the whole run: only what needs the name stops working.
+    """

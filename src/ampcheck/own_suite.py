@@ -8,13 +8,18 @@ SUITE = "tests/auto_parallel"
 
 
 def suite_folder() -> Path:
-    """A wheel has the suite inside the package, and a checkout has it beside `src`."""
+    """Return the suite's folder: inside the package in a wheel, and beside `src` in a checkout."""
     package = Path(__file__).resolve().parent
     return package / SUITE if (package / SUITE).is_dir() else package.parents[1] / SUITE
 
 
+def known_bugs_folder() -> Path:
+    """Return the folder that has a folder for each known bug. It ships as the suite does."""
+    return suite_folder().parents[1] / "known_bugs"
+
+
 def suite_options() -> list[str]:
-    """With these, pytest reads no configuration or conftest.py from outside the suite."""
+    """Return the options that keep pytest from reading configuration outside the suite."""
     folder = suite_folder()
     return [
         f"--config-file={os.devnull}",

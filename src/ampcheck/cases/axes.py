@@ -66,6 +66,3 @@ class Configuration:
     @property
     def precision(self) -> str:
         return "-".join(filter(None, [self.dtype, self.level, "mastergrad" * self.mastergrad]))
-
-
-Frame = Configuration

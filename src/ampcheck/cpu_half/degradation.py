@@ -14,6 +14,7 @@ from typing import Any
 import paddle
 
 from ampcheck.cpu_half import native
+from ampcheck.errors import MissingName
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _disable(entry_point: str, is_used: Callable[[Mapping[str, Any]], bool], mes
         call = inspect.signature(original).bind(*arguments, **named)
         call.apply_defaults()
         if is_used(call.arguments):
-            raise RuntimeError(message)  # a SetupError would stop the unaffected cases too
+            raise MissingName(message)
         return original(*arguments, **named)
 
     setattr(owner, name, refuse)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ampcheck.cpu_half.build import build_library, paddle_root
 from ampcheck.errors import SetupError
+from ampcheck.paddle_versions import sgd_takes_fp32_gradient
 
 
 @functools.cache
@@ -33,14 +34,6 @@ def register_kernels(paddle_version: str) -> None:
         library().cpu_half_accept_fp32_gradient(b"sgd")
     if problem := library().cpu_half_install():
         raise unsupported_paddle(problem.decode(errors="replace"))
-
-
-def sgd_takes_fp32_gradient(paddle_version: str) -> bool:
-    """Return whether CUDA's SGD kernel accepts an fp32 gradient for a half parameter.
-
-    A CPU wheel has no such kernel to inspect. The support was added after the 3.3 branch.
-    """
-    return not paddle_version.startswith(("3.2.", "3.3."))
 
 
 def replace(owner: Any, name: str, replacement: Any) -> Any:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ampcheck.errors import SetupError
+from ampcheck.paddle_versions import OLDEST_SUPPORTED, is_supported
 
-OLDEST_PADDLE = (3, 2)
 _INSTALL_ADVICE = (
     "For CPUs run `pip install --upgrade paddlepaddle`; for GPUs install paddlepaddle-gpu "
     "as Paddle's installation guide says."
@@ -31,15 +31,13 @@ def paddle_build() -> PaddleBuild:
     location = Path(spec.origin).parent
     fields = _read_version_file(location)
     version = fields.get("full_version", "")
-    numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-    if not numbers:
+    if not re.search(r"\d", version):
         raise SetupError(
             f"{location} is not a built PaddlePaddle: it has no version. {_INSTALL_ADVICE}"
         )
-    if (0, 0) < numbers < OLDEST_PADDLE:  # a build from source calls itself 0.0.0
-        oldest = ".".join(map(str, OLDEST_PADDLE))
+    if not is_supported(version):
         raise SetupError(
-            f"Paddle {version} is too old: {oldest} or later is needed. {_INSTALL_ADVICE}"
+            f"Paddle {version} is too old: {OLDEST_SUPPORTED} or later is needed. {_INSTALL_ADVICE}"
         )
     cuda = fields.get("cuda_version", "False")
     return PaddleBuild(

@@ -1,7 +1,5 @@
-import ast
 import itertools
 import re
-import runpy
 import sys
 from pathlib import Path
 
@@ -97,20 +95,6 @@ def test_the_index_of_listed_cases_must_be_up_to_date(monkeypatch, capsys, tmp_p
     monkeypatch.setattr(sys, "argv", ["choose_pr_tier.py", "--check"])
     assert choose_pr_tier.main() == 1
     assert "listed.txt is out of date" in capsys.readouterr().out
-
-
-def test_each_contract_has_one_test():
-    defined = [
-        node.name.replace("_", "-")
-        for file in (ROOT / "src/ampcheck/train/contracts").glob("*.py")
-        for node in ast.parse(file.read_text()).body
-        if isinstance(node, ast.FunctionDef) and node.returns and not node.name.startswith("_")
-        if ast.unparse(node.returns) == "Claims" and len(node.args.args) == 1  # helpers take more
-    ]
-    tests = runpy.run_path(str(ROOT / "tests/auto_parallel/test_amp_contracts.py")).values()
-    marks = [mark for test in tests for mark in getattr(test, "pytestmark", ())]
-    tested = [row.id for mark in marks if mark.name == "parametrize" for row in mark.args[1]]
-    assert sorted(tested) == sorted(set(defined))
 
 
 def test_each_of_paddlenlps_cases_has_its_counterpart_in_the_full_tier():

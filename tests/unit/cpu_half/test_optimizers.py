@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ampcheck.cpu_half import native
+from ampcheck.paddle_versions import sgd_takes_fp32_gradient
 
 RATE = 1e-2
 
@@ -72,7 +72,7 @@ def test_the_master_weight_moves_as_in_fp32_and_is_rounded_into_the_parameter(
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "Momentum", *OTHERS, *WITH_HALF_RATE])
 def test_only_optimizers_whose_cuda_kernel_takes_an_fp32_gradient_do(outcomes, name, half):
     takes_it = name in GPU_FORMULAS or (
-        name == "SGD" and native.sgd_takes_fp32_gradient(outcomes["version"])
+        name == "SGD" and sgd_takes_fp32_gradient(outcomes["version"])
     )
     if takes_it:
         assert (outcomes[f"fp32_gradient/{name}/{half}"] < 0).all()
@@ -90,7 +90,7 @@ def test_momentum_rescales_the_gradient_and_keeps_a_half_velocity_in_half(outcom
 
 def test_sgd_takes_an_fp32_gradient_after_3_3():
     versions = ["3.2.0", "3.3.1", "3.4.0", "3.30.0", "0.0.0"]
-    assert list(filter(native.sgd_takes_fp32_gradient, versions)) == versions[2:]
+    assert list(filter(sgd_takes_fp32_gradient, versions)) == versions[2:]
 
 
 @pytest.mark.parametrize("mode", ["skipping", "skipping_static"])

@@ -5,12 +5,13 @@ import importlib
 import paddle
 
 from ampcheck.cpu_half import autocast, degradation, static_graph
+from ampcheck.errors import MissingName
 
 
 def outcome(use):
     try:
         use()
-    except RuntimeError as error:
+    except MissingName as error:
         return str(error)
     return "works"
 
