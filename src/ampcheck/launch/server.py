@@ -1,9 +1,9 @@
-"""The parent of ranks: it forks them on request, reports how each ends, and outlives none.
+"""The fork server: it forks ranks on request, reports their exits, and kills them when it exits.
 
 The fork launcher keeps one server, with Paddle imported, for all its jobs. Under
 `paddle.distributed.launch` each worker is a server for one rank of each job, since only a parent
-can learn the signal that killed a process. Either way it ends its ranks when the launcher's socket
-closes, however the launcher died.
+can learn the signal that killed a process. A server exits when the launcher's socket closes,
+however the launcher died.
 """
 
 import contextlib
@@ -28,11 +28,11 @@ _IMPORTED_ON_FIRST_USE = (
     "paddle.distributed.auto_parallel.fully_shard_fusion",
     "paddle.optimizer.fusion_utils",
 )
-_MOST_RESTING = 3  # processes that groups of jobs share, besides the one in use
+_MAX_IDLE_SHARED = 3  # reusable processes, besides the one in use
 
 
 def main(descriptor: str) -> NoReturn:
-    os.setpgid(0, 0)  # Ctrl-C is the launcher's to handle
+    os.setpgid(0, 0)  # leave Ctrl-C to the launcher
     serve(Channel(socket.socket(fileno=int(descriptor))))
 
 
@@ -47,13 +47,13 @@ def serve(launcher: Channel) -> NoReturn:
         traceback.print_exc()
     finally:
         server.end_ranks()
-        os._exit(0)  # the interpreter takes a second to take Paddle apart
+        os._exit(0)  # a normal exit takes a second to unload Paddle
 
 
 class _Server:
     def __init__(self, launcher: Channel) -> None:
         self._launcher = launcher
-        self._ranks: dict[int, int] = {}  # those in a job, by process id
+        self._ranks: dict[int, int] = {}  # the rank number of each process in a job
         self._standbys: dict[int, Standby] = {}  # by process id, the oldest first
         self._children: set[int] = set()
         self._child_ended, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -62,7 +62,7 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         while not self._launcher.ended:
-            channels = {one.channel.fileno(): pid for pid, one in self._standbys.items()}
+            channels = {standby.channel.fileno(): pid for pid, standby in self._standbys.items()}
             poller = select.poll()
             for descriptor in (self._launcher.fileno(), self._child_ended, *channels):
                 poller.register(descriptor, select.POLLIN)
@@ -71,38 +71,39 @@ class _Server:
                 os.read(descriptor, 4096)
                 self._reap()
             elif descriptor in channels:
-                self._hear_standby(channels[descriptor])
+                self._on_standby_message(channels[descriptor])
             else:
-                for word, value in self._launcher.receive_ready():
-                    self._obey(word, value)
+                for kind, value in self._launcher.receive_ready():
+                    self._handle_message(kind, value)
 
     def end_ranks(self) -> None:
         for pid in self._children:
-            self._dismiss(pid)
+            self._stop_child(pid)
         for pid in self._children:
             os.waitpid(pid, 0)
 
-    def _dismiss(self, pid: int) -> None:
+    def _stop_child(self, pid: int) -> None:
         standby = self._standbys.pop(pid, None)
         if standby:
             standby.channel.close()
-        # One that rests between jobs leaves by itself, and so saves its coverage data.
+        # An idle shared process exits by itself, which saves its coverage data.
         if not standby or standby.shares is None or pid in self._ranks:
             send_signal(-pid, signal.SIGKILL)
 
-    def _obey(self, word: str, value: Any) -> None:
-        if word == "warm":
+    def _handle_message(self, kind: str, value: Any) -> None:
+        if kind == "warm":
             try:
-                _warm(value)
+                _preload(value)
             except Exception as error:
                 self._launcher.send("raised", rank.describe_error(error))
-        elif word == "ping":
+        elif kind == "ping":
             self._launcher.send("ready")
         else:
             self._start(value)
 
     def _start(self, spec: RankSpec) -> None:
-        # First, since a new standby closes only the files that are still in the launcher's queue.
+        # Take the standby before the descriptors. A newly forked standby closes only those that are
+        # still in the launcher's queue.
         pid = self._take_standby(spec) if spec["standbys"] else 0
         files = self._launcher.files.popleft(), self._launcher.files.popleft()
         if pid:
@@ -114,78 +115,78 @@ class _Server:
             os.close(descriptor)
         self._ranks[pid] = spec["rank"]
         self._launcher.send("started", [spec["rank"], pid])
-        while len(self._idle(spec, None)) < spec["standbys"]:
+        while len(self._idle_standbys(spec, None)) < spec["standbys"]:
             self._add_standby(spec)
 
     def _take_standby(self, spec: RankSpec) -> int:
-        fit = self._idle(spec, spec["shares"]) or self._idle(spec, None)
-        own = [
+        matching = self._idle_standbys(spec, spec["shares"]) or self._idle_standbys(spec, None)
+        others = [
             pid
-            for pid, one in self._standbys.items()
-            if one.rank == spec["rank"] and pid not in (*self._ranks, *fit[:1])
+            for pid, standby in self._standbys.items()
+            if standby.rank == spec["rank"] and pid not in (*self._ranks, *matching[:1])
         ]
-        resting = [pid for pid in own if self._standbys[pid].shares is not None]
-        # Each holds memory. If none fits, the settings have changed, and none will fit again.
-        for pid in resting[:-_MOST_RESTING] if fit else own:
-            self._dismiss(pid)
-        return fit[0] if fit else self._add_standby(spec)
+        shared = [pid for pid in others if self._standbys[pid].shares is not None]
+        # Idle processes hold memory. If none matches, the settings have changed, so stop them all.
+        for pid in shared[:-_MAX_IDLE_SHARED] if matching else others:
+            self._stop_child(pid)
+        return matching[0] if matching else self._add_standby(spec)
 
-    def _idle(self, spec: RankSpec, shares: str | None) -> list[int]:
+    def _idle_standbys(self, spec: RankSpec, shares: str | None) -> list[int]:
         wanted = (spec["rank"], import_settings(spec), shares)
         return [
             pid
-            for pid, one in self._standbys.items()
-            if (one.rank, one.settings, one.shares) == wanted and pid not in self._ranks
+            for pid, standby in self._standbys.items()
+            if (standby.rank, standby.settings, standby.shares) == wanted and pid not in self._ranks
         ]
 
     def _add_standby(self, spec: RankSpec) -> int:
-        ours, theirs = socket.socketpair()
+        server_end, standby_end = socket.socketpair()
 
         def wait() -> None:
-            ours.close()
-            wait_for_jobs(theirs.detach(), spec)
+            server_end.close()
+            wait_for_jobs(standby_end.detach(), spec)
 
-        with theirs:
+        with standby_end:
             pid = self._fork(wait)
-        self._standbys[pid] = Standby(Channel(ours), spec["rank"], import_settings(spec))
+        self._standbys[pid] = Standby(Channel(server_end), spec["rank"], import_settings(spec))
         return pid
 
-    def _hear_standby(self, pid: int) -> None:
+    def _on_standby_message(self, pid: int) -> None:
         channel = self._standbys[pid].channel
-        if channel.receive_ready():  # it has finished a job, and stays for the next of its group
+        if channel.receive_ready():  # it finished a job, and waits for one with the same key
             self._launcher.send("exited", [self._ranks.pop(pid), 0])
         if channel.ended:
             self._standbys.pop(pid).channel.close()
 
-    def _fork(self, life: Callable[[], object]) -> int:
+    def _fork(self, child_main: Callable[[], object]) -> int:
         server = os.getpid()
         pid = os.fork()
         if pid == 0:
             try:
-                self._become_rank(server)
-                life()
+                self._set_up_child(server)
+                child_main()
             finally:
                 os._exit(0)
-        # A group of its own, so that whatever the rank starts can be ended with it.
+        # Give the rank its own process group, so that its children can be killed with it.
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
         self._children.add(pid)
         return pid
 
-    def _become_rank(self, server: int) -> None:
+    def _set_up_child(self, server: int) -> None:
         os.setpgid(0, 0)
         die_with_parent(server)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._child_ended)
         os.close(self._wake)
-        for channel in (self._launcher, *(one.channel for one in self._standbys.values())):
+        for channel in (self._launcher, *(standby.channel for standby in self._standbys.values())):
             channel.close()
 
     def _reap(self) -> None:
         for pid in list(self._children):
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self._dismiss(pid)
+                self._stop_child(pid)
                 send_signal(-pid, signal.SIGKILL)  # before the id is free for another process
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 self._children.remove(pid)
@@ -193,8 +194,8 @@ class _Server:
                     self._launcher.send("exited", [self._ranks.pop(pid), code])
 
 
-def _warm(preload: list[str]) -> None:
-    """Do once what every rank would do. Nothing here may start a thread: forks lose them."""
+def _preload(preload: list[str]) -> None:
+    """Import once what every rank needs. Nothing here may start a thread, as forks lose threads."""
     gc.disable()  # imports make next to no garbage, and collecting slows them by a tenth
     # Paddle imports httpx, which imports its optional command line: an eighth of the whole wait.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Ranks that wait for a job with Paddle already imported.
+"""Standby ranks, which import Paddle before their job arrives.
 
 CUDA does not survive a fork, so each rank on a GPU imports Paddle itself, which takes longer than
 most jobs. A server therefore starts the next ranks while the present job runs.
@@ -12,19 +12,19 @@ from ampcheck.launch import rank
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.messages import RankSpec
 
-# The import reads these, so a rank that waits can serve only a job that has the same.
+# Paddle reads these variables on import, so a standby can serve only a job with the same values.
 _READ_ON_IMPORT = (b"CUDA_", b"CUBLAS_", b"NVIDIA_", b"FLAGS_", b"GLOG_", b"GLOO_", b"OMP_")
 
 
 @dataclass
 class Standby:
-    """The server's hold on a rank that has a link to it, through which jobs come."""
+    """The server's handle on a standby rank, which receives its jobs through `channel`."""
 
     channel: Channel
     rank: int
     settings: object
     shares: str | None = None
-    """Set once it has run a job: only jobs of the same group may follow."""
+    """The `Job.shares` of its first job. Only jobs with the same key may follow."""
 
 
 def import_settings(spec: RankSpec) -> object:
@@ -33,7 +33,7 @@ def import_settings(spec: RankSpec) -> object:
 
 
 def wait_for_jobs(descriptor: int, spec: RankSpec) -> None:
-    """The life of a rank that is started ahead of a job much like this one."""
+    """Run a standby: import Paddle for a job like `spec`, then run jobs from the server."""
     server = Channel(socket.socket(fileno=descriptor))
     early_output = os.memfd_create("output before the job")
     rank.redirect_output(early_output)

@@ -1,4 +1,4 @@
-"""How a model is described to ampcheck. The built-in models and users' own use the same types."""
+"""The types that describe a model to ampcheck, for both built-in models and users' own."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,10 +14,10 @@ IGNORED_LABEL = -100
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """What a case asks of the model. A model may ignore all that it does not claim to support."""
+    """The options with which a case builds the model. It may ignore those it does not support."""
 
     depth: int = 2
-    """The least number of blocks that the pipeline needs."""
+    """The minimum number of blocks that the pipeline needs."""
     vocab_size: int = 32
     dropout: float = 0.0
     tied: bool = False
@@ -27,12 +27,12 @@ class BuildOptions:
     pp: int = 1
     cp: int = 1
     features: frozenset[Word] = frozenset()
-    """The case's words, such as "flashattn"."""
+    """The case's features, such as "flashattn"."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Where a model's parts go. Patterns match dotted names, and `*` stands for one component."""
+    """How a model is sharded. Patterns match dotted names, and `*` matches one component."""
 
     blocks: str | None = None
     """The repeated layers: pipeline stages are cut between them, and recompute wraps them."""
@@ -84,7 +84,7 @@ class Model:
             if not callable(value) and (value is not None or name in ("build", "batch")):
                 raise UsageError(
                     f"{name} must be a function, not the {type(value).__name__} itself, "
-                    "because each run makes its own."
+                    "because each run creates its own."
                 )
         if not re.fullmatch("[a-z][a-z0-9]*", self.name):
             raise UsageError(

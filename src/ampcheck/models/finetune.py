@@ -1,7 +1,7 @@
-"""An encoder as people fine-tune one: dict batches with a mask, stock dropout, and its own loss.
+"""A typical fine-tuning setup: an encoder with dict batches, a mask, dropout and its own loss.
 
-Its recipe is the usual one: AdamW at 3e-4 with epsilon 1e-8, a warm-up and clipping. Some
-parameters are frozen, unused, slowed or left out of the clip.
+It trains with AdamW at 3e-4, epsilon 1e-8, a warm-up and clipping. Some parameters are frozen,
+unused, excluded from clipping, or have a lower learning rate.
 """
 
 from typing import Any

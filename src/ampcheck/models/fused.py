@@ -1,4 +1,4 @@
-"""The language models' parts as production runs compute them: the same weights, in fused ops."""
+"""Fused versions of the language models' layers, with the same weights, as production runs use."""
 
 from typing import Any
 
@@ -25,28 +25,32 @@ def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
 
 
 def rotated(q: Any, k: Any, sin: Any, cos: Any) -> tuple[Any, Any]:
-    """The tables are [positions, width], and the first half of each row of `sin` is negated."""
+    """Apply rotary positions.
+
+    The tables are [positions, width], and the first half of each row of `sin` is negated.
+    """
     positive, shape = sin.split(2, axis=-1)[1], [1, sin.shape[0], 1, sin.shape[1]]
     sin = paddle.concat([positive, positive], axis=-1)
-    turned = fused_rotary_position_embedding(
+    results = fused_rotary_position_embedding(
         q, k, sin=sin.reshape(shape), cos=cos.reshape(shape), use_neox_rotary_style=False
     )
-    return turned[0], turned[1]
+    return results[0], results[1]
 
 
 class FlashAttention(nn.Layer):
-    """Causal. With dist.ContextParallel's `backend` it is ring attention."""
+    """Causal flash attention, or ring attention if dist.ContextParallel passes a `backend`."""
 
     def forward(self, q: Any, k: Any, v: Any, backend: str | None = None) -> Any:
         if backend:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, backend=backend)
         is_narrow = q.shape[-1] < FLASH_WIDTH
-        if is_narrow:  # the factor undoes what twice the width does to the scale of the scores
+        if is_narrow:  # zero padding doubles the width, so rescale the scores
             q, k, v = _with_zeros(q * 2**0.5), _with_zeros(k), _with_zeros(v)
-        # Paddle's own wrappers fall back to plain ops without a word, as they do on a CPU.
+        # Call the op directly: Paddle's wrappers can silently fall back to plain ops, and do on a
+        # CPU.
         flash = paddle_internals.operation("flash_attn")
-        mixed = flash(q, k, v, None, None, 0.0, True, False, not self.training, "")[0]
-        return mixed[:, :, :, : FLASH_WIDTH // 2] if is_narrow else mixed
+        output = flash(q, k, v, None, None, 0.0, True, False, not self.training, "")[0]
+        return output[:, :, :, : FLASH_WIDTH // 2] if is_narrow else output
 
 
 def _with_zeros(x: Any) -> Any:
@@ -54,7 +58,7 @@ def _with_zeros(x: Any) -> Any:
 
 
 class PlainAttention(nn.Layer):
-    """Causal, like FlashAttention, and with the same layout of its tensors."""
+    """Causal attention from plain ops, with the same tensor layout as FlashAttention."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,10 +67,10 @@ class PlainAttention(nn.Layer):
     def forward(self, q: Any, k: Any, v: Any, mask: Any) -> Any:
         length, width, group = q.shape[1], q.shape[3], q.shape[2] // k.shape[2]
         q, k, v = q.transpose([0, 2, 1, 3]), k.transpose([0, 2, 1, 3]), v.transpose([0, 2, 1, 3])
-        if group > 1:  # a group's queries, one after another, share their keys
+        if group > 1:  # stack a group's queries, which share their keys
             q = q.reshape([0, -1, group * length, width])
         scores = paddle.matmul(q, k, transpose_y=True) * width**-0.5 + mask
-        mixed = paddle.matmul(self.softmax(scores), v)
+        output = paddle.matmul(self.softmax(scores), v)
         if group > 1:
-            mixed = mixed.reshape([0, -1, length, width])
-        return mixed.transpose([0, 2, 1, 3])
+            output = output.reshape([0, -1, length, width])
+        return output.transpose([0, 2, 1, 3])

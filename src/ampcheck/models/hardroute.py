@@ -1,6 +1,6 @@
 """A mixture of experts with top-1 routing, where each expert sees only its own rows.
 
-One rounding can send a row to another expert.
+A rounding error can send a row to another expert.
 """
 
 from typing import Any

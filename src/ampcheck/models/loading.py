@@ -16,12 +16,12 @@ from ampcheck.launch import load_object
 from ampcheck.models.api import Model
 
 _WORDS = get_args(Word)
-_ONCE_FREE = ("legacylinear", *_WORDS[_WORDS.index("ref64") + 1 :])
-"""The first release let a model have these names. In its cases, the name hides the feature."""
+_WORDS_ALLOWED_AS_NAMES = ("legacylinear", *_WORDS[_WORDS.index("ref64") + 1 :])
+"""Features that no default case of a user's model has. A model of that name hides the feature."""
 
 
 def load_model_ref(spec: str) -> ModelRef:
-    """`spec` is "file.py" or "package.module", with ":name" unless the name is `model`."""
+    """Load "file.py" or "package.module", followed by ":name" unless the name is `model`."""
     location, colon, attribute = spec.rpartition(":")
     if not colon:
         location, attribute = spec, "model"
@@ -32,7 +32,7 @@ def load_model_ref(spec: str) -> ModelRef:
     else:
         sys.path.insert(0, "")
     source = f"{location}:{attribute}"
-    warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, and nothing here needs it
+    warnings.filterwarnings("ignore", "No ccache found")  # nothing here compiles with it
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for names and JSON
             model = load_object(source)
@@ -57,7 +57,10 @@ def find_model_ref(model: Model, module: ModuleType) -> ModelRef:
 
 
 def _location(module: ModuleType) -> str:
-    """A module in a package goes by its name where it can, which its relative imports need."""
+    """Return the module's dotted name if ranks can import it, as relative imports need that.
+
+    Otherwise return its path.
+    """
     file = Path(module.__file__ or "").resolve()
     depth = module.__name__.count(".")
     root = file.parents[min(depth, len(file.parents) - 1)]
@@ -66,14 +69,14 @@ def _location(module: ModuleType) -> str:
 
 
 def _checked_ref(model: Model, source: str) -> ModelRef:
-    if model.name not in (*MODELS, *_ONCE_FREE) and _is_a_word_of_cases(model.name):
+    if model.name not in (*MODELS, *_WORDS_ALLOWED_AS_NAMES) and _is_reserved_word(model.name):
         raise UsageError(
             f"name={model.name!r} already has a meaning in the names of cases: choose another."
         )
     return model.ref(source)
 
 
-def _is_a_word_of_cases(word: str) -> bool:
+def _is_reserved_word(word: str) -> bool:
     try:
         parse_case(f"mlp-{word}")
     except UsageError:

@@ -1,6 +1,6 @@
 """A Llama for ring attention, which needs a multiple of 256 positions on each rank.
 
-It has no rotary positions, since the ring deals the positions out in another order.
+It has no rotary positions, since ring attention reorders the positions among the ranks.
 """
 
 import functools

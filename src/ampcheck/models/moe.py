@@ -19,7 +19,7 @@ from ampcheck.models.transformer import (
     rotary_attention,
 )
 
-EXPERTS, EXPERT_GROUPS, CHOSEN = 4, 2, 2
+EXPERTS, EXPERT_GROUPS, TOP_K = 4, 2, 2
 
 
 class Experts(nn.Layer):
@@ -27,10 +27,10 @@ class Experts(nn.Layer):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        spread = nn.initializer.XavierNormal(WIDTH, WIDTH)
-        self.up = self.create_parameter([count, WIDTH, WIDTH], default_initializer=spread)
+        xavier = nn.initializer.XavierNormal(WIDTH, WIDTH)
+        self.up = self.create_parameter([count, WIDTH, WIDTH], default_initializer=xavier)
         self.activation = nn.Silu()
-        self.down = self.create_parameter([count, WIDTH, WIDTH], default_initializer=spread)
+        self.down = self.create_parameter([count, WIDTH, WIDTH], default_initializer=xavier)
 
     def forward(self, tokens: Any) -> Any:
         return paddle.matmul(self.activation(paddle.matmul(tokens, self.up)), self.down)
@@ -40,8 +40,10 @@ class ExchangingExperts(Experts):
     """Each tensor-parallel rank starts with some of the tokens, and sends them to their experts."""
 
     def forward(self, tokens: Any) -> Any:
-        held = tokens.process_mesh
-        mesh = dist.ProcessMesh(np.reshape(held.process_ids, held.shape), held.dim_names)
+        source_mesh = tokens.process_mesh
+        mesh = dist.ProcessMesh(
+            np.reshape(source_mesh.process_ids, source_mesh.shape), source_mesh.dim_names
+        )
         # Paddle exchanges only between neighbouring dims: [experts, positions, rows, width].
         by_token, by_expert = [dist.Shard(2), dist.Shard(1)], [dist.Shard(2), dist.Shard(0)]
         flat = [dist.Shard(1), dist.Shard(0)]
@@ -58,15 +60,18 @@ class SubmeshExperts(nn.Layer):
 
     def __init__(self, options: BuildOptions) -> None:
         super().__init__()
-        self.spread = options.tp > 1
+        self.is_distributed = options.tp > 1
         self.groups = nn.LayerList(Experts(EXPERTS // EXPERT_GROUPS) for _ in range(EXPERT_GROUPS))
 
     def forward(self, tokens: Any) -> Any:
-        if not self.spread:
+        if not self.is_distributed:
             parts = tokens.split(EXPERT_GROUPS)
             return paddle.concat([group(x) for group, x in zip(self.groups, parts, strict=True)])
-        helpers, held = dist.auto_parallel.api, tokens.process_mesh  # Paddle's C++ type will not do
-        mesh = dist.ProcessMesh(np.reshape(held.process_ids, held.shape), held.dim_names)
+        # These need the Python ProcessMesh.
+        helpers, source_mesh = dist.auto_parallel.api, tokens.process_mesh
+        mesh = dist.ProcessMesh(
+            np.reshape(source_mesh.process_ids, source_mesh.shape), source_mesh.dim_names
+        )
         placements = [dist.Shard(1), dist.Shard(0)]
         tokens = dist.reshard(tokens, mesh, placements)
         parts = helpers.moe_sub_mesh_tensors(tokens, mesh, 1, placements)
@@ -90,7 +95,7 @@ class Mixture(nn.Layer):
         # A gate fades out as its expert leaves the top two. A hard switch would let one rounding
         # error change a token's output by far more than any tolerance, and a gradient through the
         # threshold would jump likewise.
-        best_rejected = paddle.topk(scores.detach(), CHOSEN + 1)[0][:, CHOSEN:]
+        best_rejected = paddle.topk(scores.detach(), TOP_K + 1)[0][:, TOP_K:]
         margins = nn.functional.relu(scores - best_rejected)
         gates = margins.transpose([1, 0]).unsqueeze(-1)
         mixed = (self.experts(tokens.unsqueeze(0) * gates) * gates).sum(0)

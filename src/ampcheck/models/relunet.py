@@ -1,6 +1,6 @@
 """A convolutional network with ReLU and max pooling, under Momentum with a stepped rate.
 
-One rounding can flip a unit or the winner of a pool, so its healthy errors are large and uneven.
+A rounding error can flip a ReLU or a pool's maximum, so correct runs have large, uneven errors.
 """
 
 from typing import Any

@@ -12,7 +12,7 @@ CHANNELS, SIDE = 8, 8
 
 def _convolution(inputs: int, size: int, groups: int = 1) -> Any:
     convolution = nn.Conv2D(inputs, CHANNELS, size, 1, size // 2, groups=groups, bias_attr=False)
-    # SiLU, not ReLU: in so small a network, one unit that rounding flips dominates the error.
+    # SiLU, not ReLU: in so small a network, one ReLU flipped by rounding would dominate the error.
     return nn.Sequential(
         ("convolution", convolution), ("norm", nn.BatchNorm2D(CHANNELS)), ("activation", nn.Silu())
     )

@@ -1,4 +1,4 @@
-"""The data and the loss of the built-in models: varied, and learnable within 20 steps."""
+"""The synthetic data and the loss of the built-in models. Each task is learnable in 20 steps."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ def widened(x: Any) -> Any:
 
 
 def cross_entropy(logits: Any, labels: Any) -> Any:
-    """The mean over the labels that count, in fp32 as language models take it."""
+    """Return the mean loss over the labels that are not ignored, computed in fp32."""
     with paddle.amp.auto_cast(False):
         labels = labels.unsqueeze(-1)
         losses = F.cross_entropy(widened(logits), labels, reduction="none")
@@ -27,17 +27,17 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
 def token_batch(
     rng: np.random.Generator, rows: int = ROWS, length: int = SEQUENCE
 ) -> tuple[Any, Any]:
-    """Each token mostly follows from the one before it."""
+    """Draw sequences in which 90% of the tokens are a fixed function of the previous token."""
     tokens = rng.integers(VOCAB_SIZE, size=(rows, length + 1))
     follows = rng.random(tokens.shape) < 0.9
-    for at in range(1, length + 1):
-        successors = (5 * tokens[:, at - 1] + 3) % VOCAB_SIZE
-        tokens[:, at] = np.where(follows[:, at], successors, tokens[:, at])
+    for position in range(1, length + 1):
+        successors = (5 * tokens[:, position - 1] + 3) % VOCAB_SIZE
+        tokens[:, position] = np.where(follows[:, position], successors, tokens[:, position])
     return tokens[:, :-1], tokens[:, 1:]
 
 
 def pattern_batch(rng: np.random.Generator, rows: tuple[int, ...], *shape: int) -> tuple[Any, Any]:
-    """Each input is its class's fixed pattern under as much noise."""
+    """Draw inputs that are their class's fixed pattern plus noise of the same variance."""
     labels = rng.integers(CLASSES, size=rows)
     return (_patterns(shape)[labels] + rng.normal(size=(*rows, *shape))).astype("float32"), labels
 

@@ -1,4 +1,4 @@
-"""The parts that the language models share."""
+"""The layers that the language models share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,11 @@ from ampcheck.models.tasks import SEQUENCE, WIDTH, widened
 HEADS = 4
 LORA_RANK = 4
 LEARNING_RATE = 0.006
-"""At 0.01 the Llama and its kin turn unstable on some seeds, and magnify every rounding."""
+"""At 0.01 the Llama variants become unstable on some seeds, which magnifies rounding errors."""
 
 
-class Adapted(nn.Linear):
-    """A Linear with a LoRA adapter, which does not start at zero: both its parts get gradients."""
+class LoraLinear(nn.Linear):
+    """A Linear with a LoRA adapter. Neither matrix starts at zero, so that both get gradients."""
 
     def __init__(self, inputs: int, outputs: int, bias_attr: bool) -> None:
         super().__init__(inputs, outputs, bias_attr=bias_attr)
@@ -30,8 +30,8 @@ class Adapted(nn.Linear):
         return F.linear(x, self.weight, self.bias) + self.lora_b(self.lora_a(x)) * 0.5
 
 
-def _widening(options: BuildOptions) -> Any:
-    return Adapted if "withlora" in options.features else nn.Linear
+def _linear_class(options: BuildOptions) -> Any:
+    return LoraLinear if "withlora" in options.features else nn.Linear
 
 
 class RMSNorm(nn.Layer):
@@ -50,7 +50,7 @@ class RMSNorm(nn.Layer):
 
 
 class Attention(nn.Layer):
-    """Causal. One projection holds, for each key-value head, its queries, key and value."""
+    """Causal attention. One projection holds the queries, key and value of each key-value head."""
 
     def __init__(
         self,
@@ -64,11 +64,14 @@ class Attention(nn.Layer):
         super().__init__()
         self.kv_heads, self.group, self.rotary = kv_heads, heads // kv_heads, rotary
         self.length, self.width = length, WIDTH // heads
-        self.qkv = _widening(options)(WIDTH, (heads + 2 * kv_heads) * self.width, bias_attr=bias)
-        self._add_mixing(options)
+        self.qkv = _linear_class(options)(
+            WIDTH, (heads + 2 * kv_heads) * self.width, bias_attr=bias
+        )
+        self._add_core(options)
         self.out = nn.Linear(WIDTH, WIDTH, bias_attr=bias and not rotary)
         future = np.triu(np.full((length, length), -1e4), 1)
-        # Flash attention needs no mask, and see the known bug static-rejects-unused-buffer.
+        # Flash attention needs no mask, and static graphs reject an unused buffer (the known bug
+        # static-rejects-unused-buffer).
         is_unmasked = {"static", "flashattn"} <= options.features
         constants = {} if is_unmasked else {"mask": np.tile(future, (self.group, 1))}
         if rotary:
@@ -78,14 +81,14 @@ class Attention(nn.Layer):
         for name, value in constants.items():
             self.register_buffer(name, paddle.to_tensor(value, "float32"), persistable=False)
 
-    def _add_mixing(self, options: BuildOptions) -> None:
+    def _add_core(self, options: BuildOptions) -> None:
         self.softmax = nn.Softmax()
 
     def forward(self, x: Any) -> Any:
         length, width = self.length, self.width
         heads = self.qkv(x).reshape([0, 0, self.kv_heads, self.group + 2, width])
         heads = heads.transpose([0, 2, 3, 1, 4])
-        stacked = [0, 0, -1, width]  # a group's queries, one after another, share their keys
+        stacked = [0, 0, -1, width]  # stack a group's queries, which share their keys
         positioned, v = heads.split([self.group + 1, 1], axis=2)
         if self.rotary:
             positioned = _rotated(positioned, self.sin, self.cos)
@@ -97,9 +100,9 @@ class Attention(nn.Layer):
 
 
 class HeadwiseAttention(Attention):
-    """The same, on the [rows, positions, heads, width] that fused ops and Paddle's plans take."""
+    """Attention on [rows, positions, heads, width], the layout of fused ops and Paddle's plans."""
 
-    def _add_mixing(self, options: BuildOptions) -> None:
+    def _add_core(self, options: BuildOptions) -> None:
         self.has_fused_rotation = "fusedrope" in options.features
         self.is_flash = "flashattn" in options.features
         self.core = fused.FlashAttention() if self.is_flash else fused.PlainAttention()
@@ -134,7 +137,7 @@ class SwiGLU(nn.Layer):
         self.is_fused = "fusedffn" in options.features
         self.gate = nn.Linear(WIDTH, 2 * WIDTH, bias_attr=False)
         self.activation = nn.Silu()
-        self.up = _widening(options)(WIDTH, 2 * WIDTH, bias_attr=False)
+        self.up = _linear_class(options)(WIDTH, 2 * WIDTH, bias_attr=False)
         self.down = nn.Linear(2 * WIDTH, WIDTH, bias_attr=False)
 
     def forward(self, x: Any) -> Any:
@@ -156,7 +159,7 @@ class Block(nn.Layer):
 
 
 class Logits(nn.Layer):
-    """Its weight is shaped like the embedding's, so that the two can be one."""
+    """The output layer. Its weight has the embedding's shape, so that the two can be tied."""
 
     def __init__(self, vocab_size: int, shared: Any | None, transposes_first: bool = False) -> None:
         super().__init__()
@@ -164,7 +167,7 @@ class Logits(nn.Layer):
         self.weight = self.create_parameter([vocab_size, WIDTH]) if shared is None else shared
 
     def forward(self, x: Any) -> Any:
-        if self.transposes_first:  # split backward is made for the matmuls of Linear layers
+        if self.transposes_first:  # splitbackward matches only Linear-style matmuls
             return paddle.matmul(x, self.weight.transpose([1, 0]))
         return paddle.matmul(x, self.weight, transpose_y=True)
 

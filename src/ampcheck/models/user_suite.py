@@ -1,4 +1,4 @@
-"""One pytest test that runs a user's model through the matrix."""
+"""Builds the pytest test that runs a user's model through the matrix of cases."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from ampcheck.models.api import Model
 
 
 def suite(model: Model, cases: Sequence[str] | None = None) -> Callable[..., None]:
-    """Assign the result to a name that starts with `test_`.
+    """Return a test, which must be assigned to a name that starts with `test_`.
 
     `cases` are names, with or without the model's. The default is every layout that the plan
     allows, in every precision.
