@@ -14,13 +14,13 @@ pytestmark = pytest.mark.amp
 @pytest.fixture(scope="session")
 def sweep(request, amp_runner):
     """It knows every op that this session will ask for, so that many can share a launch."""
-    from ampcheck.ops.launches import Launches  # these load NumPy, which would slow collection
-    from ampcheck.ops.sweep import Sweep
+    from ampcheck.batch_runner.runner import BatchRunner
+    from ampcheck.ops.sweep import Sweep  # it loads NumPy, which would slow collection
 
     tests = [item for item in request.session.items if "sweep" in getattr(item, "fixturenames", ())]
-    launches = Launches(amp_runner.runs.launcher, amp_runner.runs.scratch, amp_runner.patches)
+    runner = BatchRunner(amp_runner.runs.launcher, amp_runner.runs.scratch, amp_runner.patches)
     ops = [item.callspec.params["op"] for item in tests]
-    return Sweep(launches, amp_runner.settings, amp_runner.log_root, ops)
+    return Sweep(runner, amp_runner.settings, amp_runner.log_root, ops)
 
 
 @pytest.mark.parametrize("op", table.OPS, ids="op-{}".format)

@@ -66,7 +66,8 @@ def unreached(public, used):
 
 @pytest.fixture(scope="module")
 def used():
-    return used_names(*(Path(ampcheck.__file__).parent / room for room in ("train", "models")))
+    rooms = [Path(ampcheck.__file__).parent / room for room in ("train", "models", "contracts")]
+    return used_names(*rooms, Path(__file__).with_name("contracts"))
 
 
 def test_every_public_name_is_used_or_has_its_reason(used):

@@ -7,7 +7,7 @@ import numpy as np
 
 _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Psum": np.add,
-    "Pavg": lambda one, other: (one + other) / 2,
+    "Pavg": lambda first, other: (first + other) / 2,
     "Pmax": np.maximum,
     "Pmin": np.minimum,
     "Pprod": np.multiply,

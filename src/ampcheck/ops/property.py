@@ -9,7 +9,7 @@ import numpy as np
 
 from ampcheck.checks import fingerprints
 from ampcheck.ops import pieces
-from ampcheck.ops.journal import Entry, Seen
+from ampcheck.ops.entries import Entry, Seen
 from ampcheck.record.op_calls import listed
 
 ROUNDINGS = {"fp32": 256 * 2.0**-24, "fp16": 8 * 2.0**-11, "bf16": 8 * 2.0**-8}
@@ -136,20 +136,20 @@ def _values(ranks: Sequence[Seen], expected: Any, bound: float) -> tuple[str, st
     with np.errstate(all="ignore"):
         whole, *replicas = pieces.joined(parts, placements)
         if ranks[0].dtype == "bool":  # a sum of bools is their `or`
-            whole, *replicas = (np.minimum(one, 1) for one in (whole, *replicas))
+            whole, *replicas = (np.minimum(part, 1) for part in (whole, *replicas))
         error = 0.0
-        for kind, one, other, words in (
+        for kind, got, other, words in (
             ("value", whole, expected, "and on one rank"),
             *(("replicas", whole, replica, "but on another replica") for replica in replicas),
         ):
-            is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+            is_same = (got == other) | (np.isnan(got) & np.isnan(other))
             if is_same.all():
                 continue
-            gaps = np.where(is_same, 0, np.nan_to_num(np.abs(one - other), nan=np.inf))
+            gaps = np.where(is_same, 0, np.nan_to_num(np.abs(got - other), nan=np.inf))
             error = max(error, float(np.float64(gaps.max()) / bound))
             if error > 1:
                 start = int(gaps.argmax()) // _SHOWN * _SHOWN
-                shown = [_shown(values, start) for values in (one, other)]
+                shown = [_shown(values, start) for values in (got, other)]
                 return kind, f"({listed(placements)}) is {shown[0]}, {words} {shown[1]}", error
     return "", "", error
 

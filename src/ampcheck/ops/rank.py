@@ -1,11 +1,9 @@
 """Runs trials on the ranks, and notes what comes out. It judges nothing."""
 
 import functools
-import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +11,11 @@ import paddle
 import paddle.distributed as dist
 import paddle.incubate.nn.functional
 
-from ampcheck.launch import heartbeat
-from ampcheck.ops import journal, pieces, table
-from ampcheck.ops.journal import Entry, Seen
+from ampcheck.batch_runner.rank import run_tasks
+from ampcheck.ops import pieces, table
+from ampcheck.ops.entries import Entry, Seen
 from ampcheck.ops.trials import Trial, gradient_placements
 from ampcheck.paddle_internals import local_part
-from ampcheck.patches import patching
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.op_calls import placement_words, spelled
 
@@ -29,46 +26,29 @@ _MESSAGE_LENGTH = 1500
 
 def run(payload: dict[str, Any]) -> None:
     warnings.simplefilter("ignore")
-    patching.install(payload["patches"])
-    folder, rank = Path(payload["folder"]), dist.get_rank()
-    meet = _barrier(folder, rank, dist.get_world_size())
-    references: dict[Any, Entry] = {}
-    with journal.file_of(folder, rank).open("wb") as file:
-        for trial in map(Trial.from_payload, payload["trials"]):
-            key, entry = (trial.sample, trial.precision), Entry()
-            if key not in references:
-                references[key] = attempt(trial, is_placed=False)
-                if rank == 0:
-                    entry["reference"] = references[key]
-            if "raised" not in references[key]:
-                entry |= attempt(trial, is_placed=True)
-            journal.append(file, entry)
-            meet()
-            heartbeat()
+    references: dict[tuple[table.Sample, str], Entry] = {}
 
+    def run_trial(task: Sequence[Any]) -> Entry:
+        trial, entry = Trial.from_payload(task), Entry()
+        key = trial.sample, trial.precision
+        if key not in references:
+            references[key] = attempt(trial, is_placed=False)
+            if dist.get_rank() == 0:
+                entry["reference"] = references[key]
+        if "raised" not in references[key]:
+            entry |= attempt(trial, is_placed=True)
+        return entry
 
-def _barrier(folder: Path, rank: int, ranks: int) -> Callable[[], None]:
-    """A rank that left a trial early must not meet its peers' collectives with the next trial's.
-
-    It goes through pipes, because Paddle's own connections may be what is stuck.
-    """
-    inboxes = [os.open(folder / f"inbox{one}", os.O_RDWR) for one in range(ranks)]
-    own = inboxes.pop(rank)
-
-    def meet() -> None:
-        for inbox in inboxes:
-            os.write(inbox, b".")
-        for _ in inboxes:
-            os.read(own, 1)
-
-    return meet
+    run_tasks(payload, run_trial)
 
 
 def attempt(trial: Trial, is_placed: bool) -> Entry:
     inputs = {}
-    for one, words in zip(trial.sample.inputs, trial.placements.values(), strict=True):
-        inputs[one.name] = _tensor(one.source, one.dtype(trial.precision), words * is_placed)
-        inputs[one.name].stop_gradient = not one.needs_gradient
+    for tensor, words in zip(trial.sample.inputs, trial.placements.values(), strict=True):
+        inputs[tensor.name] = _tensor(
+            tensor.source, tensor.dtype(trial.precision), words * is_placed
+        )
+        inputs[tensor.name].stop_gradient = not tensor.needs_gradient
     stage, axes = "forward", len(trial.axes) * is_placed
     tensors: dict[str, Any] = {}
     try:
@@ -100,7 +80,9 @@ def _call(trial: Trial, inputs: dict[str, Any]) -> dict[str, Any]:
         with paddle.amp.auto_cast(**table.amp_options(trial.precision)):
             result = eval(code, _NAMES, inputs)
     if isinstance(result, list | tuple):
-        return {f"out[{index}]": one for index, one in enumerate(result) if one is not None}
+        return {
+            f"out[{index}]": output for index, output in enumerate(result) if output is not None
+        }
     return {"out": result}
 
 

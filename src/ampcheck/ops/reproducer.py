@@ -25,10 +25,12 @@ def reproducer(trial: Trial, fault: Fault) -> str:
     has_partials = any(word[0] == "P" for word in words)
     ranks = "[0, 1]" if trial.ranks == 2 else "[[0, 1], [2, 3]]"
     body = []
-    for one, placements in zip(trial.sample.inputs, trial.placements.values(), strict=True):
-        dense = f"paddle.to_tensor({one.source}).astype('{one.dtype(trial.precision)}')"
-        body.append(f"{one.name} = place({dense}, mesh, [{', '.join(map(spelled, placements))}])")
-        body += [f"{one.name}.stop_gradient = False"] * one.needs_gradient
+    for tensor, placements in zip(trial.sample.inputs, trial.placements.values(), strict=True):
+        dense = f"paddle.to_tensor({tensor.source}).astype('{tensor.dtype(trial.precision)}')"
+        body.append(
+            f"{tensor.name} = place({dense}, mesh, [{', '.join(map(spelled, placements))}])"
+        )
+        body += [f"{tensor.name}.stop_gradient = False"] * tensor.needs_gradient
     if trial.precision == "fp32":
         body.append(f"out = {trial.sample.source}")
     else:

@@ -44,12 +44,20 @@ class Trial:
         return f"{self.sample.text}|{axes}|{self.precision}" + "|uneven" * self.sample.is_uneven
 
     @property
+    def test(self) -> str:
+        return self.sample.op
+
+    @property
+    def dtype(self) -> str:
+        return self.precision.partition("-")[0]
+
+    @property
     def ranks(self) -> int:
         return 1 << len(self.axes)
 
     @property
     def placements(self) -> dict[str, tuple[str, ...]]:
-        names = (one.name for one in self.sample.inputs)
+        names = (tensor.name for tensor in self.sample.inputs)
         return dict(zip(names, zip(*self.axes, strict=True), strict=False))
 
     @property
@@ -60,8 +68,8 @@ class Trial:
     def call(self) -> OpCall:
         sample, mesh = self.sample, (2,) * len(self.axes)
         tensors = {
-            one.name: Placed(one.values.shape, placements, mesh)
-            for one, placements in zip(sample.inputs, self.placements.values(), strict=True)
+            tensor.name: Placed(tensor.values.shape, placements, mesh)
+            for tensor, placements in zip(sample.inputs, self.placements.values(), strict=True)
         }
         gradient = self.gradient if set(self.gradient) != {LIKE_OUTPUT} else ()
         if sample.arguments is None:
@@ -132,27 +140,27 @@ def _of_sample(op: str, text: str, effort: Effort) -> Iterator[Trial]:
             yield replace(trial, sample=uneven)
             yield replace(trial, precision=PRECISIONS[1 + number // 4 % 2 * 3])
 
-    if any(one.is_float for one in even.inputs):
+    if any(tensor.is_float for tensor in even.inputs):
         for precision in PRECISIONS[1:]:
             chosen = some(basic, effort.half, precision)
             yield from (Trial(even, (axis,), precision) for axis in chosen)
 
 
-def _placements_of(one: Input) -> list[str]:
-    shards = [f"S{dim}" for dim, size in enumerate(one.values.shape) if size > 1]
-    return ["R", *shards, *(("Psum", "Pavg") if one.is_float else ())]
+def _placements_of(tensor: Input) -> list[str]:
+    shards = [f"S{dim}" for dim, size in enumerate(tensor.values.shape) if size > 1]
+    return ["R", *shards, *(("Psum", "Pavg") if tensor.is_float else ())]
 
 
 def _gradient_placements(sample: Sample) -> list[str]:
     """An output's shape is not known here: a dim that it lacks stands for its last."""
-    if not any(one.needs_gradient for one in sample.inputs):
+    if not any(tensor.needs_gradient for tensor in sample.inputs):
         return [LIKE_OUTPUT]
-    dims = max(2, *(one.values.ndim for one in sample.inputs))
+    dims = max(2, *(tensor.values.ndim for tensor in sample.inputs))
     return [LIKE_OUTPUT, "R", *(f"S{dim}" for dim in range(dims)), "Psum"]
 
 
 def _splits_a_dim_twice(first: Axis, second: Axis) -> bool:
-    return any(one == other and one[0] == "S" for one, other in zip(first, second, strict=True))
+    return any(word == other and word[0] == "S" for word, other in zip(first, second, strict=True))
 
 
 def gradient_placements(

@@ -8,7 +8,7 @@ from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, OpResult, Verdict
 from ampcheck.known_bugs.observed import UNSUPPORTED
 from ampcheck.ops.excuses import Excuses
-from ampcheck.ops.launches import Outcome
+from ampcheck.ops.outcomes import TrialOutcome
 from ampcheck.ops.property import Fault
 from ampcheck.ops.reproducer import reproducer
 from ampcheck.ops.trials import PRECISIONS, Trial
@@ -25,7 +25,7 @@ def name_of(op: str) -> str:
 
 def verdict_of(
     op: str,
-    outcomes: Sequence[Outcome],
+    outcomes: Sequence[TrialOutcome],
     excuses: Excuses,
     gaps: Sequence[Finding] = (),
     unavailable: str = "",

@@ -7,10 +7,11 @@ import op_docs
 import pytest
 
 from ampcheck import known_bugs
+from ampcheck.batch_runner import journal
 from ampcheck.known_bugs.ops import OP_SIGNS
-from ampcheck.ops import journal, pieces, table
+from ampcheck.ops import pieces, table
 from ampcheck.ops.excuses import Excuses
-from ampcheck.ops.launches import Outcome
+from ampcheck.ops.outcomes import TrialOutcome
 from ampcheck.ops.property import Fault, compare
 from ampcheck.ops.reproducer import reproducer
 from ampcheck.ops.trials import PRECISIONS, Trial, trials_of
@@ -78,7 +79,7 @@ def test_the_bound_follows_the_precision():
 
 def outcome(op, text, axis, kind=None, where="forward", precision="fp32"):
     trial = Trial(table.sample(op, text), (axis,), precision)
-    return Outcome(trial, kind and Fault(kind, where, "it went wrong"))
+    return TrialOutcome(trial, kind and Fault(kind, where, "it went wrong"))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_a_known_bug_explains_only_its_own_calls(text, placement, kind, where, e
 def raised(op, text, axis, kind, error, precision="fp32"):
     trial = Trial(table.sample(op, text), (axis,), precision)
     message = f"the forward pass raised {error}"
-    return Outcome(trial, Fault(kind, "forward", message, error.partition(":")[0]))
+    return TrialOutcome(trial, Fault(kind, "forward", message, error.partition(":")[0]))
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ampcheck.batch_runner.runner import BatchRunner
 from ampcheck.launch import Job, open_launcher
 from ampcheck.ops import table
-from ampcheck.ops.launches import Launches
 from ampcheck.ops.property import Fault
 from ampcheck.ops.reproducer import reproducer
 from ampcheck.ops.sweep import Sweep
@@ -33,8 +33,8 @@ pytestmark = pytest.mark.usefixtures("paddle_of_the_patches")
 
 
 def sweep(launcher, folder, ops, patches=(), **settings):
-    launches = Launches(launcher, folder / "scratch", patches)
-    swept = Sweep(launches, Settings(**settings), folder / "logs", ops)
+    runner = BatchRunner(launcher, folder / "scratch", patches)
+    swept = Sweep(runner, Settings(**settings), folder / "logs", ops)
     return {op: swept.judge(op) for op in ops}
 
 

@@ -1,0 +1,1 @@
+"""Runs many small tests in one launch, and survives a test that crashes or hangs its ranks."""

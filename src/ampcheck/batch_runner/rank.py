@@ -1,0 +1,42 @@
+"""The ranks' side of a launch: run each task, and write its result to the journal."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import paddle.distributed as dist
+
+from ampcheck.batch_runner import journal
+from ampcheck.launch import heartbeat
+from ampcheck.patches import patching
+
+
+def run_tasks(payload: dict[str, Any], run_task: Callable[[Any], object]) -> None:
+    """Call `run_task` with the `to_payload()` of each task of a `BatchRunner`'s launch."""
+    patching.install(payload["patches"])
+    folder, rank = Path(payload["folder"]), dist.get_rank()
+    wait_for_peers = _barrier(folder, rank, dist.get_world_size())
+    with journal.file_of(folder, rank).open("wb") as file:
+        for task in payload["tasks"]:
+            journal.append(file, run_task(task))
+            wait_for_peers()
+            heartbeat()
+
+
+def _barrier(folder: Path, rank: int, ranks: int) -> Callable[[], None]:
+    """Return a function that waits until every rank has called it.
+
+    Without it, a rank that left a task early would pair the next task's collectives with its peers'
+    current ones. It uses pipes, because Paddle's own connections may be what is stuck.
+    """
+    inboxes = [os.open(journal.inbox_of(folder, peer), os.O_RDWR) for peer in range(ranks)]
+    own = inboxes.pop(rank)
+
+    def wait() -> None:
+        for inbox in inboxes:
+            os.write(inbox, b".")
+        for _ in inboxes:
+            os.read(own, 1)
+
+    return wait

@@ -1,0 +1,91 @@
+"""What a contract's body uses on the ranks: its decorator, and the `bench` that it is given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ampcheck.cases.case import PADDLE_DTYPES, Case
+from ampcheck.paddle_internals import local_part
+from ampcheck.record.halves import from_bfloat16_bits
+
+Claims = Iterator[tuple[str, Any, Any]]
+"""Each is a sentence that must hold, the value that Paddle gave, and the expected value."""
+_Body = Callable[["Bench"], Claims]
+
+# Both half dtypes hold these exactly.
+WEIGHT = np.array([1.0, -2.0, 0.5, 4.0])
+GRADIENT = np.array([3.0, -1.0, 0.25, 2.0])
+
+
+def contract(
+    body: _Body | None = None, /, *, on: Sequence[str] = (), since: str = "0"
+) -> _Body | Callable[[_Body], _Body]:
+    """Mark a function as a contract. `catalogue.Contract` explains the options, and reads them."""
+    return body or (lambda body: body)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Makes plain objects on one rank, and their auto-parallel forms on several."""
+
+    case: Case
+    """The layout and the precision."""
+    mesh: Any | None
+    """None on one rank."""
+
+    @property
+    def half(self) -> str:
+        return PADDLE_DTYPES[self.case.dtype]
+
+    def placed(self, tensor: Any) -> Any:
+        if self.mesh is None:
+            return tensor
+        return dist.shard_tensor(tensor, self.mesh, [dist.Replicate()] * self.mesh.ndim)
+
+    def tensor(self, values: Any, requires_grad: bool = False) -> Any:
+        dense = paddle.to_tensor(np.asarray(values, np.float32), stop_gradient=not requires_grad)
+        return self.placed(dense)
+
+    def parameter(self, dtype: str = "float32", **attributes: Any) -> Any:
+        """Return a parameter that holds WEIGHT. Its attributes are set before it is placed."""
+        layer = paddle.nn.Layer()
+        start = paddle.nn.initializer.Assign(WEIGHT.astype(np.float32))
+        options = paddle.ParamAttr(initializer=start, **attributes)
+        layer.weight = layer.create_parameter(WEIGHT.shape, options)
+        return self.placed(layer.to(dtype=dtype).weight)
+
+    def optimizer(self, optimizer: Any) -> Any:
+        return optimizer if self.mesh is None else dist.shard_optimizer(optimizer)
+
+    def scaler(self, **options: Any) -> Any:
+        with paddle.amp.auto_cast(enable=False, dtype="float16"):  # or scale() turns a scaler off
+            scaler = paddle.amp.GradScaler(**options)
+        return scaler if self.mesh is None else dist.shard_scaler(scaler)
+
+    def loss(self, parameters: Sequence[Any], gradients: Sequence[Any] | None = None) -> Any:
+        """Return a loss that has these gradients: by default, GRADIENT for each parameter."""
+        terms = [
+            (parameter.astype("float32") * self.tensor(gradient)).sum()
+            for parameter, gradient in zip(
+                parameters, gradients or [GRADIENT] * len(parameters), strict=True
+            )
+        ]
+        return sum(terms[1:], terms[0])
+
+    def step(
+        self, optimizer: Any, parameters: Sequence[Any], gradients: Sequence[Any] | None = None
+    ) -> None:
+        self.loss(parameters, gradients).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def to_numpy(tensor: Any) -> Any:
+    """Return this rank's part of the tensor."""
+    part: Any = local_part(tensor)
+    values = part.numpy()
+    return from_bfloat16_bits(values) if values.dtype == np.uint16 else values

@@ -1,0 +1,92 @@
+"""Runs contracts on the ranks, and writes down their claims. It judges nothing."""
+
+import contextlib
+import os
+import random
+import re
+import shutil
+import signal
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.jit.dy2static.utils import get_temp_dir
+
+from ampcheck import paddle_internals
+from ampcheck.batch_runner.rank import run_tasks
+from ampcheck.contracts.bench import Bench, Claims, to_numpy
+from ampcheck.contracts.catalogue import SETUPS
+from ampcheck.contracts.claims import NO_ERROR
+from ampcheck.launch import load_object
+from ampcheck.train.partition import stage_meshes
+
+_CPU_SECONDS = 60
+"""The limit for one contract, which takes about a second at most."""
+_MESSAGE_LENGTH = 300
+
+
+def run(payload: dict[str, Any]) -> None:
+    run_tasks(payload, _run_contract)
+    shutil.rmtree(get_temp_dir(), ignore_errors=True)  # to_static's, which forked ranks would leave
+
+
+def _run_contract(task: Sequence[str]) -> list[tuple[str, object, object]]:
+    with _cpu_limit(_CPU_SECONDS):
+        return list(contained("the experiment", _claims_of, *task))
+
+
+def _claims_of(function: str, setup: str) -> Claims:
+    case = SETUPS[setup]
+    bench = Bench(case, stage_meshes(case)[0] if case.ranks > 1 else None)
+    for seed in (paddle.seed, np.random.seed, random.seed):
+        seed(0)
+    for claim, actual, wanted in load_object(function)(bench):
+        yield claim, _plain(actual), _plain(wanted)
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, paddle.Tensor):
+        value = to_numpy(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def contained(subject: str, claims: Callable[..., Claims], *arguments: object) -> Claims:
+    """Yield the claims, turn an exception into a broken claim, and then restore global state."""
+    mesh = dist.get_mesh()
+    with paddle_internals.restoring_globals(), mock.patch.dict(os.environ):
+        try:
+            yield from claims(*arguments)
+        except Exception as error:
+            traceback.print_exc()
+            yield f"{subject} runs", _described(error), NO_ERROR
+        finally:
+            dist.set_mesh(mesh)
+
+
+def _described(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    summary = re.sub(r"====.*", "", str(error).rpartition("Error Message Summary:")[2])
+    line = " ".join(summary.lstrip("-\n").split())[:_MESSAGE_LENGTH]
+    return f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}: {line}"
+
+
+@contextlib.contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    """Raise in an endless loop, and again if that is caught. The launcher ends only idle ranks."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"the contract has computed for {seconds:g} s")
+
+    before = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)

@@ -1,0 +1,47 @@
+"""Turns what the ranks wrote for each trial into that trial's outcome."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple, cast
+
+from ampcheck import codec
+from ampcheck.batch_runner.runner import TaskResult
+from ampcheck.ops.entries import Entry
+from ampcheck.ops.property import Fault, compare, raised_in
+from ampcheck.ops.table import Sample
+from ampcheck.ops.trials import Trial
+
+
+class TrialOutcome(NamedTuple):
+    trial: Trial
+    fault: Fault | None
+    usage: float = 0.0
+    """The largest error, as a share of its bound."""
+    digest: bytes = b""
+
+
+def outcomes_of(results: Mapping[Trial, TaskResult]) -> dict[Trial, TrialOutcome]:
+    """Compare each trial with its one-rank reference. `results` are in the order that they ran."""
+    outcomes: dict[Trial, TrialOutcome] = {}
+    references: dict[tuple[Sample, str], Entry] = {}
+    for trial, result in results.items():
+        entries = [cast(Entry, entry or {}) for entry in result.entries]
+        if failure := result.failure:
+            message = str(failure) if failure.kind == "raised" else failure.summary
+            # If only some ranks raised, that is why the others hung.
+            fault = raised_in(entries) or Fault(failure.kind, "", message)
+            outcomes[trial] = TrialOutcome(trial, fault)
+            continue
+        key = trial.sample, trial.precision
+        if "reference" in entries[0]:
+            references[key] = entries[0]["reference"]
+        outcomes[trial] = _compared(trial, entries, references[key])
+    return outcomes
+
+
+def _compared(trial: Trial, entries: list[Entry], reference: Entry) -> TrialOutcome:
+    if raised := raised_in([reference]):
+        message = f"on one rank too, {raised.message}"
+        return TrialOutcome(trial, Fault("reference", raised.where, message, raised.exception))
+    digest = hashlib.sha256(codec.encode([entry["tensors"] for entry in entries])).digest()
+    return TrialOutcome(trial, *compare(entries, reference, trial.precision), digest)

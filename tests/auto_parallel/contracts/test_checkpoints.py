@@ -1,0 +1,69 @@
+"""Distributed checkpoints of awkward shapes and of every dtype."""
+
+import itertools
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from helpers import shared_folder
+
+from ampcheck.contracts.bench import WEIGHT, contract, to_numpy
+
+
+@contract(on=["dp2", "tp2"])
+def test_uneven_checkpoint(bench):
+    """A tensor whose dims do not divide loads under any placement.
+
+    The rows and columns do not divide among the ranks, as a vocabulary often does not.
+    """
+    mesh = bench.mesh
+    whole = np.arange(25 * bench.case.ranks**2, dtype=np.float32).reshape(5 * bench.case.ranks, -1)
+    whole = whole[1:, 1:] + 2.0**-10  # not a value of a half dtype
+    forms = {"rows": dist.Shard(0), "columns": dist.Shard(1), "whole": dist.Replicate()}
+    moves = list(itertools.product(forms, repeat=2))
+
+    def placed(values, form):
+        placements = [forms[form] if size > 1 else dist.Replicate() for size in mesh.shape]
+        placements[1] = dist.Replicate() if bench.case.dp > 1 else placements[1]
+        return dist.shard_tensor(paddle.to_tensor(values), mesh, placements)
+
+    with shared_folder() as folder:
+        saved = {f"{old} as {new}": placed(whole, old) for old, new in moves}
+        dist.save_state_dict({**saved, "dense": paddle.to_tensor(WEIGHT)}, folder)
+        for offload in (False, True):
+            loaded = {f"{old} as {new}": placed(0 * whole, new) for old, new in moves}
+            loaded["dense"] = paddle.to_tensor(0 * WEIGHT)
+            dist.load_state_dict(dict(loaded), folder, offload=offload)
+            for old, new in moves:
+                is_same = np.array_equal(
+                    to_numpy(loaded[f"{old} as {new}"]), to_numpy(placed(whole, new))
+                )
+                yield f"a tensor saved by {old} loads by {new}, offload={offload}", is_same, True
+            yield f"a dense tensor loads, offload={offload}", loaded["dense"], WEIGHT
+
+
+@contract(on=["dp2", "tp2"])
+def test_checkpoint_dtypes(bench):
+    """A checkpoint keeps every bit, in every dtype.
+
+    Counters and scalars are saved beside the weights. Each value needs its dtype's last bit.
+    """
+    values = {"int64": 2**53 + 1, "float64": 1 + 2.0**-52, "float32": 1 + 2.0**-23}
+    values |= {"float16": 1 + 2.0**-10, "bfloat16": 2.0**100 * (1 + 2.0**-7)}
+
+    def state(factor):
+        return {
+            f"{dtype} of shape {shape}": bench.placed(
+                paddle.to_tensor(np.full(shape, factor * value)).astype(dtype)
+            )
+            for dtype, value in values.items()
+            for shape in ([], [2])
+        }
+
+    saved, loaded = state(1), state(0)
+    with shared_folder() as folder:
+        dist.save_state_dict(dict(saved), folder)
+        dist.load_state_dict(dict(loaded), folder)
+    for name, tensor in loaded.items():
+        is_same = np.array_equal(to_numpy(tensor), to_numpy(saved[name]))
+        yield f"a checkpoint keeps every bit of a tensor in {name}", is_same, True

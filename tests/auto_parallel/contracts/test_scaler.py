@@ -1,0 +1,142 @@
+"""GradScaler's other settings and ways of use."""
+
+import numpy as np
+import paddle
+
+from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, to_numpy
+
+_RATE = 0.125
+_SETTINGS = {
+    "init_loss_scaling": 64.0,
+    "incr_ratio": 4.0,
+    "decr_ratio": 0.125,
+    "incr_every_n_steps": 3,
+    "decr_every_n_nan_or_inf": 2,
+}
+_OVERFLOWS = [False] * 4 + [True] * 6 + [False] * 3
+_SCALES = [64, 64, 256, 256, 256, 32, 32, 4, 4, 0.5, 0.5, 0.5, 2]
+"""After each of those steps. The scale backs off three times in a row, to below 1."""
+_POISONED = GRADIENT * [1, 1, np.inf, 1]
+
+
+def _sgd(bench, parameters):
+    return bench.optimizer(paddle.optimizer.SGD(_RATE, parameters))
+
+
+def _train(bench, scaler, overflows, minimize=False):
+    """The scale after each step, as scale() applies it, and the last weights."""
+    weight = bench.parameter()
+    optimizer, scales = _sgd(bench, [weight]), []
+    for is_bad in overflows:
+        loss = scaler.scale(bench.loss([weight], [_POISONED if is_bad else GRADIENT]))
+        loss.backward()
+        if minimize:
+            scaler.minimize(optimizer, loss)
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.clear_grad()
+        scales.append(to_numpy(scaler.scale(bench.tensor(1.0))).item())
+    return scales, weight
+
+
+def _after(overflows):
+    return WEIGHT - _RATE * GRADIENT * overflows.count(False)
+
+
+@contract
+def test_schedule(bench):
+    """The scale grows and backs off on schedule, and only finite steps are applied."""
+    for way, minimize in (("step", False), ("minimize", True)):
+        scales, weight = _train(bench, bench.scaler(**_SETTINGS), _OVERFLOWS, minimize)
+        yield f"through {way}, the scale keeps its schedule in a run of overflows", scales, _SCALES
+        yield f"through {way}, just the finite steps are applied", weight, _after(_OVERFLOWS)
+
+
+@contract
+def test_fixed_scale(bench):
+    """A fixed scale stays, and still unscales. A disabled scaler only steps."""
+    overflows = [True, True, False, False, False]
+    for way, minimize in (("step", False), ("minimize", True)):
+        scaler = bench.scaler(**_SETTINGS, use_dynamic_loss_scaling=False)
+        scales, weight = _train(bench, scaler, overflows, minimize)
+        yield f"through {way}, a fixed scale stays", scales, [64] * 5
+        yield f"through {way}, a fixed scale unscales and skips", weight, _after(overflows)
+        scales, weight = _train(bench, bench.scaler(enable=False), [False], minimize)
+        yield (
+            f"through {way}, a disabled scaler only steps",
+            [scales, weight],
+            [[1], _after([False])],
+        )
+
+
+@contract
+def test_setters(bench):
+    """The setters act as the arguments do, and the getters give what was set."""
+    scaler = bench.scaler()
+    for name, value in _SETTINGS.items():
+        getattr(scaler, f"set_{name}")(value)
+    read = [getattr(scaler, f"get_{name}")() for name in _SETTINGS]
+    yield "the getters give what was set", read, list(_SETTINGS.values())
+    yield (
+        "the setters act as the arguments do",
+        _train(bench, scaler, _OVERFLOWS[:6])[0],
+        _SCALES[:6],
+    )
+
+
+@contract
+def test_restored(bench):
+    """A scaler that loads a state goes on as the saved one would have.
+
+    Saved once while it counts good steps, and once while it counts bad ones.
+    """
+    for cut in (2, 5):
+        saved, fresh = bench.scaler(**_SETTINGS), bench.scaler(use_dynamic_loss_scaling=False)
+        _train(bench, saved, _OVERFLOWS[:cut])
+        fresh.load_state_dict(saved.state_dict())
+        scales, _ = _train(bench, fresh, _OVERFLOWS[cut:6])
+        yield "a scaler with other settings goes on as the loaded one", scales, _SCALES[cut:6]
+
+
+@contract
+def test_every_gradient_counts(bench):
+    """An overflow in any one parameter skips them all."""
+    for form in ("list", "groups"):
+        weights = [bench.parameter(dtype) for dtype in ("float16", "float32") * 2]
+        listed = [weights[0], bench.parameter(), *weights[1:]]  # One gets no gradient.
+        groups = [{"params": listed[:3]}, {"params": listed[3:]}]
+        sgd = paddle.optimizer.SGD(_RATE, groups if form == "groups" else listed, None, None, True)
+        optimizer = bench.optimizer(sgd)
+        scaler = bench.scaler(init_loss_scaling=8.0, decr_every_n_nan_or_inf=100)
+        for bad in (*weights, None):
+            gradients = [_POISONED if weight is bad else GRADIENT for weight in weights]
+            scaler.scale(bench.loss(weights, gradients)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.clear_grad()
+        claim = f"an overflow in any one parameter of an optimizer's {form} skips them all"
+        yield claim, weights, [_after([False])] * 4
+
+
+@contract
+def test_two_optimizers(bench):
+    """Each of two optimizers is unscaled once."""
+    weights, scaler = [bench.parameter(), bench.parameter()], bench.scaler(**_SETTINGS)
+    optimizers = [_sgd(bench, [weight]) for weight in weights]
+    scaler.scale(bench.loss(weights)).backward()
+    if bench.mesh is None:  # On several ranks it raises, which the `unscale` cases show.
+        scaler.unscale_(optimizers[0])
+        gradients = [weight.grad for weight in weights]
+        yield "unscale_ unscales one optimizer", gradients, [GRADIENT, 64 * GRADIENT]
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    yield "each of two optimizers is unscaled once", weights, [_after([False])] * 2
+
+
+@contract
+def test_half_loss(bench):
+    """An fp16 loss is scaled in fp32."""
+    loss = bench.tensor([3.0]).astype("float16")
+    scaled = bench.scaler(init_loss_scaling=2.0**16).scale(loss)
+    yield "an fp16 loss is scaled in fp32", scaled, [3 * 2.0**16]

@@ -1,0 +1,67 @@
+"""What a loop does with a static model besides training it."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from helpers import filled, mesh_of, numbers, split, whole
+from paddle import nn
+
+from ampcheck.contracts.bench import contract
+
+_X, _TARGETS, _START = numbers(40, 4, 4), numbers(41, 4, 4), numbers(0, 4, 4)
+_RATE = 0.25
+
+
+class _Product(nn.Layer):
+    def forward(self, output, target):
+        return (output.astype("float32") * target).sum()
+
+
+@contract(on=["tp2"])
+def test_static_modes(bench):
+    """A static model evaluates and loads weights between steps."""
+    mesh, layer = mesh_of(mp=2), filled(nn.Linear(4, 4, bias_attr=False))
+    layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Shard(1)])
+    data = paddle.io.TensorDataset([paddle.to_tensor(_X), paddle.to_tensor(_TARGETS)])
+    loader = dist.shard_dataloader(paddle.io.DataLoader(data, batch_size=4), mesh)
+    optimizer = dist.shard_optimizer(paddle.optimizer.SGD(_RATE, layer.parameters()))
+    # The default scale would overflow in fp16, and the first steps would rightly be skipped.
+    amp = {"enable": True, "dtype": bench.half, "level": "O1", "init_loss_scaling": 4.0}
+    model = dist.to_static(layer, loader, _Product(), optimizer, dist.Strategy({"amp": amp}))
+    x, target = split(_X, mesh), split(_TARGETS, mesh)
+    step = _RATE * _X.T @ _TARGETS
+
+    def weight():
+        return whole(model.state_dict("param")["weight"])
+
+    def own(values):
+        return np.split(values, 2, 1)[dist.get_rank()]
+
+    model.train()
+    model(x, target)
+    yield "a static step moves the weights", weight(), _START - step
+    model.eval()
+    losses = [float(model(x, target)) for _ in range(2)]
+    parts = own(_X @ (_START - step) * _TARGETS).sum()
+    yield "eval() gives the loss of the trained weights, and takes no step", losses, [parts] * 2
+    model.train()
+    model.set_state_dict({"weight": dist.shard_tensor(2 * _START, mesh, [dist.Shard(1)])})
+    model(x, target)
+    yield "training goes on from weights that were loaded", weight(), 2 * _START - step
+
+
+@contract
+def test_strategy_values(bench):
+    """Strategy keeps the values that it is given."""
+    given = {
+        "amp": {"enable": True, "init_loss_scaling": 4.0, "use_dynamic_loss_scaling": False},
+        "sharding": {"stage": 2},
+        "gradient_merge": {"k_steps": 3, "avg": False},
+        "pipeline": {"accumulate_steps": 5},
+        "fused_passes": {"gemm_epilogue": True},
+    }
+    strategy = dist.Strategy(given)
+    for part, values in given.items():
+        seen = [getattr(getattr(strategy, part), name) for name in values]
+        yield f"Strategy keeps the {part} values that it is given", seen, list(values.values())
+    yield "a new Strategy has the defaults", dist.Strategy().amp.enable, False
