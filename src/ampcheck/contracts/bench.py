@@ -8,7 +8,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.cases.case import PADDLE_DTYPES, Case
+from ampcheck.cases.axes import PADDLE_DTYPES
+from ampcheck.cases.case import Case
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import from_bfloat16_bits
 

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from ampcheck.checks import fingerprints
 from ampcheck.checks.verdict import Finding
+from ampcheck.thresholds import CONTRACT_ATOL, CONTRACT_RTOL
 
 NO_ERROR = "no error"
 """The expected value of a claim that stands for an exception or a crash."""
-RELATIVE, ABSOLUTE = 1e-5, 2e-5
-"""Contracts take a few fp32 steps, with numbers near 1. fp32 holds 1 - 0.999 to within 1e-5."""
 _LONGEST_LITERAL_FINGERPRINT = 8
 _VALUES_SHOWN = 16
 
@@ -61,7 +60,7 @@ def _agree(actual: object, wanted: object) -> bool:
     if isinstance(actual, list) and isinstance(wanted, list):
         return len(actual) == len(wanted) and all(map(_agree, actual, wanted))
     if isinstance(actual, int | float) and isinstance(wanted, int | float):
-        return math.isclose(actual, wanted, rel_tol=RELATIVE, abs_tol=ABSOLUTE)
+        return math.isclose(actual, wanted, rel_tol=CONTRACT_RTOL, abs_tol=CONTRACT_ATOL)
     return actual == wanted
 
 

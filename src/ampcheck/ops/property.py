@@ -11,10 +11,8 @@ from ampcheck.checks import fingerprints
 from ampcheck.ops import pieces
 from ampcheck.ops.entries import Entry, Seen
 from ampcheck.record.op_calls import listed
+from ampcheck.thresholds import OP_FEW_VALUES, OP_RTOL
 
-ROUNDINGS = {"fp32": 256 * 2.0**-24, "fp16": 8 * 2.0**-11, "bf16": 8 * 2.0**-8}
-"""As shares of a tensor's largest value. A wrong rule is off by about as much as that value."""
-_FEW = 8  # so few values may all be sums that nearly cancel, of terms of about 1
 _REFUSAL = re.compile(
     r"(not|n't|only) (yet |be )?support|(can ?not|should not|must not) be (shard|split)"
     r"|(should|must) be replicated|sharded by (two|same)|can't be mapped|mapping must be equal"
@@ -126,7 +124,7 @@ def _bound(ranks: Sequence[Seen], expected: Any, precision: str) -> float:
     is_summed = "Psum" in ranks[0].placements or "Pavg" in ranks[0].placements
     terms = map(np.ravel, [expected, *(seen.local for seen in ranks if is_summed)])
     largest = max(np.abs(term[np.isfinite(term)].astype(float)).max(initial=0) for term in terms)
-    return float(ROUNDINGS[precision[:4]] * max(largest, expected.size <= _FEW))
+    return float(OP_RTOL[precision[:4]] * max(largest, expected.size <= OP_FEW_VALUES))
 
 
 def _values(ranks: Sequence[Seen], expected: Any, bound: float) -> tuple[str, str, float]:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from ampcheck.ops import table
-from ampcheck.ops.property import ROUNDINGS, Fault
+from ampcheck.ops.property import Fault
 from ampcheck.ops.trials import LIKE_OUTPUT, Trial
 from ampcheck.record.op_calls import spelled
+from ampcheck.thresholds import OP_RTOL
 
 _WITH_PARTIALS = """\
 def place(t, mesh, placements):  # shard_tensor would leave all parts but one at 0
@@ -61,7 +62,7 @@ def _bound(trial: Trial, fault: Fault) -> str:
     """The trial's own. One that crashed has none, so the script derives it from the values."""
     if fault.values:
         return f"{fault.bound:.6g}"
-    return f"{ROUNDINGS[trial.precision[:4]]:.6g} * np.abs(want).max(initial=1)"
+    return f"{OP_RTOL[trial.precision[:4]]:.6g} * np.abs(want).max(initial=1)"
 
 
 def _backward(gradient: Sequence[str]) -> list[str]:
