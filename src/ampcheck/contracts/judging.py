@@ -14,7 +14,7 @@ from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Facts, Finding, Verdict
 from ampcheck.contracts.catalogue import SETUPS, Contract, all_contracts
 from ampcheck.contracts.claims import NO_ERROR, Claim, findings_of
-from ampcheck.known_bugs.entry import is_within
+from ampcheck.paddle_versions import is_within
 from ampcheck.launch import paddle_build
 from ampcheck.running.runner import Runner
 
