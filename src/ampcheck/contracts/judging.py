@@ -14,8 +14,8 @@ from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Facts, Finding, Verdict
 from ampcheck.contracts.catalogue import SETUPS, Contract, all_contracts
 from ampcheck.contracts.claims import NO_ERROR, Claim, findings_of
-from ampcheck.paddle_versions import is_within
 from ampcheck.launch import paddle_build
+from ampcheck.paddle_versions import is_within
 from ampcheck.running.runner import Runner
 
 

@@ -21,6 +21,7 @@ _REFUSAL = re.compile(
 )
 _PREFACE = re.compile(r"^(on one rank too, )?the |pass raised ")
 _SHOWN = 8
+ROUNDINGS = OP_RTOL
 
 
 @dataclass(frozen=True)
