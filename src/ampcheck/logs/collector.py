@@ -38,15 +38,16 @@ class Collector:
             self._flush()
 
     def _flush(self) -> None:
+        mark = "," if any("," in str(value) for _, _, value, _ in self._pending) else "."
         if not (self._counter or self.selection.step or self.selection.pattern):
             best = min((match for _, match, _, _ in self._pending if match is not None), default=0)
             places = self._previous + [p for _, match, _, p in self._pending if match == best]
             numbered = [place for place in places if place.step is not None]
-            self._counter = _better_counter(numbered or places, is_start=not self._previous)
+            self._counter = _better_counter(numbered or places, mark, is_start=not self._previous)
             self._previous = (numbered or places)[-1:]
         for name, match, value, place in self._pending:
             if self._counter:
-                step = _whole_numbers(place).get(self._counter)
+                step = _whole_numbers(place, mark).get(self._counter)
                 place = place._replace(step=step, counter=self._counter, total=None)
             if match is not None:
                 self._add_value(name, match, value, place)
@@ -130,13 +131,13 @@ class Collector:
         )
 
 
-def _better_counter(places: list[Place], is_start: bool) -> str:
+def _better_counter(places: list[Place], mark: str, is_start: bool) -> str:
     """Return a field that keeps rising where the step, as guessed by name, does not, or ""."""
-    rises, falls = _moves([parse_step(place.step, ".") or 0 for place in places])
+    rises, falls = _moves([parse_step(place.step, mark) or 0 for place in places])
     if not falls and (rises or not is_start):
         return ""
     is_unnumbered = any(place.step is None and place.bar is None for place in places)
-    records, candidates = [_whole_numbers(place) for place in places], []
+    records, candidates = [_whole_numbers(place, mark) for place in places], []
     for name in {name for record in records for name in record}:
         values = [record[name] for record in records if name in record]
         up, down = _moves(values)
@@ -148,12 +149,12 @@ def _better_counter(places: list[Place], is_start: bool) -> str:
     return min(candidates)[-1] if candidates else ""
 
 
-def _whole_numbers(place: Place) -> dict[str, int]:
+def _whole_numbers(place: Place, decimal_mark: str) -> dict[str, int]:
     fields = place.record
     if isinstance(fields, str):
         fields = {name: value for name, value, _ in reversed(_FIELD.findall(fields))}
-    numbers = {n: parse_step(v, ".") for n, v in fields.items() if not _OTHER_UNIT.search(words(n))}
-    return {name: number for name, number in numbers.items() if number is not None}
+    names = [name for name in fields if not _OTHER_UNIT.search(words(name))]
+    return {n: step for n in names if (step := parse_step(fields[n], decimal_mark)) is not None}
 
 
 def _moves(values: list[int]) -> tuple[int, int]:

@@ -57,7 +57,6 @@ _BAR = re.compile(r"%\|.{0,400}? (\d{1,18})/(\d{1,18}) \[")
 _NAN_SIGN = re.compile(r"nan iterations: *[1-9]|(?:grad\w{0,5}[ _]?|\bg)norm\W{1,9}nan\b")
 _SKIPPED = re.compile(r"skip(?![a-z _]{0,30}[:=] *0)")
 _NO_LOSS_ON_THIS_STAGE = re.compile(r"-1(?:[.,]0+)?")
-_PROGRESS = re.compile("epoch|step|iter")
 _ANY_LOSS = re.compile(r"""(?<![\w/])loss["']? ?[:=] *([^\s,|]*)""")
 LOSS_PATTERN = re.compile("loss" + _VALUE)
 
@@ -160,7 +159,7 @@ class _TextReader:
         in_pairs = len(places) == len(found) and len({name for name, _, _ in found}) == 1
         for index, (name, match, value) in enumerate(found):
             place = places[index if in_pairs else 0]
-            is_sure = match == Match.EXACT or (match == Match.CLOSE and _PROGRESS.search(line))
+            is_sure = match <= (Match.CLOSE if re.search("epoch|step|iter", line) else Match.EXACT)
             if self._keyword == "loss" and _NO_LOSS_ON_THIS_STAGE.fullmatch(value):
                 message = f"line {number}: a loss of -1 marks an early pipeline stage; left out"
                 collector.notices.add("stage", message)

@@ -44,6 +44,10 @@ def test_the_decimal_mark_tells_how_to_read_a_step(shown, row, curve):
     assert shown(f"step;loss\n{row}\n") == curve
 
 
+def test_thousands_points_in_a_counter_with_an_unknown_name(shown):
+    assert shown("done_steps;loss\n500;4,5\n1.000;3\n1.500;2,5\n") == "500:4.5 1000:3 1500:2.5"
+
+
 def test_rows_sorted_newest_first(shown):
     assert shown("step,loss\n3,1\n2,2\n1,3\n") == "1:3 2:2 3:1"
 
