@@ -19,7 +19,7 @@ _ABSENT: Any = object()
 
 
 class MissingName(SetupError):
-    """This Paddle lacks a private name that ampcheck relies on."""
+    """SHIM"""
 
 
 @contextlib.contextmanager

@@ -3,11 +3,13 @@
 A case, its baseline and its twins share one Recipe: they differ only in their Case.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
+from ampcheck import codec
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.orders import Arrays, CheckpointOrders, LongRun, ReferenceOrders
 from ampcheck.settings import DEFAULT_STEPS
 
 DEEP = 6
@@ -50,6 +52,18 @@ def custom_lists(case: Case) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 @dataclass(frozen=True)
+class TokenFile:
+    """A file of little-endian token ids, with no header."""
+
+    path: str
+    dtype: str
+    vocab_size: int
+    count: int
+    digest: str
+    """The SHA-256 of the file."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     seed: int = 0
     steps: int = DEFAULT_STEPS
@@ -67,8 +81,8 @@ class Recipe:
     lora: bool = False
     planted_overflows: tuple[int, ...] = ()
     """Steps at which a run with a scaler meets an overflow, and which a run without one skips."""
-    tokens: dict[str, Any] | None = None
-    """The fields of a TokenFile that replaces the model's own batches."""
+    tokens: TokenFile | None = None
+    """Text that replaces the model's own batches."""
     validation_fraction: float = 0.1
 
     @classmethod
@@ -117,35 +131,36 @@ class RunSpec:
     recipe: Recipe
     source: str
     """Where ranks find the Model."""
-    weights: dict[str, Any] | None = None
+    weights: Arrays | None = None
     """The baseline's initial weights. Without them the model draws its own."""
     clip_norm: float | None = None
     """The baseline's threshold. Without it the run takes half of its first gradient norm."""
     is_baseline: bool = False
     is_random: bool = False
     """The model draws random numbers by itself, as stock dropout does."""
-    replay: dict[str, Any] | None = None
-    """"steps", and each parameter's "weights" at them: compute only the gradients there."""
+    replay: ReferenceOrders | None = None
+    """Compute an fp32 reference for another run, instead of training normally."""
     watch_step: int | None = None
     """Record every layer's output and gradient at this step, and stop after it."""
     patches: tuple[str, ...] = ()
     """Faults or workarounds to apply to Paddle in each rank."""
-    checkpoint: dict[str, Any] = field(default_factory=dict)
+    checkpoint: LongRun | CheckpointOrders | None = None
     lost_contracts: dict[str, str] = field(default_factory=dict)
     """Experiments to leave out, with how each stopped an earlier launch."""
     stall_seconds: float | None = None
     """In place of the settings' wait for a deadlock."""
 
-    def to_payload(self) -> dict[str, Any]:
-        case = {**asdict(self.case), "features": self.case.feature_words}
-        return {**vars(self), "case": case, "recipe": asdict(self.recipe)}
+    def to_payload(self) -> Any:  # SHIM
+        spec: Any = {**vars(self), "checkpoint": self.checkpoint or None}
+        if isinstance(saves := spec["checkpoint"], dict):
+            spec["checkpoint"] = {**saves, "type": "CheckpointOrders"}
+        if isinstance(old := spec["replay"], dict):
+            noise = {"dtype": old.get("dtype", "fp32"), **old.get("noise", old.get("closer", {}))}
+            noise["is_detailed"] = noise.get("is_close", False)
+            kind = old["kind"].title().replace(" ", "") + "Orders"
+            spec["replay"] = {**old, "type": kind, "noise": noise}
+        return spec
 
     @classmethod
-    def from_payload(cls, payload: dict[str, Any]) -> "RunSpec":
-        case, recipe = payload["case"], payload["recipe"]
-        typed = {
-            "case": Case(**{**case, "features": frozenset(case["features"])}),
-            "recipe": Recipe(**{**recipe, "planted_overflows": tuple(recipe["planted_overflows"])}),
-            "patches": tuple(payload["patches"]),
-        }
-        return cls(**{**payload, **typed})
+    def from_payload(cls, payload: object) -> "RunSpec":
+        return codec.convert(payload, cls)

@@ -38,9 +38,9 @@ class UpdateRule:
 class ScalerSettings:
     initial_scale: float
     is_dynamic: bool
-    grow_after: int
+    grow_after: int | float
     grow_by: float
-    back_off_after: int
+    back_off_after: int | float
     back_off_by: float
     good_steps: int = 0
     bad_steps: int = 0

@@ -10,8 +10,9 @@ from paddle import nn
 from ampcheck import paddle_internals
 from ampcheck.paddle_internals import noting_missing
 from ampcheck.record.hyperparameters import Amp
+from ampcheck.record.placements import placement_word
 from ampcheck.record.products import watching_products
-from ampcheck.record.recorder import DTYPE_NAMES, dtype_name, is_float, placement_name
+from ampcheck.record.recorder import DTYPE_NAMES, dtype_name, is_float
 from ampcheck.record.trace import RankTrace, Setup
 
 _MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D)
@@ -42,6 +43,9 @@ class LayerWatch:
             with noting_missing(self._seen.missing, "amp"):
                 paddle_internals.white_list()
                 stack.enter_context(watching_products(self._see_product))
+                stack.enter_context(
+                    paddle_internals.wrapped_operation("cross_entropy_with_softmax", self._watched)
+                )
             for name, layer in layers.items():
                 enter, leave = (functools.partial(see, name) for see in (self._enter, self._leave))
                 stack.callback(layer.register_forward_pre_hook(enter).remove)
@@ -67,6 +71,16 @@ class LayerWatch:
             self._see_amp()
             is_own = is_promised and isinstance(layer, _MATMUL_LAYERS)
             self._note("matmul" if is_own else "product", name, product)
+
+    def _watched(self, cross_entropy: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the op to note its dtype, which decides where noisy replays add noise."""
+
+        def call(*arguments: Any) -> Any:
+            softmax, loss = cross_entropy(*arguments)
+            self._note("cross-entropy", "", softmax)
+            return softmax, loss
+
+        return call
 
     def _leave(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
         self._running.pop()
@@ -98,5 +112,5 @@ class LayerWatch:
 def _keeps_batch_split(inputs: Any, output: Any) -> bool:
     """Whether each data-parallel rank computed only its own rows, so that gradients are partial."""
     tensors = [one for one in (*inputs[:1], output) if is_float(one) and one.is_dist()]
-    splits = {placement_name(one.placements[0]) for one in tensors}
+    splits = {placement_word(one.placements[0]) for one in tensors}
     return output.placements[0].is_shard() and len(splits) == 1

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ampcheck.record.placements import shard_dim
 
-class Axis(NamedTuple):
+
+class MeshAxis(NamedTuple):
     name: str
     size: int
     placement: str
-    """"R", "S0", "S1", ..., or "sum", "avg" or "max" for a partial."""
+    """A word of `record.placements`, such as "R", "S0" or "Psum"."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Layout:
     dtype: str
     ranks: tuple[int, ...]
     """In the mesh's order, with the last axis changing fastest."""
-    axes: tuple[Axis, ...] = ()
+    axes: tuple[MeshAxis, ...] = ()
     """An axis of size 1 places nothing, and is left out."""
 
     @classmethod
@@ -27,7 +29,7 @@ class Layout:
         """`mesh` is an array of ranks. Axes past the end of `placements` replicate."""
         mesh = np.asarray(mesh)
         padded = (*placements, *["R"] * mesh.ndim)
-        axes = map(Axis, names, mesh.shape, padded)
+        axes = map(MeshAxis, names, mesh.shape, padded)
         return cls(dtype, tuple(mesh.ravel().tolist()), tuple(one for one in axes if one.size > 1))
 
     @property
@@ -45,7 +47,7 @@ class Layout:
     def with_shards_summed(self) -> "Layout":
         """As if each shard were filled up with zeros to the whole shape."""
         axes = (
-            axis._replace(placement="sum") if axis.placement.startswith("S") else axis
+            axis._replace(placement="Psum") if shard_dim(axis.placement) is not None else axis
             for axis in self.axes
         )
         return replace(self, axes=tuple(axes))
@@ -60,8 +62,7 @@ class Layout:
         """For each dim of a whole tensor of `shape`, the indices that `rank` holds."""
         region = [range(size) for size in shape]
         for axis, at in zip(self.axes, self._position(rank), strict=True):
-            if axis.placement.startswith("S"):
-                dim = int(axis.placement[1:])
+            if (dim := shard_dim(axis.placement)) is not None:
                 each = -(-len(region[dim]) // axis.size)
                 region[dim] = region[dim][at * each : (at + 1) * each]
         return region

@@ -5,28 +5,33 @@ generator: dropout keeps its masks, and replicas that share a seed stay equal.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
+from ampcheck.cases.orders import NoiseOrders
 from ampcheck.paddle_internals import local_part, wrapped_operation
 from ampcheck.record.halves import rounded
-from ampcheck.record.noise_sizes import NOISE
+from ampcheck.thresholds import NOISE
 
 
 class Noise:
     def __init__(
-        self, size: float, seed: int | Sequence[int], quantum: float = 0.0, is_close: bool = False
+        self,
+        size: float,
+        seed: int | Sequence[int],
+        quantum: float = 0.0,
+        is_detailed: bool = False,
     ) -> None:
         """Each number is multiplied by a factor within `size` of 1.
 
         Gradients are also rounded to multiples of `quantum`, as fp16 rounds its smallest numbers.
-        `is_close` pays for giving a gradient other factors than its output. With the same ones, a
+        `is_detailed` gives a gradient other factors than its output. With the same ones, a
         gradient that a later norm cancels stays zero, while real rounding leaves an error there.
         """
-        self._quantum, self._is_close = quantum, is_close
+        self._quantum, self._is_detailed = quantum, is_detailed
         self._size, self._generator = size, np.random.default_rng(seed)
         self._latest: Any = None
 
@@ -43,7 +48,11 @@ class Noise:
 
         Those errors are not independent: after a first step of Adam, they follow the gradient.
         """
-        if self._is_close and dtype != "fp32" and np.any(error := rounded(values, dtype) - values):
+        if (
+            self._is_detailed
+            and dtype != "fp32"
+            and np.any(error := rounded(values, dtype) - values)
+        ):
             return np.asarray(values + self._size / NOISE[dtype] * error, np.float32)
         return values * self.factors(values.shape)
 
@@ -99,7 +108,7 @@ class Noise:
     def _moved(self, tensor: Any) -> Any:
         factors = self.factors(tensor.shape)
         self._latest = tensor * paddle.to_tensor(factors)
-        if self._is_close and not tensor.stop_gradient:
+        if self._is_detailed and not tensor.stop_gradient:
             rest = paddle.to_tensor(self.factors(tensor.shape) - factors)
             self._latest = self._latest + tensor.detach() * rest
         if self._quantum and not self._latest.stop_gradient:
@@ -111,23 +120,18 @@ class Noise:
 
 
 @contextlib.contextmanager
-def rounding_noise(
-    network: Any, dtype: str, seed: int, closer: Mapping[str, Any] | None = None, step: int = 0
-) -> Iterator[None]:
-    """Around one forward and backward pass. Afterwards the weights are as they were.
-
-    `closer` has a closer look's "size" and "seed", and perhaps "in_loss" and each step's "quantum".
-    """
-    closer, kept = closer or {}, []
-    size, draw = closer.get("size", NOISE[dtype]), closer.get("seed", 0)
+def _rounding_noise(network: Any, orders: NoiseOrders, seed: int, step: int) -> Iterator[None]:
+    """Add noise to one forward and backward pass, and restore the weights afterwards."""
+    kept = []
     for index, (_, parameter) in enumerate(network.named_parameters()):
         local = local_part(parameter)
         if local is not None and local.dtype == paddle.float32:
             kept.append((local, values := local.numpy().copy()))
-            on_weight = Noise(size, (seed, 1, index, draw), is_close=True).on_weight
-            _assign(on_weight(values, dtype), local)
-    noise = Noise(size, (seed, 0, 0, draw), closer.get("quantum", {}).get(step, 0), is_close=True)
-    in_loss = noise.in_cross_entropy() if closer.get("in_loss") else contextlib.nullcontext()
+            noise = Noise(orders.size, (seed, 1, index, orders.seed), is_detailed=True)
+            _assign(noise.on_weight(values, orders.dtype), local)
+    quantum = orders.quantum.get(step, 0)
+    noise = Noise(orders.size, (seed, 0, 0, orders.seed), quantum, is_detailed=True)
+    in_loss = noise.in_cross_entropy() if orders.in_loss else contextlib.nullcontext()
     try:
         with noise.in_layers(network), in_loss:
             yield
@@ -139,3 +143,9 @@ def rounding_noise(
 def _assign(values: Any, local: Any) -> None:
     with paddle.no_grad():
         paddle.assign(paddle.to_tensor(np.asarray(values)), local)
+
+
+def rounding_noise(network: Any, orders: Any, seed: int, *rest: Any) -> Any:  # SHIM
+    if isinstance(orders, str):
+        orders = NoiseOrders(**{"dtype": orders, "size": NOISE[orders], **(rest[0] or {})})
+    return _rounding_noise(network, orders, seed, rest[-1])

@@ -1,11 +1,10 @@
-"""A call of an op as data: its arguments, with each tensor as its shape and placements.
-
-A placement is a word: "R", "S0", "S1" and so on, or "P" and a reduction, as in "Psum".
-"""
+"""A call of an op as data: its arguments, with each tensor reduced to its shape and placements."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from ampcheck.record.placements import format_placements, is_partial, shard_dim
 
 _PACKAGES = {"F": "paddle.nn.functional", "incubate": "paddle.incubate.nn.functional"}
 
@@ -29,16 +28,19 @@ class Placed:
 
     @property
     def is_partial(self) -> bool:
-        return any(word[0] == "P" for word, size in self._axes() if size > 1)
+        return any(is_partial(word) for word, size in self._axes() if size > 1)
 
     def _axes(self) -> Iterator[tuple[str, int]]:
         return zip(self.placements, self.mesh, strict=True)
 
     def _cuts(self) -> list[tuple[int, int]]:
-        return [(int(word[1:]), size) for word, size in self._axes() if word[0] == "S" and size > 1]
+        """Return each dim that is split, with its number of parts."""
+        dims = ((shard_dim(word), size) for word, size in self._axes() if size > 1)
+        return [(dim, size) for dim, size in dims if dim is not None]
 
     def __repr__(self) -> str:
-        return f"{list(self.shape)}" + f" as {listed(self.placements)}" * bool(self.placements)
+        shape = str(list(self.shape))
+        return f"{shape} as {format_placements(self.placements)}" if self.placements else shape
 
 
 @dataclass(frozen=True)
@@ -84,24 +86,6 @@ def api_of(op: str) -> str:
     return f"{_PACKAGES[first]}{dot}{rest}" if first in _PACKAGES else f"paddle.{op}"
 
 
-def placement_words(tensor: Any) -> tuple[str, ...]:
-    def word(placement: Any) -> str:
-        if placement.is_shard():  # of a dim that two axes split, it has no get_dim
-            return f"S{next(filter(placement.is_shard, range(tensor.ndim)))}"
-        return f"P{placement.reduce_type().name[4:].lower()}" if placement.is_partial() else "R"
+from ampcheck.record import placements as _p  # noqa: E402  # SHIM
 
-    return tuple(map(word, tensor.placements))
-
-
-def spelled(word: str) -> str:
-    """A placement in Paddle's Python."""
-    if word[0] == "S":
-        return f"dist.Shard({word[1:]})"
-    special = {"R": "dist.Replicate()", "Psum": "dist.Partial()"}
-    return special.get(word, f"dist.Partial(dist.ReduceType.kRed{word[1:].title()})")
-
-
-def listed(placements: Sequence[str]) -> str:
-    """For a reader."""
-    names = [spelled(word).replace("dist.ReduceType.kRed", "") for word in placements]
-    return f"[{', '.join(name.removeprefix('dist.') for name in names)}]"
+listed, spelled, placement_words = _p.format_placements, _p.placement_source, _p.placement_words

@@ -10,7 +10,8 @@ import paddle
 import paddle.incubate.nn.functional
 
 from ampcheck.paddle_internals import MissingName, setting
-from ampcheck.record.op_calls import OpCall, Placed, api_of, placement_words
+from ampcheck.record.op_calls import OpCall, Placed, api_of
+from ampcheck.record.placements import placement_words
 
 _CONVOLUTIONS: dict[Any, str] = {
     paddle.nn.Conv2D: "F.conv2d",

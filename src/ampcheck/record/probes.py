@@ -107,3 +107,6 @@ class Probes:
     """Only in baselines."""
     whole_batch: list[str] = field(default_factory=list)
     """Layers in which this rank computes the whole batch, so that no gradient is summed."""
+
+    def get(self, name: str, _default: object) -> Any:  # SHIM
+        return getattr(self, name)

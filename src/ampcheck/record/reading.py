@@ -55,7 +55,7 @@ def scaler_settings(scaler: Any) -> ScalerSettings | None:
         return None
     return ScalerSettings(
         current_scale(scaler),
-        scaler.is_use_dynamic_loss_scaling(),
+        bool(scaler.is_use_dynamic_loss_scaling()),
         scaler.get_incr_every_n_steps(),
         scaler.get_incr_ratio(),
         scaler.get_decr_every_n_nan_or_inf(),

@@ -1,6 +1,5 @@
 """Copies this rank's part of tensors. It never communicates, so it cannot change the training."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,17 +13,14 @@ import paddle.distributed as dist
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
+from ampcheck.record.placements import placement_words
 from ampcheck.record.sampling import sample, sketch, sketch_role
-from ampcheck.record.trace import RankTrace
+from ampcheck.record.series import Segment
+from ampcheck.record.trace import RankTrace, Tensors
 
 _LARGEST_FP16 = 65504
 DTYPE_NAMES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _NAMES_BY_DTYPE = {getattr(paddle, long): short for long, short in DTYPE_NAMES.items()}
-_REDUCTIONS = {
-    dist.ReduceType.kRedSum: "sum",
-    dist.ReduceType.kRedAvg: "avg",
-    dist.ReduceType.kRedMax: "max",
-}
 
 
 def dtype_name(tensor: Any) -> str:
@@ -41,12 +37,6 @@ def mesh_of(tensor: Any) -> Any:
     return np.array(mesh.process_ids).reshape(mesh.shape)
 
 
-def placement_name(placement: Any) -> str:
-    if placement.is_shard():  # a dim that two axes split has a placement without get_dim
-        return f"S{next(dim for dim in itertools.count() if placement.is_shard(dim))}"
-    return _REDUCTIONS[placement.reduce_type()] if placement.is_partial() else "R"
-
-
 def layout_of(tensor: Any, owner: Any = None, data_parallel: int = 1) -> Layout:
     """`owner` is the parameter whose state or gradient it is.
 
@@ -54,7 +44,7 @@ def layout_of(tensor: Any, owner: Any = None, data_parallel: int = 1) -> Layout:
     """
     dtype = dtype_name(tensor)
     if tensor.is_dist():
-        placements = [placement_name(one) for one in tensor.placements]
+        placements = placement_words(tensor)
         return Layout.of(dtype, mesh_of(tensor), tensor.process_mesh.dim_names, placements)
     # Paddle places no state for a single row, and replicates a dense tensor at its first use.
     if owner is not None and owner.is_dist() and (owner.shape[:1] == [1] or data_parallel > 1):
@@ -78,40 +68,38 @@ def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: i
 
 
 @dataclass
-class _Segment:
+class _SegmentBuilder:
+    """Collects the steps of one `Segment`."""
+
     layout: Layout
     steps: list[int] = field(default_factory=list)
     content: bytearray = field(default_factory=bytearray)
-    """Copied, since Paddle gives each tensor that is kept a page of memory to itself."""
-    like: Any = None
-    sampled: dict[str, Any] = field(default_factory=dict)
+    """The values are copied here, because each Paddle tensor that is kept holds a whole page."""
+    dtype_and_shape: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+    whole_size: int = 0
+    squares: list[float] = field(default_factory=list)
+    terms: int = 0
 
     def append(self, step: int, values: Any) -> None:
-        self.like = self.like or (values.dtype, values.shape)
-        if values.shape != self.like[1]:
-            raise ValueError(f"a tensor of shape {self.like[1]} has become one of {values.shape}")
+        self.dtype_and_shape = self.dtype_and_shape or (values.dtype, values.shape)
+        if values.shape != (shape := self.dtype_and_shape[1]):
+            raise ValueError(f"a tensor of shape {shape} has become one of {values.shape}")
         self.steps.append(step)
         self.content += values.tobytes()
 
-    def export(self) -> dict[str, Any]:
-        layout, (dtype, shape) = self.layout, self.like
-        return {
-            "dtype": layout.dtype,
-            "mesh": layout.mesh.tolist(),
-            "axes": [axis.name for axis in layout.axes],
-            "placements": list(layout.placements),
-            "steps": self.steps,
-            "values": np.frombuffer(bytes(self.content), dtype).reshape(len(self.steps), *shape),
-            **self.sampled,
-        }
+    def export(self) -> Segment:
+        assert self.dtype_and_shape
+        dtype, shape = self.dtype_and_shape
+        values = np.frombuffer(bytes(self.content), dtype).reshape(len(self.steps), *shape)
+        return Segment(self.layout, self.steps, values, self.whole_size, self.squares, self.terms)
 
 
 class Recorder:
     def __init__(self, sample_above: int | None = None, data_parallel: int = 1) -> None:
         """Of a tensor with more than `sample_above` elements, it keeps a sample and a sketch."""
         self.sample_above, self.data_parallel = sample_above, data_parallel
-        self._segments: dict[tuple[str, str], dict[Layout, _Segment]] = defaultdict(dict)
-        self._shortcuts: dict[Any, _Segment] = {}
+        self._segments: dict[tuple[str, str], dict[Layout, _SegmentBuilder]] = defaultdict(dict)
+        self._shortcuts: dict[Any, _SegmentBuilder] = {}
 
     def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
         """Record this rank's part of a dygraph tensor, and return all of that part.
@@ -141,27 +129,33 @@ class Recorder:
     def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
         self._segment(role, name, layout).append(step, values)
 
-    def export(self) -> dict[str, dict[str, list[dict[str, Any]]]]:
-        tensors: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(dict)
+    def export(self) -> Tensors:
+        tensors: Tensors = defaultdict(dict)
         for (role, name), segments in self._segments.items():
             tensors[role][name] = [segment.export() for segment in segments.values()]
         return dict(tensors)
 
-    def _segment(self, role: str, name: str, layout: Layout) -> _Segment:
-        return self._segments[role, name].setdefault(layout, _Segment(layout))
+    def _segment(self, role: str, name: str, layout: Layout) -> _SegmentBuilder:
+        return self._segments[role, name].setdefault(layout, _SegmentBuilder(layout))
 
     def _add_large(
-        self, role: str, name: str, step: int, segment: _Segment, values: Any, shape: list[int]
+        self,
+        role: str,
+        name: str,
+        step: int,
+        segment: _SegmentBuilder,
+        values: Any,
+        shape: list[int],
     ) -> None:
         wide, layout = widened(values), segment.layout
         with np.errstate(over="ignore", invalid="ignore"):
             squares = float(np.einsum("i,i", wide.ravel(), wide.ravel(), dtype=np.float64))
-        earlier = segment.sampled.get("squares", ())
-        segment.sampled = {"size": math.prod(shape), "squares": [*earlier, squares]}
+        segment.whole_size = math.prod(shape)
+        segment.squares.append(squares)
         region = layout.region(shape, dist.get_rank())
         segment.append(step, sample(values, shape, region, self.sample_above or 0))
         # Of anything but a gradient, only the replicas are compared by their sketches.
         if role.startswith(("raw", "gradient", "micro")) or "R" in layout.placements:
             sketches = self._segment(sketch_role(role), name, layout.with_shards_summed())
-            sums, sketches.sampled["terms"] = sketch(wide, shape, region)
+            sums, sketches.terms = sketch(wide, shape, region)
             sketches.append(step, sums)

@@ -1,7 +1,4 @@
-"""Joins the ranks' pieces of one tensor into the whole tensor, over steps.
-
-A segment holds one rank's values at the steps that share a layout.
-"""
+"""Joins the ranks' parts of one tensor into the whole tensor, over steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,16 +6,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
+from ampcheck.record.placements import is_partial, join_parts
 
 Floats = NDArray[np.float64]
-Segment = dict[str, Any]
 
-_UNNAMED_AXES = ("dp", "mp")
-"""Checkpoints of version 1 hold segments on these two axes, without their names."""
+
+@dataclass
+class Segment:
+    """One rank's part of a tensor, at the steps that share a layout."""
+
+    layout: Layout
+    steps: list[int]
+    values: NDArray[Any]
+    """A row for each step, in the tensor's own dtype."""
+    whole_size: int = 0
+    """If `values` is a sample, the number of elements in the whole tensor."""
+    squares: list[float] = field(default_factory=list)
+    """If `values` is a sample, each step's sum of squares over all of this rank's part."""
+    terms: int = 0
+    """If `values` is a sketch, how many of the tensor's elements each value sums."""
 
 
 @dataclass
@@ -68,9 +78,8 @@ class Series:
 def join(segments: Sequence[tuple[int, Segment]]) -> Series:
     """From each rank's segments of one tensor."""
     held: dict[Layout, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
-    for rank, one in segments:
-        names = one.get("axes", _UNNAMED_AXES)
-        held[Layout.of(one["dtype"], one["mesh"], names, one["placements"])][rank].append(one)
+    for rank, segment in segments:
+        held[segment.layout][rank].append(segment)
     parts = [_join_ranks(layout, by_rank) for layout, by_rank in held.items()]
     return parts[0] if len(parts) == 1 else concatenate(parts)
 
@@ -109,44 +118,46 @@ def _norms(values: Floats) -> Floats:
 
 
 def _join_ranks(layout: Layout, by_rank: dict[int, list[Segment]]) -> Series:
-    own_steps = {rank: [s for one in by_rank[rank] for s in one["steps"]] for rank in layout.ranks}
-    recorded = [set(one) for one in own_steps.values()]
+    """Join the steps that every rank recorded. Any other step counts as a disagreement."""
+    own_steps = {
+        rank: [step for segment in by_rank[rank] for step in segment.steps] for rank in layout.ranks
+    }
+    recorded = [set(steps) for steps in own_steps.values()]
     steps = sorted(set.intersection(*recorded))
     disagreements = [(s, layout.ranks) for s in sorted(set.union(*recorded).difference(steps))]
     if not steps:
         return Series([], [], np.zeros(0), np.zeros(0), disagreements)
-    size = by_rank[layout.ranks[0]][0].get("size")
+    first = by_rank[layout.ranks[0]][0]
 
-    def column(rank: int, key: str) -> Floats:
-        stored = np.concatenate([widened(np.asarray(one[key])) for one in by_rank[rank]])
+    def shared_rows(rank: int, arrays: Sequence[ArrayLike]) -> Floats:
+        stored = np.concatenate([widened(np.asarray(array)) for array in arrays])
         if own_steps[rank] != steps:
             stored = stored[[own_steps[rank].index(step) for step in steps]]
         return np.asarray(stored, np.float64)
 
-    def join(mesh: Any, placements: tuple[str, ...]) -> tuple[Floats, Floats, Any]:
-        """The values, their magnitudes, and a sample's whole sums of squares."""
-        if not placements:
-            own = column(int(mesh), "values")
-            return own, np.abs(own), column(int(mesh), "squares") if size else 0.0
-        parts = [join(submesh, placements[1:]) for submesh in mesh]
+    def join_axes(mesh: NDArray[Any], words: tuple[str, ...]) -> tuple[Floats, Floats, ArrayLike]:
+        """Return the values, their magnitudes, and for a sample the whole sums of squares."""
+        if not words:
+            segments = by_rank[rank := int(mesh)]
+            own = shared_rows(rank, [segment.values for segment in segments])
+            sums = [segment.squares for segment in segments]
+            return own, np.abs(own), shared_rows(rank, sums) if first.whole_size else 0.0
+        word, parts = words[0], [join_axes(submesh, words[1:]) for submesh in mesh]
         values, magnitudes, squares = zip(*parts, strict=True)
-        if placements[0] == "R":
+        if word == "R":
             for submesh, other in zip(mesh[1:], values[1:], strict=True):
                 for row in differing_rows(values[0], other):
                     pair = tuple(int(rank) for rank in (*np.ravel(mesh[0]), *np.ravel(submesh)))
                     disagreements.append((steps[row], pair))
             return parts[0]
-        if placements[0].startswith("S"):
-            dim = 1 + int(placements[0][1:])
-            return np.concatenate(values, dim), np.concatenate(magnitudes, dim), sum(squares)
-        reduce: Any = {"sum": np.sum, "avg": np.mean, "max": np.max}[placements[0]]
-        return reduce(values, axis=0), reduce(magnitudes, axis=0), np.nan
+        total = np.nan if is_partial(word) else sum(squares)
+        return join_parts(values, word, 1), join_parts(magnitudes, word, 1), total
 
     with np.errstate(invalid="ignore"):
-        values, magnitudes, squares = join(layout.mesh, layout.placements)
+        values, magnitudes, squares = join_axes(layout.mesh, layout.placements)
     series = Series(steps, [layout] * len(steps), values, magnitudes, sorted(disagreements))
-    series.terms = by_rank[layout.ranks[0]][0].get("terms", 0)
-    if size:
-        estimates = _norms(values) * np.sqrt(size / values[0].size)
+    series.terms = first.terms
+    if first.whole_size:
+        estimates = _norms(values) * np.sqrt(first.whole_size / values[0].size)
         series.whole_norms = np.where(np.isnan(squares), estimates, np.sqrt(squares))
     return series

@@ -1,22 +1,17 @@
-"""What a run did, as plain arrays: the ranks' records, joined into whole tensors.
-
-A rank's record is a dict with the fields of RankTrace and Setup, and "tensors": for each role and
-name, a list of segments.
-"""
+"""What a run did, as plain arrays: the ranks' records, joined into whole tensors."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from ampcheck import codec
-from ampcheck.record.hyperparameters import Amp, Clip, ScalerSettings, UpdateRule
+from ampcheck.record.hyperparameters import Amp, ScalerSettings, UpdateRule
 from ampcheck.record.layout import Layout
 from ampcheck.record.probes import Probes
 from ampcheck.record.sampling import sketch_role
-from ampcheck.record.series import Floats, Series, concatenate, differing_rows, join
+from ampcheck.record.series import Floats, Segment, Series, concatenate, differing_rows, join
 
 __all__ = [
     "STATE_ROLES",
@@ -30,6 +25,9 @@ __all__ = [
     "concatenate",
     "differing_rows",
 ]
+
+Tensors = dict[str, dict[str, list[Segment]]]
+"""One rank's segments, by role and then by name."""
 
 STATE_ROLES = ("weight", "master", "moment1", "moment2")
 """At step s these hold the state before step s. So do "buffer" and any other optimizer state.
@@ -73,22 +71,16 @@ class Setup:
     state_roles: list[str] = field(default_factory=list)
     """The kinds of state that the optimizers keep for each element of a parameter."""
 
-    @classmethod
-    def from_records(cls, records: Sequence[dict[str, Any]]) -> "Setup":
-        """Under a pipeline schedule a rank may know only its own stage's parameters."""
-        setup = cls(**records[0])
-        setup.scaler = ScalerSettings(**found) if (found := records[0].get("scaler")) else None
-        amps = [Amp(**one.get("amp", {})) for one in records]
-        setup.amp = next((amp for amp in amps if amp.level), amps[0])
-        setup.parameters, setup.rules = {}, {}
-        for one in records:
-            setup.parameters |= {name: ParameterSpec(**s) for name, s in one["parameters"].items()}
-            for name, rule in one.get("rules", {}).items():
-                clip = rule["clip"] and Clip(**rule["clip"])
-                setup.rules[name] = UpdateRule(**{**rule, "clip": clip})
-        roles = (role for one in records for role in one.get("state_roles", ()))
-        setup.state_roles = list(dict.fromkeys(roles))
-        return setup
+    @staticmethod
+    def merged(setups: Sequence["Setup"]) -> "Setup":
+        """Combine the ranks' setups. Under a pipeline schedule each knows only its own stage."""
+        return replace(
+            setups[0],
+            parameters={name: spec for setup in setups for name, spec in setup.parameters.items()},
+            rules={name: rule for setup in setups for name, rule in setup.rules.items()},
+            amp=next((setup.amp for setup in setups if setup.amp.level), setups[0].amp),
+            state_roles=list(dict.fromkeys(role for setup in setups for role in setup.state_roles)),
+        )
 
 
 @dataclass
@@ -126,7 +118,13 @@ class RankRecord:
 
     setup: Setup
     rank: RankTrace
-    tensors: dict[str, dict[str, list[dict[str, Any]]]]
+    tensors: Tensors
+
+
+@dataclass
+class ReplayRecord(RankRecord):
+    noisy: list[RankRecord | None]
+    """One for each draw of noise. A draw that another process made is None."""
 
 
 @dataclass
@@ -136,15 +134,17 @@ class Trace:
     tensors: dict[str, dict[str, Series]]
 
     @classmethod
-    def from_records(cls, records: Sequence[dict[str, Any]]) -> "Trace":
-        pieces: dict[str, Any] = defaultdict(lambda: defaultdict(list))
+    def from_records(cls, by_rank: Sequence[object]) -> "Trace":
+        """Join each rank's `RankRecord`, which may still be as `codec.decode` returns it."""
+        records = codec.convert(by_rank, list[RankRecord])
+        pieces: dict[str, dict[str, list[tuple[int, Segment]]]] = defaultdict(dict)
         for rank, record in enumerate(records):
-            for role, by_name in record["tensors"].items():
+            for role, by_name in record.tensors.items():
                 for name, segments in by_name.items():
-                    pieces[role][name] += [(rank, segment) for segment in segments]
+                    pieces[role].setdefault(name, []).extend((rank, part) for part in segments)
         return cls(
-            Setup.from_records([record["setup"] for record in records]),
-            [codec.convert(record["rank"], RankTrace) for record in records],
+            Setup.merged([record.setup for record in records]),
+            [record.rank for record in records],
             {
                 role: {name: join(segments) for name, segments in by_name.items()}
                 for role, by_name in pieces.items()

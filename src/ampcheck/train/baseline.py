@@ -1,13 +1,9 @@
-"""The fp32 runs that a case is compared with. They record no more than the checks read.
-
-`RunSpec.replay` holds the orders of all but the plain baseline. Its "kind" is a key of REFERENCES.
-"""
+"""The fp32 runs that a case is compared with. They record only what the checks read."""
 
 import contextlib
 import functools
 import random
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,13 +11,22 @@ import paddle
 
 from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
+from ampcheck.cases.orders import (
+    Arrays,
+    HeadroomOrders,
+    NoiseOrders,
+    NoisyBaselineOrders,
+    OwnStepOrders,
+    ReferenceOrders,
+    ReplayOrders,
+)
 from ampcheck.launch import heartbeat
 from ampcheck.launch.rank import own_number
 from ampcheck.paddle_internals import gradient_of, local_part
 from ampcheck.record.noise import Noise, rounding_noise
 from ampcheck.record.peaks import watching_peaks
 from ampcheck.record.recorder import Recorder, is_float
-from ampcheck.record.trace import RankTrace
+from ampcheck.record.trace import RankRecord, RankTrace, ReplayRecord
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.weights import set_weights
 
@@ -34,35 +39,35 @@ class BaselineTrainer(DygraphTrainer):
 
 
 class NoisyBaselineTrainer(BaselineTrainer):
-    """Shows how far rounding in "dtype" carries the loss curve. "draw" tells such runs apart."""
+    """Carries out `NoisyBaselineOrders`."""
 
     def forward_backward(self, step: int) -> float | None:
         orders = self.spec.replay
-        assert orders
-        seed = orders["draw"] * self.recipe.steps + step
-        with rounding_noise(self.network, orders["dtype"], seed, orders.get("closer"), step):
+        assert isinstance(orders, NoisyBaselineOrders)
+        seed = orders.draw * self.recipe.steps + step
+        with rounding_noise(self.network, orders.noise, seed, step):
             return super().forward_backward(step)
 
 
 class OwnStepTrainer(DygraphTrainer):
-    """Gives the optimizer the case's "weights" and "gradients" of each of the "steps"."""
+    """Carries out `OwnStepOrders`."""
 
     def run(self) -> None:
-        assert self.spec.replay
-        self._given: dict[str, Any] = {}
+        assert isinstance(self.spec.replay, OwnStepOrders)
+        self._orders = self.spec.replay
+        self._given: Arrays = {}
         paddle_internals.before_each_update(self.inner_optimizer, self._undo_clipping)
-        self.run_steps(len(self.spec.replay["steps"]))
+        self.run_steps(len(self._orders.steps))
 
     def step(self, step: int) -> None:
-        assert self.spec.replay
-        set_weights(self.network, _row(self.spec.replay["weights"], step))
+        set_weights(self.network, _row(self._orders.weights, step))
         self.begin(step)
-        for name, values in self.spec.replay["gradients"].get(step, {}).items():
+        for name, values in self._orders.gradients.get(step, {}).items():
             parameter = self.parameters[name]
             self._given[parameter.name] = values = np.array(values, np.float32)
             parameter.grad = paddle.to_tensor(values)
         self.observer.after_backward()
-        if step in self.spec.replay["gradients"]:
+        if step in self._orders.gradients:
             self.optimizer.step()
         self.optimizer.clear_grad(set_to_zero=False)
         self.observer.end()
@@ -73,50 +78,41 @@ class OwnStepTrainer(DygraphTrainer):
 
 
 class ReplayTrainer(DygraphTrainer):
-    """Computes gradients at the case's "weights" and "buffers" of each of the "steps".
-
-    noise: its "size" and "dtype", the "seed", the number of "draws", the "steps" that get them,
-        and perhaps each step's "quantum", to which fp16 rounds the smallest gradients, "in_loss"
-        and "is_close"
-    pins: at the last step, what each layer must give as its output
-    headroom: the "level", "lists" and "scale" of one more pass, in fp16
-    parts: so many processes share out the passes, and the first gives the one without noise
-    """
+    """Carries out `ReplayOrders`."""
 
     def run(self) -> None:
-        assert self.spec.replay
+        assert isinstance(self.spec.replay, ReplayOrders)
         self._orders = orders = self.spec.replay
-        steps, noise = orders["steps"], orders["noise"]
+        self._noise = noise = orders.noise or NoiseOrders()
+        self._buffer_shapes: dict[str, list[int]] = {}
+        steps, part = orders.steps, own_number() % orders.parts
         self.setup.first_step = steps[0]
-        parts = orders.get("parts", 1)
-        part = own_number() % parts
-        draws = [draw for draw in range(noise["draws"]) if (draw + 1) % parts == part]
+        draws = [draw for draw in range(noise.draws) if (draw + 1) % orders.parts == part]
         self._noisy = {draw: (Recorder(), dict[int, float | None]()) for draw in draws}
         self._record_kept(self.recorder, steps[0])
         for row, step in enumerate(steps):
-            weights = _row(orders["weights"], row)
-            self._set_buffers(orders["buffers"].get(step, {}))
-            passes: list[int | None] = [*draws] if step in noise["steps"] else []
+            weights = _row(orders.weights, row)
+            self._set_buffers(orders.buffers.get(step, {}))
+            passes: list[int | None] = [*draws] if step in noise.steps else []
             # One pass a step is not undone, so that buffers and dropout's masks move on.
             *undone, kept = passes if part and passes else [*passes, None]
             for draw in undone:
                 with self._undone():
                     self._pass(draw, step, weights)
             self._pass(kept, step, weights)
-        if orders.get("headroom") and not part:
-            self._probe_headroom(steps[-1], **orders["headroom"])
+        if orders.headroom and not part:
+            self._probe_headroom(steps[-1], orders.headroom)
 
-    def record(self) -> dict[str, Any]:
-        """Under "noisy", a draw that another part has made is None."""
-        steps, setup = self._orders["steps"], asdict(self.setup)
-        noisy: list[Any] = [None] * self._orders["noise"]["draws"]
+    def record(self) -> ReplayRecord:
+        steps = self._orders.steps
+        noisy: list[RankRecord | None] = [None] * self._noise.draws
         scales, never = [self.observer.scale()] * len(steps), [False] * len(steps)
         for draw, (recorder, losses) in self._noisy.items():
             seen = RankTrace([losses.get(step) for step in steps], scales, never, never)
-            noisy[draw] = {"setup": setup, "rank": vars(seen), "tensors": recorder.export()}
-        return {**super().record(), "noisy": noisy}
+            noisy[draw] = RankRecord(self.setup, seen, recorder.export())
+        return ReplayRecord(self.setup, self.seen, self.recorder.export(), noisy)
 
-    def _pass(self, draw: int | None, step: int, weights: dict[str, Any]) -> None:
+    def _pass(self, draw: int | None, step: int, weights: Arrays) -> None:
         if draw is not None:
             with self.observer.paused():
                 return self._noisy_pass(draw, step, weights)
@@ -128,14 +124,12 @@ class ReplayTrainer(DygraphTrainer):
         self.seen.stepped.append(False)
         return self._end_pass(self.recorder, step)
 
-    def _noisy_pass(self, draw: int, step: int, weights: Mapping[str, Any]) -> None:
-        orders, (recorder, losses) = self._orders["noise"], self._noisy[draw]
-        seed, quantum = (orders["seed"], draw, step), orders["quantum"].get(step, 0)
-        noise = Noise(orders["size"], seed, quantum, orders.get("is_close", False))
-        set_weights(
-            self.network, {n: noise.on_weight(w, orders["dtype"]) for n, w in weights.items()}
-        )
-        in_loss = noise.in_cross_entropy() if orders.get("in_loss") else contextlib.nullcontext()
+    def _noisy_pass(self, draw: int, step: int, weights: Arrays) -> None:
+        orders, (recorder, losses) = self._noise, self._noisy[draw]
+        seed, quantum = (orders.seed, draw, step), orders.quantum.get(step, 0)
+        noise = Noise(orders.size, seed, quantum, orders.is_detailed)
+        set_weights(self.network, {n: noise.on_weight(w, orders.dtype) for n, w in weights.items()})
+        in_loss = noise.in_cross_entropy() if orders.in_loss else contextlib.nullcontext()
         with noise.in_layers(self.network), in_loss, self._pinned(step):
             losses[step] = self.forward_backward(step)
         for name, parameter in self.parameters.items():
@@ -149,7 +143,7 @@ class ReplayTrainer(DygraphTrainer):
         heartbeat()
 
     def _buffers(self) -> dict[str, Any]:
-        shapes = self._orders["buffer_shapes"]
+        shapes = self._buffer_shapes
         return {
             name: buffer
             for name, buffer in self.network.named_buffers()
@@ -162,7 +156,7 @@ class ReplayTrainer(DygraphTrainer):
         for name, tensor in (frozen | self._buffers()).items():
             recorder.add("buffer", name, step, tensor)
 
-    def _set_buffers(self, values: Mapping[str, Any]) -> None:
+    def _set_buffers(self, values: Arrays) -> None:
         for name, buffer in self._buffers().items() if values else ():
             local: Any = local_part(buffer)
             fits = name in values and local is not None and list(values[name].shape) == local.shape
@@ -185,7 +179,7 @@ class ReplayTrainer(DygraphTrainer):
     @contextlib.contextmanager
     def _pinned(self, step: int) -> Iterator[None]:
         """Each layer's first output takes the case's values, and keeps its own gradient."""
-        pins = dict(self._orders.get("pins", {}) if step == self._orders["steps"][-1] else {})
+        pins = dict(self._orders.pins if step == self._orders.steps[-1] else {})
 
         def pin(name: str, layer: Any, inputs: Any, output: Any) -> Any:
             if type(output) is tuple and output:
@@ -202,28 +196,28 @@ class ReplayTrainer(DygraphTrainer):
                 )
             yield
 
-    def _probe_headroom(self, step: int, level: str, lists: bool, scale: float) -> None:
+    def _probe_headroom(self, step: int, orders: HeadroomOrders) -> None:
         """It casts the network, so it comes last. What raises here is the case's to report."""
         self.auto_cast = functools.partial(  # type: ignore[method-assign]
             paddle.amp.auto_cast,
-            custom_white_list=constants.CUSTOM_WHITE_LIST if lists else None,
-            custom_black_list=constants.CUSTOM_BLACK_LIST if lists else None,
-            level=level,
+            custom_white_list=constants.CUSTOM_WHITE_LIST if orders.lists else None,
+            custom_black_list=constants.CUSTOM_BLACK_LIST if orders.lists else None,
+            level=orders.level,
         )
-        self.scaler = paddle.amp.GradScaler(init_loss_scaling=scale)
+        self.scaler = paddle.amp.GradScaler(init_loss_scaling=orders.scale)
         with contextlib.suppress(Exception), self.observer.paused():
-            paddle.amp.decorate(self.network, level=level)
+            paddle.amp.decorate(self.network, level=orders.level)
             with watching_peaks(self.network) as peaks:
                 self.forward_backward(step)
             self.seen.probes.headroom = peaks
 
 
-def _row(tensors: Mapping[str, Any], row: int) -> dict[str, Any]:
+def _row(tensors: Arrays, row: int) -> Arrays:
     return {name: values[row, ...] for name, values in tensors.items()}
 
 
-REFERENCES: dict[str, type[DygraphTrainer]] = {
-    "replay": ReplayTrainer,
-    "noisy baseline": NoisyBaselineTrainer,
-    "own step": OwnStepTrainer,
+REFERENCES: dict[type[ReferenceOrders], type[DygraphTrainer]] = {
+    ReplayOrders: ReplayTrainer,
+    NoisyBaselineOrders: NoisyBaselineTrainer,
+    OwnStepOrders: OwnStepTrainer,
 }

@@ -1,17 +1,10 @@
-"""Training that saves with Paddle's distributed checkpoint, and goes on from one in new ranks.
-
-`RunSpec.checkpoint` holds its orders:
-
-load: the folder to go on from, if any
-save: for each step before which to save, the folder
-stop: present if these ranks end after their last save
-publish: for a long run, the user's "folder" to move each save to, its "name" there, and the "run"
-"""
+"""Training that saves Paddle's distributed checkpoints, and resumes from one in new ranks."""
 
 import hashlib
 import pickle
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +13,22 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck import codec, paddle_internals
-from ampcheck.cases.recipe import LR_DECAY, RunSpec
+from ampcheck.cases.orders import CheckpointOrders
+from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import Model
-from ampcheck.record.probes import Resume
+from ampcheck.record.probes import Resume, ScalarState
 from ampcheck.record.reading import state_of
 from ampcheck.record.recorder import Recorder
-from ampcheck.record.trace import RankTrace
+from ampcheck.record.trace import RankRecord, Tensors
 from ampcheck.train import checkpoint_store, state_dicts
+from ampcheck.train.checkpoint_record import SavedRecord, read_record
 from ampcheck.train.dygraph import DygraphTrainer
 
 _SCALER_FIELDS = (
     *("incr_count", "decr_count", "incr_ratio", "decr_ratio"),
     *("incr_every_n_steps", "decr_every_n_nan_or_inf", "use_dynamic_loss_scaling"),
 )
-_Tensors = dict[str, dict[str, list[dict[str, Any]]]]
 
 
 class CheckpointTrainer(DygraphTrainer):
@@ -42,16 +36,17 @@ class CheckpointTrainer(DygraphTrainer):
 
     def __init__(self, spec: RunSpec, model: Model) -> None:
         super().__init__(spec, model)
-        self._earlier: _Tensors = {}
+        assert isinstance(spec.checkpoint, CheckpointOrders)
+        self._orders = spec.checkpoint
+        self._earlier: Tensors = {}
 
     def run(self) -> None:
-        orders = self.spec.checkpoint
-        if orders.get("load"):
-            self._load(Path(orders["load"]))
-        for step, folder in sorted(orders.get("save", {}).items()):
+        if self._orders.load:
+            self._load(Path(self._orders.load))
+        for step, folder in sorted(self._orders.save.items()):
             self.run_steps(step)
             self._save(Path(folder))
-        if "stop" not in orders:
+        if not self._orders.stop:
             super().run()
 
     def finish(self) -> None:
@@ -62,9 +57,9 @@ class CheckpointTrainer(DygraphTrainer):
     def records(self, step: int) -> bool:
         return not self.spec.is_baseline and super().records(step)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RankRecord:
         record = super().record()
-        return {**record, "tensors": _joined(self._earlier, record["tensors"])}
+        return replace(record, tensors=_joined(self._earlier, record.tensors))
 
     def _save(self, folder: Path) -> None:
         step, record = len(self.seen.stepped), self.record()
@@ -80,24 +75,20 @@ class CheckpointTrainer(DygraphTrainer):
             "batches": step * self.case.micro_batches,
         }
         _own_file(folder, "state").write_bytes(pickle.dumps(own))
-        record = {**record, "tensors": _joined(record["tensors"], tensors), "saved": numbers}
-        _own_file(folder, "record").write_bytes(codec.encode(record))
+        saved = SavedRecord(record.setup, record.rank, _joined(record.tensors, tensors), numbers)
+        _own_file(folder, "record").write_bytes(codec.encode(saved))
         if self.case.ranks > 1:
             dist.barrier()
-        if (wanted := self.spec.checkpoint.get("publish")) and dist.get_rank() == 0:
-            target = Path(wanted["folder"], wanted["name"].format(step=step))
-            checkpoint_store.publish(folder, target, wanted["run"], step)
+        if (wanted := self._orders.publish) and dist.get_rank() == 0:
+            target = Path(wanted.folder, wanted.name.format(step=step))
+            checkpoint_store.publish(folder, target, wanted.run, step)
             shutil.rmtree(folder)
         heartbeat()
 
     def _load(self, folder: Path) -> None:
         # Only ranks of this user can have written these bytes: see checkpoint_store.
         own = pickle.loads(_own_file(folder, "state").read_bytes())
-        record = codec.decode(_own_file(folder, "record").read_bytes())
-        if "buffer" not in record["tensors"] and not self.spec.is_baseline:
-            # Older records hold none. Nothing is loaded yet, so they are as training began.
-            self.record_state(0)
-            record["tensors"]["buffer"] = self.recorder.export().get("buffer", {})
+        record = read_record(_own_file(folder, "record").read_bytes(), self._initial_buffers)
         paddle.seed(self.recipe.seed + 1)  # or a run that draws nothing would match by itself
         state_dicts.load(self, folder / "tensors", own)
         self.scaler.load_state_dict(own["scaler"])
@@ -107,14 +98,19 @@ class CheckpointTrainer(DygraphTrainer):
         _set_random_state(own["random"])
 
         self.recorder = self.observer.recorder = Recorder()
-        vars(self.seen).update(vars(codec.convert(record["rank"], RankTrace)))
-        for step in range(len(self.seen.stepped)):  # older records hold no rates
-            self.seen.rates.setdefault(step, [self.setup.learning_rate / (1 + LR_DECAY * step)])
+        vars(self.seen).update(vars(record.rank))
         tensors, numbers = self._observe_state("loaded")
-        self._earlier = _joined(record["tensors"], tensors)
-        self.seen.probes.checkpoint.append(Resume(len(self.seen.stepped), record["saved"], numbers))
+        self._earlier = _joined(record.tensors, tensors)
+        self.seen.probes.checkpoint.append(Resume(len(self.seen.stepped), record.saved, numbers))
 
-    def _observe_state(self, when: str) -> tuple[_Tensors, dict[str, Any]]:
+    def _initial_buffers(self) -> Tensors:
+        """Record the buffers of step 0. Call it before loading, while they are unchanged."""
+        if self.spec.is_baseline:
+            return {}
+        self.observer.record_buffers(0)
+        return self.recorder.export()
+
+    def _observe_state(self, when: str) -> tuple[Tensors, ScalarState]:
         """Read from the objects themselves: a state dict that leaves something out must show."""
         recorder, step, optimizer = Recorder(), len(self.seen.stepped), self.inner_optimizer
         for name, parameter in self.parameters.items():
@@ -159,8 +155,8 @@ def _set_random_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
 
 
-def _joined(earlier: _Tensors, later: _Tensors) -> _Tensors:
-    joined: _Tensors = {}
+def _joined(earlier: Tensors, later: Tensors) -> Tensors:
+    joined: Tensors = {}
     for role, by_name in (*earlier.items(), *later.items()):
         for name, segments in by_name.items():
             joined.setdefault(role, {}).setdefault(name, []).extend(segments)

@@ -24,7 +24,7 @@ from filelock import FileLock, Timeout
 from ampcheck.errors import SetupError
 from ampcheck.files import write_atomically
 
-FORMAT, VERSION = "ampcheck-checkpoint", 1
+FORMAT, VERSION = "ampcheck-checkpoint", 2
 MANIFEST = "manifest.json"
 BASELINES = "baselines"
 """The subfolder for the checkpoints of the runs that a case is compared with."""
@@ -154,8 +154,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             raise _Unusable(f"corrupt, as {MANIFEST} is truncated or not JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise _Unusable(f"foreign, as ampcheck did not write {MANIFEST}")
-    if manifest.get("version") != VERSION:
-        raise _Unusable(f"in format {manifest.get('version')!r}, and this ampcheck reads {VERSION}")
+    if (version := manifest.get("version")) not in range(1, VERSION + 1):
+        raise _Unusable(f"in format {version!r}, and this ampcheck reads 1 to {VERSION}")
     if manifest.pop("sha256", None) != digest(manifest) or not _is_well_formed(manifest):
         raise _Unusable(f"corrupt, as {MANIFEST} has been changed")
     return manifest

@@ -14,7 +14,7 @@ def new_trainer(spec: RunSpec) -> Trainer:
 
 def _trainer_type(spec: RunSpec) -> type[Trainer]:
     if spec.replay:
-        return REFERENCES[spec.replay["kind"]]
+        return REFERENCES[type(spec.replay)]
     if spec.is_baseline:
         return CheckpointTrainer if spec.checkpoint else BaselineTrainer
     if spec.case.has("static"):

@@ -4,18 +4,18 @@ import hashlib
 import sys
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import paddle
 
+from ampcheck import codec
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.train.choice import new_trainer
 
 
-def checksums(payload: dict[str, Any]) -> dict[str, str]:
+def checksums(payload: object) -> dict[str, str]:
     """By top-level package. Paddle counts whole, since each layout imports other parts of it."""
     before = set(sys.modules)
-    new_trainer(RunSpec.from_payload(payload)).run()
+    new_trainer(codec.convert(payload, RunSpec)).run()
     files: dict[str, list[Path]] = defaultdict(list)
     for name in sorted(set(sys.modules) - before):
         package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)

@@ -10,7 +10,7 @@ import paddle.distributed as dist
 
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.record.layout import Layout
-from ampcheck.record.recorder import placement_name
+from ampcheck.record.placements import placement_word
 
 _DTYPE_NAMES = {long.upper(): short for short, long in PADDLE_DTYPES.items()}
 
@@ -25,7 +25,7 @@ class Variable:
     @classmethod
     def like(cls, value: Any, name: str) -> "Variable":
         mesh, placements = value.dist_attr().process_mesh, placements_of(value)
-        ranks, names = np.reshape(mesh.process_ids, mesh.shape), [*map(placement_name, placements)]
+        ranks, names = np.reshape(mesh.process_ids, mesh.shape), [*map(placement_word, placements)]
         return cls(name, Layout.of(dtype_of(value), ranks, mesh.dim_names, names))
 
     def read(self) -> Any:

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import random
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from ampcheck.errors import UsageError
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import BuildOptions, Model
 from ampcheck.record.recorder import Recorder
-from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
+from ampcheck.record.trace import ParameterSpec, RankRecord, RankTrace, Setup
 from ampcheck.train import calling, linear_probe, optimizers, placement
 from ampcheck.train.partition import Partition, dotted, stage_meshes
 from ampcheck.train.weights import set_weights
@@ -96,9 +96,8 @@ class Trainer(abc.ABC):
     def records(self, step: int) -> bool:
         return step - self.setup.first_step < TENSOR_STEPS
 
-    def record(self) -> dict[str, Any]:
-        tensors = self.recorder.export()
-        return {"setup": asdict(self.setup), "rank": vars(self.seen), "tensors": tensors}
+    def record(self) -> RankRecord:
+        return RankRecord(self.setup, self.seen, self.recorder.export())
 
     def batch(self, step: int) -> Batch:
         """Several are drawn at once: between steps, NumPy runs slower on cold caches."""
@@ -152,7 +151,7 @@ class Trainer(abc.ABC):
 
     def _build(self) -> Any:
         case, recipe = self.case, self.recipe
-        vocab_size = recipe.tokens["vocab_size"] if recipe.tokens else BuildOptions.vocab_size
+        vocab_size = recipe.tokens.vocab_size if recipe.tokens else BuildOptions.vocab_size
         options = BuildOptions(
             recipe.depth, vocab_size, recipe.dropout, recipe.tied, recipe.expert_groups,
             case.dp, case.tp, case.pp, case.cp,

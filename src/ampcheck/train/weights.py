@@ -9,7 +9,7 @@ import paddle.distributed as dist
 from ampcheck.errors import UsageError
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import rounded
-from ampcheck.record.recorder import mesh_of
+from ampcheck.record.recorder import layout_of
 
 
 def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
@@ -34,9 +34,5 @@ def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
 
 
 def _own_shard(whole: Any, parameter: Any) -> Any:
-    mesh = mesh_of(parameter)
-    position = np.argwhere(mesh == dist.get_rank())[0]
-    for placement, size, index in zip(parameter.placements, mesh.shape, position, strict=False):
-        if placement.is_shard():
-            whole = np.array_split(whole, size, placement.get_dim())[index]
-    return whole
+    region = layout_of(parameter).region(whole.shape, dist.get_rank())
+    return whole[tuple(slice(held.start, held.stop) for held in region)]

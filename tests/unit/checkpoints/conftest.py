@@ -42,7 +42,7 @@ class Bench:
 
     def unbroken(self, spec):
         case = spec.case.without("resume", "setstate")
-        return self.runs.fresh(replace(spec, case=case, checkpoint={}), self.folder / "logs")
+        return self.runs.fresh(replace(spec, case=case, checkpoint=None), self.folder / "logs")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from ampcheck.cases.orders import LongRun
 from ampcheck.launch import RankFailure
 from ampcheck.running.runner import Runner
 from ampcheck.settings import load_settings
@@ -36,7 +37,7 @@ DIE_WHILE_IT_IS_COPIED = """
 
 
 def long_run(bench, name, steps, every):
-    orders = {"folder": str(bench.folder / "checkpoints"), "every": every}
+    orders = LongRun(str(bench.folder / "checkpoints"), every)
     return replace(bench.spec(name, steps=steps), checkpoint=orders)
 
 
@@ -83,7 +84,7 @@ def test_a_finished_run_is_made_longer_without_training_its_baseline_again(bench
 
     def judge(steps):
         settings = load_settings(bench.folder, {"steps": steps})
-        orders = {"folder": str(folder), "every": 20}
+        orders = LongRun(str(folder), every=20)
         runner = Runner(bench.runs, settings, bench.folder / "logs", checkpoint=orders)
         return runner.judge(bench.spec("mlp-bf16-O2").case)
 

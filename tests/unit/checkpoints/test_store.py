@@ -76,7 +76,7 @@ DAMAGE = {
     "a file outside": (lambda f: rewrite(f, files={"../good/x": ""}), "has been changed"),
     "another tool's": (lambda f: (f / MANIFEST).write_text("[1]"), "ampcheck did not write"),
     "another run's": (lambda f: rewrite(f, run={**RUN, "seed": 3}), "foreign, with seed=3"),
-    "a newer format": (lambda f: rewrite(f, version=2), "in format 2"),
+    "a newer format": (lambda f: rewrite(f, version=3), "in format 3"),
     "too far on": (lambda f: rewrite(f, step=1001), "beyond the 1000 steps"),
     "writable by the group": (lambda f: (f / MANIFEST).chmod(0o660), "not safe to load"),
     "writable by all": (lambda f: (f / MANIFEST).chmod(0o606), "not safe to load"),

@@ -47,4 +47,4 @@ def test_damaged_data_is_a_value_error(data):
 def test_ranks_get_the_order_that_was_sent():
     case = parse_case("mlp-dp2-pp2-fp16-O2-mastergrad-overflow-clip")
     spec = RunSpec(case, Recipe.of(case, seed=3), "file.py:model", clip_norm=0.5, patches=("a",))
-    assert RunSpec.from_payload(codec.decode(codec.encode(spec.to_payload()))) == spec
+    assert codec.convert(codec.decode(codec.encode(spec)), RunSpec) == spec

@@ -3,25 +3,26 @@ import paddle
 from paddle import nn
 
 from ampcheck.record.noise import Noise
-from ampcheck.record.noise_sizes import NOISE
+from ampcheck.thresholds import NOISE
 
 
 def measure(_payload):
     return {
-        is_close: [cancelled_gradient(is_close), weight_errors(is_close)] for is_close in (0, 1)
+        is_detailed: [cancelled_gradient(is_detailed), weight_errors(is_detailed)]
+        for is_detailed in (0, 1)
     }
 
 
-def cancelled_gradient(is_close):
+def cancelled_gradient(is_detailed):
     """Of a scale that the norm after it takes out again."""
     paddle.seed(0)
     network = nn.Sequential(nn.BatchNorm1D(4), nn.BatchNorm1D(4, epsilon=1e-12))
-    with Noise(NOISE["bf16"], 0, is_close=is_close).in_layers(network):
+    with Noise(NOISE["bf16"], 0, is_detailed=is_detailed).in_layers(network):
         (network(paddle.randn([32, 4])) * paddle.randn([32, 4])).sum().backward()
     return float(network[0].weight.grad.norm())
 
 
-def weight_errors(is_close):
+def weight_errors(is_detailed):
     """Of weights that all round down, and of weights that fp16 holds."""
-    noise = Noise(NOISE["fp16"], 0, is_close=is_close)
+    noise = Noise(NOISE["fp16"], 0, is_detailed=is_detailed)
     return [noise.on_weight(w, "fp16") - w for w in np.float32([[1 + 2**-12] * 64, [1] * 64])]

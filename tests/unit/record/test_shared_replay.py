@@ -8,7 +8,7 @@ from ampcheck import codec
 from ampcheck.cases.case import parse_case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
-from ampcheck.launch import lending
+from ampcheck.launch import locks
 from ampcheck.running import replays
 from ampcheck.running.comparisons import Comparisons
 from ampcheck.running.runs import Runs
@@ -26,7 +26,7 @@ def test_the_cores_change_no_bit(launcher, tmp_path, monkeypatch, name, draws, n
     spec = replace(spec, case=case.in_fp32(), is_baseline=True, replay=orders)
 
     def replayed(idle_cores):
-        monkeypatch.setattr(lending, "idle_cores", lambda: idle_cores)
+        monkeypatch.setattr(locks, "idle_cores", lambda: idle_cores)
         logs = tmp_path / f"with{idle_cores}"
         (record,) = runs.records(spec, logs)
         assert len(list(logs.glob("rank*.log"))) == 1 + min(idle_cores, draws)

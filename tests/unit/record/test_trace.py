@@ -1,13 +1,14 @@
 """The ranks' pieces of a tensor become one whole tensor."""
 
-from dataclasses import asdict
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 from ampcheck.record.halves import rounded
-from ampcheck.record.trace import Layout, RankTrace, Setup, Trace, differing_rows
+from ampcheck.record.layout import Layout
+from ampcheck.record.probes import Probes
+from ampcheck.record.series import Segment, differing_rows
+from ampcheck.record.trace import RankRecord, RankTrace, Setup, Trace
 from ampcheck.running.diagnosis import first_diverging_layer
 
 WHOLE = np.arange(48, dtype=np.float32).reshape(2, 4, 6) - 20
@@ -15,12 +16,11 @@ WHOLE = np.arange(48, dtype=np.float32).reshape(2, 4, 6) - 20
 
 
 def segment(values, mesh=((0,), (1,)), placements=("R", "R"), steps=(0, 1), dtype="fp32"):
-    layout = {"dtype": dtype, "mesh": [list(row) for row in mesh], "placements": list(placements)}
-    return {**layout, "steps": list(steps), "values": values}
+    return Segment(Layout.of(dtype, mesh, ["dp", "mp"], placements), list(steps), values)
 
 
 def record(tensors, **seen):
-    return {"setup": asdict(Setup({}, 0.1)), "rank": vars(RankTrace(**seen)), "tensors": tensors}
+    return RankRecord(Setup({}, 0.1), RankTrace(**seen), tensors)
 
 
 def join(*by_rank):
@@ -42,7 +42,7 @@ def test_uneven_shards():
     np.testing.assert_array_equal(series.values, WHOLE)
 
 
-@pytest.mark.parametrize(("kind", "factor", "size"), [("sum", 2, 4), ("avg", 1, 2)])
+@pytest.mark.parametrize(("kind", "factor", "size"), [("Psum", 2, 4), ("Pavg", 1, 2)])
 def test_partial_values_are_reduced_and_their_sizes_kept(kind, factor, size):
     series = join(*([segment(WHOLE * k, placements=(kind, "R"))] for k in (3, -1)))
     np.testing.assert_array_equal(series.values, WHOLE * factor)
@@ -73,12 +73,12 @@ def test_a_tensor_may_change_its_layout_between_steps():
 
 def test_any_number_of_axes_keep_their_names():
     mesh = np.arange(8).reshape(2, 1, 2, 2)
-    form = {"mesh": mesh.tolist(), "axes": ["pp", "one", "sep", "tp"]}
-    layout = Layout.of("fp32", mesh, form["axes"], ["R", "S0", "S1", "S0"])
+    axes = ["pp", "single", "sep", "tp"]
+    layout = Layout.of("fp32", mesh, axes, ["R", "S0", "S1", "S0"])
     pieces = [WHOLE[np.ix_([0, 1], *layout.region((4, 6), rank))] for rank in range(8)]
-    series = join(*([segment(one, placements=("R", "S0", "S1", "S0")) | form] for one in pieces))
+    series = join(*([Segment(layout, [0, 1], piece)] for piece in pieces))
     np.testing.assert_array_equal(series.values, WHOLE)
-    assert [series.layouts[0].over(name) for name in form["axes"]] == ["R", "R", "S1", "S0"]
+    assert [series.layouts[0].over(name) for name in axes] == ["R", "R", "S1", "S0"]
     assert layout.replicas(5) == [1, 5]
 
 
@@ -121,7 +121,7 @@ def watched(scale=1.0, output=(1, 1, 1), output_grad=(1, 1, 1)):
         }
         for role, factors in {"output": output, "output_grad": output_grad}.items()
     }
-    seen = {"stepped": [True], "scales": [scale], "probes": {"layer_order": list("abc")}}
+    seen = {"stepped": [True], "scales": [scale], "probes": Probes(layer_order=list("abc"))}
     return Trace.from_records([record(tensors, **seen)])
 
 
