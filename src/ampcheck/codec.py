@@ -1,6 +1,6 @@
-"""Bytes for plain data and NumPy arrays. Unlike pickle, decoding never runs code.
+"""Encodes plain data, dataclasses and NumPy arrays. Unlike pickle, decoding never runs code.
 
-NumPy loads only when an array comes, so that a launcher can start its ranks' parent first.
+NumPy is imported only when an array is met, so that a launcher can start its fork server first.
 """
 
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    """Tuples come back as lists, and arrays read-only. Raises ValueError on damaged data."""
+    """Decode to lists, dicts and read-only arrays. Raises ValueError on damaged data."""
     return msgpack.unpackb(data, ext_hook=_decode_array, strict_map_key=False)
 
 

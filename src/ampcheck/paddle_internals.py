@@ -1,7 +1,7 @@
-"""Every private name of Paddle's that the rooms above `cpu_half` use.
+"""Every private name of Paddle's that ampcheck uses outside `cpu_half`.
 
-Each is looked up when it is needed, so a name that a new Paddle drops costs only its callers.
-They get a `MissingName`, and can go on without that evidence.
+Each is looked up when it is needed, so a name that a new Paddle drops affects only its callers.
+They get a `MissingName`, and can continue without that evidence.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ class MissingName(SetupError):
 
 @contextlib.contextmanager
 def noting_missing(missing: dict[str, str], evidence: str) -> Iterator[None]:
-    """Go on without `evidence` if a name that it needs has gone, and keep the reason."""
+    """Continue without `evidence` if a name that it needs is missing, and store the reason."""
     try:
         yield
     except MissingName as error:
@@ -65,20 +65,20 @@ def _wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
 
 
 def local_part(tensor: Any) -> Any | None:
-    """The dense tensor that this rank holds, if any."""
+    """Return the dense tensor that this rank holds, if any."""
     if tensor is None or not _private(tensor, "_is_initialized")():
         return None
     return _private(tensor, "_local_value")() if tensor.is_dist() else tensor
 
 
 def gradient_of(parameter: Any) -> Any | None:
-    """The gradient that the optimizer will read. Off the parameter's mesh it holds no values."""
+    """Return the gradient that the optimizer will read. It is empty on ranks outside its mesh."""
     main = getattr(parameter, "main_grad", None)
     return dense_gradient(_private(parameter, "_grad_ivar")() if main is None else main, parameter)
 
 
 def dense_gradient(gradient: Any, parameter: Any) -> Any:
-    """A sparse embedding's gradient lists only the rows that were used, some of them often."""
+    """Expand a sparse embedding's gradient, which lists only the used rows, perhaps repeatedly."""
     if not isinstance(gradient, paddle.Tensor) or not gradient.is_selected_rows():
         return gradient
     if local_part(gradient) is None:
@@ -90,24 +90,24 @@ def dense_gradient(gradient: Any, parameter: Any) -> Any:
 
 
 def buffer_table(layer: Any) -> dict[str, Any]:
-    """The layer's own buffers by attribute. Writing to it keeps a buffer's persistability."""
+    """Return the layer's own buffers by attribute. Writing here keeps a buffer persistable."""
     table: dict[str, Any] = _private(layer, "_buffers")
     return table
 
 
 def operation(name: str) -> Any:
-    """An op as Paddle's generated bindings have it."""
+    """Return an op from Paddle's generated bindings."""
     return _private(paddle, f"_C_ops.{name}")
 
 
 def wrapped_operation(name: str, wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
-    """Ops come and go between versions, and one that is absent is never called."""
+    """Wrap an op during the block. An op that this version lacks is skipped."""
     ops = _private(paddle, "_C_ops")
     return _wrapped(ops, name, wrapper) if hasattr(ops, name) else contextlib.nullcontext()
 
 
 def reshape_locally(tensor: Any, shape: list[int], mesh: Any, placements: list[Any]) -> Any:
-    """Each rank reshapes its own part, as mixtures of experts do with their tokens."""
+    """Reshape each rank's own part, as mixtures of experts do with their tokens."""
     return _private(_moe_utilities(), "_dist_reshape")(tensor, shape, mesh, placements)
 
 
@@ -120,7 +120,7 @@ def _moe_utilities() -> Any:
 
 
 def host_memory(statistic: str) -> Any:
-    """Of the bytes that tensors take: "current_value", "peak_value" or "reset_peak_value"."""
+    """Read or reset the bytes in tensors: "current_value", "peak_value" or "reset_peak_value"."""
     return _private(paddle, f"base.core.host_memory_stat_{statistic}")("Allocated", 0)
 
 
@@ -128,13 +128,13 @@ def host_memory(statistic: str) -> Any:
 
 
 def amp_state() -> tuple[str, str]:
-    """The level ("O0" when off) and the dtype ("float32" when off) of the innermost auto_cast."""
+    """Return the innermost auto_cast's level and dtype: "O0" and "float32" when it is off."""
     state = _private(paddle, "base.core._get_amp_attrs")()
     return _private(state, "_amp_level").name, _private(state, "_amp_dtype")
 
 
 def white_list() -> set[str]:
-    """The ops that the innermost auto_cast runs in half precision."""
+    """Return the ops that the innermost auto_cast runs in half precision."""
     return set(_private(paddle, "base.core._get_amp_op_list")()[0])
 
 
@@ -143,7 +143,7 @@ def black_list() -> set[str]:
 
 
 def _auto_cast_module() -> Any:
-    return importlib.import_module("paddle.amp.auto_cast")  # a function hides the module
+    return importlib.import_module("paddle.amp.auto_cast")  # a function of that name hides it
 
 
 def uses_master_gradients() -> bool:
@@ -151,13 +151,13 @@ def uses_master_gradients() -> bool:
 
 
 def has_master_gradient(parameter: Any) -> bool:
-    """Whether it was promised one."""
+    """Return whether the parameter is set up to get a master gradient."""
     promised = _private(_private(_auto_cast_module(), "amp_global_state")(), "model_parameters")
     return hasattr(parameter, "main_grad") or any(other is parameter for other in promised)
 
 
 def wrap_auto_cast(wrapper: Wrapper) -> None:
-    """Under every name by which it has been imported."""
+    """Wrap auto_cast under every name by which it has been imported."""
     _wrap(_auto_cast_module(), "amp_guard", wrapper)
     paddle.amp.amp_guard = _auto_cast_module().amp_guard
 
@@ -168,7 +168,7 @@ def wrap_decorate(wrapper: Wrapper) -> None:
 
 
 def _scaler_stages(scaler: Any, optimizer: Any) -> set[str]:
-    """For that optimizer, or with None for all."""
+    """Return the scaler's states for that optimizer, or for all optimizers if it is None."""
     states = _private(scaler, "_optimizer_states") if scaler.is_enable() else {}
     own = (state for key, state in states.items() if optimizer is None or key == id(optimizer))
     return {state["state"].name for state in own}
@@ -183,39 +183,39 @@ def awaits_update(scaler: Any, optimizer: Any) -> bool:
 
 
 def scale_of(scaler: Any) -> Any:
-    """The tensor. The scaler's `state_dict` would gather it, which communicates."""
+    """Return the scale tensor. The scaler's `state_dict` would gather it, which communicates."""
     return _private(scaler, "_scale")
 
 
 def setting(owner: Any, name: str) -> Any:
-    """What an optimizer, scaler or regularizer keeps of its constructor's argument `name`."""
+    """Return the value that an optimizer, scaler or regularizer stored for its argument `name`."""
     return _private(owner, f"_{name}")
 
 
-# Optimizers. Their `state_dict` is under test itself, and a sharded one takes a step.
+# Optimizers. Their `state_dict` is avoided: it is under test, and a sharded one takes a step.
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """The one that updates, inside whatever shards or wraps it."""
+    """Return the optimizer that updates, without any sharding or other wrappers."""
     while (inner := getattr(optimizer, "_inner_opt", None)) is not None:
         optimizer = inner
     return optimizer
 
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
-    """Each group's "params" and options. A plain list of parameters is one group."""
+    """Return each group's "params" and options. A plain list of parameters is one group."""
     groups = list(_private(optimizer, "_param_groups") or ())
     return groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
 
 
 def master_weights(optimizer: Any) -> dict[str, Any]:
-    """By the parameter's `name`."""
+    """Return the master weights by their parameter's `name`."""
     masters: dict[str, Any] | None = getattr(optimizer, "_master_weights", None)
     return optimizer.state_dict().get("master_weights", {}) if masters is None else masters
 
 
 def accumulators(optimizer: Any) -> dict[str, dict[str, Any]]:
-    """By kind, such as "moment1", and then by the `name` of the master weight or parameter."""
+    """Return the state by kind, such as "moment1", then by master weight's or parameter's name."""
     by_kind: dict[str, dict[str, Any]] = _private(optimizer, "_accumulators")
     return by_kind
 
@@ -226,7 +226,7 @@ def create_accumulators(optimizer: Any, parameters: list[Any]) -> None:
 
 
 def sharding_stage(optimizer: Any) -> int:
-    """0 unless `dist.shard_optimizer` was given a stage."""
+    """Return the stage that `dist.shard_optimizer` was given, or 0."""
     function = getattr(optimizer, "_shard_fn", None)
     stages = {stage: getattr(paddle.distributed, f"ShardingStage{stage}") for stage in (1, 2, 3)}
     return next((stage for stage, kind in stages.items() if isinstance(function, kind)), 0)
@@ -240,25 +240,25 @@ def enable_sharding_overlap(optimizer: Any, network: Any) -> None:
     _private(optimizer, "_enable_sharding_overlap")(network)
 
 
-def before_each_update(optimizer: Any, see: Callable[[Any, Any], None]) -> None:
-    """Call `see(parameter, gradient)` when nothing is left but the update's own kernel."""
+def before_each_update(optimizer: Any, callback: Callable[[Any, Any], None]) -> None:
+    """Call `callback(parameter, gradient)` just before each parameter's update kernel."""
 
     def single(update: Any) -> Any:
-        def see_and_update(block: Any, pair: Any) -> Any:
+        def report_and_update(block: Any, pair: Any) -> Any:
             parameter, gradient = pair["params"] if isinstance(pair, dict) else pair
-            see(parameter, dense_gradient(gradient, parameter))
+            callback(parameter, dense_gradient(gradient, parameter))
             return update(block, pair)
 
-        return see_and_update
+        return report_and_update
 
     def many(update: Any) -> Any:
-        def see_and_update(block: Any, pairs: Any, **options: Any) -> Any:
+        def report_and_update(block: Any, pairs: Any, **options: Any) -> Any:
             if not _private(optimizer, "_get_auxiliary_var")("found_inf"):
                 for pair in pairs["params"] if isinstance(pairs, dict) else pairs:
-                    see(*pair)
+                    callback(*pair)
             return update(block, pairs, **options)
 
-        return see_and_update
+        return report_and_update
 
     if getattr(optimizer, "_use_multi_tensor", False):
         _wrap(optimizer, "_append_optimize_multi_tensor_op", many)
@@ -284,7 +284,7 @@ def wrap_dataset_reads(wrapper: Wrapper) -> None:
 
 
 def training_programs(model: Any) -> list[Any]:
-    """The programs that a `dist.to_static` model runs for one step."""
+    """Return the programs that a `dist.to_static` model runs for one step."""
     plan = _private(model, "_engine._job_plan")
     jobs = [plan.ir_program(job) for job in plan.job_types()] if plan else []
     return jobs or [_private(model, "_engine").main_program]
@@ -304,7 +304,7 @@ def job_types(model: Any) -> list[str]:
 
 
 def add_fused_pass(model: Any, name: str) -> None:
-    """`dist.Strategy` has switches for two of the fused passes only."""
+    """Enable a fused pass. `dist.Strategy` has switches for only two of them."""
     passes = _private(model, "_engine._strategy.fused_passes")
     passes.fused_passes_list = [*passes.fused_passes_list, name]
 
@@ -331,13 +331,13 @@ def undefined_place() -> Any:
 
 
 def wrapped_dist_to_dense(wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
-    """The pass after which a program's values have no placements."""
+    """Wrap the pass that removes the placements from a program's values."""
     return _wrapped(_private(paddle, "base.libpaddle.pir"), "apply_dist2dense_pass", wrapper)
 
 
 # Processes
 
-_SWITCHES = {
+_GLOBAL_SWITCHES = {
     "paddle.distributed.auto_parallel.auto_dp_utils": "_enable_auto_dp_mode",
     "paddle.distributed.auto_parallel.fully_shard_fusion": "_g_fsdp_context",
 }
@@ -349,7 +349,7 @@ def restoring_globals() -> Iterator[None]:
     state = vars(_private(importlib.import_module("paddle.amp.auto_cast"), "amp_global_state")())
     before = {name: copy.copy(value) for name, value in state.items()}
     with contextlib.ExitStack() as stack:
-        for module, name in _SWITCHES.items():
+        for module, name in _GLOBAL_SWITCHES.items():
             with contextlib.suppress(ImportError, MissingName):  # then nothing can turn it on
                 stack.enter_context(_wrapped(importlib.import_module(module), name, lambda x: x))
         try:
@@ -364,14 +364,14 @@ def restoring_globals() -> Iterator[None]:
 
 
 def is_hybrid_parallel() -> bool:
-    """Whether fleet has split the ranks in more ways than by data."""
+    """Return whether fleet uses any parallelism other than data parallelism."""
     groups = getattr(paddle.distributed.fleet.fleet, "_hcg", None)
     world = paddle.distributed.get_world_size()
     return groups is not None and groups.get_data_parallel_world_size() < world
 
 
 def forget_parallel_environment() -> None:
-    """Paddle reads the rank and the world size once, and keeps them."""
+    """Make Paddle read the rank and the world size again, which it otherwise caches."""
     paddle.distributed.parallel._global_parallel_env = None
 
 
@@ -380,7 +380,7 @@ def forget_parallel_environment() -> None:
 
 @contextlib.contextmanager
 def counting_kernels() -> Iterator[set[str]]:
-    """Once the block ends, the set has every op whose kernel ran."""
+    """Yield a set that, after the block, holds every op whose kernel ran."""
     ran: set[str] = set()
     paddle.amp.debugging.enable_operator_stats_collection()
     try:
@@ -402,6 +402,6 @@ def ops_on_amp_lists() -> set[str]:
 
 
 def kernel_name(op: str) -> str:
-    """Lists and statistics still use the names of Paddle 2, such as "matmul_v2"."""
+    """Translate a Paddle 2 op name, such as "matmul_v2", which lists and statistics still use."""
     name = str(_private(paddle, "base.core._get_phi_kernel_name")(op))
     return op if name == "deprecated" else name

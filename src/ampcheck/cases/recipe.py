@@ -1,4 +1,4 @@
-"""The mathematics of a run, apart from how it is laid out, and the order that ranks receive.
+"""What a run computes, independent of its layout, and the specification that ranks receive.
 
 A case, its baseline and its twins share one Recipe: they differ only in their Case.
 """
@@ -13,11 +13,11 @@ from ampcheck.cases.orders import Arrays, CheckpointOrders, LongRun, ReferenceOr
 from ampcheck.settings import DEFAULT_STEPS
 
 DEEP = 6
-"""So many blocks outweigh the rest of a model, when its memory is measured."""
+"""The depth for measuring memory, at which the blocks outweigh the rest of a model."""
 TENSOR_STEPS = 20
 """Tensors are recorded for this many steps of a run, which bounds the memory of long runs."""
 
-# Few of these are Paddle's defaults, so that a setting that gets lost shows.
+# Most of these differ from Paddle's defaults, so that an ignored setting changes the result.
 BETA1, BETA2 = 0.8, 0.95
 WEIGHT_DECAY = 0.1
 LR_DECAY = 0.03
@@ -27,7 +27,7 @@ BACK_OFF_AFTER, BACK_OFF_BY = 2, 0.25
 CUSTOM_WHITE_LIST = ("softmax",)
 CUSTOM_BLACK_LIST = ("silu", "gelu")
 
-# Before any optimizer state exists; lone ones, which must not lower the scale; pairs, which must.
+# Step 0 comes before any optimizer state. Single overflows must keep the scale, and pairs lower it.
 OVERFLOW_STEPS = (0, 4, 7, 8, 15, 16)
 
 CONTRACT_MARK = "ampcheck begins the contract "
@@ -41,11 +41,11 @@ TRAINING_MODULES = (
     "ampcheck.train.static",
     *(model.source.partition(":")[0] for model in MODELS.values()),
 )
-"""Imported once, before ranks are forked."""
+"""Modules that the fork server imports once, before it forks ranks."""
 
 
 def custom_lists(case: Case) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The white one and the black one."""
+    """Return the case's custom white list and black list."""
     if case.has("llmlists"):
         return ("lookup_table", "lookup_table_v2"), ("reduce_sum", "c_softmax_with_cross_entropy")
     return (CUSTOM_WHITE_LIST, CUSTOM_BLACK_LIST) if case.has("lists") else ((), ())
@@ -110,11 +110,11 @@ class Recipe:
 
     @property
     def epsilon(self) -> float:
-        """Large: with a tiny one, Adam turns the rounding of a small gradient into a full step."""
+        """Adam's epsilon. It is large, or Adam would turn a rounding error into a full step."""
         return 1e-3 * self.loss_factor
 
     def loss_weight(self, step: int) -> float:
-        """With clipping, some steps are made small enough that the clip must leave them alone."""
+        """Return the loss's factor. With clipping, some steps are too small to be clipped."""
         return self.loss_factor * (1 / 16 if self.clip and step % 5 == 3 else 1)
 
     def initial_learning_rate(self, adamw: float, sgd: float) -> float:
@@ -125,7 +125,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """One launch."""
+    """Everything that the ranks of one launch need to know."""
 
     case: Case
     recipe: Recipe
@@ -148,7 +148,7 @@ class RunSpec:
     lost_contracts: dict[str, str] = field(default_factory=dict)
     """Experiments to leave out, with how each stopped an earlier launch."""
     stall_seconds: float | None = None
-    """In place of the settings' wait for a deadlock."""
+    """Replaces the settings' timeout for detecting a deadlock."""
 
     def to_payload(self) -> Any:  # SHIM
         spec: Any = {**vars(self), "checkpoint": self.checkpoint or None}

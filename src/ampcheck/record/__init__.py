@@ -1,1 +1,1 @@
-"""Watches any network, optimizer and scaler on a rank, and joins what the ranks saw."""
+"""Records any network, optimizer and scaler on a rank, and joins the ranks' records."""

@@ -1,4 +1,4 @@
-"""Makes one parameter of the two copies that pipeline stages keep of a tied weight."""
+"""Merges the copies that pipeline stages keep of a tied weight into one parameter."""
 
 from ampcheck.record.trace import STATE_ROLES, Series, Trace
 
@@ -10,15 +10,15 @@ def copy_role(role: str) -> str:
 
 
 def copies_of(trace: Trace) -> dict[str, str]:
-    """The name of each later stage's copy, with its original's."""
+    """Return the original's name for each copy that a later stage holds."""
     return dict(trace.ranks[0].probes.copies)
 
 
 def merge_copies(trace: Trace) -> Trace:
-    """Afterwards the trace has the baseline's parameters, and no others.
+    """Remove the copies, so that the trace has exactly the baseline's parameters.
 
-    A copy's micro-batch gradients are added to its original's. What must equal the original's
-    moves to `copy_role`, where only the check of tied weights reads it.
+    A copy's micro-batch gradients are added to its original's. Tensors that must equal the
+    original's move to `copy_role`, where only the check of tied weights reads them.
     """
     for copy, original in copies_of(trace).items():
         del trace.setup.parameters[copy]

@@ -9,19 +9,19 @@ _HALVES: dict[str, Any] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def from_bfloat16_bits(bits: Any) -> Any:
-    """Paddle hands bfloat16 to NumPy as uint16."""
+    """Convert to fp32. Paddle gives bfloat16 values to NumPy as uint16."""
     return bits.view(ml_dtypes.bfloat16).astype(np.float32)
 
 
 def widened(values: Any) -> Any:
-    """A float tensor's `numpy()`, in at least fp32."""
+    """Convert a float tensor's `numpy()` to at least fp32."""
     if values.dtype == np.uint16:
         return from_bfloat16_bits(values)
     return values.astype(np.float32) if values.dtype == np.float16 else values
 
 
 def rounded(values: Any, dtype: str) -> Any:
-    """`values` after rounding to fp32 and then, to nearest-even, to "fp16" or "bf16"."""
+    """Round to fp32, and then to the nearest even "fp16" or "bf16". The result is fp32."""
     with np.errstate(over="ignore", invalid="ignore"):
         single = np.array(values, np.float32)
         return single.astype(_HALVES.get(dtype, np.float32)).astype(np.float32)

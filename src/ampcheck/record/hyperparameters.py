@@ -1,11 +1,11 @@
-"""What the live optimizers, scaler and auto_cast were set to, as plain data."""
+"""The settings read from the live optimizers, scaler and auto_cast, as plain data."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Clip:
-    """Parameters with equal clips share one global norm."""
+    """A gradient clip. Parameters with equal clips share one global norm."""
 
     kind: str
     """"global_norm", "norm", "value", or the name of a class that ampcheck does not know."""
@@ -13,12 +13,12 @@ class Clip:
     low: float = 0.0
     """The lower limit of a clip by value."""
     group: int = 0
-    """Paddle clips each optimizer's, and each parameter group's, gradients apart."""
+    """Paddle clips the gradients of each optimizer and each parameter group separately."""
 
 
 @dataclass
 class UpdateRule:
-    """How an optimizer is set to move one parameter."""
+    """An optimizer's settings for one parameter."""
 
     kind: str
     """"adamw", "adam", "sgd", "momentum", "lamb", or another class's name in lower case."""
@@ -27,7 +27,7 @@ class UpdateRule:
     """By the constructor's names, such as "beta1". "l2" is the decay inside Momentum's kernel."""
     lr_factor: float = 1.0
     weight_decay: float = 0.0
-    """The decoupled kind, which AdamW and Lamb have."""
+    """Decoupled weight decay, as in AdamW and Lamb."""
     l1: float = 0.0
     l2: float = 0.0
     """The regularizer's term is added after clipping, and is part of the role "gradient"."""
@@ -49,7 +49,7 @@ class ScalerSettings:
 
 @dataclass(frozen=True)
 class Amp:
-    """What the layers ran under."""
+    """The auto_cast settings that the layers ran under."""
 
     dtype: str = "fp32"
     level: str | None = None

@@ -1,20 +1,19 @@
-"""Follows, through one update, the elements of a large parameter whose gradient is largest.
+"""Records one update of the elements of a large parameter whose gradient is largest.
 
-A fixed sample may hold none that the step moves, as in an embedding of which few rows are used.
-An update is not linear, so no sketch can show it either.
+A fixed sample may contain no element that the step changes, as in an embedding of which few rows
+are used. An update is not linear, so a sketch cannot show it either.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 import paddle.distributed as dist
 
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
-from ampcheck.record.recorder import Recorder, dtype_name, layout_of
+from ampcheck.record.recorder import Recorder, dtype_name, layout_of, with_partials_summed
 from ampcheck.record.sampling import largest_role
 
 _ELEMENTS = 64
@@ -29,7 +28,7 @@ def record_before(
     """
     if local_part(gradient) is None:
         return None
-    gradient = _summed(gradient)
+    gradient = with_partials_summed(gradient)  # as the update is about to do
     parts = [_part(tensor) for tensor in (gradient, *state.values())]
     regions = [part[1] for part in parts if part]
     if not all(parts) or any(tensor.shape != gradient.shape for tensor in state.values()):
@@ -50,7 +49,7 @@ def record_before(
 def record(
     recorder: Recorder, name: str, step: int, indices: Any, when: str, tensors: Mapping[str, Any]
 ) -> None:
-    """`when` is "old" or "new". A tensor of which this rank lacks these elements is left out."""
+    """Record these elements of each tensor that has them here. `when` is "old" or "new"."""
     rank = dist.get_rank()
     for role, tensor in tensors.items():
         if (part := _part(tensor)) and len(part[1]) == len(indices):
@@ -63,17 +62,8 @@ def record(
 
 
 def _part(tensor: Any) -> tuple[Any, list[range]] | None:
-    """This rank's values, and the region of the whole tensor that they fill."""
+    """Return this rank's values, and the region of the whole tensor that they fill."""
     if (local := local_part(tensor)) is None:
         return None
     values, region = local.numpy(), layout_of(tensor).region(tensor.shape, dist.get_rank())
     return (values, region) if values.shape == tuple(map(len, region)) else None
-
-
-def _summed(gradient: Any) -> Any:
-    """A copy of a partial gradient, summed as the update is about to. This communicates."""
-    if not gradient.is_dist() or not any(kind.is_partial() for kind in gradient.placements):
-        return gradient
-    whole = [dist.Replicate() if kind.is_partial() else kind for kind in gradient.placements]
-    with paddle.no_grad():
-        return dist.reshard(gradient.detach(), gradient.process_mesh, whole)

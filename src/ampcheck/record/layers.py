@@ -1,4 +1,4 @@
-"""Watches layers through hooks: the dtypes that they compute in, and their outputs on request."""
+"""Records the dtypes that layers compute in, and on request their outputs, through hooks."""
 
 import contextlib
 import functools
@@ -19,8 +19,8 @@ _MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D)
 _KINDS = {"softmax": (nn.Softmax,), "activation": (nn.Silu, nn.GELU)}
 
 
-class LayerWatch:
-    """Lasts for one step."""
+class LayerWatcher:
+    """Watches the layers during one step."""
 
     def __init__(
         self,
@@ -34,29 +34,33 @@ class LayerWatch:
         self._setup, self._seen, self._step = setup, seen, step
         self._is_exempt, self._on_output = is_exempt, on_output
         self._running: list[tuple[str, Any]] = []
-        self._noted: set[tuple[int, str, str, str]] = set()
+        self._recorded: set[tuple[int, str, str, str]] = set()
         self._with_products: set[str] = set()
 
     @contextlib.contextmanager
-    def over(self, layers: Mapping[str, Any]) -> Iterator[None]:
+    def watching(self, layers: Mapping[str, Any]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with noting_missing(self._seen.missing, "amp"):
                 paddle_internals.white_list()
-                stack.enter_context(watching_products(self._see_product))
+                stack.enter_context(watching_products(self._record_product))
                 stack.enter_context(
-                    paddle_internals.wrapped_operation("cross_entropy_with_softmax", self._watched)
+                    paddle_internals.wrapped_operation(
+                        "cross_entropy_with_softmax", self._wrap_cross_entropy
+                    )
                 )
             for name, layer in layers.items():
-                enter, leave = (functools.partial(see, name) for see in (self._enter, self._leave))
+                enter, leave = (
+                    functools.partial(hook, name) for hook in (self._enter, self._leave)
+                )
                 stack.callback(layer.register_forward_pre_hook(enter).remove)
                 stack.callback(layer.register_forward_post_hook(leave).remove)
             yield
 
     def _enter(self, name: str, layer: Any, _inputs: Any) -> None:
         self._running.append((name, layer))
-        self._see_amp()
+        self._record_amp()
 
-    def _see_amp(self) -> None:
+    def _record_amp(self) -> None:
         if not self._setup.amp.level:
             with noting_missing(self._seen.missing, "amp"):
                 level, dtype = paddle_internals.amp_state()
@@ -64,20 +68,20 @@ class LayerWatch:
                     master_grad = paddle_internals.uses_master_gradients()
                     self._setup.amp = Amp(DTYPE_NAMES[dtype], level, master_grad)
 
-    def _see_product(self, product: Any, is_promised: bool) -> None:
+    def _record_product(self, product: Any, is_promised: bool) -> None:
         if self._running and is_float(product):
             name, layer = self._running[-1]
             self._with_products.add(name)
-            self._see_amp()
+            self._record_amp()
             is_own = is_promised and isinstance(layer, _MATMUL_LAYERS)
-            self._note("matmul" if is_own else "product", name, product)
+            self._record_dtype("matmul" if is_own else "product", name, product)
 
-    def _watched(self, cross_entropy: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_cross_entropy(self, cross_entropy: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the op to note its dtype, which decides where noisy replays add noise."""
 
         def call(*arguments: Any) -> Any:
             softmax, loss = cross_entropy(*arguments)
-            self._note("cross-entropy", "", softmax)
+            self._record_dtype("cross-entropy", "", softmax)
             return softmax, loss
 
         return call
@@ -89,28 +93,28 @@ class LayerWatch:
             return
         if output.is_dist() and not _keeps_batch_split(inputs, output):
             self._seen.probes.whole_batch.append(name)
-        # A subclass may multiply by means of its own. Without a bias, its output tells.
+        # A subclass may use an op that is not watched. With no bias, its output has that dtype.
         is_unseen = isinstance(layer, _MATMUL_LAYERS) and name not in self._with_products
         if is_unseen and getattr(layer, "bias", None) is None:
-            self._note("matmul", name, output)
+            self._record_dtype("matmul", name, output)
         for kind, types in _KINDS.items():
             if isinstance(layer, types):
-                self._note(kind, name, output)
+                self._record_dtype(kind, name, output)
         if self._on_output and name:
             self._on_output(name, output)
 
-    def _note(self, kind: str, name: str, result: Any) -> None:
+    def _record_dtype(self, kind: str, name: str, result: Any) -> None:
         if self._is_exempt(name):
             if kind in _KINDS:
                 return
             kind = "product"
-        if (entry := (self._step, kind, name, dtype_name(result))) not in self._noted:
-            self._noted.add(entry)
+        if (entry := (self._step, kind, name, dtype_name(result))) not in self._recorded:
+            self._recorded.add(entry)
             self._seen.computed.append(entry)
 
 
 def _keeps_batch_split(inputs: Any, output: Any) -> bool:
-    """Whether each data-parallel rank computed only its own rows, so that gradients are partial."""
-    tensors = [one for one in (*inputs[:1], output) if is_float(one) and one.is_dist()]
-    splits = {placement_word(one.placements[0]) for one in tensors}
+    """Return whether each data-parallel rank computed only its own rows of the batch."""
+    tensors = [tensor for tensor in (*inputs[:1], output) if is_float(tensor) and tensor.is_dist()]
+    splits = {placement_word(tensor.placements[0]) for tensor in tensors}
     return output.placements[0].is_shard() and len(splits) == 1

@@ -1,4 +1,4 @@
-"""Where a tensor's parts lie."""
+"""How a tensor is divided among ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ class Layout:
     ranks: tuple[int, ...]
     """In the mesh's order, with the last axis changing fastest."""
     axes: tuple[MeshAxis, ...] = ()
-    """An axis of size 1 places nothing, and is left out."""
+    """Axes of size 1 have no effect, and are left out."""
 
     @classmethod
     def of(cls, dtype: str, mesh: Any, names: Sequence[str], placements: Sequence[str]) -> "Layout":
@@ -30,7 +30,9 @@ class Layout:
         mesh = np.asarray(mesh)
         padded = (*placements, *["R"] * mesh.ndim)
         axes = map(MeshAxis, names, mesh.shape, padded)
-        return cls(dtype, tuple(mesh.ravel().tolist()), tuple(one for one in axes if one.size > 1))
+        return cls(
+            dtype, tuple(mesh.ravel().tolist()), tuple(axis for axis in axes if axis.size > 1)
+        )
 
     @property
     def mesh(self) -> Any:
@@ -41,11 +43,11 @@ class Layout:
         return tuple(axis.placement for axis in self.axes)
 
     def over(self, name: str) -> str:
-        """The placement over the axis of that name."""
+        """Return the placement over the mesh axis of that name."""
         return next((axis.placement for axis in self.axes if axis.name == name), "R")
 
     def with_shards_summed(self) -> "Layout":
-        """As if each shard were filled up with zeros to the whole shape."""
+        """Return the layout that results from padding each shard with zeros to the whole shape."""
         axes = (
             axis._replace(placement="Psum") if shard_dim(axis.placement) is not None else axis
             for axis in self.axes
@@ -53,13 +55,13 @@ class Layout:
         return replace(self, axes=tuple(axes))
 
     def replicas(self, rank: int) -> list[int]:
-        """The ranks whose part is a copy of `rank`'s."""
+        """Return the ranks that hold the same part as `rank`."""
         position = zip(self.placements, self._position(rank), strict=True)
         index = tuple(slice(None) if placement == "R" else at for placement, at in position)
         return [int(replica) for replica in np.ravel(self.mesh[index])]
 
     def region(self, shape: Sequence[int], rank: int) -> list[range]:
-        """For each dim of a whole tensor of `shape`, the indices that `rank` holds."""
+        """Return the indices that `rank` holds, for each dim of a whole tensor of `shape`."""
         region = [range(size) for size in shape]
         for axis, at in zip(self.axes, self._position(rank), strict=True):
             if (dim := shard_dim(axis.placement)) is not None:

@@ -1,7 +1,7 @@
-"""Gives an fp32 pass the noise of half-precision rounding, to see how far its results move.
+"""Adds noise like half-precision rounding to an fp32 pass, to measure how far its results move.
 
 No AMP code takes part, so a fault in AMP cannot raise its own bound. The noise comes from a NumPy
-generator: dropout keeps its masks, and replicas that share a seed stay equal.
+generator, so dropout keeps its masks, and replicas that share a seed stay equal.
 """
 
 import contextlib
@@ -25,11 +25,11 @@ class Noise:
         quantum: float = 0.0,
         is_detailed: bool = False,
     ) -> None:
-        """Each number is multiplied by a factor within `size` of 1.
+        """Each number is multiplied by a random factor within `size` of 1.
 
         Gradients are also rounded to multiples of `quantum`, as fp16 rounds its smallest numbers.
-        `is_detailed` gives a gradient other factors than its output. With the same ones, a
-        gradient that a later norm cancels stays zero, while real rounding leaves an error there.
+        `is_detailed` draws separate factors for an output and its gradient, which is slower. With
+        shared factors, a gradient that a later norm cancels stays zero, unlike in real rounding.
         """
         self._quantum, self._is_detailed = quantum, is_detailed
         self._size, self._generator = size, np.random.default_rng(seed)
@@ -44,9 +44,9 @@ class Noise:
         return factors
 
     def on_weight(self, values: Any, dtype: str) -> Any:
-        """Close up, an fp32 weight is moved as its own rounding moves it.
+        """Return the weight with noise. Detailed noise follows the weight's real rounding error.
 
-        Those errors are not independent: after a first step of Adam, they follow the gradient.
+        Those errors are not independent: after Adam's first step, they follow the gradient.
         """
         if (
             self._is_detailed
@@ -58,7 +58,7 @@ class Noise:
 
     @contextlib.contextmanager
     def in_layers(self, network: Any) -> Iterator[None]:
-        """On the data and on each layer's output, and so on that output's gradient too."""
+        """Add noise to the data and to each layer's output, and so to their gradients too."""
         with contextlib.ExitStack() as hooks:
             for _, layer in network.named_sublayers(include_self=True):
                 if layer.parameters(include_sublayers=False):
@@ -68,7 +68,7 @@ class Noise:
 
     @contextlib.contextmanager
     def in_cross_entropy(self) -> Iterator[None]:
-        """O2 rounds the probabilities p, and where the loss is small, p - 1 is mostly rounding."""
+        """Add noise to the probabilities p. At a small loss, O2's p - 1 is mostly rounding."""
 
         def noisy(op: Any) -> Any:
             def call(logits: Any, *arguments: Any) -> Any:
@@ -76,9 +76,9 @@ class Noise:
                 if logits.stop_gradient or logits.dtype != paddle.float32:
                     return softmax, loss
                 errors = softmax.detach() * paddle.to_tensor(self.factors(logits.shape) - 1)
-                # It adds nothing to the loss, and `errors` to the gradient of rows that count.
-                nothing = (errors * (logits - logits.detach())).sum(arguments[-1], keepdim=True)
-                return softmax, loss + nothing * (loss != 0).astype(loss.dtype)
+                # This keeps the loss, and adds `errors` to the gradient of rows not ignored.
+                zero = (errors * (logits - logits.detach())).sum(arguments[-1], keepdim=True)
+                return softmax, loss + zero * (loss != 0).astype(loss.dtype)
 
             return call
 
@@ -87,25 +87,25 @@ class Noise:
 
     def _on_inputs(self, _layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if inputs and self._takes_noise(inputs[0]) and inputs[0].stop_gradient:
-            return self._moved(inputs[0]), *inputs[1:]
+            return self._with_noise(inputs[0]), *inputs[1:]
         return inputs
 
     def _on_output(self, layer: Any, inputs: Any, output: Any) -> Any:
         if type(output) is tuple and output:
             return self._on_output(layer, inputs, output[0]), *output[1:]
-        # What no parameter has touched may be a mask or an index, whose exact value counts.
+        # An output that depends on no parameter may be a mask or an index, and must stay exact.
         if self._takes_noise(output) and (
             not output.stop_gradient or layer.parameters(include_sublayers=False)
         ):
-            return self._moved(output)
+            return self._with_noise(output)
         return output
 
     def _takes_noise(self, value: Any) -> bool:
-        """A container hands on its last layer's output, which has had its rounding."""
+        """A container returns its last layer's output, which has noise already."""
         is_float = isinstance(value, paddle.Tensor) and value.dtype == paddle.float32
         return is_float and value is not self._latest
 
-    def _moved(self, tensor: Any) -> Any:
+    def _with_noise(self, tensor: Any) -> Any:
         factors = self.factors(tensor.shape)
         self._latest = tensor * paddle.to_tensor(factors)
         if self._is_detailed and not tensor.stop_gradient:

@@ -1,7 +1,7 @@
-"""Watches any dygraph training: gradients, state, hyperparameters and the layers' dtypes.
+"""Records any dygraph training: gradients, state, hyperparameters and the layers' dtypes.
 
-The loop, whoever wrote it, calls `begin`, `after_backward` and `end` in each step, and
-`record_state` between steps.
+The training loop calls `begin`, `after_backward` and `end` in each step, and `record_state`
+between steps.
 """
 
 import contextlib
@@ -14,9 +14,12 @@ import paddle.distributed as dist
 from ampcheck import paddle_internals
 from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
 from ampcheck.record import largest, reading
-from ampcheck.record.layers import LayerWatch
+from ampcheck.record.layers import LayerWatcher
 from ampcheck.record.recorder import Recorder, is_float, note_overflow
 from ampcheck.record.trace import RankRecord, RankTrace, Setup
+
+STEPS_CHECKED_FOR_CLEARING = 2
+"""Reading every gradient again is slow, so later steps are checked only if they were skipped."""
 
 
 class Observer:
@@ -34,7 +37,7 @@ class Observer:
         self.setup, self.seen, self.recorder, self.scaler = setup, seen, recorder, scaler
         self.network, self.parameters = network, dict(network.named_parameters())
         self.layers = dict(network.named_sublayers(include_self=True))
-        self.optimizers = [paddle_internals.inner_optimizer(one) for one in optimizers]
+        self.optimizers = [paddle_internals.inner_optimizer(outer) for outer in optimizers]
         self.step = self.micro_batch = 0
         self.records = True
         """Whether this step's tensors are kept."""
@@ -43,7 +46,7 @@ class Observer:
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
         self._state_step: int | None = None
         self._largest: dict[str, Any] = {}
-        """The elements that are being followed through this step's update."""
+        """By parameter, the indices of the elements whose update is recorded in this step."""
         self._buffer_shapes: dict[str, list[int]] = {}
         with noting_missing(seen.missing, "rules"):
             setup.rules = reading.update_rules(self.optimizers, self.parameters)
@@ -51,40 +54,43 @@ class Observer:
             setup.scaler = reading.scaler_settings(scaler)
         for optimizer in self.optimizers:
             with noting_missing(seen.missing, "gradient"):
-                paddle_internals.before_each_update(optimizer, self._see_update)
+                paddle_internals.before_each_update(optimizer, self._record_update)
 
     def watch_micro_batches(self) -> None:
-        """Call it before sharding the optimizer: the stages' own hooks release the gradient."""
+        """Record each micro-batch's gradients. Call it before sharding, whose hooks free them."""
         for name, parameter in self.parameters.items():
             if not parameter.stop_gradient:
-                parameter.register_hook(functools.partial(self._see_micro, name, parameter))
+                parameter.register_hook(
+                    functools.partial(self._record_micro_batch, name, parameter)
+                )
 
     def begin(self, step: int, records: bool, dtypes: bool, outputs: bool = False) -> None:
-        """The flags ask for the step's tensors, its layers' dtypes, and their outputs too."""
+        """Start a step. The flags ask for its tensors, its layers' dtypes and their outputs."""
         self.step, self.records, self._stepped = step, records, False
         if dtypes or outputs:
-            on_output = self._see_output if outputs else None
-            watch = LayerWatch(self.setup, self.seen, step, self._is_exempt, on_output)
-            self._watching.enter_context(watch.over(self.layers))
+            on_output = self._record_output if outputs else None
+            watcher = LayerWatcher(self.setup, self.seen, step, self._is_exempt, on_output)
+            self._watching.enter_context(watcher.watching(self.layers))
 
     def after_backward(self) -> None:
-        """The gradients are complete, and still scaled."""
+        """Record the gradients, which are complete and still scaled."""
         self.close()
         note_overflow(self.seen, self.step, self._raw_gradients(), dist.get_world_size())
         self.seen.scales.append(self.scale())
-        self.seen.rates[self.step] = [float(one.get_lr()) for one in self.optimizers]
+        self.seen.rates[self.step] = [float(optimizer.get_lr()) for optimizer in self.optimizers]
 
     def end(self, is_cleared: bool = True) -> None:
-        """The update is done or skipped. Some loops clear the gradients only in the next step."""
+        """End a step, applied or skipped. Some loops clear gradients only in the next step."""
         self.seen.stepped.append(self._stepped)
-        if is_cleared and (self.step - self.setup.first_step < 2 or not self._stepped):
+        is_early = self.step - self.setup.first_step < STEPS_CHECKED_FOR_CLEARING
+        if is_cleared and (is_early or not self._stepped):
             self.seen.uncleared += [(self.step, name) for name in self.nonzero_gradients()]
 
     def close(self) -> None:
         self._watching.close()
 
     def record_state(self, step: int) -> None:
-        """As it is before `step`."""
+        """Record the weights, buffers and optimizer state as they are before `step`."""
         for name, indices in self._largest.items():
             largest.record(self.recorder, name, step, indices, "new", self._state_of(name))
         self._state_step, self._largest = step, {}
@@ -96,7 +102,7 @@ class Observer:
 
     def record_buffers(self, step: int) -> None:
         for name, buffer in self.network.named_buffers():
-            # One that changes its shape is a cache.
+            # A buffer that changes its shape is a cache, and is left out.
             if (
                 is_float(buffer)
                 and self._buffer_shapes.setdefault(name, buffer.shape) == buffer.shape
@@ -104,7 +110,7 @@ class Observer:
                 self.recorder.add("buffer", name, step, buffer)
 
     def record(self) -> RankRecord:
-        """What `Trace.from_records` takes from each rank."""
+        """Return what `Trace.from_records` needs from this rank."""
         return RankRecord(self.setup, self.seen, self.recorder.export())
 
     def scale(self) -> float:
@@ -121,7 +127,7 @@ class Observer:
 
     @contextlib.contextmanager
     def paused(self, is_paused: bool = True) -> Iterator[None]:
-        """For passes and updates that are no part of a step. Their tensors are not kept."""
+        """Record no tensors in this block, whose passes and updates belong to no step."""
         was_paused, self._is_paused = self._is_paused, is_paused
         try:
             yield
@@ -153,7 +159,7 @@ class Observer:
         if self.records and not self._is_paused:
             self.recorder.add(role, name, row, tensor, owner)
 
-    def _see_update(self, parameter: Any, gradient: Any) -> None:
+    def _record_update(self, parameter: Any, gradient: Any) -> None:
         self._stepped = True
         if name := self._names.get(parameter.name):
             self._add("gradient", name, self.step, gradient, parameter)
@@ -164,18 +170,18 @@ class Observer:
                 self._largest |= {} if indices is None else {name: indices}
 
     def _state_of(self, name: str) -> dict[str, Any]:
-        """The weight, and what the optimizers keep for each of its elements."""
+        """Return the weight, and the state that the optimizers keep for each of its elements."""
         state = {"weight": self.parameters[name]}
         with noting_missing(self.seen.missing, "state"):
             for optimizer in self.optimizers:
                 state |= reading.state_of(optimizer, self.parameters[name])
         return {role: tensor for role, tensor in state.items() if not role.endswith("_pow_acc")}
 
-    def _see_micro(self, name: str, parameter: Any, gradient: Any) -> None:
+    def _record_micro_batch(self, name: str, parameter: Any, gradient: Any) -> None:
         gradient = paddle_internals.dense_gradient(gradient, parameter)
         self._add(f"micro{self.micro_batch}", name, self.step, gradient)
 
-    def _see_output(self, name: str, output: Any) -> None:
+    def _record_output(self, name: str, output: Any) -> None:
         self.seen.probes.layer_order.append(name)
 
         def add(role: str, row: int, tensor: Any) -> None:

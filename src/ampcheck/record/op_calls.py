@@ -11,20 +11,22 @@ _PACKAGES = {"F": "paddle.nn.functional", "incubate": "paddle.incubate.nn.functi
 
 @dataclass(frozen=True)
 class Placed:
+    """A tensor without its values."""
+
     shape: tuple[int, ...]
     placements: tuple[str, ...] = ()
     mesh: tuple[int, ...] = ()
-    """The size of each axis."""
+    """The size of each mesh axis."""
 
     def splits(self, *dims: int) -> bool:
-        """Whether any of these dims is split; with none given, whether any dim is."""
+        """Return whether any of these dims is split. With none given, any dim counts."""
         wanted = {dim % len(self.shape) for dim in dims if self.shape}
-        return any(not dims or dim in wanted for dim, _ in self._cuts())
+        return any(not dims or dim in wanted for dim, _ in self._split_dims())
 
     def splits_unevenly(self, *dims: int) -> bool:
         wanted = {dim % len(self.shape) for dim in dims if self.shape}
-        cuts = [(dim, parts) for dim, parts in self._cuts() if not dims or dim in wanted]
-        return any(self.shape[dim] % parts for dim, parts in cuts)
+        splits = [(dim, parts) for dim, parts in self._split_dims() if not dims or dim in wanted]
+        return any(self.shape[dim] % parts for dim, parts in splits)
 
     @property
     def is_partial(self) -> bool:
@@ -33,7 +35,7 @@ class Placed:
     def _axes(self) -> Iterator[tuple[str, int]]:
         return zip(self.placements, self.mesh, strict=True)
 
-    def _cuts(self) -> list[tuple[int, int]]:
+    def _split_dims(self) -> list[tuple[int, int]]:
         """Return each dim that is split, with its number of parts."""
         dims = ((shard_dim(word), size) for word, size in self._axes() if size > 1)
         return [(dim, size) for dim, size in dims if dim is not None]
@@ -52,7 +54,7 @@ class OpCall:
     gradient: tuple[str, ...] = ()
     """The placements of the incoming gradient, where they are not simply the output's."""
     expression: str = ""
-    """Where the op is not called by its name: the source, whose tensors are the arguments."""
+    """The Python source, for an op that is not called by its name."""
 
     @property
     def tensors(self) -> list[Placed]:

@@ -1,22 +1,25 @@
-"""Puts an overflow into one element of one gradient, on as few ranks as hold that element."""
+"""Puts an overflow into one element of one gradient, only on the ranks that hold that element."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from numpy.typing import NDArray
 
 from ampcheck.paddle_internals import gradient_of, local_part
 from ampcheck.record.recorder import layout_of
 from ampcheck.record.trace import ParameterSpec
 
+_T = TypeVar("_T")
+
 
 def plant_overflow(
     parameters: Mapping[str, Any], specs: Mapping[str, ParameterSpec], turn: int
 ) -> None:
-    """Over a run's turns, visit each stage, each dtype, split and whole, and the ranks."""
+    """Plant the run's overflow number `turn`. Turns cycle through stages, dtypes and ranks."""
     kinds: dict[object, list[str]] = {}
     for name, spec in specs.items():
         if spec.trainable and spec.ranks:
@@ -26,18 +29,28 @@ def plant_overflow(
     ranks = specs[names[0]].ranks
     chosen_rank = ranks[(visit + turn % len(kinds) - 1) % len(ranks)]
     gradients = [gradient_of(parameters[name]) for name in names]
-    if not (gradients := [one for one in gradients if local_part(one) is not None]):
+    if not (gradients := [grad for grad in gradients if local_part(grad) is not None]):
         return
-    rarest = min(gradients, key=lambda one: len(_replicas(one, chosen_rank)))
-    gradient = [rarest, gradients[-1], gradients[len(gradients) // 2]][visit % 3]
+    gradient = choose_gradient(gradients, visit, lambda grad: _replicas(grad, chosen_rank))
     if dist.get_rank() in _replicas(gradient, chosen_rank):
         local: Any = local_part(gradient)
-        poison = np.zeros(local.shape, np.float32)
-        poison.flat[-(turn % 2)] = (np.inf, np.nan, -np.inf)[turn % 3]
+        addend = np.zeros(local.shape, np.float32)
+        set_non_finite(addend, turn)
         with paddle.no_grad():
-            local.add_(paddle.to_tensor(poison).astype(local.dtype))
+            local.add_(paddle.to_tensor(addend).astype(local.dtype))
+
+
+def choose_gradient(gradients: Sequence[_T], visit: int, replicas: Callable[[_T], list[int]]) -> _T:
+    """On successive visits, return the gradient with the fewest replicas, the last, the middle."""
+    least_replicated = min(gradients, key=lambda gradient: len(replicas(gradient)))
+    return [least_replicated, gradients[-1], gradients[len(gradients) // 2]][visit % 3]
+
+
+def set_non_finite(values: NDArray[Any], turn: int) -> None:
+    """Set the first or the last element to inf, NaN or -inf, depending on `turn`."""
+    values.flat[-(turn % 2)] = (np.inf, np.nan, -np.inf)[turn % 3]
 
 
 def _replicas(gradient: Any, rank: int) -> list[int]:
-    """A real overflow reaches them all."""
+    """Return the ranks that a real overflow on `rank` would reach too."""
     return layout_of(gradient).replicas(rank) if gradient.is_dist() else [rank]

@@ -1,4 +1,4 @@
-"""The largest magnitude of each op's fp16 results, by layer, from Paddle's tensor checker."""
+"""Measures the largest magnitude of each op's fp16 results, with Paddle's tensor checker."""
 
 import contextlib
 import functools
@@ -19,28 +19,30 @@ _RESULT = re.compile(r"op=(\w+).*dtype=fp16\].*max=(\S+), min=(\S+),")
 
 @contextlib.contextmanager
 def watching_peaks(network: Any) -> Iterator[list[Peak]]:
-    """Around a forward and backward pass. The list is filled when the block ends."""
+    """Watch one forward and backward pass. The list is filled when the block ends."""
     peaks: list[Peak] = []
     running = [""]
     latest: list[Any] = []
-    marks = [(0, "")]  # from this byte of the checker's log on, this layer is running
+    offsets = [(0, "")]  # from this byte of the checker's log on, this layer is running
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
 
-        def mark(name: str, _gradient: Any = None) -> None:
-            marks.append((sum(file.stat().st_size for file in Path(folder).iterdir()), name))
+        def note_offset(name: str, _gradient: Any = None) -> None:
+            offsets.append((sum(file.stat().st_size for file in Path(folder).iterdir()), name))
 
         def enter(name: str, _layer: Any, _inputs: Any) -> None:
             running.append(name)
-            mark(name)
+            note_offset(name)
 
         def leave(name: str, _layer: Any, _inputs: Any, output: Any) -> None:
             running.pop()
-            mark(running[-1])
-            is_own = isinstance(output, paddle.Tensor) and not any(output is one for one in latest)
-            if is_own and not output.stop_gradient:  # a container hands on its last layer's
+            note_offset(running[-1])
+            is_own = isinstance(output, paddle.Tensor) and not any(
+                output is last for last in latest
+            )
+            if is_own and not output.stop_gradient:  # a container returns its last layer's output
                 latest[:] = [output]
-                output.register_hook(functools.partial(mark, name))
+                output.register_hook(functools.partial(note_offset, name))
 
         for name, layer in network.named_sublayers():
             stack.callback(layer.register_forward_pre_hook(functools.partial(enter, name)).remove)
@@ -51,7 +53,7 @@ def watching_peaks(network: Any) -> Iterator[list[Peak]]:
         yield peaks
         log = "".join(file.read_text() for file in Path(folder).iterdir())
 
-    starts = dict(marks)
+    starts = dict(offsets)
     for (start, name), end in zip(starts.items(), [*list(starts)[1:], len(log)], strict=True):
         for line in log[start:end].splitlines():
             if found := _RESULT.search(line):

@@ -1,6 +1,6 @@
-"""Sees the dtype of each matmul and convolution at the op itself.
+"""Reports the result of each matmul and convolution op, so that its dtype can be recorded.
 
-A layer's output does not show it: an fp32 bias that a separate op adds promotes the result.
+A layer's output does not show that dtype, because adding an fp32 bias promotes the result.
 """
 
 import contextlib
@@ -20,24 +20,24 @@ _HALF_ON_REQUEST = (
     *("depthwise_conv2d", "depthwise_conv2d_bias", "depthwise_conv3d_bias"),
 )
 
-See = Callable[[Any, bool], None]
+OnProduct = Callable[[Any, bool], None]
 """Takes a product, and whether AMP promises to compute it in half precision."""
 
 
-_watchers: list[See] = []
+_watchers: list[OnProduct] = []
 _wrappers = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def watching_products(see: See) -> Iterator[None]:
-    """Watches may overlap, and end in any order."""
+def watching_products(on_product: OnProduct) -> Iterator[None]:
+    """Call `on_product` for each product. These blocks may overlap, and end in any order."""
     if not _watchers:
         _wrappers.enter_context(_wrapped_products())
-    _watchers.append(see)
+    _watchers.append(on_product)
     try:
         yield
     finally:
-        _watchers.remove(see)
+        _watchers.remove(on_product)
         if not _watchers:
             _wrappers.close()
 
@@ -52,14 +52,14 @@ def _wrapped_products() -> Iterator[None]:
             result = op(*arguments, **options)
             count += 1
             is_promised = _is_promised(name, paddle.utils.flatten(arguments))
-            for see in _watchers:
-                see(result[0] if isinstance(result, tuple) else result, is_promised)
+            for on_product in _watchers:
+                on_product(result[0] if isinstance(result, tuple) else result, is_promised)
             return result
 
         return watched
 
     def watch_linear(linear: Any) -> Any:
-        """Its matmul and its add are both called from C++, so a tiny matmul stands in."""
+        """Run a tiny matmul to learn the dtype, since `linear` calls its own from C++."""
 
         def watched(x: Any, weight: Any, bias: Any) -> Any:
             before, result = count, linear(x, weight, bias)
@@ -75,13 +75,16 @@ def _wrapped_products() -> Iterator[None]:
             wrapper = functools.partial(watch, name)
             stack.enter_context(paddle_internals.wrapped_operation(name, wrapper))
         stack.enter_context(paddle_internals.wrapped_operation("linear", watch_linear))
-        # It is bound to the op when Paddle is imported.
+        # paddle.matmul is bound to the op when Paddle is imported.
         stack.enter_context(mock.patch.object(paddle, "matmul", watch("matmul", paddle.matmul)))
         yield
 
 
 def _is_promised(op: str, operands: list[Any]) -> bool:
-    """At O2, an op on neither list runs in half only if none of its operands is fp32."""
+    """Return whether AMP must run the op in half precision.
+
+    At O2, an op on neither list runs in half only if none of its operands is fp32.
+    """
     if op in _ALWAYS_HALF or op in paddle_internals.white_list():
         return True
     is_promoted = any(is_float(x) and dtype_name(x) == "fp32" for x in operands)

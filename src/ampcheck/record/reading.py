@@ -26,7 +26,7 @@ _SETTINGS = {
 
 
 def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> dict[str, UpdateRule]:
-    """For each of the named `parameters` that an optimizer holds."""
+    """Return the update rule of each of the `parameters` that an optimizer holds."""
     names = {parameter.name: name for name, parameter in parameters.items()}
     rules, numbers = {}, itertools.count()
     for index, optimizer in enumerate(map(paddle_internals.inner_optimizer, optimizers)):
@@ -43,11 +43,12 @@ def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> di
 
 
 def state_of(optimizer: Any, parameter: Any) -> dict[str, Any]:
-    """The parameter's "master" weight and its accumulators, by kind, as far as they exist."""
+    """Return the parameter's "master" weight and its accumulators, by kind, where they exist."""
     master = paddle_internals.master_weights(optimizer).get(parameter.name)
     owner = parameter.name if master is None else master.name
-    state = {kind: one.get(owner) for kind, one in paddle_internals.accumulators(optimizer).items()}
-    return {kind: one for kind, one in {"master": master, **state}.items() if one is not None}
+    accumulators = paddle_internals.accumulators(optimizer).items()
+    state = {"master": master} | {kind: by_name.get(owner) for kind, by_name in accumulators}
+    return {kind: tensor for kind, tensor in state.items() if tensor is not None}
 
 
 def scaler_settings(scaler: Any) -> ScalerSettings | None:
@@ -66,7 +67,7 @@ def scaler_settings(scaler: Any) -> ScalerSettings | None:
 
 
 def current_scale(scaler: Any) -> float:
-    """1 without a working scaler."""
+    """Return the loss scale, or 1 without an enabled scaler."""
     if scaler is None or not scaler.is_enable():
         return 1.0
     scale: Any = paddle_internals.local_part(paddle_internals.scale_of(scaler))
@@ -110,7 +111,7 @@ def _rule(optimizer: Any, group: dict[str, Any], parameter: Any) -> UpdateRule:
 
 
 def _kind(optimizer: Any) -> str:
-    """A subclass may update in a way of its own, so only Paddle's classes get Paddle's names."""
+    """Name the optimizer. A subclass may update differently, so it does not get Paddle's name."""
     kind = type(optimizer)
     is_paddles = getattr(paddle.optimizer, kind.__name__, None) is kind
     return (kind.__name__ if is_paddles else f"{kind.__module__}.{kind.__name__}").lower()

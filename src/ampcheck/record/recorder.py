@@ -1,4 +1,4 @@
-"""Copies this rank's part of tensors. It never communicates, so it cannot change the training."""
+"""Copies this rank's part of tensors. A Recorder never communicates, so it changes no training."""
 
 import math
 from collections import defaultdict
@@ -31,31 +31,40 @@ def is_float(tensor: Any) -> bool:
     return isinstance(tensor, paddle.Tensor) and tensor.dtype in _NAMES_BY_DTYPE
 
 
-def mesh_of(tensor: Any) -> Any:
-    """The ranks of a distributed tensor's mesh, as an array."""
+def _mesh_ranks(tensor: Any) -> Any:
+    """Return the ranks of a distributed tensor's mesh, as an array."""
     mesh = tensor.process_mesh
     return np.array(mesh.process_ids).reshape(mesh.shape)
 
 
 def layout_of(tensor: Any, owner: Any = None, data_parallel: int = 1) -> Layout:
-    """`owner` is the parameter whose state or gradient it is.
+    """Return the tensor's layout. `owner` is the parameter whose state or gradient it is.
 
-    A dense tensor is this rank's own, unless `data_parallel` ranks each hold a copy.
+    A dense tensor belongs to this rank alone, unless `data_parallel` ranks each hold a copy.
     """
     dtype = dtype_name(tensor)
     if tensor.is_dist():
         placements = placement_words(tensor)
-        return Layout.of(dtype, mesh_of(tensor), tensor.process_mesh.dim_names, placements)
+        return Layout.of(dtype, _mesh_ranks(tensor), tensor.process_mesh.dim_names, placements)
     # Paddle places no state for a single row, and replicates a dense tensor at its first use.
     if owner is not None and owner.is_dist() and (owner.shape[:1] == [1] or data_parallel > 1):
-        return Layout.of(dtype, mesh_of(owner), owner.process_mesh.dim_names, ())
+        return Layout.of(dtype, _mesh_ranks(owner), owner.process_mesh.dim_names, ())
     if data_parallel > 1:
         return Layout.of(dtype, range(data_parallel), ["dp"], ())
     return Layout(dtype, (dist.get_rank(),))
 
 
+def with_partials_summed(tensor: Any) -> Any:
+    """Reduce a partial tensor into a copy, which communicates. Return any other as it is."""
+    if not tensor.is_dist() or not any(kind.is_partial() for kind in tensor.placements):
+        return tensor
+    whole = [dist.Replicate() if kind.is_partial() else kind for kind in tensor.placements]
+    with paddle.no_grad():
+        return dist.reshard(tensor.detach(), tensor.process_mesh, whole)
+
+
 def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: int) -> None:
-    """From this rank's parts of a step's gradients, as arrays."""
+    """Record whether this rank's parts of a step's gradients overflowed, or nearly did."""
     overflowed = is_near = False
     for values in gradients:
         wide = widened(values)
@@ -96,10 +105,10 @@ class _SegmentBuilder:
 
 class Recorder:
     def __init__(self, sample_above: int | None = None, data_parallel: int = 1) -> None:
-        """Of a tensor with more than `sample_above` elements, it keeps a sample and a sketch."""
+        """A tensor with more than `sample_above` elements is kept as a sample and a sketch."""
         self.sample_above, self.data_parallel = sample_above, data_parallel
         self._segments: dict[tuple[str, str], dict[Layout, _SegmentBuilder]] = defaultdict(dict)
-        self._shortcuts: dict[Any, _SegmentBuilder] = {}
+        self._segment_cache: dict[Any, _SegmentBuilder] = {}
 
     def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
         """Record this rank's part of a dygraph tensor, and return all of that part.
@@ -111,11 +120,11 @@ class Recorder:
         values = local.numpy()
         if owner is not None and not owner.ndim:  # clipping gives its gradient the shape [1]
             values = values.reshape(())
-        # Asking for the layout is slow, and a tensor keeps its mesh from step to step.
+        # Reading the layout is slow, and a tensor keeps its mesh from step to step.
         key = role, name, values.dtype, "" if local is tensor else repr(tensor.placements)
-        if (segment := self._shortcuts.get(key)) is None:
+        if (segment := self._segment_cache.get(key)) is None:
             layout = layout_of(tensor, owner, self.data_parallel)
-            segment = self._shortcuts[key] = self._segment(role, name, layout)
+            segment = self._segment_cache[key] = self._segment(role, name, layout)
         if segment.steps[-1:] != [step]:
             if self.samples(tensor):
                 self._add_large(role, name, step, segment, values, tensor.shape)
@@ -154,7 +163,7 @@ class Recorder:
         segment.squares.append(squares)
         region = layout.region(shape, dist.get_rank())
         segment.append(step, sample(values, shape, region, self.sample_above or 0))
-        # Of anything but a gradient, only the replicas are compared by their sketches.
+        # Tensors other than gradients need a sketch only to compare their replicas.
         if role.startswith(("raw", "gradient", "micro")) or "R" in layout.placements:
             sketches = self._segment(sketch_role(role), name, layout.with_shards_summed())
             sums, sketches.terms = sketch(wide, shape, region)

@@ -1,7 +1,7 @@
-"""What is kept of a large tensor: a sample of its elements, and a sketch of them all.
+"""Reduces a large tensor to a sample of its elements and a sketch of all of them.
 
-Both depend on the whole shape alone. So each rank finds its share without communicating, and any
-two runs and layouts give numbers that can be compared.
+Both depend only on the whole shape. So each rank finds its share without communicating, and the
+results of any two runs and layouts can be compared.
 """
 
 import functools
@@ -24,10 +24,10 @@ def largest_role(rank: int, when: str, role: str) -> str:
 
 
 def sketch(part: Any, shape: Sequence[int], region: Sequence[range]) -> tuple[Any, int]:
-    """Sums with random weights, each element in one of them, and how many terms each sum has.
+    """Return randomly weighted sums that cover each element once, and the terms in each sum.
 
-    It is linear and roughly keeps norms. So the sketches of shards add up to the whole's, and an
-    error in a few elements is as large in the sketch as in the tensor, which no sample can promise.
+    A sketch is linear and roughly keeps norms. So the sketches of shards add up to that of the
+    whole tensor, and an error in a few elements, which a sample could miss, keeps its size.
     """
     size = math.prod(shape)
     terms = -(-size // _SUMS)
@@ -40,16 +40,17 @@ def sketch(part: Any, shape: Sequence[int], region: Sequence[range]) -> tuple[An
 
 @functools.cache
 def _weights(terms: int) -> Any:
-    """No two are equal, and they add up to about their norm: equal elements must not cancel."""
+    """Return distinct weights whose sum is about their norm, so equal elements do not cancel."""
     random = np.random.default_rng(0)
     signs = np.where(random.permutation(terms) < (terms + math.sqrt(terms)) / 2, 1, -1)
     return (signs * random.uniform(0.75, 1.25, terms)).astype(np.float32)
 
 
 def sample(part: Any, shape: Sequence[int], region: Sequence[range], limit: int) -> Any:
-    """`part` is the `region` of a tensor of `shape`, of which at most `limit` elements are kept.
+    """Return this part's share of a sample of at most `limit` elements of the whole tensor.
 
-    They form a grid, so the ranks' samples join as shards do.
+    `part` is the `region` of a tensor of `shape`. The sampled elements form a grid, so the ranks'
+    samples can be joined like shards.
     """
     own = [
         picked[(picked >= held.start) & (picked < held.stop)] - held.start
@@ -63,7 +64,7 @@ def _grid(shape: tuple[int, ...], limit: int) -> list[Any]:
     counts = list(shape)
     while math.prod(counts) > limit:
         counts[counts.index(max(counts))] //= 2
-    # One from each stretch, so that every shard has some; at random, so that no period hides.
+    # One index per interval reaches every shard. A random one cannot miss a periodic error.
     random = np.random.default_rng(0)
     edges = (
         np.arange(count + 1) * size // count for size, count in zip(shape, counts, strict=True)

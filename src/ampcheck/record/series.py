@@ -56,11 +56,11 @@ class Series:
         return self.whole_norms is not None
 
     def norms(self) -> Floats:
-        """The norm of each step's whole tensor."""
+        """Return the norm of the whole tensor at each step."""
         return _norms(self.values) if self.whole_norms is None else self.whole_norms
 
     def values_at(self, steps: Sequence[int]) -> Floats:
-        """Read-only, since steps that follow one another are not copied."""
+        """Return the values at these steps. They are read-only, as they may not be a copy."""
         rows = [self.steps.index(step) for step in steps]
         is_run = rows and rows == list(range(rows[0], rows[-1] + 1))
         values = self.values[rows[0] : rows[-1] + 1] if is_run else self.values[rows]
@@ -76,7 +76,7 @@ class Series:
 
 
 def join(segments: Sequence[tuple[int, Segment]]) -> Series:
-    """From each rank's segments of one tensor."""
+    """Join one tensor's segments, each given with its rank."""
     held: dict[Layout, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
     for rank, segment in segments:
         held[segment.layout][rank].append(segment)
@@ -85,7 +85,7 @@ def join(segments: Sequence[tuple[int, Segment]]) -> Series:
 
 
 def concatenate(parts: Sequence[Series]) -> Series:
-    """One series from several that hold different steps of the same tensor."""
+    """Combine series that hold different steps of the same tensor."""
     filled = [part for part in parts if part.steps] or parts[:1]
     steps = [step for part in filled for step in part.steps]
     joined = Series(
@@ -102,7 +102,7 @@ def concatenate(parts: Sequence[Series]) -> Series:
 
 
 def differing_rows(left: Floats, right: Floats) -> list[int]:
-    """The rows that are not equal, where NaN equals NaN."""
+    """Return the rows that are not equal. NaN counts as equal to NaN."""
     if left.shape != right.shape:
         return list(range(len(left)))
     differs = left != right

@@ -46,12 +46,12 @@ A tensor that is only sampled has further roles, which `sampling` names.
 
 @dataclass
 class ParameterSpec:
-    """What the run asked for one parameter, worked out without asking Paddle."""
+    """How one parameter should be placed and trained, computed independently of Paddle."""
 
     ranks: list[int]
     tp_dim: int | None
     keeps_fp32: bool
-    """Even at O2."""
+    """Whether it must stay in fp32 even at O2."""
     weight_decay: float = 0.0
     lr_factor: float = 1.0
     trainable: bool = True
@@ -59,13 +59,15 @@ class ParameterSpec:
 
 @dataclass
 class Setup:
+    """The settings of a run, which do not change from step to step."""
+
     parameters: dict[str, ParameterSpec]
     learning_rate: float = 0.0
     clip_norm: float | None = None
     unmatched_patterns: list[str] = field(default_factory=list)
     first_step: int = 0
     rules: dict[str, UpdateRule] = field(default_factory=dict)
-    """This and what follows are read from the live objects."""
+    """This field and the following ones are read from the live objects."""
     scaler: ScalerSettings | None = None
     amp: Amp = field(default_factory=Amp)
     state_roles: list[str] = field(default_factory=list)
@@ -85,7 +87,7 @@ class Setup:
 
 @dataclass
 class RankTrace:
-    """What one rank saw for itself. The first four lists have an entry for each step."""
+    """One rank's own observations. The first four lists have an entry for each step."""
 
     losses: list[float | None] = field(default_factory=list)
     """None on a rank that does not hold the loss."""
@@ -98,18 +100,19 @@ class RankTrace:
     """Steps at which an fp16 gradient was finite, but so large that a sum over ranks may not be."""
     validation_loss: float | None = None
     uncleared: list[tuple[int, str]] = field(default_factory=list)
-    """Steps and parameters whose gradient outlived clear_grad."""
+    """The steps and parameters whose gradient was not zero after clear_grad."""
     computed: list[tuple[int, str, str, str]] = field(default_factory=list)
-    """The step, kind, name and dtype of real layers.
+    """The step, kind, layer name and dtype of results that the model computed.
 
-    The kinds are "softmax", "activation", "matmul" for a linear layer's or a convolution's own op,
-    and "product" for any other matmul or convolution, of which AMP promises nothing.
+    The kinds are "softmax", "activation", "cross-entropy", "matmul" for the op of a linear or
+    convolution layer, and "product" for any other matmul or convolution, for which AMP promises
+    no dtype.
     """
     probes: Probes = field(default_factory=Probes)
     rates: dict[int, list[float]] = field(default_factory=dict)
     """By step, each optimizer's learning rate."""
     missing: dict[str, str] = field(default_factory=dict)
-    """Evidence that this version of Paddle keeps out of reach, with the reason."""
+    """Evidence that could not be read from this version of Paddle, with the reason."""
 
 
 @dataclass
@@ -129,6 +132,8 @@ class ReplayRecord(RankRecord):
 
 @dataclass
 class Trace:
+    """A whole run. `tensors` is indexed by role (see STATE_ROLES) and then by name."""
+
     setup: Setup
     ranks: list[RankTrace]
     tensors: dict[str, dict[str, Series]]
@@ -155,7 +160,7 @@ class Trace:
         return self.tensors.get(role, {})
 
     def sketched(self) -> "Trace":
-        """With each large tensor's sketch in place of its sample, where it has one."""
+        """Return a trace with each large tensor's sketch in place of its sample."""
         tensors = {role: dict(by_name) for role, by_name in self.tensors.items()}
         for role, by_name in tensors.items():
             for name, sketch in self.role(sketch_role(role)).items():
@@ -164,7 +169,7 @@ class Trace:
         return replace(self, tensors=tensors)
 
     def rates(self, name: str, steps: Sequence[int]) -> Floats:
-        """The parameter's own learning rate at each of the steps."""
+        """Return the parameter's own learning rate at each of the steps."""
         rule, by_step = self.setup.rules[name], self.ranks[0].rates
         return np.array([by_step[step][rule.optimizer] * rule.lr_factor for step in steps])
 

@@ -1,1 +1,1 @@
-"""One rank's training, written as a Paddle user would, and the same on GPUs and CPUs."""
+"""One rank's training, written as a Paddle user would write it, for both GPUs and CPUs."""

@@ -1,4 +1,4 @@
-"""Runs a few ops under auto_cast in many situations, and notes the dtypes that come out."""
+"""Runs a few ops under auto_cast in many situations, and records the dtypes of their results."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ampcheck.record.recorder import dtype_name
 
 
 def observe(case: Case, meshes: list[Any]) -> dict[str, dict[str, str]]:
-    """The dtype of each op by situation. checks/autocast.py says what each should be."""
+    """Return each op's dtype by situation. checks/autocast.py has the expected ones."""
     dtype = PADDLE_DTYPES[case.dtype]
     other = "bfloat16" if case.dtype == "fp16" else "float16"
     full = paddle.ones([2, 2])
@@ -34,7 +34,7 @@ def observe(case: Case, meshes: list[Any]) -> dict[str, dict[str, str]]:
 
     def note_recomputed(situation: str, reentrant: bool, **options: Any) -> None:
         def block(x: Any) -> Any:
-            note(situation, matmul_only=options.get("enable") is False)  # the last call stays
+            note(situation, matmul_only=options.get("enable") is False)  # the rerun overwrites
             with auto_cast(enable=False):
                 note(f"{situation}, disabled inside", matmul_only=True)
                 return x * x

@@ -32,7 +32,7 @@ from ampcheck.train.weights import set_weights
 
 
 class BaselineTrainer(DygraphTrainer):
-    """Trains on its own, for the loss curve, and hands its initial weights to the case."""
+    """Trains in fp32, for the reference loss curve and the case's initial weights."""
 
     def records(self, step: int) -> bool:
         return False
@@ -73,7 +73,7 @@ class OwnStepTrainer(DygraphTrainer):
         self.observer.end()
 
     def _undo_clipping(self, parameter: Any, gradient: Any) -> None:
-        """The case's gradient has been clipped and regularized already."""
+        """Restore the given gradient, which the case has clipped and regularized already."""
         paddle.assign(paddle.to_tensor(self._given[parameter.name]), gradient)
 
 
@@ -89,15 +89,15 @@ class ReplayTrainer(DygraphTrainer):
         self.setup.first_step = steps[0]
         draws = [draw for draw in range(noise.draws) if (draw + 1) % orders.parts == part]
         self._noisy = {draw: (Recorder(), dict[int, float | None]()) for draw in draws}
-        self._record_kept(self.recorder, steps[0])
+        self._record_buffers(self.recorder, steps[0])
         for row, step in enumerate(steps):
             weights = _row(orders.weights, row)
             self._set_buffers(orders.buffers.get(step, {}))
             passes: list[int | None] = [*draws] if step in noise.steps else []
-            # One pass a step is not undone, so that buffers and dropout's masks move on.
+            # The last pass of a step is not undone, so that buffers and dropout's masks advance.
             *undone, kept = passes if part and passes else [*passes, None]
             for draw in undone:
-                with self._undone():
+                with self._restoring_state():
                     self._pass(draw, step, weights)
             self._pass(kept, step, weights)
         if orders.headroom and not part:
@@ -137,7 +137,7 @@ class ReplayTrainer(DygraphTrainer):
         self._end_pass(recorder, step)
 
     def _end_pass(self, recorder: Recorder, step: int) -> None:
-        self._record_kept(recorder, step + 1)
+        self._record_buffers(recorder, step + 1)
         for parameter in self.parameters.values():
             parameter.clear_gradient(False)
         heartbeat()
@@ -150,9 +150,9 @@ class ReplayTrainer(DygraphTrainer):
             if is_float(buffer) and shapes.setdefault(name, buffer.shape) == buffer.shape
         }
 
-    def _record_kept(self, recorder: Recorder, step: int) -> None:
-        """What a pass moves without the optimizer. Paddle makes parameters of some of it."""
-        frozen = {name: one for name, one in self.parameters.items() if one.stop_gradient}
+    def _record_buffers(self, recorder: Recorder, step: int) -> None:
+        """Record the buffers, and the frozen parameters in which Paddle keeps statistics."""
+        frozen = {name: p for name, p in self.parameters.items() if p.stop_gradient}
         for name, tensor in (frozen | self._buffers()).items():
             recorder.add("buffer", name, step, tensor)
 
@@ -165,8 +165,8 @@ class ReplayTrainer(DygraphTrainer):
                 paddle.assign(paddle.to_tensor(np.array(values[name])).astype(local.dtype), local)
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
-        """The next pass gets the same buffers, and draws the same dropout masks."""
+    def _restoring_state(self) -> Iterator[None]:
+        """Restore buffers and random state after the block, so that the next pass repeats it."""
         parts = {name: local_part(buffer) for name, buffer in self._buffers().items()}
         buffers = {name: part.numpy().copy() for name, part in parts.items() if part is not None}
         states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
@@ -178,7 +178,7 @@ class ReplayTrainer(DygraphTrainer):
 
     @contextlib.contextmanager
     def _pinned(self, step: int) -> Iterator[None]:
-        """Each layer's first output takes the case's values, and keeps its own gradient."""
+        """Replace the values of each layer's first output with the pins. Gradients still flow."""
         pins = dict(self._orders.pins if step == self._orders.steps[-1] else {})
 
         def pin(name: str, layer: Any, inputs: Any, output: Any) -> Any:
@@ -197,7 +197,10 @@ class ReplayTrainer(DygraphTrainer):
             yield
 
     def _probe_headroom(self, step: int, orders: HeadroomOrders) -> None:
-        """It casts the network, so it comes last. What raises here is the case's to report."""
+        """Run one fp16 pass. Call it last, because it casts the network.
+
+        Errors are ignored here, since the case's own run reports them.
+        """
         self.auto_cast = functools.partial(  # type: ignore[method-assign]
             paddle.amp.auto_cast,
             custom_white_list=constants.CUSTOM_WHITE_LIST if orders.lists else None,

@@ -1,4 +1,4 @@
-"""Hands a batch to a model, in whatever form the model takes it, and gets the loss."""
+"""Passes a batch to a model in the form that the model takes, and computes the loss."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from ampcheck.models.api import Model
 
 
 def to_tensors(batch: Batch, meshes: list[Any], widen: bool) -> Batch:
-    """The inputs on the first stage's mesh and the labels on the last's, split by rows."""
+    """Put the inputs on the first stage's mesh and the labels on the last's, split by rows."""
     inputs, labels = batch
     rows = row_count(batch)
 

@@ -32,7 +32,10 @@ _SCALER_FIELDS = (
 
 
 class CheckpointTrainer(DygraphTrainer):
-    """A checkpoint holds each rank's record so far, so the last ranks report the whole run."""
+    """Carries out `CheckpointOrders`.
+
+    A checkpoint holds each rank's record so far, so the last launch reports the whole run.
+    """
 
     def __init__(self, spec: RunSpec, model: Model) -> None:
         super().__init__(spec, model)
@@ -50,7 +53,7 @@ class CheckpointTrainer(DygraphTrainer):
             super().run()
 
     def finish(self) -> None:
-        """Buffers that fp32 leaves alone can be judged at any step, so the last is recorded too."""
+        """Also record the final buffers: those that fp32 never changes can be judged there."""
         self.observer.record_buffers(self.recipe.steps)
         super().finish()
 
@@ -65,7 +68,7 @@ class CheckpointTrainer(DygraphTrainer):
         step, record = len(self.seen.stepped), self.record()
         tensors, numbers = self._observe_state("saved")
         folder.mkdir(mode=0o700, exist_ok=True)
-        # A sharded SGD's state_dict() steps with gradients of zero, which are no step's.
+        # A sharded SGD's state_dict() takes a step with zero gradients. Do not record it.
         with self.observer.paused():
             contents = state_dicts.save(self, folder / "tensors")
         own = {
@@ -89,7 +92,7 @@ class CheckpointTrainer(DygraphTrainer):
         # Only ranks of this user can have written these bytes: see checkpoint_store.
         own = pickle.loads(_own_file(folder, "state").read_bytes())
         record = read_record(_own_file(folder, "record").read_bytes(), self._initial_buffers)
-        paddle.seed(self.recipe.seed + 1)  # or a run that draws nothing would match by itself
+        paddle.seed(self.recipe.seed + 1)  # so that a random state that is not restored differs
         state_dicts.load(self, folder / "tensors", own)
         self.scaler.load_state_dict(own["scaler"])
         for _ in range(own["batches"] if self.loader else 0):
@@ -111,7 +114,7 @@ class CheckpointTrainer(DygraphTrainer):
         return self.recorder.export()
 
     def _observe_state(self, when: str) -> tuple[Tensors, ScalarState]:
-        """Read from the objects themselves: a state dict that leaves something out must show."""
+        """Read the state from the live objects, so that a gap in a state dict is noticed."""
         recorder, step, optimizer = Recorder(), len(self.seen.stepped), self.inner_optimizer
         for name, parameter in self.parameters.items():
             if recorder.add(f"{when} weight", name, step, parameter) is not None:

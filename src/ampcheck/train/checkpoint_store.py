@@ -1,10 +1,10 @@
-"""A folder of checkpoints: adding one, and finding the latest that a run may go on from.
+"""A folder of checkpoints: adding one, and finding the latest that a run may resume from.
 
 A checkpoint is a subfolder. Its manifest, written last, gives its step, the run that it belongs to
-and each file's checksum. Names and dates mean nothing, and nothing here deletes from the folder.
+and each file's checksum. Names and dates are ignored, and nothing here deletes from the folder.
 
-Paddle's files are pickles, and loading one can run code. So a manifest counts only if nobody but
-this user can have written it, and ranks load a private copy of the very bytes that it vouches for.
+Paddle's files are pickles, and loading one can run code. So a manifest is accepted only if no other
+user can have written it, and ranks load a private copy whose checksums have been verified.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ _NAMES_IN_A_NOTICE = 3
 
 
 class _Unusable(Exception):
-    """The message says why, to follow a checkpoint's name."""
+    """A checkpoint cannot be used. The message gives the reason, to follow its name."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ def digest(value: Any) -> str:
 
 
 def publish(private: Path, folder: Path, run: dict[str, Any], step: int) -> None:
-    """Copy what the ranks saved to a new checkpoint. `run` is plain data that tells runs apart.
+    """Copy what the ranks saved to a new checkpoint. `run` is plain data that identifies the run.
 
-    The checksums come from the private files, so they hold whoever can write around `folder`.
+    The checksums come from the private files, so tampering with `folder` cannot affect them.
     """
     checksums = {}
     mask = os.umask(0o077)
@@ -81,7 +81,7 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """A second process with the same run waits, and then goes on from the first one's work."""
+        """Lock the run. A second process waits, and then resumes from the first one's work."""
         lock = FileLock(self.folder / f".{digest(self.run)[:16]}.lock")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -112,7 +112,7 @@ class CheckpointStore:
                     candidates.append(self._read(folder, last_step))
                 except _Unusable as reason:
                     passed_over[str(reason)].append(folder.name)
-        for checkpoint in sorted(candidates, key=lambda one: -one.step):
+        for checkpoint in sorted(candidates, key=lambda candidate: -candidate.step):
             try:
                 _copy_verified(checkpoint, copy)
             except _Unusable as reason:
@@ -130,7 +130,7 @@ class CheckpointStore:
     def _read(self, folder: Path, last_step: int) -> Checkpoint:
         manifest = _read_manifest(folder)
         theirs = manifest["run"]
-        # An earlier release wrote fewer fields, and a model that imports more has changed anyway.
+        # Compare the shared fields: older manifests have fewer, and a new import changes a file.
         compared = [key for key in self.run if key in theirs] or list(self.run)
         if key := next((k for k in compared if theirs.get(k) != self.run[k]), ""):
             raise _Unusable(
@@ -197,7 +197,7 @@ def _opened(folder: Path, name: str) -> BinaryIO:
 
 
 def _copy(source: BinaryIO, target: BinaryIO) -> str:
-    """Return the checksum of what was copied."""
+    """Copy the file, and return the checksum of the copied bytes."""
     checksum = hashlib.sha256()
     while chunk := source.read(_CHUNK_BYTES):
         checksum.update(chunk)

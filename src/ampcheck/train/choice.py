@@ -1,4 +1,4 @@
-"""Which trainer a run needs."""
+"""Chooses the trainer class for a run."""
 
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import load_object
@@ -21,7 +21,7 @@ def _trainer_type(spec: RunSpec) -> type[Trainer]:
         from ampcheck.train.static import StaticTrainer
 
         return StaticTrainer
-    # Each adds to dygraph training, and a run gets all that it needs.
+    # These extend DygraphTrainer independently, so a run may combine them.
     bases: list[type[Trainer]] = []
     if spec.case.marks() or spec.case.has("memory"):
         from ampcheck.train.production import ProductionTrainer

@@ -11,7 +11,7 @@ from ampcheck.train.partition import Partition
 
 
 def plans(partition: Partition) -> dict[str, Any]:
-    """By layer: the first one, and the core of each attention."""
+    """Return Paddle's plans by layer: for the first layer, and for each attention's core."""
     if partition.case.cp == 1:
         return {}
     backend = "p2p" if partition.case.has("ring") else "all2all"
@@ -22,15 +22,18 @@ def plans(partition: Partition) -> dict[str, Any]:
 
 
 def restore_order(partition: Partition) -> None:
-    """For the ring, rank r of n holds the rth and the (2n - 1 - r)th part of each sequence."""
+    """Put the output of ring attention back in sequence order.
+
+    Rank r of n holds the rth and the (2n - 1 - r)th part of each sequence.
+    """
     parts = 2 * partition.case.cp
-    dealt = [part for rank in range(parts // 2) for part in (rank, parts - 1 - rank)]
+    held_order = [part for rank in range(parts // 2) for part in (rank, parts - 1 - rank)]
 
     def in_order(_layer: Any, _inputs: Any, output: Any) -> Any:
         mesh, placements = output.process_mesh, output.placements
         placements[mesh.dim_names.index(CP.mesh_name)] = dist.Replicate()
         pieces = dist.reshard(output, mesh, placements).split(parts, axis=1)
-        return paddle.concat([pieces[at] for at in np.argsort(dealt)], axis=1)
+        return paddle.concat([pieces[at] for at in np.argsort(held_order)], axis=1)
 
     if partition.case.has("ring"):
         partition.layers[""].register_forward_post_hook(in_order)

@@ -16,6 +16,7 @@ from ampcheck.models.api import Model, matches
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.probes import ModelTraits
+from ampcheck.record.recorder import with_partials_summed
 from ampcheck.train import autocast_probe, calling, optimizers, random_probe
 from ampcheck.train.loader import ShardedLoader
 from ampcheck.train.trainer import Trainer
@@ -50,7 +51,7 @@ class DygraphTrainer(Trainer):
             block.forward = functools.partial(_recomputed, block.forward, reentrant)
         self.loader = ShardedLoader(self) if case.has("loader") else None
         if case.has("peek"):
-            with self.observer.paused():  # whatever this call does is no part of step 0
+            with self.observer.paused():  # this call may take a step, which is not step 0
                 self.optimizer.state_dict()
 
     def auto_cast(self) -> Any:
@@ -66,9 +67,9 @@ class DygraphTrainer(Trainer):
         )
 
     def begin(self, step: int) -> None:
-        # What goes wrong in the first step can differ from what goes wrong once state has built up.
-        is_outermost = step in (self.setup.first_step, self.recipe.steps - 1)
-        self.observer.begin(step, self.records(step), is_outermost, step == self.spec.watch_step)
+        # Dtypes are recorded twice, because some faults need optimizer state and some its absence.
+        first_or_last = step in (self.setup.first_step, self.recipe.steps - 1)
+        self.observer.begin(step, self.records(step), first_or_last, step == self.spec.watch_step)
 
     def step(self, step: int) -> None:
         self.begin(step)
@@ -92,7 +93,7 @@ class DygraphTrainer(Trainer):
             loss = self._loss(*(self.loader.next() if self.loader else self.to_tensors(part)))
             weight = share * self.recipe.loss_weight(step)
             self.scaler.scale(loss if weight == 1 else loss * weight).backward()
-            losses += [share * value for value in [_number(loss)] if value is not None]
+            losses += [share * value for value in [loss_value(loss)] if value is not None]
         return sum(losses) if losses else None
 
     def record_state(self, step: int) -> None:
@@ -113,7 +114,9 @@ class DygraphTrainer(Trainer):
     def validate(self) -> float | None:
         self.network.eval()
         with paddle.no_grad():
-            return _number(self._loss(*self.to_tensors(validation_batch(self.model, self.recipe))))
+            return loss_value(
+                self._loss(*self.to_tensors(validation_batch(self.model, self.recipe)))
+            )
 
     def _traits(self) -> ModelTraits:
         is_shardable = isinstance(self.inner_optimizer, optimizers.SHARDABLE)
@@ -144,15 +147,14 @@ class DygraphTrainer(Trainer):
 
 
 def _recomputed(forward: Any, reentrant: bool, *inputs: Any, **keywords: Any) -> Any:
-    """The reentrant kind, by design, gives no gradients to a block that reads the data directly."""
+    """Recompute a block. Reentrant recompute gives no gradients unless an input needs one."""
     has_gradient = any(isinstance(x, paddle.Tensor) and not x.stop_gradient for x in inputs)
     return recompute(forward, *inputs, use_reentrant=reentrant and has_gradient, **keywords)
 
 
-def _number(loss: Any) -> float | None:
+def loss_value(loss: Any) -> float | None:
+    """Return the whole loss as a number, or None on a rank that does not hold it."""
     if paddle_internals.local_part(loss) is None:
         return None
-    loss = loss.detach()
-    if loss.is_dist() and any(placement.is_partial() for placement in loss.placements):
-        loss = dist.reshard(loss, loss.process_mesh, [dist.Replicate()] * len(loss.placements))
-    return float(paddle_internals.local_part(loss))  # type: ignore[arg-type]
+    whole: Any = paddle_internals.local_part(with_partials_summed(loss.detach()))
+    return float(whole)

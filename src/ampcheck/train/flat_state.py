@@ -1,4 +1,4 @@
-"""Records a run under tensor fusion, where each rank updates one stretch of a flat buffer."""
+"""Records a run under tensor fusion, where each rank updates one slice of a flat buffer."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ _FLAT_ROLES = ("gradient", "master", "moment1", "moment2")
 
 
 class FlatRecorder(Recorder):
-    """After the last step, the ranks put each parameter's stretches together again.
+    """Keeps the slices of each parameter, and joins them across ranks after the last step.
 
     The checks then see whole tensors, as if every data-parallel rank held a copy.
     """
@@ -30,12 +30,12 @@ class FlatRecorder(Recorder):
     def __init__(self, seen: RankTrace) -> None:
         super().__init__()
         self._seen = seen
-        self._stretches: dict[tuple[str, str, int], tuple[str, Any]] = {}
+        self._slices: dict[tuple[str, str, int], tuple[str, Any]] = {}
         self._weights: dict[str, tuple[Layout, tuple[int, ...]]] = {}
 
     def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
         if (local := local_part(tensor)) is not None and role in _FLAT_ROLES:
-            self._stretches[role, name, step] = dtype_name(tensor), local.numpy()
+            self._slices[role, name, step] = dtype_name(tensor), local.numpy()
             return None
         if local is not None and role == "weight":
             self._weights[name] = layout_of(tensor), tuple(local.shape)
@@ -43,19 +43,19 @@ class FlatRecorder(Recorder):
 
     def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
         if role in _FLAT_ROLES:
-            self._stretches[role, name, step] = layout.dtype, values
+            self._slices[role, name, step] = layout.dtype, values
             return
         if role == "weight":
             self._weights[name] = layout, values.shape
         super().add_array(role, name, step, values, layout)
 
     def join(self, peers: list[int]) -> None:
-        """`peers` are the ranks that share this rank's buffer, in the buffer's order."""
-        everyones: list[Any] = []
-        dist.all_gather_object(everyones, self._stretches)
-        shared = [everyones[rank] for rank in peers]
-        for key in sorted({key for stretches in shared for key in stretches}):
-            (role, name, step), parts = key, [one[key] for one in shared if key in one]
+        """Join the slices of `peers`, the ranks that share this rank's buffer, in its order."""
+        by_rank: list[Any] = []
+        dist.all_gather_object(by_rank, self._slices)
+        shared = [by_rank[rank] for rank in peers]
+        for key in sorted({key for slices in shared for key in slices}):
+            (role, name, step), parts = key, [held[key] for held in shared if key in held]
             layout, shape = self._weights[name]
             flat = np.concatenate([values.ravel() for _, values in parts])
             whole = flat[: math.prod(shape)].reshape(shape)  # the rest is padding
@@ -74,8 +74,8 @@ def data_parallel_peers(meshes: list[Any]) -> list[int]:
 
 
 @contextlib.contextmanager
-def gpu_calls_answered() -> Iterator[None]:
-    """Fusion asks a GPU for its alignment, and to empty its cache."""
+def emulating_gpu_calls() -> Iterator[None]:
+    """On a CPU build, emulate the two GPU calls of tensor fusion: alignment and empty_cache."""
     with contextlib.ExitStack() as stack:
         if not paddle.is_compiled_with_cuda():
             stack.enter_context(

@@ -1,4 +1,4 @@
-"""Checksums of the code that a model's training runs: a checkpoint holds only while they do."""
+"""Checksums of the code that a model's training runs. A change invalidates its checkpoints."""
 
 import hashlib
 import sys
@@ -13,7 +13,10 @@ from ampcheck.train.choice import new_trainer
 
 
 def checksums(payload: object) -> dict[str, str]:
-    """By top-level package. Paddle counts whole, since each layout imports other parts of it."""
+    """Train, and return a checksum for each top-level package that was imported.
+
+    All of Paddle's files are included, since each layout imports different ones.
+    """
     before = set(sys.modules)
     new_trainer(codec.convert(payload, RunSpec)).run()
     files: dict[str, list[Path]] = defaultdict(list)

@@ -12,15 +12,16 @@ from ampcheck.paddle_internals import local_part
 
 
 def layers_that_gather_batch(layers: Mapping[str, Any]) -> list[str]:
-    """The names of the Linear layers with a bias, if this Paddle gathers the batch for those."""
+    """Return the Linear layers that have a bias, if this Paddle gathers the batch for those."""
     linear = {name: layer for name, layer in layers.items() if isinstance(layer, nn.Linear)}
     biased = [name for name, layer in linear.items() if layer.bias is not None]
     return biased if gathers_batch() else []
 
 
 def gathers_batch() -> bool:
-    """If so, no rank has a partial gradient, and a rounded one is no sign of a sum in half.
+    """Return whether each rank computes a biased Linear's gradient from the whole batch.
 
+    If so, no gradient is partial, and a rounded one does not show a sum in half precision.
     Call it on every rank, before `amp.decorate` or between steps.
     """
     ranks = dist.get_world_size()

@@ -1,4 +1,4 @@
-"""Feeds the batches through dist.shard_dataloader, and notes which rows this rank read."""
+"""Feeds the batches through dist.shard_dataloader, and records which rows this rank read."""
 
 import functools
 from typing import Any
@@ -46,7 +46,7 @@ class ShardedLoader:
         return inputs, labels
 
     def observe(self) -> LoaderRows:
-        """Training needs the baseline's order, so shuffling is tried beside it, for two epochs."""
+        """Return the rows read. Training needs a fixed order, so a second loader shuffles."""
         rows = _Rows(self.trainer, SHUFFLED_BATCHES)
         loader, epochs = self._shard(rows, shuffle=True), []
         for epoch in range(2):

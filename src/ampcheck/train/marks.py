@@ -1,6 +1,6 @@
-"""Signs that a feature was really on. Each row of the table of features names those that it needs.
+"""Records marks, which show that a feature was on. The feature table lists the required ones.
 
-Paddle ignores many options without a word, and such a run would equal its twin.
+Paddle silently ignores many options, and such a run would trivially equal its twin.
 """
 
 import contextlib
@@ -20,14 +20,14 @@ _FUSED_OPS = ("flash_attn", "fused_rotary_position_embedding", "swiglu", "rms_no
 _DEFAULT_STREAMS = ("", "default", "DefaultStream")
 
 
-def mark(seen: RankTrace, sign: str) -> None:
-    if sign not in seen.probes.marks:
-        seen.probes.marks.append(sign)
+def mark(seen: RankTrace, label: str) -> None:
+    if label not in seen.probes.marks:
+        seen.probes.marks.append(label)
 
 
-def marking(seen: RankTrace, sign: str, function: Any) -> Any:
+def marking(seen: RankTrace, label: str, function: Any) -> Any:
     def call(*arguments: Any, **keywords: Any) -> Any:
-        mark(seen, sign)
+        mark(seen, label)
         return function(*arguments, **keywords)
 
     return call
@@ -35,13 +35,13 @@ def marking(seen: RankTrace, sign: str, function: Any) -> Any:
 
 @contextlib.contextmanager
 def of_calls(seen: RankTrace) -> Iterator[None]:
-    """In dygraph mode, where an op that is called is an op that runs."""
+    """Record a mark for each fused op that is called. In dygraph mode, a called op has run."""
     ops = {name: name for name in _FUSED_OPS}
     ops["fused_rms_norm_ext"] = "rms_norm"  # its name before Paddle 3.3.1
     ops["flash_attn_grad"] = "ring attention"  # nothing else calls it from Python
     with contextlib.ExitStack() as stack:
-        for name, sign in ops.items():
-            wrapper = functools.partial(marking, seen, sign)
+        for name, label in ops.items():
+            wrapper = functools.partial(marking, seen, label)
             stack.enter_context(paddle_internals.wrapped_operation(name, wrapper))
         wrapper = functools.partial(marking, seen, "expert all-to-all")
         stack.enter_context(paddle_internals.wrapped_expert_all_to_all(wrapper))
@@ -57,9 +57,9 @@ def of_layers(seen: RankTrace, case: Case, network: Any) -> None:
 
 
 def _of_lists(seen: RankTrace, network: Any) -> None:
-    """Ask each embedding for its dtype, and for that of a sum under the same auto_cast."""
+    """Record whether each embedding returns half, and a sum under the same auto_cast fp32."""
 
-    def see(_layer: Any, _inputs: Any, output: Any) -> None:
+    def hook(_layer: Any, _inputs: Any, output: Any) -> None:
         if output.dtype != paddle.float32 and output.dtype != paddle.pir.core.DataType.FLOAT32:
             mark(seen, "embedding in half")
             if output.detach().sum(-1).dtype != output.dtype:
@@ -67,11 +67,11 @@ def _of_lists(seen: RankTrace, network: Any) -> None:
 
     for layer in network.sublayers():
         if isinstance(layer, nn.Embedding):
-            layer.register_forward_post_hook(see)
+            layer.register_forward_post_hook(hook)
 
 
 def of_programs(seen: RankTrace, model: Any) -> None:
-    """The ops and jobs that Paddle's passes have left in a static graph."""
+    """Record marks for the ops and jobs that Paddle's passes have left in a static graph."""
     ops = [op for job in paddle_internals.training_programs(model) for op in job.global_block().ops]
     recomputed = set()
     for op in ops:

@@ -1,4 +1,4 @@
-"""Asks Paddle's allocator how many bytes this rank holds, on a GPU or a CPU."""
+"""Measures how many bytes Paddle's allocator holds on this rank, on a GPU or a CPU."""
 
 import contextlib
 import gc
@@ -11,10 +11,10 @@ from ampcheck.record.probes import MemoryBytes
 from ampcheck.record.trace import RankTrace
 
 MEASURED_STEP = 2
-"""By then the optimizer has its state, and a static graph its executor."""
+"""By this step the optimizer has its state, and a static graph has its executor."""
 
 
-def held() -> int:
+def allocated_bytes() -> int:
     gc.collect()
     if paddle.get_device() == "cpu":
         return int(paddle_internals.host_memory("current_value"))
@@ -23,8 +23,8 @@ def held() -> int:
 
 @contextlib.contextmanager
 def measuring(seen: RankTrace) -> Iterator[None]:
-    """Around one step's passes: the bytes before them, at their peak, and after them."""
-    before, is_cpu = held(), paddle.get_device() == "cpu"
+    """Record the bytes allocated_bytes before the block, at its peak, and after it."""
+    before, is_cpu = allocated_bytes(), paddle.get_device() == "cpu"
     if is_cpu:
         paddle_internals.host_memory("reset_peak_value")
     else:
@@ -32,4 +32,4 @@ def measuring(seen: RankTrace) -> Iterator[None]:
     yield
     cuda = paddle.device.cuda
     peak = paddle_internals.host_memory("peak_value") if is_cpu else cuda.max_memory_allocated()
-    seen.probes.memory = MemoryBytes(before, int(peak), held())
+    seen.probes.memory = MemoryBytes(before, int(peak), allocated_bytes())

@@ -1,4 +1,4 @@
-"""The optimizer and the scaler of a run: the suite's own, or those that the model brings."""
+"""Creates a run's optimizer and scaler: the suite's own, or those that the model defines."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from ampcheck.models.api import Model
 from ampcheck.record.trace import Setup
 
 SHARDABLE = (paddle.optimizer.AdamW, paddle.optimizer.SGD)
-"""dist.shard_optimizer refuses every other."""
+"""The only optimizers that dist.shard_optimizer accepts."""
 
 
 def new_optimizer(
@@ -46,11 +46,11 @@ def new_optimizer(
 
 
 def schedule_of(optimizer: Any) -> Any | None:
-    """The scheduler to step after each batch. A constant rate has none."""
+    """Return the scheduler to step after each batch, if there is one."""
     rate = paddle_internals.setting(paddle_internals.inner_optimizer(optimizer), "learning_rate")
-    # This one is stepped with a validation result, and a run ends before its first.
-    waits = isinstance(rate, paddle.optimizer.lr.ReduceOnPlateau)
-    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) and not waits else None
+    # ReduceOnPlateau is stepped with a validation result, which a run has only at its end.
+    is_plateau = isinstance(rate, paddle.optimizer.lr.ReduceOnPlateau)
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) and not is_plateau else None
 
 
 def new_scaler(model: Model, recipe: Recipe, is_needed: bool) -> Any:

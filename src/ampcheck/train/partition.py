@@ -1,4 +1,4 @@
-"""What a plan means for one network under one layout: the stage and split of every parameter."""
+"""Applies a plan to a network and a layout, giving each parameter its stage and its split."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -65,7 +65,7 @@ class Partition:
         return self.by_axis({} if dim is None else {TP: dim})
 
     def by_axis(self, dims: Mapping[Axis, int]) -> list[Any]:
-        """The placements of a tensor of which each of these axes splits that dim."""
+        """Return the placements in which each of these axes splits the given dim."""
         axes = self.case.stage_axes
         return [dist.Shard(dims[axis]) if axis in dims else dist.Replicate() for axis in axes]
 

@@ -15,7 +15,7 @@ from ampcheck.train.partition import Partition
 
 
 def place_by_hand(partition: Partition) -> None:
-    """With shard_tensor and reshard, or with shard_layer for all that is replicated."""
+    """Place with shard_tensor and reshard, or with shard_layer for replicated parameters."""
     placed: dict[str, Any] = {}
     for name, layer in partition.layers.items():
         mesh = partition.mesh(name)
@@ -27,7 +27,7 @@ def place_by_hand(partition: Partition) -> None:
             _shard_parameters(partition, name, placed, "", layer, mesh)
             shard_buffers(layer, mesh)
         placed |= {original.name: getattr(layer, key) for key, original in originals.items()}
-        _borrow_tied_parameters(layer, mesh)
+        _reshard_tied_parameters(layer, mesh)
     _reshard_activations(partition)
     for name, step in context.plans(partition).items():
         step.apply(partition.layers[name], partition.mesh(name), [])
@@ -58,25 +58,25 @@ def shard_buffers(layer: Any, mesh: Any) -> None:
             buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * mesh.ndim)
 
 
-def _borrow_tied_parameters(layer: Any, mesh: Any) -> None:
-    """A parameter that another stage owns comes over for each forward pass."""
+def _reshard_tied_parameters(layer: Any, mesh: Any) -> None:
+    """For each forward pass, reshard parameters that another stage owns onto this mesh."""
     own = layer.named_parameters(include_sublayers=False)
     foreign = [name for name, p in own if p.process_mesh.process_ids != mesh.process_ids]
     if not foreign:
         return
     placements = {name: getattr(layer, name).placements for name in foreign}
 
-    def borrow(layer: Any, _: Any) -> None:
+    def reshard(layer: Any, _: Any) -> None:
         parameters = dict(layer.named_parameters(include_sublayers=False))
         for name in foreign:
             vars(layer)[name] = dist.reshard(parameters[name], mesh, placements[name])
 
-    def give_back(layer: Any, *_: Any) -> None:
+    def restore(layer: Any, *_: Any) -> None:
         for name in foreign:
             del vars(layer)[name]
 
-    layer.register_forward_pre_hook(borrow)
-    layer.register_forward_post_hook(give_back)
+    layer.register_forward_pre_hook(reshard)
+    layer.register_forward_post_hook(restore)
 
 
 def _reshard_activations(partition: Partition) -> None:
@@ -115,7 +115,7 @@ def _output_hook(mesh: Any, placements: list[Any]) -> Any:
 
 
 def parallelize(partition: Partition, network: Any, optimizer: Any) -> tuple[Any, Any]:
-    """With dist.parallelize, which shards the optimizer too."""
+    """Place with dist.parallelize, which shards the optimizer too."""
     case, plan = partition.case, partition.plan
     config: dict[str, Any] = {"dp_config": {"sharding_level": case.zero}}
     if case.tp > 1:

@@ -13,7 +13,7 @@ from ampcheck.cases.recipe import RunSpec
 from ampcheck.models.api import Model
 from ampcheck.train import marks, memory
 from ampcheck.train.dygraph import DygraphTrainer
-from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, gpu_calls_answered
+from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, emulating_gpu_calls
 
 
 class ProductionTrainer(DygraphTrainer):
@@ -35,7 +35,7 @@ class ProductionTrainer(DygraphTrainer):
             paddle_internals.enable_sharding_overlap(self.optimizer, self.network)
 
     def run(self) -> None:
-        with marks.of_calls(self.seen), gpu_calls_answered():
+        with marks.of_calls(self.seen), emulating_gpu_calls():
             super().run()
         if isinstance(self.recorder, FlatRecorder):
             self.recorder.join(data_parallel_peers(self.meshes))
@@ -50,7 +50,7 @@ class ProductionTrainer(DygraphTrainer):
             return super().forward_backward(step)
 
     def _reduce_early(self, reduce: Any, step: int, *arguments: Any, **keywords: Any) -> Any:
-        """It works in place, so this is the last moment to see the backward pass's gradients."""
+        """Record the gradients before reduce_scatter, which overwrites them in place."""
         marks.mark(self.seen, "overlapped reduce_scatter")
         for name, parameter in self.parameters.items() if self.records(step) else ():
             self.recorder.add("raw", name, step, paddle_internals.gradient_of(parameter))

@@ -32,7 +32,7 @@ def _draw_from_every_source() -> list[Any]:
 
 
 def has_drawn(seed: int) -> bool:
-    """Whether anything has drawn from Paddle's generator since `paddle.seed(seed)`."""
+    """Return whether anything has drawn from Paddle's generator since `paddle.seed(seed)`."""
     following = paddle.rand([8]).tolist()
     paddle.seed(seed)
     return bool(following != paddle.rand([8]).tolist())
@@ -47,12 +47,13 @@ def observe(seed: int) -> Randomness:
     get_rng_state_tracker().add(_TRACKED, seed + 7919)
     tracked, untracked, next_tracked = _tracked_mask(), _mask(), _tracked_mask()
     replays, traceless = zip(*(_recompute(reentrant) for reentrant in (True, False)), strict=True)
+    keeps_mean = abs(np.mean(first) - 1) < 0.15
     return Randomness(
         seed_repeats=same_seed == first,
         seeds_differ=other_seed != first,
         state_advances=first != second,
         state_restores=restored == third,
-        rate=bool(abs(np.mean(first) - 1) < 0.15 and np.isclose(max(first), 1 / (1 - _RATE))),
+        rate=bool(keeps_mean and np.isclose(max(first), 1 / (1 - _RATE))),
         tracker_is_separate=untracked == second and tracked not in (first, second),
         tracker_advances=next_tracked != tracked,
         recompute_replays=all(replays),
@@ -61,6 +62,7 @@ def observe(seed: int) -> Randomness:
 
 
 def _recompute(reentrant: bool) -> tuple[bool, bool]:
+    """Return whether recompute repeats its draws, and whether later draws are new."""
     draws = []
 
     def block(x: Any) -> Any:

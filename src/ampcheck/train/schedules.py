@@ -19,12 +19,12 @@ from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
 from ampcheck.record.observer import Observer
 from ampcheck.train.calling import output_loss
-from ampcheck.train.dygraph import DygraphTrainer, _number
+from ampcheck.train.dygraph import DygraphTrainer, loss_value
 from ampcheck.train.partition import dotted
 
 
 class ObservedStage(PipelineStage):
-    """Tells the observer which micro-batch runs, and hides all other passes from it.
+    """Tells the observer which micro-batch is running, and keeps other passes unrecorded.
 
     Before its first step a schedule runs the model once on zeros, to learn the shapes.
     """
@@ -61,20 +61,20 @@ class ScheduleTrainer(DygraphTrainer):
         losses, _, _ = self._run(self.batch(step), weight)
         if not losses:
             return None
-        return sum(_number(loss) or 0.0 for loss in losses) / (weight * self.observer.scale())
+        return sum(loss_value(loss) or 0.0 for loss in losses) / (weight * self.observer.scale())
 
     def validate(self) -> float | None:
-        """From the merged output. A schedule cannot run without its backward pass."""
+        """Compute the loss from the merged output. A schedule always runs its backward pass."""
         self.network.eval()
         batch = validation_batch(self.model, self.recipe)
         _, output, labels = self._run(batch, 1.0, return_output=True)
         if output is None:
             return None
         with paddle.no_grad(), self.auto_cast():
-            return _number(output_loss(self.model, output, labels))
+            return loss_value(output_loss(self.model, output, labels))
 
     def excluded_layers(self) -> list[Any]:
-        """The copies of a tied weight need one dtype, so neither is kept in fp32."""
+        """Leave out layers with a tied weight, because its copies need the same dtype."""
         excluded = super().excluded_layers()
         if not (excluded and self.copies):
             return excluded
@@ -83,10 +83,12 @@ class ScheduleTrainer(DygraphTrainer):
         return [excluded[0], *(layer for layer in untied if isinstance(layer, excluded[1]))]
 
     def _run(self, batch: Batch, weight: float, **options: Any) -> tuple[list[Any], Any, Any]:
-        """The scaled loss of each micro-batch, the output and the labels, on the last stage."""
+        """Run a batch. The last stage gets the scaled losses, the output and the labels."""
         count, rank = self.case.micro_batches, dist.get_rank()
         self._weights = [weight * share for _, share in micro_batches(batch, count)]
-        inputs, labels = self.to_tensors((self._dealt(batch[0]), self._dealt(batch[1])))
+        inputs, labels = self.to_tensors(
+            (self._in_rank_order(batch[0]), self._in_rank_order(batch[1]))
+        )
         arguments = [inputs] if rank in self.meshes[0].process_ids else []
         target = labels if rank in self.meshes[-1].process_ids else None
         losses: list[Any] = []
@@ -94,8 +96,8 @@ class ScheduleTrainer(DygraphTrainer):
             output = self.pipeline.step(*arguments, target=target, losses=losses, **options)
         return losses, output, labels
 
-    def _dealt(self, rows: Any) -> Any:
-        """Each rank splits its own rows. In this order the micro-batches are the baseline's."""
+    def _in_rank_order(self, rows: Any) -> Any:
+        """Reorder rows so that the micro-batches that each rank cuts match the baseline's."""
         by_micro_batch = rows.reshape(self.case.micro_batches, self.case.dp, -1, *rows.shape[1:])
         return by_micro_batch.swapaxes(0, 1).reshape(rows.shape)
 
@@ -144,7 +146,7 @@ class ScheduleTrainer(DygraphTrainer):
         return super()._place()
 
     def _copy_tied_parameters(self) -> None:
-        """Each stage needs its own. A copy starts as zeros: PipelineStage must fill it."""
+        """Give each stage its own copy. It starts as zeros, since PipelineStage must fill it."""
         originals: dict[int, str] = {}
         specs, weights = self.setup.parameters, dict(self.spec.weights or {})
         for path, layer in self.partition.layers.items():

@@ -1,4 +1,4 @@
-"""The network's and the optimizer's state dicts, through Paddle's distributed checkpoint."""
+"""Saves and loads the network's and the optimizer's state dicts as a distributed checkpoint."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +14,12 @@ _SCHEDULER = "LR_Scheduler"
 
 
 def save(trainer: DygraphTrainer, path: Path) -> dict[str, Any]:
-    """Return what `load` needs beside the path: a distributed checkpoint holds only tensors."""
+    """Save the tensors, and return the rest of what `load` needs, which is not tensors."""
     optimizer = dict(trainer.optimizer.state_dict())
     scheduler = optimizer.pop(_SCHEDULER, None)
     state = {"model": trainer.network.state_dict(), "optimizer": optimizer}
     dist.save_state_dict(_as_stored(trainer, state), str(path))
-    forms = _mapped(optimizer, lambda one: (one.name, one.shape, one.dtype.name.lower()))
+    forms = _mapped(optimizer, lambda t: (t.name, t.shape, t.dtype.name.lower()))
     return {"scheduler": scheduler, "optimizer": forms}
 
 
@@ -36,13 +36,13 @@ def load(trainer: DygraphTrainer, path: Path, contents: dict[str, Any]) -> None:
 def _load_through_set_state_dict(
     trainer: DygraphTrainer, path: Path, contents: dict[str, Any]
 ) -> None:
-    """Into new tensors, so that only set_state_dict can bring the values to the live ones."""
+    """Load into new tensors, so that the live ones can be changed only by set_state_dict."""
     if _is_sharded(trainer) and contents["optimizer"]:
         live = _optimizer_tensors(trainer)
-        optimizer = _mapped(live, _blank_like, contents["optimizer"], keeps_rest=True)
+        optimizer = _mapped(live, _zeros_like, contents["optimizer"], keeps_rest=True)
     else:  # a plain optimizer holds the values back until it creates its state
-        optimizer = _mapped(contents["optimizer"], lambda form: _blank(*form))
-    model = _mapped(trainer.network.state_dict(), _blank_like)
+        optimizer = _mapped(contents["optimizer"], lambda form: _zeros(*form))
+    model = _mapped(trainer.network.state_dict(), _zeros_like)
     _fill(trainer, path, contents, model, optimizer)
     trainer.network.set_state_dict(model)
     trainer.optimizer.set_state_dict({**optimizer, _SCHEDULER: contents["scheduler"]})
@@ -57,7 +57,7 @@ def _fill(
     model: dict[str, Any],
     optimizer: dict[str, Any],
 ) -> None:
-    """A parameter that has never had a gradient had no optimizer state to save."""
+    """Load the saved tensors. A parameter that never had a gradient has no optimizer state."""
     saved = _mapped(optimizer, lambda tensor: tensor, contents["optimizer"])
     state = {"model": model, "optimizer": saved}
     dist.load_state_dict(_as_stored(trainer, state), str(path))
@@ -68,7 +68,7 @@ def _is_sharded(trainer: DygraphTrainer) -> bool:
 
 
 def _optimizer_tensors(trainer: DygraphTrainer) -> dict[str, Any]:
-    """A sharded optimizer creates its state when asked for it. A plain one has to be told."""
+    """Return the optimizer's tensors. Only a sharded optimizer creates them on request."""
     if not _is_sharded(trainer):
         _create_optimizer_state(trainer)
     state = dict(trainer.optimizer.state_dict())
@@ -77,8 +77,8 @@ def _optimizer_tensors(trainer: DygraphTrainer) -> dict[str, Any]:
 
 
 def _create_optimizer_state(trainer: DygraphTrainer) -> None:
-    """As PaddleNLP's auto trainer does it."""
-    trained = [one for one in trainer.parameters.values() if not one.stop_gradient]
+    """Create the optimizer's state before its first step, as PaddleNLP's auto trainer does."""
+    trained = [p for p in trainer.parameters.values() if not p.stop_gradient]
     paddle_internals.create_accumulators(trainer.optimizer, trained)
 
 
@@ -112,15 +112,15 @@ def _mapped(
     return state | changed if keeps_rest else changed
 
 
-def _blank(name: str, shape: list[int], dtype: Any) -> Any:
+def _zeros(name: str, shape: list[int], dtype: Any) -> Any:
     tensor = paddle.zeros(shape, dtype)
     tensor.name = name  # the optimizer finds a master weight's moments by its name
     return tensor
 
 
-def _blank_like(tensor: Any) -> Any:
-    blank = paddle.zeros(tensor.shape, tensor.dtype)
+def _zeros_like(tensor: Any) -> Any:
+    zeros = paddle.zeros(tensor.shape, tensor.dtype)
     if tensor.is_dist():
-        blank = dist.shard_tensor(blank, tensor.process_mesh, tensor.placements)
-    blank.name = tensor.name
-    return blank
+        zeros = dist.shard_tensor(zeros, tensor.process_mesh, tensor.placements)
+    zeros.name = tensor.name
+    return zeros

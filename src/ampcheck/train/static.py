@@ -23,9 +23,9 @@ from ampcheck.models.api import Model
 from ampcheck.record.hyperparameters import Amp, ScalerSettings
 from ampcheck.record.reading import update_rules
 from ampcheck.train import marks, memory
-from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, gpu_calls_answered
+from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, emulating_gpu_calls
 from ampcheck.train.static_observer import StaticObserver
-from ampcheck.train.static_overflow import Poisons
+from ampcheck.train.static_overflow import OverflowPlanter
 from ampcheck.train.static_strategy import prepare_process, strategy_for
 from ampcheck.train.static_values import placements_of
 from ampcheck.train.trainer import Trainer
@@ -45,11 +45,11 @@ class StaticTrainer(Trainer):
         self.shard_optimizer()
         blocks = [type(self.partition.layers[name]).__name__ for name in self.partition.blocks]
         strategy = strategy_for(case, self.recipe.initial_scale, "".join(blocks[:1]))
-        self._note_amp(strategy.amp)
-        self.poisons = Poisons(self.setup.parameters, self.recipe.planted_overflows)
+        self._record_amp(strategy.amp)
+        self.planter = OverflowPlanter(self.setup.parameters, self.recipe.planted_overflows)
         if case.has("tensorfusion"):
             self.recorder = FlatRecorder(self.seen)
-        self.observer = StaticObserver(self, self.poisons)
+        self.observer = StaticObserver(self, self.planter)
         if case.has("recompute"):
             self._recompute_blocks()
         marks.of_layers(self.seen, case, self.network)
@@ -69,7 +69,7 @@ class StaticTrainer(Trainer):
         self._loss_placements = self._find_loss_placements()
 
     def step(self, step: int) -> None:
-        self.poisons.set_for(step)
+        self.planter.set_for(step)
         self.seen.scales.append(self.observer.scale())
         self.seen.rates[step] = [self.optimizer.get_lr()]
         batch, weight = self.batch(step), self.recipe.loss_weight(step)
@@ -104,7 +104,7 @@ class StaticTrainer(Trainer):
         if self.case.has("gradadd"):
             paddle_internals.add_fused_pass(self.program, "fused_linear_param_grad_add_pass")
         watching = self.observer.watching_compilation()
-        with _removing_converted_code(), gpu_calls_answered(), watching:
+        with _removing_converted_code(), emulating_gpu_calls(), watching:
             self.program.train()
 
     def _recompute_blocks(self) -> None:
@@ -112,7 +112,7 @@ class StaticTrainer(Trainer):
             block.forward = _Recomputed(block.forward).forward
 
     def _expect_copy_of_tied_weight(self) -> None:
-        """Paddle's pass gives the last stage a parameter of its own."""
+        """Register the separate parameter that Paddle's pass creates on the last stage."""
         copy, original = "head.weight", "embed.weight"
         specs, ranks = self.setup.parameters, self.meshes[-1].process_ids
         specs[copy] = replace(specs[original], ranks=ranks)
@@ -120,7 +120,7 @@ class StaticTrainer(Trainer):
         self.seen.probes.copies = {copy: original}
         self.observer.names[f"shared_{self.parameters[original].name}"] = copy
 
-    def _note_amp(self, amp: Any) -> None:
+    def _record_amp(self, amp: Any) -> None:
         if amp.enable:
             self.setup.amp = Amp(self.case.dtype, amp.level, amp.use_master_grad)
         if amp.enable and amp.dtype == "float16":
@@ -130,7 +130,7 @@ class StaticTrainer(Trainer):
             )  # fmt: skip
 
     def _input_specs(self) -> list[list[Any]]:
-        """The program is compiled for one micro-batch."""
+        """Describe the inputs of one micro-batch, for which the program is compiled."""
         batch = self.batch(0)
         inputs, labels = self.to_tensors(micro_batches(batch, self.case.micro_batches)[0][0])
         describe = DistributedInputSpec.from_dtensor
@@ -138,7 +138,7 @@ class StaticTrainer(Trainer):
         return [[describe(inputs, "inputs")], [describe(labels, "labels"), weight]]
 
     def _feeds(self, batch: Batch, weight: float) -> list[Any]:
-        """Paddle cuts each rank's rows into micro-batches: order them to get the twin's."""
+        """Return the inputs, ordered so that each rank's micro-batches match the twin's."""
         count, dp = self.case.micro_batches, self.case.dp
         order = np.arange(len(batch[0])).reshape(count, dp, -1).swapaxes(0, 1).ravel()
         # Gradient merge averages, so a micro-batch with its fair share of labels weighs 1.
@@ -150,13 +150,13 @@ class StaticTrainer(Trainer):
         return dist.shard_tensor(tensor, self.meshes[-1], [dist.Replicate()] * 2)
 
     def _find_loss_placements(self) -> list[Any]:
-        """None are found on a pipeline stage that does not hold the loss."""
+        """Return the loss's placements, or [] on a pipeline stage that does not hold it."""
         name = paddle_internals.loss_name(self.program)
         loss = self.program.dist_main_program().get_output_value_by_name(name)
         return [] if paddle.pir.is_fake_value(loss) else placements_of(loss)
 
     def _whole_loss(self, local: Any) -> float:
-        """The program returns this rank's part of each micro-batch's loss."""
+        """Compute the whole loss from this rank's part of each micro-batch's loss."""
         mean, placements = np.mean(local, dtype=float), self._loss_placements
         if not any(placement.is_partial() for placement in placements):
             return float(mean)
@@ -177,7 +177,7 @@ class _Recomputed:
 
 
 class _WeightedLoss(paddle.nn.Layer):
-    """The weight is fed, because it changes from step to step and the program does not."""
+    """Takes the loss's weight as an input, because it changes while the program does not."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -191,7 +191,7 @@ class _WeightedLoss(paddle.nn.Layer):
 
 @contextlib.contextmanager
 def _removing_converted_code() -> Iterator[None]:
-    """Paddle leaves that to an exit handler, which forked ranks do not run."""
+    """Delete Paddle's generated code, since forked ranks do not run its exit handler."""
     try:
         yield
     finally:

@@ -1,7 +1,7 @@
-"""Watches a static graph, which runs no hooks, by adding ops that copy values out of it.
+"""Records a static graph, which runs no hooks, by adding ops that copy values out of it.
 
-They go in after Paddle's AMP, partition, reshard and gradient merge passes, so they change none of
-their decisions, and just before the values lose their placements.
+The ops are added after Paddle's AMP, partition, reshard and gradient merge passes, so that they do
+not affect those passes, and just before the values lose their placements.
 """
 
 import contextlib
@@ -21,8 +21,9 @@ from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
 from ampcheck import paddle_internals
 from ampcheck.models.api import matches
 from ampcheck.record.halves import from_bfloat16_bits
+from ampcheck.record.observer import STEPS_CHECKED_FOR_CLEARING
 from ampcheck.record.recorder import note_overflow
-from ampcheck.train.static_overflow import Poisons
+from ampcheck.train.static_overflow import OverflowPlanter
 from ampcheck.train.static_values import (
     Variable,
     dtype_of,
@@ -41,10 +42,10 @@ _KINDS = {
     "activation": ((nn.Silu, nn.GELU), "silu|gelu"),
 }
 _UNLISTED = ("pd_op.conv3d", "pd_op.depthwise_conv2d", "pd_op.depthwise_conv3d")
-"""On none of AMP's lists, so an fp32 input keeps them in fp32."""
+"""These ops are on none of AMP's lists, so an fp32 input keeps them in fp32."""
 _LAYER_MARK = "ampcheck_layer"
 _SLICE = "slice@"
-"""Starts the name of the stretch of a parameter that a rank updates under tensor fusion."""
+"""Paddle's prefix for the slice of a parameter that a rank updates under tensor fusion."""
 _UPDATES = ("pd_op.adamw_", "pd_op.sgd_")
 _STATE_INPUTS = {
     "weight": "param",
@@ -56,28 +57,28 @@ _BACKWARD, _OPTIMIZE = 1, 2
 
 
 @dataclass
-class _Watched:
+class _WatchedParameter:
     """One parameter that this rank holds."""
 
     state: dict[str, Variable]
-    taps: dict[str, Variable] = field(default_factory=dict)
+    captured: dict[str, Variable] = field(default_factory=dict)
     """By role: "raw", "gradient", "micro" with gradient merge, "skip" with loss scaling."""
     merged: Variable | None = None
 
 
 class StaticObserver:
-    def __init__(self, trainer: Trainer, poisons: Poisons) -> None:
-        self._poisons = poisons
+    def __init__(self, trainer: Trainer, planter: OverflowPlanter) -> None:
+        self._planter = planter
         self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
         self.names = {parameter.name: name for name, parameter in trainer.parameters.items()}
         """The model's name for each parameter of the program."""
-        self._watched: dict[str, _Watched] = {}
+        self._watched: dict[str, _WatchedParameter] = {}
         self._scale: str | None = None
         self._edits: list[Callable[[], None]] = []
 
     @contextlib.contextmanager
     def watching_compilation(self) -> Iterator[None]:
-        """Paddle has no public hook between its passes, so two of them are wrapped."""
+        """Add the copying ops during compilation, by wrapping two of Paddle's passes."""
         remove = RemovePasses.apply_all
         pending = []
 
@@ -85,7 +86,7 @@ class StaticObserver:
             pending.append((program, pairs))
             remove(program, startup, pairs)
 
-        def tap_and_make_dense(make_dense: Any, program: Any) -> None:
+        def capture_and_make_dense(make_dense: Any, program: Any) -> None:
             if pending:  # or else it is the startup program
                 self._plan_edits(program, *pending.pop())
             make_dense(program)
@@ -95,10 +96,10 @@ class StaticObserver:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(RemovePasses, "apply_all", note_and_remove))
-            tapped = functools.partial(functools.partial, tap_and_make_dense)
-            stack.enter_context(paddle_internals.wrapped_dist_to_dense(tapped))
+            wrapper = functools.partial(functools.partial, capture_and_make_dense)
+            stack.enter_context(paddle_internals.wrapped_dist_to_dense(wrapper))
             for name, layer in self.trainer.partition.layers.items():
-                hook = layer.register_forward_post_hook(functools.partial(self._see_layer, name))
+                hook = layer.register_forward_post_hook(functools.partial(self._label_layer, name))
                 stack.callback(hook.remove)
             yield
 
@@ -124,26 +125,27 @@ class StaticObserver:
     def after_step(self, step: int, fetched: dict[str, Any]) -> None:
         count, records = self.trainer.case.micro_batches, self.trainer.records(step)
         raws = []
-        updated = {name: watched for name, watched in self._watched.items() if watched.taps}
+        updated = {name: watched for name, watched in self._watched.items() if watched.captured}
         # Under tensor fusion a rank updates only some of the parameters that it holds.
         received = {
-            n: w.taps["gradient"].read() for n, w in updated.items() if "gradient" in w.taps
+            n: w.captured["gradient"].read() for n, w in updated.items() if "gradient" in w.captured
         }
-        skips = [w.taps["skip"].read().item() for w in updated.values() if "skip" in w.taps]
+        skips = [w.captured["skip"].read().item() for w in updated.values() if "skip" in w.captured]
         # SGD cannot skip: after an overflow it is given gradients of zero.
         stepped = not all(skips) if skips else any(values.any() for values in received.values())
+        checks_clearing = step < STEPS_CHECKED_FOR_CLEARING or not stepped
         for name, watched in updated.items():
-            taps = watched.taps
-            raw = taps["raw"].read()
+            captured = watched.captured
+            raw = captured["raw"].read()
             raws.append(raw)
-            if watched.merged and (step < 2 or not stepped) and watched.merged.read().any():
+            if watched.merged and checks_clearing and watched.merged.read().any():
                 self.seen.uncleared.append((step, name))
             if not records:
                 continue
-            self._record("raw", name, step, taps["raw"], _divided(raw, count))
+            self._record("raw", name, step, captured["raw"], _divided(raw, count))
             if stepped and name in received:
-                self._record("gradient", name, step, taps["gradient"], received[name])
-            if micro := taps.get("micro"):
+                self._record("gradient", name, step, captured["gradient"], received[name])
+            if micro := captured.get("micro"):
                 parts = _divided(fetched[micro.name], count).reshape(count, *raw.shape)
                 for index, part in enumerate(parts):
                     self._record(f"micro{index}", name, step, micro, part)
@@ -153,8 +155,8 @@ class StaticObserver:
     def _record(self, role: str, name: str, step: int, like: Variable, values: Any) -> None:
         self.recorder.add_array(role, name, step, values, like.layout)
 
-    def _see_layer(self, name: str, layer: Any, _inputs: Any, output: Any) -> None:
-        """Runs once, as the layer is traced. A bias or a reshard may follow the op that matters."""
+    def _label_layer(self, name: str, layer: Any, _inputs: Any, output: Any) -> None:
+        """Label the layer's main op as it is traced. A bias or a reshard may follow that op."""
         if not isinstance(output, paddle.pir.Value):
             return
         if output.is_dist() and not placements_of(output)[0].is_shard():
@@ -178,16 +180,16 @@ class StaticObserver:
         }
         self._watch_updates(ops)
         self._watch_backward(program.global_block(), gradients)
-        if (poisons := self._poisons).steps:
+        if (planter := self._planter).steps:
             for key, gradient in gradients.items():
-                variable = poisons.declare(self.names[key], gradient)
-                self._edits.append(functools.partial(poisons.insert, variable, gradient))
+                variable = planter.declare(self.names[key], gradient)
+                self._edits.append(functools.partial(planter.insert, variable, gradient))
 
     def _watch_updates(self, ops: list[Any]) -> None:
         for op in ops:
             if op.name() == "builtin.parameter":
                 if name := self.names.get(op.str_attr("parameter_name")):
-                    self._watched[name] = _Watched({"weight": stored_source(op.result(0))})
+                    self._watched[name] = _WatchedParameter({"weight": stored_source(op.result(0))})
             elif op.name() == "pd_op.check_finite_and_unscale_":
                 self._scale = stored_source(operand(op, "scale")).name
             elif op.name() in _UPDATES:
@@ -196,9 +198,9 @@ class StaticObserver:
                 name = self.names[state["weight"].name.removeprefix(_SLICE)]
                 self._watched[name].state = state | self._watched[name].state
                 self.trainer.setup.state_roles = [r for r in state if r not in ("weight", "master")]
-                self._tap("gradient", name, operand(op, "grad"), op, _OPTIMIZE)
+                self._capture("gradient", name, operand(op, "grad"), op, _OPTIMIZE)
                 if (skip := operand(op, "skip_update")) is not None:
-                    self._tap("skip", name, skip, op, _OPTIMIZE)
+                    self._capture("skip", name, skip, op, _OPTIMIZE)
 
     def _watch_backward(self, block: Any, gradients: dict[str, Any]) -> None:
         ops, merged = block.ops, block.kwargs()
@@ -210,34 +212,36 @@ class StaticObserver:
             if total is None:
                 value = masters.get(key, gradient)
                 source = value.get_defining_op()
-                self._tap("raw", name, value, following[source.id()], source.op_role)
+                self._capture("raw", name, value, following[source.id()], source.op_role)
             else:
                 self._watched[name].merged = Variable.like(total, f"{key}@GRAD@MERGE")
                 adds = [op for op in total.all_used_ops() if op.has_attr("grad_merge_add")]
-                # Those of a tied weight's copy have been summed with the original's already.
+                # The gradients of a tied weight's copy are summed with the original's already.
                 is_copy = name in self.seen.probes.copies
                 for add in [] if self.trainer.case.hides_micro_batches or is_copy else adds:
-                    self._tap("micro", name, add.operand_source(1), add, _BACKWARD)
-                self._tap("raw", name, total, following[last_backward.id()], _OPTIMIZE)
+                    self._capture("micro", name, add.operand_source(1), add, _BACKWARD)
+                self._capture("raw", name, total, following[last_backward.id()], _OPTIMIZE)
 
-    def _tap(self, role: str, name: str, value: Any, before: Any, phase: int) -> None:
-        variable = self._watched[name].taps[role] = Variable.like(value, f"ampcheck.{role}.{name}")
-        # Each micro-batch has a scope of its own, for all that is not persistable.
+    def _capture(self, role: str, name: str, value: Any, before: Any, phase: int) -> None:
+        variable = self._watched[name].captured[role] = Variable.like(
+            value, f"ampcheck.{role}.{name}"
+        )
+        # A value that is not persistable is kept separately for each micro-batch.
         edit = functools.partial(_copy, value, variable.name, before, phase, role != "micro")
         self._edits.append(edit)
 
 
 def _master_gradients(ops: list[Any], gradients: dict[str, Any]) -> dict[str, Any]:
-    """Each gradient after its cast to fp32. A reshard may stand between the two."""
+    """Return each gradient after its cast to fp32. A reshard may come before the cast."""
     masters = {}
     for cast in (op.result(0) for op in ops if op.has_attr("master_grad_cast")):
-        keys = (key for one in lineage(cast) for key, g in gradients.items() if g.is_same(one))
+        keys = (key for v in lineage(cast) for key, g in gradients.items() if g.is_same(v))
         masters[next(keys, "")] = cast
     return masters
 
 
 def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> None:
-    """A copy, because unscaling, averaging and clearing all work in place."""
+    """Insert an op that copies the value, as unscaling, averaging and clearing work in place."""
     paddle.pir.set_insertion_point(before)
     copy = paddle_internals.operation("assign")(value)
     copy.persistable = persistable
@@ -247,7 +251,7 @@ def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> 
 
 
 def _divided(values: Any, count: int) -> Any:
-    """Gradient merge sums, and averages later. Dividing by a power of two rounds nothing."""
+    """Average what gradient merge has summed. Dividing by a power of two is exact."""
     if count == 1:
         return values
     if values.dtype == np.uint16:

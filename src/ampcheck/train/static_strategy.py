@@ -1,4 +1,4 @@
-"""A case's words as the options of dist.to_static."""
+"""Translates a case's features into the options of dist.to_static."""
 
 from typing import Any
 
@@ -54,7 +54,7 @@ def strategy_for(case: Case, initial_scale: float, block_type: str) -> Any:
 
 
 def prepare_process(case: Case) -> None:
-    """What Paddle reads from elsewhere than the strategy."""
+    """Apply the options that Paddle reads from flags and from fleet, not from the strategy."""
     if case.has("cinn"):
         paddle.set_flags({"FLAGS_use_cinn": True})
     if case.has("memory") and paddle.get_device() == "cpu":

@@ -1,4 +1,4 @@
-"""The values of a static program: where they lie on the mesh, and what they hold."""
+"""Reads the placements and contents of a static program's values."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,14 +52,14 @@ def placements_of(value: Any) -> list[Any]:
 
 
 def operand(op: Any, name: str) -> Any | None:
-    """None if the op has no such input, or if it is optional and absent."""
+    """Return the op's input of that name, or None if it has none or it is absent."""
     names = op.get_input_names()
     value = op.operand_source(names.index(name)) if name in names else None
     return value if value is not None and value.initialized() else None
 
 
 def lineage(value: Any) -> Iterator[Any]:
-    """`value`, the first input of the op that made it, and so on back to a variable."""
+    """Yield `value`, the first input of the op that made it, and so on back to a variable."""
     yield value
     while (op := value.get_defining_op()) and op.num_operands():
         value = op.operand_source(0)
@@ -67,14 +67,14 @@ def lineage(value: Any) -> Iterator[Any]:
 
 
 def stored_source(value: Any) -> Variable:
-    """The variable that `value` is, or that resharding has made it from."""
+    """Return the variable that `value` is, or from which it was resharded."""
     *_, value = lineage(value)
     attributes = value.get_defining_op().attrs()
     return Variable.like(value, attributes.get("parameter_name") or attributes["name"])
 
 
 def join_job(op: Any, phase: int, neighbour: Any) -> None:
-    """Paddle cuts a program into jobs by each op's phase and, under VPP, its chunk."""
+    """Put the op in its neighbour's job. Paddle forms jobs by phase and, under VPP, by chunk."""
     op.op_role = phase
     if neighbour.has_attr("chunk_id"):
         op.set_int_attr("chunk_id", neighbour.int_attr("chunk_id"))

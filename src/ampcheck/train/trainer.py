@@ -1,4 +1,4 @@
-"""What every way of training shares: the network, its optimizer, and the loop over steps."""
+"""The base of all trainers: the network, its optimizer, and the loop over steps."""
 
 import abc
 import contextlib
@@ -55,7 +55,7 @@ class Trainer(abc.ABC):
         self.optimizer = self._place()
         self.schedule = optimizers.schedule_of(self.optimizer)
         self.parameters: dict[str, Any] = dict(self.network.named_parameters())
-        self._note_untied(owners)
+        self._record_untied_copies(owners)
         # Placing a parameter renames it, and dist.parallelize does so after the optimizer is made.
         specs = self.setup.parameters
         self._decayed = {p.name for name, p in self.parameters.items() if specs[name].weight_decay}
@@ -72,7 +72,7 @@ class Trainer(abc.ABC):
         """Record the weights and the optimizer's state as they are before `step`."""
 
     def finish(self) -> None:  # noqa: B027
-        """Observe whatever comes after the last step."""
+        """Run the validation and the probes that follow the last step."""
 
     def run(self) -> None:
         watched = self.spec.watch_step
@@ -100,7 +100,7 @@ class Trainer(abc.ABC):
         return RankRecord(self.setup, self.seen, self.recorder.export())
 
     def batch(self, step: int) -> Batch:
-        """Several are drawn at once: between steps, NumPy runs slower on cold caches."""
+        """Return a step's batch. Several are drawn at once, as NumPy is slow on cold caches."""
         if step not in self._batches:
             stop = min(step + _BATCHES_AT_ONCE, self.recipe.steps)
             drawn = {at: training_batch(self.model, self.recipe, at) for at in range(step, stop)}
@@ -111,7 +111,7 @@ class Trainer(abc.ABC):
         return calling.to_tensors(batch, self.meshes, widen=self.case.dtype == "fp64")
 
     def shard_optimizer(self) -> None:
-        """Call it after amp.decorate: sharding stages 2 and 3 ask whether master_grad is on."""
+        """Shard the optimizer. Call it after amp.decorate: stages 2 and 3 read master_grad."""
         is_shardable = isinstance(self.optimizer, optimizers.SHARDABLE)
         if self.is_distributed and is_shardable and not self.case.has("parallelize"):
             stage = getattr(dist, f"ShardingStage{self.case.zero}") if self.case.zero else None
@@ -119,14 +119,14 @@ class Trainer(abc.ABC):
             self.optimizer = dist.shard_optimizer(self.optimizer, sharding)
 
     def excluded_layers(self) -> list[Any]:
-        """One instance, which has sublayers, and one type."""
+        """Return amp.decorate's excluded_layers: one layer with sublayers, and one type."""
         if not self.case.has("excluded"):
             return []
         last = (self.partition.blocks or list(self.partition.layers))[-1]
         return [self.partition.layers[last], nn.Embedding]
 
-    def _note_untied(self, owners: dict[str, str]) -> None:
-        """A shared weight that placing took apart is judged as copies, which must stay equal."""
+    def _record_untied_copies(self, owners: dict[str, str]) -> None:
+        """Register shared weights that placing has separated as copies, which must stay equal."""
         specs = self.setup.parameters
         for name in sorted(self.parameters.keys() - specs.keys()):
             specs[name] = replace(
@@ -182,23 +182,23 @@ class Trainer(abc.ABC):
         specs: dict[str, ParameterSpec] = {}
         owners: dict[int, ParameterSpec] = {}
         for path, layer in self.partition.layers.items():
-            keeps_fp32 = isinstance(layer, fp32_types) or any(layer is one for one in kept)
+            keeps_fp32 = isinstance(layer, fp32_types) or any(layer is other for other in kept)
             for attribute, parameter in layer.named_parameters(include_sublayers=False):
-                if id(parameter) in owners:  # tied: any layer that is cast, casts it
+                if id(parameter) in owners:  # a tied weight is cast if any of its layers is
                     owners[id(parameter)].keeps_fp32 &= keeps_fp32
                     continue
                 is_vector = parameter.ndim < 2
-                slowed = self.recipe.groups and is_vector
+                has_own_rate = self.recipe.groups and is_vector
                 specs[dotted(path, attribute)] = owners[id(parameter)] = ParameterSpec(
-                    *self._asked_placement(path, attribute, parameter),
+                    *self._expected_placement(path, attribute, parameter),
                     keeps_fp32,
                     0.0 if is_vector or self.recipe.optimizer == "sgd" else constants.WEIGHT_DECAY,
-                    constants.VECTOR_GROUP_LR_FACTOR if slowed else 1.0,
+                    constants.VECTOR_GROUP_LR_FACTOR if has_own_rate else 1.0,
                     trainable=not parameter.stop_gradient,
                 )
         return specs
 
-    def _asked_placement(
+    def _expected_placement(
         self, path: str, attribute: str, parameter: Any
     ) -> tuple[list[int], int | None]:
         if not self.is_distributed:
@@ -212,7 +212,7 @@ class Trainer(abc.ABC):
         return parameter.process_mesh.process_ids, split.get_dim() if is_split else None
 
     def _half_of_first_gradient_norm(self) -> float:
-        """Only one-rank baselines get here. Training draws its random numbers afresh."""
+        """Choose the clip's threshold in a one-rank baseline. Training reseeds afterwards."""
         statistics = {name: t.clone() for name, t in self.network.state_dict().items()}
         calling.loss_of(self.model, self.network, *self.to_tensors(self.batch(0))).backward()
         gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
@@ -236,7 +236,7 @@ class Trainer(abc.ABC):
         )
 
     def _initialize_lazily(self) -> None:
-        """What Paddle draws is checked, and then makes way for the baseline's weights."""
+        """Record the weights that Paddle draws, and then replace them with the baseline's."""
         for name, parameter in self.parameters.items():
             parameter.initialize()
             self.recorder.add("drawn", name, 0, parameter)
@@ -244,7 +244,7 @@ class Trainer(abc.ABC):
 
 
 def _first_names(network: Any) -> dict[str, str]:
-    """Every name of every parameter, with the first of its names."""
+    """Map every name of every parameter to that parameter's first name."""
     first: dict[int, str] = {}
     every = network.named_parameters(remove_duplicate=False)
     return {name: first.setdefault(id(parameter), name) for name, parameter in every}

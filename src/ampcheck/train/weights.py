@@ -13,7 +13,7 @@ from ampcheck.record.recorder import layout_of
 
 
 def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
-    """Without `weights`, round the network's own so that both half dtypes hold them exactly."""
+    """Set the weights. With None, round the network's own so that both half dtypes hold them."""
     for name, parameter in network.named_parameters():
         if (local := local_part(parameter)) is None:
             continue
@@ -27,7 +27,7 @@ def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
         else:
             values = _own_shard(weights[name], parameter) if parameter.is_dist() else weights[name]
         values = np.array(values, np.float32)
-        if local is parameter and local.dtype == paddle.float32:  # the replay's, at every step
+        if local is parameter and local.dtype == paddle.float32:  # faster, for the replay
             parameter.set_value(values)
         else:
             paddle.assign(paddle.to_tensor(values).astype(local.dtype), local)

@@ -42,7 +42,7 @@ def test_new_ranks_go_on_bit_for_bit(bench, name, counter):
     assert {"weight", "master weight", "moment1", "moment2", "beta1_pow_acc"} <= {
         role.removeprefix("loaded ") for role in trace.tensors if role.startswith("loaded ")
     }
-    assert [one.code for one in findings(spec, twin)] == ["checkpoint/not-resumed"]
+    assert [finding.code for finding in findings(spec, twin)] == ["checkpoint/not-resumed"]
 
 
 LOSSES = {
@@ -82,7 +82,7 @@ def test_tensors_arrive_whole_under_another_layout(bench):
     assert findings(spec, trace) == []
 
     loaded.values = np.flip(loaded.values, -1)
-    assert [one.code for one in findings(spec, trace)] == ["checkpoint/tensor-not-restored"]
+    assert [finding.code for finding in findings(spec, trace)] == ["checkpoint/tensor-not-restored"]
     loaded.layouts = [replace(loaded.layouts[0], dtype="bf16")]
     assert "is bf16, and fp32 was saved" in findings(spec, trace)[0].message
     loaded.steps = []
@@ -92,7 +92,9 @@ def test_tensors_arrive_whole_under_another_layout(bench):
 def test_every_layout_has_another_that_can_run():
     subjects = (f"{model}-{layout}" for model in MODELS for layout in matrix.LAYOUTS)
     extras = ("", "-groups", "-submesh", "-parallelize")
-    cases = list(matrix.supported(f"{one}-relayout{extra}" for one in subjects for extra in extras))
+    cases = list(
+        matrix.supported(f"{name}-relayout{extra}" for name in subjects for extra in extras)
+    )
     assert cases
     for case in cases:
         other = other_layout(case)

@@ -79,12 +79,12 @@ def test_copies_that_differ_in_the_last_bit_fail(tied, role, blamed_step):
 def test_a_copy_that_misses_a_step_fails(tied):
     gradients = tied.trace.role(copy_role("gradient"))
     gradients[COPY] = gradients[COPY].at([step for step in range(20) if step != 4])
-    assert [(one.code, one.step) for one in findings(tied)] == [("tied/gradient", 4)]
+    assert [(finding.code, finding.step) for finding in findings(tied)] == [("tied/gradient", 4)]
 
 
 def test_a_copy_without_a_master_weight_fails(tied):
     del tied.trace.role(copy_role("master"))[COPY]
-    assert [one.code for one in findings(tied)] == ["tied/master"]
+    assert [finding.code for finding in findings(tied)] == ["tied/master"]
 
 
 def test_a_copy_in_another_dtype_fails(tied):
@@ -96,7 +96,7 @@ def test_a_copy_in_another_dtype_fails(tied):
 
 def test_a_copy_whose_own_replicas_differ_fails(tied):
     tied.trace.role(copy_role("gradient"))[COPY].disagreements.append((9, (1,)))
-    assert [(one.code, one.step) for one in findings(tied)] == [("tied/gradient", 9)]
+    assert [(finding.code, finding.step) for finding in findings(tied)] == [("tied/gradient", 9)]
 
 
 @pytest.fixture(scope="module")
