@@ -5,7 +5,9 @@ import pytest
 
 from ampcheck import codec
 from ampcheck.cases.case import parse_case
+from ampcheck.cases.orders import NoiseOrders, ReferenceOrders, ReplayOrders
 from ampcheck.cases.recipe import Recipe, RunSpec
+from ampcheck.record.probes import Probes
 
 
 @pytest.mark.parametrize(
@@ -48,3 +50,19 @@ def test_ranks_get_the_order_that_was_sent():
     case = parse_case("mlp-dp2-pp2-fp16-O2-mastergrad-overflow-clip")
     spec = RunSpec(case, Recipe.of(case, seed=3), "file.py:model", clip_norm=0.5, patches=("a",))
     assert codec.convert(codec.decode(codec.encode(spec)), RunSpec) == spec
+
+
+def test_orders_come_back_with_their_types_and_arrays():
+    orders = ReplayOrders([3], {"w": np.ones((1, 2))}, noise=NoiseOrders("fp16", quantum={3: 0.5}))
+    back = codec.convert(codec.decode(codec.encode(orders)), ReferenceOrders)
+    assert (type(back), back.noise) == (ReplayOrders, orders.noise)
+    np.testing.assert_array_equal(back.weights["w"], orders.weights["w"])
+
+
+def test_a_value_of_the_wrong_type_is_named():
+    with pytest.raises(ValueError, match=r"\$\.memory\.peak"):
+        codec.convert({"memory": {"before": 1, "peak": "high", "after": 1}}, Probes)
+
+
+def test_canonical_bytes_do_not_depend_on_order():
+    assert codec.canonical({"a": {0, 8}, "b": 1}) == codec.canonical({"b": 1, "a": {8, 0}})

@@ -1,6 +1,7 @@
 import paddle
 from paddle import nn
 
+from ampcheck.record import op_watcher
 from ampcheck.record.products import watching_products
 
 
@@ -38,3 +39,12 @@ def run(_):
     found["legacy"] = seen_in(nn.Linear(2, 2), [1, 2])
     found["legacy off"] = seen_in(nn.Linear(2, 2), [1, 2], enable=False)
     return found
+
+
+def compile_while_watched(_payload):
+    """Return whether a compiled network gives its eager result while its ops are watched."""
+    network = nn.Sequential(nn.Conv2D(1, 2, 3), nn.Flatten(), nn.Softmax())
+    x = paddle.ones([2, 1, 4, 4])
+    with op_watcher.watching(["F.conv2d", "flatten", "F.softmax"], print):
+        compiled = paddle.jit.to_static(lambda x: paddle.flatten(network(x)))(x)
+    return bool(paddle.allclose(compiled, network(x).flatten()))

@@ -36,3 +36,8 @@ def test_o2_promises_an_unlisted_op_only_for_half_operands(found, op):
     half, after_fp32, black_listed = (seen["products"] for seen in found[f"{op} O2"])
     assert half == [["BFLOAT16", True]]
     assert after_fp32 == black_listed == [["FLOAT32", False]]
+
+
+def test_watching_ops_does_not_break_jit_to_static(launcher, tmp_path):
+    target = f"{Path(__file__).with_name('products_on_rank.py')}:compile_while_watched"
+    assert list(launcher.run(Job(target, {}, 1, tmp_path))) == [True]
