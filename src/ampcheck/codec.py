@@ -36,7 +36,7 @@ def canonical(value: object) -> bytes:
 
 def convert(decoded: object, into: type[_T]) -> _T:
     """Build dataclasses from decoded data. Raises ValueError if it does not fit their types."""
-    return msgspec.convert(decoded, into)
+    return msgspec.convert(decoded, into, from_attributes=True)
 
 
 def _encode_numpy(value: Any) -> Any:

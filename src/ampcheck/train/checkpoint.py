@@ -78,7 +78,8 @@ class CheckpointTrainer(DygraphTrainer):
             "batches": step * self.case.micro_batches,
         }
         _own_file(folder, "state").write_bytes(pickle.dumps(own))
-        saved = SavedRecord(record.setup, record.rank, _joined(record.tensors, tensors), numbers)
+        tensors = _joined(record.tensors, tensors)
+        saved = SavedRecord(record.setup, record.rank, tensors, numbers, checkpoint_store.VERSION)
         _own_file(folder, "record").write_bytes(codec.encode(saved))
         if self.case.ranks > 1:
             dist.barrier()

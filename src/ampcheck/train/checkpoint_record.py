@@ -9,13 +9,14 @@ from ampcheck.cases.recipe import LR_DECAY
 from ampcheck.record.layout import Layout
 from ampcheck.record.probes import ScalarState
 from ampcheck.record.trace import RankRecord, Tensors
+from ampcheck.train.checkpoint_store import VERSION
 
 
 @dataclass
 class SavedRecord(RankRecord):
     saved: ScalarState
     """The state other than tensors, as it was at the save."""
-    version: int = 2
+    version: int
 
 
 def read_record(data: bytes, initial_buffers: Callable[[], Tensors]) -> SavedRecord:
@@ -23,6 +24,7 @@ def read_record(data: bytes, initial_buffers: Callable[[], Tensors]) -> SavedRec
     stored = codec.decode(data)
     if "version" not in stored:
         _upgrade_from_version_1(stored)
+        stored["version"] = VERSION
         if "buffer" not in stored["tensors"]:
             stored["tensors"] |= initial_buffers()
     return codec.convert(stored, SavedRecord)
