@@ -22,9 +22,14 @@ def decode(data: bytes) -> Any:
     return msgpack.unpackb(data, ext_hook=_decode_array, strict_map_key=False)
 
 
+def stream_decoder() -> msgpack.Unpacker:
+    """Return a decoder that is fed bytes as they arrive, and yields each complete value."""
+    return msgpack.Unpacker(ext_hook=_decode_array, strict_map_key=False, max_buffer_size=0)
+
+
 def decode_all(data: bytes) -> list[object]:
     """Decode values that were written one after another. A cut-off last value is left out."""
-    unpacker = msgpack.Unpacker(ext_hook=_decode_array, strict_map_key=False, max_buffer_size=0)
+    unpacker = stream_decoder()
     unpacker.feed(data)
     return list(unpacker)
 

@@ -13,13 +13,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampcheck.errors import SetupError
+from ampcheck.errors import MissingName
 
 _ABSENT: Any = object()
-
-
-class MissingName(SetupError):
-    """SHIM"""
 
 
 @contextlib.contextmanager

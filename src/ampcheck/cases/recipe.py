@@ -3,7 +3,7 @@
 A case, its baseline and its twins share one Recipe: they differ only in their Case.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ampcheck import codec
@@ -29,9 +29,6 @@ CUSTOM_BLACK_LIST = ("silu", "gelu")
 
 # Step 0 comes before any optimizer state. Single overflows must keep the scale, and pairs lower it.
 OVERFLOW_STEPS = (0, 4, 7, 8, 15, 16)
-
-CONTRACT_MARK = "ampcheck begins the contract "
-"""In a rank's log, before each experiment's name."""
 
 TRAINING_MODULES = (
     "ampcheck.running.rank",
@@ -145,8 +142,6 @@ class RunSpec:
     patches: tuple[str, ...] = ()
     """Faults or workarounds to apply to Paddle in each rank."""
     checkpoint: LongRun | CheckpointOrders | None = None
-    lost_contracts: dict[str, str] = field(default_factory=dict)
-    """Experiments to leave out, with how each stopped an earlier launch."""
     stall_seconds: float | None = None
     """Replaces the settings' timeout for detecting a deadlock."""
 

@@ -9,7 +9,8 @@ from typing import Any
 import paddle
 import paddle.incubate.nn.functional
 
-from ampcheck.paddle_internals import MissingName, setting
+from ampcheck.errors import MissingName
+from ampcheck.paddle_internals import setting
 from ampcheck.record.op_calls import OpCall, Placed, api_of
 from ampcheck.record.placements import placement_words
 
