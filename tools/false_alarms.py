@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def measure(names: Sequence[str], arguments: argparse.Namespace) -> list[Run]:
     models = {name: load_model_ref(f"{_MODELS}:{name}") for name in names}
     words = itertools.product(arguments.layouts, arguments.precisions, names)
-    cases = [checked_case("-".join(one), models) for one in words]
+    cases = [checked_case("-".join(parts), models) for parts in words]
     seeds = range(arguments.runs)
     first = calibration.FIRST_HOLDOUT_SEED + arguments.seed
     trials = [(case, first + seed) for case, seed in zip(itertools.cycle(cases), seeds)]

@@ -16,7 +16,7 @@ FLOORS = {
     **{bound: f"{bound}_floors" for bound in ("gradient", "systematic", "forward_loss", "buffer")},
     **dict.fromkeys(("loss_rtol", "loss_atol"), "loss_floors"),
 }
-"""For each bound that gives way to a multiple of the run's own floor, the key of that multiple."""
+"""For each bound that a multiple of the run's floor can replace, the key of that multiple."""
 BOUNDS = (
     *FLOORS,
     *dict.fromkeys(FLOORS.values()),
@@ -38,9 +38,10 @@ class Tolerances:
         return {**self.tables[table], **self.tables.get(f"model.{model}.{table}", {})}
 
     def overridden(self, document: Mapping[str, Any], origin: str) -> "Tolerances":
-        """A general bound in `document` also replaces what models had of their own before.
+        """Return these tolerances with those in `document` on top.
 
-        A bound that a user writes binds as it stands, unless its multiple of the floor comes too.
+        A general bound also replaces the models' own. A user's bound turns its floor off, unless
+        the document gives the floor's multiple too.
         """
         tables = {name: dict(bounds) for name, bounds in self.tables.items()}
         entries = list(_entries(document, origin))
@@ -60,7 +61,7 @@ def table_name(dtype: str, level: str | None) -> str:
 
 
 def load_tolerances(path: Path | None = None) -> Tolerances:
-    """The suite's own bounds, with those in `path` on top."""
+    """Load the default bounds, with those in `path` on top."""
     tolerances = Tolerances({})
     for file in filter(None, [DEFAULT_FILE, path]):
         tolerances = tolerances.overridden(read_toml(file), str(file))

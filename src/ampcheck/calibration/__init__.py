@@ -20,10 +20,10 @@ from ampcheck.tolerances import table_name
 FIRST_CALIBRATION_SEED = 1_000
 FIRST_HOLDOUT_SEED = 1_000_000_000
 _WITH_MEASURED_BOUNDS = (
-    *("loss/mismatch", "loss/validation", "loss/no-learning"),
+    *("loss/mismatch", "loss/validation"),
     *("gradients/mismatch", "static/loss", "static/gradient"),
 )
-"""Findings that other bounds could mend. One of many rounding errors is never healthy."""
+"""Findings that a tolerance which is too tight can cause. Any other means an unhealthy run."""
 
 Trial = tuple[Case, int]
 
@@ -40,7 +40,8 @@ class Run:
 
     @property
     def exact_findings(self) -> list[Finding]:
-        return [one for one in self.verdict.findings if one.code not in _WITH_MEASURED_BOUNDS]
+        findings = self.verdict.findings
+        return [finding for finding in findings if finding.code not in _WITH_MEASURED_BOUNDS]
 
 
 def healthy(cases: Iterable[Case], version: str) -> list[Case]:
@@ -73,7 +74,7 @@ def run_trials(
     patches: tuple[str, ...] = (),
     preload: Sequence[str] = (),
 ) -> list[Run]:
-    """Each job has its own launcher. Ranks do the work, so threads are enough."""
+    """Judge each trial, `jobs` at a time. Ranks do the work, so threads are enough."""
     waiting: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
     for trial in (*trials, *[None] * jobs):
         waiting.put(trial)

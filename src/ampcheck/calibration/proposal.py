@@ -5,16 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ampcheck import thresholds
 from ampcheck.calibration import Run
 from ampcheck.checks.evidence import ROUNDOFF
-from ampcheck.checks.loss import LEAST_FALL_IN_BANDS, fall_of
-from ampcheck.checks.systematic import BLIND
+from ampcheck.checks.loss import fall_of
 from ampcheck.tolerances import FLOORS, FORMAT_VERSION, PRECISIONS, Tolerances, load_tolerances
 
 LEAST_RELATIVE_BOUND = ROUNDOFF["fp16"] / 8
-"""Room for another processor's order of sums, in which one stray cast to fp16 still shows."""
+"""Allows for another processor's order of sums, and still catches one stray cast to fp16."""
 _LEAST_TWIN_ROUNDINGS = {"twin_loss": 1, "twin_gradient": 8}
-"""Twins often match exactly, and then one cast in another place would be a false alarm."""
+"""Twins often match exactly. A bound of 0 would fail a cast that merely moved."""
 
 _BOUNDS_OF = {"loss": ("loss_rtol", "loss_atol")}
 _IN_ROUNDINGS = ("reduction", "update")
@@ -39,7 +39,7 @@ class Proposal:
     margin: float
 
     def text(self, where: str, only_by_model: bool = False) -> str:
-        """`only_by_model` leaves the general tables alone, as one model cannot speak for all."""
+        """Return the file. With `only_by_model`, it has no general tables."""
         header = _HEADER.format(
             runs=len(self.runs),
             where=where,
@@ -54,7 +54,7 @@ class Proposal:
         return "\n".join([header, *filter(None, sections)])
 
     def warnings(self, current: Tolerances, proposed: Tolerances) -> Iterator[str]:
-        """What a person must look into before accepting the proposal."""
+        """Yield what a person must look into before accepting the proposal."""
         for run in self.runs:
             case, errors = run.case, run.verdict.errors
             old, new = (t.bounds(case.dtype, case.level, case.model) for t in (current, proposed))
@@ -67,7 +67,7 @@ class Proposal:
                     )
             losses = run.verdict.baseline_losses
             band = new["loss_atol"] + new["loss_rtol"] * abs(losses[0])
-            if not case.has("tinylr") and fall_of(losses) < LEAST_FALL_IN_BANDS * band:
+            if not case.has("tinylr") and fall_of(losses) < thresholds.LEAST_FALL_IN_BANDS * band:
                 yield f"{case} with seed {run.seed} learns too little for the proposed loss bound."
 
     def _table(self, table: str, model: str = "", measures: Sequence[str] = _MEASURES) -> str:
@@ -76,14 +76,14 @@ class Proposal:
             if run.table == table and model in ("", run.case.model):
                 for measure, error in run.verdict.errors.items():
                     errors[measure].append(error)
-                if by_layer := run.verdict.layer_errors:  # the largest need not be the nearest
+                if by_layer := run.verdict.layer_errors:  # `errors` has the nearest to its bound
                     errors["gradient"][-1] = max(by_layer.values())
         lines, defaults = [], load_tolerances().tables[table]
         for measure in filter(errors.get, measures):
             largest, bounds = max(errors[measure]), _bounds_of(measure)
             value = self._bound(table, measure, largest)
             remark = f"largest of {len(errors[measure])}: {largest:.2g}"
-            if measure.endswith("gradient") and value > BLIND:
+            if measure.endswith("gradient") and value > thresholds.WIDEST_USEFUL_BOUND:
                 lines.append(f"# {measure}: no constant would prove anything ({remark})\n")
                 continue
             lines += [f"{bound} = {value:.2g}  # {remark}\n" for bound in bounds]
@@ -103,6 +103,6 @@ def _bounds_of(measure: str) -> tuple[str, ...]:
 
 
 def _rounded_up(value: float) -> float:
-    """To two significant digits."""
+    """Round up to two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(value)) - 1)
     return math.ceil(round(value / unit, 6)) * unit

@@ -10,10 +10,10 @@ from ampcheck.checks.evidence import (
     shared_steps,
 )
 from ampcheck.checks.factors import with_factor
-from ampcheck.checks.needs import STEPS, Need, Scope, declare, holds, readable, tensors
+from ampcheck.checks.needs import STEPS, Need, Scope, Stage, declare, holds, readable, tensors
 
 
-@declare("clearing", STEPS, readable("raw"))
+@declare("clearing", Stage.REDUCTION, STEPS, readable("raw"))
 def check_cleared(evidence: Evidence) -> Results:
     left = [entry for rank in evidence.trace.ranks for entry in rank.uncleared]
     message = "the gradient is not zero after clear_grad"
@@ -26,8 +26,12 @@ def _micro_roles(evidence: Evidence) -> list[str]:
 
 @declare(
     "accumulation",
+    Stage.REDUCTION,
     Scope("runs with micro-batches", lambda evidence: evidence.run.micro_batches > 1),
-    Scope("runs that show them", lambda e: not (e.case and e.case.hides_micro_batches)),
+    Scope(
+        "runs whose micro-batch gradients can be recorded",
+        lambda e: not (e.case and e.case.hides_micro_batches),
+    ),
     tensors("raw"),
     Need("micro-batch tensors", lambda e: all(holds(e.trace, role) for role in _micro_roles(e))),
 )

@@ -2,11 +2,16 @@
 
 from ampcheck.cases.description import RunDescription
 from ampcheck.checks.evidence import Evidence, Results, others
-from ampcheck.checks.needs import AMP, CASES, Scope, declare, probe
+from ampcheck.checks.needs import AMP, CASES, Scope, Stage, declare, probe
 
 
 @declare(
-    "autocast", CASES, AMP, Scope("dygraph mode", lambda e: not e.has("static")), probe("autocast")
+    "autocast",
+    Stage.DTYPES,
+    CASES,
+    AMP,
+    Scope("dygraph mode", lambda e: not e.has("static")),
+    probe("autocast"),
 )
 def check(evidence: Evidence) -> Results:
     wrong: dict[tuple[str, str, str, str], list[int]] = {}
@@ -33,7 +38,10 @@ def check(evidence: Evidence) -> Results:
 
 
 def expected_dtypes(run: RunDescription, situation: str) -> dict[str, str]:
-    """matmul takes fp32 inputs, softmax and silu a half one, and add one of each."""
+    """Return each probe op's dtype.
+
+    The probe gives matmul fp32 inputs, softmax and silu a half input, and add one of each.
+    """
     half, level = run.dtype, run.level
     if situation == "outside" or situation.endswith((", disabled", "disabled inside")):
         return {"matmul": "fp32"}

@@ -4,25 +4,26 @@ import numpy as np
 
 from ampcheck.checks import floors
 from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, norms, shared_steps
-from ampcheck.checks.needs import CASES, REPLAY, Scope, declare, tensors
+from ampcheck.checks.needs import CASES, FLOOR, REPLAY, Scope, Stage, declare, tensors
 from ampcheck.record.trace import Series, Trace, differing_rows
 
 _SCOPES = (
     Scope("dygraph mode", lambda e: not e.has("static")),
     Scope(
         "models with buffers or frozen parameters",
-        lambda e: bool(_kept(e.trace) or (e.replay and e.replay.role("buffer"))),
+        lambda e: bool(_untrained_state(e.trace) or (e.replay and e.replay.role("buffer"))),
     ),
 )
 
 
-@declare("buffers", CASES, *_SCOPES, tensors("weight"), REPLAY, floors.NOISY)
+@declare("buffers", Stage.GRADIENTS, CASES, *_SCOPES, tensors("weight"), REPLAY, FLOOR)
 def check(evidence: Evidence) -> Results:
     trace, expected = evidence.trace, given(evidence.replay).role("buffer")
-    kept = _kept(trace)
+    kept = _untrained_state(trace)
     # A pipeline schedule records each stage apart, under names of its own.
     lost = [name for name in expected if name not in kept and not given(evidence.case).schedule]
-    yield from evidence.first_of("buffers/missing", [(0, one, "no rank holds it") for one in lost])
+    missing = [(0, name, "no rank holds this buffer") for name in lost]
+    yield from evidence.first_of("buffers/missing", missing)
     yield from evidence.first_of("buffers/dtype", _wrong_dtypes(evidence, expected))
     # A layer that runs more often than in the replay also moves its state more often.
     is_comparable = evidence.run.micro_batches == 1 and not evidence.has("recompute")
@@ -43,18 +44,18 @@ def check(evidence: Evidence) -> Results:
         return errors
 
     if measure(trace):
-        what = "its value is off by {:.3g} of the baseline's norm"
-        yield from floors.judge(evidence, "buffers/mismatch", "buffer", measure, what)
+        message = "its value is off by {:.3g} of the baseline's norm"
+        yield from floors.judge(evidence, "buffers/mismatch", "buffer", measure, message)
     elif expected and not lost:
-        yield evidence.no_evidence("buffers", "the run and the replay hold none at the same step")
+        yield evidence.no_evidence("buffers", "the run and the replay share no step with buffers")
 
 
 def _after_a_resume(
     evidence: Evidence, expected: dict[str, Series], is_comparable: bool
 ) -> Results:
-    """A run with checkpoints also records its last step, and an older checkpoint holds no buffers.
+    """Judge buffers by their last value, as an old checkpoint lacks the steps before it.
 
-    A buffer that fp32 leaves unchanged to the end must not change. Any other needs the early steps.
+    A buffer that stays constant in fp32 must stay constant. For any other, evidence is missing.
     """
     baseline, end = evidence.baseline, evidence.trace.steps.stop
     changed, unseen = list[Found](), []
@@ -65,23 +66,23 @@ def _after_a_resume(
         if not (expected[name].values == final.values[-1]).all():
             unseen += [name] * (is_comparable and shared_steps(series, expected[name]) == [0])
         elif differing_rows(series.values[:1], series.values[-1:]):
-            changed.append((end - 1, name, "it has changed by this step, and fp32's has not"))
+            changed.append((end - 1, name, "the buffer has changed by now, and fp32's has not"))
     yield from evidence.first_of("buffers/mismatch", changed)
     if unseen:
         reason = f"the checkpoint does not hold how {unseen[0]} moved. Use a new --checkpoint-dir"
         yield evidence.no_evidence("buffers", reason)
 
 
-def _kept(trace: Trace) -> dict[str, Series]:
+def _untrained_state(trace: Trace) -> dict[str, Series]:
     specs, weights = trace.setup.parameters, trace.role("weight")
     frozen = {
         name: weights[name] for name in weights if name in specs and not specs[name].trainable
     }
-    return {name: one for name, one in (frozen | trace.role("buffer")).items() if one.steps}
+    return {name: rows for name, rows in (frozen | trace.role("buffer")).items() if rows.steps}
 
 
 def _wrong_dtypes(evidence: Evidence, expected: dict[str, Series]) -> list[Found]:
-    """As training begins. O2 casts a layer's buffers with its weights, and nothing else does."""
+    """Check the dtypes at step 0. Only O2 casts buffers, together with their layer's weights."""
     run, found = evidence.run, list[Found]()
     by_layer = {n.rpartition(".")[0]: s for n, s in evidence.trace.setup.parameters.items()}
     for name, series in evidence.trace.role("buffer").items():

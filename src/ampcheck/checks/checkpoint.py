@@ -1,7 +1,7 @@
 """Right after loading, the state is the one that was saved, bit for bit, under any layout."""
 
 from ampcheck.checks.evidence import Evidence, Found, Results
-from ampcheck.checks.needs import Scope, declare, probe
+from ampcheck.checks.needs import Scope, Stage, declare, probe
 from ampcheck.record.trace import Series, differing_rows
 
 _RESUMED = Scope(
@@ -10,7 +10,9 @@ _RESUMED = Scope(
 )
 
 
-@declare("checkpoint", _RESUMED, probe("checkpoint"), absent="checkpoint/not-resumed")
+@declare(
+    "checkpoint", Stage.FEATURES, _RESUMED, probe("checkpoint"), absent="checkpoint/not-resumed"
+)
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
     resumes = [rank.probes.checkpoint for rank in trace.ranks]
@@ -23,9 +25,9 @@ def check(evidence: Evidence) -> Results:
         for name, saved in by_name.items() if when == "saved" else ():
             loaded = trace.role(f"loaded {kind}").get(name)
             for step in saved.steps:
-                if fault := _fault(saved, loaded, step):
+                if difference := _difference(saved, loaded, step):
                     found.append(
-                        (step, name, f"after loading, its {kind} {fault}", {"tensor": kind})
+                        (step, name, f"after loading, its {kind} {difference}", {"tensor": kind})
                     )
     yield from evidence.first_of("checkpoint/tensor-not-restored", found)
 
@@ -46,7 +48,7 @@ def check(evidence: Evidence) -> Results:
                 return
 
 
-def _fault(saved: Series, loaded: Series | None, step: int) -> str | None:
+def _difference(saved: Series, loaded: Series | None, step: int) -> str | None:
     if loaded is None or step not in loaded.steps:
         return "is missing"
     old, new = saved.at([step]), loaded.at([step])

@@ -1,4 +1,4 @@
-"""Hashes of a run's numbers: whether two runs gave the same bits, and where they part."""
+"""Hashes of a run's numbers, which show the first step at which two runs differ."""
 
 import zlib
 
@@ -8,7 +8,7 @@ from ampcheck.record.trace import Trace
 
 
 def of(trace: Trace) -> dict[str, str]:
-    """Keys such as "step 3 gradients", in the order that training made them."""
+    """Return hashes under keys such as "step 3 gradients", in the order that training made them."""
     sums: dict[tuple[int, int, str], int] = {}
     # The weights that a step makes are recorded as the next step's.
     for order, role, lag in (1, "gradient", 0), (2, "weight", 1), (2, "master", 1):

@@ -2,14 +2,13 @@
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Found, Results, state_roles
-from ampcheck.checks.needs import Scope, declare, readable, tensors
+from ampcheck.checks.needs import Scope, Stage, declare, readable, tensors
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import ParameterSpec
 
 _ROLE_NAMES = {"raw": "accumulated gradient", "master": "master weight"}
-_ENOUGH_VALUES = 64
-"""So many fp32 sums of half numbers do not all fit a half dtype by chance."""
 
 
 def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str | None]:
@@ -26,7 +25,7 @@ def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str | N
     }
 
 
-@declare("dtypes", tensors("weight"), readable("state"))
+@declare("dtypes", Stage.DTYPES, tensors("weight"), readable("state"))
 def check_stored(evidence: Evidence) -> Results:
     trace = evidence.trace
     wrong: dict[str, list[Found]] = {}
@@ -51,7 +50,7 @@ def check_stored(evidence: Evidence) -> Results:
         yield from evidence.first_of(f"dtypes/{role}", found)
 
 
-@declare("layer dtypes", readable("amp"))
+@declare("layer dtypes", Stage.DTYPES, readable("amp"))
 def check_computed(evidence: Evidence) -> Results:
     run = evidence.run
     wanted = {"matmul": run.dtype}
@@ -78,18 +77,19 @@ def check_computed(evidence: Evidence) -> Results:
 
 
 def _sums_master_gradients(evidence: Evidence) -> bool:
-    """A script's ranks are taken to split the batch."""
+    """Return whether ranks sum master gradients. A script's ranks count as data-parallel."""
     ways = evidence.case.dp if evidence.case else len(evidence.trace.ranks)
     return evidence.run.mastergrad and ways > 1
 
 
 @declare(
     "reduction dtype",
+    Stage.DTYPES,
     Scope("master gradients under data parallelism", _sums_master_gradients),
     tensors("raw"),
 )
 def check_reduced_in_fp32(evidence: Evidence) -> Results:
-    """A sum that was rounded to half shows it, whatever dtype it has been given since."""
+    """Find fp32 sums whose values all fit the half dtype, and so were rounded to it."""
     trace, found = evidence.trace, []
     # After an op with no SPMD rule, such as batch norm, each rank has the whole batch to itself.
     unsplit = {layer for rank in trace.ranks for layer in rank.probes.whole_batch}
@@ -98,7 +98,7 @@ def check_reduced_in_fp32(evidence: Evidence) -> Results:
             continue
         values = raw.values[np.isfinite(raw.values) & (raw.values != 0)]
         fits = np.array_equal(rounded(values, evidence.run.dtype), values)
-        if fits and values.size >= _ENOUGH_VALUES:
+        if fits and values.size >= thresholds.LEAST_SAMPLE:
             message = (
                 f"its sum over the whole batch was rounded to {evidence.run.dtype} before it "
                 "became a master gradient"

@@ -1,4 +1,4 @@
-"""What checks are given, what they give back, and the arithmetic that they share."""
+"""The input and the results of a check, and the arithmetic that checks share."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.cases.case import Case
 from ampcheck.cases.description import RunDescription
 from ampcheck.cases.features import Word
@@ -17,18 +18,16 @@ from ampcheck.record.trace import STATE_ROLES, Floats, Series, Trace
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}
 
-STEADIER = "Larger batches, fewer layers or trained weights make a model steadier"
+HOW_TO_LOWER_NOISE = "Larger batches, fewer layers or trained weights lower the noise"
 CLOSER_LOOK = "closer look"
-"""In `Evidence.unavailable`: a noisy replay that a verdict hangs on could not be had."""
-_SATURATED = 0.25
-"""Above this floor, errors no longer grow in step with the noise, so the floor is only a guess."""
+"""The key in `Evidence.unavailable` for extra noisy replays that failed."""
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Measure:
-    """The error of one kind that is nearest to its bound, and the share of that which it uses."""
+    """The error of one kind that is nearest to its bound. `usage` is the error over the bound."""
 
     name: str
     error: float
@@ -52,7 +51,7 @@ class Doubt:
 
     kind: Literal["steps", "all steps", "curve", "pinned"]
     steps: tuple[int, ...] = ()
-    """The most doubtful first."""
+    """The steps to sample, starting with the one furthest above its bound."""
 
 
 Result = Finding | Measure | Unchecked | Doubt | str
@@ -67,19 +66,8 @@ Found = tuple[int, str, str] | tuple[int, str, str, Facts]
 
 
 @dataclass(frozen=True)
-class Intent:
-    """What a run asked Paddle for."""
-
-    dtype: str = "fp32"
-    level: str | None = None
-    master_grad: bool = False
-    sharding_stage: int = 0
-    micro_batches: int = 1
-
-
-@dataclass(frozen=True)
 class Pinned:
-    """A run whose last step recorded each layer's output, and replays that were given those."""
+    """A run that recorded each layer's output at its last step, and replays forced to match."""
 
     run: Trace
     replay: Trace
@@ -88,7 +76,7 @@ class Pinned:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A user's script has no recipe, and may have no references."""
+    """A run and its references. A user's script has no recipe, and may have no references."""
 
     run: RunDescription
     recipe: Recipe | None
@@ -103,31 +91,24 @@ class Evidence:
     noisy: Sequence[Trace] = ()
     """Replays under the noise of one half-precision rounding. They may skip steps."""
     closer: Sequence[Trace] = ()
-    """More of them, with stronger noise, at the steps that were in doubt."""
+    """More replays, with stronger noise, at the steps that were above a bound."""
     noisy_baselines: Sequence[Trace] = ()
+    """Whole fp32 trainings with noise, if the loss curve leaves its band."""
     closer_baselines: Sequence[Trace] = ()
-    """More of them, with stronger noise, if the curve still leaves its band."""
+    """More trainings, with stronger noise, if the curve still leaves its band."""
     pinned: Pinned | None = None
     own_steps: Trace | None = None
     """For an optimizer without a rule: its fp32 weights after each of the run's own updates."""
     unavailable: Mapping[str, str] = field(default_factory=dict)
-    """Why a piece of evidence could not be had, by the name of its Need.
-
-    For a script, that only costs the checks which need it. A case must have all its evidence.
-    """
+    """Why a piece of evidence is missing, by the name of its `Need`."""
 
     @property
     def case(self) -> Case | None:
         """The run, if the suite's own loop trained it."""
         return self.run if isinstance(self.run, Case) else None
 
-    @property
-    def intent(self) -> Intent:
-        run = self.run
-        return Intent(run.dtype, run.level, run.mastergrad, run.zero, run.micro_batches)
-
     def sketched(self) -> "Evidence":
-        """For a comparison that is linear, and so can take in every element of a large tensor."""
+        """Replace samples with sketches, which cover every element but suit only linear checks."""
         return replace(
             self,
             trace=self.trace.sketched(),
@@ -145,7 +126,7 @@ class Evidence:
         return self.no_proof(code, message, {"check": check})
 
     def no_proof(self, code: str, message: str, facts: Facts | None = None) -> Finding:
-        """An inconclusive finding. The message says what would settle it."""
+        """Return an inconclusive finding. Its message says what would settle it."""
         return replace(self.finding(code, message, facts=facts), inconclusive=True)
 
     def judge(
@@ -157,9 +138,10 @@ class Evidence:
         floors: Mapping[str, Floats] | None = None,
         measure: str = "",
     ) -> Results:
-        """Measure errors against a bound, and find the first that exceeds it. NaN exceeds all.
+        """Measure errors against the tolerance named `bound`, and report the first above it.
 
-        A multiple of an error's floor takes the bound's place where it is larger.
+        `what` is the message, with a field for the error. Where a multiple of an error's floor is
+        larger than the tolerance, it is the limit. NaN exceeds every limit.
         """
         worst: dict[str, float] = {}
         nearest: list[tuple[float, Facts]] = []
@@ -182,15 +164,15 @@ class Evidence:
             ]
             beyond += sorted(above, key=lambda found: found[:2])[:1]
         if not worst:
-            yield self.no_evidence(code.partition("/")[0], f"nothing to hold to the bound {bound}")
+            yield self.no_evidence(code.partition("/")[0], f"no {bound} error could be measured")
             return
-        used, facts = max(nearest, key=lambda one: (one[0], one[1]["error"]))
+        used, facts = max(nearest, key=lambda entry: (entry[0], entry[1]["error"]))
         error, limit = float(facts["error"]), float(facts["bound"])
         floor = float(facts["floor"]) if floors else None
         yield Measure(measure or bound, error, used, worst, limit, floor)
         if beyond:
             unsure, step, size, name, facts = min(beyond, key=lambda found: found[:4])
-            message = f"{what.format(-size)}; {limit_text(f'the bound {bound}', facts)}"
+            message = f"{what.format(-size)}; {limit_text(facts)} (`{bound}` in the tolerances)"
             facts["count"] = len(beyond)
             message += others(len(beyond)) + unsure
             finding = self.finding(code, message, step, name, facts=facts)
@@ -203,8 +185,9 @@ class Evidence:
             return ""
         if reason := self.unavailable.get(CLOSER_LOOK):
             return f". It may be a unit that rounding flipped: {reason}. Make the run repeatable"
-        if float(facts["floor"]) > _SATURATED and error < 2 * bound:
-            return f". Noise this large cannot be told from a fault. {STEADIER}"
+        is_saturated = float(facts["floor"]) > thresholds.SATURATED_FLOOR
+        if is_saturated and error < thresholds.SATURATED_MARGIN * bound:
+            return f". Noise this large cannot be told from a fault. {HOW_TO_LOWER_NOISE}"
         return ""
 
     def finding(
@@ -216,7 +199,7 @@ class Evidence:
         ranks: Sequence[int] | None = None,
         facts: Facts | None = None,
     ) -> Finding:
-        """Without `ranks`, it names those that hold the parameter, or else all."""
+        """Build a finding. `ranks` defaults to those that hold the parameter, or to all ranks."""
         if ranks is None:
             spec = self.trace.setup.parameters.get(parameter or "")
             ranks = spec.ranks if spec else range(len(self.trace.ranks))
@@ -226,11 +209,11 @@ class Evidence:
         )
 
     def first_of(self, code: str, found: Sequence[Found]) -> Results:
-        """One finding for the earliest of several."""
+        """Yield one finding, for the earliest of `found`, which counts the others."""
         if found:
-            first = min(found, key=lambda one: one[0])
+            first = min(found, key=lambda entry: entry[0])
             step, name, message = first[:3]
-            count = len({one[1] for one in found})
+            count = len({entry[1] for entry in found})
             facts = {**(first[3] if len(first) == 4 else {}), "count": count}
             yield self.finding(code, message + others(count), step, name, facts=facts)
 
@@ -240,14 +223,14 @@ def _row(columns: Mapping[str, Floats], row: int) -> Facts:
 
 
 def given(value: T | None) -> T:
-    """Evidence that the check has declared."""
+    """Return `value`, which the check has declared as a need, without None in its type."""
     assert value is not None
     return value
 
 
-def limit_text(name: str, facts: Facts) -> str:
-    floor = f", and the floor {facts['floor']:.3g}" if "floor" in facts else ""
-    return f"{name} is {facts['bound']:.3g}{floor}"
+def limit_text(facts: Facts) -> str:
+    floor = f", and the noise floor is {facts['floor']:.3g}" if "floor" in facts else ""
+    return f"the limit is {facts['bound']:.3g}{floor}"
 
 
 def state_roles(trace: Trace) -> tuple[str, ...]:
@@ -269,7 +252,7 @@ def norms(values: Floats) -> Floats:
 
 
 def per_step(numbers: Sequence[float] | Floats, like: Floats) -> Floats:
-    """One number a step, shaped to multiply tensors."""
+    """Reshape one number for each step, so that it broadcasts against `like`."""
     return np.reshape(np.asarray(numbers, np.float64), (-1,) + (1,) * (like.ndim - 1))
 
 
@@ -284,9 +267,9 @@ def in_roundings(actual: Floats, expected: Floats, unit: Floats) -> Floats:
 
 
 def coarsest(*series: Series) -> str:
-    dtypes = {layout.dtype for one in series for layout in one.layouts}
+    dtypes = {layout.dtype for rows in series for layout in rows.layouts}
     return max(dtypes, key=ROUNDOFF.__getitem__, default="fp32")
 
 
 def shared_steps(*series: Series) -> list[int]:
-    return sorted(set.intersection(*(set(one.steps) for one in series)))
+    return sorted(set.intersection(*(set(rows.steps) for rows in series)))

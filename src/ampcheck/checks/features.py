@@ -1,14 +1,14 @@
-"""Each feature of a case was really on, and so equals its twin for a reason."""
+"""Each feature of a case was really on. A run that ignored one would still equal its twin."""
 
 from ampcheck.checks.evidence import Evidence, Results, given
-from ampcheck.checks.needs import Scope, declare
+from ampcheck.checks.needs import Scope, Stage, declare
 
 _HAS_MARKS = Scope(
     "features that Paddle could ignore", lambda e: e.case is not None and bool(e.case.marks())
 )
 
 
-@declare("features", _HAS_MARKS)
+@declare("features", Stage.FEATURES, _HAS_MARKS)
 def check(evidence: Evidence) -> Results:
     seen = {mark for rank in evidence.trace.ranks for mark in rank.probes.marks}
     for word, marks in given(evidence.case).marks().items():

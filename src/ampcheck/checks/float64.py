@@ -3,7 +3,7 @@
 import numpy as np
 
 from ampcheck.checks.evidence import Evidence, Measure, Results, given
-from ampcheck.checks.gradients import Yardstick
+from ampcheck.checks.gradients import ExpectedGradients
 from ampcheck.checks.needs import BASELINE, REPLAY, declare, feature, twin
 from ampcheck.checks.reduction import as_received
 
@@ -12,7 +12,7 @@ from ampcheck.checks.reduction import as_received
 def check(evidence: Evidence) -> Results:
     exact = np.array(given(evidence.baseline).losses)
     loss = float(np.max(abs(evidence.twins["fp32 baseline"].losses - exact) / (1 + abs(exact))))
-    exact_gradients = Yardstick(as_received(given(evidence.replay), evidence.trace))
+    exact_gradients = ExpectedGradients(as_received(given(evidence.replay), evidence.trace))
     errors = exact_gradients.errors(as_received(evidence.twins["fp32 replay"], evidence.trace))
     gradient = max((float(values.max()) for _, values in errors.values()), default=0.0)
     yield Measure("fp32_loss", loss, None)

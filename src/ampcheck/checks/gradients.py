@@ -1,13 +1,14 @@
 """Each gradient, as the optimizer receives it, matches the baseline's by relative norm.
 
-The baseline computes its gradients at the case's own weights of each step. Two runs that go their
-own ways drift so far apart in 20 steps of bf16 that no useful bound would hold.
+The baseline computes its gradients at the case's own weights of each step. Two independent
+runs drift so far apart in 20 steps of bf16 that no useful bound would hold.
 """
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.checks import floors
 from ampcheck.checks.evidence import (
     Errors,
@@ -19,20 +20,17 @@ from ampcheck.checks.evidence import (
     others,
     shared_steps,
 )
-from ampcheck.checks.needs import REPLAY, declare, readable, tensors
+from ampcheck.checks.needs import FLOOR, REPLAY, Stage, declare, readable, tensors
 from ampcheck.checks.reduction import KNOWN_CLIP, as_received, received_in
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import Series, Trace
 
-NEAR_ZERO = 1e-4
-"""A gradient this much smaller than the model's average is rounding noise in the baseline too."""
 
-
-class Yardstick:
+class ExpectedGradients:
     """The expected gradients, and the norm by which each one's error is divided at each step."""
 
     def __init__(self, expected: Mapping[str, Series]) -> None:
-        self.expected = expected = {name: one for name, one in expected.items() if one.steps}
+        self.gradients = expected = {name: rows for name, rows in expected.items() if rows.steps}
         self.near_zero: list[str] = []
         self.typical: dict[str, float] = {}
         """Each gradient's usual size, over the model's average."""
@@ -50,15 +48,15 @@ class Yardstick:
             ratios = own[name] / average  # not finite where the baseline is all zero, or NaN
             ratios = ratios[np.isfinite(ratios)]
             typical = self.typical[name] = float(np.median(ratios)) if len(ratios) else 0.0
-            if typical < NEAR_ZERO:
+            if typical < thresholds.NEAR_ZERO_GRADIENT:
                 self.near_zero.append(name)
             # A gradient can nearly cancel at one step, while its rounding does not.
-            least = average * (1.0 if typical < NEAR_ZERO else typical)
+            least = average * (1.0 if typical < thresholds.NEAR_ZERO_GRADIENT else typical)
             self.divisors[name] = dict(zip(series.steps, np.maximum(own[name], least), strict=True))
 
     def errors(self, gradients: Mapping[str, Series]) -> Errors:
         errors: Errors = {}
-        for name, series in self.expected.items():
+        for name, series in self.gradients.items():
             if name not in gradients or not (steps := shared_steps(gradients[name], series)):
                 continue
             values, wanted = gradients[name].values_at(steps), series.values_at(steps)
@@ -70,7 +68,9 @@ class Yardstick:
         return errors
 
 
-@declare("gradients", tensors("gradient"), REPLAY, floors.NOISY, readable("rules"), KNOWN_CLIP)
+@declare(
+    "gradients", Stage.GRADIENTS, tensors("gradient"), REPLAY, FLOOR, readable("rules"), KNOWN_CLIP
+)
 def check(evidence: Evidence) -> Results:
     evidence = evidence.sketched()
     trace = evidence.trace
@@ -83,11 +83,11 @@ def check(evidence: Evidence) -> Results:
         yield evidence.no_proof("gradients/near-zero", message)
         return
     yield from evidence.first_of("gradients/missing", _missing(evidence, expected))
-    yardstick, received = Yardstick(expected), received_in(trace)
-    if alone := [n for n, series in received.items() if n not in expected and series.values.any()]:
-        reason = f"{alone[0]} gets a gradient only under AMP. Give fp32 the same forward pass"
-        yield evidence.no_evidence("gradients", reason + others(len(alone)))
-    if small := yardstick.near_zero:
+    reference, received = ExpectedGradients(expected), received_in(trace)
+    if extra := [n for n, series in received.items() if n not in expected and series.values.any()]:
+        reason = f"{extra[0]} gets a gradient only under AMP. Give fp32 the same forward pass"
+        yield evidence.no_evidence("gradients", reason + others(len(extra)))
+    if small := reference.near_zero:
         yield (
             f"The baseline's gradient of {small[0]}{others(len(small))} is near zero: it was not "
             "compared by relative norm, only required to be small."
@@ -95,17 +95,17 @@ def check(evidence: Evidence) -> Results:
 
     def measure(run: Trace) -> Errors:
         if run is trace:
-            return yardstick.errors(received)
+            return reference.errors(received)
         noisy = as_received(run, trace)
         for name, series in received.items():
             # O2 unscales in fp16, where small gradients lose their digits by design.
             if name in noisy and series.steps and series.layouts[0].dtype == "fp16":
                 spread = np.sqrt(series.terms or 1)  # of a sketch's sums over its elements
                 noisy[name].values = rounded(noisy[name].values / spread, "fp16") * spread
-        return yardstick.errors(noisy)
+        return reference.errors(noisy)
 
-    what = "the gradient is off by {:.3g} of the baseline's norm"
-    yield from floors.judge(evidence, "gradients/mismatch", "gradient", measure, what)
+    message = "the gradient is off by {:.3g} of the baseline's norm"
+    yield from floors.judge(evidence, "gradients/mismatch", "gradient", measure, message)
 
 
 def _missing(evidence: Evidence, expected: Mapping[str, Series]) -> list[Found]:
@@ -115,13 +115,14 @@ def _missing(evidence: Evidence, expected: Mapping[str, Series]) -> list[Found]:
     missing: list[Found] = []
     for name, series in expected.items():
         if trace.setup.rules and name not in trace.setup.rules and name in trace.role("raw"):
-            continue  # its owner gave it to no optimizer
+            continue  # no optimizer has this parameter
         received = trace.role("gradient").get(name)
         absent = applied.intersection(series.steps) - set(received.steps if received else ())
-        # An expert whose only rows noise can route elsewhere need not get a gradient.
+        # An expert need not get a gradient at a step where noise can route all its rows elsewhere.
         for noisy in (*evidence.noisy, *evidence.closer) if absent else ():
             ran = {step for raw in noisy.role("raw").values() for step in raw.steps}
-            absent -= ran.difference(one.steps if (one := noisy.role("raw").get(name)) else ())
+            reached = noisy.role("raw").get(name)
+            absent -= ran.difference(reached.steps if reached else ())
         if absent:
             missing.append((min(absent), name, "the optimizer received no gradient"))
     return missing

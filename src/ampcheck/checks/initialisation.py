@@ -1,16 +1,13 @@
-"""Lazy initialisation draws what eager initialisation would: each shard its own numbers."""
+"""Lazy initialisation draws what eager initialisation would, and no two shards are equal."""
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Results, given
-from ampcheck.checks.needs import BASELINE, declare, feature, tensors
-
-SPREAD_RATIO = 2.0
-_ENOUGH_VALUES = 64
-"""The spread of so many draws does not halve or double by chance."""
+from ampcheck.checks.needs import BASELINE, Stage, declare, feature, tensors
 
 
-@declare("initialisation", feature("lazy"), tensors("drawn"), BASELINE)
+@declare("initialisation", Stage.INPUTS, feature("lazy"), tensors("drawn"), BASELINE)
 def check(evidence: Evidence) -> Results:
     found: dict[str, list[tuple[int, str, str]]] = {"spread": [], "repeated": []}
     owners: dict[bytes, str] = {}
@@ -19,13 +16,11 @@ def check(evidence: Evidence) -> Results:
             continue
         drawn, eager = series.values[0], given(evidence.baseline).role("weight")[name].values[0]
         if not np.ptp(eager):
-            if not np.allclose(drawn, eager, rtol=0.01):
+            if not np.allclose(drawn, eager, rtol=thresholds.INIT_CONSTANT_RTOL):
                 found["spread"].append((0, name, f"it is not the constant {eager.flat[0]:g}"))
             continue
-        if (
-            drawn.size >= _ENOUGH_VALUES
-            and not 1 / SPREAD_RATIO < drawn.std() / eager.std() < SPREAD_RATIO
-        ):
+        ratio, most = drawn.std() / eager.std(), thresholds.INIT_SPREAD_RATIO
+        if drawn.size >= thresholds.LEAST_SAMPLE and not 1 / most < ratio < most:
             message = f"its spread is {drawn.std():.3g}, and {eager.std():.3g} when drawn eagerly"
             found["spread"].append((0, name, message))
         split = series.layouts[0].over("mp")
@@ -37,7 +32,7 @@ def check(evidence: Evidence) -> Results:
         for shard in shards:
             if owner := owners.get(start := shard.ravel()[:8].tobytes()):
                 found["repeated"].append(
-                    (0, name, f"a shard repeats the numbers of one of {owner}")
+                    (0, name, f"a shard repeats the numbers of a shard of {owner}")
                 )
             owners[start] = name
     for kind, entries in found.items():

@@ -1,10 +1,10 @@
 """Each data-parallel rank reads its own part of the data, and together they read all of it."""
 
 from ampcheck.checks.evidence import Evidence, Results, given
-from ampcheck.checks.needs import declare, feature, probe
+from ampcheck.checks.needs import Stage, declare, feature, probe
 
 
-@declare("loader", feature("loader"), probe("loader"))
+@declare("loader", Stage.INPUTS, feature("loader"), probe("loader"))
 def check(evidence: Evidence) -> Results:
     case = given(evidence.case)
     probes = [given(rank.probes.loader) for rank in evidence.trace.ranks]
@@ -16,7 +16,7 @@ def check(evidence: Evidence) -> Results:
         parts: dict[int, list[int]] = {}
         for rank, rows in enumerate(by_rank):
             if parts.setdefault(rank // case.tp % case.dp, rows) != rows:
-                message = f"it read other rows than its tensor and pipeline peers ({label})"
+                message = f"this rank read other rows than its tensor and pipeline peers ({label})"
                 yield evidence.finding("loader/peers-differ", message, ranks=[rank])
                 return
         if sorted(row for rows in parts.values() for row in rows) != list(range(count)):

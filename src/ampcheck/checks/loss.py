@@ -4,16 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampcheck.cases.model_refs import MODELS
+from ampcheck import thresholds
 from ampcheck.checks import floors
 from ampcheck.checks.evidence import Doubt, Errors, Evidence, Measure, Results, given, limit_text
-from ampcheck.checks.needs import BASELINE, CASES, REPLAY, Need, declare
-from ampcheck.checks.scaling import skipped_steps
-from ampcheck.checks.settings import is_the_suites
+from ampcheck.checks.needs import BASELINE, CASES, FLOOR, REPLAY, Need, Stage, declare
+from ampcheck.checks.scaling import skips_too_many
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import Floats, Trace
-
-LEAST_FALL_IN_BANDS = 10
 
 _LOSSES = Need(
     "losses",
@@ -37,11 +34,15 @@ def first_outside(
 
 
 def fall_of(losses: Sequence[float]) -> float:
+    """Return how far the loss fell. Averaging the last three evens out the batches."""
     return losses[0] - float(np.mean(losses[-3:]))
 
 
 def band_and_floor(evidence: Evidence, expected: Sequence[float]) -> tuple[Floats, Floats]:
-    """The floor is one step's noise, or else how far whole noisy runs have drifted so far."""
+    """Return each step's allowed gap, and its floor.
+
+    The floor is one step's noise, or how far noisy trainings have drifted by then if that is more.
+    """
     bounds, floor = evidence.bounds, np.zeros(len(expected))
     exact = evidence.twins.get("fp32 baseline", given(evidence.baseline))
     if gaps := [gap for run in evidence.noisy for gap in _gaps(run, evidence.replay).values()]:
@@ -59,20 +60,20 @@ def band_and_floor(evidence: Evidence, expected: Sequence[float]) -> tuple[Float
     return np.maximum(least, bounds["loss_floors"] * floor), floor
 
 
-@declare("forward loss", REPLAY, floors.NOISY, _LOSSES)
+@declare("forward loss", Stage.LOSS, REPLAY, FLOOR, _LOSSES)
 def check_forward(evidence: Evidence) -> Results:
-    """It never drifts, however far two runs that go their own ways do."""
+    """Compare each loss with fp32's at the same weights, which no drift between runs affects."""
     exact = _by_step(given(evidence.replay))
 
     def measure(run: Trace) -> Errors:
         gaps = _gaps(run, evidence.replay)
         return {"": (list(gaps), np.array([gap / (1 + abs(exact[s])) for s, gap in gaps.items()]))}
 
-    what = "the loss is off by {:.3g} of fp32's at the same weights"
-    yield from floors.judge(evidence, "loss/forward", "forward_loss", measure, what)
+    message = "the loss is off by {:.3g} of fp32's at the same weights"
+    yield from floors.judge(evidence, "loss/forward", "forward_loss", measure, message)
 
 
-@declare("loss", BASELINE)
+@declare("loss", Stage.LOSS, BASELINE, FLOOR)
 def check(evidence: Evidence) -> Results:
     trace, baseline = evidence.trace, given(evidence.baseline)
     losses, expected = trace.losses, baseline.losses
@@ -89,7 +90,7 @@ def check(evidence: Evidence) -> Results:
     gaps, sizes = _inf_for_nan(np.abs(np.subtract(losses, expected))), 1 + np.abs(expected)
     errors, usage = _inf_for_nan(gaps / sizes), _inf_for_nan(np.where(gaps == 0, 0, gaps / band))
     at, has_floor = int(usage.argmax()), bool(floor.any())
-    bound, own_floor = (float(one[at] / sizes[at]) for one in (band, floor))
+    bound, own_floor = float(band[at] / sizes[at]), float(floor[at] / sizes[at])
     yield Measure(
         "loss", float(errors[at]), float(usage.max()), {}, bound, own_floor if has_floor else None
     )
@@ -104,42 +105,38 @@ def check(evidence: Evidence) -> Results:
         facts |= {"floor": float(floor[step])} if has_floor else {}
         message = (
             f"the {what} is {losses[step]:.7g}, the baseline's {expected[step]:.7g}: "
-            f"{gaps[step]:.3g} apart, where {limit_text('the bound', facts)}"
+            f"{gaps[step]:.3g} apart, where {limit_text(facts)}"
         )
         yield evidence.finding(f"loss/{kind}", message, step, facts=facts)
 
 
-@declare("learning", CASES, BASELINE)
+@declare("learning", Stage.LOSS, CASES, BASELINE)
 def check_learning(evidence: Evidence) -> Results:
-    """The suite's own recipes must learn. An owner's may be slow: other checks still judge it."""
+    """Require that some weight moves. A slow fall gets a note, as each step is checked too."""
     trace, losses, bounds = evidence.trace, given(evidence.baseline).losses, evidence.bounds
-    # The baseline skips what the case skipped, and a finding of the scaler's says so.
-    if given(evidence.recipe).tiny_lr or 2 * len(skipped_steps(trace)) > len(trace.steps):
-        return
+    if given(evidence.recipe).tiny_lr or skips_too_many(trace):
+        return  # the first is meant to be slow, and the scaling check reports the second
     fall, band = fall_of(losses), loss_band(losses, bounds["loss_rtol"], bounds["loss_atol"])[0]
-    if fall >= LEAST_FALL_IN_BANDS * band:
+    if fall >= thresholds.LEAST_FALL_IN_BANDS * band:
         return
     weights = [*trace.role("weight").values(), *trace.role("master").values()]
-    if not any(one.steps and np.ptp(one.values, axis=0).any() for one in weights):
+    if not any(series.steps and np.ptp(series.values, axis=0).any() for series in weights):
         if any(trace.ranks[0].stepped):
-            message = "no update moved any weight, so a match would prove little. Check the rate"
+            message = "no update moved any weight, so a match proves little. Use a higher rate"
             yield evidence.no_proof("loss/no-learning", message)
         return
-    message = (
-        f"the baseline's loss falls by {fall:.3g}, less than {LEAST_FALL_IN_BANDS} times the "
-        f"bound {band:.3g}, so a match of the curves proves little"
+    yield (
+        f"The baseline's loss falls by {fall:.3g}, less than {thresholds.LEAST_FALL_IN_BANDS} "
+        f"times the allowed gap of {band:.3g}, so a match of the curves proves little. The verdict "
+        "rests on the checks of each step."
     )
-    if given(evidence.case).model in MODELS and is_the_suites(evidence, "optimizer"):
-        yield evidence.no_proof("loss/no-learning", f"{message}. Train for more steps")
-    else:
-        yield f"{message.capitalize()}. The verdict rests on each step's own checks."
 
 
 def _by_step(trace: Trace) -> dict[int, float]:
-    """The steps at which some rank has a loss."""
+    """Return the loss of each step at which some rank has one."""
     by_step = zip(*(rank.losses for rank in trace.ranks), strict=True)
     rows = zip(trace.steps, trace.losses, by_step, strict=False)
-    return {step: loss for step, loss, held in rows if any(one is not None for one in held)}
+    return {step: loss for step, loss, held in rows if any(x is not None for x in held)}
 
 
 def _gaps(run: Trace, replay: Trace | None) -> dict[int, float]:

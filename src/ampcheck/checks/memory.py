@@ -1,14 +1,10 @@
 """Each sharding stage, and recompute, really lowers the bytes that a rank holds."""
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Results, given
 from ampcheck.checks.needs import Need, Scope, declare, feature, probe
 from ampcheck.record.probes import MemoryBytes
 from ampcheck.record.trace import Trace
-
-LEAST_SHARE = 0.5
-"""Of the bytes that a stage no longer needs to hold. The allocator rounds small tensors up."""
-MOST_ACTIVATIONS = 0.75
-"""Of the twin's. At the peak one block's are alive again, beside the other layers'."""
 
 _BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
 _SHARDED_BY_STAGE = {
@@ -34,10 +30,10 @@ def check_sharding(evidence: Evidence) -> Results:
     for rank, (ours, theirs) in enumerate(zip(_bytes(evidence.trace), _bytes(twin), strict=True)):
         saved = getattr(theirs, moment) - getattr(ours, moment)
         needless = _size(twin, roles, rank) * (1 - 1 / case.dp)
-        if saved < LEAST_SHARE * needless or saved <= 0:
+        if saved < thresholds.LEAST_SHARDING_SAVING * needless or saved <= 0:
             message = (
                 f"stage {case.zero} saves {saved} bytes over stage {case.zero - 1}, and sharding "
-                f"{what} frees {needless:.0f}"
+                f"{what} should free {needless:.0f}"
             )
             facts = {"saved": saved, "needless": needless}
             yield evidence.finding("memory/sharding", message, ranks=[rank], facts={**facts})
@@ -55,7 +51,7 @@ def check_recompute(evidence: Evidence) -> Results:
         max(held.peak - held.before for held in _bytes(trace))
         for trace in (evidence.trace, evidence.twins["recompute"])
     )
-    if ours > MOST_ACTIVATIONS * theirs:
+    if ours > thresholds.MOST_RECOMPUTE_PEAK * theirs:
         message = f"a step needs {ours} bytes more at its peak, and {theirs} without recompute"
         yield evidence.finding("memory/recompute", message, facts={"bytes": ours, "twin": theirs})
 

@@ -1,7 +1,8 @@
-"""How a check declares which runs it is for, and the evidence without which it proves nothing."""
+"""How a check declares the runs that it applies to, the evidence it needs, and its stage."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 
 from ampcheck.cases.features import Word
 from ampcheck.checks.evidence import Evidence, Results
@@ -10,8 +11,28 @@ from ampcheck.record.trace import Trace
 Judge = Callable[[Evidence], Results]
 
 
+class Stage(IntEnum):
+    """The order of findings. Causes come before their effects, so the first is the best lead."""
+
+    PLACEMENT = auto()
+    INPUTS = auto()
+    DTYPES = auto()
+    SETTINGS = auto()
+    SCALING = auto()
+    REDUCTION = auto()
+    UPDATES = auto()
+    REPLICAS = auto()
+    FEATURES = auto()
+    TWINS = auto()
+    GRADIENTS = auto()
+    LOSS = auto()
+    OTHER = auto()
+
+
 @dataclass(frozen=True)
 class Need:
+    """Evidence without which a check is inconclusive."""
+
     name: str
     """Completes "there is no ...". `Evidence.unavailable` has the same keys."""
     is_met: Callable[[Evidence], bool]
@@ -25,6 +46,8 @@ class Need:
 
 @dataclass(frozen=True)
 class Scope:
+    """The runs that a check applies to. Any other run passes without it."""
+
     runs: str
     """Completes "only for ..."."""
     covers: Callable[[Evidence], bool]
@@ -36,10 +59,11 @@ class Check:
     judge: Judge
     needs: Sequence[Need]
     scopes: Sequence[Scope]
+    stage: Stage
     absence_code: str
 
     def __call__(self, evidence: Evidence) -> Results:
-        """Judge the evidence if it is all there. If it is not, that is the finding."""
+        """Judge the evidence, or report the evidence that is missing."""
         if self.out_of_scope(evidence):
             return
         if reason := self.why_absent(evidence):
@@ -48,7 +72,8 @@ class Check:
             yield from self.judge(evidence)
 
     def out_of_scope(self, evidence: Evidence) -> str | None:
-        return next((f"only for {s.runs}" for s in self.scopes if not s.covers(evidence)), None)
+        outside = (scope for scope in self.scopes if not scope.covers(evidence))
+        return next((f"only for {scope.runs}" for scope in outside), None)
 
     def why_absent(self, evidence: Evidence) -> str:
         absent = (need for need in self.needs if not need.is_met(evidence))
@@ -56,12 +81,16 @@ class Check:
 
 
 def declare(
-    name: str, *terms: Need | Scope, absent: str = "run/no-evidence"
+    name: str, *terms: Need | Scope | Stage, absent: str = "run/no-evidence"
 ) -> Callable[[Judge], Check]:
-    """Make a check of a function. `absent` is the code of the finding for missing evidence."""
+    """Make a check of a function. `review` finds and runs every check in this package.
+
+    `absent` is the code of the finding for missing evidence.
+    """
     needs = [term for term in terms if isinstance(term, Need)]
     scopes = [term for term in terms if isinstance(term, Scope)]
-    return lambda judge: Check(name, judge, needs, scopes, absent)
+    stage = next((term for term in terms if isinstance(term, Stage)), Stage.OTHER)
+    return lambda judge: Check(name, judge, needs, scopes, stage, absent)
 
 
 def holds(trace: Trace, role: str) -> bool:
@@ -73,7 +102,7 @@ def tensors(role: str) -> Need:
 
 
 def readable(key: str) -> Need:
-    """What the recorder reads through Paddle's private names, which a new version may lack."""
+    """The recorder reads `key` through private names, which a new Paddle may lack."""
     return Need(f"readable {key}", lambda evidence: key not in evidence.trace.missing, key)
 
 
@@ -99,3 +128,7 @@ AMP = Scope("runs with AMP", lambda evidence: evidence.run.level is not None)
 STEPS = Need("steps", lambda evidence: bool(evidence.trace.steps))
 BASELINE = Need("baseline", lambda e: e.baseline is not None and bool(e.baseline.losses))
 REPLAY = Need("replay", lambda e: e.replay is not None and holds(e.replay, "raw"))
+FLOOR = Need(
+    "noisy replay", lambda e: e.run.dtype == "fp32" or any(run.role("raw") for run in e.noisy)
+)
+"""Marks a check whose bound follows the measured noise. Only such a check may yield a `Doubt`."""

@@ -21,12 +21,14 @@ class Updates:
     rate: Floats
     gradient: Floats
     magnitudes: Floats
+    """The sum of the absolute values of the gradient's terms."""
     gradient_unit: Floats
+    """The error of one rounding of the gradient."""
     old: Mapping[str, Floats]
     new: Mapping[str, Floats]
-    """A new weight follows from the new state as it is, so each error has one cause."""
+    """Rules compute the new weight from this recorded state, so that each error has one cause."""
     powers: Mapping[str, Floats]
-    """Of "beta1" and "beta2"."""
+    """"beta1" and "beta2", each to the power of the number of updates."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _momentum(step: Updates) -> Expected:
 
 
 def _adam(step: Updates) -> Expected:
-    """AdamW too. Adam's decay is a regularizer, and so is in the gradient already."""
+    """Adam and AdamW. Adam's decay is a regularizer, and so is in the gradient already."""
     expected, old, second = _moments(step), step.old["weight"], step.new["moment2"]
     if step.rule.settings["amsgrad"]:
         second = np.maximum(second, step.old["moment2_max"])
@@ -134,7 +136,7 @@ def _rmsprop(step: Updates) -> Expected:
 
 
 def _moved(step: Updates, factor: Floats) -> tuple[Floats, Floats]:
-    """The weight, less the gradient times `factor`."""
+    """Return the weight minus `factor` times the gradient, and its rounding error."""
     old, move = step.old["weight"], factor * step.gradient
     return old - move, _fp32(abs(old) + abs(move)) + factor * step.gradient_unit
 

@@ -1,16 +1,16 @@
 """Parameters, gradients and optimizer state really lie where the layout asks."""
 
 from ampcheck.checks.evidence import Evidence, Found, Results, given
-from ampcheck.checks.needs import BASELINE, CASES, declare, tensors
+from ampcheck.checks.needs import BASELINE, CASES, Stage, declare, tensors
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
 
 _SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
-_PLACE_THEIR_STATE = ("adamw", "sgd")
-"""dist.shard_optimizer takes no other, and nothing else promises where their state lies."""
+_SHARDABLE_OPTIMIZERS = ("adamw", "sgd")
+"""dist.shard_optimizer takes only these. Paddle promises no placement for the others' state."""
 
 
-@declare("plan", CASES)
+@declare("plan", Stage.PLACEMENT, CASES)
 def check_plan(evidence: Evidence) -> Results:
     case, trace = given(evidence.case), evidence.trace
     specs = trace.setup.parameters
@@ -26,7 +26,7 @@ def check_plan(evidence: Evidence) -> Results:
         yield evidence.finding("placements/nothing-sharded", message, ranks=idle)
 
 
-@declare("placements", tensors("weight"))
+@declare("placements", Stage.PLACEMENT, tensors("weight"))
 def check(evidence: Evidence) -> Results:
     trace, stage = evidence.trace, evidence.run.zero
     if evidence.has("tensorfusion"):  # it shards flat buffers, which are recorded whole
@@ -45,17 +45,19 @@ def check(evidence: Evidence) -> Results:
         found: list[Found] = []
         for name, series in trace.role(role).items():
             rule = trace.setup.rules.get(name)
-            if role != "weight" and rule and rule.kind not in _PLACE_THEIR_STATE:
+            if role != "weight" and rule and rule.kind not in _SHARDABLE_OPTIMIZERS:
                 continue
             latest_first = zip(series.layouts[::-1], series.steps[::-1], strict=True)
             first_steps = {layout: step for layout, step in latest_first if step >= since}
             for layout, step in first_steps.items():
-                if fault := _fault(stage, role, specs[name], layout, series.values.shape[1:]):
-                    found.append((step, name, f"its {role} {fault[0]}", fault[1]))
+                if wrong := _misplacement(
+                    stage, role, specs[name], layout, series.values.shape[1:]
+                ):
+                    found.append((step, name, f"its {role} {wrong[0]}", wrong[1]))
         yield from evidence.first_of(f"placements/{role}", found)
 
 
-def _fault(
+def _misplacement(
     stage: int, role: str, spec: ParameterSpec, layout: Layout, shape: tuple[int, ...]
 ) -> tuple[str, Facts] | None:
     if not spec.ranks:
@@ -78,20 +80,20 @@ def _fault(
     is_sharded = stage >= _SHARDED_FROM_STAGE[role]
     has_free_dim = len(shape) > (spec.tp_dim is not None) and shape[0] > 1
     if has_free_dim and not over_dp.startswith("S") if is_sharded else over_dp != "R":
-        duty = f"and stage {stage} must shard it" if is_sharded else "not R"
+        demand = f"and stage {stage} must shard it" if is_sharded else "not R"
         facts: Facts = {"axis": "dp", "found": over_dp, "wanted": "S" if is_sharded else "R"}
-        return f"is {over_dp} over the data-parallel axis, {duty}", facts
+        return f"is {over_dp} over the data-parallel axis, {demand}", facts
     return None
 
 
-@declare("initial weights", CASES, BASELINE)
+@declare("initial weights", Stage.PLACEMENT, CASES, BASELINE)
 def check_initial_weights(evidence: Evidence) -> Results:
-    """Whole again, the shards must be the weights that the baseline starts from."""
+    """The joined shards must be the weights that the baseline starts from."""
     found = []
     for name, expected in given(evidence.baseline).role("weight").items():
         actual = evidence.trace.role("weight").get(name)
         if not actual or not actual.steps:
-            found.append((0, name, "no rank holds it"))
+            found.append((0, name, "no rank holds this weight"))
         elif actual.steps[0] == 0 and differing_rows(actual.values[:1], expected.values[:1]):
-            found.append((0, name, "it changed before the first step"))
+            found.append((0, name, "the weight changed before the first step"))
     yield from evidence.first_of("placements/initial-weight", found)

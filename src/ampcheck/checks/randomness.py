@@ -1,7 +1,7 @@
-"""Random numbers follow from the seed, move on as they are drawn, and can be put back."""
+"""Random numbers follow from the seed, differ from call to call, and can be replayed."""
 
 from ampcheck.checks.evidence import Evidence, Results
-from ampcheck.checks.needs import declare, feature, probe
+from ampcheck.checks.needs import Stage, declare, feature, probe
 
 PROPERTIES = {
     "seed_repeats": "the same seed gave another dropout mask",
@@ -16,7 +16,7 @@ PROPERTIES = {
 }
 
 
-@declare("randomness", feature("dropout"), probe("randomness"))
+@declare("randomness", Stage.INPUTS, feature("dropout"), probe("randomness"))
 def check(evidence: Evidence) -> Results:
     for name, message in PROPERTIES.items():
         seen = [rank.probes.randomness for rank in evidence.trace.ranks]

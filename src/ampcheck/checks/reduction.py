@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import (
     Errors,
     Evidence,
@@ -20,8 +21,8 @@ from ampcheck.checks.evidence import (
     shared_steps,
 )
 from ampcheck.checks.factors import with_factor
-from ampcheck.checks.needs import Need, declare, readable, tensors
-from ampcheck.checks.settings import is_the_suites
+from ampcheck.checks.needs import Need, Stage, declare, readable, tensors
+from ampcheck.checks.settings import is_made_by_suite
 from ampcheck.record.hyperparameters import Clip, UpdateRule
 from ampcheck.record.trace import Series, Trace
 
@@ -36,6 +37,7 @@ KNOWN_CLIP = Need(
 
 @declare(
     "reduction",
+    Stage.REDUCTION,
     *(tensors("raw"), tensors("gradient"), readable("rules"), readable("scales"), KNOWN_CLIP),
 )
 def check(evidence: Evidence) -> Results:
@@ -56,15 +58,17 @@ def check(evidence: Evidence) -> Results:
             continue
         if steps := [s for s in shared_steps(received, expected[name]) if s not in overflows]:
             wanted, received = expected[name].at(steps), received.at(steps)
-            # One half gradient makes the norm, and so every clipped one, only as exact as it is.
+            # One gradient in half precision limits the precision of the norm, and so of all.
             dtype = norm_dtype if is_clipped else coarsest(wanted, received)
             unit = rounding(wanted.magnitudes, dtype, wanted.terms)
             errors[name] = steps, in_roundings(received.values, wanted.values, unit)
             compared[name] = received.values, wanted.values
-    code, duty = ("clipping/mismatch", " and clipped") if is_clipped else ("reduction/mismatch", "")
+    code, clipped = (
+        ("clipping/mismatch", " and clipped") if is_clipped else ("reduction/mismatch", "")
+    )
     what = (
-        f"the optimizer's gradient is not the backward pass's, summed over ranks, unscaled{duty}: "
-        "it is off by {:.3g} rounding errors"
+        f"the optimizer's gradient is not the backward pass's, summed over ranks, "
+        f"unscaled{clipped}: it is off by {{:.3g}} rounding errors"
     )
     yield from with_factor(evidence.judge(code, "reduction", errors, what), errors, compared)
     if unmatched := [name for name in trace.role("gradient") if name not in trace.role("raw")]:
@@ -72,10 +76,11 @@ def check(evidence: Evidence) -> Results:
     if (
         (threshold := trace.setup.clip_norm)
         and evidence.replay
-        and is_the_suites(evidence, "optimizer")
+        and is_made_by_suite(evidence, "optimizer")
     ):
         seen = _clipped_norms(evidence.replay, trace).values()
-        if seen and not any(threshold <= 0.9 * norm for one in seen for norm in one.values()):
+        norms = [norm for by_step in seen for norm in by_step.values()]
+        if norms and not any(threshold <= thresholds.CLIP_FIRED_SHARE * norm for norm in norms):
             message = (
                 f"the gradient norm never clearly passed {threshold:.3g}, so no step was clipped"
             )
@@ -83,9 +88,10 @@ def check(evidence: Evidence) -> Results:
 
 
 def as_received(source: Trace, run: Trace) -> dict[str, Series]:
-    """What the optimizers of `run` must get from the raw gradients of `source`.
+    """Return what the optimizers of `run` must receive, given the raw gradients of `source`.
 
-    Clipped here, so that they owe nothing to Paddle's clip. A sketch gets only the linear steps.
+    The clip is computed here, independently of Paddle's. A sketch gets no clip by value and no
+    regularizer, as those are not linear.
     """
     norms, received = _clipped_norms(source, run), {}
     for name, raw in source.role("raw").items():
@@ -111,7 +117,7 @@ def received_in(trace: Trace) -> dict[str, Series]:
     """The optimizers' gradients, in the form that `as_received` gives."""
     received = trace.role("gradient")
     if names := [n for n, g in received.items() if g.terms and not _is_linear(trace, n)]:
-        # The check of the reduction ties their samples to the raw gradients'.
+        # Their raw gradients stand in. The reduction check compares samples of the two.
         linear = as_received(trace, trace)
         return received | {
             name: linear[name].at(shared_steps(linear[name], received[name]))

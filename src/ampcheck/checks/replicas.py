@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 
 from ampcheck.checks.evidence import Evidence, Results, others, state_roles
-from ampcheck.checks.needs import Scope, declare, tensors
+from ampcheck.checks.needs import Scope, Stage, declare, tensors
 
 
-@declare("replicas", Scope("several ranks", lambda e: len(e.trace.ranks) > 1), tensors("weight"))
+@declare(
+    "replicas",
+    Stage.REPLICAS,
+    Scope("several ranks", lambda e: len(e.trace.ranks) > 1),
+    tensors("weight"),
+)
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace.sketched()
     for role in (*state_roles(trace), "gradient", "drawn", *["buffer"] * bool(evidence.case)):
@@ -16,10 +21,9 @@ def check(evidence: Evidence) -> Results:
             if series.disagreements
         ]
         if found:
-            step, ranks, name = min(found, key=lambda one: one[0])
-            step = (
-                max(step - 1, 0) if role not in ("gradient", "drawn") else step
-            )  # the step that made it
+            step, ranks, name = min(found, key=lambda entry: entry[0])
+            if role not in ("gradient", "drawn"):
+                step = max(step - 1, 0)  # state is recorded at the step after the one that made it
             message = f"replicas of its {role} differ{others(len(found))}"
             yield evidence.finding(f"replicas/{role}", message, step, name, ranks)
 

@@ -1,65 +1,38 @@
-"""Runs every check on the evidence of one case."""
+"""Runs every check on the evidence of one run."""
 
+import importlib
+import pkgutil
 import traceback
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ampcheck.checks import (
-    accumulation,
-    autocast,
-    buffers,
-    checkpoint,
-    contracts,
-    digests,
-    dtypes,
-    features,
-    float64,
-    gradients,
-    headroom,
-    initialisation,
-    loader,
-    loss,
-    memory,
-    placements,
-    randomness,
-    reduction,
-    replicas,
-    scaling,
-    settings,
-    systematic,
-    tied,
-    twins,
-    updates,
-)
+from ampcheck import checks
+from ampcheck.checks import contracts, digests, loss
 from ampcheck.checks.evidence import Doubt, Evidence, Measure, Result, Results, Unchecked
-from ampcheck.checks.needs import Check
+from ampcheck.checks.needs import FLOOR, Check
 from ampcheck.checks.verdict import Finding, Verdict
 
-# From causes to their effects, so that the first finding is the best lead.
-CHECKS = (
-    *(placements.check_plan, placements.check, placements.check_initial_weights),
-    *(initialisation.check, loader.check, autocast.check, randomness.check),
-    *(dtypes.check_stored, dtypes.check_computed, dtypes.check_reduced_in_fp32),
-    *(settings.check_scaler, settings.check_optimizer),
-    *(scaling.check, scaling.check_schedule, scaling.check_underflow),
-    *(accumulation.check_cleared, accumulation.check, reduction.check),
-    *(updates.check_stored, updates.check, replicas.check, tied.check, checkpoint.check),
-    *(features.check, *twins.CHECKS.values(), memory.check_sharding, memory.check_recompute),
-    *(buffers.check, gradients.check, systematic.check, loss.check_forward, loss.check),
-    *(loss.check_learning, float64.check, headroom.check, contracts.check),
-)
-_WITH_FLOORS = (
-    *(buffers.check, gradients.check, systematic.check, loss.check_forward, loss.check),
-    twins.CHECKS["fusion"],
-)
+
+def _all_checks() -> list[Check]:
+    """Collect each module's checks, which are its attributes or the values of its `CHECKS`."""
+    found = []
+    for module in pkgutil.iter_modules(checks.__path__):
+        members = vars(importlib.import_module(f"{checks.__name__}.{module.name}"))
+        candidates = {**members, **members.get("CHECKS", {})}.values()
+        found += [member for member in candidates if isinstance(member, Check)]
+    return sorted(found, key=lambda check: check.stage)
+
+
+CHECKS = _all_checks()
 
 
 def doubts(evidence: Evidence) -> dict[str, list[int]]:
-    """By kind, what the checks would like measured better, with the steps in question."""
+    """Return the checks' requests for more noise samples, by kind, with the steps they concern."""
     found: dict[str, list[int]] = {}
+    with_floors = [check for check in CHECKS if FLOOR in check.needs]
     with np.errstate(all="ignore"):
-        for result in (result for check in _WITH_FLOORS for result in _results(check, evidence)):
+        for result in (result for check in with_floors for result in _results(check, evidence)):
             if isinstance(result, Doubt):
                 found[result.kind] = list(
                     dict.fromkeys([*found.get(result.kind, []), *result.steps])
@@ -68,12 +41,13 @@ def doubts(evidence: Evidence) -> dict[str, list[int]]:
 
 
 def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | None = None) -> bool:
-    """Add findings, measures, notes and curves to `verdict`, and say whether no check has doubts.
+    """Add findings, measures, notes and curves to `verdict`, and return whether there is no doubt.
 
     `waived` gives the reason for each check that is to be left out.
     """
     verdict.not_checked |= waived or {}
-    is_settled = run_checks([c for c in CHECKS if c.name not in (waived or ())], evidence, verdict)
+    chosen = [check for check in CHECKS if check.name not in (waived or ())]
+    is_settled = run_checks(chosen, evidence, verdict)
     verdict.results = contracts.results(evidence.trace)
     experiments = (name.partition("|")[0] for name in verdict.results)
     verdict.checks_run += [f"contracts/{name}" for name in dict.fromkeys(experiments)]
@@ -87,10 +61,10 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
     return is_settled
 
 
-def run_checks(checks: Sequence[Check], evidence: Evidence, verdict: Verdict) -> bool:
+def run_checks(chosen: Sequence[Check], evidence: Evidence, verdict: Verdict) -> bool:
     """Add these checks' results to `verdict`, and return whether none of them has doubts."""
     results: list[Result] = []
-    for check in checks:
+    for check in chosen:
         if reason := check.out_of_scope(evidence) or check.why_absent(evidence):
             verdict.not_checked[check.name] = reason
         else:
@@ -124,7 +98,7 @@ def _add_measure(measure: Measure, verdict: Verdict) -> None:
 
 
 def _results(check: Check, evidence: Evidence) -> Results:
-    """A fault can leave tensors out or misshapen. The other checks then still get to say why."""
+    """Run a check. A missing or misshapen tensor becomes a finding, so the others still run."""
     try:
         yield from check(evidence)
     except (ValueError, LookupError):

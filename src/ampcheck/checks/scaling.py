@@ -1,4 +1,4 @@
-"""Every rank skips just the steps that overflow, and the loss scale keeps to its schedule."""
+"""Every rank skips exactly the steps that overflow, and the loss scale follows its schedule."""
 
 import math
 from collections.abc import Sequence
@@ -6,23 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Results, given
-from ampcheck.checks.needs import REPLAY, STEPS, Scope, declare, feature, readable
+from ampcheck.checks.needs import REPLAY, STEPS, Scope, Stage, declare, feature, readable
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import Trace
 
-SMALLEST_FP16 = 2.0**-24
-_LONG_STREAK, _SHORT_STREAK = 10, 3
-"""Overflows in a row, at scales no higher than one that has just worked."""
-_FAR_LOWER = 16
-"""A scale so many times lower than one that worked leaves room for gradients of the same size."""
-_SAFE_NORM = 1024
-"""Unscaled gradients below this norm are far from fp16's largest number."""
+_SMALLEST_FP16 = 2.0**-24
 _SCALED = Scope("runs with a scaler", lambda evidence: evidence.trace.setup.scaler is not None)
 
 
-@declare("scaling", STEPS, readable("raw"), readable("gradient"), readable("scales"))
+@declare("scaling", Stage.SCALING, STEPS, readable("raw"), readable("gradient"), readable("scales"))
 def check(evidence: Evidence) -> Results:
     trace, scaler = evidence.trace, evidence.trace.setup.scaler
     planted = evidence.recipe.planted_overflows if evidence.recipe else ()
@@ -57,13 +52,13 @@ def check(evidence: Evidence) -> Results:
 
     yield from _check_recovery(evidence, skips, planted)
     if unseen := sorted(set(planted).intersection(trace.steps).difference(skips)):
-        message = "the planted overflow is missing"
+        message = "the overflow that was planted at this step did not reach the scaler"
         finding = evidence.finding("scaling/no-overflow", message, unseen[0])
         yield replace(finding, inconclusive=True)
 
 
 def _check_recovery(evidence: Evidence, skips: Sequence[int], planted: Sequence[int]) -> Results:
-    """A scaler may skip steps, as long as a lower scale cures the overflow."""
+    """Report overflows that go on after the loss scale has been lowered."""
     trace, norms, skipped = evidence.trace, _gradient_norms(evidence.replay), set(skips)
     scales = dict(zip(trace.steps, trace.ranks[0].scales, strict=True))
     is_dynamic = trace.setup.scaler is not None and trace.setup.scaler.is_dynamic
@@ -74,7 +69,7 @@ def _check_recovery(evidence: Evidence, skips: Sequence[int], planted: Sequence[
             applied.append(step)
             start, streak = step + 1, 0
             continue
-        # A dynamic scale may start far too high, and has then not been tried until it is down to 1.
+        # A dynamic scale may start far too high. Until a step works, only scales up to 1 count.
         worked = scales[applied[-1]] if applied else 1.0 if is_dynamic else math.inf
         if step in planted or scale > worked:
             continue
@@ -88,13 +83,13 @@ def _check_recovery(evidence: Evidence, skips: Sequence[int], planted: Sequence[
             yield evidence.finding("scaling/stuck", message, start)
             streak = 0
             break
-    if 2 * len(skips) > len(trace.steps):
+    if skips_too_many(trace):
         message = (
             f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test. "
             "Start from a lower loss scale, or keep the op that overflows in fp32"
         )
         start = skips[0]
-    elif streak >= _SHORT_STREAK:
+    elif streak >= thresholds.SUSPECT_STREAK:
         message = "every step from here on overflowed. More --steps show whether the run recovers"
     else:
         return
@@ -113,22 +108,26 @@ def _why_stuck(
     has_grown = False
     if (norm := norms.get(step)) is not None:
         if not math.isfinite(norm):
-            return "the gradients are not finite in fp32 either" * (streak >= _SHORT_STREAK)
+            is_stuck = streak >= thresholds.SUSPECT_STREAK
+            return "the gradients are not finite in fp32 either" if is_stuck else ""
         size = norm * scales[step]
         sizes = {
             earlier: norms[earlier] * scales[earlier] for earlier in applied if earlier in norms
         }
-        has_room = any(
-            scales[earlier] >= _FAR_LOWER * scales[step] and other >= _FAR_LOWER / 2 * size
+        larger_worked = any(
+            scales[earlier] >= thresholds.STUCK_SCALE_RATIO * scales[step]
+            and other >= thresholds.STUCK_SIZE_RATIO * size
             for earlier, other in sizes.items()
         )
-        if has_room or (not applied and scales[step] <= 1 and size < _SAFE_NORM):
+        if larger_worked or (
+            not applied and scales[step] <= 1 and size < thresholds.SAFE_GRADIENT_NORM
+        ):
             return (
                 f"fp32's gradients have a norm of {norm:.3g}, so the scale is not the cause. "
                 "Keep the op that gives NaN or infinity in fp32"
             )
-        has_grown = size > max(sizes.values(), default=_SAFE_NORM)
-    if streak < _LONG_STREAK or (is_dynamic and has_grown):
+        has_grown = size > max(sizes.values(), default=thresholds.SAFE_GRADIENT_NORM)
+    if streak < thresholds.STUCK_STREAK or (is_dynamic and has_grown):
         return ""
     return (
         "lowering it has not helped" if is_dynamic else "it is fixed. Lower it, or make it dynamic"
@@ -136,7 +135,7 @@ def _why_stuck(
 
 
 def _gradient_norms(replay: Trace | None) -> dict[int, float]:
-    """By step, the norm of all the fp32 gradients together."""
+    """Return each step's norm of all the fp32 gradients together."""
     norms: dict[int, float] = {}
     for series in replay.role("raw").values() if replay else ():
         for step, norm in zip(series.steps, series.norms() if series.steps else (), strict=True):
@@ -145,7 +144,13 @@ def _gradient_norms(replay: Trace | None) -> dict[int, float]:
 
 
 @declare(
-    "scale schedule", _SCALED, STEPS, readable("raw"), readable("gradient"), readable("scales")
+    "scale schedule",
+    Stage.SCALING,
+    _SCALED,
+    STEPS,
+    readable("raw"),
+    readable("gradient"),
+    readable("scales"),
 )
 def check_schedule(evidence: Evidence) -> Results:
     trace, skips = evidence.trace, skipped_steps(evidence.trace)
@@ -159,27 +164,31 @@ def check_schedule(evidence: Evidence) -> Results:
             return
 
 
-@declare("underflow", feature("underflow"), REPLAY)
+@declare("underflow", Stage.SCALING, feature("underflow"), REPLAY)
 def check_underflow(evidence: Evidence) -> Results:
     gradients = given(evidence.replay).role("raw").values()
-    if np.median(np.concatenate([abs(g.values).ravel() for g in gradients])) > SMALLEST_FP16 / 2:
+    if np.median(np.concatenate([abs(g.values).ravel() for g in gradients])) > _SMALLEST_FP16 / 2:
         message = "most gradients would survive in fp16 without scaling, so this proves nothing"
         yield evidence.no_proof("scaling/no-underflow", message)
 
 
 def skipped_steps(trace: Trace) -> list[int]:
-    """The steps that a run with a scaler has good reason to skip."""
+    """Return the steps that overflowed, which a run with a scaler must skip."""
     overflows = set(trace.overflow_steps)
     for index, step in enumerate(trace.steps):
-        # Partial gradients that are finite one by one can overflow as they are summed.
+        # Partial gradients that are finite on each rank can overflow as they are summed.
         is_close = any(step in rank.near_overflow for rank in trace.ranks)
         if is_close and not any(rank.stepped[index] for rank in trace.ranks):
             overflows.add(step)
     return sorted(overflows)
 
 
+def skips_too_many(trace: Trace) -> bool:
+    return len(skipped_steps(trace)) > thresholds.MOST_SKIPPED_SHARE * len(trace.steps)
+
+
 def scale_schedule(scaler: ScalerSettings, overflowed: Sequence[bool]) -> list[float]:
-    """The scale that each step must use. Paddle keeps it in fp32."""
+    """Return the scale that each step must use. Paddle keeps it in fp32."""
     scale, good, bad = np.float32(scaler.initial_scale), scaler.good_steps, scaler.bad_steps
     scales = []
     for is_bad in overflowed:

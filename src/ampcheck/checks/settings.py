@@ -1,44 +1,33 @@
 """The suite's own optimizer and scaler hold the settings that it gave them.
 
-The other checks read their settings from these objects, and so would follow one that got lost.
+The other checks read their settings from these objects, and so would miss a setting that was lost.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from ampcheck import thresholds
 from ampcheck.cases import recipe as asked
 from ampcheck.checks.evidence import Evidence, Found, Results, given
-from ampcheck.checks.needs import Scope, declare, readable
+from ampcheck.checks.needs import Scope, Stage, declare, readable
 from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import Trace
 
 
-def is_the_suites(evidence: Evidence, part: str) -> bool:
+def is_made_by_suite(evidence: Evidence, part: str) -> bool:
     """Whether the suite made the "optimizer" or the "scaler", which a model may bring itself."""
     traits = evidence.baseline.ranks[0].probes.traits if evidence.baseline else None
     return evidence.recipe is not None and traits is not None and part not in traits.brings
 
 
-OWN_OPTIMIZER = Scope("the suite's own optimizer", lambda e: is_the_suites(e, "optimizer"))
-OWN_SCALER = Scope(
-    "the suite's own scaler", lambda e: e.run.dtype == "fp16" and is_the_suites(e, "scaler")
+_SUITE_OPTIMIZER = Scope("the suite's own optimizer", lambda e: is_made_by_suite(e, "optimizer"))
+_SUITE_SCALER = Scope(
+    "the suite's own scaler", lambda e: e.run.dtype == "fp16" and is_made_by_suite(e, "scaler")
 )
 
 
-@declare("optimizer settings", OWN_OPTIMIZER, readable("rules"))
-def check_optimizer(evidence: Evidence) -> Results:
-    found: dict[str, list[Found]] = {}
-    for step, name, setting, actual, wanted in _settings(evidence):
-        if not math.isclose(actual, wanted, rel_tol=1e-6):
-            message = f"the optimizer's {setting} is {actual:.6g}, and {wanted:.6g} was asked for"
-            code = "clipping/mismatch" if setting == "clip_norm" else "updates/weight"
-            found.setdefault(code, []).append((step, name, message, {"setting": setting}))
-    for code, entries in found.items():
-        yield from evidence.first_of(code, entries)
-
-
-@declare("scaler settings", OWN_SCALER, readable("scales"))
+@declare("scaler settings", Stage.SETTINGS, _SUITE_SCALER, readable("scales"))
 def check_scaler(evidence: Evidence) -> Results:
     wanted = ScalerSettings(
         given(evidence.recipe).initial_scale, True,
@@ -53,12 +42,24 @@ def check_scaler(evidence: Evidence) -> Results:
             return
 
 
+@declare("optimizer settings", Stage.SETTINGS, _SUITE_OPTIMIZER, readable("rules"))
+def check_optimizer(evidence: Evidence) -> Results:
+    found: dict[str, list[Found]] = {}
+    for step, name, setting, actual, wanted in _settings(evidence):
+        if not math.isclose(actual, wanted, rel_tol=thresholds.SETTING_RTOL):
+            message = f"the optimizer's {setting} is {actual:.6g}, and {wanted:.6g} was asked for"
+            code = "clipping/mismatch" if setting == "clip_norm" else "updates/weight"
+            found.setdefault(code, []).append((step, name, message, {"setting": setting}))
+    for code, entries in found.items():
+        yield from evidence.first_of(code, entries)
+
+
 def _rate(trace: Trace, step: int) -> float:
     return trace.setup.learning_rate / (1 + asked.LR_DECAY * step)
 
 
 def _settings(evidence: Evidence) -> Iterator[tuple[int, str, str, float, float]]:
-    """The step, the parameter, the setting's name, its value, and the value asked for."""
+    """Yield the step, the parameter, the setting's name, its value, and the value asked for."""
     trace, recipe = evidence.trace, given(evidence.recipe)
     for step, (rate, *_) in trace.ranks[0].rates.items():
         yield step, "", "learning rate", rate, _rate(trace, step)

@@ -1,7 +1,7 @@
-"""No gradient is too large or too small throughout, and the run is steady enough to tell.
+"""No gradient is too large or too small on average, and the noise is low enough to tell.
 
-Rounding averages out of a gradient's size, so this sees an error far below one step's bound. It
-reads the gradients before clipping, which would hide a common factor.
+Rounding errors average out of a gradient's size, so this check sees errors far below one step's
+bound. It reads the gradients before clipping, which would hide a common factor.
 """
 
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck.checks import floors
+from ampcheck import thresholds
 from ampcheck.checks.evidence import (
+    HOW_TO_LOWER_NOISE,
     ROUNDOFF,
-    STEADIER,
     Doubt,
     Errors,
     Evidence,
@@ -24,189 +24,212 @@ from ampcheck.checks.evidence import (
     per_step,
     shared_steps,
 )
-from ampcheck.checks.gradients import Yardstick
-from ampcheck.checks.needs import AMP, REPLAY, declare, readable, tensors
+from ampcheck.checks.gradients import ExpectedGradients
+from ampcheck.checks.needs import AMP, FLOOR, REPLAY, Stage, declare, readable, tensors
 from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts
-from ampcheck.record.trace import Floats, Series
+from ampcheck.record.trace import Floats, Series, Trace
 
-LEAST_STEPS = 6
-SHARP = 6
-"""A bound of at most so many roundings needs no pinned replay."""
-BLIND = 0.5
-"""Under a larger bound, a gradient of half its size would pass."""
-_UNRELATED = 1.2
-"""Two unrelated gradients of one size are 1.41 of that size apart."""
-_CANCELLED = 0.1
-"""A gradient under this share of the model's average is still held small by a wide bound."""
-_PINS_HOLD = 0.25
-"""A larger error across the gradient comes from inside a layer, where nothing is pinned."""
-_LEAST_PINNED = 16
-"""In fewer numbers, one step's noise can fall wholly along the gradient."""
-_WHAT = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"
+_MESSAGE = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"
 
 Gradients = Mapping[str, Series]
 
 
 @dataclass(frozen=True)
-class _Size:
-    """A gradient's size over the expected one's, less 1."""
+class _SizeError:
+    """A gradient's size over the expected size, minus 1, averaged over `steps`."""
 
     mean: float
-    scatter: float
-    """The standard error of the mean."""
+    standard_error: float
     ambiguity: float
-    """Noise shortens a projection and lengthens a norm. The truth lies between them."""
+    """Noise shortens a projection and lengthens a norm, so the true size lies between the two.
+
+    `mean` is their midpoint, and this is its distance from either.
+    """
     steps: list[int]
 
 
-@declare("systematic error", AMP, tensors("raw"), REPLAY, floors.NOISY, readable("scales"))
+@declare(
+    "systematic error", Stage.GRADIENTS, AMP, tensors("raw"), REPLAY, FLOOR, readable("scales")
+)
 def check(evidence: Evidence) -> Results:
     evidence = evidence.sketched()
     trace, least = evidence.trace, evidence.bounds["systematic"]
-    factor = evidence.bounds["systematic_floors"]
-    yardstick = Yardstick(unscaled(given(evidence.replay)))
-    first = [unscaled(run) for run in evidence.noisy]
-    closer = [unscaled(run) for run in evidence.closer if _length(run.role("raw")) >= LEAST_STEPS]
+    multiple = evidence.bounds["systematic_floors"]
+    expected = ExpectedGradients(unscaled(given(evidence.replay)))
+    noisy = [unscaled(run) for run in evidence.noisy]
+    closer_weight = thresholds.SYSTEMATIC_CLOSER_MARGIN / thresholds.CLOSER_STRENGTH
+    samples = [(run, 1.0) for run in noisy]
+    samples += [(unscaled(run), closer_weight) for run in evidence.closer if _is_long(run)]
     errors: Errors = {}
-    floor: dict[str, Floats] = {}
+    floors: dict[str, Floats] = {}
     for name, raw in unscaled(trace).items():
-        if own := _size(raw, yardstick, name, trace.overflow_steps):
-            # Stronger noise overstates the floor, and a little of that is kept as a margin.
-            found = [
-                weight * _floor(noisy, own)
-                for runs, weight in ((first, 1.0), (closer, 1.2 / floors.CLOSER_STRENGTH))
-                for run in runs
-                if name in run and (noisy := _size(run[name], yardstick, name, []))
+        if error := _size_error(raw, expected, name, trace.overflow_steps):
+            by_sample = [
+                weight * _floor(noise, len(error.steps), multiple)
+                for run, weight in samples
+                if name in run and (noise := _size_error(run[name], expected, name, []))
             ]
-            errors[name] = own.steps[-1:], np.array([abs(own.mean)])
-            floor[name] = np.array([max(found, default=own.scatter)])
+            errors[name] = error.steps[-1:], np.array([abs(error.mean)])
+            floors[name] = np.array([max(by_sample, default=error.standard_error)])
     if not errors:
-        reason = f"no gradient has {LEAST_STEPS} steps to compare. Give more --steps"
+        steps = thresholds.SYSTEMATIC_LEAST_STEPS
+        reason = f"no gradient has {steps} steps to compare. Give more --steps"
         yield Unchecked("systematic error", reason)
-        yield from _check_proof(evidence, {}, yardstick, first[0])
+        yield from _check_noise_is_low(evidence, {}, expected, noisy[0])
         return
-    bounds = {name: max(least, factor * float(one[0])) for name, one in floor.items()}
-    yield from evidence.judge("gradients/systematic", "systematic", errors, _WHAT, floor)
+    bounds = {name: max(least, multiple * float(floor[0])) for name, floor in floors.items()}
+    yield from evidence.judge("gradients/systematic", "systematic", errors, _MESSAGE, floors)
     if not all(errors[name][1][0] <= bound for name, bound in bounds.items()):
-        yield from [Doubt("all steps")] if factor else []
+        if multiple:
+            yield Doubt("all steps")
         return
-    if factor and max(bounds.values()) > max(least, SHARP * ROUNDOFF[evidence.run.dtype]):
+    tight_enough = max(least, thresholds.PIN_ABOVE_ROUNDINGS * ROUNDOFF[evidence.run.dtype])
+    if multiple and max(bounds.values()) > tight_enough:
         yield Doubt("pinned")
     if evidence.pinned:
         yield from _check_pinned(evidence, bounds)
-    yield from _check_proof(evidence, bounds, yardstick, first[0])
+    yield from _check_noise_is_low(evidence, bounds, expected, noisy[0])
+
+
+def _is_long(run: Trace) -> bool:
+    """Return whether a noisy replay has gradients at enough steps for a mean."""
+    lengths = (len(series.steps) for series in run.role("raw").values())
+    return max(lengths, default=0) >= thresholds.SYSTEMATIC_LEAST_STEPS
+
+
+def _floor(noise: _SizeError, steps: int, multiple: float) -> float:
+    """Return the floor that a noisy replay gives for a mean over `steps` steps.
+
+    The bound, `multiple` times the floor, allows that many standard errors. It also allows the
+    errors that do not average out, but only once: the noise's own bias, and the ambiguity.
+    """
+    random = noise.standard_error * max(1, thresholds.SYSTEMATIC_FULL_STEPS / steps)
+    constant = thresholds.SYSTEMATIC_BIAS_MARGIN * abs(noise.mean) + noise.ambiguity
+    floor = random + constant / (multiple or 1)
+    return floor if np.isfinite(floor) else 0.0
 
 
 def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
-    """One step, in a replay whose layers give the run's own outputs. It tightens `bounds`.
+    """Compare one step with a replay whose layers return the run's own outputs. Tighten `bounds`.
 
-    No unit can flip there, and no error can grow from layer to layer.
+    No unit can flip in that replay, and no error can grow from layer to layer.
     """
-    pinned, factor = given(evidence.pinned), evidence.bounds["systematic_floors"]
-    yardstick = Yardstick(unscaled(pinned.replay))
+    pinned, multiple = given(evidence.pinned), evidence.bounds["systematic_floors"]
+    expected, step = ExpectedGradients(unscaled(pinned.replay)), pinned.run.steps[-1]
     noisy = [unscaled(run) for run in pinned.noisy]
     errors: Errors = {}
-    floor: dict[str, Floats] = {}
+    floors: dict[str, Floats] = {}
     for name, raw in unscaled(pinned.run).items():
-        if name not in bounds or name in yardstick.near_zero or name not in yardstick.expected:
+        exact = expected.gradients.get(name)
+        if name not in bounds or name in expected.near_zero or not exact:
             continue
-        wanted, step = yardstick.expected[name].values[-1:], pinned.run.steps[-1]
-        if raw.steps[-1] != step or yardstick.expected[name].steps[-1] != step:
+        if raw.steps[-1] != step or exact.steps[-1] != step:
             continue
+        wanted = exact.values[-1:]
         along = _projections(raw.values[-1:], wanted)
         across = norms(raw.values[-1:] - per_step(along, wanted) * wanted) / norms(wanted)
-        draws = [_projections(run[name].values[-1:], wanted) - 1 for run in noisy if name in run]
-        # Whatever is left across the gradient could as well have fallen along it.
-        own_floor = np.maximum(np.sqrt(np.mean(np.square(draws))), across / (2 * factor))
-        if np.isfinite(own_floor[0]) and across[0] < _PINS_HOLD and wanted.size >= _LEAST_PINNED:
-            errors[name], floor[name] = ([step], abs(along - 1)), own_floor
-            limit = max(evidence.bounds["systematic"], factor * float(own_floor[0]))
+        draws = [
+            projection - 1
+            for run in noisy
+            if name in run and (steps := shared_steps(run[name], exact))
+            for projection in _projections(run[name].values_at(steps), exact.values_at(steps))
+            if np.isfinite(projection)
+        ]
+        is_comparable = (
+            across[0] < thresholds.PINNED_MOST_ERROR
+            and wanted.size >= thresholds.PINNED_LEAST_ELEMENTS
+        )
+        if draws and is_comparable:
+            unexplained = thresholds.PINNED_ACROSS_SHARE * across / multiple
+            floors[name] = np.maximum(np.sqrt(np.mean(np.square(draws))), unexplained)
+            errors[name] = [step], abs(along - 1)
+            limit = max(evidence.bounds["systematic"], multiple * float(floors[name][0]))
             bounds[name] = min(bounds[name], limit)
     if errors:
-        what = f"with every layer's output pinned, {_WHAT}"
+        message = f"with every layer's output pinned, {_MESSAGE}"
         yield from evidence.judge(
-            "gradients/systematic", "systematic", errors, what, floor, "pinned"
+            "gradients/systematic", "systematic", errors, message, floors, "pinned"
         )
 
 
-def _check_proof(
-    evidence: Evidence, systematic: Mapping[str, float], yardstick: Yardstick, noisy: Gradients
+def _check_noise_is_low(
+    evidence: Evidence,
+    systematic_bounds: Mapping[str, float],
+    expected: ExpectedGradients,
+    noisy: Gradients,
 ) -> Results:
-    """Some bound must hold each gradient's size: the systematic one, or else each step's."""
-    if not (factor := evidence.bounds["gradient_floors"]):
-        return  # a written bound is its author's word on what a match proves
+    """Report gradients for which neither the systematic nor the per-step bound is of any use."""
+    if not (multiple := evidence.bounds["gradient_floors"]):
+        return  # the user wrote a bound, and so decided what a match proves
     noise = {
         name: float(np.median(sizes[np.isfinite(sizes)]))
-        for name, (_, sizes) in yardstick.errors(noisy).items()
-        if name not in yardstick.near_zero and np.isfinite(sizes).any()
+        for name, (_, sizes) in expected.errors(noisy).items()
+        if name not in expected.near_zero and np.isfinite(sizes).any()
     }
     if not noise:
         return
-    bounds = {name: min(systematic.get(name, np.inf), factor * noise[name]) for name in noise}
+    bounds = {
+        name: min(systematic_bounds.get(name, np.inf), multiple * noise[name]) for name in noise
+    }
     floor, bound = (float(np.median(list(by_name.values()))) for by_name in (noise, bounds))
-    blind = [name for name in bounds if bounds[name] > BLIND]
+    hidden = [name for name in bounds if bounds[name] > thresholds.WIDEST_USEFUL_BOUND]
+    large = [name for name in hidden if expected.typical[name] > thresholds.CANCELLED_GRADIENT]
     facts: Facts = {"floor": floor, "bound": bound}
-    if bound > BLIND or floor > _UNRELATED:
+    if bound > thresholds.WIDEST_USEFUL_BOUND or floor > thresholds.UNRELATED_GRADIENTS:
         message = (
             f"the noise of one {evidence.run.dtype} rounding moves a typical fp32 gradient by "
-            f"{floor:.3g} of its norm, and its size is only held to {bound:.0%}, so a match would "
-            f"prove nothing. {STEADIER}"
+            f"{floor:.3g} of its norm, and an error of {bound:.0%} in its size would pass, so a "
+            f"match would prove nothing. {HOW_TO_LOWER_NOISE}"
         )
         yield evidence.no_proof("gradients/no-proof", message, facts)
-    elif large := [name for name in blind if yardstick.typical[name] > _CANCELLED]:
+    elif large:
         name = large[0]
         message = (
-            f"rounding hides the gradient of {name}{others(len(large))}: its size is only held to "
-            f"{bounds[name]:.0%}, so a match would prove nothing. {STEADIER}"
+            f"rounding hides the gradient of {name}{others(len(large))}: an error of "
+            f"{bounds[name]:.0%} in its size would pass, so a match would prove nothing. "
+            f"{HOW_TO_LOWER_NOISE}"
         )
         facts = {"floor": noise[name], "bound": bounds[name]}
         yield evidence.no_proof("gradients/no-proof", message, facts)
-    elif blind:
+    elif hidden:
         yield (
-            f"The gradient of {blind[0]}{others(len(blind))} nearly cancels, and rounding hides "
+            f"The gradient of {hidden[0]}{others(len(hidden))} nearly cancels, and rounding hides "
             "its size: it was only required to be small."
         )
 
 
-def _size(actual: Series, yardstick: Yardstick, name: str, left_out: list[int]) -> _Size | None:
-    if name not in yardstick.expected or name in yardstick.near_zero:
+def _size_error(
+    actual: Series, expected: ExpectedGradients, name: str, left_out: list[int]
+) -> _SizeError | None:
+    """Return None if too few steps are left without those at which the gradient nearly cancels."""
+    if name not in expected.gradients or name in expected.near_zero:
         return None
-    expected = yardstick.expected[name]
-    # Where a gradient nearly cancels, its size says nothing.
-    sizes = dict(zip(expected.steps, norms(expected.values), strict=True))
+    exact = expected.gradients[name]
+    sizes = dict(zip(exact.steps, norms(exact.values), strict=True))
     steps = [
         step
-        for step in shared_steps(actual, expected)
-        if step not in left_out and sizes[step] > 0.1 * yardstick.divisors[name][step]
+        for step in shared_steps(actual, exact)
+        if step not in left_out
+        and sizes[step] > thresholds.CANCELLED_GRADIENT * expected.divisors[name][step]
     ]
-    if len(steps) < LEAST_STEPS:
+    if len(steps) < thresholds.SYSTEMATIC_LEAST_STEPS:
         return None
-    values, wanted = actual.values_at(steps), expected.values_at(steps)
+    values, wanted = actual.values_at(steps), exact.values_at(steps)
     along, whole = _projections(values, wanted), norms(values) / norms(wanted)
-    mean, scatter = _trimmed((along + whole) / 2 - 1)
-    return _Size(mean, scatter, _trimmed(whole - along)[0], steps)
+    mean, standard_error = _trimmed_mean((along + whole) / 2 - 1)
+    return _SizeError(mean, standard_error, _trimmed_mean((whole - along) / 2)[0], steps)
 
 
-def _floor(noisy: _Size, own: _Size) -> float:
-    # A scatter from few steps can be far too small. The run's own corrects it, within a limit.
-    scatter = np.clip(own.scatter / np.sqrt(2), noisy.scatter, 3 * noisy.scatter)
-    floor = scatter * max(1, 16 / len(own.steps)) + noisy.ambiguity / 8 + abs(noisy.mean) / 3
-    return float(floor) if np.isfinite(floor) else 0.0
-
-
-def _trimmed(values: Floats) -> tuple[float, float]:
-    """The mean of the middle three fifths, which rare flips leave alone, and its standard error."""
-    ordered, cut = np.sort(values), len(values) // 5
-    middle = ordered[cut:-cut]
+def _trimmed_mean(values: Floats) -> tuple[float, float]:
+    """Return the trimmed mean, and its standard error from the winsorized values."""
+    ordered, cut = np.sort(values), int(len(values) * thresholds.SYSTEMATIC_TRIM)
+    middle = ordered[cut : len(values) - cut]
     spread = np.clip(ordered, middle[0], middle[-1]).std(ddof=1)
     return float(middle.mean()), float(spread * np.sqrt(len(values)) / len(middle))
 
 
 def _projections(values: Floats, wanted: Floats) -> Floats:
+    """Return, for each step, the multiple of `wanted` that is nearest to `values`."""
     products = (values * wanted).reshape(len(wanted), -1).sum(axis=1)
     return np.asarray(products / norms(wanted) ** 2)
-
-
-def _length(gradients: Gradients) -> int:
-    return max((len(series.steps) for series in gradients.values()), default=0)

@@ -1,4 +1,4 @@
-"""A run equals its twin: itself repeated, not recomputed, not interrupted, or in dygraph mode."""
+"""A case matches its twin: the same case run again, or without one of its features."""
 
 import functools
 
@@ -17,7 +17,7 @@ from ampcheck.checks.evidence import (
     shared_steps,
     state_roles,
 )
-from ampcheck.checks.gradients import Yardstick
+from ampcheck.checks.gradients import ExpectedGradients
 from ampcheck.checks.loss import band_and_floor
 from ampcheck.checks.reduction import as_received
 from ampcheck.checks.verdict import Finding
@@ -53,13 +53,13 @@ def _check_identical(kind: Twin, evidence: Evidence) -> Results:
 
 
 def _check_close(kind: Twin, evidence: Evidence) -> Results:
-    """At the first update both have the same weights, and differ only in the order of rounding."""
+    """Compare all losses, and the first gradients, for which both runs have the same weights."""
     trace, twin = evidence.trace, evidence.twins[kind.name]
     gaps = np.abs(np.subtract(trace.losses, twin.losses)) / (1 + np.abs(twin.losses))
-    errors = Yardstick(twin.role("gradient")).errors(trace.role("gradient"))
+    errors = ExpectedGradients(twin.role("gradient")).errors(trace.role("gradient"))
     first: Errors = {name: (steps[:1], sizes[:1]) for name, (steps, sizes) in errors.items()}
     loss_bound, bound, floors, drift = "twin_loss", "twin_gradient", None, None
-    if kind.rounds_anew:  # each of the two is then as far from fp32 as the floor
+    if kind.rounds_anew:  # each run is one floor from fp32, so they are sqrt(2) floors apart
         loss_bound, bound, floors = "loss_rtol", "gradient", _joint_floors(evidence, first)
         if evidence.baseline:
             floor = band_and_floor(evidence, twin.losses)[1]
@@ -79,8 +79,8 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
 def _joint_floors(evidence: Evidence, errors: Errors) -> dict[str, Floats] | None:
     if not evidence.replay or not evidence.noisy:
         return None
-    yardstick = Yardstick(as_received(evidence.replay, evidence.trace))
-    noise = yardstick.errors(as_received(evidence.noisy[0], evidence.trace))
+    expected = ExpectedGradients(as_received(evidence.replay, evidence.trace))
+    noise = expected.errors(as_received(evidence.noisy[0], evidence.trace))
     typical = {name: np.sqrt(2 * np.mean(sizes**2)) for name, (_, sizes) in noise.items()}
     return {name: np.nan_to_num([typical.get(name, 0.0)]) for name in errors}
 
@@ -90,9 +90,10 @@ def _declared(kind: Twin) -> needs.Check:
         f"cases that are compared with {kind.label}",
         lambda evidence: evidence.case is not None and kind in evidence.case.twins(),
     )
-    declare = needs.declare(
-        f"{kind.name} twin", scope, needs.twin(kind.name), needs.tensors("weight")
-    )
+    needed = [needs.twin(kind.name), needs.tensors("weight")]
+    if kind.rounds_anew:
+        needed.append(needs.FLOOR)
+    declare = needs.declare(f"{kind.name} twin", needs.Stage.TWINS, scope, *needed)
     return declare(functools.partial(_check_identical if kind.is_exact else _check_close, kind))
 
 

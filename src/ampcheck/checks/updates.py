@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import (
     Errors,
     Evidence,
@@ -21,7 +22,7 @@ from ampcheck.checks.evidence import (
     rounding,
     state_roles,
 )
-from ampcheck.checks.needs import declare, readable, tensors
+from ampcheck.checks.needs import Stage, declare, readable, tensors
 from ampcheck.checks.optimizers import OPTIMIZERS, Updates
 from ampcheck.record.halves import rounded
 from ampcheck.record.sampling import largest_role
@@ -29,14 +30,15 @@ from ampcheck.record.trace import Floats, Series, Trace, differing_rows
 
 State = dict[str, Series]
 
-_ROUNDINGS_IN_A_MOVE = 32
 _NO_RULE = (
     "there is no float64 rule for it. `ampcheck run --model` compares such an optimizer with its "
     "own fp32 steps"
 )
 
 
-@declare("stored weights", tensors("weight"), readable("gradient"), readable("state"))
+@declare(
+    "stored weights", Stage.UPDATES, tensors("weight"), readable("gradient"), readable("state")
+)
 def check_stored(evidence: Evidence) -> Results:
     changed: list[Found] = []
     stale: list[Found] = []
@@ -51,7 +53,14 @@ def check_stored(evidence: Evidence) -> Results:
     yield from evidence.first_of("updates/stale-weight", stale)
 
 
-@declare("updates", tensors("weight"), tensors("gradient"), readable("rules"), readable("state"))
+@declare(
+    "updates",
+    Stage.UPDATES,
+    tensors("weight"),
+    tensors("gradient"),
+    readable("rules"),
+    readable("state"),
+)
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace
     errors: dict[str, Errors] = defaultdict(dict)
@@ -87,7 +96,7 @@ def check(evidence: Evidence) -> Results:
 
 
 def _trained(trace: Trace) -> dict[str, State]:
-    """Batch norm's statistics count as parameters too, and move without the optimizer."""
+    """Return each trainable parameter's state. This leaves out batch norm's statistics."""
     roles = {role: trace.role(role) for role in state_roles(trace)}
     return {
         name: {role: by_name[name] for role, by_name in roles.items() if name in by_name}
@@ -99,7 +108,7 @@ def _trained(trace: Trace) -> dict[str, State]:
 def _largest(
     trace: Trace, name: str, state: State, sample: Series
 ) -> Iterator[tuple[Series, State, State]]:
-    """Each rank's gradient, old state and new state at the elements where that is largest."""
+    """Yield each rank's gradient, old state and new state where its gradient is largest."""
     for rank in range(len(trace.ranks)) if sample.is_sample else ():
         old, new = (
             {
@@ -123,8 +132,8 @@ def _updates(
     g_unit = rounding(gradient.magnitudes, coarsest(gradient) if is_summed_later else "fp32")
     old, new = (
         {
-            role: weights_at(state, at) if role == "weight" else _at(one, at, np.zeros_like(g))
-            for role, one in state.items()
+            role: weights_at(state, at) if role == "weight" else _at(rows, at, np.zeros_like(g))
+            for role, rows in state.items()
             if role != "master"
         }
         for state, at in ((before, steps), (after, [step + 1 for step in steps]))
@@ -141,15 +150,15 @@ def _updates(
 
 
 def _own_step_errors(own: Trace, name: str, state: State, steps: list[int]) -> Floats:
-    """Against the same optimizer in fp32 on one rank, whose state has had its own roundings."""
+    """Return each update's error against the same optimizer in fp32 on one rank."""
     after = [step + 1 for step in steps]
     old, wanted = weights_at(state, steps), own.role("weight")[name].values_at(after)
-    unit = rounding(abs(old) + _ROUNDINGS_IN_A_MOVE * abs(wanted - old), "fp32")
+    unit = rounding(abs(old) + thresholds.OWN_STEP_ROUNDINGS * abs(wanted - old), "fp32")
     return in_roundings(weights_at(state, after), wanted, unit)
 
 
 def _at(series: Series, steps: list[int], default: Floats) -> Floats:
-    """State that does not exist before the first update takes its default."""
+    """Return the values at `steps`, with `default` for state that does not exist yet."""
     held = [row for row, step in enumerate(steps) if step in series.steps]
     values = default.copy()
     values[held] = series.values_at([steps[row] for row in held])
@@ -157,7 +166,7 @@ def _at(series: Series, steps: list[int], default: Floats) -> Floats:
 
 
 def weights_at(state: State, steps: list[int]) -> Floats:
-    """The master weight, where there is one."""
+    """Return the master weight where there is one, and otherwise the weight."""
     weights = state["weight"].values_at(steps)
     return _at(state["master"], steps, weights) if "master" in state else weights
 
@@ -166,7 +175,7 @@ def _changes_without_update(state: State, applied: list[int]) -> list[tuple[int,
     idle = [s for s in state["weight"].steps if s not in applied and s + 1 in state["weight"].steps]
     changes = []
     for role, series in state.items():
-        # Other state than Adam's need not start at zero.
+        # The initial value is known only for master weights and Adam's moments.
         is_known = role in ("master", "moment1", "moment2")
         steps = [s for s in idle if s + 1 in series.steps and (is_known or s in series.steps)]
         if steps:

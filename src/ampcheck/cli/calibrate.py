@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--holdout", type=int, default=100, metavar="N", help="further runs, to count false alarms"
     )
-    parser.add_argument("--margin", type=float, default=4.0, help="over the largest error; 4")
+    parser.add_argument(
+        "--margin", type=float, default=4.0, help="bound over largest error; default: 4"
+    )
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N")
     parser.add_argument("--output", type=Path, metavar="FILE", help="a new file for the proposal")
 
@@ -56,7 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
         runs = calibration.run_trials(trials, under, models, folder, arguments.jobs, show)
         if not (ran := [run for run in runs if run.verdict.verdict not in ("skip", "known-bug")]):
             first = runs[0].verdict
-            raise SetupError(f"no case is fit to measure: {[*first.findings, *first.notes][0]}")
+            raise SetupError(
+                f"every case was skipped or met a known bug: {[*first.findings, *first.notes][0]}"
+            )
         return ran
 
     unhealthy: list[Run] = []
@@ -125,7 +129,7 @@ def _propose(
 
 
 def _report_alarms(runs: Sequence[Run]) -> int:
-    """As comments, so that all of stdout stays a tolerance file."""
+    """Print the false alarms as comments, so that stdout stays a tolerance file. Count them."""
     alarms = [run for run in runs if run.verdict.verdict != "pass"]
     print(f"# False alarms: {len(alarms)} in {len(runs)} healthy runs, on seeds not calibrated on.")
     for run in alarms:
@@ -140,5 +144,5 @@ def _report_alarms(runs: Sequence[Run]) -> int:
 
 def _describe(run: Run) -> str:
     exact_first = [*run.exact_findings, *run.verdict.findings]
-    finding = min(exact_first, key=lambda one: bool(one.known_bug))
+    finding = min(exact_first, key=lambda candidate: bool(candidate.known_bug))
     return f"{run.verdict.command}: {str(finding).splitlines()[0]}"

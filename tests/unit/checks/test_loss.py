@@ -51,13 +51,17 @@ def test_a_run_that_is_shorter_than_its_baseline_fails(sharded):
     assert sharded.finding("loss/incomplete").step == 20
 
 
-def test_matching_a_baseline_that_does_not_learn_proves_nothing(sharded):
+@pytest.mark.parametrize("model", ["mlp", "mine"])
+def test_a_flat_loss_gets_a_note_and_unmoved_weights_are_inconclusive(sharded, model):
+    sharded.claim(model=model)
     for rank in (*sharded.ranks, *sharded.evidence.baseline.ranks):
         rank.losses[:] = [1.386] * 20
-    assert "loss/no-learning" in sharded.codes()
-    sharded.claim(model="mine")
     assert "loss/no-learning" not in sharded.codes()
     assert any("proves little" in note for note in sharded.verdict().notes)
+    for role in ("weight", "master"):
+        for series in sharded.trace.role(role).values():
+            series.values[:] = series.values[0]
+    assert sharded.finding("loss/no-learning").inconclusive
 
 
 def test_a_loss_is_held_to_fp32_at_the_same_weights_however_wide_the_curve_s_band(sharded):

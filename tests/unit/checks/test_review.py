@@ -19,6 +19,7 @@ def test_healthy_training_passes_and_was_really_measured(each):
     assert [str(finding) for finding in verdict.findings] == []
     assert {"loss", "gradient", "reduction", "update"} <= set(verdict.usage)
     assert 0 < verdict.worst_usage <= 1
+    assert not any("proves little" in note for note in verdict.notes)
     assert set(verdict.layer_errors) == set(each.trace.setup.parameters)
     assert len(verdict.losses) == len(verdict.baseline_losses) == len(verdict.loss_band) == 20
     assert bool(verdict.loss_scales) == (each.evidence.case.dtype == "fp16")
