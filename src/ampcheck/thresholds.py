@@ -120,5 +120,9 @@ OP_FEW_VALUES = 8
 """So few values may all be sums that nearly cancel. Their terms are about 1, so 1 is the scale."""
 KNOWN_OP_LEAST_RTOL = 1e-3
 """How closely a wrong result must match the one recorded for its known bug."""
+KNOWN_CONTRACT_RTOL = 0.005
+"""The same for a contract's claim: about one rounding to bf16."""
+KNOWN_FACTOR_RTOL = 0.02
+"""How far rounding to half may move a wrong gradient's factor outside its known bug's range."""
 CONTRACT_RTOL, CONTRACT_ATOL = 1e-5, 2e-5
 """Contracts take a few fp32 steps with numbers near 1, and fp32 holds 1 - 0.999 to 1e-5."""

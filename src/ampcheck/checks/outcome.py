@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ampcheck.checks.verdict import Finding, Verdict
 
-_CRASHES = ("run/raised", "run/died", "run/hung")
+_CRASHES = ("run/raised", "run/died", "run/hung", "run/unfinished", "pr/broken")
 
 
 def has_known_bug(finding: Finding) -> bool:

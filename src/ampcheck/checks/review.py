@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ampcheck import checks
-from ampcheck.checks import contracts, digests, loss
+from ampcheck.checks import digests, loss
 from ampcheck.checks.evidence import Doubt, Evidence, Measure, Result, Results, Unchecked
 from ampcheck.checks.needs import FLOOR, Check
 from ampcheck.checks.verdict import Finding, Verdict
@@ -48,9 +48,6 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
     verdict.not_checked |= waived or {}
     chosen = [check for check in CHECKS if check.name not in (waived or ())]
     is_settled = run_checks(chosen, evidence, verdict)
-    verdict.results = contracts.results(evidence.trace)
-    experiments = (name.partition("|")[0] for name in verdict.results)
-    verdict.checks_run += [f"contracts/{name}" for name in dict.fromkeys(experiments)]
     verdict.losses, verdict.digests = evidence.trace.losses, digests.of(evidence.trace)
     if evidence.baseline:
         verdict.baseline_losses = evidence.baseline.losses

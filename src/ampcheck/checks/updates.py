@@ -128,7 +128,7 @@ def _updates(
 ) -> Updates:
     rule, steps, g = evidence.trace.setup.rules[name], gradient.steps, gradient.values
     # A gradient that is still partial is summed inside the update, in its own dtype.
-    is_summed_later = any("sum" in layout.placements for layout in gradient.layouts)
+    is_summed_later = any("Psum" in layout.placements for layout in gradient.layouts)
     g_unit = rounding(gradient.magnitudes, coarsest(gradient) if is_summed_later else "fp32")
     old, new = (
         {

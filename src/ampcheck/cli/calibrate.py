@@ -18,9 +18,10 @@ from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import read_toml, write_atomically
 from ampcheck.launch import paddle_build
 from ampcheck.launch.choice import choose_gpus
+from ampcheck.options import add_options
 from ampcheck.report import results
 from ampcheck.running.session import drop_scratch, notify
-from ampcheck.settings import CHOICES, Settings
+from ampcheck.settings import Settings
 
 _MOST_RUNS = 100_000
 _MOST_WARNINGS = 20
@@ -29,7 +30,7 @@ _MOST_WARNINGS = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: the tier's")
     options.add_training_options(parser)
-    parser.add_argument("--tier", choices=CHOICES["tier"], help="default: pr")
+    add_options(parser.add_argument, ["tier"])
     parser.add_argument(
         "--seeds", type=int, default=10, metavar="N",
         help="the least runs for each model, dtype and level; 0 only tests the bounds in force",

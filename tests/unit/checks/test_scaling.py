@@ -100,8 +100,13 @@ def recovery(pattern, scale=1024.0, norms=None, is_dynamic=True):
     )
     replay = None
     if norms:
-        layout = {"dtype": "fp32", "mesh": [0], "axes": ["dp"], "placements": ["R"]}
-        raw = {**layout, "steps": list(range(len(norms))), "values": np.array(norms)[:, None]}
+        layout = {"dtype": "fp32", "ranks": [0]}
+        steps = list(range(len(norms)))
+        raw = {
+            "layout": layout,
+            "steps": steps,
+            "values": np.array(norms)[:, None],
+        }
         record = {"setup": {"parameters": {}}, "rank": {}, "tensors": {"raw": {"w": [raw]}}}
         replay = Trace.from_records([record])
     evidence = Evidence(
