@@ -21,6 +21,7 @@ from typing import Any, ClassVar
 import benchmark_gate
 from soak import family
 
+from ampcheck import codec
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
@@ -63,7 +64,7 @@ def train_warm(payload: dict[str, Any]) -> float:
 
 def step_warm(payload: dict[str, Any]) -> float:
     """Runs on a rank. Times the steps alone of a second training, which records no tensor."""
-    spec, times = RunSpec.from_payload(payload), []
+    spec, times = codec.convert(payload, RunSpec), []
     for _ in range(2):
         trainer = load_object("ampcheck.train.choice:new_trainer")(spec)
         trainer.records = lambda _step: False
@@ -125,7 +126,7 @@ def compare(runner: Runner, case: Case, repeats: int, logs: Path) -> dict[str, A
     start = seconds(lambda: launcher.run(Job(trial.TARGET, None, case.ranks, logs)), repeats)
     alone = Job(f"{__file__}:train_warm", payload_of(spec_of(case.on_one_rank())), 1, logs)
     floor = statistics.median(launcher.run(alone)[0] for _ in range(repeats))
-    on_ranks = Job(f"{__file__}:step_warm", spec_of(case).to_payload(), case.ranks, logs)
+    on_ranks = Job(f"{__file__}:step_warm", spec_of(case), case.ranks, logs)
     bare = statistics.median(max(launcher.run(on_ranks)) for _ in range(repeats))
     with open_launcher(launcher.device, "paddle") as paddle_launcher:
         launch = seconds(lambda: Runs(paddle_launcher, logs).records(spec_of(case), logs))
