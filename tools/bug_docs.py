@@ -1,14 +1,14 @@
 """Writes the generated part of docs/paddle-bugs.md from the registry of known bugs."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ampcheck.known_bugs import KNOWN_BUGS, RELEASES, SEVERITIES, KnownBug
+from ampcheck.known_bugs import KNOWN_BUGS, SEVERITIES, KnownBug
+from ampcheck.paddle_versions import RELEASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "paddle-bugs.md"
-MARK = "<!-- tools/bug_docs.py writes the rest of this page from src/ampcheck/known_bugs/. -->"
+MARK = "<!-- tools/bug_docs.py writes the rest of this page from known_bugs/. -->"
 
 
 def page() -> str:
@@ -17,7 +17,9 @@ def page() -> str:
 
 def _blocks() -> Iterator[str]:
     yield "## Bugs by release"
-    counts = [Counter(bug.severity for bug in KNOWN_BUGS if bug.is_in(one)) for one in RELEASES]
+    counts = [
+        Counter(bug.severity for bug in KNOWN_BUGS if bug.is_in(release)) for release in RELEASES
+    ]
     rows = [[words, *(count[key] for count in counts)] for key, words in SEVERITIES.items()]
     yield _table("severity", [*rows, ["all", *(count.total() for count in counts)]])
     yield (
@@ -26,9 +28,10 @@ def _blocks() -> Iterator[str]:
     )
     changed = [bug for bug in KNOWN_BUGS if not all(_presence(bug))]
     yield _table("bug", map(_row, sorted(changed, key=_presence, reverse=True)))
-    for area, bugs in itertools.groupby(KNOWN_BUGS, lambda bug: bug.area):
+    for area in sorted({bug.area for bug in KNOWN_BUGS}):
         yield f"## {area}"
-        for bug in bugs:
+        bugs = [bug for bug in KNOWN_BUGS if bug.area == area]
+        for bug in sorted(bugs, key=lambda bug: list(SEVERITIES).index(bug.severity)):
             yield from _section(bug)
 
 
@@ -48,13 +51,15 @@ def _table(subject: str, rows: Iterable[Iterable[object]]) -> str:
 def _section(bug: KnownBug) -> Iterator[str]:
     yield f"### {bug.id}"
     yield f"**{SEVERITIES[bug.severity].capitalize()}.** {bug.effect}"
-    reproducer = f"[reproducer](reproducers/{bug.id.replace('-', '_')}.py)"
+    places = [f"`{bug.case}`"] if bug.case else []
+    places += [f"the contract `{name}`" for name in bug.contracts]
+    places.append(f"its [reproducer](../known_bugs/{bug.id}/reproducer.py)")
     items = {
         "Workaround": bug.workaround,
         "Cause": bug.cause,
         "Fix": bug.fix,
         "Device": bug.device,
-        "Seen in": f"`{bug.case}`, {reproducer}." if bug.case else f"its {reproducer}.",
+        "Seen in": f"{', '.join(places)}.",
     }
     yield "\n".join(f"- **{label}:** {text}" for label, text in items.items() if text)
 

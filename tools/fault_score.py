@@ -1,4 +1,4 @@
-"""Puts each fault of the catalogue into Paddle, and says which case and check caught it.
+"""Puts each fault of the catalogue into Paddle, and says which test and check caught it.
 
 Exits with 1 unless every fault that applies to the installed Paddle is caught.
 """
@@ -9,75 +9,108 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ampcheck.cases import matrix
 from ampcheck.cases.case import Case
 from ampcheck.cases.support import checked_case
 from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.contracts.catalogue import SETUPS, all_contracts
+from ampcheck.contracts.judging import judge_contracts
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.files import write_atomically
 from ampcheck.launch import paddle_build
+from ampcheck.options import add_options
 from ampcheck.patches import patching
-from ampcheck.patches.patching import NotApplicable, Patch
+from ampcheck.patches.patching import ALL_CONTRACTS, NotApplicable, Patch
 from ampcheck.report.documents import dump_document
 from ampcheck.report.scores import Fault, FaultScore
 from ampcheck.running.runner import Runner
 from ampcheck.running.session import open_runner
-from ampcheck.settings import CHOICES, load_settings
+from ampcheck.settings import load_settings
+
+
+class ContractRun(NamedTuple):
+    names: tuple[str, ...]
+    setup: str
+
+
+Test = Case | ContractRun
 
 
 @dataclass
 class Scorer:
     runner: Runner
-    search: Sequence[Case] = ()
-    """Tried in turn when a fault's own cases miss it."""
-    _healthy: dict[Case, Verdict] = field(default_factory=dict)
+    search: Sequence[Test] = ()
+    """Tried in turn when a fault's own tests miss it."""
+    _healthy: dict[Test, list[Verdict]] = field(default_factory=dict)
 
     def score(self, patch: Patch) -> tuple[Fault, str]:
-        """With a remark for the reader, unless it is caught."""
-        fault, remark = Fault(patch.name, "missed", patch.area), "no case has a new finding"
+        """Run the fault's tests until one catches it. Unless one does, also return the reason."""
+        fault, remark = Fault(patch.name, "missed", patch.area), "no test has a new finding"
         try:
             patching.edited_sources([patch])
         except NotApplicable as reason:
             return replace(fault, status="not-applicable"), str(reason)
-        if not patch.cases and not self.search:
-            remark = "it names no case, so add --search"
-        for case in dict.fromkeys([*map(checked_case, patch.cases), *self.search]):
-            findings = self._new_findings(case, patch)
-            if codes := [finding.code for finding in findings if finding.check != "run"]:
-                checks, loss_alone = list(dict.fromkeys(codes)), "loss/mismatch" in codes
-                return Fault(patch.name, "caught", patch.area, case.name, checks, loss_alone), ""
-            if findings and fault.status == "missed":
-                remark = findings[0].message.splitlines()[0]
-                if NotApplicable.__name__ in remark:  # what only a rank can find out
-                    return replace(fault, status="not-applicable"), remark
-                fault = replace(fault, status="injection-crashed", case=case.name)
-            elif fault.status == "missed" and self._is_broken(case):
-                remark = f"{case} crashes without the fault too"
+        tests = [*contract_runs(patch.contracts), *map(checked_case, patch.cases), *self.search]
+        if not tests:
+            remark = "it names no case or contract, so add --search"
+        for test in dict.fromkeys(tests):
+            for verdict in self._judge(test, patch.name):
+                findings = self._new_findings(test, verdict)
+                if codes := [finding.code for finding in findings if finding.check != "run"]:
+                    fault = replace(fault, status="caught", case=verdict.case)
+                    fault.checks = list(dict.fromkeys(codes))
+                    fault.loss_alone = "loss/mismatch" in codes
+                    return fault, ""
+                if findings and fault.status == "missed":
+                    remark = findings[0].message.splitlines()[0]
+                    if NotApplicable.__name__ in remark:  # only a rank can find this out
+                        return replace(fault, status="not-applicable"), remark
+                    fault = replace(fault, status="injection-crashed", case=verdict.case)
+                elif fault.status == "missed" and self._crashes_anyway(test):
+                    remark = f"{verdict.case} crashes without the fault too"
         return fault, remark
 
-    def _new_findings(self, case: Case, patch: Patch) -> list[Finding]:
-        """Those that no known bug explains, of a kind that the healthy case is not red for."""
-        findings = [one for one in self._judge(case, patch.name).findings if not one.known_bug]
-        if not findings:
+    def _new_findings(self, test: Test, verdict: Verdict) -> list[Finding]:
+        """Return the unexplained findings whose codes do not also fail without the fault."""
+        findings = [finding for finding in verdict.findings if not finding.known_bug]
+        if findings and test not in self._healthy:
+            self._healthy[test] = self._judge(test)
+        if self._crashes_anyway(test):
             return []
-        if case not in self._healthy:
-            self._healthy[case] = self._judge(case)
-        if self._is_broken(case):
-            return []
-        usual = {one.code for one in self._healthy[case].findings if not one.known_bug}
+        usual = {finding.code for finding in self._healthy_findings(test) if not finding.known_bug}
         return [finding for finding in findings if finding.code not in usual]
 
-    def _is_broken(self, case: Case) -> bool:
-        """A healthy run that does not finish cannot show which findings are the fault's."""
-        healthy = self._healthy.get(case)
-        return healthy is not None and any(finding.check == "run" for finding in healthy.findings)
+    def _crashes_anyway(self, test: Test) -> bool:
+        """A healthy run that does not finish cannot show which findings the fault caused."""
+        return any(finding.check == "run" for finding in self._healthy_findings(test))
 
-    def _judge(self, case: Case, *patches: str) -> Verdict:
-        verdict = replace(self.runner, patches=patches, diagnose=False).judge(case)
+    def _healthy_findings(self, test: Test) -> list[Finding]:
+        return [finding for verdict in self._healthy.get(test, []) for finding in verdict.findings]
+
+    def _judge(self, test: Test, *patches: str) -> list[Verdict]:
+        runner = replace(self.runner, patches=patches, diagnose=False)
+        if isinstance(test, ContractRun):
+            return judge_contracts(runner, test.names, [test.setup])
+        verdict = runner.judge(test)
         if verdict.verdict == "skip":
-            raise SetupError(f"{case} cannot run here: {verdict.notes[0]}. Use --device cpu.")
-        return verdict
+            raise SetupError(f"{test} cannot run here: {verdict.notes[0]}. Use --device cpu.")
+        return [verdict]
+
+
+def contract_runs(names: Sequence[str]) -> list[ContractRun]:
+    """Return a run for each setup that any of these contracts has, the cheapest first."""
+    contracts = all_contracts()
+    if ALL_CONTRACTS in names:
+        names = list(contracts)
+    if unknown := [name for name in names if name not in contracts]:
+        raise UsageError(f"There is no contract {unknown[0]!r}. Correct the fault's `contracts`.")
+    runs = (
+        ContractRun(tuple(name for name in names if setup in contracts[name].setups), setup)
+        for setup in SETUPS
+    )
+    return [run for run in runs if run.names]
 
 
 def chosen_faults(words: Sequence[str]) -> list[Patch]:
@@ -120,7 +153,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--json {arguments.json} must name a file in a folder that exists.")
     settings = load_settings(Path.cwd(), {"device": arguments.device, "seed": arguments.seed})
     paddle_build()  # Without Paddle, every fault would merely not apply.
-    search = sorted(matrix.tier("pr"), key=matrix.cost) if arguments.search else []
+    search: list[Test] = []
+    if arguments.search:
+        search = [*contract_runs([ALL_CONTRACTS]), *sorted(matrix.tier("pr"), key=matrix.cost)]
     score = FaultScore([])
     with (
         tempfile.TemporaryDirectory(prefix="ampcheck-") as folder,
@@ -145,9 +180,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--list", action="store_true", help="print the faults, and run nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the score for the report")
     parser.add_argument(
-        "--search", action="store_true", help="try the whole pr tier when a fault's cases miss it"
+        "--search", action="store_true", help="try the whole pr tier when a fault's tests miss it"
     )
-    parser.add_argument("--device", choices=CHOICES["device"], help="default: auto")
+    add_options(parser.add_argument, ["device"])
     parser.add_argument("--seed", type=int, help="of the weights and the batches; default: 0")
     try:
         return run(parser.parse_args(argv))

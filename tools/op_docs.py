@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ampcheck.known_bugs import BUGS_BY_ID, OP_BUGS, RELEASES, SEVERITIES, KnownBug
-from ampcheck.known_bugs.ops import OP_SIGNS
+from ampcheck.known_bugs import BUGS_BY_ID, OP_BUGS, SEVERITIES, KnownBug
 from ampcheck.ops.table import OUT_OF_REACH
 from ampcheck.ops.verdicts import RESHARD
+from ampcheck.paddle_versions import RELEASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 MARK = "<!-- tools/op_docs.py writes the rest of this page. -->"
@@ -14,9 +14,9 @@ MARK = "<!-- tools/op_docs.py writes the rest of this page. -->"
 
 def page() -> str:
     by_op: dict[str, dict[str, KnownBug]] = {}
-    for bug, signs in OP_SIGNS.items():
-        for op in (op for sign in signs for op in sign.ops or [RESHARD]):
-            by_op.setdefault(op, {})[bug] = BUGS_BY_ID[bug]
+    for bug in BUGS_BY_ID.values():
+        for op in (op for sign in bug.op_signs for op in sign.ops or [RESHARD]):
+            by_op.setdefault(op, {})[bug.id] = bug
     ops = [
         (f"`{op}`", "<br>".join(map(_link, by_op[op].values())))
         for op in sorted(by_op, key=str.casefold)
@@ -44,8 +44,7 @@ def _link(bug: KnownBug) -> str:
 
 
 def _section(bug: KnownBug) -> str:
-    releases = [release for release in RELEASES if bug.is_in(release)]
-    only = "" if len(releases) == len(RELEASES) else f" In {', '.join(releases)}."
+    only = "" if len(bug.releases) == len(RELEASES) else f" In {', '.join(bug.releases)}."
     items = {"Workaround": bug.workaround, "Cause": f"{bug.cause} Fix: {bug.fix}"}
     lines = (f"- **{label}:** {text}" for label, text in items.items())
     return "\n".join([f"### {bug.id}", "", bug.effect + only, "", *lines])

@@ -1,35 +1,22 @@
-"""Turns the findings that Paddle's known bugs explain into expected failures.
-
-Each area has its texts in AREA.toml and its signs in AREA.py. Keep a sign as narrow as it can be:
-whatever it explains, no regression can turn red.
-"""
+"""Loads the folders in known_bugs/, and labels the findings that those bugs explain."""
 
 import difflib
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from ampcheck.cases.case import Case
+from ampcheck.cases.description import RunDescription
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
-from ampcheck.known_bugs import (
-    gradients,
-    interfaces,
-    ops,
-    optimizers,
-    production,
-    scaling,
-    schedules,
-    state,
-    static,
-)
-from ampcheck.known_bugs.entry import RELEASES, SEVERITIES, KnownBug, is_within, read_area
+from ampcheck.known_bugs.entry import SEVERITIES, KnownBug, read_bug
+from ampcheck.known_bugs.ops import OpSign
 from ampcheck.known_bugs.signs import Sign
+from ampcheck.own_suite import known_bugs_folder
+from ampcheck.paddle_versions import RELEASES, is_within
 
 __all__ = [
     "BUGS_BY_ID",
     "KNOWN_BUGS",
     "OP_BUGS",
-    "RELEASES",
     "SEVERITIES",
     "KnownBug",
     "check_ids",
@@ -44,18 +31,18 @@ __all__ = [
     "op_signs",
 ]
 
-_AREAS = (scaling, gradients, optimizers, schedules, static, production, state, interfaces)
-KNOWN_BUGS = tuple(bug for area in _AREAS for bug in read_area(area))
-OP_BUGS = tuple(read_area(ops))
-"""Those that the op sweep meets, and no case. docs/ops.md lists them."""
-BUGS_BY_ID = {bug.id: bug for bug in (*KNOWN_BUGS, *OP_BUGS)}
+BUGS_BY_ID = {bug.id: bug for bug in map(read_bug, sorted(known_bugs_folder().glob("*/bug.toml")))}
+OP_BUGS = tuple(bug for bug in BUGS_BY_ID.values() if bug.op_signs and not bug.signs)
+"""The bugs that only the op sweep meets. docs/ops.md lists them."""
+KNOWN_BUGS = tuple(bug for bug in BUGS_BY_ID.values() if bug.signs or not bug.op_signs)
+"""All the others. docs/paddle-bugs.md lists them."""
 
 _NO_LONGER = "no longer shows"
 
 
 def explain(
     verdict: Verdict,
-    case: Case,
+    run: RunDescription,
     version: str,
     patches: Collection[str] = (),
     fixed: Collection[str] = (),
@@ -64,22 +51,24 @@ def explain(
 
     A bug explains nothing once its patch is applied, or once it is `fixed` in this Paddle.
     """
-    signs = _signs(case, version, {*patches, *fixed})
-    shown = _shown(verdict, case, signs)
-    verdict.findings = [
-        replace(finding, known_bug=next((b.id for b, _, found in shown if finding in found), None))
-        for finding in verdict.findings
-    ]
+    signs = _signs(run, version, {*patches, *fixed})
+    shown = _shown(verdict, run, signs)
+    # A finding that is one bug's symptom and another's aftermath belongs to the first.
+    explained = [*shown, *((sign, sign.consequences(found, verdict)) for sign, found in shown)]
+
+    def bug_behind(finding: Finding) -> str | None:
+        return next((sign.bug for sign, found in explained if finding in found), None)
+
+    verdict.findings = [replace(found, known_bug=bug_behind(found)) for found in verdict.findings]
     if not all(finding.known_bug for finding in verdict.findings):
         return
     # A patch, or a bug that spoils the run, can keep another bug from showing.
-    if not patches and not any(sign.spoils_the_run for _, sign, _ in shown):
-        steps = len(verdict.losses)
-        due = {bug.id for bug, sign in signs if sign.is_due(case) and steps > sign.after_steps}
+    if not patches and not any(sign.spoils_the_run for sign, _ in shown):
+        due = {sign.bug for sign in signs if sign.is_due(run) and _was_tested(sign, verdict)}
         verdict.notes += [
             f"Known bug {name} {_NO_LONGER} in Paddle {version}: if it is fixed, add it to the "
             "setting fixed_bugs, so that its return fails."
-            for name in sorted(due.difference(bug.id for bug, _, _ in shown))
+            for name in sorted(due.difference(sign.bug for sign, _ in shown))
         ]
 
 
@@ -88,7 +77,7 @@ def fixed_bug_notes(verdicts: Iterable[Verdict]) -> list[str]:
 
 
 def check_ids(fixed: Iterable[str]) -> None:
-    """A misspelt id would leave its fix unprotected."""
+    """Refuse an unknown id in `fixed_bugs`, since the bug that was meant would stay excused."""
     for name in fixed:
         if name not in BUGS_BY_ID:
             nearest = difflib.get_close_matches(name, BUGS_BY_ID, 1, 0.4)
@@ -99,59 +88,67 @@ def check_ids(fixed: Iterable[str]) -> None:
             )
 
 
-def due_in(case: Case, version: str) -> list[KnownBug]:
-    """The bugs that this case is certain to show."""
-    return list(dict.fromkeys(bug for bug, sign in _signs(case, version) if sign.is_due(case)))
+def due_in(run: RunDescription, version: str) -> list[KnownBug]:
+    """Return the bugs that this training run is certain to show."""
+    return [BUGS_BY_ID[name] for name in dict.fromkeys(sign.bug for sign in _due(run, version))]
 
 
-def meets_a_bug(case: Case, version: str) -> bool:
-    return bool(due_in(case, version))
+def meets_a_bug(run: RunDescription, version: str) -> bool:
+    return bool(_due(run, version))
 
 
-def expects_hang(case: Case, version: str, absent: Collection[str] = ()) -> bool:
-    """Whether there is no use in waiting long for this case's ranks, once they are idle."""
-    signs = [sign for _, sign in _signs(case, version, absent)]
-    return any(sign.is_due(case) and "run/hung" in sign.symptom.codes for sign in signs)
+def expects_hang(run: RunDescription, version: str, absent: Collection[str] = ()) -> bool:
+    return any(sign.hangs for sign in _due(run, version, absent))
 
 
-def fixes_for(case: Case, version: str) -> tuple[str, ...]:
-    """The patches for every known bug that the case can meet."""
-    return tuple(dict.fromkeys(bug.id for bug, _ in _signs(case, version) if bug.has_fix))
+def fixes_for(run: RunDescription, version: str) -> tuple[str, ...]:
+    """Return the patches for every known bug that this training run can meet."""
+    names = dict.fromkeys(sign.bug for sign in _signs(run, version) if not sign.contracts)
+    return tuple(name for name in names if BUGS_BY_ID[name].has_fix)
 
 
-def is_spoiled(case: Case) -> bool:
-    """Whether a bug of the newest release leaves the rest of this case untested."""
-    return any(sign.spoils_the_run and sign.is_due(case) for _, sign in _signs(case, RELEASES[-1]))
+def is_spoiled(run: RunDescription) -> bool:
+    """Return whether a bug of the newest release leaves the rest of this run untested."""
+    return any(sign.spoils_the_run for sign in _due(run, RELEASES[-1]))
 
 
-def has_spoiled(verdict: Verdict, case: Case, version: str, absent: Collection[str] = ()) -> bool:
-    """Whether known bugs have surely ruined this run, and explain all its findings."""
-    shown = _shown(verdict, case, _signs(case, version, absent))
-    sure = [(sign, found) for _, sign, found in shown if sign.is_beyond_noise(case)]
-    return any(sign.spoils_the_run for sign, _ in sure) and all(
-        any(finding in found for _, found in sure) for finding in verdict.findings
-    )
+def has_spoiled(
+    verdict: Verdict, run: RunDescription, version: str, absent: Collection[str] = ()
+) -> bool:
+    """Return whether known bugs have certainly spoiled this run, and explain all its findings."""
+    explained, is_spoiled = [], False
+    for sign, found in _shown(verdict, run, _signs(run, version, absent)):
+        if sign.is_beyond_noise(run):
+            explained += [*found, *sign.consequences(found, verdict)]
+            is_spoiled |= sign.spoils_the_run
+    return is_spoiled and all(finding in explained for finding in verdict.findings)
 
 
-def op_signs(version: str, absent: Collection[str] = ()) -> list[tuple[str, ops.OpSign]]:
-    """Each sign of an op's bug in this Paddle, with the bug's id."""
-    present = [bug for bug in ops.OP_SIGNS if bug not in absent and BUGS_BY_ID[bug].is_in(version)]
-    signs = [(bug, sign) for bug in present for sign in ops.OP_SIGNS[bug]]
-    return [(bug, sign) for bug, sign in signs if is_within(version, sign.versions)]
+def op_signs(version: str, absent: Collection[str] = ()) -> list[tuple[str, OpSign]]:
+    """Return the ops' signs in this Paddle, each with its bug's id. Those for any op come last."""
+    bugs = [bug for bug in BUGS_BY_ID.values() if bug.id not in absent and bug.is_in(version)]
+    signs = [sign for bug in bugs for sign in bug.op_signs if is_within(version, sign.versions)]
+    return [(sign.bug, sign) for sign in sorted(signs, key=lambda sign: not sign.ops)]
 
 
-def _signs(case: Case, version: str, absent: Collection[str] = ()) -> list[tuple[KnownBug, Sign]]:
+def _signs(run: RunDescription, version: str, absent: Collection[str] = ()) -> list[Sign]:
     bugs = [bug for bug in KNOWN_BUGS if bug.id not in absent and bug.shows_in(version)]
-    return [(bug, sign) for bug in bugs for sign in bug.signs if sign.hits(case)]
+    return [sign for bug in bugs for sign in bug.signs if sign.hits(run)]
+
+
+def _due(run: RunDescription, version: str, absent: Collection[str] = ()) -> list[Sign]:
+    signs = _signs(run, version, absent)
+    return [sign for sign in signs if not sign.contracts and sign.is_due(run)]
 
 
 def _shown(
-    verdict: Verdict, case: Case, signs: list[tuple[KnownBug, Sign]]
-) -> list[tuple[KnownBug, Sign, list[Finding]]]:
-    """The signs that show, each with the findings that it explains."""
-    shown = []
-    for bug, sign in signs:
-        others = [other for its_bug, other in signs if its_bug is not bug]
-        if found := sign.explained(verdict, bug.id, case, others):
-            shown.append((bug, sign, found))
-    return shown
+    verdict: Verdict, run: RunDescription, signs: list[Sign]
+) -> list[tuple[Sign, list[Finding]]]:
+    """Return the signs that show in the verdict, each with its symptoms."""
+    return [(sign, found) for sign in signs if (found := sign.symptoms(verdict, run, signs))]
+
+
+def _was_tested(sign: Sign, verdict: Verdict) -> bool:
+    if sign.contracts:
+        return any(code in verdict.checks_run for code in sign.codes)
+    return len(verdict.losses) > sign.after_steps

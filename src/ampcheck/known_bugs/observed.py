@@ -1,34 +1,49 @@
-"""The wrong values and exceptions that the known bugs give, for each trial and claim.
+"""The wrong values and exceptions that were recorded for each bug, in its observed.json.
 
-observed.json has their fingerprints by bug, and `tools/record_bugs.py` writes it.
+A file maps a subject ("OP|ARGUMENTS" or "CONTRACT|CLAIM") to fingerprints, and each fingerprint to
+the variants that gave it: a trial's "PLACEMENTS|PRECISION", or a contract's setup.
 """
 
 import functools
 import json
 from pathlib import Path
 
-FILE = Path(__file__).with_suffix(".json")
+from ampcheck.checks import fingerprints
+from ampcheck.own_suite import known_bugs_folder
+
+Record = dict[str, dict[str, list[str]]]
+
 RELEASE = "3.3.1"
-"""The one whose ops were recorded."""
+"""The Paddle release on which the ops were recorded."""
 UNSUPPORTED = "unsupported"
-"""Stands for a bug's id where Paddle refuses a trial."""
+"""Takes the place of a bug's id for the trials that Paddle refuses."""
+
+
+def file_of(bug: str) -> Path:
+    name = "unsupported.json" if bug == UNSUPPORTED else f"{bug}/observed.json"
+    return known_bugs_folder() / name
 
 
 @functools.cache
-def recorded() -> dict[str, dict[str, list[str]]]:
-    return dict(json.loads(FILE.read_bytes()))
+def record_of(bug: str) -> Record:
+    file = file_of(bug)
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
-def is_recorded(bug: str, name: str, fingerprint: str, tolerance: float) -> bool:
-    """Whether the bug is known to give this trial or claim this fingerprint."""
-    known = recorded().get(bug, {}).get(name, [])
-    return any(_is_same(fingerprint, other, tolerance) for other in known)
+def is_recorded(bug: str, subject: str, variant: str, fingerprint: str, tolerance: float) -> bool:
+    return any(
+        variant in variants and fingerprints.agree(fingerprint, recorded, tolerance)
+        for recorded, variants in record_of(bug).get(subject, {}).items()
+    )
 
 
-def _is_same(first: str, second: str, tolerance: float) -> bool:
-    """The texts must be equal, and the numbers within `tolerance` of the largest."""
-    (text, _, numbers), (other_text, _, others) = first.partition(" ~ "), second.partition(" ~ ")
-    if text != other_text:
-        return False
-    pairs = [(float(a), float(b)) for a, b in zip(numbers.split(), others.split(), strict=True)]
-    return all(abs(a - b) <= tolerance * max(abs(b) for _, b in pairs) + 1e-6 for a, b in pairs)
+def breaks_claim(bug: str, claim: str, setup: str, fingerprint: str, tolerance: float) -> bool:
+    """Return whether the bug is known to give a contract's claim this wrong result.
+
+    The wrong value depends on the layout and the precision. In a setup that was not recorded, it
+    is therefore enough that the bug breaks the same claim in another.
+    """
+    record = record_of(bug)
+    if any(setup in setups for results in record.values() for setups in results.values()):
+        return is_recorded(bug, claim, setup, fingerprint, tolerance)
+    return claim in record

@@ -1,247 +1,193 @@
-"""How a bug shows: in which cases, and by which findings.
-
-A bug excuses only its own exception or its own wrong value, and `Symptom` refuses to say less.
-"""
+"""A sign says in which runs a bug shows, and which findings it explains there."""
 
 import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
-from ampcheck.cases.case import Case
-from ampcheck.cases.model_refs import MODELS
+import msgspec
+
+from ampcheck.cases.description import RunDescription
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.known_bugs import observed
+from ampcheck.known_bugs import observed, traits
 
-Cases = Callable[[Case], bool]
-Condition = Callable[[Finding, Verdict], bool]
-
-DRIFT = ("loss/mismatch", "loss/validation")
-WRONG_GRADIENTS = ("gradients/mismatch", "gradients/systematic", *DRIFT)
+KNOWN_CONTRACT_RTOL, KNOWN_FACTOR_RTOL = 0.005, 0.02
 _STATE = ("gradient", "weight", "master", "moment1", "moment2")
-# Once they part, the replay has one weight where the run has several, and so another loss.
-REPLICAS_PART = (*(f"replicas/{what}" for what in (*_STATE, "loss")), "loss/forward")
-COPIES_PART = (*(f"tied/{what}" for what in _STATE), "loss/forward")
-NAN_WEIGHTS = (
-    *("scaling/too-few-steps", "scaling/stuck", "scaling/schedule"),
-    *("loss/no-learning", "loss/forward"),
-    "run/no-evidence",  # when no step is finite, a check has nothing to measure
-    *("updates/weight", "updates/moment1", "updates/moment2", *WRONG_GRADIENTS),
-)
+_LOSS_DRIFTS = ("loss/mismatch", "loss/validation")
+_WRONG_GRADIENTS = ("gradients/mismatch", "gradients/systematic", *_LOSS_DRIFTS)
+GROUPS = {
+    "loss-drifts": _LOSS_DRIFTS,
+    "wrong-gradients": _WRONG_GRADIENTS,
+    # The fp32 replay has one weight where the run has several, so its loss differs too.
+    "replicas-differ": (*(f"replicas/{role}" for role in (*_STATE, "loss")), "loss/forward"),
+    "tied-copies-differ": (*(f"tied/{role}" for role in _STATE), "loss/forward"),
+    "nan-weights": (
+        *("scaling/too-few-steps", "scaling/stuck", "scaling/schedule"),
+        *("loss/no-learning", "loss/forward"),
+        "run/no-evidence",  # when no step is finite, a check has nothing to measure
+        *("updates/weight", "updates/moment1", "updates/moment2", *_WRONG_GRADIENTS),
+    ),
+}
+"""Names for several finding codes, for use in an aftermath."""
+
 _CHECKS_WITH_FLOORS = {"buffers", "fusion", "gradients", "loss"}
-AUTO_PARALLEL = "paddle.distributed.auto_parallel.api"
-SCALER = "paddle.amp.grad_scaler"
-TENSOR_METHODS = "paddle.base.dygraph.tensor_patch_methods"
-NO_MEMORY = r"RuntimeError: .*(Tensor holds no memory|Tensor's dimension is out of bound)"
-MIXED_DTYPES = r"RuntimeError: .*got mixed dtypes|ValueError: .*The type of data we are"
-RANKS_DISAGREE = r"RuntimeError: .*The ranks disagree"
-_FROM_A_GPU = r"\w+: .*(?i:nccl|cudnn|cuda error)"
-_MULTIPLES = {"reduction/mismatch", "clipping/mismatch", "accumulation/mismatch"}
-_SLACK = 0.02
-"""For the rounding of a half type, in a factor."""
-_CONTRACT_TOLERANCE = 0.005
+_CODES_WITH_FACTORS = {"reduction/mismatch", "clipping/mismatch", "accumulation/mismatch"}
+_GPU_ERROR = r"\w+: .*(?i:nccl|cudnn|cuda error)"
 
 
-class Factors(NamedTuple):
-    """What a bug multiplies a gradient by."""
-
+class _Factors(NamedTuple):
     least: float
     most: float
     rest: float = 0.0
-    """The share of the result that may be no multiple of the right gradient."""
 
 
-FactorsOf = Callable[[Case, Verdict], Factors]
+class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[[signs]]` table of a bug.toml. docs/paddle-bugs.md explains the keys."""
 
+    bug: str
+    when: str = "True"
+    certain: str | bool = True
+    after_steps: int = 0
 
-@dataclass(frozen=True)
-class Symptom:
-    codes: tuple[str, ...]
-    holds: Condition
-    error: str = ""
-    """A pattern for the exception, as "Type: message"."""
-    factors: FactorsOf | None = None
+    findings: tuple[str, ...] = ()
+    step: int | None = None
+    facts: dict[str, str | float] = {}
+    where: str = "True"
+    factors: str = ""
+    rest: float = 0.0
+
+    raises: str = ""
+    gpu_errors: bool = False
+    signal: str = ""
+    hangs: bool = False
+    inside: str = ""
+    through: tuple[str, ...] = ()
+
+    contracts: tuple[str, ...] = ()
+    aftermath: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if "run/raised" in self.codes and not re.match(r"\(?\w+: .{4}", self.error):
-            raise ValueError("a symptom that is an exception needs its type and message")
-        if _MULTIPLES.intersection(self.codes) and not self.factors:
-            raise ValueError("a symptom that is a wrong gradient needs its factors")
+        """Refuse a sign that would excuse more than its bug's own exception or value."""
+        if not self.codes:
+            raise ValueError("a sign needs `findings`, `raises`, `signal`, `hangs` or `contracts`")
+        if any(code.startswith(("run/", "contracts/")) for code in self.findings):
+            raise ValueError("a crash needs `raises`, `signal` or `hangs`; a contract, `contracts`")
+        if self.raises and not re.match(r"\(?\w+: .{4}", self.raises):
+            raise ValueError("`raises` needs the exception's type and message")
+        if _CODES_WITH_FACTORS.intersection(self.findings) and not self.factors:
+            raise ValueError("a wrong gradient needs its `factors`")
+        if unknown := [name for name in self.aftermath if "/" not in name and name not in GROUPS]:
+            raise ValueError(f"{unknown[0]!r} is neither a code nor one of {', '.join(GROUPS)}")
 
-    def fits(self, finding: Finding, verdict: Verdict, bug: str = "") -> bool:
-        """All but the factors, which depend on the other bugs of the case."""
-        if finding.code not in self.codes or not self.holds(finding, verdict):
-            return False
-        if finding.check == "contracts":
-            broken = json.loads(str(finding.facts.get("broken", "[]")))
-            return bool(broken) and all(self._is_own(bug, finding.kind, *row) for row in broken)
-        is_error = re.search(f"raised ({self.error})", finding.message)
-        return finding.code != "run/raised" or bool(is_error)
+    @property
+    def codes(self) -> tuple[str, ...]:
+        """The codes of the findings that can be its symptom."""
+        if self.contracts:
+            return tuple(f"contracts/{name}" for name in self.contracts)
+        crashes = {"run/raised": self.raises, "run/died": self.signal, "run/hung": self.hangs}
+        return (*self.findings, *(code for code, is_listed in crashes.items() if is_listed))
 
-    def _is_own(self, bug: str, experiment: str, claim: str, got: str) -> bool:
-        if self.error and re.match(self.error, got):
-            return True
-        return observed.is_recorded(bug, f"{experiment}|{claim}", got, _CONTRACT_TOLERANCE)
-
-
-def times(
-    *codes: str, factors: FactorsOf, step: int | None = None, parameter: str | None = None
-) -> Symptom:
-    """A gradient that is the right one times these factors."""
-    return Symptom(codes, _has_fields(step, parameter), factors=factors)
-
-
-def _is_multiple(finding: Finding, own: Factors, others: Sequence[Factors]) -> bool:
-    """Any of the other bugs may have multiplied the same gradient."""
-    factor, rest = (float(finding.facts.get(fact, math.nan)) for fact in ("factor", "rest"))
-    for chosen in itertools.product(*([other, Factors(1, 1)] for other in others)):
-        least, most, rests = zip(own, *chosen, strict=True)
-        is_within = math.prod(least) * (1 - _SLACK) <= factor <= math.prod(most) * (1 + _SLACK)
-        if is_within and rest <= sum(rests) + 2 * _SLACK:
-            return True
-    return False
-
-
-def breaks(*experiments: str, error: str = "") -> Symptom:
-    """Each broken claim of a contract got this exception, or the value recorded for the bug."""
-    return Symptom(tuple(f"contracts/{name}" for name in experiments), _has_fields(), error)
-
-
-def _has_fields(step: int | None = None, parameter: str | None = None) -> Condition:
-    return lambda finding, _: (
-        step in (None, finding.step) and parameter in (None, finding.parameter)
-    )
-
-
-def found(
-    *codes: str,
-    step: int | None = None,
-    parameter: str | None = None,
-    where: Condition | None = None,
-    **facts: str | float,
-) -> Symptom:
-    """A finding with one of these codes, and with every field and fact that is given."""
-
-    def holds(finding: Finding, verdict: Verdict) -> bool:
-        return (
-            _has_fields(step, parameter)(finding, verdict)
-            and facts.items() <= finding.facts.items()
-            and (where is None or where(finding, verdict))
-        )
-
-    return Symptom(codes, holds)
-
-
-def raised(error: str, inside: str = "", through: str = "") -> Symptom:
-    """An exception that matches the pattern `error`.
-
-    `inside` is the innermost module of Paddle's on the stack, and `through` any of them. A package
-    stands for its modules.
-    """
-
-    def holds(finding: Finding, _: Verdict) -> bool:
-        modules = _paddle_modules(finding)
-        return _has(modules[-1:], inside) and _has(modules, through)
-
-    return Symptom(("run/raised",), holds, error)
-
-
-def stopped(*through: str, error: str = "", signal: str = "", hangs: bool = False) -> Symptom:
-    """For a fault in a kernel or a collective, with all these modules on the ranks' stacks.
-
-    CPU ranks raise `error`. A GPU's libraries have messages of their own for it.
-    """
-
-    def holds(finding: Finding, _: Verdict) -> bool:
-        is_own = finding.kind != "died" or finding.facts.get("signal") == signal
-        return is_own and all(_has(_paddle_modules(finding), module) for module in through)
-
-    ways = {"run/raised": error, "run/died": signal, "run/hung": hangs}
-    codes = tuple(code for code, is_own in ways.items() if is_own)
-    return Symptom(codes, holds, error and f"{error}|{_FROM_A_GPU}")
-
-
-def _paddle_modules(finding: Finding) -> list[str]:
-    frames = str(finding.facts.get("stack", "")).split()
-    return [frame.partition(":")[0] for frame in frames if frame.startswith("paddle.")]
-
-
-def _has(modules: list[str], wanted: str) -> bool:
-    return not wanted or any(f"{module}.".startswith(f"{wanted}.") for module in modules)
-
-
-@dataclass(frozen=True)
-class Sign:
-    """One way in which a bug shows."""
-
-    hits: Cases
-    symptom: Symptom
-    aftermath: Collection[str] = ()
-    """Codes of findings that follow from the symptom, at its step or later."""
-    certain: Cases | bool = True
-    """Those of the cases that must show it, so that one which does not is news."""
-    after_steps: int = 0
-    """A run no longer than this need not show it."""
-
-    def is_due(self, case: Case) -> bool:
-        return self.hits(case) and (self.certain(case) if callable(self.certain) else self.certain)
+    @property
+    def aftermath_codes(self) -> set[str]:
+        return {code for name in self.aftermath for code in GROUPS.get(name, [name])}
 
     @property
     def spoils_the_run(self) -> bool:
-        """Other faults could hide behind it."""
-        return bool(self.aftermath) or self.symptom.codes[0].startswith("run/")
+        """Whether other faults could go unnoticed in a run that shows it."""
+        return bool(self.aftermath) or self.codes[0].startswith("run/")
 
-    def is_beyond_noise(self, case: Case) -> bool:
-        """Whether its symptom can be believed at the first look, when floors are still rough."""
-        checks = {code.partition("/")[0] for code in self.symptom.codes}
-        return self.is_due(case) or not checks & _CHECKS_WITH_FLOORS
+    def hits(self, run: RunDescription) -> bool:
+        """Return whether the run can show the sign."""
+        return traits.may_hold(self.when, traits.of_run(run))
 
-    def explained(
-        self, verdict: Verdict, bug: str, case: Case, others: Sequence["Sign"] = ()
+    def is_due(self, run: RunDescription) -> bool:
+        """Return whether the run must show the sign."""
+        known = traits.of_run(run)
+        return all(traits.surely_holds(str(test), known) for test in (self.when, self.certain))
+
+    def is_beyond_noise(self, run: RunDescription) -> bool:
+        """Return whether the symptom can be trusted while the noise floors are still rough."""
+        checks = {code.partition("/")[0] for code in self.codes}
+        return self.is_due(run) or not checks & _CHECKS_WITH_FLOORS
+
+    def symptoms(
+        self, verdict: Verdict, run: RunDescription, all_signs: Sequence["Sign"] = ()
     ) -> list[Finding]:
-        """The symptoms and their aftermath. Without a symptom there is no aftermath.
+        """Return the findings that are this sign's own. `all_signs` are those that hit the run."""
+        return [
+            finding
+            for finding in verdict.findings
+            if self._matches(finding, verdict, run)
+            and (not self.factors or self._has_factor(finding, verdict, run, all_signs))
+        ]
 
-        `others` are the signs of the case's other bugs.
-        """
-        symptoms = [each for each in verdict.findings if self.symptom.fits(each, verdict, bug)]
-        if symptoms and (factors := self.symptom.factors):
-            alike = {o.symptom.factors for o in others if symptoms[0].code in o.symptom.codes}
-            own, more = factors(case, verdict), [of(case, verdict) for of in alike if of]
-            symptoms = [finding for finding in symptoms if _is_multiple(finding, own, more)]
-        if not symptoms:
-            return []
-        start = min(finding.step or 0 for finding in symptoms)
+    def consequences(self, symptoms: Sequence[Finding], verdict: Verdict) -> list[Finding]:
+        """Return the findings of its aftermath, from the first symptom's step on."""
+        start, codes = min(finding.step or 0 for finding in symptoms), self.aftermath_codes
         later = [finding for finding in verdict.findings if (finding.step or 0) >= start]
-        return symptoms + [finding for finding in later if finding.code in self.aftermath]
+        return [finding for finding in later if finding.code in codes]
+
+    def _matches(self, finding: Finding, verdict: Verdict, run: RunDescription) -> bool:
+        if finding.code not in self.codes:
+            return False
+        if self.contracts:
+            return self._explains_claims(finding, run)
+        return (
+            self.step in (None, finding.step)
+            and self.facts.items() <= finding.facts.items()
+            and traits.surely_holds(self.where, traits.of_finding(finding, verdict, run))
+            and (finding.check != "run" or self._explains_crash(finding))
+        )
+
+    def _explains_crash(self, finding: Finding) -> bool:
+        pattern = f"{self.raises}|{_GPU_ERROR}" if self.gpu_errors else self.raises
+        if finding.kind == "raised" and not re.search(f"raised ({pattern})", finding.message):
+            return False
+        if finding.kind == "died" and finding.facts.get("signal") != self.signal:
+            return False
+        frames = str(finding.facts.get("stack", "")).split()
+        modules = [frame.partition(":")[0] for frame in frames if frame.startswith("paddle.")]
+        if self.inside and not _includes(modules[-1:], self.inside):
+            return False
+        return all(_includes(modules, package) for package in self.through)
+
+    def _explains_claims(self, finding: Finding, run: RunDescription) -> bool:
+        """Each broken claim must have the bug's exception, or its recorded value."""
+        broken = json.loads(str(finding.facts.get("broken", "[]")))
+        setup = "-".join(filter(None, [run.layout, run.precision]))
+        return bool(broken) and all(
+            (self.raises and re.match(self.raises, result))
+            or observed.breaks_claim(
+                self.bug, f"{finding.kind}|{claim}", setup, result, KNOWN_CONTRACT_RTOL
+            )
+            for claim, result in broken
+        )
+
+    def _has_factor(
+        self, finding: Finding, verdict: Verdict, run: RunDescription, all_signs: Sequence["Sign"]
+    ) -> bool:
+        """Any of the run's other bugs may have multiplied the same gradient."""
+        known = traits.of_finding(finding, verdict, run)
+        others = {
+            (sign.bug, sign._factor_range(known))
+            for sign in all_signs
+            if sign.bug != self.bug and sign.factors and finding.code in sign.codes
+        }
+        factor, rest = (float(finding.facts.get(fact, math.nan)) for fact in ("factor", "rest"))
+        for chosen in itertools.product(*([other, _Factors(1, 1)] for _, other in others)):
+            least, most, rests = zip(self._factor_range(known), *chosen, strict=True)
+            lowest = math.prod(least) * (1 - KNOWN_FACTOR_RTOL)
+            highest = math.prod(most) * (1 + KNOWN_FACTOR_RTOL)
+            if lowest <= factor <= highest and rest <= sum(rests) + 2 * KNOWN_FACTOR_RTOL:
+                return True
+        return False
+
+    def _factor_range(self, known: traits.Traits) -> _Factors:
+        least, most = cast(tuple[float, float], next(traits.values(self.factors, known)))
+        return _Factors(least, most, self.rest)
 
 
-def in_the_twin(hits: Cases, certain: bool = False) -> Sign:
-    """A dygraph bug in a static case: only the dygraph run that it is compared with goes wrong."""
-    return Sign(
-        lambda case: case.has("static") and hits(case.without("static")),
-        found("static/loss", "static/gradient"),
-        certain=certain,
-    )
-
-
-def is_tied(case: Case) -> bool:
-    return case.has("tied") or (case.model in MODELS and "tied" in MODELS[case.model].always)
-
-
-def is_own_model(case: Case) -> bool:
-    return case.model not in MODELS
-
-
-def is_mlp(case: Case) -> bool:
-    return case.model == "mlp"
-
-
-def stays_half(finding: Finding, _: Verdict) -> bool:
-    return finding.facts.get("wanted") == "fp32" and finding.facts.get("found") in ("fp16", "bf16")
-
-
-def has_bias(finding: Finding, verdict: Verdict) -> bool:
-    return f"{(finding.parameter or '').rpartition('.')[0]}.bias" in verdict.layer_errors
+def _includes(modules: Sequence[str], package: str) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for module in modules)

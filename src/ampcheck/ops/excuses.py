@@ -1,27 +1,27 @@
-"""Decides which faults of a trial are no news: a known bug's own, and Paddle's known refusals."""
+"""Decides which faults of an op's trial are expected: a known bug's, or a recorded refusal."""
 
 import re
 from dataclasses import dataclass
 
 from ampcheck.known_bugs import observed
-from ampcheck.known_bugs.entry import is_within
 from ampcheck.known_bugs.ops import OpSign
-from ampcheck.ops.property import ROUNDINGS, Fault
+from ampcheck.ops.property import Fault
 from ampcheck.ops.trials import Trial
+from ampcheck.paddle_versions import is_within
+from ampcheck.thresholds import KNOWN_OP_LEAST_RTOL, OP_RTOL
 
 _FROM_CPP = re.compile(r"raised \w+: \(\w+\)")
 # What an op that this device, or an older Paddle, lacks raises on one rank.
 _NO_KERNEL = re.compile(r"\(NotFound\)|only supports GPU")
 _NO_API = re.compile(r"module 'paddle[\w.]*' has no attribute|unexpected keyword argument")
-_LEAST_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Excuses:
-    """A fault must be the one that is recorded for its trial.
+    """Excuses a fault only if it is the one that is recorded for its trial.
 
-    Older releases, and a GPU's errors, were not recorded. There the kind of fault must be the
-    bug's, and an exception must come from C++.
+    Older releases and a GPU's errors were not recorded. There the fault must be of the bug's kind,
+    and an exception must come from C++.
     """
 
     signs: list[tuple[str, OpSign]]
@@ -60,6 +60,7 @@ class Excuses:
 
 
 def _is_recorded(bug: str, trial: Trial, fault: Fault) -> bool:
-    tolerance = max(ROUNDINGS[trial.precision[:4]], _LEAST_TOLERANCE)
-    name = f"{trial.sample.op}|{trial.name}"
-    return observed.is_recorded(bug, name, fault.fingerprint, tolerance)
+    tolerance = max(OP_RTOL[trial.precision[:4]], KNOWN_OP_LEAST_RTOL)
+    arguments, _, variant = trial.name.partition("|")
+    subject = f"{trial.sample.op}|{arguments}"
+    return observed.is_recorded(bug, subject, variant, fault.fingerprint, tolerance)

@@ -1,6 +1,7 @@
 """Small edits to Paddle's Python functions, made in one process's memory: faults and fixes.
 
-Patches are data in patches/*.toml, as docs/faults.md describes. Only `install` imports Paddle.
+Faults are in patches/*.toml, and fixes in known_bugs/*/fix.toml. docs/faults.md has the format.
+Only `install` imports Paddle.
 """
 
 import ast
@@ -23,9 +24,11 @@ import msgspec
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import read_toml
+from ampcheck.own_suite import known_bugs_folder
 
 FOLDER = Path(__file__).parent
 FORMAT_VERSION = 1
+ALL_CONTRACTS = "*"
 OTHER_EDITS = "AMPCHECK_PATCH_EDITS"
 """Names a JSON file of edits, by patch, that replace the catalogue's. `ampcheck pr` sets it."""
 _GAP = r"(?:\s|#[^\n]*\n)*"
@@ -55,7 +58,8 @@ class Patch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     is_fault: bool = False
     area: str = ""
     cases: tuple[str, ...] = ()
-    """The cases that should catch the fault."""
+    contracts: tuple[str, ...] = ()
+    """The cases and the contracts that should catch the fault."""
 
 
 class _Source(NamedTuple):
@@ -67,7 +71,11 @@ class _Source(NamedTuple):
 
 @functools.cache
 def catalogue(folder: Path = FOLDER) -> dict[str, Patch]:
-    patches: dict[str, Patch] = {}
+    """Return the known bugs' fixes, and the faults in `folder`."""
+    patches = {
+        file.parent.name: _converted(file, file.parent.name, read_toml(file), is_fault=False)
+        for file in sorted(known_bugs_folder().glob("*/fix.toml"))
+    }
     for file in sorted(folder.glob("*.toml")):
         for patch in _read(file):
             if patches.setdefault(patch.name, patch) is not patch:
@@ -87,7 +95,8 @@ def lookup(name: str) -> Patch:
         return patches[name]
     nearest = difflib.get_close_matches(name, patches, 1, 0.4)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    raise UsageError(f"There is no patch {name!r}. {hint}They are listed in {file or FOLDER}.")
+    place = file or f"{FOLDER} and {known_bugs_folder()}"
+    raise UsageError(f"There is no patch {name!r}. {hint}They are listed in {place}.")
 
 
 def own_patches(file: str) -> dict[str, Patch]:
@@ -148,15 +157,28 @@ def _read(file: Path, prefix: str = "") -> Iterator[Patch]:
     if tables.pop("version", None) != FORMAT_VERSION:
         raise UsageError(f"{file}: it must begin with `version = {FORMAT_VERSION}`.")
     for name, table in tables.items():
-        try:
-            fields = msgspec.convert(table, dict[str, Any])
-            if "edits" not in fields:
-                keys = fields.keys() & set(Edit.__struct_fields__)
-                fields["edits"] = [{key: fields.pop(key) for key in keys}]
-            fields |= {"name": prefix + name, "is_fault": not file.name.startswith("fixes")}
-            yield msgspec.convert(fields, Patch)
-        except msgspec.ValidationError as error:
-            raise UsageError(f"{file}: [{name}]: {error}. docs/faults.md has the format.") from None
+        patch = _converted(file, name, table, is_fault=not file.name.startswith("fixes"))
+        yield _without_contract_cases(msgspec.structs.replace(patch, name=prefix + name))
+
+
+def _without_contract_cases(patch: Patch) -> Patch:
+    """Older files name cases such as mlp-fp16-O1-contracts, which ran every contract."""
+    cases = tuple(case for case in patch.cases if "contracts" not in case.lower().split("-"))
+    if cases == patch.cases:
+        return patch
+    return msgspec.structs.replace(patch, cases=cases, contracts=(ALL_CONTRACTS,))
+
+
+def _converted(file: Path, name: str, table: object, is_fault: bool) -> Patch:
+    """A patch with one edit may have that edit's keys in its own table."""
+    try:
+        fields = msgspec.convert(table, dict[str, object])
+        if "edits" not in fields:
+            keys = fields.keys() & set(Edit.__struct_fields__)
+            fields["edits"] = [{key: fields.pop(key) for key in keys}]
+        return msgspec.convert({**fields, "name": name, "is_fault": is_fault}, Patch)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{file}: [{name}]: {error}. docs/faults.md has the format.") from None
 
 
 def _read_module(module: str) -> _Source:

@@ -1,4 +1,4 @@
-"""Gives a case a real verdict although a known bug is in its way, by applying the bug's fix."""
+"""Applies the fixes of the known bugs that a case meets, so that the rest of it is tested."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -16,15 +16,13 @@ if TYPE_CHECKING:
 
 
 def judge_for_pr(runner: "Runner", case: Case) -> Verdict:
-    """Each bug stays in the one case that its entry names, and is fixed in all the others."""
-    if case.has("contracts"):  # each experiment has a test of its own, so none hides another
-        return runner.judge(case)
+    """Judge with fixes, except for the bugs whose bug.toml names this case."""
     own = [bug.id for bug in known_bugs.KNOWN_BUGS if bug.case and parse_case(bug.case) == case]
     return judge_with_fixes(runner, case, unfixed=own)
 
 
 def judge_with_fixes(runner: "Runner", case: Case, unfixed: Collection[str] = ()) -> Verdict:
-    """Only the bugs that the case is sure to meet, or turns out to, get their fixes."""
+    """Apply the fixes of the bugs that the case must meet, and then of those that it shows."""
     version = paddle_build().version
     settled = {*unfixed, *runner.patches, *runner.settings.fixed_bugs}
     untried = [name for name in known_bugs.fixes_for(case, version) if name not in settled]
@@ -46,7 +44,7 @@ def judge_with_fixes(runner: "Runner", case: Case, unfixed: Collection[str] = ()
         seconds += verdict.seconds
         wanted = {finding.known_bug or "" for finding in verdict.findings}
     if verdict.verdict in ("fail", "error") and patches != runner.patches:
-        # A fix on top of Paddle's own can overshoot, as by averaging twice.
+        # If Paddle has fixed the bug, a second fix can be wrong, for example by averaging twice.
         plain = replace(runner, diagnose=False, log_root=runner.log_root / "unfixed").judge(case)
         verdict = plain if plain.verdict == "pass" else verdict
         seconds += plain.seconds
@@ -54,6 +52,18 @@ def judge_with_fixes(runner: "Runner", case: Case, unfixed: Collection[str] = ()
     for name in sorted(wanted.intersection(stale)):
         _report_stale(verdict, name, stale[name], runner.settings.strict)
     return verdict
+
+
+def with_fix(runner: "Runner", name: str) -> "Runner":
+    """Return a runner that also applies this bug's fix, if Paddle has the bug and the fix fits."""
+    is_present = known_bugs.BUGS_BY_ID[name].shows_in(paddle_build().version)
+    if not is_present or name in (*runner.patches, *runner.settings.fixed_bugs):
+        return runner
+    try:
+        patching.check_names([*runner.patches, name])
+    except patching.NotApplicable:
+        return runner
+    return replace(runner, patches=(*runner.patches, name))
 
 
 def _judge(runner: "Runner", case: Case, patches: tuple[str, ...]) -> Verdict:

@@ -1,20 +1,24 @@
 """A known bug is an expected failure for its own findings, in its own cases and versions."""
 
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import parse_case
+from ampcheck.cases.description import RunDescription, ScriptRun
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict, identity
-from ampcheck.known_bugs import entry, signs
-from ampcheck.known_bugs.signs import AUTO_PARALLEL, SCALER
+from ampcheck.known_bugs import entry
+from ampcheck.known_bugs.signs import Sign
 
+AUTO_PARALLEL = "paddle.distributed.auto_parallel.api"
+SCALER = "paddle.amp.grad_scaler"
 RANDOM = "paddle.distributed.auto_parallel.random"
 NO_INDEX = "IndexError: list index out of range"
 PIPELINE = "mlp-pp2-fp16-O1-overflow"
+ERRORS = {"embed.weight": 0.0, "norm.weight": 0.0}
 NOT_SKIPPED = Finding("scaling", "not-skipped", "these ranks stepped", 4)
 
 
@@ -135,7 +139,7 @@ def test_a_gradient_is_excused_only_by_the_factors_of_the_cases_bugs(name, facto
 )
 def test_a_contract_is_excused_only_for_its_bugs_exception(error, outcome):
     finding = broken("mapped-by-default", "the experiment runs", error)
-    assert explained("mlp-dp2-fp16-O2-contracts", finding).verdict == outcome
+    assert explained("mlp-dp2-fp16-O2", finding).verdict == outcome
 
 
 @pytest.mark.parametrize(("scale", "outcome"), [(1.0, "known-bug"), (512.0, "fail")])
@@ -146,9 +150,7 @@ def test_a_symptom_needs_its_facts(scale, outcome):
 
 def test_a_gathered_batch_is_reported_by_one_case_and_excuses_no_rounded_sum():
     gathered = broken("linear-gradient", "a Linear with a bias does not gather the batch", "True")
-    assert labels(explained("mlp-dp2-fp16-O2-contracts", gathered)) == [
-        "linear-gradient-not-partial"
-    ]
+    assert labels(explained("mlp-dp2-fp16-O2", gathered)) == ["linear-gradient-not-partial"]
     rounded = found("dtypes/reduced-in-half", parameter="up.weight")
     verdict = explained("mlp-dp2-bf16-O2-mastergrad", rounded, layer_errors={"up.bias": 0.0})
     assert verdict.verdict == "fail"
@@ -179,7 +181,7 @@ def test_the_crash_of_a_new_numpy_is_known_only_with_one(monkeypatch):
     assert explained("mlp-dp2-fp16-O1-overflow", steps=3).notes == []
 
 
-def test_a_bug_that_no_longer_shows_is_news_and_no_failure():
+def test_a_bug_that_no_longer_shows_gives_a_note_and_no_failure():
     verdicts = [explained(PIPELINE), explained("llama-pp2-fp16-O2-overflow")]
     assert [verdict.verdict for verdict in verdicts] == ["pass", "pass"]
     [note] = known_bugs.fixed_bug_notes(verdicts)
@@ -188,12 +190,12 @@ def test_a_bug_that_no_longer_shows_is_news_and_no_failure():
 
 def test_a_harmless_bug_does_not_hide_that_another_is_gone():
     rounded = Finding("dtypes", "reduced-in-half", "", 0, "embed.weight", (0, 1))
-    verdict = explained("llama-dp2-zero2-fp16-O2-mastergrad-tied", rounded)
+    verdict = explained("llama-dp2-zero2-fp16-O2-mastergrad-tied", rounded, layer_errors=ERRORS)
     assert verdict.verdict == "known-bug"
     assert [note.split()[2] for note in verdict.notes] == ["main-grad-not-unscaled"]
 
 
-def test_there_is_no_news_where_the_bug_had_no_chance_to_show():
+def test_there_is_no_note_where_the_bug_had_no_chance_to_show():
     assert explained("mlp-pp2-fp16-O1").notes == []
     assert explained(PIPELINE, patches=["some-fault"]).notes == []
     refusal = crash("ValueError: Input w has different mesh.", "paddle.optimizer.optimizer")
@@ -251,7 +253,45 @@ def test_a_run_needs_no_closer_look_only_if_a_bug_explains_all_of_it():
 
 
 def test_a_symptom_that_noise_can_give_is_believed_only_where_it_is_due():
-    case, symptom = parse_case(PIPELINE), signs.found("gradients/mismatch")
-    assert signs.Sign(bool, symptom).is_beyond_noise(case)
-    assert not signs.Sign(bool, symptom, certain=False).is_beyond_noise(case)
-    assert signs.Sign(bool, signs.found("scaling/schedule"), certain=False).is_beyond_noise(case)
+    case, noisy = parse_case(PIPELINE), Sign("a-bug", findings=("gradients/mismatch",))
+    assert noisy.is_beyond_noise(case)
+    assert not replace(noisy, certain=False).is_beyond_noise(case)
+    assert replace(noisy, certain=False, findings=("scaling/schedule",)).is_beyond_noise(case)
+
+
+@pytest.mark.parametrize(
+    ("model", "can_show", "must_show"),
+    [("qwen", True, True), ("llama", False, False), ("script", True, False)],
+)
+def test_a_model_whose_traits_are_unknown_can_show_a_sign_but_need_not(model, can_show, must_show):
+    sign = Sign("a-bug", "split_embedding and tp > 1", findings=("dtypes/raw",))
+    run = RunDescription(model, tp=2)
+    assert (sign.hits(run), sign.is_due(run)) == (can_show, must_show)
+    assert not sign.hits(RunDescription(model))
+
+
+@pytest.mark.parametrize(
+    ("parameter", "bug"),
+    [("wte.w", None), ("ln.w", "split-input-reduces-in-half"), ("head.w", None)],
+)
+def test_a_script_meets_a_bug_whatever_its_parameters_are_called(parameter, bug):
+    run = ScriptRun(dp=2, tp=2, dtype="bf16", level="O2", mastergrad=True)
+    verdict = Verdict("script", "fail", findings=[found("dtypes/reduced-in-half", 0, parameter)])
+    verdict.layer_errors = dict.fromkeys(["wte.w", "ln.w", "head.w"], 0.0)
+    known_bugs.explain(verdict, run, "3.3.1")
+    assert labels(verdict) == [bug]
+
+
+def test_a_contract_in_a_setup_that_was_not_recorded_may_have_another_wrong_value():
+    claim = "a deep copy of a split parameter has all of it"
+    other_value = broken("copied-shards", claim, "8 values ~ 1 2 3")
+    assert explained("mlp-dp2-fp16-O2", other_value).verdict == "fail"
+    assert explained("mlp-dp4-bf16-O1", other_value).verdict == "known-bug"
+    other_claim = broken("copied-shards", "another claim", "8 values ~ 1 2 3")
+    assert explained("mlp-dp4-bf16-O1", other_claim).verdict == "fail"
+
+
+def test_a_contract_that_holds_reports_that_its_bug_no_longer_shows():
+    verdict = Verdict("contract", "pass", checks_run=["contracts/layer-astype"])
+    known_bugs.explain(verdict, parse_case("mlp-dp2-fp16-O2"), "3.3.1")
+    assert [note.split()[2] for note in verdict.notes] == ["astype-casts-nothing"]

@@ -4,19 +4,20 @@ import json
 import math
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import parse_case
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.known_bugs import observed, signs
+from ampcheck.known_bugs import observed
 from ampcheck.ops import table
 from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.property import Fault
 from ampcheck.ops.trials import Trial
 
 CASE = parse_case("mlp-dp2-tp2-fp16-O2-accum")
-SIGNS = [(bug.id, sign) for bug in known_bugs.KNOWN_BUGS for sign in bug.signs]
+SIGNS = [sign for bug in known_bugs.KNOWN_BUGS for sign in bug.signs]
 TYPES = (
     "Assertion Attribute Index Key Name NotImplemented OS Runtime System Type UnboundLocal Value"
 )
@@ -24,17 +25,13 @@ OTHER_ERRORS = [f"{name}Error: (InvalidArgument) 'a typo'" for name in TYPES.spl
 EXCUSES = Excuses(known_bugs.op_signs(observed.RELEASE))
 
 
-def excusing(code, message="", **facts):
+def excusing(code, message="", case=CASE, **facts):
     """The bugs that excuse this finding, if its case, stack, step and parameter are their own."""
     finding = Finding(*code.split("/"), message, facts=facts)
-    verdict = Verdict(CASE.name, "fail", findings=[finding], loss_scales=[512.0])
-    return {
-        bug
-        for bug, sign in SIGNS
-        if replace(sign, symptom=replace(sign.symptom, holds=lambda *_: True)).explained(
-            verdict, bug, CASE
-        )
-    }
+    verdict = Verdict(case.name, "fail", findings=[finding], loss_scales=[512.0])
+    anywhere = {"step": None, "where": "True", "inside": "", "through": ()}
+    signs = [msgspec.structs.replace(sign, **anywhere) for sign in SIGNS]
+    return {sign.bug for sign in signs if sign.symptoms(verdict, case)}
 
 
 def other_values(fingerprint):
@@ -44,19 +41,11 @@ def other_values(fingerprint):
         yield f"{text} ~ {' '.join(str(float(number) * factor) for number in numbers.split())}"
 
 
-def test_a_symptom_must_say_which_exception_or_factor():
-    for code in ("run/raised", "clipping/mismatch", "reduction/mismatch", "accumulation/mismatch"):
-        with pytest.raises(ValueError, match="needs its"):
-            signs.found(code)
-    with pytest.raises(ValueError, match="type and message"):
-        signs.raised("ValueError")
-
-
 def test_no_case_is_excused_for_another_exception():
     assert excusing("run/raised", "raised ValueError: Cannot infer chunk_id")
     for error in OTHER_ERRORS:
         assert not excusing("run/raised", f"rank 0 raised {error}"), error
-    aftermaths = {code for _, sign in SIGNS for code in sign.aftermath}
+    aftermaths = {code for sign in SIGNS for code in sign.aftermath_codes}
     assert not aftermaths & {"run/raised", "run/died", "run/hung"}
 
 
@@ -68,37 +57,31 @@ def test_no_case_is_excused_for_another_gradient(check):
 
 
 def test_no_contract_is_excused_for_another_exception_or_value():
-    codes = {code for _, sign in SIGNS for code in sign.symptom.codes if "contracts/" in code}
-    for code in codes:
+    for code in {code for sign in SIGNS if sign.contracts for code in sign.codes}:
         for got in (*OTHER_ERRORS, "16 values ~ 0 0 0"):
             assert not excusing(code, broken=json.dumps([["the experiment runs", got]])), code
     recorded = [
-        (bug, f"contracts/{name.partition('|')[0]}", name.partition("|")[2], own)
-        for bug, seen in observed.recorded().items()
-        for name, fingerprints in seen.items()
-        for own in fingerprints
-        if f"contracts/{name.partition('|')[0]}" in codes
+        (bug.id, *subject.split("|"), own, parse_case(f"mlp-{setups[0]}"))
+        for bug in known_bugs.KNOWN_BUGS
+        for subject, results in observed.record_of(bug.id).items()
+        for own, setups in results.items()
+        if bug.contracts
     ]
     assert recorded
-    for bug, code, claim, own in recorded:
-        assert excusing(code, broken=json.dumps([[claim, own]])) == {bug}
-        assert not excusing(code, broken=json.dumps([[claim, own], ["another claim", own]]))
+    for bug, contract, claim, own, case in recorded:
+        code = f"contracts/{contract}"
+        assert excusing(code, "", case, broken=json.dumps([[claim, own]])) == {bug}
+        assert not excusing(code, "", case, broken=json.dumps([[claim, own], ["another", own]]))
         for got in (*OTHER_ERRORS, *other_values(own)):
-            assert not excusing(code, broken=json.dumps([[claim, got]])), (bug, got)
+            assert not excusing(code, "", case, broken=json.dumps([[claim, got]])), (bug, got)
 
 
 def recorded_trials():
-    for bug, seen in observed.recorded().items():
-        for name, fingerprints in seen.items():
-            op, text, *rest = name.split("|")
-            if op in table.OPS:
-                assert text in table.OPS[op], f"observed.json has {name}, which is no trial"
-                axes = tuple(tuple(axis.split()) for axis in rest[0].split(", "))
-                yield (
-                    bug,
-                    Trial(table.sample(op, text, "uneven" in rest), axes, rest[1]),
-                    fingerprints[0],
-                )
+    for bug in known_bugs.BUGS_BY_ID.values():
+        for op, text, placements, precision, is_uneven, fingerprint in bug.wrong_trials:
+            assert text in table.OPS[op], f"{bug.id} records {op}({text}), which is no sample"
+            axes = tuple(tuple(axis.split()) for axis in placements.split(", "))
+            yield bug.id, Trial(table.sample(op, text, is_uneven), axes, precision), fingerprint
 
 
 def test_no_op_is_excused_for_another_exception_or_value():

@@ -1,6 +1,5 @@
 """Every entry has its section, its reproducer and its fix, and they do what they say."""
 
-import re
 from pathlib import Path
 
 import bug_docs
@@ -12,20 +11,16 @@ from ampcheck.cases.support import checked_case
 from ampcheck.errors import UsageError
 from ampcheck.known_bugs import KNOWN_BUGS
 from ampcheck.launch import Job, RankFailure, paddle_build
+from ampcheck.paddle_versions import RELEASES
 from ampcheck.patches import patching
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
 
-DOCS = Path(__file__).parents[3] / "docs"
 IDS = [bug.id for bug in KNOWN_BUGS]
 FIXES = {name: patch for name, patch in patching.catalogue().items() if not patch.is_fault}
 
 needs_that_paddle = pytest.mark.usefixtures("paddle_of_the_patches")
-
-
-def reproducer(bug):
-    return DOCS / "reproducers" / f"{bug.replace('-', '_')}.py"
 
 
 def test_the_page_is_current():
@@ -34,7 +29,7 @@ def test_the_page_is_current():
 
 def test_each_entry_has_a_severity_and_a_reproducer():
     assert {bug.severity for bug in KNOWN_BUGS} == set(known_bugs.SEVERITIES)
-    assert sorted((DOCS / "reproducers").glob("*.py")) == sorted(map(reproducer, IDS))
+    assert all(bug.reproducer_ranks for bug in KNOWN_BUGS)
 
 
 def test_each_fix_belongs_to_an_entry_and_each_entry_hits_its_case():
@@ -51,8 +46,7 @@ def test_all_the_fixes_fit_together():
 
 def test_a_bug_that_the_pr_tier_meets_keeps_one_case_there():
     tier = matrix.tier("pr")
-    met = {bug for case in tier for bug in known_bugs.due_in(case, known_bugs.RELEASES[-1])}
-    met = {bug for bug in met if not bug.needs}
+    met = [bug for case in tier for bug in known_bugs.due_in(case, RELEASES[-1]) if not bug.needs]
     assert [bug.id for bug in met if not bug.case or checked_case(bug.case) not in tier] == []
 
 
@@ -64,23 +58,21 @@ def test_a_misspelt_fixed_bug_is_refused():
 
 @pytest.mark.parametrize("bug", IDS)
 def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launcher, bug):
-    if (version := paddle_build().version) not in known_bugs.RELEASES:
+    if (version := paddle_build().version) not in RELEASES:
         pytest.skip(f"the registry does not know Paddle {version}")
-    script = reproducer(bug)
-    ranks = int(re.search(r"Run on (\d) rank", script.read_text())[1])
+    entry = known_bugs.BUGS_BY_ID[bug]
+    script, ranks = entry.reproducer, entry.reproducer_ranks
 
     def run(*fixes, stall_seconds=None):
         target = f"{Path(__file__).with_name('script_with_fixes.py')}:run"
         payload = {"script": str(script), "fixes": fixes}
         launcher.run(Job(target, payload, ranks, None, stall_seconds=stall_seconds))
 
-    if not (entry := known_bugs.BUGS_BY_ID[bug]).shows_in(version):
+    if not entry.shows_in(version):
         try:
             run()
         except RankFailure as failure:
-            is_older = not any(
-                map(entry.is_in, known_bugs.RELEASES[: known_bugs.RELEASES.index(version) + 1])
-            )
+            is_older = not any(map(entry.is_in, RELEASES[: RELEASES.index(version) + 1]))
             shows = failure.facts.get("exception") == "AssertionError" or entry.severity == "crash"
             if shows or not is_older:
                 raise

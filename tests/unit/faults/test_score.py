@@ -31,7 +31,7 @@ def test_a_few_faults_of_the_catalogue_are_caught(score, own, capsys):
     assert status == 0
     assert "clipping/mismatch" in clip.checks
     assert "scaling/not-skipped" in skip.checks
-    assert (growth.case, growth.loss_alone) == ("mlp-fp16-O1-contracts", False)
+    assert (growth.case, growth.loss_alone) == ("contract-schedule", False)
     assert stale.status == "not-applicable"
     assert "Caught 3 of 3" in capsys.readouterr().out
 

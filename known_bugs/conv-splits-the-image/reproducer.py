@@ -1,0 +1,34 @@
+"""A convolution accepts a split height or width."""
+
+# Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddle.nn.functional as F
+
+mesh = dist.ProcessMesh([0, 1])
+
+
+def real(seed, *shape):  # never 0, exact in bfloat16, and all different if there are few
+    grid = np.arange(-127, 128, 2) / 64
+    return np.random.default_rng(seed).choice(grid, shape, replace=np.prod(shape) > 128)
+
+
+place = dist.shard_tensor
+
+
+def run(place):
+    signal = place(paddle.to_tensor(real(877, 2, 4, 6)).astype("float32"), mesh, [dist.Shard(2)])
+    signal.stop_gradient = False
+    filters1 = place(
+        paddle.to_tensor(real(629, 6, 4, 2)).astype("float32"), mesh, [dist.Replicate()]
+    )
+    filters1.stop_gradient = False
+    out = F.conv1d(signal, filters1)
+    return out
+
+
+want, got = run(lambda t, *_: t), run(place)
+assert (got.dtype, got.shape) == (want.dtype, want.shape), (got.dtype, got.shape)
+got, want = (t.astype("float64").numpy() for t in (dist.unshard_dtensor(got), want))
+np.testing.assert_allclose(got, want, rtol=0, atol=0.00012657, strict=True)

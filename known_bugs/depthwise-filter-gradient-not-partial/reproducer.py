@@ -1,0 +1,48 @@
+"""A depthwise convolution's filter gets only its own rank's gradient."""
+
+# Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddle.nn.functional as F
+
+mesh = dist.ProcessMesh([0, 1])
+
+
+def real(seed, *shape):  # never 0, exact in bfloat16, and all different if there are few
+    grid = np.arange(-127, 128, 2) / 64
+    return np.random.default_rng(seed).choice(grid, shape, replace=np.prod(shape) > 128)
+
+
+place = dist.shard_tensor
+
+
+def run(place):
+    image = place(
+        paddle.to_tensor(real(367, 2, 4, 4, 6)).astype("float32"), mesh, [dist.Replicate()]
+    )
+    image.stop_gradient = False
+    depthwise = place(
+        paddle.to_tensor(real(945, 4, 1, 3, 2)).astype("float32"), mesh, [dist.Replicate()]
+    )
+    depthwise.stop_gradient = False
+    out = F.conv2d(image, depthwise, groups=4)
+    outs = out if isinstance(out, (list, tuple)) else [out]
+    outs = [t for t in outs if t is not None and t.is_floating_point()]
+
+    def gradient(index, out):
+        dense = paddle.to_tensor(real(index, *out.shape)).astype(out.dtype)
+        return (
+            place(dense, mesh, [dist.Shard(min(0, out.ndim - 1)) if out.ndim else dist.Replicate()])
+            if out.is_dist()
+            else dense
+        )
+
+    paddle.autograd.backward(outs, [gradient(*pair) for pair in enumerate(outs)])
+    return depthwise.grad
+
+
+want, got = run(lambda t, *_: t), run(place)
+assert (got.dtype, got.shape) == (want.dtype, want.shape), (got.dtype, got.shape)
+got, want = (t.astype("float64").numpy() for t in (dist.unshard_dtensor(got), want))
+np.testing.assert_allclose(got, want, rtol=0, atol=0.000177771, strict=True)

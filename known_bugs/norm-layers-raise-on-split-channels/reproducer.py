@@ -1,0 +1,40 @@
+"""batch_norm and instance_norm raise when the channels are split."""
+
+# Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddle.nn.functional as F
+
+mesh = dist.ProcessMesh([0, 1])
+
+
+def real(seed, *shape):  # never 0, exact in bfloat16, and all different if there are few
+    grid = np.arange(-127, 128, 2) / 64
+    return np.random.default_rng(seed).choice(grid, shape, replace=np.prod(shape) > 128)
+
+
+place = dist.shard_tensor
+
+
+def run(place):
+    signal = place(paddle.to_tensor(real(877, 2, 4, 6)).astype("float32"), mesh, [dist.Shard(1)])
+    signal.stop_gradient = False
+    means = place(paddle.to_tensor(real(440, 4)).astype("float32"), mesh, [dist.Replicate()])
+    variances = place(
+        paddle.to_tensor(abs(real(452, 4))).astype("float32"), mesh, [dist.Replicate()]
+    )
+    gain = place(paddle.to_tensor(real(312, 4)).astype("float32"), mesh, [dist.Replicate()])
+    gain.stop_gradient = False
+    shift = place(paddle.to_tensor(real(709, 4)).astype("float32"), mesh, [dist.Replicate()])
+    shift.stop_gradient = False
+    out = F.batch_norm(signal, means, variances, gain, shift, data_format="NCL")
+    return out
+
+
+want, got = run(lambda t, *_: t), run(place)
+assert (got.dtype, got.shape) == (want.dtype, want.shape), (got.dtype, got.shape)
+got, want = (t.astype("float64").numpy() for t in (dist.unshard_dtensor(got), want))
+np.testing.assert_allclose(
+    got, want, rtol=0, atol=1.52588e-05 * np.abs(want).max(initial=1), strict=True
+)
