@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ampcheck.cases.axes import AXES
-from ampcheck.cases.axes import PADDLE_DTYPES as PADDLE_DTYPES
 from ampcheck.cases.description import RunDescription
 from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.cases.model_refs import MODELS, ModelRef

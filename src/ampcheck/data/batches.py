@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ampcheck.cases.recipe import Recipe
-from ampcheck.data import TokenFile, token_windows
+from ampcheck.data import token_windows
 from ampcheck.errors import UsageError
 from ampcheck.models.api import IGNORED_LABEL, Model
 
@@ -83,10 +83,9 @@ def _draw(
     model: Model, recipe: Recipe, split: Literal["train", "validation"], rng: np.random.Generator
 ) -> Batch:
     inputs, labels = _inputs_and_labels(model, model.batch(rng))
-    if recipe.tokens:
+    if tokens := recipe.tokens:
         require_two_arrays(model, (inputs, labels), "--data")
         rows, length = inputs.shape
-        tokens = TokenFile(**recipe.tokens)
         windows = token_windows(tokens, split, recipe.validation_fraction, rng, rows, length + 1)
         inputs, labels = windows[:, :-1], windows[:, 1:]
     if recipe.ragged:

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from ampcheck.cases.recipe import TokenFile
 from ampcheck.data.record import file_digest, load_verified, write_record
 from ampcheck.data.tokenizing import ByteTokenizer, JsonTokenizer, Tokenizer, read_blocks
-from ampcheck.data.tokens import TokenFile, stored_dtype
+from ampcheck.data.tokens import stored_dtype
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import atomic_file, cache_dir
 

@@ -5,8 +5,8 @@ import hashlib
 import json
 from pathlib import Path
 
+from ampcheck.cases.recipe import TokenFile
 from ampcheck.data.tokenizing import read_blocks
-from ampcheck.data.tokens import TokenFile
 from ampcheck.files import write_atomically
 
 _HEADER = {"format": "ampcheck-tokens", "version": 1}

@@ -1,26 +1,14 @@
 """A file of tokens, its two splits, and random windows of them."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ampcheck.cases.recipe import TokenFile
 from ampcheck.errors import UsageError
 
 Split = Literal["train", "validation"]
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    """A file of little-endian token ids with no header. The fields are plain data, for `codec`."""
-
-    path: str
-    dtype: str
-    vocab_size: int
-    count: int
-    digest: str
-    """The SHA-256 of the file."""
 
 
 def stored_dtype(name: str) -> np.dtype[np.integer]:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import struct
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -12,14 +11,12 @@ from ampcheck import codec
 
 Message = tuple[str, Any]
 
-_LENGTH = struct.Struct("!Q")
 _READ_BYTES = 1 << 18
 _MAX_FILES = 8
 
 
 def encode_message(kind: str, value: Any = None) -> bytes:
-    body = codec.encode([kind, value])
-    return _LENGTH.pack(len(body)) + body
+    return codec.encode([kind, value])
 
 
 class Channel:
@@ -29,7 +26,7 @@ class Channel:
         self.socket = end
         self.ended = False
         self.files: deque[int] = deque()
-        self._buffer = bytearray()
+        self._decoder = codec.stream_decoder()
         self._messages: deque[Message] = deque()
 
     def fileno(self) -> int:
@@ -70,11 +67,5 @@ class Channel:
             data, files = b"", []
         self.ended = not data
         self.files += files
-        self._buffer += data
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                break
-            kind, value = codec.decode(bytes(memoryview(self._buffer)[_LENGTH.size : end]))
-            del self._buffer[:end]
-            self._messages.append((kind, value))
+        self._decoder.feed(data)
+        self._messages.extend((kind, value) for kind, value in self._decoder)

@@ -103,8 +103,8 @@ def test_a_failure_exits_1_and_says_what_where_and_how_to_repeat_it(command, job
         ("llama --data absent.txt", "absent.txt"),
         ("mlp --nnodes 2", "go together"),
         ("mlp --checkpoint-every 5", "--checkpoint-dir"),
-        ("mlp-resume --checkpoint-dir d", "cannot serve"),
-        ("llama-dp2-zero1-bf16-O2-mastergrad-tensorfusion --checkpoint-dir d", "cannot serve"),
+        ("mlp-resume --checkpoint-dir d", "does not support"),
+        ("llama-dp2-zero1-bf16-O2-mastergrad-tensorfusion --checkpoint-dir d", "does not support"),
         ("mlp --results /dev/null/results", "cannot write"),
     ],
 )

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from soak import family
+from soak import process_tree
 
 from ampcheck.launch import open_launcher
 
@@ -32,7 +32,7 @@ def end_parent_in_mid_job(device, kind, target, number, temporary):
     ) as parent:
         try:
             pids = [int(pid) for _ in range(2) for pid in parent.stdout.readline().split()]
-            pids += family(parent.pid)
+            pids += process_tree(parent.pid)
         finally:
             os.killpg(parent.pid, number)  # to the group, as a terminal or a CI does
     assert parent.returncode == -number
@@ -61,9 +61,9 @@ def test_real_cpu_ranks_do_not_outlive_a_killed_parent(job, survivors, tmp_path)
 
 
 def test_closing_does_not_wait_for_an_import_that_nobody_needs(survivors):
-    before = set(family(os.getpid()))
+    before = set(process_tree(os.getpid()))
     with open_launcher("cpu") as launcher:
         launcher.warm()
-        started = set(family(os.getpid())) - before
+        started = set(process_tree(os.getpid())) - before
     assert started
     assert survivors(started, seconds=0) == []

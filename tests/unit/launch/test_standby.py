@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from soak import family
+from soak import process_tree
 
 from ampcheck.launch import RankFailure, limits, open_launcher
 
@@ -12,11 +12,11 @@ from ampcheck.launch import RankFailure, limits, open_launcher
 @pytest.fixture(params=["fork", "paddle"])
 def warm(request, gpu_machine, monkeypatch, survivors):
     monkeypatch.setattr(limits, "standby_jobs", lambda _: 1)
-    before = set(family(os.getpid()))
+    before = set(process_tree(os.getpid()))
     with open_launcher("gpu", request.param) as launcher:
         launcher.warm()
         yield launcher
-        started = set(family(os.getpid())) - before
+        started = set(process_tree(os.getpid())) - before
     assert survivors(started) == []
 
 
@@ -27,7 +27,7 @@ def pids(seen):
 def test_the_next_jobs_ranks_exist_before_it_and_serve_once(warm, job, monkeypatch):
     monkeypatch.setenv("ONLY_FIRST", "1")
     first = warm.run(job("surroundings"))
-    waiting = set(family(os.getpid()))
+    waiting = set(process_tree(os.getpid()))
     monkeypatch.delenv("ONLY_FIRST")
     second = warm.run(job("surroundings"))
     assert pids(second) <= waiting - pids(first)
@@ -37,7 +37,7 @@ def test_the_next_jobs_ranks_exist_before_it_and_serve_once(warm, job, monkeypat
 
 def test_ranks_that_imported_paddle_under_other_flags_are_not_used(warm, job, monkeypatch):
     warm.run(job("surroundings"))
-    waiting = set(family(os.getpid()))
+    waiting = set(process_tree(os.getpid()))
     monkeypatch.setenv("FLAGS_check_nan_inf", "1")
     assert pids(warm.run(job("surroundings"))).isdisjoint(waiting)
 
