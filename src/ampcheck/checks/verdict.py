@@ -1,7 +1,7 @@
-"""What the checks conclude about one case."""
+"""Findings, and the verdict on one test."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 from ampcheck.cases.case import Case
 
@@ -82,7 +82,7 @@ class Verdict:
     floors: dict[str, float] = field(default_factory=dict)
     """How far fp32 itself moves under half-precision noise, keyed like `errors`."""
     bounds: dict[str, float] = field(default_factory=dict)
-    """The bound that each error was held to, keyed like `errors`."""
+    """The limit that applied to each error, keyed like `errors`."""
     patches: list[str] = field(default_factory=list)
     """The patches that were applied to Paddle."""
     digests: dict[str, str] = field(default_factory=dict)
@@ -101,7 +101,21 @@ class Verdict:
         return max(self.usage.values(), default=0.0)
 
 
-def identity(case: Case) -> dict[str, Any]:
+class Identity(TypedDict):
     """The fields of a Verdict that name its case."""
-    parts = {"model": case.model, "layout": case.layout, "precision": case.precision}
-    return {"case": case.name, **parts, "features": case.feature_words}
+
+    case: str
+    model: str
+    layout: str
+    precision: str
+    features: list[str]
+
+
+def identity(case: Case) -> Identity:
+    return Identity(
+        case=case.name,
+        model=case.model,
+        layout=case.layout,
+        precision=case.precision,
+        features=case.feature_words,
+    )

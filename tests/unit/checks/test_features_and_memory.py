@@ -29,7 +29,9 @@ def trace(**probes):
 
 
 def codes(check, name, ours, **twins):
-    return [one.code for one in check(Evidence(checked_case(name), None, {}, ours, twins=twins))]
+    return [
+        finding.code for finding in check(Evidence(checked_case(name), None, {}, ours, twins=twins))
+    ]
 
 
 def test_a_feature_without_all_its_marks_was_ignored():

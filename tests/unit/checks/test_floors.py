@@ -7,6 +7,7 @@ import pytest
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
+from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.review import doubts
 from ampcheck.running.looks import with_reruns
 from ampcheck.running.runner import Runner
@@ -54,6 +55,7 @@ def nadam(network):
 
 chaos = model("chaos", lambda: lambda x: paddle.sin(3000 * x))
 variance = model("variance", Variance)
+normed = model("normed", lambda: nn.BatchNorm1D(16))
 ruleless = model("ruleless", nn.ReLU, optimizer=nadam)
 """
 
@@ -63,8 +65,9 @@ def judge(launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("odd")
     (file := folder / "odd_models.py").write_text(MODELS)
     runner = Runner(Runs(launcher, folder / "scratch"), Settings(), folder / "logs")
-    return lambda name, dtype, level: runner.judge(
-        Case(name, dtype=dtype, level=level), ModelRef(name, f"{file}:{name}", frozenset())
+    return lambda name, dtype, level, *features: runner.judge(
+        Case(name, dtype=dtype, level=level, features=frozenset(features)),
+        ModelRef(name, f"{file}:{name}", frozenset()),
     )
 
 
@@ -210,7 +213,7 @@ def test_buffers_that_a_checkpoint_lacks_are_judged_at_the_end_or_are_inconclusi
     assert split.finding("run/no-evidence").inconclusive
 
 
-def test_a_model_that_noise_throws_about_does_not_pass_and_blames_nobody(judge):
+def test_a_chaotic_model_is_inconclusive_and_gets_no_diagnosis(judge):
     verdict = judge("chaos", "bf16", "O2")
     assert [finding.code for finding in verdict.findings] == ["gradients/no-proof"]
     assert verdict.verdict == "inconclusive"
@@ -222,6 +225,17 @@ def test_a_variance_in_fp16_is_named_while_it_still_fits(judge):
     assert verdict.verdict == "pass"
     assert "fp16 headroom, nearest to overflow: multiply in middle (" in " ".join(verdict.notes)
     assert "buffers" in verdict.checks_run
+
+
+def test_micro_batches_that_do_not_add_up_are_compared_with_fp32_micro_batches(judge):
+    assert judge("normed", "fp16", "O1", "accum").findings == []
+
+
+def test_noise_enters_the_cross_entropy_only_if_o2_computed_it_in_half_precision(split):
+    assert not rounds_its_loss(split.trace, "O2")
+    split.ranks[0].computed.append((0, "cross-entropy", "", "bf16"))
+    assert rounds_its_loss(split.trace, "O2")
+    assert not rounds_its_loss(split.trace, "O1")
 
 
 def test_an_optimizer_without_a_rule_is_compared_with_its_own_fp32_step(judge):

@@ -66,11 +66,13 @@ def records(launcher):
 def findings(trace):
     evidence = Evidence(ScriptRun(), None, BOUNDS, trace)
     results = [*reduction.check(evidence), *updates.check(evidence)]
-    return [(one.code, one.parameter) for one in results if isinstance(one, Finding)]
+    return [
+        (finding.code, finding.parameter) for finding in results if isinstance(finding, Finding)
+    ]
 
 
 def test_every_rule_is_tried(records):
-    kinds = {one["setup"]["rules"]["0.weight"]["kind"] for one in records.values()}
+    kinds = {record["setup"]["rules"]["0.weight"]["kind"] for record in records.values()}
     assert kinds == set(OPTIMIZERS)
 
 

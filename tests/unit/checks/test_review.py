@@ -65,26 +65,46 @@ def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split)
 @pytest.mark.parametrize(
     ("key", "lose", "named"),
     [
-        ("split", lambda one: one.trace.tensors.pop("drawn"), "drawn tensors"),
-        ("split", lambda one: one.trace.tensors.pop("raw"), "raw tensors"),
-        ("split", lambda one: one.ranks[1].probes.autocast.clear(), "autocast probe"),
-        ("sharded", lambda one: one.trace.tensors.pop("micro3"), "micro-batch tensors"),
-        ("loaded", lambda one: setattr(one.ranks[0].probes, "loader", None), "loader probe"),
-        ("recomputed", lambda one: setattr(one.ranks[0].probes, "randomness", None), "randomness"),
-        ("recomputed", lambda one: setattr(one.ranks[0], "validation_loss", None), "validation"),
-        ("split", lambda one: one.swap(twins={}), "repeat twin"),
-        ("split", lambda one: one.evidence.twins["repeat"].tensors.clear(), "lacks the gradient"),
-        ("split", lambda one: one.evidence.twins["repeat"].tensors.pop("master"), "the master"),
-        ("split", lambda one: one.trace.tensors.pop("gradient"), "gradient tensors"),
-        ("split", lambda one: one.drop("raw", UP), f"raw gradient of {UP}"),
-        ("split", lambda one: one.swap(replay=None), "replay"),
-        ("split", lambda one: one.swap(baseline=None), "baseline"),
-        ("loaded", lambda one: one.swap(twins={}), "fp32 replay twin"),
+        ("split", lambda spoiled: spoiled.trace.tensors.pop("drawn"), "drawn tensors"),
+        ("split", lambda spoiled: spoiled.trace.tensors.pop("raw"), "raw tensors"),
+        ("split", lambda spoiled: spoiled.ranks[1].probes.autocast.clear(), "autocast probe"),
+        ("sharded", lambda spoiled: spoiled.trace.tensors.pop("micro3"), "micro-batch tensors"),
+        (
+            "loaded",
+            lambda spoiled: setattr(spoiled.ranks[0].probes, "loader", None),
+            "loader probe",
+        ),
+        (
+            "recomputed",
+            lambda spoiled: setattr(spoiled.ranks[0].probes, "randomness", None),
+            "randomness",
+        ),
+        (
+            "recomputed",
+            lambda spoiled: setattr(spoiled.ranks[0], "validation_loss", None),
+            "validation",
+        ),
+        ("split", lambda spoiled: spoiled.swap(twins={}), "repeat twin"),
+        (
+            "split",
+            lambda spoiled: spoiled.evidence.twins["repeat"].tensors.clear(),
+            "lacks the gradient",
+        ),
+        (
+            "split",
+            lambda spoiled: spoiled.evidence.twins["repeat"].tensors.pop("master"),
+            "the master",
+        ),
+        ("split", lambda spoiled: spoiled.trace.tensors.pop("gradient"), "gradient tensors"),
+        ("split", lambda spoiled: spoiled.drop("raw", UP), f"raw gradient of {UP}"),
+        ("split", lambda spoiled: spoiled.swap(replay=None), "replay"),
+        ("split", lambda spoiled: spoiled.swap(baseline=None), "baseline"),
+        ("loaded", lambda spoiled: spoiled.swap(twins={}), "fp32 replay twin"),
     ],
 )
 def test_evidence_that_is_absent_is_no_pass(exhibit, key, lose, named):
-    lose(one := exhibit(key))
-    finding = one.finding("run/no-evidence")
+    lose(spoiled := exhibit(key))
+    finding = spoiled.finding("run/no-evidence")
     assert (named in finding.message, finding.inconclusive) == (True, True)
 
 
