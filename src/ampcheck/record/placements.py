@@ -1,6 +1,6 @@
 """Placements as short words, and what each means for splitting and joining arrays.
 
-"R" is replicated. "S0", "S1" and so on are sharded along that dim. "Psum", "Pavg" and "Pmax" are
+"R" is replicated. "S0", "S1" and so on are sharded along that dim. "Psum", "Pavg" and so on are
 partial: the whole tensor is that reduction of the ranks' values.
 """
 
@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_REDUCTIONS: dict[str, np.ufunc] = {"Psum": np.add, "Pavg": np.add, "Pmax": np.maximum}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "Psum": np.add,
+    "Pavg": np.add,
+    "Pmax": np.maximum,
+    "Pmin": np.minimum,
+    "Pprod": np.multiply,
+    "Pany": np.logical_or,
+    "Pall": np.logical_and,
+}
 
 
 def placement_word(placement: Any) -> str:

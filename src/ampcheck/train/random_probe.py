@@ -9,6 +9,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils import recompute
 
 from ampcheck.record.probes import Randomness
+from ampcheck.thresholds import DROPOUT_MEAN_TOLERANCE
 
 _SIZE, _RATE, _TRACKED = 1024, 0.25, "ampcheck"
 
@@ -47,7 +48,7 @@ def observe(seed: int) -> Randomness:
     get_rng_state_tracker().add(_TRACKED, seed + 7919)
     tracked, untracked, next_tracked = _tracked_mask(), _mask(), _tracked_mask()
     replays, traceless = zip(*(_recompute(reentrant) for reentrant in (True, False)), strict=True)
-    keeps_mean = abs(np.mean(first) - 1) < 0.15
+    keeps_mean = abs(np.mean(first) - 1) < DROPOUT_MEAN_TOLERANCE
     return Randomness(
         seed_repeats=same_seed == first,
         seeds_differ=other_seed != first,

@@ -6,6 +6,7 @@ import pytest
 
 from ampcheck.record.halves import rounded
 from ampcheck.record.layout import Layout
+from ampcheck.record.placements import join_parts
 from ampcheck.record.probes import Probes
 from ampcheck.record.series import Segment, differing_rows
 from ampcheck.record.trace import RankRecord, RankTrace, Setup, Trace
@@ -47,6 +48,13 @@ def test_partial_values_are_reduced_and_their_sizes_kept(kind, factor, size):
     series = join(*([segment(WHOLE * k, placements=(kind, "R"))] for k in (3, -1)))
     np.testing.assert_array_equal(series.values, WHOLE * factor)
     np.testing.assert_array_equal(series.magnitudes, abs(WHOLE) * size)
+
+
+@pytest.mark.parametrize(
+    ("word", "whole"), [("S0", [1, 4, 3, 2]), ("Pmax", [3, 4]), ("Pmin", [1, 2]), ("Pprod", [3, 8])]
+)
+def test_parts_are_joined_as_their_placement_says(word, whole):
+    assert join_parts([np.array([1, 4]), np.array([3, 2])], word).tolist() == whole
 
 
 def test_replicas_that_differ_in_one_bit_are_noted_with_the_step_and_ranks():
