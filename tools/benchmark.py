@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import benchmark_gate
-from soak import family
+from soak import process_tree
 
 from ampcheck import codec
 from ampcheck.cases.case import Case
@@ -90,7 +90,9 @@ def peak_megabytes(action: Callable[[], object], period: float = 0.05) -> float:
     def watch() -> None:
         while not done.wait(period):
             try:
-                rollups = [Path(f"/proc/{p}/smaps_rollup").read_text() for p in family(os.getpid())]
+                rollups = [
+                    Path(f"/proc/{p}/smaps_rollup").read_text() for p in process_tree(os.getpid())
+                ]
             except OSError:  # a rank ended meanwhile
                 continue
             sizes.append(sum(int((s.partition("\nPss:")[2] or "0").split()[0]) for s in rollups))

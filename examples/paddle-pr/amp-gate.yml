@@ -46,7 +46,7 @@ jobs:
         uses: actions/cache@v5
         with:
           path: ~/.cache/ampcheck
-          key: amp-gate-${{ hashFiles('versions.txt', 'ampcheck/src/**', 'ampcheck/tests/auto_parallel/**') }}
+          key: amp-gate-${{ hashFiles('versions.txt', 'ampcheck/src/**', 'ampcheck/known_bugs/**', 'ampcheck/tests/auto_parallel/**') }}
       - name: Build the line map
         if: github.event_name != 'pull_request' && steps.cache.outputs.cache-hit != 'true'
         run: ampcheck pr Paddle --base HEAD --map-only

@@ -31,7 +31,7 @@ def repository(tmp_path, root, git, commit, write):
         if name and os.path.lexists(root / name):
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(root / name, copy / name, follow_symlinks=False)
-    for name in ("tests/auto_parallel/deep/er/table.toml", "src/ampcheck/known_bugs/a-bug/bug.py"):
+    for name in ("tests/auto_parallel/deep/er/table.toml", "known_bugs/a-bug/reproducer.py"):
         write(copy / name, "")
     commit(copy)
     return copy
@@ -70,6 +70,7 @@ def test_install_from_git_and_from_a_wheel(repository, wheel, environment, run):
     (site_packages,) = environment.glob("lib/*/site-packages")
     source = files_in(repository / "src/ampcheck", "ampcheck")
     source |= files_in(repository / "tests/auto_parallel", "ampcheck/tests/auto_parallel")
+    source |= files_in(repository / "known_bugs", "ampcheck/known_bugs")
     assert {"ampcheck/tolerances.toml", "ampcheck/py.typed"} < source.keys()
     assert any(name.endswith(".cc") for name in source)
     assert files_in(site_packages / "ampcheck", "ampcheck") == source
