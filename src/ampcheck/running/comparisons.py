@@ -11,6 +11,7 @@ import numpy as np
 from ampcheck import thresholds
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.orders import NoiseOrders, NoisyBaselineOrders, ReferenceOrders
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.checks.evidence import Evidence, Pinned, given
 from ampcheck.checks.floors import rounds_its_loss
@@ -85,14 +86,15 @@ class Comparisons:
         orders = replays.replay(trace, steps, noise)
         probe = replays.headroom(case, trace, steps[-1]) if case.dtype == "fp16" and steps else None
         is_alone = _reference(spec, "fp32", self.splits_batches).case.ranks == 1
-        replay, *noisy = self._replay(spec, {**orders, "headroom": probe if is_alone else None})
+        orders.headroom = probe if is_alone else None
+        replay, *noisy = self._replay(spec, orders)
         baseline = self.baseline(spec, trace)
         # One rank serves where the masks of dropout do not count.
         alone = replace(spec, case=Case(case.model))
         if probe and not is_alone:  # Paddle's tensor checker takes no distributed tensor
-            (probed,) = self._replay(
-                alone, {**replays.replay(trace, steps[-1:]), "headroom": probe}
-            )
+            orders = replays.replay(trace, steps[-1:])
+            orders.headroom = probe
+            (probed,) = self._replay(alone, orders)
             replay.ranks[0].probes.headroom = probed.ranks[0].probes.headroom
         if case.has("ref64"):
             twins |= {"fp32 baseline": baseline, "fp32 replay": replay}
@@ -124,7 +126,7 @@ class Comparisons:
 
     def watched(self, spec: RunSpec, step: int) -> tuple[RunSpec, Trace]:
         """The case again, up to a step at which every layer's output is recorded."""
-        spec = replace(spec, case=spec.case.without("resume"), watch_step=step, checkpoint={})
+        spec = replace(spec, case=spec.case.without("resume"), watch_step=step, checkpoint=None)
         return spec, self.runs.fresh(spec, self.logs / "layers")
 
     def _settled(self, spec: RunSpec, evidence: Evidence) -> Evidence:
@@ -134,7 +136,7 @@ class Comparisons:
 
         def look(at: Sequence[int], draws: int, seed: int) -> list[Trace]:
             noise = replays.noise(trace, dtype, at, draws, seed, thresholds.CLOSER_STRENGTH)
-            noise |= {"in_loss": rounds_its_loss(trace, spec.case.level), "is_close": True}
+            noise.in_loss, noise.is_detailed = rounds_its_loss(trace, spec.case.level), True
             return self._replay(spec, replays.replay(trace, steps[: at[-1] + 1], noise))[1:]
 
         evidence, doubted = looks.with_closer_looks(evidence, steps, look, looks.FOR_CASES)
@@ -158,8 +160,7 @@ class Comparisons:
 
     def _noisy_baseline(self, spec: RunSpec, trace: Trace, draw: int, strength: float = 1) -> Trace:
         dtype = spec.case.dtype
-        closer = {"size": strength * thresholds.NOISE[dtype]}
-        orders = {"kind": "noisy baseline", "dtype": dtype, "draw": draw, "closer": closer}
+        orders = NoisyBaselineOrders(NoiseOrders(dtype, strength * thresholds.NOISE[dtype]), draw)
         with _blaming("the baseline"):
             run = replace(_baseline(spec, trace, "fp32", self.splits_batches), replay=orders)
             return self.runs.shared(run, self.logs / "baseline-noisy")
@@ -173,18 +174,19 @@ class Comparisons:
         watched, run = self.watched(spec, applied[-1])
         steps = replays.replayed_steps(run)
         noise = replays.noise(run, spec.case.dtype, steps[-1:], thresholds.PINNED_DRAWS, seed=1)
-        noise["in_loss"] = rounds_its_loss(trace, spec.case.level)
+        noise.in_loss = rounds_its_loss(trace, spec.case.level)
         outputs = run.role("output").items()
         pins = {name: one.values[0, ...].astype(np.float32) for name, one in outputs if one.steps}
-        orders = {**replays.replay(run, steps, noise), "pins": pins}
+        orders = replays.replay(run, steps, noise)
+        orders.pins = pins
         # The pins come from the rounded weights that O1 multiplies by, and so must the gradients.
-        for name, values in orders["weights"].items():
+        for name, values in orders.weights.items():
             if values.ndim > 2:  # a row for each step, of a matrix or a filter
-                orders["weights"][name] = rounded(values, spec.case.dtype)
+                orders.weights[name] = rounded(values, spec.case.dtype)
         replay, *noisy = self._replay(replace(watched, watch_step=None), orders)
         return Pinned(run, replay, noisy)
 
-    def _replay(self, spec: RunSpec, orders: replays.Orders, dtype: str = "fp32") -> list[Trace]:
+    def _replay(self, spec: RunSpec, orders: ReferenceOrders, dtype: str = "fp32") -> list[Trace]:
         """The run itself, and then each draw of noise."""
         reference = replace(_reference(spec, dtype, self.splits_batches), replay=orders)
         with _blaming("the baseline"):
@@ -207,7 +209,7 @@ class Comparisons:
         for kind, twin in spec.case.twins().items():
             with _blaming(f"the twin {twin}"):
                 logs = self.logs / f"twin-{kind.name}"
-                twins[kind.name] = self._train(replace(spec, case=twin, checkpoint={}), logs)
+                twins[kind.name] = self._train(replace(spec, case=twin, checkpoint=None), logs)
         return twins
 
 
@@ -235,7 +237,7 @@ def _reference(spec: RunSpec, dtype: str, splits_batches: bool) -> RunSpec:
     if spec.recipe.dropout or spec.is_random:  # each rank draws its own masks: keep the layout
         kept = spec.case.features & {"accum", "parallelize", "submesh"}
         case = replace(spec.case.in_fp32(), features=kept, zero=0)
-    return replace(spec, case=case, is_baseline=True, checkpoint={})
+    return replace(spec, case=case, is_baseline=True, checkpoint=None)
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def diagnose(
         return []
     if faults[0].facts.get("run") == "the baseline":
         return ["The fp32 reference itself fails, so the precision is not at fault."]
-    spec, comparisons = replace(spec, checkpoint={}), Comparisons(runs, logs, splits_batches=True)
+    spec, comparisons = replace(spec, checkpoint=None), Comparisons(runs, logs, splits_batches=True)
     notes: list[str] = []
     with _noting_errors(notes, "tell the layout from the precision"):
         notes.append(_blame(examine, spec, faults, logs))

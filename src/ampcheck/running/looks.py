@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ampcheck import thresholds
+from ampcheck.cases.orders import NoiseOrders
 from ampcheck.checks.evidence import CLOSER_LOOK, Evidence
 from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.review import doubts
@@ -62,9 +63,7 @@ def with_closer_looks(
         evidence = replace(evidence, closer=(*evidence.closer, *closer))
 
 
-def with_reruns(
-    evidence: Evidence, rerun: Callable[[replays.Orders, int], Trace | None]
-) -> Evidence:
+def with_reruns(evidence: Evidence, rerun: Callable[[NoiseOrders, int], Trace | None]) -> Evidence:
     """The closer looks of a script. `rerun` takes the noise and the least number of steps."""
     raw = evidence.replay.role("raw") if evidence.replay else {}
     compared = {step for series in raw.values() for step in series.steps}
@@ -77,7 +76,7 @@ def with_reruns(
             noise = replays.noise(
                 evidence.trace, intent.dtype, steps, 1, seed, thresholds.CLOSER_STRENGTH
             )
-            noise["in_loss"] = rounds_its_loss(evidence.trace, intent.level)
+            noise.in_loss = rounds_its_loss(evidence.trace, intent.level)
             if (run := rerun(noise, at[-1] + 1)) is None:
                 return []
             runs.append(run)

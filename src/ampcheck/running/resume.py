@@ -12,6 +12,7 @@ from typing import Any
 from ampcheck import codec
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.orders import CheckpointOrders, LongRun, Publication
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.errors import UsageError
 from ampcheck.launch import Job, paddle_build
@@ -48,8 +49,9 @@ def train_with_checkpoints(runs: Runs, spec: RunSpec, logs: Path) -> Trace:
     """The trace covers every step, whichever ranks trained it."""
     # Ranks save to and load from this private folder alone, because Paddle's files are pickles.
     with tempfile.TemporaryDirectory(prefix="ampcheck-checkpoint-") as private:
-        train = _train_long_run if spec.checkpoint else _train_resume_case
-        return train(runs, spec, logs, Path(private))
+        if isinstance(spec.checkpoint, LongRun):
+            return _train_long_run(runs, spec, spec.checkpoint, logs, Path(private))
+        return _train_resume_case(runs, spec, logs, Path(private))
 
 
 def break_step(spec: RunSpec) -> int:
@@ -81,7 +83,7 @@ def _train_resume_case(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> 
     case, folder, step = spec.case, str(private / "saved"), break_step(spec)
 
     def train_and_save(layout: Case, step: int, name: str) -> None:
-        orders = {"save": {step: folder}, "stop": True}
+        orders = CheckpointOrders(save={step: folder}, stop=True)
         runs.records(replace(spec, case=layout, checkpoint=orders), logs / name)
 
     saver, earlier = case, other_layout(case) or case
@@ -92,29 +94,29 @@ def _train_resume_case(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> 
     if case.has("resave"):
         train_and_save(earlier, min(step, 2), "earlier-save")
     train_and_save(saver, step, "before-save")
-    return runs.fresh(replace(spec, checkpoint={"load": folder}), logs)
+    return runs.fresh(replace(spec, checkpoint=CheckpointOrders(load=folder)), logs)
 
 
-def _train_long_run(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Trace:
-    run, folder, steps = _identity(runs, spec), Path(spec.checkpoint["folder"]), spec.recipe.steps
+def _train_long_run(runs: Runs, spec: RunSpec, asked: LongRun, logs: Path, private: Path) -> Trace:
+    run, folder, steps = _identity(runs, spec), Path(asked.folder), spec.recipe.steps
     label = f"the baseline {spec.case}" if spec.is_baseline else spec.case.name
     if spec.is_baseline:
         folder = _baseline_folder(folder, run)
     run |= _code_checksums(runs, spec, logs)
     store = CheckpointStore(folder, run, lambda notice: runs.notify(f"{label}: {notice}"))
     with store.held():
-        orders: dict[str, Any] = {}
+        orders = CheckpointOrders()
         latest = store.restore_latest(steps, private / "loaded")
         if latest:
-            orders["load"] = str(private / "loaded")
+            orders.load = str(private / "loaded")
         # A finished baseline is read more than once, even by a run that was never killed.
         if latest and not (spec.is_baseline and latest.step == steps):
             store.notify(f"resuming after {latest.step} of {steps} steps, from {latest.folder}")
-        due = _save_steps(spec, latest.step if latest else 0)
-        orders["save"] = {step: str(private / str(step)) for step in due}
+        due = _save_steps(spec, asked.every, latest.step if latest else 0)
+        orders.save = {step: str(private / str(step)) for step in due}
         # New names, so that what an earlier attempt left at the same step stays as it is.
         pattern = f"{spec.case}-step{{step}}-{uuid.uuid4().hex[:8]}"
-        orders["publish"] = {"folder": str(folder), "name": pattern, "run": run}
+        orders.publish = Publication(str(folder), pattern, run)
         return runs.fresh(replace(spec, checkpoint=orders), logs)
 
 
@@ -125,10 +127,10 @@ def _baseline_folder(root: Path, run: dict[str, Any]) -> Path:
     return folder if folder.is_dir() else root / BASELINES / digest(run)[:16]
 
 
-def _save_steps(spec: RunSpec, done: int) -> list[int]:
+def _save_steps(spec: RunSpec, every: int | None, done: int) -> list[int]:
     """The last step is among them, so that a finished run can be judged again, or made longer."""
     steps, skipped = spec.recipe.steps, spec.recipe.planted_overflows
-    every = spec.checkpoint["every"] or -(-steps // SAVES_BY_DEFAULT)
+    every = every or -(-steps // SAVES_BY_DEFAULT)
     # Until its first update a sharded optimizer has no state, and asking for it takes a step.
     first_update = next(step for step in range(len(skipped) + 1) if step not in skipped)
     return [step for step in [*range(every, steps, every), steps] if step > max(done, first_update)]
@@ -155,7 +157,7 @@ def _code_checksums(runs: Runs, spec: RunSpec, logs: Path) -> dict[str, str]:
     """Only training shows all that a model imports, so one rank trains one step."""
     recipe = replace(spec.recipe, steps=1)
     trial = RunSpec(Case(spec.case.model), recipe, spec.source, is_baseline=True)
-    job = Job("ampcheck.train.imports:checksums", trial.to_payload(), 1, logs / "imports")
+    job = Job("ampcheck.train.imports:checksums", trial, 1, logs / "imports")
     (by_package,) = runs.launcher.run(job)
     return {f"import {name}": checksum for name, checksum in by_package.items()}
 

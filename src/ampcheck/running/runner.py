@@ -2,13 +2,14 @@
 
 import shutil
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.orders import LongRun
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Facts, Finding, Verdict
@@ -31,8 +32,7 @@ class Runner:
     patches: tuple[str, ...] = ()
     """Faults or workarounds. A fault goes into the fp32 references too."""
     diagnose: bool = True
-    checkpoint: dict[str, Any] = field(default_factory=dict)
-    """The "folder" that lets a long run survive a kill, and "every" so many steps."""
+    checkpoint: LongRun | None = None
 
     def judge(self, case: Case, model: ModelRef | None = None) -> Verdict:
         model = model or MODELS[case.model]
@@ -101,7 +101,7 @@ class Runner:
                 cache=settings.data_cache,
                 notify=self.runs.notify,
             )
-            text = {"tokens": asdict(tokens), "validation_fraction": settings.validation_fraction}
+            text = {"tokens": tokens, "validation_fraction": settings.validation_fraction}
         return Recipe.of(case, seed=settings.seed, steps=settings.steps, **text)
 
     def _blank_verdict(self, case: Case, model: ModelRef) -> Verdict:

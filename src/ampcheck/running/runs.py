@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from msgspec import structs
 
 from ampcheck import codec
+from ampcheck.cases.orders import ReplayOrders
 from ampcheck.cases.recipe import TRAINING_MODULES, RunSpec
 from ampcheck.files import write_atomically
 from ampcheck.launch import Job, Launcher, lines
@@ -46,7 +48,7 @@ class Runs:
         """The first process to ask trains it, while other xdist workers wait."""
         # While `ampcheck pr` maps which lines each test runs, each must train its own.
         test = "" if lines.ONLY in os.environ else os.getenv(lines.OF_JOBS, "")
-        key = codec.encode([spec.to_payload(), test])
+        key = codec.canonical([spec, test])
         file = self.scratch / hashlib.sha256(key).hexdigest()[:32]
         if not file.exists():
             self.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -59,8 +61,8 @@ class Runs:
         progress = self.on_progress
         is_reference = spec.is_baseline and spec.case.ranks == 1 and not spec.checkpoint
         parts = self._parts(spec)
-        if parts > 1:
-            spec = replace(spec, replay={**(spec.replay or {}), "parts": parts})
+        if parts > 1 and spec.replay:
+            spec = replace(spec, replay=structs.replace(spec.replay, parts=parts))
         job = Job(
             target="ampcheck.running.rank:train",
             payload=payload_of(spec),
@@ -82,12 +84,13 @@ class Runs:
 
     def _parts(self, spec: RunSpec) -> int:
         """Among how many processes a replay on one rank shares out its passes."""
-        draws: int = (spec.replay or {}).get("noise", {}).get("draws", 0)
+        noise = spec.replay.noise if isinstance(spec.replay, ReplayOrders) else None
+        draws = noise.draws if noise else 0
         return 1 + min(draws, self.launcher.idle_cores, _MOST_HELPERS) * (spec.case.ranks == 1)
 
 
 def payload_of(spec: RunSpec) -> dict[str, Any]:
-    return {"spec": spec.to_payload(), "patches": patching.compiled(spec.patches)}
+    return {"spec": spec, "patches": patching.compiled(spec.patches)}
 
 
 def _read_trace(file: Path) -> Trace:

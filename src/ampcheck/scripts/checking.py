@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ampcheck.cases.orders import NoiseOrders
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import Job, Launcher, RankFailure
@@ -129,7 +129,7 @@ class ScriptCheck:
         return references
 
     def _look_closer(
-        self, number: int, every: dict[int, Observed], noise: dict[str, Any], steps: int
+        self, number: int, every: dict[int, Observed], noise: NoiseOrders, steps: int
     ) -> Trace | None:
         self._looks += 1
         orders = replace(self._rerun_orders(every), mode="noisy", closer=noise)

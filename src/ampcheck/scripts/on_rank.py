@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ampcheck import codec
 from ampcheck.launch.rank import leave
 from ampcheck.launch.script import run_script
 from ampcheck.scripts.input_log import InputLog
@@ -18,7 +19,7 @@ from ampcheck.scripts.wrapping import reporting_crashes
 
 def run(payload: dict[str, Any]) -> list[dict[str, Any]]:
     """A record for each optimizer that stepped. After enough steps, the script is just left."""
-    orders = Orders(**payload["orders"])
+    orders = codec.convert(payload["orders"], Orders)
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
     seed = (orders.seed + rank) % 2**31
     random.seed(seed)

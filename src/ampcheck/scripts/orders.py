@@ -1,7 +1,9 @@
 """What passes between the command and its ranks."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+from ampcheck.cases.orders import NoiseOrders
 
 OVERFLOW_STEP = 1
 OP_CALLS = "op-calls.jsonl"
@@ -25,7 +27,7 @@ class Orders:
     plants_overflow: bool = False
     half_dtypes: dict[int, str] = field(default_factory=dict)
     """For a reference run: the dtype of each training that it is the reference of."""
-    closer: dict[str, Any] = field(default_factory=dict)
+    closer: NoiseOrders | None = None
     """For a noisy run that takes a closer look: the options of its noise."""
 
 

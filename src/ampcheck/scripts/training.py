@@ -16,6 +16,7 @@ import paddle.distributed as dist
 from paddle import nn
 
 from ampcheck import paddle_internals
+from ampcheck.cases.orders import NoiseOrders
 from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
 from ampcheck.record import reading
 from ampcheck.record.noise import rounding_noise
@@ -27,6 +28,7 @@ from ampcheck.scripts import fingerprints
 from ampcheck.scripts.networks import Networks
 from ampcheck.scripts.orders import OVERFLOW_STEP, Orders, StepFacts
 from ampcheck.scripts.reference import WeightStore, widen
+from ampcheck.thresholds import NOISE
 from ampcheck.train.linear_probe import layers_that_gather_batch
 
 _ELEMENTS_KEPT, _AT_LEAST_OF_EACH = 1 << 16, 256
@@ -87,8 +89,9 @@ class Training:
         self.observer.begin(step, records, is_script and step < _STEPS_WITH_DTYPES)
         if is_kept and orders.mode == "noisy":
             dtype = orders.half_dtypes[self.number]
+            noise = orders.closer or NoiseOrders(dtype, NOISE[dtype])
             self._during_step.enter_context(
-                rounding_noise(self.networks, dtype, orders.seed + step, orders.closer, step)
+                rounding_noise(self.networks, noise, orders.seed + step, step)
             )
 
     def is_frozen(self) -> bool:

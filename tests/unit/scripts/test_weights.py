@@ -5,6 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
+from ampcheck.record.layout import Layout
 from ampcheck.scripts import weights
 from ampcheck.scripts.observed import trainings_in
 from ampcheck.scripts.orders import StepFacts
@@ -14,8 +15,8 @@ MOVING = np.arange(16, dtype=np.float32).reshape(4, 4)
 
 
 def segment(values, placement="R", steps=range(4)):
-    layout = {"dtype": "fp32", "mesh": [0, 1], "axes": ["dp"], "placements": [placement]}
-    return {**layout, "steps": list(steps), "values": values}
+    layout = Layout.of("fp32", [0, 1], ["dp"], [placement])
+    return {"layout": layout, "steps": list(steps), "values": values}
 
 
 def record(stage=0, steps=3, **roles):
