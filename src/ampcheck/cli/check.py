@@ -1,9 +1,8 @@
-"""`ampcheck check`: every check on a training script that holds no line of ampcheck."""
+"""`ampcheck check`: runs every check on a user's unchanged training script."""
 
 import argparse
 import json
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 from ampcheck.checks.verdict import Verdict
@@ -13,7 +12,8 @@ from ampcheck.options import add_options
 from ampcheck.report import results, terminal
 from ampcheck.report.recording import record_run
 from ampcheck.scripts.checking import ScriptCheck
-from ampcheck.scripts.orders import OVERFLOW_STEP, Orders
+from ampcheck.scripts.launching import ScriptLauncher
+from ampcheck.scripts.orders import OVERFLOW_STEP, ScriptOrders
 from ampcheck.settings import load_settings
 
 _SETTINGS = ("seed", "tolerances", "results", "fixed_bugs")
@@ -43,16 +43,16 @@ def run(arguments: argparse.Namespace) -> int:
     with launch.script_launcher(arguments) as (launcher, job):
         facts = {"device": launcher.device, "launcher": launcher.kind}
         with record_run(settings, **facts) as recording:
-            scratch = recording.folder / "scratch"
+            # The ranks' private view of the disk knows the folder only by its resolved path.
+            scratch = (recording.folder / "scratch").resolve()
             scratch.mkdir(mode=0o700, exist_ok=True)
-            orders = Orders(
+            orders = ScriptOrders(
                 "script", arguments.steps, settings.seed, str(scratch), arguments.overflow
             )
-            job = replace(job, log_dir=job.log_dir or recording.folder / "logs")
+            logs = job.log_dir or recording.folder / "logs"
+            script = ScriptLauncher(launcher, job, logs, launch.say)
             command = _command(arguments, settings.flags(reads_text=False))
-            for verdict in ScriptCheck(
-                launcher, job, orders, settings, command, launch.say
-            ).verdicts():
+            for verdict in ScriptCheck(script, orders, settings, command).verdicts():
                 recording.add(verdict)
     verdicts = recording.run.cases
     if arguments.json:

@@ -1,4 +1,4 @@
-"""Says where a failure comes from: the layout or the precision, and the first layer."""
+"""Finds where a failure comes from: the layout or the precision, and the first wrong layer."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,15 +13,15 @@ from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.record.trace import Trace
 from ampcheck.running import op_warnings
-from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.comparisons import BASELINE, Comparisons
 from ampcheck.running.runs import Runs
 
 Examine = Callable[[RunSpec, Path], Verdict]
 """Trains and judges another case, with its logs in a folder."""
 
-_GROSS = ("gradients/mismatch", "gradients/missing", "loss/mismatch", "recompute/differs")
+_LARGE_ERRORS = ("gradients/mismatch", "gradients/missing", "loss/mismatch", "recompute/differs")
 _DRIFT = ("loss/mismatch", "loss/validation")
-_BLAME = {
+_CAUSES = {
     ("fails", "passes"): "The layout is at fault",
     ("passes", "fails"): "The precision is at fault",
     ("passes", "passes"): "Only the pair is at fault",
@@ -34,9 +34,9 @@ def diagnose(
 ) -> list[str]:
     """Return notes for the verdict. A part that raises becomes a note, and the others still run."""
     faults = _faults(verdict)
-    if not faults:
+    if not faults or faults[0].code == "run/unavailable":
         return []
-    if faults[0].facts.get("run") == "the baseline":
+    if faults[0].facts.get("run") == BASELINE:
         return ["The fp32 reference itself fails, so the precision is not at fault."]
     spec, comparisons = replace(spec, checkpoint=None), Comparisons(runs, logs, splits_batches=True)
     notes: list[str] = []
@@ -68,39 +68,40 @@ def _noting_errors(notes: list[str], task: str) -> Iterator[None]:
 
 def _faults(verdict: Verdict) -> list[Finding]:
     """Leave out missing evidence, which points to no cause."""
-    return [f for f in verdict.findings if not f.inconclusive]
+    return [finding for finding in verdict.findings if not finding.inconclusive]
 
 
 def _blame(examine: Examine, spec: RunSpec, faults: list[Finding], logs: Path) -> str:
+    """Run the case in fp32 and on one rank, and say which of the two removes the failure."""
     case, checks = spec.case, {"run", *(fault.check for fault in faults)}
 
-    def outcome(half: Case) -> str:
-        if half == case:
+    def outcome(variant: Case) -> str:
+        if variant == case:
             return "fails"
-        verdict = examine(replace(spec, case=half), logs / half.name)
+        verdict = examine(replace(spec, case=variant), logs / variant.name)
         if any(not finding.known_bug for finding in _faults(verdict)):
             return "fails"
-        is_open = any(f.check in checks and f.inconclusive for f in verdict.findings)
-        return "is inconclusive" if is_open else "passes"
+        lacks_evidence = any(f.check in checks and f.inconclusive for f in verdict.findings)
+        return "is inconclusive" if lacks_evidence else "passes"
 
     in_fp32, on_one_rank = outcome(case.in_fp32()), outcome(case.on_one_rank())
-    blame = _BLAME.get((in_fp32, on_one_rank), "The cause is unknown")
+    blame = _CAUSES.get((in_fp32, on_one_rank), "The cause is unknown")
     return f"{blame}: this layout in fp32 {in_fp32}, and this precision on one rank {on_one_rank}."
 
 
 def _first_layer(comparisons: Comparisons, spec: RunSpec, step: int, verdict: Verdict) -> str:
     spec, trace = comparisons.watched(comparisons.with_baseline_weights(spec), step)
     replay = comparisons.replay(spec, trace)
-    # The bound of the worst gradient has the model's own noise in it.
+    # The worst gradient's bound already allows for the model's own noise.
     bound = verdict.bounds.get("gradient", ROUNDOFF["bf16"])
-    is_slight = not any(finding.code in _GROSS for finding in verdict.findings)
+    is_slight = not any(finding.code in _LARGE_ERRORS for finding in verdict.findings)
     return first_diverging_layer(trace, replay, bound, is_slight)
 
 
 def first_diverging_layer(
     trace: Trace, baseline: Trace, bound: float, is_slight: bool = False
 ) -> str:
-    """Both traces end with the step at which their layers were watched."""
+    """Compare the layers at the last step of both traces, at which their outputs were recorded."""
     step, scale = trace.steps[-1], trace.ranks[-1].scales[-1]
     order = list(dict.fromkeys(baseline.ranks[-1].probes.layer_order))
     passes = (("forward", "output", order, 1.0), ("backward", "output_grad", order[::-1], scale))

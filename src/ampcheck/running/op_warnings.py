@@ -15,7 +15,7 @@ from ampcheck.running.runs import payload_of
 
 
 def noting(file: Path) -> contextlib.AbstractContextManager[None]:
-    """On a rank: appends each bug's first call to `file` before making it, since it may crash."""
+    """On a rank, append each bug's first call to `file` before making it, since it may crash."""
     from ampcheck.record.op_watcher import watching
 
     signs = [pair for pair in known_bugs.op_signs(paddle_build().version) if pair[1].ops]
@@ -23,7 +23,7 @@ def noting(file: Path) -> contextlib.AbstractContextManager[None]:
 
     def see(call: OpCall) -> None:
         for bug, sign in signs:
-            # Arguments of a kind that no sample has, or that the op itself is about to refuse.
+            # A sign may not expect these arguments, or the op itself may be about to refuse them.
             with contextlib.suppress(TypeError, IndexError, ValueError, ZeroDivisionError):
                 if bug not in noted and sign.hits(call):
                     noted.add(bug)
@@ -44,7 +44,7 @@ def notes_in(file: Path, fixed: tuple[str, ...] = ()) -> list[str]:
 
 
 def notes_on(launcher: Launcher, spec: RunSpec, logs: Path) -> list[str]:
-    """Trains the case's first step again, and watches its ops."""
+    """Train the case's first step again, and return a note for each op bug that it meets."""
     case = spec.case.without("resume")
     if case.ranks == 1 or case.has("static"):
         return []

@@ -1,4 +1,4 @@
-"""The entry of the ranks that train."""
+"""The entry point of the ranks that train a case."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ampcheck.train.choice import new_trainer
 
 
 def train(payload: dict[str, Any]) -> RankRecord:
-    """What each rank runs: `runs.payload_of` a RunSpec in, this rank's record out."""
+    """Train the run in `payload`, which `runs.payload_of` made, and return this rank's record."""
     patching.install(payload["patches"])
     trainer = new_trainer(codec.convert(payload["spec"], RunSpec))
     trainer.run()

@@ -1,21 +1,23 @@
-"""The orders for the fp32 runs that repeat a case's steps from its own recorded state."""
+"""Builds the orders for the fp32 runs that repeat a run's steps from its recorded state."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ampcheck.cases.case import Case
+from ampcheck import thresholds
+from ampcheck.cases.description import RunDescription
 from ampcheck.cases.orders import Arrays, HeadroomOrders, NoiseOrders, OwnStepOrders, ReplayOrders
 from ampcheck.checks.evidence import coarsest, shared_steps
+from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.updates import weights_at
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import Trace
-from ampcheck.thresholds import NOISE
 
 _SMALLEST_FP16 = 2.0**-24
 
 
 def replayed_steps(trace: Trace) -> list[int]:
+    """Return the steps whose weights were recorded both before and after."""
     known = set(shared_steps(*trace.role("weight").values()))
     return [step for step in trace.steps if {step, step + 1} <= known]
 
@@ -28,38 +30,65 @@ def replay(trace: Trace, steps: list[int], noise: NoiseOrders | None = None) -> 
             if step in steps and step != trace.steps[0]:
                 buffers.setdefault(step, {})[name] = np.asarray(values)
     weights = {
-        n: one.values_at(steps).astype(np.float32) for n, one in trace.role("weight").items()
+        name: series.values_at(steps).astype(np.float32)
+        for name, series in trace.role("weight").items()
     }
     return ReplayOrders(steps, weights, buffers, noise)
 
 
-def noise(
-    trace: Trace, dtype: str, steps: Sequence[int], draws: int, seed: int, strength: float = 1.0
+def first_noise(run: RunDescription, steps: Sequence[int]) -> NoiseOrders:
+    """Return one draw of the cheapest noise, which every run under AMP gets."""
+    draws = int(run.dtype != "fp32")
+    return NoiseOrders(run.dtype, thresholds.NOISE[run.dtype], draws=draws, steps=list(steps))
+
+
+def extra_noise(
+    trace: Trace,
+    run: RunDescription,
+    steps: Sequence[int],
+    seed: int,
+    draws: int = 1,
+    strength: float = 1.0,
 ) -> NoiseOrders:
-    """Only a closer look pays for rounding the smallest gradients as fp16 does."""
+    """Return noise that also imitates fp16's underflow and a loss computed in half precision."""
     scales = dict(zip(trace.steps, trace.ranks[-1].scales, strict=True))
-    quantized = [step for step in steps if dtype == "fp16" and seed and scales[step] > 0]
-    quantum = {step: strength * _SMALLEST_FP16 / scales[step] for step in quantized}
-    return NoiseOrders(dtype, strength * NOISE[dtype], seed, draws, list(steps), quantum)
+    underflows = [step for step in steps if run.dtype == "fp16" and scales[step] > 0]
+    quantum = {step: strength * _SMALLEST_FP16 / scales[step] for step in underflows}
+    size, in_loss = strength * thresholds.NOISE[run.dtype], rounds_its_loss(trace, run.level)
+    return NoiseOrders(run.dtype, size, seed, draws, list(steps), quantum, in_loss)
 
 
-def headroom(case: Case, trace: Trace, step: int) -> HeadroomOrders:
-    return HeadroomOrders(case.level, case.has("lists"), trace.ranks[-1].scales[step])
+def pinned(watched: Trace, run: RunDescription) -> ReplayOrders:
+    """Pin each layer's output to what `watched` recorded at its last step."""
+    steps = replayed_steps(watched)
+    noise = extra_noise(watched, run, steps[-1:], seed=1, draws=thresholds.PINNED_DRAWS)
+    orders = replay(watched, steps, noise)
+    orders.pins = {
+        name: output.values[0, ...].astype(np.float32)
+        for name, output in watched.role("output").items()
+        if output.steps
+    }
+    # The outputs come from the rounded weights that O1 multiplies by, and so must the gradients.
+    for name, values in orders.weights.items():
+        if values.ndim > 2:  # a matrix or a filter, with a row for each step
+            orders.weights[name] = rounded(values, run.dtype)
+    return orders
+
+
+def headroom(trace: Trace, run: RunDescription, step: int) -> HeadroomOrders:
+    return HeadroomOrders(run.level, run.has("lists"), trace.ranks[-1].scales[step])
 
 
 def own_step(trace: Trace) -> OwnStepOrders:
     steps, masters = replayed_steps(trace), trace.role("master")
-    weights = {
-        name: weights_at(
-            {"weight": one} | ({"master": masters[name]} if name in masters else {}), steps
-        ).astype(np.float32)
-        for name, one in trace.role("weight").items()
-    }
+    weights = {}
+    for name, weight in trace.role("weight").items():
+        state = {"weight": weight} | ({"master": masters[name]} if name in masters else {})
+        weights[name] = weights_at(state, steps).astype(np.float32)
     gradients: dict[int, Arrays] = {}
     for name, series in trace.role("gradient").items():
         # A partial gradient is summed inside the update, in its own dtype.
-        for step, values in zip(
-            series.steps, rounded(series.values, coarsest(series)), strict=True
-        ):
+        summed = rounded(series.values, coarsest(series))
+        for step, values in zip(series.steps, summed, strict=True):
             gradients.setdefault(step, {})[name] = np.asarray(values)
     return OwnStepOrders(steps, weights, gradients)

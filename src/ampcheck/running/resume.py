@@ -1,4 +1,4 @@
-"""Training that passes through checkpoints: a `resume` case, or a long run that survives a kill."""
+"""Trains through checkpoints: a `resume` case, or a long run that must survive a kill."""
 
 import contextlib
 import hashlib
@@ -46,7 +46,7 @@ what a built-in model computes must change its id.
 
 
 def train_with_checkpoints(runs: Runs, spec: RunSpec, logs: Path) -> Trace:
-    """The trace covers every step, whichever ranks trained it."""
+    """Return a trace of every step, joined from all the launches that trained them."""
     # Ranks save to and load from this private folder alone, because Paddle's files are pickles.
     with tempfile.TemporaryDirectory(prefix="ampcheck-checkpoint-") as private:
         if isinstance(spec.checkpoint, LongRun):
@@ -55,7 +55,7 @@ def train_with_checkpoints(runs: Runs, spec: RunSpec, logs: Path) -> Trace:
 
 
 def break_step(spec: RunSpec) -> int:
-    """The step before which a `resume` case changes its ranks."""
+    """Return the step before which a `resume` case saves, and starts new ranks."""
     # After a relayout, the case's own layout must still meet a pair of overflows.
     between = spec.case.has("overflow") and not spec.case.has("relayout")
     choices = (_BETWEEN_TWO_OVERFLOWS,) * between + _AMID_GOOD_STEPS
@@ -64,7 +64,7 @@ def break_step(spec: RunSpec) -> int:
 
 
 def other_layout(case: Case) -> Case | None:
-    """The same ranks, with the tensors split in another way."""
+    """Return a case on as many ranks that splits its tensors differently, if there is one."""
     plain = replace(case.without("submesh", "alltoall"), sp=False, zero=0)
     is_fixed = case.model in MODELS and "zero" in MODELS[case.model].fixed
     zero = 0 if case.has("groups") or is_fixed else 1
@@ -97,8 +97,10 @@ def _train_resume_case(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> 
     return runs.fresh(replace(spec, checkpoint=CheckpointOrders(load=folder)), logs)
 
 
-def _train_long_run(runs: Runs, spec: RunSpec, asked: LongRun, logs: Path, private: Path) -> Trace:
-    run, folder, steps = _identity(runs, spec), Path(asked.folder), spec.recipe.steps
+def _train_long_run(
+    runs: Runs, spec: RunSpec, request: LongRun, logs: Path, private: Path
+) -> Trace:
+    run, folder, steps = _identity(runs, spec), Path(request.folder), spec.recipe.steps
     label = f"the baseline {spec.case}" if spec.is_baseline else spec.case.name
     if spec.is_baseline:
         folder = _baseline_folder(folder, run)
@@ -112,7 +114,7 @@ def _train_long_run(runs: Runs, spec: RunSpec, asked: LongRun, logs: Path, priva
         # A finished baseline is read more than once, even by a run that was never killed.
         if latest and not (spec.is_baseline and latest.step == steps):
             store.notify(f"resuming after {latest.step} of {steps} steps, from {latest.folder}")
-        due = _save_steps(spec, asked.every, latest.step if latest else 0)
+        due = _save_steps(spec, request.every, latest.step if latest else 0)
         orders.save = {step: str(private / str(step)) for step in due}
         # New names, so that what an earlier attempt left at the same step stays as it is.
         pattern = f"{spec.case}-step{{step}}-{uuid.uuid4().hex[:8]}"
@@ -121,14 +123,14 @@ def _train_long_run(runs: Runs, spec: RunSpec, asked: LongRun, logs: Path, priva
 
 
 def _baseline_folder(root: Path, run: dict[str, Any]) -> Path:
-    """Named after the run. Older checkpoints are of recipes that had no "lora" field."""
+    """Name the folder after the run. Older checkpoints' recipes had no "lora" field."""
     older = {key: value for key, value in run.items() if (key, value) != ("lora", False)}
     folder = root / BASELINES / digest(older)[:16]
     return folder if folder.is_dir() else root / BASELINES / digest(run)[:16]
 
 
 def _save_steps(spec: RunSpec, every: int | None, done: int) -> list[int]:
-    """The last step is among them, so that a finished run can be judged again, or made longer."""
+    """The last step is saved too, so that a finished run can be judged again or made longer."""
     steps, skipped = spec.recipe.steps, spec.recipe.planted_overflows
     every = every or -(-steps // SAVES_BY_DEFAULT)
     # Until its first update a sharded optimizer has no state, and asking for it takes a step.
@@ -137,10 +139,10 @@ def _save_steps(spec: RunSpec, every: int | None, done: int) -> list[int]:
 
 
 def _identity(runs: Runs, spec: RunSpec) -> dict[str, Any]:
-    """All that decides a run's numbers. Its length does not."""
+    """Return everything that decides a run's numbers. The number of steps is left out."""
     recipe = asdict(spec.recipe)
     del recipe["steps"]
-    recipe["tokens"] = recipe["tokens"] and recipe["tokens"]["digest"]  # wherever the cache is
+    recipe["tokens"] = recipe["tokens"] and recipe["tokens"]["digest"]  # not the cache's path
     return {
         "case": spec.case.name,
         **recipe,
@@ -163,7 +165,7 @@ def _code_checksums(runs: Runs, spec: RunSpec, logs: Path) -> dict[str, str]:
 
 
 def _source_checksum(source: str) -> str:
-    """Of the file that defines the model, and of the model's name in it."""
+    """Return a checksum of the file that defines the model, and of the model's name in it."""
     if source in (built_in := {model.source: name for name, model in MODELS.items()}):
         return _BUILT_IN.get(built_in[source], built_in[source])
     place, _, name = source.rpartition(":")

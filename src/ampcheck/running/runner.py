@@ -1,10 +1,9 @@
-"""One case, from its name to its verdict."""
+"""Runs one case: trains it, judges it, and diagnoses a failure."""
 
 import shutil
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import Case
@@ -12,13 +11,16 @@ from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.orders import LongRun
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.outcome import conclude
-from ampcheck.checks.verdict import Facts, Finding, Verdict
+from ampcheck.checks.review import review
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.data import prepare_tokens
-from ampcheck.launch import RankFailure, Unavailable, paddle_build
+from ampcheck.launch import Unavailable, paddle_build
 from ampcheck.running import diagnosis
+from ampcheck.running.case_references import CaseReferences
 from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.judging import judge
 from ampcheck.running.runs import Runs
-from ampcheck.running.session import blank_fields
+from ampcheck.running.session import DiagnosisInterrupted, blank_fields
 from ampcheck.settings import Settings
 
 _KNOWN_HANG_SECONDS = 3.0
@@ -30,7 +32,7 @@ class Runner:
     settings: Settings
     log_root: Path
     patches: tuple[str, ...] = ()
-    """Faults or workarounds. A fault goes into the fp32 references too."""
+    """Faults or fixes to apply to Paddle, also in the fp32 references."""
     diagnose: bool = True
     checkpoint: LongRun | None = None
 
@@ -51,48 +53,38 @@ class Runner:
         if known_bugs.expects_hang(case, version, (*self.patches, *self.settings.fixed_bugs)):
             spec = replace(spec, stall_seconds=_KNOWN_HANG_SECONDS)
         try:
-            self.examine(spec, verdict, logs)
+            verdict = self._examine(spec, logs, verdict)
         except Unavailable as reason:
             if self.settings.strict:
                 verdict.findings.append(Finding("run", "unavailable", str(reason)))
             conclude(verdict, skip_reason=str(reason))
-        else:
-            if verdict.verdict in ("fail", "error") and self.diagnose:
-                verdict.notes[:0] = diagnosis.diagnose(
-                    self.runs, self._examine_half, spec, verdict, logs / "diagnosis"
-                )
         if verdict.verdict in ("fail", "error", "inconclusive"):
             verdict.log_dir = str(logs)
         else:
             shutil.rmtree(logs, ignore_errors=True)
-        verdict.seconds = time.monotonic() - started
-        return verdict
-
-    def examine(self, spec: RunSpec, verdict: Verdict, logs: Path) -> None:
-        """Train the case and all that it is compared with, run every check, and conclude."""
-        case, version, fixed = spec.case, paddle_build().version, self.settings.fixed_bugs
-        bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
-
-        def is_spoiled(first: Verdict) -> bool:
-            return known_bugs.has_spoiled(first, case, version, (*spec.patches, *fixed))
-
         try:
-            Comparisons(self.runs, logs).judge(spec, bounds, verdict, is_final=is_spoiled)
-        except RankFailure as failure:
-            message = f"{failure.summary}\n{failure.details}"
-            ranks, facts = tuple(failure.ranks), Facts(failure.facts)
-            verdict.findings.append(Finding("run", failure.kind, message, ranks=ranks, facts=facts))
-        known_bugs.explain(verdict, case, version, spec.patches, fixed)
-        conclude(verdict)
-
-    def _examine_half(self, spec: RunSpec, logs: Path) -> Verdict:
-        verdict = Verdict(spec.case.name, "inconclusive")
-        self.examine(spec, verdict, logs)
+            if self.diagnose and verdict.verdict in ("fail", "error"):
+                verdict.notes[:0] = diagnosis.diagnose(
+                    self.runs, self._examine, spec, verdict, logs / "diagnosis"
+                )
+        except KeyboardInterrupt as interrupt:
+            verdict.notes.insert(0, "The diagnosis was interrupted.")
+            raise DiagnosisInterrupted(verdict) from interrupt
+        finally:
+            verdict.seconds = time.monotonic() - started
         return verdict
+
+    def _examine(self, spec: RunSpec, logs: Path, blank: Verdict | None = None) -> Verdict:
+        """Train the case and its references, run every check, and conclude."""
+        case = spec.case
+        bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
+        references = CaseReferences(Comparisons(self.runs, logs), spec, bounds)
+        blank = blank or Verdict(case.name, "inconclusive")
+        return judge(references, review, blank, spec.patches, self.settings.fixed_bugs)
 
     def _recipe(self, case: Case, model: ModelRef) -> Recipe:
         settings = self.settings
-        text: dict[str, Any] = {}
+        text: dict[str, object] = {}
         if settings.data and "text" in model.supports:
             tokens = prepare_tokens(
                 settings.data,

@@ -1,32 +1,27 @@
 """Turns a RunSpec into a Trace, and trains a run that several cases need only once."""
 
 import functools
-import hashlib
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from msgspec import structs
 
 from ampcheck import codec
 from ampcheck.cases.orders import ReplayOrders
-from ampcheck.cases.recipe import TRAINING_MODULES, RunSpec
-from ampcheck.files import write_atomically
-from ampcheck.launch import Job, Launcher, lines
+from ampcheck.cases.recipe import RunSpec
+from ampcheck.launch import Job, Launcher
+from ampcheck.once import compute_once
 from ampcheck.patches import patching
 from ampcheck.record.copies import merge_copies
 from ampcheck.record.trace import Trace
 
-__all__ = ["TRAINING_MODULES", "Runs", "payload_of"]
-
-_MOST_HELPERS = 3  # each holds a model of its own
+_MOST_EXTRA_PROCESSES = 3  # each holds a model of its own
 
 
 class Runs:
-    """`scratch` must be new for each session: that is what keeps stale baselines out."""
+    """`scratch` must be new for each session, so that no stale baseline is read from it."""
 
     def __init__(
         self,
@@ -45,16 +40,8 @@ class Runs:
         return merge_copies(Trace.from_records(self.records(spec, log_dir)))
 
     def shared(self, spec: RunSpec, log_dir: Path) -> Trace:
-        """The first process to ask trains it, while other xdist workers wait."""
-        # While `ampcheck pr` maps which lines each test runs, each must train its own.
-        test = "" if lines.ONLY in os.environ else os.getenv(lines.OF_JOBS, "")
-        key = codec.canonical([spec, test])
-        file = self.scratch / hashlib.sha256(key).hexdigest()[:32]
-        if not file.exists():
-            self.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(file.with_suffix(".lock")):
-                if not file.exists():
-                    write_atomically(file, codec.encode(self.records(spec, log_dir)))
+        """Train the run only once for all of xdist's workers."""
+        file = compute_once(self.scratch, spec, lambda: codec.encode(self.records(spec, log_dir)))
         return self._read(file)
 
     def records(self, spec: RunSpec, log_dir: Path) -> list[dict[str, Any]]:
@@ -83,13 +70,15 @@ class Runs:
         return [{**records[0], "noisy": [next(filter(None, draw)) for draw in by_draw]}]
 
     def _parts(self, spec: RunSpec) -> int:
-        """Among how many processes a replay on one rank shares out its passes."""
+        """Return the number of processes that share the noisy passes of a one-rank replay."""
         noise = spec.replay.noise if isinstance(spec.replay, ReplayOrders) else None
         draws = noise.draws if noise else 0
-        return 1 + min(draws, self.launcher.idle_cores, _MOST_HELPERS) * (spec.case.ranks == 1)
+        return 1 + min(draws, self.launcher.idle_cores, _MOST_EXTRA_PROCESSES) * (
+            spec.case.ranks == 1
+        )
 
 
-def payload_of(spec: RunSpec) -> dict[str, Any]:
+def payload_of(spec: RunSpec) -> dict[str, object]:
     return {"spec": spec, "patches": patching.compiled(spec.patches)}
 
 

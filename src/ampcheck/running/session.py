@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.recipe import TRAINING_MODULES
-from ampcheck.checks.verdict import identity
+from ampcheck.checks.verdict import Verdict, identity
 from ampcheck.known_bugs import check_ids
 from ampcheck.launch import Nodes, open_launcher
 from ampcheck.settings import Settings
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
     from ampcheck.running.runner import Runner
 
 _SECONDS_BETWEEN_PROGRESS = 2.0
+
+
+class DiagnosisInterrupted(KeyboardInterrupt):
+    """Ctrl-C came after a case had been judged. Whoever stores verdicts must still store it."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
 
 
 def notify(message: str) -> None:
@@ -43,7 +50,7 @@ def open_runner(
     modules = (*TRAINING_MODULES, *preload)
     with open_launcher(settings.device, settings.launcher, modules, nodes) as launcher:
         launcher.warm()
-        # NumPy and the checks load here while Paddle loads there, and never for collection.
+        # Imported late, so that NumPy loads while the ranks' parent is importing Paddle.
         from ampcheck.running.runner import Runner
         from ampcheck.running.runs import Runs
 
@@ -54,7 +61,7 @@ def open_runner(
 def blank_fields(
     case: Case, model: ModelRef, settings: Settings, patches: Sequence[str]
 ) -> dict[str, Any]:
-    """The fields of a case's Verdict that are known before it trains."""
+    """Return the fields of a case's Verdict that are known before it trains."""
     source = "" if model == MODELS.get(model.name) else model.source
     command = settings.command(
         case.name, patches, source=source, reads_text="text" in model.supports

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 
 from ampcheck import paddle_internals
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.wrapping import calling_package, wrap, wrapped
 
 _LONGEST_WAIT_SECONDS = 5
-"""A dataset may itself be waiting for the training."""
+"""The wait for the generator's lock is limited, as a dataset may be waiting for the training."""
 
 
 class Batches:
@@ -36,16 +37,16 @@ class Batches:
 
     @contextlib.contextmanager
     def same_masks(self) -> Iterator[None]:
-        """Around a forward pass, which starts from the first run's state of Paddle's generator."""
+        """Start a forward pass from the state that Paddle's generator had in the first run."""
         self.is_between_steps = False
-        with self._own_generator():
+        with self._holding_generator():
             state = self._log.first_value("generator", paddle.get_rng_state())
             if not self._log.records:
                 paddle.set_rng_state(state)
             yield
 
     @contextlib.contextmanager
-    def _own_generator(self) -> Iterator[None]:
+    def _holding_generator(self) -> Iterator[None]:
         """A DataLoader's thread draws from the same generator as dropout, so they take turns."""
         with contextlib.ExitStack() as stack:
             if self._log.is_in_rank and self._generator_lock.acquire(timeout=_LONGEST_WAIT_SECONDS):
@@ -53,7 +54,7 @@ class Batches:
             yield
 
     def _read_dataset(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
-        with self._own_generator():
+        with self._holding_generator():
             return call(*arguments, **options)
 
     def _next_batch(self, call: Any, iterator: Any) -> Any:
@@ -66,9 +67,9 @@ class Batches:
         return paddle.utils.pack_sequence_as(batch, list(map(_with_values, items, first)))
 
     def _to_tensor(self, call: Any, data: Any, *arguments: Any, **options: Any) -> Any:
-        """Within a step, the data may be results of the training, which a rerun must compute.
+        """Give the first run's data, but only once data made between steps has differed.
 
-        So nothing is replaced until data that was made between steps has been seen to differ.
+        Within a step, the data may be a result of the training, which a rerun must compute itself.
         """
         tensor = call(data, *arguments, **options)
         is_main = threading.current_thread() is threading.main_thread()
@@ -88,7 +89,7 @@ def _is_plain_tensor(value: Any) -> bool:
     return isinstance(value, paddle.Tensor) and paddle_internals.local_part(value) is value
 
 
-def _with_values(tensor: Any, values: np.ndarray[Any, Any] | None) -> Any:
+def _with_values(tensor: Any, values: NDArray[np.generic] | None) -> Any:
     if values is None or not _is_plain_tensor(tensor):
         return tensor
     replacement = paddle.to_tensor(values, place=tensor.place).astype(tensor.dtype)

@@ -8,23 +8,27 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
+from numpy.typing import NDArray
 
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import widened
 
-_SMALL, _AT_LEAST = 1 << 16, 4
-_NUMBERS_OF_AN_INPUT = 64
+_SMALL_ELEMENTS, _LEAST_PARAMETERS = 1 << 16, 4
+_VALUES_PER_INPUT = 64
+
+Sizes = NDArray[np.float64]
 
 
 def small_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of this rank's parameters that are cheap to look at, or else the smallest."""
+    """Return this rank's parameters that are cheap to read, or else its smallest few."""
     sizes = {n: math.prod(p.shape) for n, p in parameters.items() if local_part(p) is not None}
-    limit = max([_SMALL, *sorted(sizes.values())[:_AT_LEAST]])
+    limit = max([_SMALL_ELEMENTS, *sorted(sizes.values())[:_LEAST_PARAMETERS]])
     return {name: parameters[name] for name, size in sizes.items() if size <= limit}
 
 
-def sizes_of(tensors: Iterable[Any]) -> Any:
-    """The sum of the magnitudes in this rank's part of each: 0 for a tensor that is not there."""
+def sizes_of(tensors: Iterable[Any]) -> Sizes:
+    """Return the sum of absolute values of this rank's part of each tensor, or 0 without one."""
     parts = (local_part(tensor) for tensor in tensors)
     with np.errstate(invalid="ignore"):
         return np.array(
@@ -35,7 +39,7 @@ def sizes_of(tensors: Iterable[Any]) -> Any:
         )
 
 
-def differ(left: Any, right: Any) -> bool:
+def differ(left: Sizes, right: Sizes) -> bool:
     return not np.array_equal(left, right, equal_nan=True)
 
 
@@ -47,11 +51,12 @@ def tensors_in(value: Any) -> Iterator[Any]:
             yield from tensors_in(item)
 
 
-def excerpt(tensor: Any) -> list[float]:
+def sample_of(tensor: Any) -> list[float]:
+    """Return evenly spaced values of this rank's part."""
     if (part := local_part(tensor)) is None:
         return []
     values = part.numpy().ravel()
-    picked = np.linspace(0, values.size - 1, min(values.size, _NUMBERS_OF_AN_INPUT), dtype=int)
+    picked = np.linspace(0, values.size - 1, min(values.size, _VALUES_PER_INPUT), dtype=int)
     return [float(number) for number in widened(values[picked]).real]
 
 
@@ -59,8 +64,17 @@ def random_state() -> str:
     return hashlib.sha256(pickle.dumps(paddle.get_rng_state())).hexdigest()[:16]
 
 
-def norm_of(tensor: Any) -> float:
-    part: Any = local_part(tensor)
+def replicated(tensor: Any) -> Any:
+    """Return the whole tensor, outside the autograd graph. Ranks communicate if it is split."""
+    if not tensor.is_dist():
+        return tensor.detach()
+    with paddle.no_grad():
+        placements = [dist.Replicate()] * len(tensor.placements)
+        return dist.reshard(tensor.detach(), tensor.process_mesh, placements)
+
+
+def whole_norm(tensor: Any) -> float:
+    part: Any = local_part(replicated(tensor))
     flat = widened(part.numpy()).ravel()
     with np.errstate(all="ignore"):
         return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))

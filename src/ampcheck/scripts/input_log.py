@@ -1,4 +1,4 @@
-"""Keeps what a script's first run got from outside, so that its reruns can be given the same."""
+"""Records the seeds and data of a script's first run, and gives its reruns the same."""
 
 import collections
 import os
@@ -13,13 +13,14 @@ import numpy as np
 from ampcheck.scripts.wrapping import callers, wrap
 
 T = TypeVar("T")
+_Place = tuple[str | int, ...]
 
 _BYTES_PER_RANK = 1 << 30
 _FRAMES_IN_A_KEY = 4
 
 
 class InputLog:
-    """A value is found by the lines that asked for it, and by how often they had asked before.
+    """A value's key is the lines that asked for it, and how often they had asked before.
 
     So a branch that only one run takes, as after an overflow, shifts no other values.
     """
@@ -28,8 +29,8 @@ class InputLog:
         self.records, self._process = records, os.getpid()
         self._file = path.open("wb" if records else "rb")
         self._lock = threading.RLock()
-        self._counts: collections.Counter[Any] = collections.Counter()
-        self._offsets: dict[Any, int] = {}
+        self._counts: collections.Counter[_Place] = collections.Counter()
+        self._offsets: dict[tuple[_Place, int], int] = {}
         while not records and self._file.peek(1):  # type: ignore[attr-defined]
             key, size = pickle.load(self._file)
             self._offsets[key] = self._file.tell()
@@ -59,7 +60,7 @@ class InputLog:
         return value
 
     def repeat_seeds(self) -> None:
-        """Python's and NumPy's generators get the first run's seeds, wherever those came from."""
+        """Give Python's and NumPy's generators the first run's seeds, whatever their source."""
         wrap(random, "seed", self._seed_python)
         wrap(random.Random, "seed", self._seed_instance)
         wrap(np.random, "seed", self.seed)

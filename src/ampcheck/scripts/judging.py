@@ -1,136 +1,154 @@
-"""Gives one training of a script its verdict, with the suite's checks and the loop's own."""
+"""Reviews one training of a script, with the suite's checks and those for a script's loop."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from ampcheck import known_bugs
-from ampcheck.cases.description import RunDescription, ScriptRun
+from ampcheck.cases.description import ScriptRun
 from ampcheck.checks import updates
 from ampcheck.checks.evidence import Evidence
-from ampcheck.checks.outcome import conclude
 from ampcheck.checks.review import review, run_checks
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.launch import paddle_build
+from ampcheck.record.sampling import largest_role
 from ampcheck.record.trace import Trace
 from ampcheck.scripts import mistakes, scope, weights
 from ampcheck.scripts.observed import Observed
-from ampcheck.settings import Settings
+from ampcheck.scripts.orders import UPDATE_STEPS
 
-OwnCheck = Callable[[Observed], mistakes.Findings]
+LoopCheck = Callable[[Observed], mistakes.Findings]
 
-MODEL = "script"
-"""Its name in tolerances."""
 OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
-_HARMLESS = ("slower", "limitation")
+_OF_UPDATES = (updates.check_stored, updates.check)
 
 
-@dataclass(frozen=True)
-class References:
-    replay: Trace | None = None
-    noisy: Sequence[Trace] = ()
-    why_not: str = ""
-    """Why there are none, and what would get them."""
+class TrainingReview:
+    def __init__(self, observed: Observed, is_fp32_helper: bool) -> None:
+        self._observed = observed
+        self._inapplicable = scope.inapplicable(observed, is_fp32_helper)
+        self._waived = scope.unobservable(observed) | self._inapplicable
+        checks = _loop_checks(observed)
+        self._loop_checks = [name for name in checks if name not in self._inapplicable]
+        with np.errstate(all="ignore"):
+            self._mistakes = [
+                finding for name in self._loop_checks for finding in checks[name](observed)
+            ]
+
+    @property
+    def run(self) -> ScriptRun:
+        """Only sequence parallelism leaves a gradient partial over the tensor-parallel axis."""
+        is_scattered = any(finding.facts.get("axis") == "tp" for finding in self._mistakes)
+        return replace(self._observed.run, sp=is_scattered)
+
+    def why_no_references(self) -> str:
+        """Return why the script is not rerun for this training, or ""."""
+        if reason := self._waived.get("gradients"):
+            return reason
+        faults = (*self._mistakes, *mistakes.check_losses(self._observed))
+        if any(finding.check != "placements" for finding in faults):
+            return "the script is compared with fp32 only once the faults above are fixed"
+        if self._observed.notes.began_late:
+            return (
+                "the forward pass calls no nn.Layer, so a rerun cannot be given the same weights. "
+                "Call the network as network(x), not as network.forward(x)"
+            )
+        if not self._observed.compared_steps:
+            return "the disk cannot hold the weights. Give --results a larger disk"
+        return ""
+
+    def __call__(self, evidence: Evidence, verdict: Verdict) -> bool:
+        """Add all results to `verdict`, and return whether the checks need no more references."""
+        observed, run = self._observed, self._observed.run
+        verdict.layout, verdict.precision = run.layout, run.precision
+        verdict.features = run.feature_words
+        verdict.findings += self._mistakes
+        # A loop check takes the place of the suite's check of the same name.
+        elsewhere = dict.fromkeys([*self._loop_checks, *(c.name for c in _OF_UPDATES)], "")
+        is_clear = review(evidence, verdict, waived=self._waived | elsewhere)
+        self._check_updates(evidence, verdict)
+        if evidence.replay:
+            with np.errstate(all="ignore"):
+                verdict.findings += mistakes.check_amp_stays_on(observed, evidence.replay)
+        _check_losses(observed, verdict)
+        self._list_checks(verdict)
+        verdict.findings = [
+            own_crash(found.message) if found.kind == "malformed" else _with_line(found, observed)
+            for found in verdict.findings
+        ]
+        scope.add_gaps(verdict, self._inapplicable)
+        if evidence.replay:
+            scope.add_coverage(verdict, observed)
+        return is_clear
+
+    def _check_updates(self, evidence: Evidence, verdict: Verdict) -> None:
+        """Check the first steps, up to the one at which the script changes the weights itself."""
+        moved = self._observed.first_step(lambda facts: facts.moved_weights)
+        stop = min([UPDATE_STEPS, *(step for step, _, _ in moved)])
+        evidence = replace(evidence, trace=_first_updates(evidence.trace, stop))
+        for check in _OF_UPDATES:
+            if reason := self._waived.get(check.name):
+                verdict.not_checked[check.name] = reason
+            else:
+                run_checks([check], evidence, verdict)
+
+    def _list_checks(self, verdict: Verdict) -> None:
+        verdict.checks_run = [*self._loop_checks, *verdict.checks_run]
+        if self._observed.notes.planted_overflow and scope.PLANTED not in self._waived:
+            verdict.checks_run.append(scope.PLANTED)
+        verdict.not_checked = {
+            name: reason
+            for name, reason in verdict.not_checked.items()
+            if name not in verdict.checks_run or reason
+            if not reason.startswith("only for")
+        }
 
 
-def own_checks(seen: Observed) -> dict[str, OwnCheck]:
-    """Those that only scripts get, from causes to their effects."""
-    checks: dict[str, OwnCheck] = {"AMP is on": mistakes.check_amp}
-    if seen.note("is_static"):
+def own_crash(details: str) -> Finding:
+    message = f"ampcheck's own code crashed. {OUR_BUG}.\n{details.rstrip()}"
+    return Finding("run", "internal-error", message, inconclusive=True)
+
+
+def _loop_checks(observed: Observed) -> dict[str, LoopCheck]:
+    """Return the checks that only scripts get, ordered from causes to effects."""
+    checks: dict[str, LoopCheck] = {"AMP is on": mistakes.check_amp}
+    if observed.run.has("static"):
         checks["weights"] = weights.check_static
     else:
         checks["use of the scaler"] = mistakes.check_scaler
         checks["clearing"] = mistakes.check_gradients
         checks["parameters"] = mistakes.check_parameters
         checks["master weights"] = weights.check_master_weights
-        if not seen.note("is_hybrid"):
+        if not observed.notes.is_hybrid:
             checks["placements"] = weights.check_placements
-    if len(seen.steps) > 1 and not seen.note("is_hybrid"):
+    if len(observed.steps) > 1 and not observed.notes.is_hybrid:
         checks["synchronisation"] = weights.check_synchronisation
     return checks
 
 
-def has_mistake(seen: Observed) -> bool:
-    """Whether the loop is so wrong that comparing it with fp32 would only repeat that."""
-    checks = (*own_checks(seen).values(), mistakes.check_losses)
-    with np.errstate(all="ignore"):
-        return any(finding.check != "placements" for check in checks for finding in check(seen))
-
-
-def evidence_of(seen: Observed, references: References, settings: Settings) -> Evidence:
-    micro_batches = max(1, *(facts.backwards for facts in seen.steps[0]))
-    run = replace(describe(seen.frame, _features(seen)), backward_passes=micro_batches)
-    return Evidence(
-        run=run,
-        recipe=None,
-        bounds=settings.tolerances.bounds(run.dtype, run.level, MODEL),
-        trace=seen.trace,
-        replay=references.replay,
-        noisy=references.noisy,
-        unavailable=dict.fromkeys(("replay", "noisy replay"), references.why_not),
-    )
-
-
-def judge(seen: Observed, evidence: Evidence, settings: Settings, blank: Verdict) -> Verdict:
-    run, verdict = evidence.run, copy.deepcopy(blank)
-    verdict.layout, verdict.precision = run.layout, run.precision
-    verdict.features = run.feature_words
-    own = own_checks(seen)
-    with np.errstate(all="ignore"):
-        verdict.findings += [finding for check in own.values() for finding in check(seen)]
-    inapplicable = scope.inapplicable(seen)
-    waived = scope.unobservable(seen) | inapplicable
-    review(evidence, verdict, waived=waived | dict.fromkeys(own, "") | {"updates": ""})
-    _check_updates(seen, evidence, verdict, waived.get("updates", ""))
-    if evidence.replay:
-        with np.errstate(all="ignore"):
-            verdict.findings += mistakes.check_amp_stays_on(seen, evidence.replay)
-    _check_losses(seen, verdict)
-    verdict.checks_run = [*own, *verdict.checks_run]
-    if seen.note("planted") and scope.PLANTED not in waived:
-        verdict.checks_run.append(scope.PLANTED)
-    verdict.not_checked = {
-        name: reason
-        for name, reason in verdict.not_checked.items()
-        if name not in verdict.checks_run or reason
-        if not reason.startswith("only for")
-    }
-    verdict.findings = [
-        own_crash(finding.message) if finding.kind == "malformed" else _with_line(finding, seen)
-        for finding in verdict.findings
-    ]
-    scope.add_gaps(verdict, inapplicable)
-    verdict.notes += scope.notes(seen, evidence.replay)
-    # It takes sequence parallelism to leave a gradient partial over the tensor-parallel axis.
-    is_scattered = any(finding.facts.get("axis") == "tp" for finding in verdict.findings)
-    return settle(verdict, replace(run, sp=is_scattered), settings)
-
-
-def _check_updates(seen: Observed, evidence: Evidence, verdict: Verdict, waiver: str) -> None:
-    """Up to the step at which the script first changes the weights by itself."""
-    if waiver:
-        verdict.not_checked["updates"] = waiver
-        return
-    if moved := seen.where("moved_weights"):
-        gradients = {
-            name: series.at([step for step in series.steps if step < moved[0][0]])
-            for name, series in seen.trace.role("gradient").items()
+def _first_updates(trace: Trace, stop: int) -> Trace:
+    """Return the trace with only the updates before step `stop`."""
+    ends = {"gradient": stop, "weight": UPDATE_STEPS + 1}
+    for rank in range(len(trace.ranks)):
+        for role in ("gradient", *trace.state_roles):
+            ends[largest_role(rank, "old", role)] = stop
+            ends[largest_role(rank, "new", role)] = stop + 1
+    shortened = {
+        role: {
+            name: series.at([step for step in series.steps if step < end])
+            for name, series in trace.role(role).items()
         }
-        trace = replace(seen.trace, tensors={**seen.trace.tensors, "gradient": gradients})
-        evidence = replace(evidence, trace=trace)
-    run_checks([updates.check], evidence, verdict)
+        for role, end in ends.items()
+    }
+    return replace(trace, tensors=trace.tensors | shortened)
 
 
-def _check_losses(seen: Observed, verdict: Verdict) -> None:
-    """A loss that is not finite comes after the faults of earlier steps, which may be its cause."""
-    if not scope.has_losses(seen):
+def _check_losses(observed: Observed, verdict: Verdict) -> None:
+    """List a loss that is not finite after the faults of earlier steps, which may be its cause."""
+    if scope.has_losses(observed):
+        verdict.checks_run.append("finite losses")
+    else:
         verdict.losses = []
-        return
-    verdict.checks_run.append("finite losses")
-    for finding in mistakes.check_losses(seen):
+    for finding in mistakes.check_losses(observed):
         earlier = [
             other
             for other in verdict.findings
@@ -140,56 +158,11 @@ def _check_losses(seen: Observed, verdict: Verdict) -> None:
         verdict.findings = [*earlier, finding, *later]
 
 
-def own_crash(details: str) -> Finding:
-    message = f"ampcheck's own code crashed. {OUR_BUG}.\n{details.rstrip()}"
-    return Finding("run", "internal-error", message, inconclusive=True)
-
-
-def describe(frame: Mapping[str, Any], features: Mapping[Any, object]) -> ScriptRun:
-    words = frozenset(word for word, is_used in features.items() if is_used)
-    return ScriptRun(**frame, features=words)
-
-
-def settle(verdict: Verdict, run: RunDescription, settings: Settings) -> Verdict:
-    """A known bug that spoils a user's training is no less a failure for being known."""
-    notes = list(verdict.notes)
-    known_bugs.explain(verdict, run, paddle_build().version, (), settings.fixed_bugs)
-    names = dict.fromkeys(finding.known_bug for finding in verdict.findings)
-    bugs = [known_bugs.BUGS_BY_ID[name] for name in names if name]
-    verdict.notes = [
-        *(f"Known bug {bug.id}: {bug.title}. Workaround: {bug.workaround}" for bug in bugs),
-        *notes,
-    ]
-    return conclude(verdict, is_excused=_is_harmless)
-
-
-def _is_harmless(finding: Finding) -> bool:
-    """No bug excuses a crash or missing evidence, since the training then goes unchecked."""
-    if finding.known_bug is None or finding.inconclusive or finding.check == "run":
-        return False
-    return known_bugs.BUGS_BY_ID[finding.known_bug].severity in _HARMLESS
-
-
-def _features(seen: Observed) -> dict[str, object]:
-    rules = seen.trace.setup.rules.values()
-    return {
-        "static": seen.note("is_static"),
-        "sgd": any(rule.kind == "sgd" for rule in rules),
-        "clip": any(rule.clip for rule in rules),
-        "groups": seen.note("has_groups"),
-        "accum": any(facts.backwards > 1 for facts in seen.steps[0]),
-        "overflow": seen.trace.overflow_steps,
-        "unscale": seen.note("calls_unscale"),
-        "minimize": seen.where("minimizes"),
-        "nested": seen.frame["dtype"] == "fp16" and seen.where("scaler_gave_up"),
-        "peek": seen.note("peek_line"),
-    }
-
-
-def _with_line(finding: Finding, seen: Observed) -> Finding:
+def _with_line(finding: Finding, observed: Observed) -> Finding:
+    """Add the line of the backward pass or of the step at which the finding arose."""
     if "line" in finding.facts or finding.step is None:
         return finding
-    steps = seen.steps[finding.ranks[0] if finding.ranks else 0]
+    steps = observed.steps[finding.ranks[0] if finding.ranks else 0]
     facts = steps[min(finding.step, len(steps) - 1)]
     is_early = finding.check in ("gradients", "accumulation", "loss") and facts.backward_line
     line = facts.backward_line if is_early else facts.line

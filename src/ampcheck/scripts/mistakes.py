@@ -1,23 +1,20 @@
-"""What a training loop itself can get wrong, said in the terms of whoever wrote it."""
+"""Checks for mistakes in a script's own loop. Each message names the line and the fix."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import norms, others, shared_steps
 from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts, Finding
 from ampcheck.record.trace import Trace
+from ampcheck.scripts.notes import DroppedLoss, StepFacts
 from ampcheck.scripts.observed import Observed
-from ampcheck.scripts.orders import StepFacts
 
 Findings = Iterator[Finding]
 
 HALVES = ("fp16", "bf16")
-_EXACT = 1e-5
-"""A relative error far below one rounding to fp16."""
-_LEAST_SANE_CLIP = 0.05
-"""A limit that leaves less than this once unscaled was not chosen with the scale in mind."""
 
 
 def finding(
@@ -36,20 +33,9 @@ def finding(
     )
 
 
-def _first(
-    seen: Observed, holds: Callable[[StepFacts], object], at_least: int = 1
-) -> Iterator[tuple[int, list[int], StepFacts]]:
-    """The first step at which it holds, with the ranks, if it holds at enough steps."""
-    found = [
-        (step, ranks, by_rank[ranks[0]])
-        for step, by_rank in enumerate(zip(*seen.steps, strict=True))
-        if (ranks := [rank for rank, facts in enumerate(by_rank) if holds(facts)])
-    ]
-    yield from found[:1] if len(found) >= at_least else ()
-
-
-def check_amp(seen: Observed) -> Findings:
-    trace, steps = seen.trace, len(seen.trace.steps)
+def check_amp(observed: Observed) -> Findings:
+    """AMP takes effect where the script asks for it, and in one dtype."""
+    trace, steps = observed.trace, len(observed.trace.steps)
     products = {
         dtype
         for rank in trace.ranks
@@ -57,7 +43,7 @@ def check_amp(seen: Observed) -> Findings:
         if kind in ("matmul", "product")
     }
     if products == {"fp32"}:
-        for step, ranks, facts in _first(seen, lambda facts: facts.auto_cast_line, steps):
+        for step, ranks, facts in observed.first_step(lambda facts: facts.auto_cast_line, steps):
             message = (
                 "the script asks for AMP, and every matmul and convolution ran in fp32. "
                 "Call the network inside auto_cast"
@@ -76,23 +62,29 @@ def check_amp(seen: Observed) -> Findings:
                 "and auto_cast one dtype"
             )
             yield finding(
-                "loop/two-dtypes", message, seen.steps[0][0].auto_cast_line, 0, name, weight.ranks
+                "loop/two-dtypes",
+                message,
+                observed.steps[0][0].auto_cast_line,
+                0,
+                name,
+                weight.ranks,
             )
             break
 
 
-def check_amp_stays_on(seen: Observed, replay: Trace) -> Findings:
-    """Gradients that are exactly fp32's were not computed under AMP, so they prove nothing."""
+def check_amp_stays_on(observed: Observed, replay: Trace) -> Findings:
+    """Every compared step ran under AMP. Gradients that equal fp32's exactly prove nothing."""
     expected = unscaled(replay)
     is_exact: dict[int, bool] = {}
-    for name, raw in unscaled(seen.trace).items():
+    for name, raw in unscaled(observed.trace).items():
         for step in shared_steps(raw, expected[name]) if name in expected else ():
             ours, theirs = raw.values_at([step]), expected[name].values_at([step])
             if ours.shape == theirs.shape and (size := norms(theirs)[0]):
                 is_exact[step] = (
-                    is_exact.get(step, True) and norms(ours - theirs)[0] < _EXACT * size
+                    is_exact.get(step, True)
+                    and norms(ours - theirs)[0] < thresholds.FP32_MATCH_RTOL * size
                 )
-    facts = seen.steps[0]
+    facts = observed.steps[0]
     if off := sorted(
         step for step in is_exact if is_exact[step] and not facts[step].auto_cast_line
     ):
@@ -104,16 +96,20 @@ def check_amp_stays_on(seen: Observed, replay: Trace) -> Findings:
         yield replace(found, inconclusive=True)
 
 
-def check_losses(seen: Observed) -> Findings:
-    """No scaler cures a loss that is not finite. Losses are kept for every step that ran."""
-    by_step = list(zip(*(rank.losses for rank in seen.trace.ranks), strict=True))
+def check_losses(observed: Observed) -> Findings:
+    """Every loss is finite, also one that the loop drops. No scaler can fix one that is not."""
+    if dropped := observed.notes.dropped_losses:
+        ranks = [rank for rank, notes in enumerate(observed.rank_notes) if notes.dropped_losses]
+        yield dropped_loss_finding(dropped, ranks)
+        return
+    by_step = list(zip(*(rank.losses for rank in observed.trace.ranks), strict=True))
     found = [
         (step, ranks)
         for step, losses in enumerate(by_step)
         if (ranks := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss or 0)])
     ]
     for step, ranks in found[:1]:
-        facts = seen.steps[ranks[0]][step]
+        facts = observed.steps[ranks[0]][step]
         message = (
             f"the loss is {by_step[step][ranks[0]]}. It is not finite at {len(found)} of the "
             f"{len(by_step) - step} steps from here on"
@@ -121,32 +117,43 @@ def check_losses(seen: Observed) -> Findings:
         yield finding(
             "loss/not-finite", message, facts.backward_line or facts.line, step, ranks=ranks
         )
-    if not found and not math.isfinite(seen.unstepped_loss or 0):
-        message = f"the loss is {seen.unstepped_loss}, and the optimizer never stepped again"
-        yield finding("loss/not-finite", message, seen.steps[0][-1].backward_line, len(by_step))
+    if not found and not math.isfinite(observed.unstepped_loss or 0):
+        message = f"the loss is {observed.unstepped_loss}, and the optimizer never stepped again"
+        yield finding("loss/not-finite", message, observed.steps[0][-1].backward_line, len(by_step))
 
 
-def check_scaler(seen: Observed) -> Findings:
+def dropped_loss_finding(dropped: Sequence[DroppedLoss], ranks: Sequence[int]) -> Finding:
+    first = dropped[0]
+    message = (
+        f"the loss is {first.value}, and the loop skips its backward pass. That happens for "
+        f"{len(dropped)} batch{'es' * (len(dropped) > 1)}"
+    )
+    return finding("loss/not-finite", message, first.line, first.step, ranks=ranks)
+
+
+def check_scaler(observed: Observed) -> Findings:
+    """fp16 has a scaler, and the loop scales, unscales and updates once in each step."""
+
     def scale(step: int, ranks: list[int]) -> float:
-        return seen.trace.ranks[ranks[0]].scales[step]
+        return observed.trace.ranks[ranks[0]].scales[step]
 
     def is_still_scaled(facts: StepFacts) -> bool:
         return bool(facts.scalings) and not (
             facts.through_scaler or facts.unscales or facts.unscaled_line
         )
 
-    for step, ranks, facts in _first(seen, is_still_scaled):
+    for step, ranks, facts in observed.first_step(is_still_scaled):
         if (factor := scale(step, ranks)) != 1:
             message = (
                 f"the optimizer received gradients that are still {factor:g} times too large, and "
                 "would not skip an overflow. Call scaler.step(optimizer), not optimizer.step()"
             )
-            name = next(iter(seen.trace.role("gradient")), None)
+            name = next(iter(observed.trace.role("gradient")), None)
             yield finding(
                 "loop/still-scaled", message, facts.line, step, name, ranks, {"factor": factor}
             )
-    for step, ranks, facts in _first(
-        seen, lambda facts: facts.unscaled_line and facts.through_scaler
+    for step, ranks, facts in observed.first_step(
+        lambda facts: facts.unscaled_line and facts.through_scaler
     ):
         if (factor := scale(step, ranks)) != 1:
             message = (
@@ -154,55 +161,60 @@ def check_scaler(seen: Observed) -> Findings:
                 "too small. Call scaler.scale(loss).backward()"
             )
             yield finding("loop/loss-not-scaled", message, facts.unscaled_line, step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda facts: facts.scaled_clip):
+    for step, ranks, facts in observed.first_step(lambda facts: facts.scaled_clip):
         line, limit = facts.scaled_clip or ("", 0.0)
-        if limit / (factor := scale(step, ranks)) < _LEAST_SANE_CLIP and factor > 1:
+        if limit / (factor := scale(step, ranks)) < thresholds.LEAST_UNSCALED_CLIP and factor > 1:
             message = (
                 f"the gradients were clipped while still {factor:g} times too large, so the limit "
                 f"is really {limit / factor:.3g}, not {limit:g}. Give the optimizer a "
-                "grad_clip, or "
-                "call scaler.unscale_(optimizer) first"
+                "grad_clip, or call scaler.unscale_(optimizer) first"
             )
             yield finding("loop/clipped-while-scaled", message, line, step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda facts: len(facts.update_lines) > 1):
+    for step, ranks, facts in observed.first_step(lambda facts: len(facts.update_lines) > 1):
         message = "the scaler was updated twice for one step, so its scale moves twice as fast"
         message += ". scaler.minimize already updates it" * facts.minimizes
         yield finding("loop/updated-twice", message, facts.update_lines[-1], step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda facts: facts.new_scaler_line):
-        message = "a new scaler took over, and forgot the scale. Make it once, before the loop"
+    for step, ranks, facts in observed.first_step(lambda facts: facts.new_scaler_line):
+        message = "a new scaler reset the loss scale. Make the scaler once, before the loop"
         yield finding("loop/new-scaler", message, facts.new_scaler_line, step, ranks=ranks)
-    if seen.frame["dtype"] == "fp16" and seen.trace.setup.scaler is None:
-        for step, ranks, facts in _first(seen, lambda facts: facts.scaler_gave_up):
+    if observed.run.dtype == "fp16" and observed.trace.setup.scaler is None:
+        for step, ranks, facts in observed.first_step(lambda facts: facts.scaler_gave_up):
             message = "Paddle switched the scaler off, since the last auto_cast named another dtype"
             yield finding(
                 "scaling/schedule", message, facts.backward_line, step, None, ranks, {"found": 1}
             )
             return
         message = (
-            "it trains in fp16, auto_cast's default dtype, with no working GradScaler: small "
-            'gradients become zero, and no overflow is skipped. Add one, or use dtype="bfloat16"'
+            "the script trains in fp16, auto_cast's default dtype, with no working GradScaler: "
+            "small gradients become zero, and no overflow is skipped. Add one, or use "
+            'dtype="bfloat16"'
         )
         yield finding(
-            "loop/no-scaler", message, seen.steps[0][0].line, 0, ranks=range(len(seen.steps))
+            "loop/no-scaler",
+            message,
+            observed.steps[0][0].line,
+            0,
+            ranks=range(len(observed.steps)),
         )
 
 
-def check_gradients(seen: Observed) -> Findings:
-    for step, ranks, facts in _first(seen, lambda facts: facts.repeats):
+def check_gradients(observed: Observed) -> Findings:
+    """Each backward pass's gradients are used by exactly one step."""
+    for step, ranks, facts in observed.first_step(lambda facts: facts.repeats):
         message = "the optimizer stepped again on the same gradients, with no backward pass between"
         yield finding("loop/stepped-twice", message, facts.line, step, ranks=ranks)
-    for step, ranks, facts in _first(seen, lambda facts: facts.carried):
-        was_skipped = not seen.trace.ranks[ranks[0]].stepped[step - 1]
+    for step, ranks, facts in observed.first_step(lambda facts: facts.carried):
+        was_skipped = not observed.trace.ranks[ranks[0]].stepped[step - 1]
         message = (
             f"the backward pass added to the gradients of the {'skipped ' * was_skipped}step "
             "before. Call optimizer.clear_grad() after every step"
         )
         yield finding("loop/not-cleared", message, facts.backward_line, step, facts.carried, ranks)
-    for step, ranks, facts in _first(seen, lambda facts: facts.is_emptied):
+    for step, ranks, facts in observed.first_step(lambda facts: facts.is_emptied):
         message = "the gradients were cleared after the backward pass and before the step"
         yield finding("loop/cleared-before-step", message, facts.line, step, ranks=ranks)
-    # Once is a dry run.
-    for step, ranks, facts in _first(seen, lambda facts: facts.lost_line, at_least=2):
+    # A single discarded backward pass may be a dry run.
+    for step, ranks, facts in observed.first_step(lambda facts: facts.lost_line, at_least=2):
         message = (
             "this backward pass's gradients were cleared before any step used them. "
             "While accumulating, clear only after the step"
@@ -212,8 +224,9 @@ def check_gradients(seen: Observed) -> Findings:
         )
 
 
-def check_parameters(seen: Observed) -> Findings:
-    trace, line, everyone = seen.trace, seen.steps[0][0].line, range(len(seen.steps))
+def check_parameters(observed: Observed) -> Findings:
+    """The optimizer holds the parameters that train, and it can move them."""
+    trace, line, all_ranks = observed.trace, observed.steps[0][0].line, range(len(observed.steps))
     if not trace.role("raw") and "raw" not in trace.missing:
         message = (
             "none of the optimizer's parameters ever had a gradient. Make the optimizer after the "
@@ -225,25 +238,25 @@ def check_parameters(seen: Observed) -> Findings:
             line,
             0,
             next(iter(trace.setup.parameters), None),
-            everyone,
+            all_ranks,
         )
-    elif left_out := seen.note("left_out"):
+    elif left_out := observed.notes.left_out:
         message = (
-            f"it gets gradients, and no optimizer holds it{others(len(left_out))}. Give it to the "
-            "optimizer, or set its stop_gradient"
+            f"this parameter gets gradients, and no optimizer holds it{others(len(left_out))}. "
+            "Give it to the optimizer, or set its stop_gradient"
         )
-        yield finding("loop/not-in-optimizer", message, line, 0, left_out[0], everyone)
+        yield finding("loop/not-in-optimizer", message, line, 0, left_out[0], all_ranks)
     rates = [rate for by_optimizer in trace.ranks[0].rates.values() for rate in by_optimizer]
     if len(rates) > 2 and not any(rates):
         message = "the learning rate was 0 at every step. Call the scheduler's step()"
-        yield finding("loop/rate-is-zero", message, line, 0, ranks=everyone)
-    if peek_line := seen.note("peek_line"):
+        yield finding("loop/rate-is-zero", message, line, 0, ranks=all_ranks)
+    if peek_line := observed.notes.peek_line:
         message = "optimizer.state_dict() took an optimizer step of its own"
-        yield finding("placements/initial-weight", message, peek_line, 0, ranks=everyone)
-    if not seen.steps[0][0].is_eval:
-        for step, ranks, facts in _first(seen, lambda facts: facts.is_eval):
+        yield finding("placements/initial-weight", message, peek_line, 0, ranks=all_ranks)
+    if not observed.steps[0][0].is_eval:
+        for step, ranks, facts in observed.first_step(lambda facts: facts.is_eval):
             message = (
-                "the network trained in eval mode, so dropout and batch norm no longer work as "
-                "they did. Call train() after validating"
+                "the network trained in eval mode, so dropout is off and batch norm's statistics "
+                "are frozen. Call train() after validating"
             )
             yield finding("loop/eval-mode", message, facts.backward_line, step, ranks=ranks)

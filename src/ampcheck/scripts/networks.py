@@ -8,7 +8,7 @@ import paddle.distributed as dist
 
 from ampcheck import paddle_internals
 
-_FLEETS_WRAPPERS = "paddle.distributed.fleet.meta_parallel"
+_FLEET_WRAPPERS = "paddle.distributed.fleet.meta_parallel"
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -23,7 +23,7 @@ def holds_any(layer: Any, parameters: Iterable[Any]) -> bool:
 class Networks:
     """The outermost layers that hold an optimizer's parameters, seen as one network.
 
-    Only trained parameters are recorded. Others, such as batch norm's statistics, rightly differ
+    Only trained parameters are recorded. Others, such as batch norm's statistics, may differ
     between ranks.
     """
 
@@ -32,9 +32,9 @@ class Networks:
         inner = {id(child) for layer in layers for child in layer.children()}
         roots = [layer for layer in layers if id(layer) not in inner and holds_any(layer, held)]
         has_mesh = dist.auto_parallel.get_mesh() or any(parameter.is_dist() for parameter in held)
-        is_wrapped = any(type(root).__module__.startswith(_FLEETS_WRAPPERS) for root in roots)
+        is_wrapped = any(type(root).__module__.startswith(_FLEET_WRAPPERS) for root in roots)
         self.is_hybrid = not has_mesh and (is_wrapped or paddle_internals.is_hybrid_parallel())
-        """Under fleet, each rank's tensors are its own, and their names say so."""
+        """Under fleet, each rank has its own tensors, so their names get the rank as a prefix."""
         prefix = f"rank{dist.get_rank()}:" * self.is_hybrid
         self.roots = list({id(root): root for root in map(_unwrapped, roots)}.values())
         self.layers: dict[str, Any] = {}
@@ -53,8 +53,9 @@ class Networks:
         self.held = {
             name: tensor for name, tensor in self.tensors.items() if id(tensor) in identities
         }
+        """The optimizer's parameters."""
         self.trained: dict[str, Any] = {}
-        """Those of the optimizer's parameters that have been trainable at some time."""
+        """The optimizer's parameters that have been trainable at some time."""
 
     def unfrozen(self) -> dict[str, Any]:
         return {name: tensor for name, tensor in self.held.items() if not tensor.stop_gradient}
@@ -70,5 +71,5 @@ class Networks:
 
 
 def _unwrapped(layer: Any) -> Any:
-    """So that parameters have the names that the script knows them by."""
+    """Skip a DataParallel wrapper, so that parameters keep the names that the script uses."""
     return next(layer.children()) if isinstance(layer, paddle.DataParallel) else layer

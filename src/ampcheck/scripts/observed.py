@@ -1,58 +1,88 @@
-"""One optimizer's training in a script, as all the ranks saw it."""
+"""One optimizer's training in a script, joined from the records of all ranks."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ampcheck import codec
+from ampcheck.cases.description import ScriptRun
+from ampcheck.cases.features import Word
 from ampcheck.record.sampling import sketch_role
 from ampcheck.record.trace import Trace
-from ampcheck.scripts.orders import StepFacts
+from ampcheck.scripts.notes import StepFacts, TrainingNotes
+
+Record = dict[str, Any]
+"""A rank's `TrainingRecord`, as the codec decodes it."""
+StepTest = Callable[[StepFacts], object]
 
 
 @dataclass
 class Observed:
     trace: Trace
-    steps: list[list[StepFacts]]
-    """By rank, then by step."""
-    notes: list[dict[str, Any]]
-    """By rank."""
+    rank_notes: list[TrainingNotes]
     unstepped_loss: float | None = None
     """The sum of the losses whose backward passes came after the last step."""
-
-    @classmethod
-    def from_records(cls, records: list[dict[str, Any]]) -> "Observed":
-        trace = Trace.from_records(records)
-        notes = [record["script"] for record in records]
-        return cls(trace, [[StepFacts(**facts) for facts in n["steps"]] for n in notes], notes)
 
     def __post_init__(self) -> None:
         self._sum_losses()
         self._restore_raw_gradients()
 
     @property
-    def frame(self) -> dict[str, Any]:
-        """Under a pipeline, a rank may hold no layer that shows AMP."""
-        frames: list[dict[str, Any]] = [notes["frame"] for notes in self.notes]
-        return next((frame for frame in frames if frame["level"]), frames[0])
+    def steps(self) -> list[list[StepFacts]]:
+        """By rank, then by step."""
+        return [notes.steps for notes in self.rank_notes]
 
-    def note(self, key: str) -> Any:
-        return next((notes[key] for notes in self.notes if notes.get(key)), None)
+    @property
+    def compared_steps(self) -> list[int]:
+        """A step that began but never ended does not count."""
+        return [step for step in self.notes.compared_steps if step in self.trace.steps]
 
-    def where(self, fact: str) -> list[tuple[int, int, StepFacts]]:
-        """Each step and rank at which that field of the facts is set."""
-        return sorted(
-            (
-                (step, rank, facts)
-                for rank, steps in enumerate(self.steps)
-                for step, facts in enumerate(steps)
-                if getattr(facts, fact)
-            ),
-            key=lambda found: found[:2],
-        )
+    @cached_property
+    def notes(self) -> TrainingNotes:
+        """Each field comes from the first rank that has set it."""
+        merged = replace(self.rank_notes[0])
+        for field in fields(merged):
+            values = [getattr(notes, field.name) for notes in self.rank_notes]
+            setattr(merged, field.name, next(filter(None, values), values[0]))
+        return merged
+
+    @cached_property
+    def run(self) -> ScriptRun:
+        # Under a pipeline, a rank may hold no layer that runs under AMP.
+        run = next((notes.run for notes in self.rank_notes if notes.run.level), self.notes.run)
+        rules = self.trace.setup.rules.values()
+        passes = max(1, *(facts.backwards for facts in self.steps[0]))
+        uses: dict[Word, object] = {
+            "sgd": any(rule.kind == "sgd" for rule in rules),
+            "clip": any(rule.clip for rule in rules),
+            "accum": passes > 1,
+            "overflow": self.trace.overflow_steps,
+            "minimize": self.any_step(lambda facts: facts.minimizes),
+            "nested": run.dtype == "fp16" and self.any_step(lambda facts: facts.scaler_gave_up),
+            "peek": self.notes.peek_line,
+        }
+        features = run.features | {word for word, is_used in uses.items() if is_used}
+        return replace(run, features=features, backward_passes=passes)
+
+    def any_step(self, holds: StepTest) -> bool:
+        return any(holds(facts) for steps in self.steps for facts in steps)
+
+    def first_step(
+        self, holds: StepTest, at_least: int = 1
+    ) -> Iterator[tuple[int, list[int], StepFacts]]:
+        """Yield the first step that passes the test, with its ranks and facts, if enough do."""
+        found = [
+            (step, ranks, by_rank[ranks[0]])
+            for step, by_rank in enumerate(zip(*self.steps, strict=True))
+            if (ranks := [rank for rank, facts in enumerate(by_rank) if holds(facts)])
+        ]
+        yield from found[:1] if len(found) >= at_least else ()
 
     def _sum_losses(self) -> None:
-        """Each backward pass has a role, in which a loss is named by the scale that it carries."""
+        """Sum each step's backward passes. A pass has a role, and its loss's name has its scale."""
         totals: dict[int, float] = {}
         unknown: set[int] = set()
         for role in [role for role in self.trace.tensors if role.startswith("loss")]:
@@ -68,36 +98,37 @@ class Observed:
             rank.losses = [None if s in unknown else totals.get(s) for s in self.trace.steps]
 
     def _restore_raw_gradients(self) -> None:
-        """The checks take them to be scaled, and a sample's norm to be exact."""
+        """Scale again what the script unscaled, and set exact norms, as the checks expect."""
         norms = {
-            name: norm for notes in self.notes for name, norm in notes.get("norms", {}).items()
+            name: by_step
+            for notes in self.rank_notes
+            for name, by_step in notes.partial_norms.items()
         }
-        for name, raw in (
-            *self.trace.role("raw").items(),
-            *self.trace.role(sketch_role("raw")).items(),
-        ):
-            for row, step in enumerate(raw.steps):
-                rank = raw.ranks[0]
-                scale = (
-                    self.trace.ranks[rank].scales[step] if self.steps[rank][step].unscales else 1
-                )
-                raw.values[row] *= scale
-                raw.magnitudes[row] *= scale
-                if raw.whole_norms is not None:
-                    raw.whole_norms[row] = (
-                        norms.get(name, {}).get(step, raw.whole_norms[row]) * scale
-                    )
+        for role in ("raw", sketch_role("raw")):
+            for name, raw in self.trace.role(role).items():
+                for row, step in enumerate(raw.steps):
+                    rank = raw.ranks[0]
+                    is_unscaled = self.steps[rank][step].unscales
+                    scale = self.trace.ranks[rank].scales[step] if is_unscaled else 1
+                    raw.values[row] *= scale
+                    raw.magnitudes[row] *= scale
+                    if raw.whole_norms is not None:
+                        norm = norms.get(name, {}).get(step, raw.whole_norms[row])
+                        raw.whole_norms[row] = norm * scale
 
 
-def trainings_in(by_rank: list[list[dict[str, Any]]]) -> dict[int, Observed] | None:
-    """By their numbers. None if the ranks did not all take the same steps."""
-    outlines = [
-        [(record["script"]["number"], len(record["rank"]["stepped"])) for record in records]
-        for records in by_rank
+def trainings_in(by_rank: Sequence[Sequence[Record]]) -> dict[int, Observed] | None:
+    """Return the trainings by number, or None if the ranks did not all take the same steps."""
+    notes = [
+        [codec.convert(record["notes"], TrainingNotes) for record in records] for records in by_rank
     ]
+    outlines = [[(own.number, len(own.steps)) for own in of_rank] for of_rank in notes]
     if any(outline != outlines[0] for outline in outlines):
         return None
     return {
-        number: Observed.from_records(list(records))
-        for (number, _), records in zip(outlines[0], zip(*by_rank, strict=True), strict=True)
+        number: Observed(
+            Trace.from_records([records[index] for records in by_rank]),
+            [of_rank[index] for of_rank in notes],
+        )
+        for index, (number, _) in enumerate(outlines[0])
     }

@@ -1,50 +1,50 @@
-"""What each rank runs: the script, watched from the moment that it imports Paddle."""
+"""The ranks' entry point. It runs the script, and watches it once it has imported Paddle."""
 
 import contextlib
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ampcheck import codec
 from ampcheck.launch.rank import leave
 from ampcheck.launch.script import run_script
+from ampcheck.record.trace import RankRecord
 from ampcheck.scripts.input_log import InputLog
-from ampcheck.scripts.orders import OP_CALLS, Orders
+from ampcheck.scripts.orders import OP_CALLS, ScriptOrders
 from ampcheck.scripts.wrapping import reporting_crashes
 
 
-def run(payload: dict[str, Any]) -> list[dict[str, Any]]:
-    """A record for each optimizer that stepped. After enough steps, the script is just left."""
-    orders = codec.convert(payload["orders"], Orders)
+def run(payload: dict[str, object]) -> list[RankRecord]:
+    """Return a record for each optimizer that stepped. The script is stopped after enough steps."""
+    orders = codec.convert(payload["orders"], ScriptOrders)
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
     seed = (orders.seed + rank) % 2**31
     random.seed(seed)
     np.random.seed(seed)
-    log = InputLog(Path(orders.scratch, f"inputs-rank{rank}"), records=orders.mode == "script")
+    log = InputLog(Path(orders.scratch, f"inputs-rank{rank}"), records=not orders.is_rerun)
     log.repeat_seeds()
-    collectors: list[Callable[[], list[dict[str, Any]]]] = []
+    collectors: list[Callable[[], Sequence[RankRecord]]] = []
 
     def watch() -> None:
         import paddle
 
-        from ampcheck.scripts.reference import force_amp_off
+        from ampcheck.scripts.amp_off import force_amp_off
         from ampcheck.scripts.watcher import Watcher
 
         paddle.seed(seed)
-        if orders.mode != "script":
+        if orders.forces_fp32:
             force_amp_off()
-        else:
+        if not orders.is_rerun:
             from ampcheck.running.op_warnings import noting
 
-            ends.enter_context(noting(Path(orders.scratch, OP_CALLS)))
+            until_exit.enter_context(noting(Path(orders.scratch, OP_CALLS)))
         watcher = Watcher(orders, log, leave)
         watcher.install()
-        collectors.append(watcher.records)
+        collectors.append(watcher.finish)
 
-    with contextlib.ExitStack() as ends:
+    with contextlib.ExitStack() as until_exit:
         run_script(payload, after_import=reporting_crashes(watch))
     return [record for collect in collectors for record in reporting_crashes(collect)()]

@@ -1,4 +1,4 @@
-"""What passes between the command and its ranks."""
+"""What the command tells the ranks that run a script."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,70 +6,52 @@ from typing import Literal
 from ampcheck.cases.orders import NoiseOrders
 
 OVERFLOW_STEP = 1
+UPDATE_STEPS = 50
+"""The optimizer's state is recorded, and its updates are checked, for this many steps."""
 OP_CALLS = "op-calls.jsonl"
-"""In the scratch folder: the calls that meet a known bug of an op."""
-DESCRIPTION = "description.json"
-"""What rank 0 leaves in the scratch folder, in case it crashes."""
+"""The file in the scratch folder that lists the calls which meet a known bug of an op."""
+EARLY_NOTES = "early-notes"
+"""The file in the scratch folder where rank 0 saves its notes, in case it never returns them."""
 OWN_CRASH = "AmpcheckCrash"
 """The name of the exception that a rank raises for an error in ampcheck's own code."""
 
-Mode = Literal["script", "fp32", "noisy"]
+Mode = Literal["script", "outputs", "fp32", "noisy"]
+"""How the script runs. All modes but the first get the first run's weights and inputs.
+
+script: unchanged
+outputs: under AMP, saving every layer's output at the pinned steps
+fp32: with AMP forced off
+noisy: with AMP forced off, and with noise that imitates rounding
+"""
 
 
 @dataclass(frozen=True)
-class Orders:
+class RerunOrders:
+    """What a rerun computes for one optimizer's training."""
+
+    noise: NoiseOrders
+    """Its `steps` are recorded in any rerun, and get the noise in a noisy one."""
+    is_pinned: bool = False
+    """Whether the layers' outputs are saved, or pinned, at those steps."""
+
+
+@dataclass(frozen=True)
+class ScriptOrders:
     mode: Mode
-    """The script as it is, with AMP forced off, or with noise of one rounding besides."""
     steps: int
-    """Stop after so many optimizer steps, of all the script's optimizers together."""
+    """Stop after this many steps, counted over all the script's optimizers."""
     seed: int
     scratch: str
     plants_overflow: bool = False
-    half_dtypes: dict[int, str] = field(default_factory=dict)
-    """For a reference run: the dtype of each training that it is the reference of."""
-    closer: NoiseOrders | None = None
-    """For a noisy run that takes a closer look: the options of its noise."""
+    disk_bytes: int = 0
+    """How much each rank may write to the scratch folder as weights or outputs."""
+    references: dict[int, RerunOrders] = field(default_factory=dict)
+    """By the training's number. A rerun records only these trainings."""
 
+    @property
+    def is_rerun(self) -> bool:
+        return self.mode != "script"
 
-@dataclass
-class StepFacts:
-    """What the script's loop did in one step, on one rank. Lines read "train.py:12"."""
-
-    line: str = ""
-    """Where it stepped."""
-    backward_line: str = ""
-    backwards: int = 0
-    scalings: int = 0
-    """Calls of scaler.scale whose result was used."""
-    unscaled_line: str = ""
-    """A backward pass from a loss that no scaler had scaled."""
-    through_scaler: bool = False
-    minimizes: bool = False
-    unscales: bool = False
-    """The gradients were already unscaled when it stepped."""
-    is_edited: bool = False
-    """The script changed the gradients between the backward pass and the step."""
-    update_lines: list[str] = field(default_factory=list)
-    """Where the scaler was updated afterwards."""
-    new_scaler_line: str = ""
-    scaler_gave_up: bool = False
-    """Paddle switched the scaler off as it scaled the loss."""
-    scaled_clip: tuple[str, float] | None = None
-    """The line and limit of a clip that changed gradients which were still scaled."""
-    carried: str = ""
-    """A parameter whose gradient held an earlier step's when this step's first was added."""
-    lost_line: str = ""
-    """A backward pass whose gradients were cleared before any step used them."""
-    is_emptied: bool = False
-    repeats: bool = False
-    """It stepped on the very gradients of the step before."""
-    moved_weights: bool = False
-    """The script changed the weights since the step before."""
-    auto_cast_line: str = ""
-    is_eval: bool = False
-    draws: bool = False
-    """The forward pass drew random numbers."""
-    random_state: str = ""
-    """A hash of the state in which it left Paddle's generator."""
-    batch: list[list[float]] = field(default_factory=list)
-    """A few numbers of each input."""
+    @property
+    def forces_fp32(self) -> bool:
+        return self.mode in ("fp32", "noisy")

@@ -1,6 +1,7 @@
-"""Which checks apply to a script, and which of those lack their evidence.
+"""Decides which checks apply to a script, and which of those lack their evidence.
 
-A check that does not apply costs nothing. Any other that did not run is inconclusive.
+A check that does not apply has no effect on the verdict. Any other check that did not run makes the
+verdict inconclusive.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,46 +9,51 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.record.trace import Trace
 from ampcheck.scripts import weights
 from ampcheck.scripts.observed import Observed
-from ampcheck.scripts.orders import OVERFLOW_STEP
+from ampcheck.scripts.orders import OVERFLOW_STEP, UPDATE_STEPS
 
 PLANTED = "planted overflow"
 AGAINST_FP32 = ("gradients", "systematic error", "forward loss")
-_OF_THE_STEP = ("scaling", "scale schedule", "reduction", "updates", "stored weights")
+_STEP_CHECKS = ("scaling", "scale schedule", "reduction", "updates", "stored weights")
 
 Rows = Sequence[tuple[object, str, Sequence[str]]]
 """A condition, a reason, and the checks that it leaves out. The first reason for a check counts."""
 
 
-def has_losses(seen: Observed) -> bool:
-    return any(loss is not None for rank in seen.trace.ranks for loss in rank.losses)
+def has_losses(observed: Observed) -> bool:
+    return any(loss is not None for rank in observed.trace.ranks for loss in rank.losses)
 
 
-def inapplicable(seen: Observed) -> dict[str, str]:
-    """The checks that promise nothing about this script, each with the reason."""
-    trace, scaler = seen.trace, seen.trace.setup.scaler
-    counts = {facts.backwards for facts in seen.steps[0]}
-    stepping = [facts for steps in seen.steps for facts in steps[:-1]]
+def is_fp32_helper(observed: Observed, trainings: Mapping[int, Observed]) -> bool:
+    """Return whether this is an fp32 network that trains in turns with one under AMP."""
+    others = (trainings[number] for number in observed.notes.alternates_with)
+    return observed.run.dtype == "fp32" and any(other.run.dtype != "fp32" for other in others)
+
+
+def inapplicable(observed: Observed, is_helper: bool) -> dict[str, str]:
+    """Return the checks that do not apply to this training, each with the reason."""
+    trace, scaler = observed.trace, observed.trace.setup.scaler
+    counts = {facts.backwards for facts in observed.steps[0]}
+    stepping = [facts for steps in observed.steps for facts in steps[:-1]]
     rows: Rows = [
         (True, "only each step's loss is compared; `ampcheck compare` judges curves", ["loss"]),
         (
-            seen.frame["dtype"] == "fp32" and not _asks_for_amp(seen),
-            "the script trains in fp32, and is its own reference",
-            [*AGAINST_FP32, "layer dtypes"],
+            is_helper,
+            "this optimizer's network trains in fp32, beside one that uses AMP",
+            ["AMP is on", "layer dtypes", *AGAINST_FP32],
         ),
-        (not has_losses(seen), "the backward pass starts from no loss", ["forward loss"]),
+        (not has_losses(observed), "the backward pass starts from no loss", ["forward loss"]),
         (scaler is None, "there is no scaler to watch", [PLANTED]),
-        (not seen.note("planted"), "give --overflow", [PLANTED]),
+        (not observed.notes.planted_overflow, "give --overflow", [PLANTED]),
         (
-            seen.note("is_dense") or seen.frame.get("dp", 1) == 1,
+            observed.notes.is_dense or observed.run.dp == 1,
             "only for master gradients under auto-parallel's data parallelism",
             ["reduction dtype"],
         ),
-        (weights.without_masters(seen), "the half weights have no master weights", ["dtypes"]),
+        (weights.without_masters(observed), "the half weights have no master weights", ["dtypes"]),
         (
-            seen.where("moved_weights"),
+            observed.any_step(lambda facts: facts.moved_weights),
             "the script changes the weights between steps",
             ["stored weights"],
         ),
@@ -59,11 +65,15 @@ def inapplicable(seen: Observed) -> dict[str, str]:
         (
             not any(kind == "matmul" for rank in trace.ranks for _, kind, _, _ in rank.computed),
             "no Linear or convolution layer ran under auto_cast",
-            ["layer dtypes"] * (not seen.note("is_static")),
+            ["layer dtypes"] * (not observed.run.has("static")),
         ),
         (
             max(counts) > 1
-            and (seen.where("is_edited") or len(counts) > 1 or not trace.role("micro0")),
+            and (
+                observed.any_step(lambda facts: facts.is_edited)
+                or len(counts) > 1
+                or not trace.role("micro0")
+            ),
             "the micro-batches' gradients cannot be seen, vary in number, or are changed, so only "
             "their sum is compared",
             ["accumulation"],
@@ -72,9 +82,9 @@ def inapplicable(seen: Observed) -> dict[str, str]:
     return _reasons(rows)
 
 
-def unobservable(seen: Observed) -> dict[str, str]:
-    """The checks that this script hides the evidence for, each with what would settle it."""
-    trace = seen.trace
+def unobservable(observed: Observed) -> dict[str, str]:
+    """Return the checks that cannot get their evidence, each with what would provide it."""
+    trace = observed.trace
     has_stepped = any(any(rank.stepped) for rank in trace.ranks)
     has_moved = any(
         np.ptp(weight.values, axis=0).any()
@@ -83,16 +93,22 @@ def unobservable(seen: Observed) -> dict[str, str]:
     )
     rows: Rows = [
         (
-            seen.note("is_static"),
+            observed.run.dtype == "fp32" and not _asks_for_amp(observed),
+            "the script never turns AMP on, so only its loop and its updates were checked. Give "
+            "it the arguments with which it trains under auto_cast",
+            AGAINST_FP32,
+        ),
+        (
+            observed.run.has("static"),
             "a dist.to_static program shows only its weights, losses and ops. Check the same "
             "network in dygraph mode",
-            ["dtypes", "layer dtypes", "placements", "clearing", *_OF_THE_STEP, *AGAINST_FP32],
+            ["dtypes", "layer dtypes", "placements", "clearing", *_STEP_CHECKS, *AGAINST_FP32],
         ),
         (
             has_moved and not has_stepped,
-            "this optimizer updates the weights by means of its own. Check the script with one of "
+            "this optimizer updates the weights with its own code. Check the script with one of "
             "paddle.optimizer's, unfused",
-            [*_OF_THE_STEP, *AGAINST_FP32],
+            [*_STEP_CHECKS, *AGAINST_FP32],
         ),
         (
             not trace.role("gradient"),
@@ -100,25 +116,26 @@ def unobservable(seen: Observed) -> dict[str, str]:
             ["reduction", "updates", *AGAINST_FP32],
         ),
         (
-            seen.note("is_hybrid"),
+            observed.notes.is_hybrid,
             "under fleet's hybrid parallelism, no tensor says how it is split or summed. Check the "
             "same network on one rank, under paddle.DataParallel or under auto-parallel",
             ["placements", "replicas", "reduction", "accumulation", *AGAINST_FP32],
         ),
         (
-            seen.frame["dtype"] == "fp32" and _asks_for_amp(seen),
+            observed.run.dtype == "fp32" and _asks_for_amp(observed),
             "the script uses auto_cast or a scaler, and its first steps ran in fp32. Turn AMP on "
             "from the first step, around the network's forward pass",
             AGAINST_FP32,
         ),
         (
-            weights.without_masters(seen),
+            weights.without_masters(observed),
             "the half weights have no master weights. Give the optimizer multi_precision=True",
             ["updates"],
         ),
         (
-            seen.note("planted") and OVERFLOW_STEP not in trace.overflow_steps,
-            "it never reached the optimizer. Do not replace gradients that are not finite",
+            observed.notes.planted_overflow and OVERFLOW_STEP not in trace.overflow_steps,
+            "the planted overflow never reached the optimizer. Do not replace gradients that are "
+            "not finite",
             [PLANTED],
         ),
     ]
@@ -141,21 +158,25 @@ def add_gaps(verdict: Verdict, inapplicable: Mapping[str, str]) -> None:
         verdict.findings.append(Finding("run", "no-evidence", message, inconclusive=True))
 
 
-def notes(seen: Observed, replay: Trace | None) -> list[str]:
-    """What a pass does not cover, though no check was left out."""
-    steps = len(seen.trace.steps)
-    if seen.frame["dtype"] == "fp32" and not _asks_for_amp(seen):
-        return ["The script does not use AMP, so only its loop and its updates were checked."]
-    if replay and (compared := seen.note("saved")) < steps:
-        return [
-            f"Gradients were compared at the first {compared} steps. Losses, skipped steps and the "
-            f"loop were judged at all {steps}."
-        ]
-    return []
+def add_coverage(verdict: Verdict, observed: Observed) -> None:
+    """Add a note if only some steps were compared, and a finding if late steps were not."""
+    compared, steps = observed.compared_steps, len(observed.trace.steps)
+    if observed.notes.is_disk_full:
+        message = (
+            f"gradients were compared only up to step {compared[-1]} of {steps}, because the disk "
+            "could not hold more weights. Give --results a larger disk, or give fewer --steps"
+        )
+        verdict.findings.append(Finding("run", "no-evidence", message, inconclusive=True))
+    if len(compared) < steps:
+        verdict.notes.append(
+            f"Gradients were compared at {len(compared)} steps, from the first to step "
+            f"{compared[-1]}, and updates at the first {min(steps, UPDATE_STEPS)}. Losses, skipped "
+            f"steps and the loop were judged at all {steps}."
+        )
 
 
-def _asks_for_amp(seen: Observed) -> bool:
-    return bool(seen.where("auto_cast_line") or seen.where("scalings"))
+def _asks_for_amp(observed: Observed) -> bool:
+    return observed.any_step(lambda facts: facts.auto_cast_line or facts.scalings)
 
 
 def _reasons(rows: Rows) -> dict[str, str]:

@@ -1,130 +1,134 @@
 """Follows one optimizer of a script, step by step, and drives the observer for it.
 
 A step begins at the first forward pass that can give its parameters gradients. Its gradients are
-recorded as the script hands them to the scaler or the optimizer. What the script did to them
+recorded when the script hands them to the scaler or the optimizer. What the script did to them
 before that is noted in `StepFacts`.
 """
 
 import contextlib
 import math
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import paddle
 import paddle.distributed as dist
 from paddle import nn
 
 from ampcheck import paddle_internals
-from ampcheck.cases.orders import NoiseOrders
+from ampcheck.cases.features import Word
 from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
 from ampcheck.record import reading
-from ampcheck.record.noise import rounding_noise
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of
-from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
+from ampcheck.record.trace import ParameterSpec, RankRecord, RankTrace, Setup
 from ampcheck.scripts import fingerprints
+from ampcheck.scripts.amp_off import cast_to_fp32
 from ampcheck.scripts.networks import Networks
-from ampcheck.scripts.orders import OVERFLOW_STEP, Orders, StepFacts
-from ampcheck.scripts.reference import WeightStore, widen
-from ampcheck.thresholds import NOISE
+from ampcheck.scripts.notes import StepFacts, TrainingNotes
+from ampcheck.scripts.orders import OVERFLOW_STEP, UPDATE_STEPS, ScriptOrders
+from ampcheck.scripts.reference_steps import ReferenceSteps
 from ampcheck.train.linear_probe import layers_that_gather_batch
 
-_ELEMENTS_KEPT, _AT_LEAST_OF_EACH = 1 << 16, 256
+_SAMPLED_ELEMENTS, _LEAST_PER_PARAMETER = 1 << 16, 256
 _MOST_MICRO_BATCHES, _MOST_INPUTS = 8, 8
-_STEPS_WITH_DTYPES, _STEPS_WITH_TENSORS = 2, 50
+_STEPS_WITH_DTYPES = 2
 _PRODUCTS = {"matmul", "matmul_v2", "linear_v2", "conv2d"}
+
+
+@dataclass
+class TrainingRecord(RankRecord):
+    notes: TrainingNotes
 
 
 def new_recorder(parameters: int, is_hybrid: bool) -> Recorder:
     """Outside hybrid parallelism, a dense tensor is meant to be the same on every rank."""
-    each = max(_AT_LEAST_OF_EACH, _ELEMENTS_KEPT // max(parameters, 1))
-    return Recorder(each, 1 if is_hybrid else dist.get_world_size())
+    per_parameter = max(_LEAST_PER_PARAMETER, _SAMPLED_ELEMENTS // max(parameters, 1))
+    return Recorder(per_parameter, 1 if is_hybrid else dist.get_world_size())
 
 
 class Training:
     def __init__(
-        self, number: int, optimizer: Any, layers: list[Any], orders: Orders, store: WeightStore
+        self,
+        number: int,
+        optimizer: Any,
+        layers: list[Any],
+        orders: ScriptOrders,
+        reference_steps: ReferenceSteps,
     ) -> None:
-        self.number, self.optimizer, self._orders, self._store = number, optimizer, orders, store
+        self.optimizer, self._orders, self._reference_steps = optimizer, orders, reference_steps
         self.networks = Networks(optimizer, layers)
         is_hybrid = self.networks.is_hybrid
-        if orders.mode != "script":
-            widen(self.networks.roots)
+        if orders.forces_fp32:
+            cast_to_fp32(self.networks.roots)
         self.seen, self.setup = RankTrace(), Setup({})
         recorder = new_recorder(len(self.networks.unfrozen() or self.networks.held), is_hybrid)
         self.observer = Observer(
             self.networks, [optimizer], None, self.setup, self.seen, recorder, _is_meant_in_fp32
         )
-        self.steps: list[StepFacts] = []
+        self.notes = TrainingNotes(number, is_hybrid=is_hybrid)
+        self.steps = self.notes.steps
         self.facts: StepFacts | None = None
-        """Those of the step under way."""
-        self.notes: dict[str, Any] = {"is_hybrid": is_hybrid, "saved": 0, "norms": {}}
-        self.notes["has_groups"] = len(paddle_internals.parameter_groups(optimizer)) > 1
+        """The facts of the current step, if one has begun."""
+        if len(paddle_internals.parameter_groups(optimizer)) > 1:
+            self.add_feature("groups")
         self._small: dict[str, Any] = {}
         self._during_step = contextlib.ExitStack()
         self._gradients = self._stepped_on = self._weights = np.zeros(0)
         self._has_own_gradients = self._has_seen_other_step = False
         self._losses = 0
 
-    def begin(self) -> None:
-        step, orders, tensors = len(self.steps), self._orders, self.networks.tensors
+    def add_feature(self, word: Word) -> None:
+        self.notes.run = replace(self.notes.run, features=self.notes.run.features | {word})
+
+    def begin(self, steps_left: int) -> None:
+        """`steps_left` is how many more steps the whole script may take."""
+        step, notes, is_first_run = len(self.steps), self.notes, not self._orders.is_rerun
         self.facts = StepFacts()
         self._add_unfrozen()
         self._has_own_gradients = self._has_seen_other_step = False
         self._losses = 0
-        is_script = orders.mode == "script"
-        if is_script:
-            self._store.is_needed |= self.describe()["dtype"] != "fp32"
-            is_kept = self._store.is_needed or not step
-            is_kept = is_kept and self.notes["saved"] == step < _STEPS_WITH_TENSORS
-            is_kept = is_kept and self._store.save(self.number, step, tensors)
+        if is_first_run:
+            self.describe()
+            is_compared = self._reference_steps.save(notes, self.networks, steps_left)
         else:
-            # Every network gets its weights, since another's gradients may pass through it.
-            is_kept = self._store.put_in(self.number, step, tensors)
-            is_kept = is_kept and self.number in orders.half_dtypes
-        self.notes["saved"] += is_kept
-        records = step < _STEPS_WITH_TENSORS if is_script else is_kept
-        self.observer.begin(step, records, is_script and step < _STEPS_WITH_DTYPES)
-        if is_kept and orders.mode == "noisy":
-            dtype = orders.half_dtypes[self.number]
-            noise = orders.closer or NoiseOrders(dtype, NOISE[dtype])
-            self._during_step.enter_context(
-                rounding_noise(self.networks, noise, orders.seed + step, step)
-            )
+            is_compared = self._reference_steps.restore(notes, self.networks, self._during_step)
+        if is_compared:
+            notes.compared_steps.append(step)
+        records = is_compared or (is_first_run and step < UPDATE_STEPS)
+        self.observer.begin(step, records, is_first_run and step < _STEPS_WITH_DTYPES)
 
     def is_frozen(self) -> bool:
-        """Whether no backward pass can reach it now, as a GAN's critic in the generator's step."""
+        """Return whether all parameters are frozen, like a critic's in a GAN's generator step."""
         return bool(self.networks.held) and not self.networks.unfrozen()
 
     def see_forward(self, layer: Any, inputs: list[Any]) -> None:
         assert self.facts
-        data = [fingerprints.excerpt(tensor) for tensor in inputs if tensor.stop_gradient]
+        data = [fingerprints.sample_of(tensor) for tensor in inputs if tensor.stop_gradient]
         self.facts.batch = [*self.facts.batch, *data][:_MOST_INPUTS]
         if any(layer is own for own in self.networks.layers.values()):
             modal = [child for child in layer.sublayers(include_self=True) if _has_modes(child)]
             self.facts.is_eval = bool(modal) and not any(child.training for child in modal)
 
-    def before_backward(self, line: str, plants: bool) -> None:
+    def before_backward(self, line: str, is_scaled: bool) -> None:
         assert self.facts
         self._add_unfrozen()
         facts, sizes = self.facts, self.gradient_sizes()
         if not sizes.any():
             if self._has_own_gradients:
                 facts.lost_line = facts.backward_line
-            elif self._has_seen_other_step:  # the passes so far were no micro-batches of this one
+            elif self._has_seen_other_step:  # the earlier passes served another optimizer
                 facts.backwards, facts.unscaled_line = 0, ""
             facts.carried, self._has_own_gradients, self._has_seen_other_step = "", False, False
         elif not facts.backwards and self.steps:
             facts.carried = list(self._small)[int(np.flatnonzero(sizes)[0])]
         facts.backward_line, self.observer.micro_batch = line, facts.backwards
-        if self._plants(plants) and not self._is_auto_parallel():
+        if self._plants_overflow(is_scaled) and not self._is_auto_parallel():
             self._plant_before_reduction()
 
-    def after_backward(self, loss: Any, scale: float, plants: bool) -> None:
+    def after_backward(self, loss: Any, scale: float, is_scaled: bool) -> None:
         assert self.facts
-        if self._plants(plants) and self._is_auto_parallel():
+        if self._plants_overflow(is_scaled) and self._is_auto_parallel():
             plant_overflow(self.networks.trained, self._specs(), 0)
         if loss is not None:
             role, step = f"loss{self._losses}", len(self.steps)
@@ -135,7 +139,7 @@ class Training:
         self._has_own_gradients = bool(self._gradients.any())
 
     def see_other_step(self) -> None:
-        """Gradients that another optimizer's loss left here are nobody's, as in a GAN."""
+        """Disown the gradients so far, which came from another optimizer's loss, as in a GAN."""
         self._has_own_gradients, self._has_seen_other_step = False, True
 
     def before_step(self, scaler: Any) -> None:
@@ -161,7 +165,10 @@ class Training:
         if len(self.setup.parameters) < len(self.networks.trained):
             self.setup.parameters = self._specs() | self.setup.parameters
             self._record_state(step)
-        # The optimizer ignores what gradient a frozen parameter has kept.
+        if step > UPDATE_STEPS and self.observer.records and not self._orders.is_rerun:
+            for name, weight in self.networks.trained.items():  # a regularizer's term needs them
+                self.observer.recorder.add("weight", name, step, weight)
+        # The optimizer ignores any gradient that a frozen parameter has kept.
         self.observer.parameters = self.networks.unfrozen()
         self.observer.after_backward()
         self.seen.overflowed[-1] |= facts.unscales and not np.isfinite(self._gradients).all()
@@ -174,47 +181,47 @@ class Training:
         self.steps.append(self.facts)
         self._record_state(len(self.steps))
         self._stepped_on, self._weights = self.gradient_sizes(), self._weight_sizes()
-        if len(self.steps) == 1 and (frame := self.describe())["mastergrad"] and frame["dp"] > 1:
-            gathering = layers_that_gather_batch(self.networks.layers)
-            self.seen.probes.whole_batch.extend(gathering)
-        is_first_of_many = len(self.steps) == 1 and 1 < self.facts.backwards <= _MOST_MICRO_BATCHES
-        # Data parallelism and the later sharding stages move gradients before a hook sees them.
-        is_plain = dist.get_world_size() == 1 or self._is_auto_parallel()
-        if is_first_of_many and is_plain and self.describe()["zero"] < 2:
-            self.observer.watch_micro_batches()
+        if len(self.steps) == 1:
+            self._after_first_step(self.facts.backwards)
         self.facts = None
 
-    def describe(self) -> dict[str, Any]:
-        """In the words of a case, so that known bugs can be recognised."""
+    def describe(self) -> None:
+        """Update the layout and precision in `notes`, by which known bugs are recognised."""
         trained, amp = self.networks.trained.values(), self.setup.amp
         halves = sorted({dtype_name(weight) for weight in trained} & {"fp16", "bf16"})
         layouts = [layout_of(weight) for weight in trained if weight.is_dist()]
         zero = paddle_internals.sharding_stage(self.optimizer)
         sizes = [axis.size for layout in layouts for axis in layout.axes if axis.placement != "R"]
-        tp, pp = (
-            1 if zero == 3 else max(sizes, default=1),
-            len({layout.ranks for layout in layouts}) or 1,
+        tp = 1 if zero == 3 else max(sizes, default=1)
+        pp = len({layout.ranks for layout in layouts}) or 1
+        self.notes.is_dense = not layouts
+        self.notes.run = replace(
+            self.notes.run,
+            dp=max(dist.get_world_size() // tp // pp, 1) if layouts else 1,
+            tp=tp,
+            pp=pp,
+            zero=zero,
+            dtype=amp.dtype if amp.level or not halves else halves[0],
+            level="O2" if halves else amp.level and "O1",
+            mastergrad=bool(halves) and any(map(paddle_internals.has_master_gradient, trained)),
         )
-        return {
-            "dtype": amp.dtype if amp.level or not halves else halves[0],
-            "level": "O2" if halves else amp.level and "O1",
-            "mastergrad": bool(halves) and any(map(paddle_internals.has_master_gradient, trained)),
-            "dp": max(dist.get_world_size() // tp // pp, 1) if layouts else 1,
-            **{"tp": tp, "pp": pp, "zero": zero},
-        }
 
-    def record(self) -> dict[str, Any]:
-        script = {
-            **self.notes,
-            "number": self.number,
-            "frame": self.describe(),
-            "steps": [asdict(facts) for facts in self.steps],
-            "is_dense": not self._is_auto_parallel(),
-        }
-        return {**vars(self.observer.record()), "script": script}
+    def record(self) -> TrainingRecord:
+        self.describe()
+        return TrainingRecord(**vars(self.observer.record()), notes=self.notes)
+
+    def _after_first_step(self, micro_batches: int) -> None:
+        self.describe()
+        run = self.notes.run
+        if run.mastergrad and run.dp > 1:
+            self.seen.probes.whole_batch += layers_that_gather_batch(self.networks.layers)
+        # DataParallel and the later sharding stages move gradients before a hook sees them.
+        hooks_work = (dist.get_world_size() == 1 or self._is_auto_parallel()) and run.zero < 2
+        if hooks_work and 1 < micro_batches <= _MOST_MICRO_BATCHES:
+            self.observer.watch_micro_batches()
 
     def _record_state(self, step: int) -> None:
-        if self._orders.mode == "script" and step <= _STEPS_WITH_TENSORS:
+        if not self._orders.is_rerun and step <= UPDATE_STEPS:
             self.observer.parameters = self.networks.trained
             self.observer.record_state(step)
 
@@ -227,13 +234,13 @@ class Training:
             self._gradients = self.gradient_sizes()
             self._weights = self._weight_sizes()
 
-    def gradient_sizes(self) -> Any:
+    def gradient_sizes(self) -> fingerprints.Sizes:
         return fingerprints.sizes_of(
             None if parameter.stop_gradient else gradient_of(parameter)
             for parameter in self._small.values()
         )
 
-    def _weight_sizes(self) -> Any:
+    def _weight_sizes(self) -> fingerprints.Sizes:
         return fingerprints.sizes_of(self._small.values())
 
     def _is_auto_parallel(self) -> bool:
@@ -250,22 +257,22 @@ class Training:
             for name, weight in self.networks.trained.items()
         }
 
-    def _plants(self, has_scaler: bool) -> bool:
+    def _plants_overflow(self, has_scaler: bool) -> bool:
         assert self.facts
         is_due = len(self.steps) == OVERFLOW_STEP and not self.facts.backwards
         if is_wanted := is_due and has_scaler and self._orders.plants_overflow:
-            self.notes["planted"] = True
+            self.notes.planted_overflow = True
         return is_wanted
 
     def _plant_before_reduction(self) -> None:
-        """After data parallelism's all-reduce, no real overflow is on one rank alone."""
+        """Plant it before DataParallel's all-reduce, after which a real one is on every rank."""
         if dist.get_rank() == dist.get_world_size() - 1:
             for parameter in self._small.values():
                 hook = parameter.register_hook(lambda gradient: gradient + math.inf)
                 self._during_step.callback(hook.remove)
 
     def _note_partial_norms(self, step: int) -> None:
-        """A clip needs whole norms, which no sample of partial sums can give."""
+        """Note whole norms for the clip's check. A sample of partial sums cannot give them."""
         limit = self.observer.recorder.sample_above or 0
         if not self.observer.records or not any(rule.clip for rule in self.setup.rules.values()):
             return
@@ -274,13 +281,12 @@ class Training:
             if math.prod(parameter.shape) <= limit or local_part(gradient) is None:
                 continue
             if gradient.is_dist() and any(axis.is_partial() for axis in gradient.placements):
-                with paddle.no_grad():
-                    copies = [dist.Replicate()] * len(gradient.placements)
-                    whole: Any = dist.reshard(gradient.detach(), gradient.process_mesh, copies)
-                self.notes["norms"].setdefault(name, {})[step] = fingerprints.norm_of(whole)
+                norm = fingerprints.whole_norm(gradient)
+                self.notes.partial_norms.setdefault(name, {})[step] = norm
 
 
 def _has_modes(layer: Any) -> bool:
+    """Return whether the layer behaves differently in eval mode."""
     is_dropout = isinstance(layer, nn.Dropout | nn.Dropout2D | nn.Dropout3D) and layer.p > 0
     return bool(is_dropout) or "BatchNorm" in type(layer).__name__
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import json
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,45 +14,53 @@ import paddle.distributed as dist
 from paddle import nn
 from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 
-from ampcheck import paddle_internals
+from ampcheck import codec, paddle_internals, thresholds
 from ampcheck.launch import heartbeat
 from ampcheck.paddle_internals import gradient_of, inner_optimizer, local_part
 from ampcheck.record.reading import current_scale
 from ampcheck.scripts import fingerprints
 from ampcheck.scripts.batches import Batches
 from ampcheck.scripts.input_log import InputLog
+from ampcheck.scripts.loss_guard import LossGuard
 from ampcheck.scripts.networks import holds_any, parameters_of
-from ampcheck.scripts.orders import DESCRIPTION, Orders, StepFacts
-from ampcheck.scripts.reference import WeightStore
+from ampcheck.scripts.notes import StepFacts
+from ampcheck.scripts.orders import EARLY_NOTES, ScriptOrders
+from ampcheck.scripts.reference_steps import ReferenceSteps
 from ampcheck.scripts.static_training import StaticTraining
-from ampcheck.scripts.training import Training
+from ampcheck.scripts.training import Training, TrainingRecord
 from ampcheck.scripts.wrapping import users_line, wrap, wrapped
 
 
 class Watcher:
-    """Each method that takes `call` stands in for a function of Paddle's, which `call` is."""
+    """A method that takes `call` replaces a function of Paddle's. `call` is that function."""
 
-    def __init__(self, orders: Orders, log: InputLog, finish: Callable[[Any], None]) -> None:
-        self._orders, self._finish = orders, finish
+    def __init__(
+        self, orders: ScriptOrders, log: InputLog, stop: Callable[[list[TrainingRecord]], None]
+    ) -> None:
+        """`stop` ends the script where it stands, and returns the records to the command."""
+        self._orders, self._stop = orders, stop
         self._batches = Batches(log, lambda: bool(self._inside - {"forward"}))
-        self._store = WeightStore(Path(orders.scratch))
+        self._guard = LossGuard(lambda: bool(self._inside), self._count_dropped_loss)
+        self._reference_steps = ReferenceSteps(orders)
         self._layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self._optimizers: dict[int, Any] = {}
         self._trainings: dict[int, Training] = {}
         self._static: dict[int, StaticTraining] = {}
         self._inside: set[str] = set()
+        """The wrapped calls that are running, such as "forward" and "step"."""
         self._scaler: Any = None
         self._scaler_lines: dict[int, str] = {}
         self._scaled: list[tuple[Any, Any]] = []
         """The losses that await their backward pass, each with its scaled form."""
         self._auto_cast_line = ""
-        self._last_stepped: list[Training] = []
-        self._steps = 0
+        self._stepped: list[Training] = []
+        """The trainings that have stepped, the most recent last."""
+        self._steps = self._dropped_since_step = 0
 
     def install(self) -> None:
         scaler, utils = paddle.amp.GradScaler, paddle.nn.utils
-        for owner, name, see in (
+        for owner, name, replacement in (
             (nn.Layer, "__init__", self._new_layer),
             (nn.Layer, "__setstate__", self._new_layer),
             (nn.Layer, "__call__", self._forward),
@@ -71,23 +78,27 @@ class Watcher:
             (HybridParallelOptimizer, "minimize", self._step),
             (dist.DistModel, "__call__", self._static_step),
         ):
-            wrap(owner, name, see)
+            wrap(owner, name, replacement)
         self._batches.install()
+        if not self._orders.is_rerun:
+            self._guard.install()
         paddle_internals.wrap_auto_cast(functools.partial(wrapped, self._auto_cast))
         base = paddle.optimizer.Optimizer
         base.__init_subclass__ = classmethod(lambda kind, **_: self._watch_optimizers(kind))
         self._watch_optimizers(base)
 
-    def records(self) -> list[dict[str, Any]]:
+    def finish(self) -> list[TrainingRecord]:
+        """Return a record for each optimizer that stepped."""
+        self._guard.end_batch()
         trainings: list[Training | StaticTraining] = [*self._trainings.values()]
         trainings += self._static.values()
         return [training.record() for training in trainings if training.steps]
 
     def _watch_optimizers(self, kind: Any) -> None:
-        seers = {"__init__": self._new_optimizer, "state_dict": self._optimizer_state}
-        for name, see in (seers | dict.fromkeys(("step", "minimize"), self._step)).items():
-            if name in vars(kind):
-                wrap(kind, name, see)
+        replacements = {"__init__": self._new_optimizer, "state_dict": self._optimizer_state}
+        replacements |= dict.fromkeys(("step", "minimize"), self._step)
+        for name in replacements.keys() & vars(kind).keys():
+            wrap(kind, name, replacements[name])
         for subclass in kind.__subclasses__():
             self._watch_optimizers(subclass)
 
@@ -110,14 +121,18 @@ class Watcher:
         return call(enable, *arguments, **options)
 
     def _forward(self, call: Any, layer: Any, /, *arguments: Any, **options: Any) -> Any:
-        if self._inside or not paddle.in_dynamic_mode() or not paddle.is_grad_enabled():
+        if self._inside or not paddle.in_dynamic_mode():
+            return call(layer, *arguments, **options)
+        if not paddle.is_grad_enabled():
+            self._guard.see_forward(layer, [])
             return call(layer, *arguments, **options)
         inputs = list(fingerprints.tensors_in([arguments, options]))
         if layer.parameters():
             trained = [o for o in self._optimizers.values() if holds_any(layer, parameters_of(o))]
             trainings = [self._begun(optimizer) for optimizer in trained]
-        else:  # a loss sees the labels
-            trainings = self._under_way() if not all(x.stop_gradient for x in inputs) else []
+            self._guard.see_forward(layer, [training.notes for training in trainings])
+        else:  # a loss layer, whose inputs include the labels
+            trainings = self._in_step() if not all(x.stop_gradient for x in inputs) else []
         for training in trainings:
             training.see_forward(layer, inputs)
         with self._within("forward"), self._batches.same_masks():
@@ -141,6 +156,7 @@ class Watcher:
     def _backward(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
         if self._inside - {"forward"} or not paddle.in_dynamic_mode():
             return call(*arguments, **options)
+        self._guard.see_backward()
         start, *rest = inspect.signature(call).bind(*arguments, **options).arguments.values()
         has_gradient = bool(list(fingerprints.tensors_in(rest)))
         loss = None if has_gradient else next(fingerprints.tensors_in(start), None)
@@ -153,7 +169,7 @@ class Watcher:
             if plain is not None
             else self._scaled[1:]
         )
-        trainings = [training for training in self._under_way() if not training.is_frozen()]
+        trainings = [training for training in self._in_step() if not training.is_frozen()]
         line = users_line()
         for training in trainings:
             training.before_backward(line, is_scaled)
@@ -167,30 +183,29 @@ class Watcher:
         return result
 
     def _clip(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
-        scaled = [t for t in self._under_way() if t.facts and t.facts.scalings]
+        scaled = [t for t in self._in_step() if t.facts and t.facts.scalings]
         if not scaled or paddle_internals.has_unscaled(self._scaler):
             return call(*arguments, **options)
         _, limit, *_ = inspect.signature(call).bind(*arguments, **options).arguments.values()
-        before, result = (
-            [training.gradient_sizes() for training in scaled],
-            call(*arguments, **options),
-        )
-        for training, sizes in zip(scaled, before, strict=True):
-            if training.facts and training.gradient_sizes().sum() < 0.99 * sizes.sum():
+        before = [training.gradient_sizes().sum() for training in scaled]
+        result = call(*arguments, **options)
+        for training, size in zip(scaled, before, strict=True):
+            has_shrunk = training.gradient_sizes().sum() < thresholds.CLIP_SHRINK_SHARE * size
+            if training.facts and has_shrunk:
                 training.facts.scaled_clip = users_line(), float(limit)
         return result
 
     def _unscale(self, call: Any, scaler: Any, optimizer: Any) -> Any:
-        for training in self._under_way() if scaler.is_enable() else ():
-            if not training.notes.get("calls_unscale"):
-                training.notes["calls_unscale"] = True
-                self._leave_description(training)
+        for training in self._in_step() if scaler.is_enable() else ():
+            if not training.notes.run.has("unscale"):
+                training.add_feature("unscale")
+                self._save_notes(training)
         return call(scaler, optimizer)
 
     def _scaler_step(self, call: Any, scaler: Any, /, *arguments: Any, **options: Any) -> Any:
         optimizer = arguments[0] if arguments else options["optimizer"]
         if "step" in self._inside or id(inner_optimizer(optimizer)) not in self._optimizers:
-            return call(scaler, *arguments, **options)  # the optimizer inside it is seen stepping
+            return call(scaler, *arguments, **options)  # `_step` sees the inner optimizer's step
         self._scaler, minimizes = scaler, call.__name__ == "minimize"
         with self._stepping(optimizer, through_scaler=True) as facts:
             facts.minimizes = minimizes
@@ -199,7 +214,7 @@ class Watcher:
 
     def _step(self, call: Any, optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
         if "state" in self._inside:
-            self._training(inner_optimizer(optimizer)).notes["peek_line"] = users_line()
+            self._training(inner_optimizer(optimizer)).notes.peek_line = users_line()
         if self._inside - {"forward"} or not paddle.in_dynamic_mode():
             return call(optimizer, *arguments, **options)
         with self._stepping(optimizer, through_scaler=False):
@@ -213,13 +228,13 @@ class Watcher:
             return call(*arguments, **options)
 
     def _update(self, call: Any, scaler: Any) -> Any:
-        for training in self._last_stepped if scaler.is_enable() else ():
+        for training in self._stepped[-1:] if scaler.is_enable() else ():
             if training.observer.scaler is scaler:
                 training.steps[-1].update_lines.append(users_line())
         return call(scaler)
 
     def _static_step(self, call: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
-        trains = paddle_internals.is_training(model) and self._orders.mode == "script"
+        trains = paddle_internals.is_training(model) and not self._orders.is_rerun
         number = len(self._trainings) + len(self._static)
         with self._within("static"):
             if trains and id(model) not in self._static:
@@ -235,59 +250,78 @@ class Watcher:
     def _stepping(self, optimizer: Any, through_scaler: bool) -> Iterator[StepFacts]:
         training = self._training(inner_optimizer(optimizer))
         if training.facts is None:
-            training.notes["began_late"] = True
-            training.begin()
+            training.notes.began_late = True
+            self._begun(training.optimizer)
         facts, earlier = training.facts, training.observer.scaler
         assert facts
         scaler = self._scaler if through_scaler or facts.scalings else None
         facts.line, facts.through_scaler = users_line(), through_scaler
-        facts.auto_cast_line = self._auto_cast_line
+        facts.position, facts.auto_cast_line = self._steps, self._auto_cast_line
         facts.unscales = scaler is not None and paddle_internals.has_unscaled(scaler, optimizer)
         if scaler is not None and earlier not in (None, scaler) and scaler.is_enable():
             facts.new_scaler_line = self._scaler_lines.get(id(scaler), facts.line)
         if not training.steps:
             if not training.networks.is_hybrid:  # sharding gives each rank's optimizer a part
-                training.notes["left_out"] = self._left_out(training)
-            self._leave_description(training)
+                training.notes.left_out = self._left_out(training)
+            self._save_notes(training)
         elif through_scaler and paddle_internals.awaits_update(scaler, optimizer):
-            self._leave_description(training, not_updated=facts.line, step=len(training.steps))
+            training.notes.not_updated_line = facts.line
+            self._save_notes(training)
         training.before_step(scaler)
         with self._within("step"):
             yield facts
         with self._within("probe"):
             training.after_step()
-        for other in self._under_way():
+        for other in self._in_step():
             other.see_other_step()
-        self._last_stepped, self._batches.is_between_steps = [training], True
+        self._note_order(training)
+        self._batches.is_between_steps = True
         self._auto_cast_line, self._scaled = "", []
         self._count_step()
 
+    def _note_order(self, training: Training) -> None:
+        if training in self._stepped:
+            between = self._stepped[self._stepped.index(training) + 1 :]
+            others = {*training.notes.alternates_with, *(other.notes.number for other in between)}
+            training.notes.alternates_with = sorted(others)
+            self._stepped.remove(training)
+        self._stepped.append(training)
+
     def _count_step(self) -> None:
-        self._steps += 1
+        self._steps, self._dropped_since_step = self._steps + 1, 0
         heartbeat()
         if self._steps >= self._orders.steps:
-            self._finish(self.records())
+            self._stop(self.finish())
+
+    def _count_dropped_loss(self) -> None:
+        """A loop that drops every batch would never reach its last step, so it is stopped too."""
+        self._dropped_since_step += 1
+        for training in self._in_step():
+            if training.notes.dropped_losses and not training.steps:
+                self._save_notes(training)
+        if self._dropped_since_step >= self._orders.steps:
+            self._stop(self.finish())
 
     def _training(self, optimizer: Any) -> Training:
         if id(optimizer) not in self._trainings:
             number, layers = len(self._trainings), list(self._layers.values())
-            training = Training(number, optimizer, layers, self._orders, self._store)
+            training = Training(number, optimizer, layers, self._orders, self._reference_steps)
             self._trainings[id(optimizer)] = training
         return self._trainings[id(optimizer)]
 
     def _begun(self, optimizer: Any) -> Training:
         if (training := self._training(optimizer)).facts is None:
-            training.begin()
+            training.begin(self._orders.steps - self._steps)
         return training
 
-    def _under_way(self) -> list[Training]:
+    def _in_step(self) -> list[Training]:
         return [training for training in self._trainings.values() if training.facts]
 
     def _open_facts(self) -> list[StepFacts]:
         return [training.facts for training in self._trainings.values() if training.facts]
 
     def _left_out(self, training: Training) -> list[str]:
-        """Parameters that get gradients, and that no optimizer holds."""
+        """Return the parameters that get gradients, and that no optimizer holds."""
         held = {id(weight) for opt in self._optimizers.values() for weight in parameters_of(opt)}
         return [
             name
@@ -296,11 +330,11 @@ class Watcher:
             if local_part(gradient_of(tensor)) is not None
         ]
 
-    def _leave_description(self, training: Training, **more: Any) -> None:
-        """A rank that crashes returns no record, and the crash may be a known bug."""
-        if dist.get_rank() == 0 and self._orders.mode == "script":
-            left = {**training.notes, "frame": training.describe(), **more}
-            Path(self._orders.scratch, DESCRIPTION).write_text(json.dumps(left))
+    def _save_notes(self, training: Training) -> None:
+        """A rank that crashes returns no record, and the notes may show the cause."""
+        if dist.get_rank() == 0 and not self._orders.is_rerun:
+            training.describe()
+            Path(self._orders.scratch, EARLY_NOTES).write_bytes(codec.encode(training.notes))
 
     @contextlib.contextmanager
     def _within(self, what: str) -> Iterator[None]:

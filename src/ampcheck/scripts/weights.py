@@ -1,54 +1,49 @@
-"""What a script's weights show: replicas that part, updates that round away, lost placements."""
+"""Checks of a script's weights: equal replicas, updates that survive rounding, and placements."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from ampcheck import thresholds
 from ampcheck.checks.evidence import others
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import Series
 from ampcheck.scripts.mistakes import HALVES, Findings, finding
 from ampcheck.scripts.observed import Observed
 
-_MOST_LOST_UPDATES = 0.01
+_UNSYNCHRONISED = {
+    "weight": (
+        "loop/replicas-start-apart",
+        "the ranks start from different weights. Build the network under one seed on every rank",
+    ),
+    "gradient": (
+        "loop/not-synchronised",
+        "each rank stepped on a gradient of its own. Call the DataParallel wrapper, and not the "
+        "network inside it, outside no_sync() for the last micro-batch",
+    ),
+}
 
 
-def check_synchronisation(seen: Observed) -> Findings:
-    line = seen.steps[0][0].backward_line or seen.steps[0][0].line
-    for role, code, message in (
-        (
-            "weight",
-            "loop/replicas-start-apart",
-            (
-                "the ranks start from different weights. Build the network under one seed on "
-                "every rank"
-            ),
-        ),
-        (
-            "gradient",
-            "loop/not-synchronised",
-            (
-                "each rank stepped on a gradient of its own. Call the DataParallel wrapper, and"
-                " not the network inside it, outside no_sync() for the last micro-batch"
-            ),
-        ),
-    ):
+def check_synchronisation(observed: Observed) -> Findings:
+    """Replicas have equal weights and gradients at the first step."""
+    line = observed.steps[0][0].backward_line or observed.steps[0][0].line
+    for role, (code, message) in _UNSYNCHRONISED.items():
         apart = [
             (name, *series.disagreements[0])
-            for name, series in seen.trace.role(role).items()
+            for name, series in observed.trace.role(role).items()
             if series.steps
             and series.disagreements
             and series.disagreements[0][0] == series.steps[0]
         ]
-        if apart and (role == "weight" or seen.note("is_dense")):
+        if apart and (role == "weight" or observed.notes.is_dense):
             name, step, ranks = apart[0]
             yield finding(code, message + others(len(apart)), line, step, name, ranks)
             return
 
 
-def without_masters(seen: Observed) -> dict[str, Series]:
-    """The half weights that the optimizer updates as they are."""
-    trace = seen.trace
+def without_masters(observed: Observed) -> dict[str, Series]:
+    """Return the half weights that the optimizer updates without an fp32 master copy."""
+    trace = observed.trace
     return {
         name: weight
         for name, weight in trace.role("weight").items()
@@ -57,9 +52,10 @@ def without_masters(seen: Observed) -> dict[str, Series]:
     }
 
 
-def check_master_weights(seen: Observed) -> Findings:
-    trace, shares, lost, due = seen.trace, {}, 0, 0
-    for name, weight in without_masters(seen).items():
+def check_master_weights(observed: Observed) -> Findings:
+    """Half weights without master weights lose few of their updates to rounding."""
+    trace, shares, lost, due = observed.trace, {}, 0, 0
+    for name, weight in without_masters(observed).items():
         gradient = trace.role("gradient")[name]
         steps = [
             s for s in gradient.steps if s + 1 in weight.steps and any(trace.ranks[0].rates[s])
@@ -69,23 +65,22 @@ def check_master_weights(seen: Observed) -> Findings:
         lost, due = lost + int(stays.sum()), due + int(moves.sum())
         if stays.any():
             shares[name] = stays.sum() / moves.sum(), steps[int(np.argwhere(stays)[0][0])]
-    if lost > _MOST_LOST_UPDATES * due:
+    if lost > thresholds.MOST_LOST_UPDATES * due:
         name = max(shares, key=shares.__getitem__)
         weight, (share, step) = trace.role("weight")[name], shares[name]
         message = (
-            f"{share:.0%} of its updates, and {lost / due:.0%} of all, rounded away: the "
-            "weights are "
-            f"{weight.layouts[0].dtype} and have no fp32 master copy. Pass the optimizer to "
+            f"{share:.0%} of its updates, and {lost / due:.0%} of all, rounded away: the weights "
+            f"are {weight.layouts[0].dtype} and have no fp32 master copy. Pass the optimizer to "
             "paddle.amp.decorate, or give it multi_precision=True"
         )
         yield finding(
-            "updates/rounded-away", message, seen.steps[0][step].line, step, name, weight.ranks
+            "updates/rounded-away", message, observed.steps[0][step].line, step, name, weight.ranks
         )
 
 
-def check_placements(seen: Observed) -> Findings:
+def check_placements(observed: Observed) -> Findings:
     """The optimizer must keep the script's placements, and shard as its stage says."""
-    trace, stage, line = seen.trace, seen.frame.get("zero", 0), seen.steps[0][0].line
+    trace, stage, line = observed.trace, observed.run.zero, observed.steps[0][0].line
     for name, weight in trace.role("weight").items():
         # The update gives a weight the placement of state that the script has placed by hand.
         asked = [
@@ -123,9 +118,9 @@ def check_placements(seen: Observed) -> Findings:
         )
 
 
-def check_static(seen: Observed) -> Findings:
-    """What the weights of a static graph show."""
-    weights, line = seen.trace.role("weight"), seen.steps[0][0].line
+def check_static(observed: Observed) -> Findings:
+    """A static graph's weights change, and stay finite."""
+    weights, line = observed.trace.role("weight"), observed.steps[0][0].line
     for name, weight in weights.items():
         if len(rows := np.argwhere(~np.isfinite(weight.values))):
             step = max(weight.steps[int(rows[0][0])] - 1, 0)
@@ -133,11 +128,15 @@ def check_static(seen: Observed) -> Findings:
                 "scaling/not-finite", "the weight is not finite", line, step, name, weight.ranks
             )
             return
-    if len(seen.trace.steps) > 2 and not any(
+    if len(observed.trace.steps) > 2 and not any(
         np.ptp(weight.values, axis=0).any() for weight in weights.values() if weight.steps
     ):
         yield finding(
-            "updates/weight", "no weight changed in any step", line, 0, ranks=range(len(seen.steps))
+            "updates/weight",
+            "no weight changed in any step",
+            line,
+            0,
+            ranks=range(len(observed.steps)),
         )
 
 

@@ -18,7 +18,7 @@ _OP_WRAPPERS = ("ampcheck.record.op_watcher", "ampcheck.record.products")
 
 
 class AmpcheckCrash(BaseException):
-    """An error in ampcheck's own code. It is no `Exception`, so that no script swallows it."""
+    """An error in ampcheck's own code. It is not an `Exception`, so that no script swallows it."""
 
 
 def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -41,18 +41,18 @@ def wrapped(replacement: Callable[..., Any], function: Any) -> Any:
                 raise
             if _accepts(function, arguments, options):
                 raise AmpcheckCrash(f"{type(error).__name__}: {error}") from error
-        return call_original(*arguments, **options)  # it tells the script what is wrong
+        return call_original(*arguments, **options)  # the arguments are wrong, and it says how
 
     return call_replacement
 
 
 def reporting_crashes(function: Callable[[], Any]) -> Any:
-    """For ampcheck's own work on a rank, outside any call that the script makes."""
+    """Wrap ampcheck's own work on a rank, so that its errors are not blamed on the script."""
     return wrapped(lambda _: function(), function)
 
 
 def users_line() -> str:
-    """The innermost line on the stack that belongs to no library, such as "train.py:12"."""
+    """Return the innermost line on the stack that belongs to no library, such as "train.py:12"."""
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         if _is_users(frame):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
@@ -60,13 +60,13 @@ def users_line() -> str:
 
 
 def callers() -> list[FrameType]:
-    """The frames outside ampcheck, innermost first."""
+    """Return the frames outside ampcheck, innermost first."""
     frames = traceback.walk_stack(inspect.currentframe())
     return [frame for frame, _ in frames if _package_of(frame) != "ampcheck"]
 
 
 def calling_package() -> str:
-    """The package whose code called the innermost wrapped function."""
+    """Return the package whose code called the innermost wrapped function."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     wrapper = next(frame for frame in frames if frame.f_code.co_name == "call_replacement")
     return _package_of(wrapper.f_back or wrapper)
@@ -82,7 +82,7 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def _is_our_error(error: Exception) -> bool:
-    """An error in a library belongs to whoever called the library."""
+    """Return whether ampcheck caused the error. One in a library counts as its caller's."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = str(frame.f_globals.get("__name__"))
         if _is_users(frame) or (module, frame.f_code.co_name) == (__name__, "call_original"):

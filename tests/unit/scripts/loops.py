@@ -59,7 +59,7 @@ def train(name):
             rows = data.normal(size=(16, 8)).astype("float32")
             x, y = paddle.to_tensor(rows), paddle.to_tensor(rows[:, :4].argmax(1))
             if mesh:
-                x, y = (dist.shard_tensor(one, mesh, [dist.Shard(0)]) for one in (x, y))
+                x, y = (dist.shard_tensor(data, mesh, [dist.Shard(0)]) for data in (x, y))
             is_outside = name == "forward-outside"
             with contextlib.nullcontext() if is_outside else paddle.amp.auto_cast(**options):
                 logits = (network if name == "dp-bypassed" else wrapper)(x)

@@ -1,4 +1,4 @@
-"""Healthy training that is no plain loop."""
+"""Training that is not a plain loop."""
 
 import numpy as np
 import paddle
@@ -23,7 +23,7 @@ def fit():
 def gan():
     maker, judge = (nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, n)) for n in (8, 1))
     of_maker, of_judge = (
-        paddle.optimizer.Adam(parameters=one.parameters()) for one in (maker, judge)
+        paddle.optimizer.Adam(parameters=network.parameters()) for network in (maker, judge)
     )
     for _ in range(8):
         real, noise = paddle.to_tensor(ROWS), paddle.randn([64, 8])
@@ -49,6 +49,16 @@ def endless():
             optimizer.clear_grad()
     finally:
         print("saving over the last checkpoint")
+
+
+def drops_every_loss():
+    network = nn.Linear(8, 1)
+    optimizer = paddle.optimizer.SGD(0.01, network.parameters())
+    while True:
+        loss = network(paddle.to_tensor(ROWS)).mean() * np.nan
+        if np.isfinite(float(loss)):
+            loss.backward()
+            optimizer.step()
 
 
 class Squares(nn.Layer):
@@ -87,4 +97,4 @@ def hybrid():
         optimizer.clear_grad()
 
 
-STYLES = {one.__name__: one for one in (fit, gan, endless, static, hybrid)}
+STYLES = {style.__name__: style for style in (fit, gan, endless, drops_every_loss, static, hybrid)}

@@ -10,7 +10,7 @@ import pytest
 
 from ampcheck.cli import main
 from ampcheck.launch import RankFailure
-from ampcheck.scripts.checking import ScriptCheck
+from ampcheck.scripts.launching import ScriptLauncher
 from ampcheck.scripts.orders import OWN_CRASH
 
 LOOPS = Path(__file__).with_name("loops.py")
@@ -164,7 +164,7 @@ def test_a_crash_of_our_own_is_not_blamed_on_the_script(tmp_path, monkeypatch, i
             raise RankFailure("raised", [0], "", f"{frame}\n", facts={"exception": OWN_CRASH})
         raise KeyError("frame")
 
-    monkeypatch.setattr(ScriptCheck, "_run", crash)
+    monkeypatch.setattr(ScriptLauncher, "run", crash)
     status, (verdict,) = check(tmp_path, "-n", 1, LOOPS)
     message = verdict["findings"][0]["message"]
     assert (status, codes(verdict)) == (3, ["run/internal-error"])
@@ -179,6 +179,14 @@ def test_a_known_bug_that_spoils_the_training_fails_with_its_workaround(one_rank
     ):
         assert (verdict["verdict"], verdict["findings"][0]["known_bug"]) == ("fail", bug)
         assert "Workaround: " in verdict["notes"][0]
+
+
+def test_pinned_outputs_make_a_deep_network_conclusive_and_show_a_small_error(tmp_path):
+    _, (healthy, wrong) = check(tmp_path, "-n", 1, LOOPS.with_name("deep_network.py"), 1, 1.125)
+    assert (healthy["verdict"], wrong["verdict"]) == ("pass", "fail")
+    assert healthy["bounds"]["pinned"] < 0.125 < healthy["bounds"]["systematic"]
+    assert codes(wrong) == ["gradients/systematic"]
+    assert "pinned" in wrong["findings"][0]["message"]
 
 
 def test_micro_batches_are_summed(one_rank):
@@ -203,16 +211,33 @@ def test_a_crash_names_its_cause_and_none_of_our_frames(tmp_path):
     assert "watcher.py" not in verdict["findings"][1]["message"]
 
 
-def test_a_script_that_never_steps_does_not_pass(tmp_path):
+def test_a_script_that_never_steps_does_not_pass_and_no_earlier_log_is_lost(tmp_path):
     (script := tmp_path / "idle.py").write_text("print('hello')")
-    status, (verdict,) = check(tmp_path, script)
+    (logs := tmp_path / "logs" / "script").mkdir(parents=True)
+    (logs / "rank0.log").write_text("earlier")
+    (tmp_path / "aside").mkdir()
+    results = tmp_path / "aside" / ".." / "results"
+    status, (verdict,) = check(results, "--log-dir", logs.parent, script)
     assert (status, codes(verdict)) == (3, ["run/no-steps"])
+    assert (logs / "rank0.log.1").read_text() == "earlier"
+    assert "hello" in (logs / "rank0.log").read_text()
+
+
+def test_an_endless_loop_that_drops_every_loss_is_stopped_and_fails(tmp_path):
+    status, (verdict,) = check(tmp_path, "-n", 1, LOOPS, "drops_every_loss")
+    assert (status, codes(verdict)) == (1, ["loss/not-finite"])
 
 
 def test_an_endless_script_is_stopped_without_running_its_handlers(one_rank):
     verdict = one_rank["endless"]
-    assert (verdict["verdict"], "updates" in verdict["checks_run"]) == ("pass", True)
+    assert "updates" in verdict["checks_run"]
     assert "saving over" not in Path(verdict["log_dir"], "script", "rank0.log").read_text()
+
+
+def test_a_script_that_never_turns_mixed_precision_on_is_inconclusive(one_rank):
+    verdict = one_rank["endless"]
+    assert (verdict["verdict"], codes(verdict)) == ("inconclusive", ["run/no-evidence"])
+    assert "never turns AMP on" in verdict["findings"][0]["message"]
 
 
 @pytest.mark.parametrize("words", [("--steps", 0), ("--steps", 1, "--overflow")])

@@ -1,10 +1,8 @@
 """A script's Linear layers are excused from summing in fp32 only where they gather the batch."""
 
-from dataclasses import asdict
-
 from ampcheck.launch import Job, open_launcher
 from ampcheck.scripts.observed import trainings_in
-from ampcheck.scripts.orders import Orders
+from ampcheck.scripts.orders import ScriptOrders
 
 SCRIPT = """
 import paddle
@@ -26,7 +24,7 @@ for is_legacy in (True, False):
 
 def test_the_exemption_follows_the_probe(tmp_path, paddle_of_the_patches):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    orders = asdict(Orders("script", steps=2, seed=0, scratch=str(tmp_path)))
+    orders = ScriptOrders("script", steps=2, seed=0, scratch=str(tmp_path))
     payload = {"argv": [bytes(script)], "emulate": True, "orders": orders}
     job = Job("ampcheck.scripts.on_rank:run", payload, 2, tmp_path / "logs", is_script=True)
     with open_launcher("cpu", "fork") as launcher:

@@ -1,14 +1,11 @@
 """What a script's weights show, on made-up records of two ranks."""
 
-from dataclasses import asdict
-
 import numpy as np
 import pytest
 
 from ampcheck.record.layout import Layout
 from ampcheck.scripts import weights
 from ampcheck.scripts.observed import trainings_in
-from ampcheck.scripts.orders import StepFacts
 
 MOVING = np.arange(16, dtype=np.float32).reshape(4, 4)
 """A vector before each of three steps, and after the last."""
@@ -20,19 +17,18 @@ def segment(values, placement="R", steps=range(4)):
 
 
 def record(stage=0, steps=3, **roles):
-    facts = [asdict(StepFacts("train.py:9"))] * steps
-    script = {"number": 0, "frame": {"level": None, "zero": stage}, "steps": facts}
+    notes = {"run": {"zero": stage}, "steps": [{"line": "train.py:9"}] * steps}
     return {
         "setup": {"parameters": {}, "state_roles": ["moment1"]},
         "rank": {"stepped": [True] * steps},
-        "script": script,
+        "notes": notes,
         "tensors": {role: {"w": segments} for role, segments in roles.items()},
     }
 
 
 def codes(check, **fields):
-    (seen,) = trainings_in([[record(**fields)], [record(**fields)]]).values()
-    return [finding.code for finding in check(seen)]
+    (observed,) = trainings_in([[record(**fields)], [record(**fields)]]).values()
+    return [finding.code for finding in check(observed)]
 
 
 @pytest.mark.parametrize(

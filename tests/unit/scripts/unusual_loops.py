@@ -196,5 +196,47 @@ def nan_that_the_loop_skips():
         optimizer.clear_grad()
 
 
+def guarded(is_bad=lambda loss: not paddle.isfinite(loss), nan_steps=(3, 5)):
+    network = Network()
+    optimizer = paddle.optimizer.SGD(0.01, parameters=network.parameters())
+    for step in range(STEPS):
+        loss = in_bf16(network, paddle.randn([16, 8])).square().mean()
+        loss *= np.nan if step in nan_steps else 1
+        float(paddle.to_tensor(np.inf))  # a metric that is not finite does no harm
+        if is_bad(loss):
+            continue
+        learn(loss, optimizer)
+
+
+def guarded_by_its_value():
+    guarded(lambda loss: np.isnan(loss.detach().item()))
+
+
+def guarded_and_finite():
+    guarded(nan_steps=())
+
+
+def long_run(wrong_from=90):
+    network = Network()
+    optimizer = paddle.optimizer.Momentum(0.01, parameters=network.parameters(), weight_decay=0.01)
+    for step in range(90):
+        network.factor = -3.0 if step >= wrong_from else 1.0
+        learn(in_bf16(network, paddle.randn([16, 8])).square().mean(), optimizer)
+
+
+def long_run_wrong_at_the_end():
+    long_run(wrong_from=86)
+
+
+def beside_an_fp32_network():
+    network, helper = Network(), nn.Linear(4, 1)
+    optimizers = [paddle.optimizer.SGD(0.01, part.parameters()) for part in (helper, network)]
+    for _ in range(STEPS):
+        helper(in_bf16(network, paddle.randn([16, 8]))).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.clear_grad()
+
+
 for name in sys.argv[1:]:
     globals()[name]()

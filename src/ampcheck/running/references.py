@@ -1,0 +1,103 @@
+"""One interface to the runs that a training is compared with, for cases and scripts alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ampcheck import thresholds
+from ampcheck.cases.description import RunDescription
+from ampcheck.checks.evidence import CLOSER_LOOK, Evidence, Pinned, given
+from ampcheck.checks.review import doubts
+from ampcheck.checks.verdict import Verdict
+from ampcheck.record.trace import Trace
+
+
+@dataclass(frozen=True)
+class SampleBudget:
+    """Limits the extra noise samples for steps whose error is above its bound."""
+
+    rounds: int
+    passes_per_round: int
+    steps_per_round: int
+    passes: int
+
+
+class References(ABC):
+    """Trains the fp32 references of one run. The costly ones are made only on request."""
+
+    budget: ClassVar[SampleBudget]
+    run: RunDescription
+
+    @abstractmethod
+    def first_evidence(self) -> Evidence:
+        """Return the run's trace, with its fp32 replay, one noisy replay and any twins."""
+
+    def corrected(self, evidence: Evidence, verdict: Verdict) -> Evidence | None:
+        """Return new first evidence if `verdict` came from references that do not fit the run."""
+        return None
+
+    @abstractmethod
+    def noisy_replays(
+        self, evidence: Evidence, steps: Sequence[int], draws: int, seed: int
+    ) -> list[Trace]:
+        """Return `draws` replays with stronger noise at these steps, or none if that failed."""
+
+    def noisy_baseline(self, evidence: Evidence, draw: int, strength: float) -> Trace | None:
+        """Return a whole fp32 training under noise, or None if the run has no baseline."""
+        return None
+
+    @abstractmethod
+    def pinned(self, evidence: Evidence) -> Pinned | None:
+        """Return replays whose layers give the run's own outputs, or None if they cannot."""
+
+
+def resolve_doubts(evidence: Evidence, references: References) -> Evidence:
+    """Add the references that the checks request before they judge."""
+    evidence, doubted = _with_noisy_replays(evidence, references)
+    if "curve" in doubted:
+        # A step that is still above its bound fails the run, whatever the loss curve does.
+        has_failed = bool(doubted & {"steps", "all steps"})
+        evidence = _with_noisy_baselines(evidence, references, may_add_stronger=not has_failed)
+    if "pinned" in doubted:
+        evidence = replace(evidence, pinned=references.pinned(evidence))
+    return evidence
+
+
+def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evidence, set[str]]:
+    """Sample until no step is in doubt or the budget is spent. Also return the remaining doubts."""
+    budget, rounds, passes, has_sampled_all = references.budget, 0, 0, False
+    while True:
+        doubted = doubts(evidence)
+        has_budget = rounds < budget.rounds and passes < budget.passes
+        if "all steps" in doubted and not has_sampled_all:
+            raw = given(evidence.replay).role("raw").values()
+            steps = sorted({step for series in raw for step in series.steps})
+            draws, has_sampled_all = thresholds.DRAWS_AT_ALL_STEPS, True
+        elif doubted.get("steps") and "all steps" not in doubted and has_budget:
+            steps = sorted(doubted["steps"][: budget.steps_per_round])
+            draws = max(budget.passes_per_round // len(steps), 1)
+            rounds, passes = rounds + 1, passes + draws * len(steps)
+        else:
+            return evidence, set(doubted)
+        replays = references.noisy_replays(evidence, steps, draws, 1 + len(evidence.closer))
+        if not replays:
+            reason = "a rerun with more noise failed, or did not repeat the first run's steps"
+            unavailable = {**evidence.unavailable, CLOSER_LOOK: reason}
+            return replace(evidence, unavailable=unavailable), set(doubted)
+        evidence = replace(evidence, closer=(*evidence.closer, *replays))
+
+
+def _with_noisy_baselines(
+    evidence: Evidence, references: References, may_add_stronger: bool
+) -> Evidence:
+    """A few baselines seldom show a flipped ReLU or router, so more follow while doubt remains."""
+    count = thresholds.NOISY_BASELINES
+    runs = [run for draw in range(count) if (run := references.noisy_baseline(evidence, draw, 1))]
+    evidence = replace(evidence, noisy_baselines=runs)
+    for draw in range(count, count + thresholds.CLOSER_BASELINES) if may_add_stronger else ():
+        if "curve" not in doubts(evidence):
+            break
+        if run := references.noisy_baseline(evidence, draw, thresholds.CLOSER_STRENGTH):
+            evidence = replace(evidence, closer_baselines=(*evidence.closer_baselines, run))
+    return evidence

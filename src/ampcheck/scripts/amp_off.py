@@ -1,0 +1,47 @@
+"""Turns a script into its own fp32 reference."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from ampcheck import paddle_internals
+from ampcheck.record.recorder import dtype_name
+
+
+def force_amp_off() -> None:
+    """Disable auto_cast and decorate. Scalers stay on at a scale of 1, as scripts read them."""
+
+    def undecorated(_: Any) -> Any:
+        def decorate(models: Any, optimizers: Any = None, *_: Any, **__: Any) -> Any:
+            return models if optimizers is None else (models, optimizers)
+
+        return decorate
+
+    paddle_internals.wrap_auto_cast(_with_arguments(enable=False))
+    paddle_internals.wrap_decorate(undecorated)
+    constant = _with_arguments(init_loss_scaling=1.0, incr_every_n_steps=2**31 - 1)
+    paddle.amp.AmpScaler.__init__ = constant(paddle.amp.AmpScaler.__init__)
+    set_default_dtype = paddle.set_default_dtype
+    paddle.set_default_dtype = lambda dtype: set_default_dtype(
+        "float32" if "float16" in str(dtype) else dtype
+    )
+
+
+def cast_to_fp32(roots: list[Any]) -> None:
+    """Undo a cast to half precision that the script made by hand."""
+    for root in roots:
+        if any(dtype_name(parameter) in ("fp16", "bf16") for parameter in root.parameters()):
+            root.to(dtype="float32")
+
+
+def _with_arguments(**forced: Any) -> Callable[[Any], Any]:
+    def wrapper(function: Any) -> Any:
+        def call(*arguments: Any, **options: Any) -> Any:
+            given = inspect.signature(function).bind(*arguments, **options).arguments
+            return function(**{**given, **forced})
+
+        return call
+
+    return wrapper

@@ -1,0 +1,39 @@
+"""A deep batch-norm and ReLU network, whose gradients rounding moves a lot.
+
+Usage: deep_network.py FACTOR...    Each trains a new network, with a wrong gradient in its
+first block: FACTOR times the right one.
+"""
+
+import sys
+
+import paddle
+from paddle import nn
+
+
+class Scaled(paddle.autograd.PyLayer):
+    """Multiplies the gradient, in half precision only."""
+
+    @staticmethod
+    def forward(context, x, factor):
+        context.factor = 1.0 if x.dtype == paddle.float32 else factor
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor
+
+
+def block():
+    return nn.Sequential(nn.Linear(32, 32, bias_attr=False), nn.BatchNorm1D(32), nn.ReLU())
+
+
+for factor in map(float, sys.argv[1:]):
+    paddle.seed(0)
+    stem, rest = block(), nn.Sequential(*(block() for _ in range(9)), nn.Linear(32, 4))
+    optimizer = paddle.optimizer.Momentum(0.01, parameters=stem.parameters() + rest.parameters())
+    for _ in range(8):
+        with paddle.amp.auto_cast(dtype="bfloat16"):
+            logits = rest(Scaled.apply(stem(paddle.randn([32, 32])), factor))
+        nn.functional.cross_entropy(logits.astype("float32"), paddle.randint(0, 4, [32])).backward()
+        optimizer.step()
+        optimizer.clear_grad()
