@@ -168,15 +168,17 @@ def run_pr_tier() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         words = ("pytest", "-k", "amp", "-n", "auto", "--amp-tier=pr", f"--amp-results={folder}")
         started = time.perf_counter()
-        memory = peak_megabytes(lambda: command(*words), period=0.5)  # seldom, to cost no time
+        memory = peak_megabytes(
+            lambda: command(*words), period=0.5
+        )  # sampled rarely, to add no time
         return {"pr_tier_seconds": time.perf_counter() - started, "pr_tier_peak_mb": memory}
 
 
 def tier_against(other: Path, keyword: str) -> dict[str, Any]:
     if not (other / "tests" / "auto_parallel").is_dir():
-        raise UsageError(f"{other} is no checkout of ampcheck.")
-    ours, theirs = (benchmark_gate.time_tier(root.resolve(), keyword) for root in (ROOT, other))
-    return {"version": 1, "seconds": ours, "other_seconds": theirs, "ratio": ours / theirs}
+        raise UsageError(f"{other} is not a checkout of ampcheck.")
+    here, there = (benchmark_gate.time_tier(root.resolve(), keyword) for root in (ROOT, other))
+    return {"version": 1, "seconds": here, "other_seconds": there, "ratio": here / there}
 
 
 def command(*words: str) -> None:
@@ -241,7 +243,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--tier", action="store_true", help="also the pr tier's time and memory")
     parser.add_argument(
         "--gate", nargs="*", metavar="FAULT",
-        help="instead, the time to a red `ampcheck pr -x` for these faults, or for all",
+        help="instead, how soon `ampcheck pr -x` fails for these faults, or for all",
     )  # fmt: skip
     parser.add_argument(
         "--against", type=Path, metavar="CHECKOUT",
