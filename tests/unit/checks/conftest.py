@@ -12,7 +12,9 @@ from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.review import review
 from ampcheck.checks.verdict import Verdict
+from ampcheck.running.case_references import CaseReferences
 from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.references import resolve_doubts
 from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
 
@@ -89,9 +91,9 @@ def exhibit(launcher, tmp_path_factory):
     def gather(key):
         case = parse_case(CASES[key])
         spec = RunSpec(case, Recipe.of(case), MODELS[case.model].source)
-        return comparisons.gather(
-            spec, load_tolerances().bounds(case.dtype, case.level, case.model)
-        )
+        bounds = load_tolerances().bounds(case.dtype, case.level, case.model)
+        references = CaseReferences(comparisons, spec, bounds)
+        return resolve_doubts(references.first_evidence(), references)
 
     return lambda key: Exhibit(gather(key))
 

@@ -1,6 +1,7 @@
 """Bounds that come from the run: spoiled copies of real evidence, and a few real awkward models."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
 from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.review import doubts
-from ampcheck.running.looks import with_reruns
+from ampcheck.running.references import resolve_doubts
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
+from ampcheck.scripts.script_references import ScriptReferences
 from ampcheck.settings import Settings
 
 UP = "block0.up.weight"
@@ -129,11 +131,13 @@ def rerun_as_script(exhibit, draws):
     exhibit.make_script()
     waiting, seeds = iter(draws), []
 
-    def rerun(noise, _steps):
-        seeds.append(noise["seed"])
+    def rerun(_training, seed, _last_step):
+        seeds.append(seed)
         return next(waiting, exhibit.evidence.noisy[0])
 
-    exhibit.evidence = with_reruns(exhibit.evidence, rerun)
+    evidence, reruns = exhibit.evidence, SimpleNamespace(closer=rerun, pinned={})
+    references = ScriptReferences(evidence.run, evidence.trace, evidence.bounds, reruns, 0)
+    exhibit.evidence = resolve_doubts(evidence, references)
     assert len(set(seeds)) == len(seeds)
     return len(seeds)
 
