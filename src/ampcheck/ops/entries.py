@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple, TypedDict
 
 
-class Seen(NamedTuple):
-    """One rank's view of a tensor."""
+class TensorPart(NamedTuple):
+    """One rank's part of a tensor, with what that rank says of the whole."""
 
     dtype: str
     shape: list[int]
@@ -14,8 +14,8 @@ class Seen(NamedTuple):
 
 class Entry(TypedDict, total=False):
     tensors: dict[str, Any]
-    """A Seen, or None, for "out", "out[1]", "x.grad" and so on."""
+    """A TensorPart, or None, for "out", "out[1]", "x.grad" and so on."""
     raised: list[str]
     """The pass ("forward" or "backward"), the exception's type, and its message."""
     reference: "Entry"
-    """The same on one rank. Only rank 0 gives it, and only for the first trial that needs it."""
+    """The same call on dense tensors. Rank 0 writes it with the first trial that needs it."""

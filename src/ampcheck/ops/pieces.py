@@ -35,7 +35,7 @@ def local_shape(shape: Sequence[int], placements: Sequence[str], rank: int) -> t
 
 
 def joined(pieces: Sequence[Any], placements: Sequence[str]) -> list[Any]:
-    """The whole array, once for each set of replicas."""
+    """Return the whole array, once for each set of replicas."""
     if not placements:
         return list(pieces)
     word, half = placements[0], len(pieces) // 2

@@ -1,4 +1,4 @@
-"""The property: joined, a trial's tensors are those that one rank gets. Pure NumPy."""
+"""Checks in NumPy that a trial's tensors, once joined, equal those that one rank computes."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from ampcheck.checks import fingerprints
 from ampcheck.ops import pieces
-from ampcheck.ops.entries import Entry, Seen
+from ampcheck.ops.entries import Entry, TensorPart
 from ampcheck.record.op_calls import listed
 from ampcheck.thresholds import OP_FEW_VALUES, OP_RTOL
 
@@ -19,8 +19,8 @@ _REFUSAL = re.compile(
     r"|can not reshard",
     re.IGNORECASE,
 )
-_PREFACE = re.compile(r"^(on one rank too, )?the |pass raised ")
-_SHOWN = 8
+_MESSAGE_PREFIX = re.compile(r"^(on one rank too, )?the |pass raised ")
+_VALUES_SHOWN = 8
 ROUNDINGS = OP_RTOL
 
 
@@ -47,16 +47,18 @@ class Fault:
         if self.kind in ("value", "replicas"):
             return f"{self.kind} of {self.tensor}: {self.values}"
         text = (
-            self.message if self.tensor else fingerprints.of_error(_PREFACE.sub("", self.message))
+            self.message
+            if self.tensor
+            else fingerprints.of_error(_MESSAGE_PREFIX.sub("", self.message))
         )
-        # A gradient of the wrong shape is filled from memory that is not its own.
+        # A gradient of the wrong shape is read out of bounds, so its values do not repeat.
         return f"{text}: {self.values}" if self.values and self.where == "forward" else text
 
 
 def compare(
     entries: Sequence[Entry], reference: Entry, precision: str
 ) -> tuple[Fault | None, float]:
-    """A trial's first fault, from its ranks' entries, and how much of its bound the rest used."""
+    """Return the trial's first fault, if any, and its largest error as a share of the bound."""
     raised, usage = raised_in(entries), 0.0
     if raised and raised.where == "forward":
         return raised, usage
@@ -72,12 +74,12 @@ def compare(
         if any(view is None for view in views):
             message = f"{name} has no values, and on one rank it has"
             return Fault("missing", stage, message, tensor=name), usage
-        ranks = [Seen(*view) for view in views if view]
-        bound, error = _bound(ranks, Seen(*expected).local, precision), 0.0
-        if problem := _wrong_declaration(ranks, Seen(*expected)):
+        ranks = [TensorPart(*view) for view in views if view]
+        bound, error = _bound(ranks, TensorPart(*expected).local, precision), 0.0
+        if problem := _wrong_declaration(ranks, TensorPart(*expected)):
             kind, message = problem
         else:
-            kind, message, error = _values(ranks, Seen(*expected).local, bound)
+            kind, message, error = _compare_values(ranks, TensorPart(*expected).local, bound)
         if kind:
             values = fingerprints.of_values(np.concatenate([np.ravel(r.local) for r in ranks]))
             return Fault(kind, stage, f"{name} {message}", "", name, values, bound), usage
@@ -91,11 +93,11 @@ def raised_in(entries: Sequence[Entry]) -> Fault | None:
         return None
     stage, exception, message = raised[0]
     is_refusal = len(raised) == len(entries) and _REFUSAL.search(message)
-    said = f"the {stage} pass raised {exception}: {' '.join(message.split())}"
-    return Fault("refused" if is_refusal else "raised", stage, said, exception)
+    text = f"the {stage} pass raised {exception}: {' '.join(message.split())}"
+    return Fault("refused" if is_refusal else "raised", stage, text, exception)
 
 
-def _wrong_declaration(ranks: Sequence[Seen], expected: Seen) -> tuple[str, str] | None:
+def _wrong_declaration(ranks: Sequence[TensorPart], expected: TensorPart) -> tuple[str, str] | None:
     for rank, seen in enumerate(ranks):
         if seen.dtype != expected.dtype:
             return "dtype", f"is {seen.dtype}, and on one rank {expected.dtype}"
@@ -119,7 +121,7 @@ def _wrong_declaration(ranks: Sequence[Seen], expected: Seen) -> tuple[str, str]
     return None
 
 
-def _bound(ranks: Sequence[Seen], expected: Any, precision: str) -> float:
+def _bound(ranks: Sequence[TensorPart], expected: Any, precision: str) -> float:
     if "float" not in ranks[0].dtype:
         return 0.0
     is_summed = "Psum" in ranks[0].placements or "Pavg" in ranks[0].placements
@@ -128,8 +130,10 @@ def _bound(ranks: Sequence[Seen], expected: Any, precision: str) -> float:
     return float(OP_RTOL[precision[:4]] * max(largest, expected.size <= OP_FEW_VALUES))
 
 
-def _values(ranks: Sequence[Seen], expected: Any, bound: float) -> tuple[str, str, float]:
-    """The kind of fault if there is one, its description, and the error as a share of the bound."""
+def _compare_values(
+    ranks: Sequence[TensorPart], expected: Any, bound: float
+) -> tuple[str, str, float]:
+    """Return the kind of fault or "", its description, and the error as a share of the bound."""
     placements, expected = ranks[0].placements, expected.astype(float)
     parts = [seen.local.astype(float) for seen in ranks]
     with np.errstate(all="ignore"):
@@ -147,13 +151,13 @@ def _values(ranks: Sequence[Seen], expected: Any, bound: float) -> tuple[str, st
             gaps = np.where(is_same, 0, np.nan_to_num(np.abs(got - other), nan=np.inf))
             error = max(error, float(np.float64(gaps.max()) / bound))
             if error > 1:
-                start = int(gaps.argmax()) // _SHOWN * _SHOWN
+                start = int(gaps.argmax()) // _VALUES_SHOWN * _VALUES_SHOWN
                 shown = [_shown(values, start) for values in (got, other)]
                 return kind, f"({listed(placements)}) is {shown[0]}, {words} {shown[1]}", error
     return "", "", error
 
 
 def _shown(values: Any, start: int) -> str:
-    numbers = [f"{value:.4g}" for value in np.ravel(values)[start : start + _SHOWN]]
-    more = ["..."] * bool(start + _SHOWN < np.size(values))
+    numbers = [f"{value:.4g}" for value in np.ravel(values)[start : start + _VALUES_SHOWN]]
+    more = ["..."] * bool(start + _VALUES_SHOWN < np.size(values))
     return f"[{', '.join(['...'] * bool(start) + numbers + more)}]"

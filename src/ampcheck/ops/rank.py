@@ -1,4 +1,4 @@
-"""Runs trials on the ranks, and notes what comes out. It judges nothing."""
+"""Runs trials on the ranks, and writes down their tensors. It judges nothing."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ import paddle.incubate.nn.functional
 
 from ampcheck.batch_runner.rank import run_tasks
 from ampcheck.ops import pieces, table
-from ampcheck.ops.entries import Entry, Seen
+from ampcheck.ops.entries import Entry, TensorPart
 from ampcheck.ops.trials import Trial, gradient_placements
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import from_bfloat16_bits
@@ -53,7 +53,7 @@ def attempt(trial: Trial, is_placed: bool) -> Entry:
     tensors: dict[str, Any] = {}
     try:
         outputs = _call(trial, inputs)
-        tensors |= {name: _seen(output, axes) for name, output in outputs.items()}
+        tensors |= {name: _part_of(output, axes) for name, output in outputs.items()}
         stage, ends, gradients = "backward", [], []
         for index, (name, output) in enumerate(outputs.items()):
             seen = tensors[name]
@@ -64,7 +64,7 @@ def attempt(trial: Trial, is_placed: bool) -> Entry:
                 gradients.append(_tensor(source, seen.dtype, words))
         if ends:
             paddle.autograd.backward(ends, gradients)
-            tensors |= {f"{name}.grad": _seen(x.grad, axes) for name, x in inputs.items()}
+            tensors |= {f"{name}.grad": _part_of(x.grad, axes) for name, x in inputs.items()}
     except Exception as error:
         message = re.sub(r"(?s).*Error Message Summary:\s*-+", "", str(error)).strip()
         raised = [stage, type(error).__name__, message[:_MESSAGE_LENGTH]]
@@ -92,7 +92,7 @@ def _compiled(source: str) -> Any:
 
 
 def _tensor(source: str, dtype: str, words: tuple[str, ...]) -> Any:
-    """A dense tensor if there are no placements."""
+    """Make an input with these placements, or a dense one if there are none."""
     local = _local(source, dtype, words).clone()
     if not words:
         return local
@@ -114,11 +114,11 @@ def _layout(words: Sequence[str]) -> tuple[Any, list[Any]]:
     return dist.ProcessMesh(ranks), [eval(spelled(word), {"dist": dist}) for word in words]
 
 
-def _seen(tensor: Any, axes: int) -> Seen | None:
+def _part_of(tensor: Any, axes: int) -> TensorPart | None:
     if (local := local_part(tensor)) is None:
         return None
     dtype, values = str(tensor.dtype).removeprefix("paddle."), local.numpy()
     if local.dtype == paddle.bfloat16:
         values = from_bfloat16_bits(values)
     words = placement_words(tensor) if tensor.is_dist() else ("R",) * axes
-    return Seen(dtype, list(tensor.shape), list(words), values)
+    return TensorPart(dtype, list(tensor.shape), list(words), values)

@@ -1,15 +1,14 @@
-"""Which of the installed Paddle's SPMD rules and AMP list entries the table reaches."""
+"""Finds which of the installed Paddle's SPMD rules and AMP list entries the table reaches."""
 
 import warnings
-from typing import Any
 
 from ampcheck import paddle_internals
 from ampcheck.ops import rank, table
 from ampcheck.ops.trials import Trial
 
 
-def measure(_: Any) -> dict[str, list[str]]:
-    """Runs every sample on this one rank, and counts kernels."""
+def measure(_: object) -> dict[str, list[str]]:
+    """Run every sample on one rank, and compare the kernels that ran with Paddle's lists."""
     warnings.simplefilter("ignore")
     with paddle_internals.counting_kernels() as reached:
         for op, texts in table.OPS.items():

@@ -1,4 +1,4 @@
-"""A trial as a short script in plain Paddle, which fails as the trial did."""
+"""Writes a trial as a short script in plain Paddle, which fails as the trial did."""
 
 from collections.abc import Sequence
 
@@ -59,7 +59,7 @@ def reproducer(trial: Trial, fault: Fault) -> str:
 
 
 def _bound(trial: Trial, fault: Fault) -> str:
-    """The trial's own. One that crashed has none, so the script derives it from the values."""
+    """Return the script's tolerance: the trial's bound or, after a crash, a formula for it."""
     if fault.values:
         return f"{fault.bound:.6g}"
     return f"{OP_RTOL[trial.precision[:4]]:.6g} * np.abs(want).max(initial=1)"

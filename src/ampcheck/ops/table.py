@@ -22,7 +22,7 @@ def real(seed, *shape):  # never 0, exact in bfloat16, and all different if ther
 def ints(seed, high, *shape):
     return np.random.default_rng(seed).integers(high, size=shape)""",
 }
-"""Source, so that a reproducer has the very values that the sweep had."""
+"""Kept as source, so that a reproducer can make the same values as the sweep."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def sample(op: str, text: str, is_uneven: bool = False) -> Sample:
 
 
 def amp_options(precision: str) -> dict[str, Any]:
-    """The arguments of `auto_cast` for a precision such as "bf16-O2"."""
+    """Return the arguments of `auto_cast` for a precision such as "bf16-O2"."""
     dtype, _, level = precision.partition("-")
     if not level:
         return {"enable": False}
@@ -115,5 +115,5 @@ def _generators() -> dict[str, Any]:
 
 
 def gradient_source(index: int, shape: tuple[int, ...]) -> str:
-    """The gradient that comes in for an output."""
+    """Return the source of the incoming gradient for an output."""
     return f"real({', '.join(map(str, (index, *shape)))})"

@@ -1,4 +1,4 @@
-"""Generates what is tried for an op: each sample under placements, on meshes, in precisions."""
+"""Generates an op's trials: its samples, under various placements, meshes and precisions."""
 
 import functools
 import itertools
@@ -19,16 +19,20 @@ Axis = tuple[str, ...]
 """The placement of each input along one axis of the mesh, and last the incoming gradient's."""
 
 
-class Effort(NamedTuple):
+class TrialCounts(NamedTuple):
     """How many of each kind of trial a sample gets. It always gets every single placement."""
 
     mixed: int
+    """With a random placement for each input."""
     uneven: int
+    """With sizes that the ranks do not divide."""
     square: int
+    """On a 2 x 2 mesh."""
     half: int
+    """In each AMP precision."""
 
 
-EFFORTS = {"pr": Effort(2, 2, 1, 1), "full": Effort(16, 10, 8, 4)}
+TRIAL_COUNTS = {"pr": TrialCounts(2, 2, 1, 1), "full": TrialCounts(16, 10, 8, 4)}
 
 
 @dataclass(frozen=True)
@@ -99,12 +103,12 @@ def _capturing(arguments: str) -> Any:
 
 
 def trials_of(op: str, tier: str) -> list[Trial]:
-    """The same on every call. Those of the pr tier are among those of the full tier."""
-    found = (_of_sample(op, text, EFFORTS[tier]) for text in table.OPS[op])
+    """Return the op's trials, which never vary. The pr tier's are a subset of the full tier's."""
+    found = (_of_sample(op, text, TRIAL_COUNTS[tier]) for text in table.OPS[op])
     return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
 
-def _of_sample(op: str, text: str, effort: Effort) -> Iterator[Trial]:
+def _of_sample(op: str, text: str, counts: TrialCounts) -> Iterator[Trial]:
     even, uneven = table.sample(op, text), table.sample(op, text, True)
 
     def some(items: Sequence[Any], count: int, purpose: str) -> list[Any]:
@@ -126,15 +130,15 @@ def _of_sample(op: str, text: str, effort: Effort) -> Iterator[Trial]:
     ]
     basic = list(dict.fromkeys([*alike, *singles]))
     draw = random.Random(f"{op} {text}")
-    mixed = [tuple(map(draw.choice, options)) for _ in range(EFFORTS["full"].mixed)]
-    yield from (Trial(even, (axis,)) for axis in [plain, *basic, *mixed[: effort.mixed]])
+    mixed = [tuple(map(draw.choice, options)) for _ in range(TRIAL_COUNTS["full"].mixed)]
+    yield from (Trial(even, (axis,)) for axis in [plain, *basic, *mixed[: counts.mixed]])
 
     split = [axis for axis in basic if any(word[0] == "S" for word in axis)]
-    yield from (Trial(uneven, (axis,)) for axis in some(split, effort.uneven, "uneven"))
+    yield from (Trial(uneven, (axis,)) for axis in some(split, counts.uneven, "uneven"))
 
     pairs = ((draw.choice(basic), draw.choice(basic)) for _ in range(50) if basic)
     square = (Trial(even, pair) for pair in pairs if not _splits_a_dim_twice(*pair))
-    for number, trial in enumerate(itertools.islice(square, effort.square)):
+    for number, trial in enumerate(itertools.islice(square, counts.square)):
         yield trial
         if number % 4 == 3:
             yield replace(trial, sample=uneven)
@@ -142,7 +146,7 @@ def _of_sample(op: str, text: str, effort: Effort) -> Iterator[Trial]:
 
     if any(tensor.is_float for tensor in even.inputs):
         for precision in PRECISIONS[1:]:
-            chosen = some(basic, effort.half, precision)
+            chosen = some(basic, counts.half, precision)
             yield from (Trial(even, (axis,), precision) for axis in chosen)
 
 
@@ -152,7 +156,7 @@ def _placements_of(tensor: Input) -> list[str]:
 
 
 def _gradient_placements(sample: Sample) -> list[str]:
-    """An output's shape is not known here: a dim that it lacks stands for its last."""
+    """List the incoming gradient's placements. A dim that the output lacks means its last."""
     if not any(tensor.needs_gradient for tensor in sample.inputs):
         return [LIKE_OUTPUT]
     dims = max(2, *(tensor.values.ndim for tensor in sample.inputs))
@@ -166,7 +170,7 @@ def _splits_a_dim_twice(first: Axis, second: Axis) -> bool:
 def gradient_placements(
     wanted: Sequence[str], output: Sequence[str], shape: Sequence[int]
 ) -> tuple[str, ...]:
-    """What a trial's words for the incoming gradient mean for an output of this shape."""
+    """Adapt a trial's placements of the incoming gradient to an output of this shape."""
     words: list[str] = []
     for word, own in zip(wanted, output, strict=True):
         if word == LIKE_OUTPUT:

@@ -1,4 +1,4 @@
-"""An op's verdict, from the outcomes of its trials."""
+"""Builds an op's verdict from the outcomes of its trials."""
 
 import hashlib
 from collections import Counter
@@ -67,10 +67,12 @@ def verdict_of(
     healthy = [outcome for outcome in outcomes if not outcome.fault]
     verdict.checks_run = ["op"] if healthy or verdict.findings else []
     verdict.usage = {"op": max((outcome.usage for outcome in healthy), default=0.0)}
-    # Where a rule is wrong a kernel may read memory that is not its own, which does not repeat.
+    # Trials that meet a known bug may read out of bounds, so they are left out of the digest.
     signs = [sign for _, sign in excuses.signs]
-    sure = [o.digest for o in healthy if not any(sign.hits(o.trial.call) for sign in signs)]
-    verdict.digests = {"outputs and gradients": hashlib.sha256(b"".join(sure)).hexdigest()[:16]}
+    repeatable = [o.digest for o in healthy if not any(sign.hits(o.trial.call) for sign in signs)]
+    verdict.digests = {
+        "outputs and gradients": hashlib.sha256(b"".join(repeatable)).hexdigest()[:16]
+    }
     if not all(outcome.fault and outcome.fault.kind == "reference" for outcome in outcomes):
         return conclude(verdict)
     return conclude(
@@ -89,10 +91,10 @@ def _result(trial: Trial, fault: Fault | None, excuses: Excuses) -> OpResult:
 def _described(
     trial: Trial, fault: Fault | None, result: OpResult, bug: str | None, excuses: Excuses
 ) -> str:
-    """An entry of `Verdict.results`, which must be the same on every run."""
+    """Return an entry of `Verdict.results`, which must be the same on every run."""
     for name, sign in excuses.signs if bug or not fault else ():
-        is_open = not fault or sign.is_fatal or sign.varies_in(fault.kind, fault.where)
-        if (sign.is_fatal or sign.reads_stray_memory) and is_open and sign.hits(trial.call):
+        can_vary = not fault or sign.is_fatal or sign.varies_in(fault.kind, fault.where)
+        if (sign.is_fatal or sign.reads_stray_memory) and can_vary and sign.hits(trial.call):
             return f"varies {name}"
     if fault is None:
         return result
