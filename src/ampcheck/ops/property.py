@@ -10,7 +10,7 @@ import numpy as np
 from ampcheck.checks import fingerprints
 from ampcheck.ops import pieces
 from ampcheck.ops.entries import Entry, TensorPart
-from ampcheck.record.op_calls import listed
+from ampcheck.record.placements import format_placements, shard_dim
 from ampcheck.thresholds import OP_FEW_VALUES, OP_RTOL
 
 _REFUSAL = re.compile(
@@ -21,7 +21,6 @@ _REFUSAL = re.compile(
 )
 _MESSAGE_PREFIX = re.compile(r"^(on one rank too, )?the |pass raised ")
 _VALUES_SHOWN = 8
-ROUNDINGS = OP_RTOL
 
 
 @dataclass(frozen=True)
@@ -109,13 +108,13 @@ def _wrong_declaration(ranks: Sequence[TensorPart], expected: TensorPart) -> tup
                 f"is placed {ranks[0].placements} on rank 0, {seen.placements} on {rank}",
             )
         has_dims = all(
-            int(word[1:]) < len(seen.shape) for word in seen.placements if word[0] == "S"
+            dim is None or dim < len(seen.shape) for dim in map(shard_dim, seen.placements)
         )
         if not has_dims or seen.local.shape != pieces.local_shape(
             seen.shape, seen.placements, rank
         ):
             return "shape", (
-                f"declares the shape {seen.shape} and {listed(seen.placements)}, but rank "
+                f"declares the shape {seen.shape} and {format_placements(seen.placements)}, but rank "
                 f"{rank} holds {list(seen.local.shape)}"
             )
     return None
@@ -153,7 +152,11 @@ def _compare_values(
             if error > 1:
                 start = int(gaps.argmax()) // _VALUES_SHOWN * _VALUES_SHOWN
                 shown = [_shown(values, start) for values in (got, other)]
-                return kind, f"({listed(placements)}) is {shown[0]}, {words} {shown[1]}", error
+                return (
+                    kind,
+                    f"({format_placements(placements)}) is {shown[0]}, {words} {shown[1]}",
+                    error,
+                )
     return "", "", error
 
 

@@ -17,7 +17,7 @@ from ampcheck.ops.entries import Entry, TensorPart
 from ampcheck.ops.trials import Trial, gradient_placements
 from ampcheck.paddle_internals import local_part
 from ampcheck.record.halves import from_bfloat16_bits
-from ampcheck.record.op_calls import placement_words, spelled
+from ampcheck.record.placements import placement_source, placement_words
 
 _NAMES = {"paddle": paddle, "F": paddle.nn.functional, "np": np, "dist": dist}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -111,7 +111,7 @@ def _local(source: str, dtype: str, words: tuple[str, ...]) -> Any:
 @functools.cache
 def _layout(words: Sequence[str]) -> tuple[Any, list[Any]]:
     ranks = np.arange(1 << len(words)).reshape([2] * len(words))
-    return dist.ProcessMesh(ranks), [eval(spelled(word), {"dist": dist}) for word in words]
+    return dist.ProcessMesh(ranks), [eval(placement_source(word), {"dist": dist}) for word in words]
 
 
 def _part_of(tensor: Any, axes: int) -> TensorPart | None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from ampcheck.ops import table
 from ampcheck.ops.property import Fault
 from ampcheck.ops.trials import LIKE_OUTPUT, Trial
-from ampcheck.record.op_calls import spelled
+from ampcheck.record.placements import placement_source
 from ampcheck.thresholds import OP_RTOL
 
 _WITH_PARTIALS = """\
 def place(t, mesh, placements):  # shard_tensor would leave all parts but one at 0
     v, sides = t.astype('float64').numpy(), np.argwhere(mesh.mesh == dist.get_rank())[0]
-    for p, side in zip(placements, sides):
+    for p, side in zip(placements, sides, strict=True):
         if p.is_shard(): v = np.array_split(v, 2, p.get_dim())[side]
         if p.is_partial(): v = v * side + np.roll(v, 1) * (2 * side - 1)
         if p.is_partial() and p.reduce_type() == dist.ReduceType.kRedAvg: v = v * 2
@@ -29,7 +29,7 @@ def reproducer(trial: Trial, fault: Fault) -> str:
     for tensor, placements in zip(trial.sample.inputs, trial.placements.values(), strict=True):
         dense = f"paddle.to_tensor({tensor.source}).astype('{tensor.dtype(trial.precision)}')"
         body.append(
-            f"{tensor.name} = place({dense}, mesh, [{', '.join(map(spelled, placements))}])"
+            f"{tensor.name} = place({dense}, mesh, [{', '.join(map(placement_source, placements))}])"
         )
         body += [f"{tensor.name}.stop_gradient = False"] * tensor.needs_gradient
     if trial.precision == "fp32":
@@ -69,7 +69,7 @@ def _backward(gradient: Sequence[str]) -> list[str]:
     def placement(axis: int, word: str) -> str:
         if word[0] == "S":
             return f"dist.Shard(min({word[1:]}, out.ndim - 1)) if out.ndim else dist.Replicate()"
-        return _LIKE_OUTPUT.format(axis) if word == LIKE_OUTPUT else spelled(word)
+        return _LIKE_OUTPUT.format(axis) if word == LIKE_OUTPUT else placement_source(word)
 
     placements = ", ".join(placement(*pair) for pair in enumerate(gradient))
     return [

@@ -12,7 +12,7 @@ from ampcheck.ops.outcomes import TrialOutcome
 from ampcheck.ops.property import Fault
 from ampcheck.ops.reproducer import reproducer
 from ampcheck.ops.trials import PRECISIONS, Trial
-from ampcheck.record.op_calls import listed
+from ampcheck.record.placements import format_placements
 
 RESHARD = "distributed.reshard"
 _CRASHES = ("raised", "died", "hung", "refused", "reference")
@@ -114,6 +114,6 @@ def _finding(op: str, group: Sequence[tuple[Trial, Fault]], bug: str | None) -> 
 def _summary(group: Sequence[tuple[Trial, Fault]]) -> str:
     trial, fault = group[0]
     gradient = ["R" if word == "=" else word for word in trial.call.gradient]
-    given = f", given a gradient as {listed(gradient)}" if gradient else ""
+    given = f", given a gradient as {format_placements(gradient)}" if gradient else ""
     count = f"{len(group)} trials, of which the smallest is" if group[1:] else "one trial,"
     return f"{count} {trial.call} in {trial.precision}{given}: {fault.message}"
