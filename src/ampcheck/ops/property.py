@@ -114,8 +114,8 @@ def _wrong_declaration(ranks: Sequence[TensorPart], expected: TensorPart) -> tup
             seen.shape, seen.placements, rank
         ):
             return "shape", (
-                f"declares the shape {seen.shape} and {format_placements(seen.placements)}, but rank "
-                f"{rank} holds {list(seen.local.shape)}"
+                f"declares the shape {seen.shape} and {format_placements(seen.placements)}, "
+                f"but rank {rank} holds {list(seen.local.shape)}"
             )
     return None
 

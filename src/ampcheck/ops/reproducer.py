@@ -28,9 +28,8 @@ def reproducer(trial: Trial, fault: Fault) -> str:
     body = []
     for tensor, placements in zip(trial.sample.inputs, trial.placements.values(), strict=True):
         dense = f"paddle.to_tensor({tensor.source}).astype('{tensor.dtype(trial.precision)}')"
-        body.append(
-            f"{tensor.name} = place({dense}, mesh, [{', '.join(map(placement_source, placements))}])"
-        )
+        where = ", ".join(map(placement_source, placements))
+        body.append(f"{tensor.name} = place({dense}, mesh, [{where}])")
         body += [f"{tensor.name}.stop_gradient = False"] * tensor.needs_gradient
     if trial.precision == "fp32":
         body.append(f"out = {trial.sample.source}")

@@ -68,7 +68,9 @@ def test_levels_and_lone_lists(bench):
         with paddle.amp.auto_cast(dtype=bench.half, **options):
             product = paddle.matmul(full, full)
             dtypes = [dtype_name(product), dtype_name(F.relu(product))]
-        yield f"a matmul and its relu obey auto_cast({options})", dtypes, wanted
+        # A set's order differs between processes, and a claim's text must not.
+        shown = {key: sorted(v) if isinstance(v, set) else v for key, v in options.items()}
+        yield f"a matmul and its relu obey auto_cast({shown})", dtypes, wanted
     for listed, dtype in ((["relu"], half), (None, "fp32")):
         with paddle.amp.auto_cast(custom_white_list=listed, dtype=bench.half):
             seen = dtype_name(F.relu(full))
