@@ -7,7 +7,7 @@ import paddle.distributed as dist
 from ampcheck import paddle_internals
 from ampcheck.contracts.bench import contract
 from ampcheck.train import linear_probe
-from ampcheck.train.flat_state import gpu_calls_answered
+from ampcheck.train.flat_state import emulating_gpu_calls
 
 _SHAPES = [[5, 3], [1, 4], [1]]
 """Dims that do not divide, a first dim that cannot be split, and no dim that can."""
@@ -78,7 +78,7 @@ def test_tensor_fusion(bench):
     paddle_internals.enable_tensor_fusion(optimizer)
     by_rows = [dist.Shard(0), dist.Replicate()]
     inputs = [dist.shard_tensor(np.tile(g, (rows, 1)), bench.mesh, by_rows) for g in gradients]
-    with gpu_calls_answered():
+    with emulating_gpu_calls():
         for size in (1.0, 0.25, 1.0):  # The clip halves the large ones, and leaves the small one.
             for _ in range(2):
                 with paddle.amp.auto_cast(level="O2", dtype=bench.half):
