@@ -14,7 +14,7 @@ from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.gate import answer, outputs, trees
 from ampcheck.gate.checkout import read_checkout
 from ampcheck.gate.decision import UNREACHED, Gate, GateOptions
-from ampcheck.gate.suite import Base, Suite
+from ampcheck.gate.suite import BaseRunner, SuiteConfig
 from ampcheck.launch import paddle_build
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.options import add_options, flag
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with tempfile.TemporaryDirectory(prefix="ampcheck-pr-") as scratch:
             if arguments.map_only:
-                print(f"The map has {len(_mapped(arguments, Path(scratch)).map())} tests.")
+                print(f"The map has {len(_base_runner(arguments, Path(scratch)).map())} tests.")
                 return 0
             return _decide(arguments, Path(scratch))
     except Exception as error:
@@ -77,7 +77,7 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
     # Every argument is checked before the results folder is touched.
     checkout = read_checkout(arguments.checkout, arguments.base)
     wheel = trees.unpacked(arguments.wheel) if arguments.wheel else None
-    mapped = _mapped(arguments, scratch)
+    mapped = _base_runner(arguments, scratch)
     settings, built = mapped.suite.settings, mapped.tree
     refuse_foreign_latest(settings.results)
     if arguments.k:
@@ -104,7 +104,7 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
     notices = outputs.write(answer.files(gate, stored), recording.folder, settings.results)
     for verdict in digest.problems(stored.cases)[:_FAILURES_IN_FULL]:
         print(terminal.describe_failure(verdict), end="\n\n")
-    print(*answer.account(gate, stored), *stored.warnings, *notices, sep="\n")
+    print(*answer.summary_lines(gate, stored), *stored.warnings, *notices, sep="\n")
     print(f"results: {os.path.relpath(settings.results)}\n{answer.headline(stored)}.")
     return _exit_status(conclusion, arguments, gate.is_broken)
 
@@ -120,7 +120,7 @@ def _exit_status(conclusion: Verdict, arguments: argparse.Namespace, is_broken: 
     return 2 if is_inconclusive else 1
 
 
-def _mapped(arguments: argparse.Namespace, scratch: Path) -> Base:
+def _base_runner(arguments: argparse.Namespace, scratch: Path) -> BaseRunner:
     """The suite on the base's Paddle as it was built."""
     options = {name: getattr(arguments, name) for name in _SETTINGS}
     settings, path = load_settings(Path.cwd(), options), arguments.suite or suite_folder()
@@ -129,10 +129,12 @@ def _mapped(arguments: argparse.Namespace, scratch: Path) -> Base:
     if arguments.n is not None and arguments.n < 1:
         raise UsageError(f"-n {arguments.n} must be at least 1.")
     workers = arguments.n or len(os.sched_getaffinity(0))
-    suite = Suite(path.resolve(), arguments.k, settings, choose_gpus(settings.device), workers)
+    suite = SuiteConfig(
+        path.resolve(), arguments.k, settings, choose_gpus(settings.device), workers
+    )
     wheel = arguments.base_wheel
     built = trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
-    return Base(suite, built, scratch / "map", _say)
+    return BaseRunner(suite, built, scratch / "map", _say)
 
 
 def _command(arguments: argparse.Namespace) -> str:

@@ -30,7 +30,7 @@ class Change:
     @functools.cached_property
     def has_edits(self) -> bool:
         """Whether more than comments, docstrings and layout differ."""
-        return bool(reach.spots(self.path, self.base, self.head))
+        return bool(reach.changed_regions(self.path, self.base, self.head))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Head against base: what got worse, and whether any number changed."""
+"""Compares the head's verdicts with the base's: what got worse, and which numbers changed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report import digest
 
-ALREADY_RED = "already red on the base"
+FAILS_ON_BASE = "it fails in the same way on the base"
 
 
 @dataclass
@@ -19,8 +19,8 @@ class Numbers:
     """The first value that differs, by case."""
 
     def add(self, base: Verdict, head: Verdict) -> None:
-        if first := first_difference(base, head):
-            self.changed[head.case] = first
+        if difference := first_difference(base, head):
+            self.changed[head.case] = difference
         elif head.digests:
             self.same.append(head.case)
 
@@ -30,8 +30,8 @@ class Numbers:
             return ["Numbers: none were compared."]
         if not self.changed:
             return [f"Numbers: the same to the bit in {total} of {total} cases."]
-        firsts = [f"  {case}: first at {where}" for case, where in self.changed.items()]
-        return [f"Numbers: changed in {len(self.changed)} of {total} cases.", *firsts[:shown]]
+        details = [f"  {case}: first at {where}" for case, where in self.changed.items()]
+        return [f"Numbers: changed in {len(self.changed)} of {total} cases.", *details[:shown]]
 
 
 def first_difference(base: Verdict, head: Verdict) -> str:
@@ -43,7 +43,7 @@ def first_difference(base: Verdict, head: Verdict) -> str:
 
 
 def pairs(base: Sequence[Verdict], head: Sequence[Verdict]) -> list[tuple[Verdict, Verdict]]:
-    """One test's verdicts, by name. A test that breaks down may give other names, or fewer."""
+    """Pair one test's verdicts by name. A test that crashes may give other names, or fewer."""
     before, after = ({verdict.case: verdict for verdict in side} for side in (base, head))
     worst = max(base, key=digest.severity)
     found = [(before.get(name, worst), verdict) for name, verdict in after.items()]
@@ -53,16 +53,16 @@ def pairs(base: Sequence[Verdict], head: Sequence[Verdict]) -> list[tuple[Verdic
     return found
 
 
-def ran_alike(base: Verdict, head: Verdict) -> bool:
-    """If not, their numbers may differ through the suite's fixes, and not through the change."""
+def are_comparable(base: Verdict, head: Verdict) -> bool:
+    """Whether a difference in numbers would come from the change, not from different fixes."""
     return set(base.patches) == set(head.patches) or base.digests == head.digests
 
 
-def judged(base: Verdict, head: Verdict, needs_same_numbers: bool = False) -> Verdict:
-    """The head's verdict as the change answers for it: red only if the change made it worse."""
+def judge_against_base(base: Verdict, head: Verdict, needs_same_numbers: bool = False) -> Verdict:
+    """Return the head's verdict relative to the base: it fails only if it got worse."""
     if digest.failures([head]):
-        if digest.failures([base]) and not _fails_differently(base, head):
-            return replace(head, verdict="skip", notes=[ALREADY_RED, *head.notes])
+        if digest.failures([base]) and not _has_new_failure(base, head):
+            return _failed_on_both(base, head)
         return replace(head, notes=[f"On the base: {base.verdict}.", *head.notes])
     what = _regression(base, head) or _worse_result(base, head)
     findings = [Finding("pr", "regressed", what)] if what else []
@@ -73,16 +73,30 @@ def judged(base: Verdict, head: Verdict, needs_same_numbers: bool = False) -> Ve
             "that bug hides was not tested. Update the fix in ampcheck, or fix the bug in Paddle."
         )
         findings.append(Finding("pr", "fix-lost", message, inconclusive=True))
-    elif needs_same_numbers and not ran_alike(base, head):
+    elif needs_same_numbers and not are_comparable(base, head):
         message = "the base and the head needed different fixes, so no numbers were compared"
         findings.append(Finding("pr", "ran-unlike", message, inconclusive=True))
-    elif needs_same_numbers and (first := first_difference(base, head)):
-        findings.append(Finding("pr", "numbers-changed", f"the first to differ is {first}"))
+    elif needs_same_numbers and (difference := first_difference(base, head)):
+        findings.append(Finding("pr", "numbers-changed", f"the first to differ is {difference}"))
     return conclude(replace(head, findings=findings + head.findings)) if findings else head
 
 
-def _fails_differently(base: Verdict, head: Verdict) -> bool:
-    """A base that crashed has hidden whatever the head's checks now find."""
+def _failed_on_both(base: Verdict, head: Verdict) -> Verdict:
+    """Excuse only the very same failure: a different one could hide a new fault."""
+    before, after = ({str(f).partition("\n")[0] for f in side.findings} for side in (base, head))
+    if (base.verdict, base.digests) == (head.verdict, head.digests) and after <= before:
+        return replace(head, verdict="skip", notes=[FAILS_ON_BASE, *head.notes])
+    message = (
+        "it fails on the base too, but with other numbers or findings, so the change may have "
+        "made it worse. Fix the failure on the base first."
+    )
+    gap = Finding("pr", "fails-on-base", message, inconclusive=True)
+    verdict = replace(head, findings=[gap, *head.findings])
+    return conclude(verdict, is_excused=lambda finding: finding is not gap)
+
+
+def _has_new_failure(base: Verdict, head: Verdict) -> bool:
+    """New kinds of finding count only if the base was judged, since a crash hides them."""
     before, after = ({f.code for f in side.findings if not f.known_bug} for side in (base, head))
     return bool(_worse_result(base, head) or (digest.was_judged(base) and after - before))
 
@@ -92,14 +106,14 @@ def _regression(base: Verdict, head: Verdict) -> str:
         return ""
     if head.verdict == "skip":
         return f"it ran on the base, and is now skipped: {' '.join(head.notes[:1])}"
-    # A case gets a bug's fix once it meets the bug, so the fix stands for the bug.
+    # A case gets a fix only after meeting its bug, so an applied fix means that the bug showed.
     before, after = ([*digest.known_bugs(side), *side.patches] for side in (base, head))
     new = [bug for bug in after if bug not in before]
-    is_new_xfail = (base.verdict, head.verdict) == ("pass", "known-bug") and not after
-    # A bug that stopped the base may have hidden another, which its fix brings to light.
+    is_newly_excused = (base.verdict, head.verdict) == ("pass", "known-bug") and not after
+    # A bug that stopped the base may have hidden another, which shows once it is fixed.
     was_stopped = not digest.was_judged(base)
-    if (new and not was_stopped) or is_new_xfail:
-        return f"it now shows a known bug that the base does not: {', '.join(new) or 'an xfail'}"
+    if (new and not was_stopped) or is_newly_excused:
+        return f"it now shows a known bug that the base does not: {', '.join(new) or 'unnamed'}"
     is_stopped = head.verdict == "known-bug" and not digest.was_judged(head)
     if is_stopped and not was_stopped and set(base.patches) <= set(head.patches):
         return "a known bug now stops it before any check"
@@ -109,13 +123,13 @@ def _regression(base: Verdict, head: Verdict) -> str:
 def _worse_result(base: Verdict, head: Verdict) -> str:
     """Describe the first trial or claim that is neither right nor as it was on the base."""
     crashed = [name for name, result in base.results.items() if result.startswith("crashes")]
-    # A crash that is mended takes its own claim away, and brings later ones to light.
-    mended = [name for name in crashed if head.results.get(name, "right") == "right"]
-    names = base.results if mended or not base.results else base.results | head.results
+    # Fixing a crash removes its own result, and adds the results that it had prevented.
+    fixed = [name for name in crashed if head.results.get(name, "right") == "right"]
+    names = base.results if fixed or not base.results else base.results | head.results
     worse = [
         name
         for name in names
-        if name not in mended and head.results.get(name) not in ("right", base.results.get(name))
+        if name not in fixed and head.results.get(name) not in ("right", base.results.get(name))
     ]
     if not worse:
         return ""

@@ -1,4 +1,4 @@
-"""From a checkout and two Paddles to verdicts: choose the tests, run them, and compare."""
+"""Selects the tests that reach a change, runs them on the base and the head, and compares."""
 
 import contextlib
 import shlex
@@ -12,29 +12,29 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import SetupError
 from ampcheck.gate import comparing, reach, selection
 from ampcheck.gate.checkout import PACKAGE, Change, Checkout
-from ampcheck.gate.coverage import FileCoverage, coverage_of, lines_run
+from ampcheck.gate.coverage import ChangeCoverage, lines_run, measure_changes
 from ampcheck.gate.records import Record
-from ampcheck.gate.suite import Base, Side, in_brief, last_words
+from ampcheck.gate.suite import BaseRunner, SuiteRunner, describe_briefly, last_error
 from ampcheck.gate.trees import Tree, differing_files
 from ampcheck.launch.lines import Lines, joined
 from ampcheck.report import digest
 from ampcheck.report.recording import Recording
 
-_FIRST_BATCH, _GROWTH = 6, 4
+_FIRST_BATCH_SIZE, _BATCH_GROWTH = 6, 4
 UNREACHED = "pr/unreached"
 
 
 @dataclass(frozen=True)
 class GateOptions:
     runs_all: bool = False
-    stops_at_red: bool = False
+    stops_at_failure: bool = False
     needs_same_numbers: bool = False
     command: str = "ampcheck pr"
-    """Runs the gate on this change again."""
+    """The command that runs the gate on this change again."""
 
 
 class Gate:
-    """`run` adds to the recording the head's verdicts, as the change answers for them."""
+    """Tests one change, and records the head's verdicts as judged against the base's."""
 
     def __init__(
         self,
@@ -43,27 +43,23 @@ class Gate:
         recording: Recording,
         say: Callable[[str], None],
     ) -> None:
-        self._checkout, self._options, self._recording, self._say = (
-            checkout,
-            options,
-            recording,
-            say,
-        )
-        self.choice = ""
-        """Which tests were chosen, and why."""
+        self._checkout, self._options = checkout, options
+        self._recording, self._say = recording, say
+        self.selection_summary = ""
+        """A sentence that says which tests were selected, and why."""
         self.numbers = comparing.Numbers()
-        self.coverage: list[FileCoverage] = []
-        self.mended: list[str] = []
+        self.coverage: ChangeCoverage | None = None
+        self.fixed: list[str] = []
         self.selected: list[str] = []
         self.is_broken = False
-        """The changed Paddle cannot even be imported."""
-        self._heads: dict[str, Record] = {}
+        """Whether the changed Paddle cannot be imported."""
+        self._head_records: dict[str, Record] = {}
         self._judged: set[str] = set()
         """The tests whose verdicts say something about the change."""
         self._gaps: list[Finding] = []
 
     def conclusion(self) -> Verdict:
-        """The outcome of the whole change."""
+        """Return the outcome of the whole change."""
         cases = self._recording.run.cases
         findings = [Finding("pr", "worse", case.case) for case in digest.failures(cases)]
         if names := [case.case for case in digest.inconclusive(cases)]:
@@ -73,33 +69,35 @@ class Gate:
             findings.append(_gap("numbers", "no test that reaches it records its numbers"))
         return conclude(Verdict("pr", "pass", findings=findings, checks_run=sorted(self._judged)))
 
-    def run(self, mapped: Base, base_tree: Tree, head_tree: Tree, scratch: Path) -> None:
-        """`mapped` is the suite on the base's Paddle as it was built."""
+    def run(self, mapped: BaseRunner, base_tree: Tree, head_tree: Tree, scratch: Path) -> None:
+        """Test the change. `mapped` runs the suite on the base's Paddle as it was built."""
         if not self._compiles(head_tree):
             return
         changes = [change for change in self._checkout.changes if change.head is not None]
         suite, built = mapped.suite, mapped.tree
-        spots = [
-            spot
+        regions = [
+            region
             for tree in (base_tree, head_tree)
             for path in differing_files(built, tree)
-            for spot in reach.spots(path, built.read(path), tree.read(path))
+            for region in reach.changed_regions(path, built.read(path), tree.read(path))
         ]
-        why_all = "--all was given" if self._options.runs_all else ""
+        reason_for_all = "--all was given" if self._options.runs_all else ""
         if self._checkout.compiled:
-            why_all = f"the change has compiled code, in {digest.abridge(self._checkout.compiled)}"
+            reason_for_all = (
+                f"the change has compiled code, in {digest.abridge(self._checkout.compiled)}"
+            )
         watched = [change.path for change in changes]
-        head = Side(suite, head_tree, built.package, scratch / "head", watched)
+        head = SuiteRunner(suite, head_tree, built.package, scratch / "head", watched)
         known: dict[str, Record] = {}
-        if spots or why_all:
+        if regions or reason_for_all:
             known = mapped.map()
-            self._select(spots, known, mapped.imported, why_all, head.moved_fixes)
+            self._select(regions, known, mapped.imported, reason_for_all, head.moved_fixes)
             base = mapped
             if base_tree.files:
-                base = Base(suite, base_tree, scratch / "base", self._say)
+                base = BaseRunner(suite, base_tree, scratch / "base", self._say)
             self._compare(base, head)
         else:
-            self.choice = "The change alters no code of Paddle's package."
+            self.selection_summary = "The change alters no code of Paddle's package."
         # Even a docstring can break the import, where a decorator adds to it.
         if changes and not (self.selected or self._is_importable(head)):
             return
@@ -108,33 +106,33 @@ class Gate:
         self._note_gaps(head, joined([mapped.imported, *(r.lines for r in known.values())]))
         # A test that does not reach the change runs the lines that it ran before.
         as_before = [record.lines for test, record in known.items() if test not in self.selected]
-        before = joined(as_before if self._heads else [mapped.imported, *as_before])
-        now = joined([head.imported, *(record.lines for record in self._heads.values())])
-        for change in changes if known else ():
-            sides = ((built, before), (head_tree, now))
-            runs = [(tree.read(change.path), ran.get(change.path, 0)) for tree, ran in sides]
-            self.coverage.append(coverage_of(change, runs))
+        before = joined(as_before if self._head_records else [mapped.imported, *as_before])
+        now = joined([head.imported, *(record.lines for record in self._head_records.values())])
+        if known and changes:
+            versions = ((built, before), (head_tree, now))
+            self.coverage = measure_changes(changes, versions, scratch / "coverage")
 
-    def _note_gaps(self, head: Side, on_base: Lines) -> None:
-        """Each changed file needs a test that ran its change and gave a verdict on it."""
+    def _note_gaps(self, head: SuiteRunner, on_base: Lines) -> None:
+        """Note each changed function that no test ran, or that no test with a verdict ran."""
 
         def unreached(tests: Collection[str]) -> list[str]:
-            ran = joined([head.imported, *(self._heads[test].lines for test in tests)])
-            changes = [change for change in self._checkout.changes if change.has_edits]
+            ran = joined([head.imported, *(self._head_records[test].lines for test in tests)])
             return [
-                PACKAGE + change.path
-                for change in changes
-                if not (tests and _was_run(change, head.tree, ran, on_base))
+                part
+                for change in self._checkout.changes
+                if change.has_edits
+                for part, has_run in _parts_run(change, head.tree, ran, on_base).items()
+                if not (tests and has_run)
             ]
 
-        missed = unreached(self._heads)
-        unjudged = [path for path in unreached(self._judged) if path not in missed]
+        missed = unreached(self._head_records)
+        unjudged = [part for part in unreached(self._judged) if part not in missed]
         if unjudged or (self._checkout.compiled and not self._judged):
             where = digest.abridge(unjudged or self._checkout.compiled)
-            message = f"the tests that reach {where} are skipped, stopped or red on the base too"
+            message = f"the tests that reach {where} are skipped, stopped or fail on the base too"
             self._gaps.append(_gap("unjudged", message))
         elif missed or not self._judged:
-            is_partial = 0 < len(missed) < sum(c.has_edits for c in self._checkout.changes)
+            is_partial = 0 < len(missed) < len(unreached(()))
             what = f"its edits to {digest.abridge(missed)}" if is_partial else "it"
             self._gaps.append(_gap("unreached", f"no test reaches {what}"))
 
@@ -154,28 +152,30 @@ class Gate:
 
     def _select(
         self,
-        spots: Sequence[reach.Spot],
+        regions: Sequence[reach.ChangedRegion],
         known: dict[str, Record],
         imported: Lines,
-        why_all: str,
+        reason_for_all: str,
         moved_fixes: Collection[str],
     ) -> None:
         if not imported:  # without it, a change that runs on import would seem to reach nothing
-            why_all = why_all or "the map has no lines for this Paddle"
-        chosen = selection.select(spots, known, imported, why_all, moved_fixes)
+            reason_for_all = reason_for_all or "the map has no lines for this Paddle"
+        chosen = selection.select(regions, known, imported, reason_for_all, moved_fixes)
         self.selected = chosen.tests
-        if chosen.why_all:
-            self.choice = f"All {len(known)} tests are selected, since {chosen.why_all}."
+        if chosen.reason_for_all:
+            self.selection_summary = (
+                f"All {len(known)} tests are selected, since {chosen.reason_for_all}."
+            )
         else:
-            self.choice = f"{len(chosen.tests)} of {len(known)} tests reach the change."
-        self._say(self.choice)
+            self.selection_summary = f"{len(chosen.tests)} of {len(known)} tests reach the change."
+        self._say(self.selection_summary)
         self._recording.expect(
             Verdict(v.case, "skip", v.model, v.layout, v.precision, v.features, kind=v.kind)
             for test in chosen.tests
             for v in known[test].verdicts
         )
 
-    def _compare(self, base: Base, head: Side) -> None:
+    def _compare(self, base: BaseRunner, head: SuiteRunner) -> None:
         for batch, missing in self._batches(base):
             base.refresh(missing)
             bases = base.cached(batch)
@@ -183,36 +183,39 @@ class Gate:
                 for record in records:
                     if record.stopped_the_run:
                         if self._is_importable(head):
-                            why = last_words(record)
+                            why = last_error(record)
                             raise SetupError(f"the suite cannot run on the change: {why}")
                         return
-                    self._heads[record.test] = record
+                    self._head_records[record.test] = record
                     verdicts = self._judge(bases[record.test], record)
-                    self._say(f"head {len(self._heads)}/{len(self.selected)} {in_brief(verdicts)}")
-                    if self._options.stops_at_red and digest.failures(verdicts):
+                    self._say(
+                        f"head {len(self._head_records)}/{len(self.selected)} {describe_briefly(verdicts)}"
+                    )
+                    if self._options.stops_at_failure and digest.failures(verdicts):
                         return
-        # A red in the cache may have been the machine's fault, and would excuse every later change.
-        doubtful = [
+        # Rerun cached failures: one that the machine caused would excuse every later change.
+        cached_failures = [
             test
-            for test, before in base.cached(self._heads.keys() - base.fresh).items()
-            if digest.failures(before.verdicts) and digest.failures(self._heads[test].verdicts)
+            for test, before in base.cached(self._head_records.keys() - base.fresh).items()
+            if digest.failures(before.verdicts)
+            and digest.failures(self._head_records[test].verdicts)
         ]
-        base.refresh(doubtful)
-        for test, before in base.cached(doubtful).items():
-            self._judge(before, self._heads[test])
+        base.refresh(cached_failures)
+        for test, before in base.cached(cached_failures).items():
+            self._judge(before, self._head_records[test])
 
-    def _batches(self, base: Base) -> Iterator[tuple[list[str], list[str]]]:
-        """Tests to run, and those of them that must first run on the base."""
+    def _batches(self, base: BaseRunner) -> Iterator[tuple[list[str], list[str]]]:
+        """Yield each batch of tests, with those of them that must first run on the base."""
         cached = base.cached(self.selected)
         ready = {test for test in cached if cached[test].machine == base.suite.machine}
         rest = self.selected
-        is_gradual = self._options.stops_at_red and len(ready) < len(rest)
-        size = _FIRST_BATCH if is_gradual else len(rest)
+        is_gradual = self._options.stops_at_failure and len(ready) < len(rest)
+        size = _FIRST_BATCH_SIZE if is_gradual else len(rest)
         while rest:
-            batch, rest, size = rest[:size], rest[size:], size * _GROWTH
+            batch, rest, size = rest[:size], rest[size:], size * _BATCH_GROWTH
             yield batch, [test for test in batch if test not in ready]
 
-    def _is_importable(self, head: Side) -> bool:
+    def _is_importable(self, head: SuiteRunner) -> bool:
         if error := head.import_error():
             self._note_broken(f"the changed Paddle cannot be imported:\n{error}")
         return not error
@@ -220,20 +223,20 @@ class Gate:
     def _judge(self, base: Record, head: Record) -> list[Verdict]:
         verdicts = []
         for before, after in comparing.pairs(base.verdicts, head.verdicts):
-            if comparing.ran_alike(before, after):
+            if comparing.are_comparable(before, after):
                 self.numbers.add(before, after)
-            verdict = comparing.judged(before, after, self._options.needs_same_numbers)
+            verdict = comparing.judge_against_base(before, after, self._options.needs_same_numbers)
             if digest.was_judged(verdict):
                 self._judged.add(head.test)
             if verdict.verdict == "pass" and before.verdict not in ("pass", "skip"):
-                self.mended.append(verdict.case)
+                self.fixed.append(verdict.case)
             name, bracket, parameters = head.test.rpartition("::")[2].partition("[")
             command = f"{self._options.command} -k {shlex.quote(bracket + parameters or name)}"
-            verdicts.append(replace(verdict, command=command, log_dir=self._kept_logs(verdict)))
+            verdicts.append(replace(verdict, command=command, log_dir=self._copy_logs(verdict)))
             self._recording.add(verdicts[-1])
         return verdicts
 
-    def _kept_logs(self, verdict: Verdict) -> str:
+    def _copy_logs(self, verdict: Verdict) -> str:
         if not (verdict.log_dir and Path(verdict.log_dir).is_dir()):
             return ""
         kept = self._recording.folder / "logs" / Path(verdict.log_dir).name
@@ -244,10 +247,18 @@ def _gap(kind: str, message: str) -> Finding:
     return Finding("pr", kind, message, inconclusive=True)
 
 
-def _was_run(change: Change, head: Tree, on_head: Lines, on_base: Lines) -> bool:
-    """A deleted file counts if the base used it. A file without code, if the head imports it."""
+def _parts_run(change: Change, head: Tree, on_head: Lines, on_base: Lines) -> dict[str, bool]:
+    """Return whether each changed function ran, or the file as a whole if no function changed.
+
+    A deleted file counts as run if the base used it, and one without code if the head imports it.
+    """
+    path = PACKAGE + change.path
     if change.head is None:
-        return change.path in on_base
-    wanted = reach.lines_to_test(change.path, change.base, change.head)
+        return {path: change.path in on_base}
     ran = lines_run(change.head, head.read(change.path), on_head.get(change.path, 0))
-    return any(wanted >> line & 1 for line in ran) if wanted else change.path in on_head
+    return {
+        f"{function} in {path}" if function else path: (
+            any(wanted >> line & 1 for line in ran) if wanted else change.path in on_head
+        )
+        for function, wanted in reach.lines_to_test(change.path, change.base, change.head).items()
+    }

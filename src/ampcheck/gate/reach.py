@@ -1,4 +1,4 @@
-"""Which lines of the old file a test must run for the new file to treat it differently."""
+"""Finds the lines of the old file that a test must run to be affected by a change."""
 
 import ast
 import difflib
@@ -16,13 +16,13 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 @dataclass(frozen=True)
-class Spot:
-    """One edit. Whoever reaches it runs at least one of `lines` in the old file."""
+class ChangedRegion:
+    """One edit. A test that it affects runs at least one of `lines` in the old file."""
 
     path: str
     lines: range
     function: range | None
-    """The lines of the function around it. None where any test may reach the edit, as on import."""
+    """The lines of the enclosing function, or None if the edit may affect any test."""
 
 
 class _Module:
@@ -39,49 +39,66 @@ class _Module:
         self.in_functions = _lines_of(functions) & ~_lines_of({whole, *named}.difference(functions))
 
     def code_of(self, definition: Any) -> CodeType | None:
-        """None if the compiler has dropped it as unreachable."""
+        """Return a definition's code, or None if the compiler dropped it as unreachable."""
         return self._scopes.get((definition.name, _span(definition).start))
 
 
-def spots(path: str, old: bytes | None, new: bytes | None) -> list[Spot]:
-    """Comments, docstrings and layout are no edit."""
-    whole_file = [Spot(path, range(1, (old or b"").count(b"\n") + 2), None)]
+def changed_regions(path: str, old: bytes | None, new: bytes | None) -> list[ChangedRegion]:
+    """Return the edits from `old` to `new`, ignoring comments, docstrings and formatting."""
+    whole_file = [ChangedRegion(path, range(1, (old or b"").count(b"\n") + 2), None)]
     if old is None or new is None:
         return whole_file
     try:
         modules = _Module(path, old), _Module(path, new)
     except (SyntaxError, ValueError):
         return whole_file
-    return [Spot(path, *edit) for edit in _edits(modules, modules[0].tree, modules[1].tree, None)]
+    return [
+        ChangedRegion(path, *edit)
+        for edit in _edits(modules, modules[0].tree, modules[1].tree, None)
+    ]
 
 
-def lines_to_test(path: str, old: bytes | None, new: bytes) -> int:
-    """The lines of the new file of which one must run for its change to count as tested.
+def lines_to_test(path: str, old: bytes | None, new: bytes) -> dict[str, int]:
+    """Return the edited lines of each changed function. A test must run one line of each.
 
-    An import runs a `def`, which shows nothing about its body. So where the change touches
-    functions, only their lines count.
+    The key is "" if no function changed. Importing a `def` says nothing about its body.
     """
     module, edited = _Module(path, new), 0
-    for spot in spots(path, new, old):
-        edited |= mask(spot.lines)
-    return edited & module.in_functions or edited & module.traced
+    for region in changed_regions(path, new, old):
+        edited |= mask(region.lines)
+    try:
+        unchanged = {ast.dump(node) for node in _functions(ast.parse(old or b""))}
+    except (SyntaxError, ValueError):
+        unchanged = set()
+    by_function = {}
+    for node in _functions(module.tree):
+        if ast.dump(node) not in unchanged and (code := module.code_of(node)):
+            body = _lines_of([code]) & module.in_functions & ~(1 << code.co_firstlineno)
+            if edited & body:
+                by_function[f"{node.name} (line {node.lineno})"] = edited & body
+    return by_function or {"": edited & module.in_functions or edited & module.traced}
+
+
+def _functions(tree: ast.AST) -> list[_Function]:
+    return [node for node in ast.walk(tree) if isinstance(node, _Function)]
 
 
 def mask(lines: range) -> int:
+    """Return the number whose bit N is set for each line N."""
     return (1 << len(lines)) - 1 << lines.start
 
 
 def _edits(
     modules: tuple[_Module, _Module], old: Any, new: Any, function: range | None
 ) -> Iterator[tuple[range, range | None]]:
-    """Of two nodes that differ only inside their blocks."""
+    """Yield (lines, enclosing function) for each edit between nodes with equal headers."""
     around = [_span(old)]
     if isinstance(old, _Function):
         function = range(_span(old.body[0]).start, _span(old).stop)
         around.insert(0, function)
 
     def traced(*choices: range) -> range:
-        """A statement such as `global x` has no bytecode, so the block around it stands in."""
+        """Return the first range with bytecode. A statement such as `global x` has none."""
         return next((lines for lines in choices if mask(lines) & modules[0].traced), choices[-1])
 
     if function and isinstance(old, _Function | ast.ClassDef):
@@ -92,7 +109,7 @@ def _edits(
             yield traced(*around), None if ends_generator else function
     for block in _BLOCKS:
         before, after = _statements(old, block), _statements(new, block)
-        matcher = difflib.SequenceMatcher(None, _heads(before), _heads(after), autojunk=False)
+        matcher = difflib.SequenceMatcher(None, _headers(before), _headers(after), autojunk=False)
         for kind, start, stop, new_start, new_stop in matcher.get_opcodes():
             if kind == "equal":
                 for pair in zip(before[start:stop], after[new_start:new_stop], strict=True):
@@ -117,8 +134,8 @@ def _statements(node: ast.AST, block: str) -> list[ast.AST]:
     ]
 
 
-def _heads(statements: Sequence[ast.AST]) -> list[str]:
-    """Each statement without its blocks."""
+def _headers(statements: Sequence[ast.AST]) -> list[str]:
+    """Return a comparable text for each statement, without its nested blocks."""
 
     def dump(value: object) -> object:
         if isinstance(value, list):
@@ -141,7 +158,7 @@ def _lines_of(codes: Iterable[CodeType]) -> int:
 
 
 def _changes_whole_scope(old: CodeType, new: CodeType) -> bool:
-    """A `yield`, a `global` or a newly local name takes effect though its line never runs."""
+    """Whether a `yield`, `global` or new local differs: it acts even if its line never runs."""
     moved = (_locals(old) ^ _locals(new)) | (set(old.co_freevars) ^ set(new.co_freevars))
     return bool((old.co_flags ^ new.co_flags) & _RESUMABLE or moved & _names(old) & _names(new))
 

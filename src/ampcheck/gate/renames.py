@@ -23,7 +23,7 @@ _Names = Sequence[str]
 _NAME = re.compile(r"""(?<![\w'"])\w+\b(?!=[^=])|\.\w+""")
 
 
-def carried_fixes(old: Tree, new: Tree) -> dict[str, list[Edit]]:
+def adapted_fixes(old: Tree, new: Tree) -> dict[str, list[Edit]]:
     """The edits, for `new`, of each fix that needs other ones than it has for `old`.
 
     A fix that cannot follow the change has none.
@@ -32,13 +32,15 @@ def carried_fixes(old: Tree, new: Tree) -> dict[str, list[Edit]]:
     for name, patch in patching.catalogue().items():
         if not patch.is_fault:
             texts = [(_source(old, edit), _source(new, edit)) for edit in patch.edits]
-            edits = [carried(edit, *pair) for edit, pair in zip(patch.edits, texts, strict=True)]
+            edits = [
+                adapted_edit(edit, *pair) for edit, pair in zip(patch.edits, texts, strict=True)
+            ]
             if edits != list(patch.edits):
                 fixes[name] = [] if None in edits else list(filter(None, edits))
     return fixes
 
 
-def carried(edit: Edit, old: str, new: str) -> Edit | None:
+def adapted_edit(edit: Edit, old: str, new: str) -> Edit | None:
     """The same edit in the words of the new module, or None if nothing corresponds."""
     if old == new:
         return edit

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck.gate.reach import Spot, mask
+from ampcheck.gate.reach import ChangedRegion, mask
 from ampcheck.gate.records import Record
 from ampcheck.launch.lines import Lines, joined
 
@@ -22,28 +22,28 @@ _BEHIND_A_KNOWN_BUG = 4.0  # it may hide a fault, so its time counts this many t
 class Selection:
     tests: list[str]
     """Best first."""
-    why_all: str = ""
+    reason_for_all: str = ""
 
 
 def select(
-    spots: Sequence[Spot],
+    regions: Sequence[ChangedRegion],
     known: Mapping[str, Record],
     imported: Lines,
-    why_all: str = "",
+    reason_for_all: str = "",
     moved_fixes: Collection[str] = (),
 ) -> Selection:
-    """`known` has the record of every test on the Paddle whose lines the spots name."""
-    for spot in spots:
-        if spot.function is None or imported.get(spot.path, 0) & mask(spot.lines):
-            why_all = why_all or (
-                f"the change at {spot.path}:{spot.lines.start} is a new file, runs on import "
+    """`known` has the record of every test on the Paddle whose lines the regions name."""
+    for region in regions:
+        if region.function is None or imported.get(region.path, 0) & mask(region.lines):
+            reason_for_all = reason_for_all or (
+                f"the change at {region.path}:{region.lines.start} is a new file, runs on import "
                 "or removes a generator's last yield"
             )
-    units = _units(known, spots, moved_fixes)
+    units = _units(known, regions, moved_fixes)
     reaching = [unit for unit in units if unit.reaches]
-    rest = [unit for unit in units if (why_all or unit.is_unmapped) and not unit.reaches]
+    rest = [unit for unit in units if (reason_for_all or unit.is_unmapped) and not unit.reaches]
     order = [*_best_first(reaching), *_best_first(rest)]
-    return Selection([test for unit in order for test in unit.tests], why_all)
+    return Selection([test for unit in order for test in unit.tests], reason_for_all)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class _Unit:
 
 
 def _units(
-    known: Mapping[str, Record], spots: Sequence[Spot], moved_fixes: Collection[str]
+    known: Mapping[str, Record], regions: Sequence[ChangedRegion], moved_fixes: Collection[str]
 ) -> list[_Unit]:
     groups: dict[str, list[Record]] = {}
     for test, record in known.items():
@@ -73,7 +73,7 @@ def _units(
         words = re.findall(r"[^\W_]+", name.rpartition("[")[2].rpartition("::")[2])
         lines = joined(record.lines for record in records)
         outcomes = {verdict.verdict for record in records for verdict in record.verdicts}
-        traits = _traits(lines, spots) | {(_WORD, word) for word in words}
+        traits = _traits(lines, regions) | {(_WORD, word) for word in words}
         # A fix replaces lines, so its tests may depend on code that they never run.
         fixes = {fix for record in records for v in record.verdicts for fix in v.patches}
         traits |= {(_EDIT, fix) for fix in fixes.intersection(moved_fixes)}
@@ -85,14 +85,14 @@ def _units(
     return units
 
 
-def _traits(lines: Lines, spots: Sequence[Spot]) -> set[tuple[float, object]]:
+def _traits(lines: Lines, regions: Sequence[ChangedRegion]) -> set[tuple[float, object]]:
     traits: set[tuple[float, object]] = set()
-    for spot in spots:
-        ran = lines.get(spot.path, 0)
-        traits.add((_FILE, (spot.path, ran)))
-        if ran & mask(spot.lines):
-            traits.add((_EDIT, spot))
-            traits.add((_FUNCTION, (spot.path, ran & mask(spot.function or spot.lines))))
+    for region in regions:
+        ran = lines.get(region.path, 0)
+        traits.add((_FILE, (region.path, ran)))
+        if ran & mask(region.lines):
+            traits.add((_EDIT, region))
+            traits.add((_FUNCTION, (region.path, ran & mask(region.function or region.lines))))
     return traits
 
 

@@ -24,7 +24,7 @@ from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import cache_dir, write_atomically
 from ampcheck.gate import watcher
 from ampcheck.gate.records import Record, file_of, load, read_record, store, write_record
-from ampcheck.gate.renames import carried_fixes
+from ampcheck.gate.renames import adapted_fixes
 from ampcheck.gate.trees import Tree
 from ampcheck.launch import lines, paddle_build
 from ampcheck.launch.gpus import Gpu
@@ -44,7 +44,7 @@ _TESTS_PER_WORKER = 3  # a worker first imports Paddle, which takes as long as t
 
 
 @dataclass(frozen=True)
-class Suite:
+class SuiteConfig:
     path: Path
     keyword: str
     settings: Settings
@@ -81,21 +81,26 @@ class Suite:
         return _digest([repr(facts), repr(settings), *(file.read_bytes() for file in kept)])
 
 
-class Side:
+class SuiteRunner:
     """The suite on one Paddle. `watched` are the files whose lines are noted, or None for all.
 
     The suite's fixes follow what `tree` has renamed since the Paddle in `origin`.
     """
 
     def __init__(
-        self, suite: Suite, tree: Tree, origin: Path, scratch: Path, watched: Sequence[str] | None
+        self,
+        suite: SuiteConfig,
+        tree: Tree,
+        origin: Path,
+        scratch: Path,
+        watched: Sequence[str] | None,
     ) -> None:
         self.suite, self.tree, self._scratch, self._watched = suite, tree, scratch, watched
         self._package = tree.lay_out(scratch / "site")
         is_installed = self._package == paddle_build().location
         self._site = "" if is_installed else str(self._package.parent)
         self._imports, self._fixes = scratch / "imports", scratch / "fixes"
-        self.moved_fixes = carried_fixes(Tree(origin), tree)
+        self.moved_fixes = adapted_fixes(Tree(origin), tree)
         write_atomically(self._fixes, msgspec.json.encode(self.moved_fixes))
 
     @property
@@ -176,10 +181,12 @@ class Side:
             _stop(process)
 
 
-class Base(Side):
+class BaseRunner(SuiteRunner):
     """A side whose records are kept from one run to the next."""
 
-    def __init__(self, suite: Suite, tree: Tree, scratch: Path, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, suite: SuiteConfig, tree: Tree, scratch: Path, say: Callable[[str], None]
+    ) -> None:
         # Only a Paddle as it was built is mapped.
         super().__init__(suite, tree, tree.package, scratch, () if tree.files else None)
         self._say = say
@@ -218,20 +225,20 @@ class Base(Side):
         with contextlib.closing(self.run(tests)) as records:
             for number, record in enumerate(records, 1):
                 if record.stopped_the_run:
-                    raise SetupError(f"the suite cannot run on the base: {last_words(record)}")
+                    raise SetupError(f"the suite cannot run on the base: {last_error(record)}")
                 if self._imports.exists() and not self.imported:
                     write_record(Record(_IMPORT, [], super().imported, 0.0), self._cache)
                 write_record(record, self._cache)
                 self.fresh.add(record.test)
-                self._say(f"base {number}/{len(tests)} {in_brief(record.verdicts)}")
+                self._say(f"base {number}/{len(tests)} {describe_briefly(record.verdicts)}")
 
 
-def in_brief(verdicts: Sequence[Verdict]) -> str:
+def describe_briefly(verdicts: Sequence[Verdict]) -> str:
     told = (digest.problems(verdicts) or verdicts)[0]
     return f"{told.case}: {told.verdict}"
 
 
-def last_words(record: Record) -> str:
+def last_error(record: Record) -> str:
     findings = [finding for verdict in record.verdicts for finding in verdict.findings]
     return findings[-1].message.removeprefix("ampcheck: ") if findings else "pytest was stopped"
 

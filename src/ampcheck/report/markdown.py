@@ -1,4 +1,4 @@
-"""The summary for a pull request. All text from a run stands in code spans or blocks."""
+"""Renders the summary for a pull request. Text from a run is put in code spans or blocks."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ampcheck.report.terminal import describe_commits, describe_failure, describ
 
 # With these limits the summary fits GitHub's 65,536 characters for a comment.
 _COMMENT_CHARACTERS = 60_000
-_ROWS = 15
+_MAX_ROWS = 15
 _SPAN_CHARACTERS = 240
 _BLOCK_CHARACTERS = 4000
 _FAILURES_IN_FULL = 8
@@ -104,12 +104,13 @@ def _details(case: Verdict) -> str:
     text = describe_failure(case)
     if len(text) > _BLOCK_CHARACTERS:  # the end holds the plot and the command
         text = f"{text[: _BLOCK_CHARACTERS // 2]}\n[...]\n{text[-_BLOCK_CHARACTERS // 2 :]}"
-    fence = _fence(text, 3)
     name = re.sub(r"[^\w -]", lambda match: f"&#{ord(match[0])};", _one_line(case.case))
-    return (
-        f"<details><summary><code>{name}</code></summary>\n\n"
-        f"{fence}text\n{text}\n{fence}\n\n</details>"
-    )
+    return f"<details><summary><code>{name}</code></summary>\n\n{code_block(text)}\n\n</details>"
+
+
+def code_block(text: str) -> str:
+    fence = _fence(text, 3)
+    return f"{fence}text\n{text}\n{fence}"
 
 
 def _skipped(cases: Sequence[Verdict]) -> str:
@@ -129,9 +130,11 @@ def _closest(cases: Sequence[Verdict]) -> str:
 def _table(title: str, headings: list[str], rows: list[list[str]]) -> str:
     if not rows:
         return ""
-    lines = [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows[:_ROWS])]
-    if len(rows) > _ROWS:
-        lines += ["", f"And {len(rows) - _ROWS} more: see the HTML page."]
+    lines = [
+        f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows[:_MAX_ROWS])
+    ]
+    if len(rows) > _MAX_ROWS:
+        lines += ["", f"And {len(rows) - _MAX_ROWS} more: see the HTML page."]
     return "\n".join([f"### {title}", "", *lines])
 
 
@@ -150,5 +153,6 @@ def _one_line(text: str) -> str:
     return text if len(text) <= _SPAN_CHARACTERS else f"{text[:_SPAN_CHARACTERS]}..."
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str, minimum: int) -> str:
+    """Return more backticks than `text` has in a row, so that it cannot end the code."""
+    return "`" * max([minimum, *(len(run) + 1 for run in re.findall("`+", text))])

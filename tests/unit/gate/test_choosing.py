@@ -9,6 +9,7 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.gate import comparing, coverage, reach, records
 from ampcheck.gate.checkout import Change
 from ampcheck.gate.selection import select
+from ampcheck.gate.trees import Tree
 
 OLD = """\
 import math
@@ -40,8 +41,8 @@ def record(name, lines, outcome="pass", seconds=1.0):
 def selected(old, new, known=None):
     assert old in OLD
     known = known or [record(name, lines) for name, lines in RUNS.items()]
-    spots = reach.spots("a.py", OLD.encode(), OLD.replace(old, new).encode())
-    return select(spots, {test.test: test for test in known}, {"a.py": mask([1, 2, 11, 12, 13])})
+    regions = reach.changed_regions("a.py", OLD.encode(), OLD.replace(old, new).encode())
+    return select(regions, {test.test: test for test in known}, {"a.py": mask([1, 2, 11, 12, 13])})
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def selected(old, new, known=None):
 )
 def test_an_edit_selects_those_that_reach_it(old, new, tests):
     chosen = selected(old, new)
-    assert (set(chosen.tests), chosen.why_all) == (set(tests.split()), "")
+    assert (set(chosen.tests), chosen.reason_for_all) == (set(tests.split()), "")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_an_edit_selects_those_that_reach_it(old, new, tests):
 def test_code_that_runs_on_import_selects_everything(old, new):
     chosen = selected(old, new)
     assert set(chosen.tests) == set(RUNS)
-    assert "runs on import" in chosen.why_all
+    assert "runs on import" in chosen.reason_for_all
 
 
 def test_tests_that_share_ranks_are_selected_together_whichever_started_them():
@@ -111,11 +112,25 @@ def test_a_test_whose_lines_are_unknown_is_always_selected():
     ],
 )
 def test_running_a_def_does_not_test_its_body(old, new, wanted):
-    assert reach.lines_to_test("a.py", OLD.encode(), OLD.replace(old, new).encode()) == mask(wanted)
+    lines = reach.lines_to_test("a.py", OLD.encode(), OLD.replace(old, new).encode())
+    assert list(lines.values()) == [mask(wanted)]
+
+
+def test_each_changed_function_must_run():
+    new = OLD.replace("x > 9", "x > 8").replace("return 2", "return 3")
+    lines = reach.lines_to_test("a.py", OLD.encode(), new.encode())
+    assert lines == {"step (line 2)": mask([4, 5, 6]), "unused (line 13)": mask([14])}
+
+
+def test_renaming_a_class_needs_no_test_of_each_method():
+    old = b"class A:\n    def f(self):\n        return 1\n    def g(self):\n        return 2\n"
+    assert reach.lines_to_test("a.py", old, old.replace(b"A", b"B")) == {"": mask([3, 5])}
 
 
 def test_a_new_file_selects_everything():
-    assert select(reach.spots("b.py", None, b""), {"t": record("t", [])}, {}).tests == ["t"]
+    assert select(reach.changed_regions("b.py", None, b""), {"t": record("t", [])}, {}).tests == [
+        "t"
+    ]
 
 
 def test_quick_and_unlike_tests_come_before_slow_ones_twins_and_known_bugs():
@@ -151,7 +166,8 @@ def verdict(state):
         ("known-bug a", "fail", "fail"),
         ("known-bug crash", "known-bug a", "known-bug"),
         ("known-bug a", "pass", "pass"),
-        ("fail", "error", "skip"),
+        ("fail", "fail", "skip"),
+        ("fail", "error", "inconclusive"),
         ("fail", "pass", "pass"),
         ("skip", "skip", "skip"),
         ("skip", "fail", "fail"),
@@ -160,28 +176,42 @@ def verdict(state):
         ("inconclusive", "fail", "fail"),
     ],
 )
-def test_a_change_answers_only_for_what_it_made_worse(base, head, expected):
-    assert comparing.judged(verdict(base), verdict(head)).verdict == expected
+def test_a_change_fails_only_for_what_it_made_worse(base, head, expected):
+    assert comparing.judge_against_base(verdict(base), verdict(head)).verdict == expected
 
 
 def test_what_a_lost_fix_uncovered_is_untested_and_its_numbers_are_not_compared():
     base = Verdict("case", "pass", patches=["a"], digests={"loss": "1"})
-    assert comparing.judged(base, verdict("known-bug a"), True).verdict == "inconclusive"
-    assert comparing.judged(base, verdict("known-bug a b")).verdict == "fail"
-    mended = Verdict("case", "pass", digests={"loss": "2"})
-    assert comparing.judged(base, mended).verdict == "pass"
-    assert comparing.judged(base, mended, True).verdict == "inconclusive"
+    assert (
+        comparing.judge_against_base(base, verdict("known-bug a"), True).verdict == "inconclusive"
+    )
+    assert comparing.judge_against_base(base, verdict("known-bug a b")).verdict == "fail"
+    fixed = Verdict("case", "pass", digests={"loss": "2"})
+    assert comparing.judge_against_base(base, fixed).verdict == "pass"
+    assert comparing.judge_against_base(base, fixed, True).verdict == "inconclusive"
 
 
 def test_a_known_bug_that_the_change_brings_is_not_hidden_by_its_fix():
     head = Verdict("case", "pass", patches=["a"])
-    assert comparing.judged(verdict("pass"), head).verdict == "fail"
+    assert comparing.judge_against_base(verdict("pass"), head).verdict == "fail"
 
 
 def test_a_red_test_that_breaks_another_property_is_worse():
     base = Verdict("case", "fail", findings=[Finding("loss", "mismatch", "")])
     head = replace(base, findings=[*base.findings, Finding("scaling", "not-skipped", "")])
-    assert [comparing.judged(base, side).verdict for side in (base, head)] == ["skip", "fail"]
+    assert [comparing.judge_against_base(base, side).verdict for side in (base, head)] == [
+        "skip",
+        "fail",
+    ]
+
+
+@pytest.mark.parametrize(
+    "difference", [{"digests": {"loss": "2"}}, {"findings": [Finding("loss", "mismatch", "by 9")]}]
+)
+def test_a_failure_on_the_base_excuses_only_the_same_failure(difference):
+    findings = [Finding("loss", "mismatch", "by 1")]
+    base = Verdict("case", "fail", findings=findings, digests={"loss": "1"})
+    assert comparing.judge_against_base(base, replace(base, **difference)).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(("state", "unchanged"), [("known-bug a", "known-bug"), ("fail", "skip")])
@@ -201,22 +231,28 @@ def test_a_red_test_that_breaks_another_property_is_worse():
 )
 def test_each_trial_and_claim_is_compared_with_the_base(state, unchanged, before, after, is_worse):
     base, head = (replace(verdict(state), results=results) for results in (before, after))
-    assert comparing.judged(base, head).verdict == ("fail" if is_worse else unchanged)
+    assert comparing.judge_against_base(base, head).verdict == ("fail" if is_worse else unchanged)
 
 
 def test_a_verdict_that_went_missing_is_worse():
     both = [Verdict("a", "pass"), Verdict("b", "pass")]
-    judged = [comparing.judged(*pair) for pair in comparing.pairs(both, both[:1])]
+    judged = [comparing.judge_against_base(*pair) for pair in comparing.pairs(both, both[:1])]
     assert [(v.case, v.verdict) for v in judged] == [("a", "pass"), ("b", "fail")]
 
 
-def test_coverage_has_the_checkouts_lines_though_another_text_ran():
-    head = OLD.replace("9)", "8)").replace("return 0", "return 1")
-    ran = ("# only in the installed Paddle\n" + head).encode(), mask(n + 1 for n in RUNS["big"])
-    file = coverage.coverage_of(Change("a.py", OLD.encode(), head.encode()), [ran])
-    assert (file.changed, file.missed) == ([5, 10], [10])
-    assert coverage.describe_coverage([file])[1] == "  python/paddle/a.py: 10"
-    (element,) = ET.fromstring(coverage.cobertura([file])).iter("class")
+def test_coverage_has_the_checkouts_lines_though_another_text_ran(tmp_path):
+    head = OLD.replace("9)", "8)").replace("return 0", "return 1  # pragma: no cover")
+    tree = Tree(tmp_path, {"a.py": ("# only in the installed Paddle\n" + head).encode()})
+    ran = {"a.py": mask(line + 1 for line in RUNS["big"])}
+    changes = [Change("a.py", OLD.encode(), head.encode()), Change("b/c.py", None, b"x = 1\n")]
+    measured = coverage.measure_changes(changes, [(tree, ran)], tmp_path)
+    assert measured.describe() == [
+        "Changed statements that ran: 1 of 3. No test ran these:",
+        "  python/paddle/a.py: 10",
+        "  python/paddle/b/c.py: 1",
+    ]
+    assert str(tmp_path).encode() not in measured.cobertura
+    element, _ = ET.fromstring(measured.cobertura).iter("class")
     hits = [int(line.get("number")) for line in element.iter("line") if line.get("hits") == "1"]
     assert (element.get("filename"), hits) == ("python/paddle/a.py", [4, 5, 7, 8])
 

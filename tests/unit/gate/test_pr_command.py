@@ -84,6 +84,10 @@ def test_one_map_serves_a_series_of_changes(repository, gate, tmp_path):
     assert done.stdout.endswith("This change was not tested: no test reaches it.\n")
     assert read_results(results).status == "incomplete"
     assert gate("--allow-untested").returncode == 0
+    repository.edit("* 2", "+ scale")
+    done = gate()
+    assert done.returncode == 2
+    assert "no test reaches its edits to never_called (line 14) in python/" in done.stdout
 
     repository.git("checkout", ".")
     repository.edit("* 2", "+ scale")

@@ -5,7 +5,7 @@ import re
 import msgspec
 import pytest
 
-from ampcheck.gate.renames import carried, carried_fixes
+from ampcheck.gate.renames import adapted_edit, adapted_fixes
 from ampcheck.gate.trees import Tree
 from ampcheck.launch import paddle_build
 from ampcheck.patches import patching
@@ -44,17 +44,19 @@ def test_a_fix_follows_a_renaming(old, new):
         return re.sub(rf"\b{old}\b", new, text)
 
     wanted = Edit("m", renamed(FIX.function), renamed(FIX.old), renamed(FIX.new))
-    assert carried(FIX, OLD, renamed(OLD)) == wanted != FIX
+    assert adapted_edit(FIX, OLD, renamed(OLD)) == wanted != FIX
 
 
 def test_a_fix_follows_its_code_into_a_new_function_that_has_its_variables():
     moved = OLD.replace("        state =", "    def finish(self, mesh):\n        state =")
-    assert carried(FIX, OLD, moved).function == "Scaler.finish"
-    assert carried(FIX, OLD, moved.replace("finish(self, mesh)", "finish(self)")) is None
+    assert adapted_edit(FIX, OLD, moved).function == "Scaler.finish"
+    assert adapted_edit(FIX, OLD, moved.replace("finish(self, mesh)", "finish(self)")) is None
 
 
 def test_a_changed_value_is_no_renaming():
-    assert carried(FIX, OLD, OLD.replace("state = State.UNSCALED", "state = State.INIT")) is None
+    assert (
+        adapted_edit(FIX, OLD, OLD.replace("state = State.UNSCALED", "state = State.INIT")) is None
+    )
 
 
 def test_a_fix_that_cannot_follow_does_not_apply():
@@ -66,7 +68,7 @@ def test_a_fix_that_cannot_follow_does_not_apply():
 def test_the_fixes_of_shard_scaler_fit_once_its_local_function_is_renamed(tmp_path, monkeypatch):
     base, path = Tree(paddle_build().location), "distributed/auto_parallel/api.py"
     text = base.read(path).replace(b"unscale_method", b"unscale_gradients")
-    fixes = carried_fixes(base, Tree(base.package, {path: text}))
+    fixes = adapted_fixes(base, Tree(base.package, {path: text}))
     (tmp_path / "fixes").write_bytes(msgspec.json.encode(fixes))
     monkeypatch.setenv(patching.OTHER_EDITS, str(tmp_path / "fixes"))
     (edit,) = patching.catalogue.__wrapped__()["overflow-stays-on-stage"].edits

@@ -126,8 +126,8 @@ def test_every_test_that_behaves_differently_is_selected(tmp_path, monkeypatch):
         for new in (edited(rng, old) for _ in range(30)):
             if head := compiled(new):
                 changed = {repr(test) for test in TESTS if behaviour(head, test) != before[test]}
-                spots = reach.spots("a.py", old.encode(), new.encode())
-                selected = set(select(spots, known, imported).tests)
+                regions = reach.changed_regions("a.py", old.encode(), new.encode())
+                selected = set(select(regions, known, imported).tests)
                 assert changed <= selected, f"{old}\nbecame\n\n{new}"
                 differing, spared = differing + bool(changed), spared + (len(selected) < len(TESTS))
     assert differing > 100, "too few edits changed anything"
