@@ -1,4 +1,4 @@
-"""`ampcheck pr`: may a change to Paddle merge?"""
+"""`ampcheck pr`: decides whether a change to Paddle may merge."""
 
 import argparse
 import os
@@ -24,12 +24,13 @@ from ampcheck.report.recording import record_run
 from ampcheck.report.results import refuse_foreign_latest
 from ampcheck.settings import load_settings
 
-_CANNOT_BE_TESTED = 125  # to `git bisect run`, which takes 1 and 2 alike for a bad commit
+_CANNOT_BE_TESTED = 125  # makes `git bisect run` skip a commit, where 1 and 2 mark it as bad
 _FAILURES_IN_FULL = 3
 _SETTINGS = ("tier", "device", "results")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if the change may merge, 1 if not, and 2 if that is inconclusive."
     parser.add_argument("checkout", type=Path, help="a git checkout of Paddle, with the change")
     parser.add_argument("--base", required=True, metavar="REF", help="the branch to merge into")
     for option, purpose in (
@@ -67,8 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
             return _decide(arguments, Path(scratch))
     except Exception as error:
         if isinstance(error, AmpcheckError | OSError):
-            _say(str(error))
-        else:  # Python's own exit status would blame the change
+            _notify(str(error))
+        else:  # an uncaught exception would exit with 1, which blames the change
             traceback.print_exc()
         return _CANNOT_BE_TESTED if arguments.bisect else 2
 
@@ -77,14 +78,14 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
     # Every argument is checked before the results folder is touched.
     checkout = read_checkout(arguments.checkout, arguments.base)
     wheel = trees.unpacked(arguments.wheel) if arguments.wheel else None
-    mapped = _base_runner(arguments, scratch)
-    settings, built = mapped.suite.settings, mapped.tree
+    built_base = _base_runner(arguments, scratch)
+    settings, built = built_base.suite.settings, built_base.tree
     refuse_foreign_latest(settings.results)
     if arguments.k:
-        mapped.list_tests()
+        built_base.list_tests()
     outputs.remove_stale(settings.results)
     options = GateOptions(arguments.all, arguments.x, arguments.same_numbers, _command(arguments))
-    device = "gpu" if mapped.suite.gpus else "cpu"
+    device = "gpu" if built_base.suite.gpus else "cpu"
     with record_run(settings, tier=settings.tier, device=device) as recording:
         recording.run.paddle_commit = checkout.label
         if wheel:
@@ -95,8 +96,8 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
                 f"The base differs from the Paddle under test in {digest.abridge(others)}. "
                 "Those files run as that Paddle has them."
             )
-        gate = Gate(checkout, options, recording, _say)
-        gate.run(mapped, base, head, scratch)
+        gate = Gate(checkout, options, recording, _notify)
+        gate.run(built_base, base, head, scratch)
         conclusion = gate.conclusion()
     if conclusion.verdict == "inconclusive":
         recording.finish(conclusion.findings[0].message)
@@ -121,7 +122,7 @@ def _exit_status(conclusion: Verdict, arguments: argparse.Namespace, is_broken: 
 
 
 def _base_runner(arguments: argparse.Namespace, scratch: Path) -> BaseRunner:
-    """The suite on the base's Paddle as it was built."""
+    """Return the runner of the suite on the base's Paddle as it was built."""
     options = {name: getattr(arguments, name) for name in _SETTINGS}
     settings, path = load_settings(Path.cwd(), options), arguments.suite or suite_folder()
     if not path.exists():
@@ -134,7 +135,7 @@ def _base_runner(arguments: argparse.Namespace, scratch: Path) -> BaseRunner:
     )
     wheel = arguments.base_wheel
     built = trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
-    return BaseRunner(suite, built, scratch / "map", _say)
+    return BaseRunner(suite, built, scratch / "map", _notify)
 
 
 def _command(arguments: argparse.Namespace) -> str:
@@ -145,5 +146,5 @@ def _command(arguments: argparse.Namespace) -> str:
     return shlex.join(words + ["--same-numbers"] * arguments.same_numbers)
 
 
-def _say(notice: str) -> None:
+def _notify(notice: str) -> None:
     print(f"ampcheck: {notice}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""`ampcheck report`: a Markdown summary and an HTML page from the results of a run."""
+"""`ampcheck report`: makes a Markdown summary and an HTML page from a run's results."""
 
 import argparse
 import os

@@ -3,10 +3,10 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.orders import LongRun
 from ampcheck.cases.support import checked_case
 from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import options
@@ -27,13 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="apply a fault of the catalogue, or a known bug's fix, to Paddle in every rank",
     )  # fmt: skip
     parser.add_argument(
-        "--checkpoint-dir", type=Path, metavar="D", help="lets a long run survive a kill"
+        "--checkpoint-dir", type=Path, metavar="D", help="save here, so that a killed run resumes"
     )
     parser.add_argument("--checkpoint-every", type=int, metavar="K", help="steps between saves")
     machines = parser.add_argument_group("one case on several machines")
     machines.add_argument("--nnodes", type=int, help="how many machines take part")
-    machines.add_argument("--master", metavar="HOST:PORT", help="where the first one listens")
-    machines.add_argument("--node-rank", type=int, default=0, help="this one's number, from 0")
+    machines.add_argument("--master", metavar="HOST:PORT", help="the first machine's address")
+    machines.add_argument("--node-rank", type=int, default=0, help="this machine's number, from 0")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     skipped = [verdict for verdict in verdicts if verdict.verdict == "skip"]
     if arguments.json:
         shown = [results.verdict_to_json(verdict) for verdict in verdicts]
-        # A case that was asked for by name and could not run is an error of the set-up.
+        # A named case that could not run is a set-up error, not a skip.
         print(json.dumps([{**v, "verdict": v["verdict"].replace("skip", "error")} for v in shown]))
         for warning in warnings:
             notify(f"warning: {warning}")
@@ -72,21 +72,21 @@ def run(arguments: argparse.Namespace) -> int:
     return results.EXIT_STATUSES[stored.status]
 
 
-def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, Any]:
+def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> LongRun | None:
     folder, every = arguments.checkpoint_dir, arguments.checkpoint_every
     if every is not None and (folder is None or every < 1):
         raise UsageError(f"--checkpoint-every {every} must be 1 or more, with --checkpoint-dir.")
     if folder is None:
-        return {}
+        return None
     if (arguments.nnodes or 1) > 1:
-        raise UsageError("--checkpoint-dir serves one machine: drop it, or drop --nnodes.")
+        raise UsageError("--checkpoint-dir works on one machine only: drop it, or drop --nnodes.")
     for case in cases:
         if case.schedule or case.has("static", "resume", "tensorfusion"):
             raise UsageError(
-                f"--checkpoint-dir cannot serve {case}: drop the option, or choose a case without "
-                "static, resume, tensorfusion or a pipeline schedule."
+                f"--checkpoint-dir does not support {case}: drop the option, or choose a case "
+                "without static, resume, tensorfusion or a pipeline schedule."
             )
-    return {"folder": str(folder.absolute()), "every": every}
+    return LongRun(str(folder.absolute()), every)
 
 
 def _nodes(arguments: argparse.Namespace) -> Nodes | None:

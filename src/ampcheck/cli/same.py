@@ -1,4 +1,4 @@
-"""`ampcheck same`: whether two stored runs gave the same losses, gradients and weights."""
+"""`ampcheck same`: says whether two stored runs gave the same losses, gradients and weights."""
 
 import argparse
 from collections.abc import Iterator
@@ -48,11 +48,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _gaps(stored: Run, compared: set[str]) -> Iterator[str]:
     if stored.unfinished:
         yield f"did not finish, as {stored.unfinished}. Run it again"
-    left = [case for case in stored.cases if case.case not in compared]
-    if names := [case.case for case in left if case.digests]:
+    uncompared = [case for case in stored.cases if case.case not in compared]
+    if names := [case.case for case in uncompared if case.digests]:
         yield f"alone has numbers for {digest.abridge(names)}. Run the same cases on both sides"
-    # Ops and plain tests have no such numbers, nor has a case that a skip or a known bug stops.
-    due = [c for c in left if c.kind in ("case", "script") and c.verdict != "skip"]
-    due = [case for case in due if case.verdict != "known-bug" or digest.was_judged(case)]
-    if names := [case.case for case in due if not case.digests]:
+    # No numbers are expected of ops, plain tests, or cases that a skip or a known bug stopped.
+    expected = [c for c in uncompared if c.kind in ("case", "script") and c.verdict != "skip"]
+    expected = [case for case in expected if case.verdict != "known-bug" or digest.was_judged(case)]
+    if names := [case.case for case in expected if not case.digests]:
         yield f"holds no numbers for {digest.abridge(names)}. Run it again"

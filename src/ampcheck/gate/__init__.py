@@ -1,1 +1,1 @@
-"""`ampcheck pr`: may this change to Paddle merge? docs/pr-gate.md says how it decides."""
+"""`ampcheck pr` decides whether a change to Paddle may merge. See docs/pr-gate.md."""

@@ -20,16 +20,16 @@ _BUILD_FOLDERS = ("paddle/", "cmake/", "patches/", "third_party/", "python/")
 
 @dataclass(frozen=True)
 class Change:
-    """One Python file of the package. A side that lacks the file has None."""
+    """One changed Python file of the package. Its text is None where it does not exist."""
 
     path: str
-    """From the package's folder, such as "amp/auto_cast.py"."""
+    """Relative to the package's folder, such as "amp/auto_cast.py"."""
     base: bytes | None
     head: bytes | None
 
     @functools.cached_property
     def has_edits(self) -> bool:
-        """Whether more than comments, docstrings and layout differ."""
+        """Whether more than comments, docstrings and formatting differ."""
         return bool(reach.changed_regions(self.path, self.base, self.head))
 
 
@@ -46,14 +46,15 @@ class Checkout:
 
     @property
     def label(self) -> str:
+        """The head's commit, with a "+" if there are uncommitted changes."""
         return self.head + "+" * self.is_dirty
 
     def differs_elsewhere(self, package: Path) -> list[str]:
-        """The files, outside the change, in which the base is not the Paddle in `package`."""
+        """Return the files outside the change in which the base differs from `package`."""
         changed, different = {change.path for change in self.changes}, []
         for entry in _names(git(self.root, "ls-tree", "-rz", self.base, PACKAGE)):
-            facts, _, name = entry.partition("\t")
-            path, blob = name.removeprefix(PACKAGE), facts.split()[2]
+            metadata, _, name = entry.partition("\t")
+            path, blob = name.removeprefix(PACKAGE), metadata.split()[2]
             # A wheel leaves some of the repository's files out.
             if path.endswith(".py") and path not in changed and (text := read(package / path)):
                 kind = "sha1" if len(blob) == 40 else "sha256"
@@ -67,7 +68,7 @@ def read_checkout(folder: Path, base: str) -> Checkout:
         raise UsageError(f"there is no folder {folder}. Give a git checkout of Paddle.")
     root = Path(_text(git(folder, "rev-parse", "--show-toplevel")))
     if not (root / PACKAGE).is_dir():
-        raise UsageError(f"{root} has no {PACKAGE}, so it is no checkout of Paddle.")
+        raise UsageError(f"{root} has no {PACKAGE}, so it is not a checkout of Paddle.")
     fork = _fork_point(root, base)
     tracked = _names(git(root, "diff", "--name-only", "--no-renames", "-z", fork, "--"))
     new = _names(git(root, "ls-files", "-z", "--others", "--exclude-standard", PACKAGE, "paddle/"))
@@ -78,7 +79,7 @@ def read_checkout(folder: Path, base: str) -> Checkout:
     for name in sorted({*tracked, *new}):
         if name.startswith(PACKAGE) and name.endswith(".py"):
             old = git(root, "cat-file", "blob", f"{fork}:{name}") if name in in_base else None
-            change = Change(name.removeprefix(PACKAGE), _with_plain_ends(old), read(root / name))
+            change = Change(name.removeprefix(PACKAGE), _with_unix_newlines(old), read(root / name))
             changes += [change] * (change.base != change.head)
         elif _needs_a_build(name):
             compiled.append(name)
@@ -88,7 +89,7 @@ def read_checkout(folder: Path, base: str) -> Checkout:
 
 def read(file: Path) -> bytes | None:
     try:
-        return _with_plain_ends(file.read_bytes())
+        return _with_unix_newlines(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -98,8 +99,8 @@ def read(file: Path) -> bytes | None:
 def git(folder: Path, *words: str) -> bytes:
     done = run_git(folder, *words)
     if done.returncode:
-        complaint = done.stderr.decode(errors="replace").strip()
-        raise UsageError(f"`git {words[0]}` failed in {folder}: {complaint}")
+        error = done.stderr.decode(errors="replace").strip()
+        raise UsageError(f"`git {words[0]}` failed in {folder}: {error}")
     return done.stdout
 
 
@@ -113,7 +114,7 @@ def run_git(folder: Path, *words: str) -> subprocess.CompletedProcess[bytes]:
 def _fork_point(root: Path, base: str) -> str:
     found = run_git(root, "rev-parse", "--verify", "--end-of-options", f"{base}^{{commit}}")
     if found.returncode:
-        raise UsageError(f"--base {base} is no commit in {root}. Fetch it, or check its name.")
+        raise UsageError(f"--base {base} is not a commit in {root}. Fetch it, or check its name.")
     fork = run_git(root, "merge-base", _text(found.stdout), "HEAD")
     if fork.returncode:
         raise UsageError(
@@ -130,7 +131,7 @@ def _needs_a_build(name: str) -> bool:
     return name in _BUILD_FILES or name.startswith(_BUILD_FOLDERS)
 
 
-def _with_plain_ends(text: bytes | None) -> bytes | None:
+def _with_unix_newlines(text: bytes | None) -> bytes | None:
     return text and text.replace(b"\r\n", b"\n")
 
 

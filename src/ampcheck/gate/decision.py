@@ -69,12 +69,12 @@ class Gate:
             findings.append(_gap("numbers", "no test that reaches it records its numbers"))
         return conclude(Verdict("pr", "pass", findings=findings, checks_run=sorted(self._judged)))
 
-    def run(self, mapped: BaseRunner, base_tree: Tree, head_tree: Tree, scratch: Path) -> None:
-        """Test the change. `mapped` runs the suite on the base's Paddle as it was built."""
+    def run(self, built_base: BaseRunner, base_tree: Tree, head_tree: Tree, scratch: Path) -> None:
+        """Test the change. `built_base` runs the suite on the base's Paddle as it was built."""
         if not self._compiles(head_tree):
             return
         changes = [change for change in self._checkout.changes if change.head is not None]
-        suite, built = mapped.suite, mapped.tree
+        suite, built = built_base.suite, built_base.tree
         regions = [
             region
             for tree in (base_tree, head_tree)
@@ -90,9 +90,9 @@ class Gate:
         head = SuiteRunner(suite, head_tree, built.package, scratch / "head", watched)
         known: dict[str, Record] = {}
         if regions or reason_for_all:
-            known = mapped.map()
-            self._select(regions, known, mapped.imported, reason_for_all, head.moved_fixes)
-            base = mapped
+            known = built_base.map()
+            self._select(regions, known, built_base.imported, reason_for_all, head.moved_fixes)
+            base = built_base
             if base_tree.files:
                 base = BaseRunner(suite, base_tree, scratch / "base", self._say)
             self._compare(base, head)
@@ -103,10 +103,10 @@ class Gate:
             return
         if self.is_broken:
             return
-        self._note_gaps(head, joined([mapped.imported, *(r.lines for r in known.values())]))
+        self._note_gaps(head, joined([built_base.imported, *(r.lines for r in known.values())]))
         # A test that does not reach the change runs the lines that it ran before.
         as_before = [record.lines for test, record in known.items() if test not in self.selected]
-        before = joined(as_before if self._head_records else [mapped.imported, *as_before])
+        before = joined(as_before if self._head_records else [built_base.imported, *as_before])
         now = joined([head.imported, *(record.lines for record in self._head_records.values())])
         if known and changes:
             versions = ((built, before), (head_tree, now))
@@ -188,9 +188,8 @@ class Gate:
                         return
                     self._head_records[record.test] = record
                     verdicts = self._judge(bases[record.test], record)
-                    self._say(
-                        f"head {len(self._head_records)}/{len(self.selected)} {describe_briefly(verdicts)}"
-                    )
+                    progress = f"{len(self._head_records)}/{len(self.selected)}"
+                    self._say(f"head {progress} {describe_briefly(verdicts)}")
                     if self._options.stops_at_failure and digest.failures(verdicts):
                         return
         # Rerun cached failures: one that the machine caused would excuse every later change.

@@ -1,4 +1,4 @@
-"""The gate's files in a results folder, which may also hold the user's own."""
+"""Writes the gate's files to a results folder without replacing the user's own files."""
 
 import contextlib
 import filecmp
@@ -13,7 +13,10 @@ _RUNS = "runs/????????-??????-????????"
 
 
 def remove_stale(results: Path) -> None:
-    """Or CI would post the last run's. A file is the gate's only if a run has the same bytes."""
+    """Delete an earlier run's files, which CI would otherwise post as this run's.
+
+    A file counts as the gate's only if a stored run holds the same bytes.
+    """
     for name in (COMMENT, PAGE, COVERAGE):
         file, originals = results / name, results.glob(f"{_RUNS}/{name}")
         with contextlib.suppress(FileNotFoundError):
@@ -23,7 +26,7 @@ def remove_stale(results: Path) -> None:
 
 
 def write(contents: Mapping[str, str | bytes], run_folder: Path, results: Path) -> list[str]:
-    """Write each file into the run's folder, and a copy into `results`. Return what to tell."""
+    """Write each file to the run's folder and to `results`. Return notices for the user."""
     remove_stale(results)
     notices = []
     for name, content in contents.items():

@@ -1,4 +1,4 @@
-"""What one test of the suite gave on one Paddle, and which of Paddle's lines it ran."""
+"""Stores one test's verdicts on one Paddle, with the lines of Paddle that the test ran."""
 
 import hashlib
 import os
@@ -19,16 +19,16 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Record:
     test: str
-    """Its id in pytest."""
+    """The test's id in pytest."""
     verdicts: list[Verdict]
     lines: Lines
     seconds: float
     machine: str = ""
-    """Numbers repeat to the bit only on one kind of machine."""
+    """Identifies the hardware, since numbers repeat exactly only on the same kind."""
     shares_ranks: bool = False
-    """It judges what ranks ran that any test of its file may have started, in any worker."""
+    """Whether it is marked `amp_together`, so that another test of its file may run its ranks."""
     stopped_the_run: bool = False
-    """It met a fault of the set-up, which every other test would meet too."""
+    """Whether it met a set-up error that every other test would meet too."""
 
 
 def file_of(folder: Path, test: str) -> Path:
@@ -54,12 +54,12 @@ def read_record(folder: Path, test: str) -> Record | None:
 
 
 def store(file: Path, value: object) -> None:
-    """zlib's checksum lets `load` tell a damaged file."""
+    """Write a value, compressed. zlib's checksum lets `load` detect damage."""
     write_atomically(file, zlib.compress(codec.encode([FORMAT_VERSION, value])))
 
 
 def load(file: Path) -> Any:
-    """None if it is absent, damaged or of another version: it can be made again."""
+    """Return the stored value, or None if the file is absent, damaged or of another version."""
     try:
         version, value = codec.decode(zlib.decompress(file.read_bytes()))
     except (OSError, ValueError, zlib.error):

@@ -1,4 +1,4 @@
-"""Makes the suite's fixes follow a change that renames or moves the code that they edit.
+"""Adapts the suite's fixes to a change that renames or moves the code that they edit.
 
 Otherwise a refactor would be tested without the fix, and compared with a base that has it.
 """
@@ -17,16 +17,16 @@ from ampcheck.patches import patching
 from ampcheck.patches.patching import Edit
 
 _Names = Sequence[str]
-"""Identifiers in the order of the source. An attribute's begins with a dot."""
+"""Identifiers in the order of the source. Attribute names begin with a dot."""
 
-# A keyword argument's name is the callee's, and a quoted word is no name.
+# Skips quoted words, and keyword arguments, whose names belong to the function that is called.
 _NAME = re.compile(r"""(?<![\w'"])\w+\b(?!=[^=])|\.\w+""")
 
 
 def adapted_fixes(old: Tree, new: Tree) -> dict[str, list[Edit]]:
-    """The edits, for `new`, of each fix that needs other ones than it has for `old`.
+    """Return the adapted edits of each fix that the change from `old` to `new` affects.
 
-    A fix that cannot follow the change has none.
+    The list is empty for a fix that cannot be adapted.
     """
     fixes = {}
     for name, patch in patching.catalogue().items():
@@ -41,29 +41,31 @@ def adapted_fixes(old: Tree, new: Tree) -> dict[str, list[Edit]]:
 
 
 def adapted_edit(edit: Edit, old: str, new: str) -> Edit | None:
-    """The same edit in the words of the new module, or None if nothing corresponds."""
+    """Rewrite an edit with the new module's names. Return None if it fits nowhere."""
     if old == new:
         return edit
-    olds, news, in_module = _compared(old, new)
-    path = next((path for path in olds if fnmatchcase(path, edit.function)), None)
+    old_functions, new_functions, in_module = _compare_modules(old, new)
+    path = next((path for path in old_functions if fnmatchcase(path, edit.function)), None)
     if path is None:
         return edit
-    names = _names(olds[path])
+    names = _names(old_functions[path])
 
-    def likeness(other: str) -> tuple[bool, float]:
-        return other == path, difflib.SequenceMatcher(None, names, _names(news[other])).ratio()
+    def similarity(other: str) -> tuple[bool, float]:
+        return other == path, difflib.SequenceMatcher(
+            None, names, _names(new_functions[other])
+        ).ratio()
 
-    candidates = [other for other in news if other == path or other not in olds]
-    for other in sorted(candidates, key=likeness, reverse=True):
-        in_function = _renames(names, _names(news[other]))
+    candidates = [other for other in new_functions if other == path or other not in old_functions]
+    for other in sorted(candidates, key=similarity, reverse=True):
+        in_function = _renames(names, _names(new_functions[other]))
         # An attribute that only this function stops using was replaced, not renamed.
         renames = in_module | {a: b for a, b in in_function.items() if not a.startswith(".")}
         moved = replace(edit, old=_renamed(edit.old, renames), new=_renamed(edit.new, renames))
         moved = moved if other == path else replace(moved, function=other)
-        needed = _variables(olds[path]).intersection(_NAME.findall(moved.new))
-        # An edit of what an earlier edit wrote fits neither text.
+        needed = _variables(old_functions[path]).intersection(_NAME.findall(moved.new))
+        # An edit to the output of an earlier edit matches neither the old text nor the new.
         fits = patching.fits(moved, new) or not patching.fits(edit, old)
-        if fits and needed <= set(_names(news[other])):
+        if fits and needed <= set(_names(new_functions[other])):
             return moved
     return None
 
@@ -74,8 +76,10 @@ def _source(tree: Tree, edit: Edit) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _compared(old: str, new: str) -> tuple[dict[str, ast.AST], dict[str, ast.AST], dict[str, str]]:
-    """Each module's functions by their dotted names, and what is renamed throughout."""
+def _compare_modules(
+    old: str, new: str
+) -> tuple[dict[str, ast.AST], dict[str, ast.AST], dict[str, str]]:
+    """Return each module's functions by dotted name, and the module-wide renames."""
     before, after = ast.parse(old), ast.parse(new)
     renames = _renames(_names(before), _names(after))
     return dict(_functions(before)), dict(_functions(after)), renames
@@ -106,7 +110,7 @@ def _variables(function: ast.AST) -> set[str]:
 
 
 def _renames(old: _Names, new: _Names) -> dict[str, str]:
-    """Each name that is gone, with the new name that stands in its place."""
+    """Map each name that has disappeared to the new name at the same position."""
     gone, added = set(old) - set(new), set(new) - set(old)
     opcodes = difflib.SequenceMatcher(None, old, new).get_opcodes() if gone and added else []
     return {

@@ -1,4 +1,4 @@
-"""Which tests reach a change, and the order in which they are likeliest to show a fault."""
+"""Selects the tests that reach a change, and puts those likeliest to show a fault first."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,18 +10,18 @@ from ampcheck.gate.reach import ChangedRegion, mask
 from ampcheck.gate.records import Record
 from ampcheck.launch.lines import Lines, joined
 
-# What a test gains by being the first to run an edit, a path through its function or its file,
-# or to have a word of its name. Each is worth `_FADING` times as much to the next test.
+# The score for being the first test to cover an edit, a path through its function, a path through
+# its file, or a word of a test's name. It is multiplied by `_DECAY` for each further test.
 _EDIT, _FUNCTION, _FILE, _WORD = 16.0, 8.0, 2.0, 1.0
-_FADING = 0.25
-_LEAST_SECONDS = 1.0
-_BEHIND_A_KNOWN_BUG = 4.0  # it may hide a fault, so its time counts this many times
+_DECAY = 0.25
+_MIN_SECONDS = 1.0
+_KNOWN_BUG_COST_FACTOR = 4.0  # a known bug may hide a fault, so such tests run late
 
 
 @dataclass(frozen=True)
-class Selection:
+class SelectedTests:
     tests: list[str]
-    """Best first."""
+    """In the order in which to run them."""
     reason_for_all: str = ""
 
 
@@ -31,81 +31,83 @@ def select(
     imported: Lines,
     reason_for_all: str = "",
     moved_fixes: Collection[str] = (),
-) -> Selection:
-    """`known` has the record of every test on the Paddle whose lines the regions name."""
+) -> SelectedTests:
+    """Select from `known`: each test's record on the Paddle that `regions` refer to."""
     for region in regions:
         if region.function is None or imported.get(region.path, 0) & mask(region.lines):
             reason_for_all = reason_for_all or (
                 f"the change at {region.path}:{region.lines.start} is a new file, runs on import "
                 "or removes a generator's last yield"
             )
-    units = _units(known, regions, moved_fixes)
-    reaching = [unit for unit in units if unit.reaches]
-    rest = [unit for unit in units if (reason_for_all or unit.is_unmapped) and not unit.reaches]
+    groups = _test_groups(known, regions, moved_fixes)
+    reaching = [group for group in groups if group.reaches]
+    rest = [
+        group for group in groups if (reason_for_all or group.is_unmapped) and not group.reaches
+    ]
     order = [*_best_first(reaching), *_best_first(rest)]
-    return Selection([test for unit in order for test in unit.tests], reason_for_all)
+    return SelectedTests([test for group in order for test in group.tests], reason_for_all)
 
 
 @dataclass(frozen=True)
-class _Unit:
+class _TestGroup:
     """One test, or all those of a file that share their ranks."""
 
     tests: list[str]
-    traits: set[tuple[float, object]]
+    covered: set[tuple[float, object]]
     cost: float
     is_unmapped: bool
-    """It ran, but not on ranks whose lines are noted, so it may reach anything."""
+    """Whether it ran without recorded lines, in which case it may reach anything."""
 
     @property
     def reaches(self) -> bool:
-        return any(weight == _EDIT for weight, _ in self.traits)
+        return any(weight == _EDIT for weight, _ in self.covered)
 
 
-def _units(
+def _test_groups(
     known: Mapping[str, Record], regions: Sequence[ChangedRegion], moved_fixes: Collection[str]
-) -> list[_Unit]:
-    groups: dict[str, list[Record]] = {}
+) -> list[_TestGroup]:
+    by_name: dict[str, list[Record]] = {}
     for test, record in known.items():
         name = test.partition("::")[0] if record.shares_ranks else test
-        groups.setdefault(name, []).append(record)
-    units = []
-    for name, records in groups.items():
+        by_name.setdefault(name, []).append(record)
+    groups = []
+    for name, records in by_name.items():
         words = re.findall(r"[^\W_]+", name.rpartition("[")[2].rpartition("::")[2])
         lines = joined(record.lines for record in records)
         outcomes = {verdict.verdict for record in records for verdict in record.verdicts}
-        traits = _traits(lines, regions) | {(_WORD, word) for word in words}
+        covered = _covered_by(lines, regions) | {(_WORD, word) for word in words}
         # A fix replaces lines, so its tests may depend on code that they never run.
         fixes = {fix for record in records for v in record.verdicts for fix in v.patches}
-        traits |= {(_EDIT, fix) for fix in fixes.intersection(moved_fixes)}
-        cost = max(sum(record.seconds for record in records), _LEAST_SECONDS)
+        covered |= {(_EDIT, fix) for fix in fixes.intersection(moved_fixes)}
+        cost = max(sum(record.seconds for record in records), _MIN_SECONDS)
         if "pass" not in outcomes:
-            cost *= _BEHIND_A_KNOWN_BUG
+            cost *= _KNOWN_BUG_COST_FACTOR
         is_unmapped = not lines and outcomes != {"skip"}
-        units.append(_Unit([record.test for record in records], traits, cost, is_unmapped))
-    return units
+        groups.append(_TestGroup([record.test for record in records], covered, cost, is_unmapped))
+    return groups
 
 
-def _traits(lines: Lines, regions: Sequence[ChangedRegion]) -> set[tuple[float, object]]:
-    traits: set[tuple[float, object]] = set()
+def _covered_by(lines: Lines, regions: Sequence[ChangedRegion]) -> set[tuple[float, object]]:
+    covered: set[tuple[float, object]] = set()
     for region in regions:
         ran = lines.get(region.path, 0)
-        traits.add((_FILE, (region.path, ran)))
+        covered.add((_FILE, (region.path, ran)))
         if ran & mask(region.lines):
-            traits.add((_EDIT, region))
-            traits.add((_FUNCTION, (region.path, ran & mask(region.function or region.lines))))
-    return traits
+            covered.add((_EDIT, region))
+            covered.add((_FUNCTION, (region.path, ran & mask(region.function or region.lines))))
+    return covered
 
 
-def _best_first(units: Sequence[_Unit]) -> list[_Unit]:
+def _best_first(groups: Sequence[_TestGroup]) -> list[_TestGroup]:
     """Order by new coverage per second."""
-    columns = list(dict.fromkeys(trait for unit in units for trait in unit.traits))
-    has = np.array([[trait in unit.traits for trait in columns] for unit in units], float)
-    worth = np.array([weight for weight, _ in columns])
-    costs = np.array([unit.cost for unit in units])
+    columns = list(dict.fromkeys(item for group in groups for item in group.covered))
+    covers = np.array([[item in group.covered for item in columns] for group in groups], float)
+    scores = np.array([weight for weight, _ in columns])
+    costs = np.array([group.cost for group in groups])
     order: list[int] = []
-    for _ in units:
-        gains = has @ worth / costs
+    for _ in groups:
+        gains = covers @ scores / costs
         gains[order] = -1
         order.append(int(gains.argmax()))
-        worth = np.where(has[order[-1]], worth * _FADING, worth)
-    return [units[index] for index in order]
+        scores = np.where(covers[order[-1]], scores * _DECAY, scores)
+    return [groups[index] for index in order]

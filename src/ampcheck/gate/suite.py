@@ -1,4 +1,4 @@
-"""Runs the suite's tests on a given Paddle, in a pytest of its own, and caches what a base gave."""
+"""Runs the suite on a given Paddle in a pytest subprocess, and caches the base's results."""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import pytest
 
 import ampcheck
 from ampcheck.checks.verdict import Verdict
@@ -37,7 +38,7 @@ from ampcheck.settings import Settings
 _SOURCE = Path(ampcheck.__file__).parent
 _IMPORT = "import paddle"
 """The name of the record that has the lines which run on import."""
-_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.1, 30.0
+_POLL_SECONDS, _SECONDS_TO_STOP = 0.1, 30.0
 _OUTPUT_SHOWN = 3000
 _CACHES_KEPT = 12
 _TESTS_PER_WORKER = 3  # a worker first imports Paddle, which takes as long as that many tests
@@ -50,11 +51,11 @@ class SuiteConfig:
     settings: Settings
     gpus: Sequence[Gpu]
     workers: int
-    """The most; fewer run a short selection."""
+    """The maximum. A short selection uses fewer."""
 
     @property
     def is_own(self) -> bool:
-        """ampcheck's suite has no project around it, so it takes the working folder's settings."""
+        """Whether this is ampcheck's own suite, which takes the working folder's settings."""
         return self.path.is_relative_to(suite_folder())
 
     @functools.cached_property
@@ -64,7 +65,7 @@ class SuiteConfig:
 
     @functools.cached_property
     def identity(self) -> str:
-        """All but Paddle that decides what a test does."""
+        """A hash of everything except Paddle that affects a test's result."""
         folder = self.path if self.path.is_dir() else self.path.parent
         files, settings = [*_SOURCE.rglob("*")], None
         if self.is_own:
@@ -82,9 +83,9 @@ class SuiteConfig:
 
 
 class SuiteRunner:
-    """The suite on one Paddle. `watched` are the files whose lines are noted, or None for all.
+    """Runs the suite on one Paddle, and records the lines run in `watched` (None for all files).
 
-    The suite's fixes follow what `tree` has renamed since the Paddle in `origin`.
+    The suite's fixes are adapted to what `tree` has renamed relative to the Paddle in `origin`.
     """
 
     def __init__(
@@ -110,14 +111,14 @@ class SuiteRunner:
 
     def list_tests(self) -> list[str]:
         with self._pytest(None, ["--collect-only"]) as (process, folder):
-            if process.wait() == 5:
+            if process.wait() == pytest.ExitCode.NO_TESTS_COLLECTED:
                 raise UsageError(f"no test in {self.suite.path} matches -k {self.suite.keyword!r}.")
             if process.returncode:
                 raise _failure("cannot collect the suite", folder)
             return list(json.loads((folder / watcher.LISTING).read_bytes()))
 
     def run(self, tests: Sequence[str]) -> Generator[Record, None, None]:
-        """Each record as its test ends. Closing the generator ends the run."""
+        """Yield each record as its test ends. Closing the generator ends the run."""
         if not tests:
             return
         workers = min(self.suite.workers, len(tests) // _TESTS_PER_WORKER)
@@ -125,7 +126,7 @@ class SuiteRunner:
         with self._pytest(tests, [f"-n{workers}"] if workers > 1 else []) as (process, folder):
             while waiting:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_SECONDS_BETWEEN_LOOKS)
+                    process.wait(_POLL_SECONDS)
                 has_ended, present = process.returncode is not None, set(folder.iterdir())
                 for test in [test for test in waiting if file_of(folder, test) in present]:
                     if record := read_record(folder, test):
@@ -135,11 +136,11 @@ class SuiteRunner:
                     raise _failure(f"pytest ended before {waiting[0]}", folder)
 
     def import_error(self) -> str:
-        """The last words of `import paddle`, if that fails."""
+        """Return the end of the error output of `import paddle`, or "" if it succeeds."""
         code = "import sys; sys.path[0] = sys.argv[1]; import paddle.distributed"
         command = [sys.executable, "-c", code, str(self._package.parent)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        return (done.stderr[-_OUTPUT_SHOWN:].strip() or "it crashed") if done.returncode else ""
+        return (done.stderr[-_OUTPUT_SHOWN:].strip() or "Python crashed") if done.returncode else ""
 
     @contextlib.contextmanager
     def _pytest(
@@ -159,10 +160,8 @@ class SuiteRunner:
         command = [
             *python_command(watcher.__name__, str(os.getpid()), self._site),
             *(str(suite.path), "-q", "-pno:cacheprovider", f"-k={suite.keyword}", *options),
-            *(
-                f"--amp-tier={suite.settings.tier}",
-                f"--amp-device={'gpu' if suite.gpus else 'cpu'}",
-            ),
+            f"--amp-tier={suite.settings.tier}",
+            f"--amp-device={'gpu' if suite.gpus else 'cpu'}",
             f"--amp-results={folder / 'results'}",
             *([*suite_options(), "-o", f"amp_project={Path.cwd()}"] if suite.is_own else []),
         ]
@@ -182,7 +181,7 @@ class SuiteRunner:
 
 
 class BaseRunner(SuiteRunner):
-    """A side whose records are kept from one run to the next."""
+    """Runs the suite on the base, and caches the records from one run of the gate to the next."""
 
     def __init__(
         self, suite: SuiteConfig, tree: Tree, scratch: Path, say: Callable[[str], None]
@@ -210,11 +209,11 @@ class BaseRunner(SuiteRunner):
         return {test: record for test in tests if (record := read_record(self._cache, test))}
 
     def map(self) -> dict[str, Record]:
-        """Every test's record. A run that is cut short keeps those that it has made."""
+        """Return every test's record, running those not cached. An interrupted call can resume."""
         tests = self.list_tests()
         known = self.cached(tests)
         missing = [test for test in tests if test not in known]
-        if not (missing or self.imported):  # any test that starts ranks notes them again
+        if not (missing or self.imported):  # any test that starts ranks records the imports again
             missing = [test for test in tests if known[test].lines][:1]
         if missing:
             self._say(f"mapping which lines {len(missing)} tests run: once for this Paddle")
@@ -234,8 +233,8 @@ class BaseRunner(SuiteRunner):
 
 
 def describe_briefly(verdicts: Sequence[Verdict]) -> str:
-    told = (digest.problems(verdicts) or verdicts)[0]
-    return f"{told.case}: {told.verdict}"
+    shown = (digest.problems(verdicts) or verdicts)[0]
+    return f"{shown.case}: {shown.verdict}"
 
 
 def last_error(record: Record) -> str:
@@ -244,7 +243,7 @@ def last_error(record: Record) -> str:
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """Its ranks end with it, however it ends."""
+    """Stop pytest. Its ranks exit when it does, even if it is killed."""
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGINT)
         try:
@@ -260,7 +259,7 @@ def _failure(what: str, folder: Path) -> SetupError:
 
 
 def _contents(tree: Tree) -> Iterator[str | bytes]:
-    """By content and size, not by time or place, so that a CI job's cache fits a new install."""
+    """Yield what identifies a Paddle. Times and paths are left out, so a reinstall matches."""
     for file in sorted(tree.package.rglob("*.py")):
         yield file.read_bytes()
     yield repr([file.stat().st_size for file in sorted(tree.package.glob("*/*.so*"))])

@@ -1,4 +1,4 @@
-"""The two Paddles that are compared: the installed one with files laid over it, or wheels."""
+"""The two Paddles that are compared: the installed one with changed files overlaid, or wheels."""
 
 import filecmp
 import hashlib
@@ -24,24 +24,24 @@ class Tree:
     package: Path
     """A built Paddle's `paddle` folder."""
     files: Mapping[str, bytes | None] = field(default_factory=dict)
-    """What is laid over it. None takes a file away."""
+    """Files that replace the package's own. None deletes a file."""
 
     def read(self, path: str) -> bytes | None:
         return self.files[path] if path in self.files else read(self.package / path)
 
     def lay_out(self, folder: Path) -> Path:
-        """The `paddle` folder to import. With files to lay over, it is made of links."""
+        """Return the `paddle` folder to import, built from links if any file is replaced."""
         if not self.files:
             return self.package
         try:
             _mirror(self.package, folder / "paddle", self.files)
         except OSError as error:
-            raise SetupError(f"cannot lay the change out in {folder}: {error}") from None
+            raise SetupError(f"cannot write the changed Paddle to {folder}: {error}") from None
         return folder / "paddle"
 
 
 def overlaid(checkout: Checkout, package: Path) -> tuple[Tree, Tree]:
-    """The base and the head, as near to the Paddle in `package` as the change allows."""
+    """Return the base and the head, made by merging the change into the Paddle in `package`."""
     if checkout.compiled:
         raise UsageError(
             f"the change needs a build, for {abridge(checkout.compiled)}. {BUILD_BOTH}"
@@ -53,7 +53,7 @@ def overlaid(checkout: Checkout, package: Path) -> tuple[Tree, Tree]:
         installed = read(package / change.path)
         try:
             head = _merge(installed, change)
-            # Not simply the installed file: that lacks a merged fix which the change takes back.
+            # The installed file is not the base: it may lack a fix that the change reverts.
             base = _merge(head, Change(change.path, change.head, change.base))
             if head != installed and _merge(base, change) != head:
                 raise _Conflict
@@ -78,7 +78,7 @@ def check_wheels(checkout: Checkout, base: Tree, head: Tree) -> None:
         for change in checkout.changes
         if change.has_edits and (change.base is None or base.read(change.path) is not None)
     ]
-    lacking = [PACKAGE + change.path for change in shipped if not _has(head, change)]
+    lacking = [PACKAGE + change.path for change in shipped if not _has_change(head, change)]
     if checkout.compiled and _lacks_compiled(checkout, base.package, head.package):
         lacking += checkout.compiled
     if lacking:
@@ -86,7 +86,7 @@ def check_wheels(checkout: Checkout, base: Tree, head: Tree) -> None:
             f"the change was not tested: --wheel lacks its edits to {abridge(lacking)}. "
             "Build the wheel from the checkout as it is now."
         )
-    if early := [PACKAGE + change.path for change in shipped if _has(base, change)]:
+    if early := [PACKAGE + change.path for change in shipped if _has_change(base, change)]:
         raise UsageError(
             f"the change was not tested: the base's Paddle already has its edits to "
             f"{abridge(early)}. {BUILD_BOTH}"
@@ -94,11 +94,11 @@ def check_wheels(checkout: Checkout, base: Tree, head: Tree) -> None:
 
 
 def unpacked(wheel: Path) -> Tree:
-    """Unpacked once, into the cache."""
+    """Unpack a wheel into the cache, unless it is there already."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             if "paddle/__init__.py" not in archive.namelist():
-                raise UsageError(f"{wheel} is no wheel of Paddle: it has no paddle/__init__.py.")
+                raise UsageError(f"{wheel} is not a wheel of Paddle: it has no paddle/__init__.py.")
             contents = repr([(f.filename, f.file_size, f.CRC) for f in archive.infolist()])
             folder = cache_dir() / "wheels" / hashlib.sha256(contents.encode()).hexdigest()[:20]
             if not folder.is_dir():
@@ -113,7 +113,7 @@ def unpacked(wheel: Path) -> Tree:
 
 
 def differing_files(first: Tree, second: Tree) -> list[str]:
-    """Of their Python."""
+    """Return the paths of the Python files that differ."""
     paths = {*first.files, *second.files}
     if first.package != second.package:
         for package in (first.package, second.package):
@@ -122,7 +122,7 @@ def differing_files(first: Tree, second: Tree) -> list[str]:
 
 
 def _lacks_compiled(checkout: Checkout, base: Path, head: Path) -> bool:
-    """Whether it was built from a commit without those changes, or has the base's binaries."""
+    """Whether the head was built before the compiled changes, or has the base's binaries."""
     version = read(head / "version/__init__.py") or b""
     for commit in re.findall(r"""(?m)^commit\s*=\s*['"]([0-9a-f]+)['"]""", version.decode()):
         since = run_git(checkout.root, "diff", "--name-only", "--no-renames", "-z", commit, "HEAD")
@@ -138,7 +138,7 @@ def _lacks_compiled(checkout: Checkout, base: Path, head: Path) -> bool:
     return filecmp.cmpfiles(base, head, files, shallow=False)[0] == files
 
 
-def _has(tree: Tree, change: Change) -> bool:
+def _has_change(tree: Tree, change: Change) -> bool:
     try:
         return _merge(tree.read(change.path), change) == tree.read(change.path)
     except _Conflict:
@@ -165,7 +165,7 @@ def _merge(current: bytes | None, change: Change) -> bytes | None:
 
 
 def _mirror(source: Path, target: Path, files: Mapping[str, bytes | None]) -> None:
-    """Only the folders on the way to a changed file are real."""
+    """Link `target` to `source`, creating real folders only on the paths to changed files."""
     target.mkdir(parents=True)
     inside: dict[str, dict[str, bytes | None]] = {}
     for path, text in files.items():

@@ -1,4 +1,4 @@
-"""The gate's part inside pytest: run the planned tests in order, and leave a record of each."""
+"""The gate's pytest plugin. It runs the planned tests in order, and writes a record of each."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import pytest
 
@@ -17,7 +17,7 @@ from ampcheck.launch.processes import die_with_parent
 from ampcheck.report.pytest_reports import VerdictCollector, blank_verdict
 
 PLAN = "AMPCHECK_GATE_PLAN"
-"""Names a JSON file: "tests" in order, or null to list them, and this "machine"."""
+"""Names a JSON file with "tests" (the ids in order, or null to list them) and "machine"."""
 LISTING = "tests.json"
 
 
@@ -39,7 +39,9 @@ class _Watcher:
         self._collector, self._seconds = VerdictCollector(), 0.0
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, object, object]:
         result = yield
         by_id = {item.nodeid: item for item in items}
         if self._plan["tests"] is None:
@@ -49,8 +51,10 @@ class _Watcher:
         return result
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
-        """What a fixture runs once counts for every test that uses it, in any worker."""
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object]
+    ) -> Generator[None, object, object]:
+        """Record a shared fixture's lines separately, so they count for every test that uses it."""
         if fixturedef.scope == "function":
             return (yield)
         with pytest.MonkeyPatch.context() as patch:
@@ -58,7 +62,7 @@ class _Watcher:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         shares_ranks = bool(item.get_closest_marker("amp_together"))
         name = str(item.path) if shares_ranks else item.nodeid
         os.environ[lines.OF_JOBS], self._seconds = str(self._lines_file(name)), 0.0

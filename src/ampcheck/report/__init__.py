@@ -1,1 +1,1 @@
-"""Verdicts in; terminal text, JSON, CSV, Markdown and HTML out."""
+"""Stores verdicts, and renders them as terminal text, JSON, CSV, Markdown and HTML."""

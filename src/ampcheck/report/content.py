@@ -1,4 +1,4 @@
-"""Gathers what the Markdown summary and the page both say."""
+"""Gathers the content that the Markdown summary and the page share."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Report:
     scores: Scores
     trends: Trends
     jumps: list[Jump]
-    """Those that are new. `trends` also knows the older ones."""
+    """The new jumps in error. `trends` also has the older ones."""
     warnings: list[str]
 
 
@@ -33,7 +33,7 @@ def gather(
     *,
     record: bool = True,
 ) -> Report:
-    """Merge the shards, and set them against the history in `store`, which gains them."""
+    """Merge the shards, add them to the history in `store`, and compare with earlier runs."""
     shards = in_order(runs)
     run = merge_shards(shards)
     run.cases = [replace(case, log_dir=_below_results(case.log_dir)) for case in run.cases]
@@ -61,5 +61,5 @@ def gather(
 
 
 def _below_results(path: str) -> str:
-    """The rest of the path means something only on the machine that ran the case."""
+    """Cut a log path to start at `runs/`, since the rest is specific to one machine."""
     return re.sub(r"^.*/(?=runs/[^/]+/logs(/|$))", "", path)

@@ -23,7 +23,7 @@ def severity(case: Verdict) -> int:
 
 
 def count_outcomes(cases: Iterable[Verdict]) -> str:
-    """Such as "1 failed, 80 passed, 3 skipped"."""
+    """Return a text such as "1 failed, 80 passed, 3 skipped"."""
     counts: Counter[str] = Counter(case.verdict for case in cases)
     parts = [
         f"{counts[outcome]} {words[counts[outcome] > 1]}"
@@ -42,19 +42,19 @@ def inconclusive(cases: Iterable[Verdict]) -> list[Verdict]:
 
 
 def problems(cases: Sequence[Verdict]) -> list[Verdict]:
-    """The cases that keep a run from passing, failures first."""
+    """Return the cases that keep a run from passing, failures first."""
     return [*failures(cases), *inconclusive(cases)]
 
 
 def was_judged(case: Verdict) -> bool:
-    """Whether checks saw it. A crash or a hang leaves them nothing, be it a known bug or not."""
+    """Whether checks ran on the case. After a crash or a hang they did not, known bug or not."""
     if case.verdict == "known-bug":
         return all(finding.check != "run" for finding in case.findings)
     return case.verdict in ("pass", "fail")
 
 
 def worst_bound(case: Verdict) -> tuple[str, float]:
-    """The bound that the case used most of, and the share. NaN is worse than any number."""
+    """Return the bound with the highest error/bound ratio, and that ratio. NaN is highest."""
     return max(
         case.usage.items(), key=lambda item: (math.isnan(item[1]), item[1]), default=("", 0.0)
     )
@@ -93,6 +93,6 @@ def abridge(names: Sequence[str], shown: int = 3) -> str:
 def percent(share: float) -> str:
     if not math.isfinite(share):
         return str(share)
-    if share != 1 and round(share * 100) == 100:  # rounded away from 100%, where a pass ends
+    if share != 1 and round(share * 100) == 100:  # never rounded to 100%, which is the limit
         return f"{(math.floor if share < 1 else math.ceil)(share * 1000) / 10:.1f}%"
     return f"{share:.0%}" if abs(share) < 100 else f"{share:.3g}x"

@@ -20,24 +20,24 @@ class _Header(msgspec.Struct):
     version: Literal[1]
 
 
-def to_json(value: Any) -> Any:
-    """Plain data for `json.dumps`. JSON has no non-finite numbers, so those become strings."""
+def to_json(value: object) -> Any:
+    """Return plain data for `json.dumps`. Non-finite numbers, which JSON lacks, become strings."""
     return json.loads(json.dumps(value, default=_plain), parse_constant=_NON_FINITE.get)
 
 
 def _plain(value: Any) -> Any:
-    """Dataclasses, and NumPy's numbers and arrays."""
+    """Convert dataclasses, and NumPy's numbers and arrays."""
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.tolist()
 
 
-def from_json(shape: type[T], value: Any) -> T:
+def from_json(shape: type[T], value: object) -> T:
     """The inverse of `to_json`. Unknown keys are ignored."""
     return msgspec.convert(value, shape, strict=False)  # so that "nan" is a number
 
 
-def dump_document(kind: str, content: Any, **derived: str) -> str:
+def dump_document(kind: str, content: object, **derived: str) -> str:
     document = {"format": f"ampcheck-{kind}", "version": VERSION, **derived, **to_json(content)}
     return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
 

@@ -27,8 +27,8 @@ _USUAL_RUNS = 10
 
 
 @dataclass
-class Entry:
-    """What trends need of a run, in columns. None stands for what is missing or not finite."""
+class HistoryEntry:
+    """One run or shard, with a column for each measure. None is a missing or non-finite value."""
 
     run_id: str
     started: str
@@ -62,7 +62,7 @@ class Entry:
         self.has_judged |= "p" in self.outcomes or "f" in self.outcomes
 
 
-Point = list[Entry]
+Point = list[HistoryEntry]
 """One run in a trend: its only entry, or one for each of its shards."""
 
 
@@ -75,10 +75,12 @@ def outcomes_by_case(point: Point) -> dict[str, str]:
 
 
 def last_tries(point: Point) -> Point:
+    """Return the last entry of each shard, which differs from the first if it was repeated."""
     return list({entry.shard or entry.run_id: entry for entry in point}.values())
 
 
 def is_whole(point: Point) -> bool:
+    """Whether every shard is present and finished, and some case was judged."""
     has_stopped = any(entry.unfinished for entry in last_tries(point))
     has_judged = any(entry.has_judged for entry in point)
     return has_judged and not has_stopped and not missing_shards(entry.shard for entry in point)
@@ -105,16 +107,16 @@ def point_status(point: Point) -> Status:
 
 
 def point_name(point: Point) -> str:
-    """Such as "commit 3fa9c1d, 2025-01-31 12:00"."""
+    """Return a text such as "commit 3fa9c1d, 2025-01-31 12:00"."""
     first = point[0]
     commit = f"commit {first.commit[:7]}, " if first.commit else "the run of "
     return f"{commit}{start_time(first.started):%Y-%m-%d %H:%M}"
 
 
-def make_entry(run: Run, scores: dict[str, float]) -> Entry:
+def make_entry(run: Run, scores: dict[str, float]) -> HistoryEntry:
     cases = run.cases
     bounds = dict.fromkeys(bound for case in cases for bound in case.errors)
-    return Entry(
+    return HistoryEntry(
         run_id=run.run_id,
         started=run.started,
         commit=run.commit,
@@ -136,7 +138,7 @@ def make_entry(run: Run, scores: dict[str, float]) -> Entry:
     )
 
 
-def record(store: Path, entry: Entry) -> None:
+def record(store: Path, entry: HistoryEntry) -> None:
     """Add a run. Recording it again adds any new scores, and keeps those that it had."""
     commit = re.sub(r"[^\w-]", "_", entry.commit, flags=re.ASCII)[:64] or "unknown"
     path = store / commit / _file_name(entry)
@@ -144,7 +146,7 @@ def record(store: Path, entry: Entry) -> None:
         store.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(store / ".ampcheck.lock", timeout=120):
             if path.exists():
-                entry.scores = read_document(path, "history", Entry).scores | entry.scores
+                entry.scores = read_document(path, "history", HistoryEntry).scores | entry.scores
             write_atomically(path, dump_document("history", entry))
     except OSError as error:
         raise SetupError(
@@ -154,9 +156,9 @@ def record(store: Path, entry: Entry) -> None:
 
 
 def read_earlier(
-    store: Path, current: Sequence[Entry], limit: int
+    store: Path, current: Sequence[HistoryEntry], limit: int
 ) -> tuple[list[Point], list[str]]:
-    """Up to `limit` runs on the same device that preceded `current`, oldest first, and warnings."""
+    """Return up to `limit` earlier runs on the same device, oldest first, and any warnings."""
     ours = {_file_name(entry) for entry in current}
     cutoff = max(_stamp(entry) for entry in current)
     paths = {path.name: path for path in store.glob("*/[0-9]*.json")}
@@ -166,7 +168,7 @@ def read_earlier(
         if name[: len(cutoff)] > cutoff:
             continue
         try:
-            entry = read_document(paths[name], "history", Entry)
+            entry = read_document(paths[name], "history", HistoryEntry)
         except UsageError as error:
             warnings.append(f"Left out of the history: {error}")
             continue
@@ -181,30 +183,30 @@ def read_earlier(
     return _without_earlier_tries(points, list(current))[::-1], warnings
 
 
-def _run_of(entry: Entry) -> tuple[object, ...]:
+def _run_key(entry: HistoryEntry) -> tuple[object, ...]:
     return entry.commit, entry.paddle_version, entry.tier, entry.seed, entry.shard.partition("/")[2]
 
 
-def _is_shard_of(entry: Entry, point: Point) -> bool:
-    return _run_of(entry) == _run_of(point[0]) and all(e.shard != entry.shard for e in point)
+def _is_shard_of(entry: HistoryEntry, point: Point) -> bool:
+    return _run_key(entry) == _run_key(point[0]) and all(e.shard != entry.shard for e in point)
 
 
 def _without_earlier_tries(newest_first: list[Point], current: Point) -> list[Point]:
-    """A shard that was repeated leaves its first try behind, as a run that lacks the others."""
-    kept, seen = [], {_run_of(current[0])}
+    """Drop the first try of a repeated shard, which would look like an incomplete run."""
+    kept, seen = [], {_run_key(current[0])}
     for point in newest_first:
-        if _run_of(point[0]) not in seen or not missing_shards(e.shard for e in point):
+        if _run_key(point[0]) not in seen or not missing_shards(e.shard for e in point):
             kept.append(point)
-        seen.add(_run_of(point[0]))
+        seen.add(_run_key(point[0]))
     return kept
 
 
-def _stamp(entry: Entry) -> str:
+def _stamp(entry: HistoryEntry) -> str:
     return f"{start_time(entry.started):%Y%m%dT%H%M%S%f}"
 
 
-def _file_name(entry: Entry) -> str:
-    """Starts with the time, so that a reader finds the newest runs without opening the rest."""
+def _file_name(entry: HistoryEntry) -> str:
+    """The name starts with the time, so the newest runs are found without opening the rest."""
     identity = repr((entry.run_id, entry.shard, entry.commit, entry.device)).encode()
     return f"{_stamp(entry)}-{hashlib.sha256(identity).hexdigest()[:12]}.json"
 

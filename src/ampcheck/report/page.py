@@ -89,7 +89,7 @@ def _case_history(trends: Trends, row: int) -> dict[str, Any]:
 
 
 def _pack(values: NDArray[np.float64]) -> str:
-    """As bfloat16, which is fine enough to plot. The page unpacks only the case that it shows."""
+    """Encode values as base64 bfloat16, which is small and precise enough to plot."""
     with np.errstate(over="ignore"):  # rounded here because ml_dtypes takes seconds to import
         bits = (values.astype(np.float32).view(np.uint32) + 0x8000) >> 16
     return base64.b64encode(bits.astype("<u2").tobytes()).decode()

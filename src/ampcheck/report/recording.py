@@ -1,4 +1,4 @@
-"""Stores a run while it goes. It counts as unfinished until its owner says otherwise."""
+"""Stores a run while it is in progress. It counts as unfinished until `finish` is called."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _SHARE_SPENT_WRITING = 0.005
 
 
 class Recording:
-    """`facts` are fields of the Run. More may be set on `run` later."""
+    """Writes one run to its folder. `facts` are fields of the Run; more may be set on `run`."""
 
     def __init__(
         self, settings: Settings, run_id: str = "", started: float = 0.0, **facts: Any
@@ -32,9 +32,9 @@ class Recording:
         self._started, self._next_write = started or time.time(), 0.0
         self.folder = settings.results.absolute() / "runs" / (run_id or results.new_run_id())
         self._latest = settings.results.absolute() / "latest"
-        self._displaced: Path | None = None
+        self._previous_latest: Path | None = None
         known: dict[str, Any] = {"commit": results.current_commit(), "seed": settings.seed}
-        with contextlib.suppress(SetupError):  # whoever needs Paddle says what is wrong with it
+        with contextlib.suppress(SetupError):  # reported when the ranks start
             build = paddle_build()
             known |= {"paddle_version": build.version, "paddle_commit": build.commit}
         self.run = results.Run(
@@ -46,28 +46,28 @@ class Recording:
         )
 
     def begin(self) -> None:
-        """From now on `latest` is this run, however it ends. xdist's workers all call this."""
+        """Store the run and point `latest` at it. Calling it again does nothing."""
         if not os.path.isfile(self.folder / results.RESULTS_FILE):
             results.refuse_foreign_latest(self._latest.parent)
             self._write()
             results.mark_latest(self.folder)
 
     def hold_latest(self) -> None:
-        """Takes an older run's place, until it is known whether this one has cases."""
+        """Replace an older `latest` until it is known whether this run has amp tests."""
         if self._latest.is_symlink():
-            self._displaced = self._latest.parent / self._latest.readlink()
+            self._previous_latest = self._latest.parent / self._latest.readlink()
             self.begin()
 
     def restore_latest(self) -> None:
-        """Undoes `hold_latest`, unless another run has started since."""
-        if displaced := self._displaced:
-            self._displaced = None
+        """Undo `hold_latest`, unless another run has started since."""
+        if previous := self._previous_latest:
+            self._previous_latest = None
             if self._latest.resolve() == self.folder.resolve():
-                results.mark_latest(displaced)
+                results.mark_latest(previous)
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def expect(self, blanks: Iterable[Verdict]) -> None:
-        """Each counts as not reached until a verdict of its name is added."""
+        """List cases as not reached, until a verdict with the same name is added."""
         self.run.cases += [replace(blank, verdict="skip", notes=[NOT_REACHED]) for blank in blanks]
 
     def add(self, verdict: Verdict) -> None:
@@ -76,7 +76,7 @@ class Recording:
         self.save(is_urgent=bool(digest.problems([verdict])))
 
     def save(self, *, is_urgent: bool) -> None:
-        """Writing after every one of many quick verdicts would take longer than they do."""
+        """Write the run if it is urgent or due. Writing after every quick verdict is too slow."""
         if is_urgent or time.time() > self._next_write:
             self._write()
 
@@ -96,7 +96,7 @@ class Recording:
 
 @contextlib.contextmanager
 def record_run(settings: Settings, **facts: Any) -> Iterator[Recording]:
-    """The run has finished only if the block ends without an exception."""
+    """Record a run, which counts as finished only if the block raises no exception."""
     recording = Recording(settings, **facts)
     recording.begin()
     try:

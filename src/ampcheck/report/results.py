@@ -1,4 +1,4 @@
-"""What every run leaves behind: results.json and metrics.csv, in a folder of its own."""
+"""Reads and writes a run's folder, with its results.json and metrics.csv."""
 
 import contextlib
 import csv
@@ -36,9 +36,9 @@ EXIT_STATUSES: dict[Status, int] = {"passed": 0, "failed": 1, "incomplete": 3}
 
 
 def status_of(*, has_failed: bool, is_whole: bool) -> Status:
-    """The one rule, for the terminal, the summary, the page, `--check` and the history.
+    """Return the status that the terminal, the reports, `--check` and the history all use.
 
-    A run is whole if it came to a regular end, judged something and has no inconclusive case.
+    A run is whole if it finished, judged something and has no inconclusive case.
     """
     if has_failed:
         return "failed"
@@ -65,13 +65,13 @@ class Run:
     shard: str = ""
     """Such as "2/4"; empty for a whole run."""
     selection: str = ""
-    """A digest of the tests from which the shards were cut."""
+    """A hash of the tests that were divided among the shards."""
     seed: int = 0
     seconds: float = 0.0
     patches: list[str] = field(default_factory=list)
-    """Applied to Paddle for the whole run."""
+    """The patches applied to Paddle for the whole run."""
     unfinished: str = ""
-    """Why the run did not come to a regular end; empty if it did."""
+    """Why the run did not finish; empty if it did."""
     warnings: list[str] = field(default_factory=list)
     cases: list[Verdict]
 
@@ -85,7 +85,7 @@ class Run:
 
     @property
     def gap(self) -> str:
-        """What the run lacks, apart from any failure."""
+        """Why the run is incomplete, apart from any failure, or ""."""
         if self.unfinished:
             return self.unfinished
         if names := [case.case for case in inconclusive(self.cases)]:
@@ -98,7 +98,7 @@ class Run:
 
 
 def current_commit() -> str:
-    """`AMPCHECK_COMMIT`, else the working folder's HEAD, else `GITHUB_SHA`, else nothing."""
+    """Return `AMPCHECK_COMMIT`, else the working folder's HEAD, else `GITHUB_SHA`, else nothing."""
     if chosen := os.environ.get("AMPCHECK_COMMIT", "").strip():
         return chosen
     try:
@@ -113,7 +113,7 @@ def current_commit() -> str:
 
 
 def verdict_to_json(verdict: Verdict) -> dict[str, Any]:
-    """Strict JSON: non-finite numbers become the strings "nan", "inf" and "-inf"."""
+    """Return strict JSON data: non-finite numbers become the strings "nan", "inf" and "-inf"."""
     return dict(to_json(verdict))
 
 
@@ -162,7 +162,7 @@ def new_run_folder(root: Path) -> Path:
 
 
 def refuse_foreign_latest(root: Path) -> None:
-    """`latest` is replaced only if it is a link that ampcheck made."""
+    """Raise if `root` has a `latest` that is not a link made by ampcheck."""
     latest = root / "latest"
     is_ours = latest.is_symlink() and re.fullmatch(_RUN_FOLDER, os.readlink(latest))
     if os.path.lexists(latest) and not is_ours:
@@ -213,11 +213,12 @@ def _metrics_csv(run: Run) -> str:
             " ".join(known_bugs(case)),
             *(measure.get(name) for name in bounds for measure in (case.errors, case.usage)),
         ]
-        writer.writerow(map(_never_a_formula, row))
+        writer.writerow(map(_escape_formula, row))
     return text.getvalue()
 
 
-def _never_a_formula(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
+    """Quote a text that a spreadsheet would run as a formula."""
     if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{cell}"
     return cell

@@ -1,4 +1,4 @@
-"""Figures about the suite itself: its coverage, its reach into Paddle, its fault score."""
+"""Reads the suite's own figures: its coverage of itself and of Paddle, and its fault score."""
 
 import linecache
 import os
@@ -24,7 +24,7 @@ class FileCoverage:
     partial_lines: list[int] = field(default_factory=list)
     """Lines that ran, with a branch that was never taken."""
     source: dict[int, str] = field(default_factory=dict)
-    """The text of both kinds of line, where the file was at hand."""
+    """The text of both kinds of line, if the source file was found."""
 
 
 @dataclass
@@ -60,13 +60,13 @@ class FaultScore:
 @dataclass
 class Scores:
     coverage: float | None = None
-    """Of this project's lines and branches, in percent."""
+    """The coverage of this project's lines and branches, in percent."""
     paddle_coverage: PaddleCoverage | None = None
     fault_score: FaultScore | None = None
     coverage_files: list[FileCoverage] = field(default_factory=list)
 
     def percentages(self) -> dict[str, float]:
-        """The figures that were measured, as history keeps them."""
+        """Return the measured figures, by their names in the history."""
         figures = {}
         if self.coverage is not None:
             figures["coverage"] = self.coverage
@@ -88,7 +88,7 @@ def read_scores(coverage: Path | None, paddle: Path | None, faults: Path | None)
 
 
 def _read_coverage_xml(path: Path) -> tuple[float, list[FileCoverage]]:
-    """Lines and branches together, as in the figures that coverage.py prints."""
+    """Count lines and branches together, as coverage.py does in its own totals."""
     content = read_bytes(path)
     advice = "Give the coverage.xml that ci/coverage.sh writes."
     try:

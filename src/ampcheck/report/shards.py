@@ -14,14 +14,14 @@ from ampcheck.report.results import RESULTS_FILE, Run
 
 _MUST_AGREE = ("commit", "device", "paddle_version", "seed", "patches")
 _MUST_AGREE_IF_SHARDED = ("tier", "selection")
-_MAY_BE_UNKNOWN = ("device", "paddle_version", "selection")  # as to a run that stopped early
+_MAY_BE_UNKNOWN = ("device", "paddle_version", "selection")  # if a run stopped early
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
 def find_results(paths: Iterable[Path]) -> list[Path]:
-    """Each path itself, or the results below it if it is a folder of shards' folders."""
+    """Return the results files below each path, or the path itself if there are none."""
     return [found for path in paths for found in _results_below(path) or [path]]
 
 
@@ -48,7 +48,7 @@ def start_time(started: str) -> datetime:
 
 
 def in_order(runs: Iterable[Run]) -> list[Run]:
-    """Oldest first, and each run once, however often it was named."""
+    """Return the runs oldest first, without duplicates."""
     unique = {(start_time(run.started), run.run_id, run.shard): run for run in runs}
     return [unique[key] for key in sorted(unique)]
 
@@ -69,7 +69,7 @@ def final_results(tries: Iterable[tuple[Key, bool, Value]]) -> dict[Key, Value]:
 
 
 def merge_shards(shards: Sequence[Run]) -> Run:
-    """Merge runs that are `in_order`. A hole in any of them leaves the whole unfinished."""
+    """Merge runs that are `in_order`. A missing or unfinished shard makes the run unfinished."""
     facts = {fact: _agreed(fact, shards) for fact in _MUST_AGREE}
     for fact in _MUST_AGREE_IF_SHARDED:
         _agreed(fact, [shard for shard in shards if shard.shard])
@@ -89,7 +89,7 @@ def merge_shards(shards: Sequence[Run]) -> Run:
         launcher=_distinct(shard.launcher for shard in shards),
         shard=_distinct(sorted(shard.shard for shard in shards)),
         seconds=sum(shard.seconds for shard in shards),
-        unfinished="; ".join(_holes(shards)),
+        unfinished="; ".join(_reasons_unfinished(shards)),
         warnings=warnings,
         cases=list(cases.values()),
     )
@@ -107,7 +107,7 @@ def _agreed(fact: str, shards: Sequence[Run]) -> Any:
     return getattr(known[0], fact) if known else ""
 
 
-def _holes(shards: Sequence[Run]) -> Iterator[str]:
+def _reasons_unfinished(shards: Sequence[Run]) -> Iterator[str]:
     if missing := missing_shards(shard.shard for shard in shards):
         yield f"there are no results from shard {abridge(missing, 10)}"
     for index, run in enumerate(shards):
@@ -117,14 +117,14 @@ def _holes(shards: Sequence[Run]) -> Iterator[str]:
 
 
 def _repeats(later: Run, earlier: Run) -> bool:
-    """Whether `later` set out to do all that `earlier` did."""
+    """Whether `later` is the same shard, and selected every case that `earlier` did."""
     names = {case.case for case in earlier.cases}
     is_same_part = later.shard == earlier.shard and bool(earlier.shard or names)
     return is_same_part and names <= {case.case for case in later.cases}
 
 
 def missing_shards(shards: Iterable[str]) -> list[str]:
-    """Such as ["2/4"]."""
+    """Return the labels of the absent shards, such as ["2/4"]."""
     present = {parse_shard(shard) for shard in shards if shard}
     counts = sorted({count for _, count in present})
     if len(counts) > 1:

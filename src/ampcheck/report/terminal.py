@@ -21,7 +21,7 @@ def plot_curves(
     labels: tuple[str, str] = ("this case", "fp32 baseline"),
     steps: Sequence[int] | None = None,
 ) -> str:
-    """Both curves in one small plot. Steps count from 0 unless `steps` numbers them."""
+    """Draw both curves in one small plot. Steps count from 0 unless `steps` numbers them."""
     length = max(len(losses), len(baseline))
     if not length:
         return "(no losses to plot)"
@@ -31,7 +31,7 @@ def plot_curves(
     width = min(_WIDTH, 3 * length - 2)
 
     def cells(curve: Sequence[float]) -> set[tuple[int, int]]:
-        """Each value's row and column. Row -1, above the plot, takes NaN and infinity."""
+        """Return each value's row and column. Row -1, above the plot, takes NaN and infinity."""
         span = (high / 2 - low / 2) or 1.0  # halved, as the full difference can overflow
         return {
             (
@@ -58,7 +58,7 @@ def plot_curves(
 
 
 def describe_failure(verdict: Verdict) -> str:
-    """All that the reader of a red case needs: what broke, the curves, and what to do next."""
+    """Describe a failed case: its findings, its loss curves, and the command to repeat it."""
     lines = [f"{verdict.case}: {verdict.verdict}"]
     lines += [f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN]]
     if (hidden := len(verdict.findings) - _FINDINGS_SHOWN) > 0:
@@ -98,7 +98,7 @@ def describe_commits(run: Run) -> str:
 
 
 def describe_setting(run: Run) -> str:
-    """Such as "device cpu, Paddle 3.3.1, launcher fork, tier pr, seed 0"."""
+    """Return a text such as "device cpu, Paddle 3.3.1, launcher fork, tier pr, seed 0"."""
     facts = {
         "device": run.device or "unknown",
         "Paddle": run.paddle_version or "unknown",

@@ -1,4 +1,4 @@
-"""Lines past runs up case by case, and finds when an error jumped or a case began to fail."""
+"""Aligns past runs by case, and finds when an error jumped or a case began to fail."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Failing:
 
 
 class Trends:
-    """Tables with a row for each case of the current run and a column for each run, it last."""
+    """Tables with a row for each current case and a column for each run, oldest first."""
 
     def __init__(
         self, points: Sequence[Point], cases: Sequence[Verdict], resolve: Callable[[str], str]
@@ -94,7 +94,7 @@ class Trends:
         return rows
 
     def failing(self, row: int) -> Failing | None:
-        """Runs that left the case out, or skipped it, neither start nor end a spell of failure."""
+        """Find when a failing case began to fail, ignoring runs that omitted or skipped it."""
         outcomes = self.outcomes[row]
         if outcomes[-1] not in (_FAILED, _ERROR) or len(outcomes) == 1:
             return None
@@ -106,7 +106,7 @@ class Trends:
 
     @cached_property
     def jumps(self) -> list[Jump]:
-        """Raw errors are compared, so a changed tolerance neither causes nor hides a jump."""
+        """The jumps in raw error, which a changed tolerance neither causes nor hides."""
         seeds = [point[0].seed for point in self.points]
         same_seed = np.array([seed == seeds[-1] for seed in seeds[:-1]], bool)
         found = []
@@ -132,7 +132,7 @@ class Trends:
 def _last_jump(
     past: NDArray[np.float64], error: float, usage: float
 ) -> tuple[float, int, bool] | None:
-    """The usual error before the jump, its position in `past`, and whether it is new."""
+    """Return the usual error before the jump, its position in `past`, and whether it is new."""
     low = np.flatnonzero(past < error / _JUMP_FACTOR)
     if not low.size:
         return None
@@ -145,7 +145,7 @@ def _last_jump(
 
 
 def _has_jumped(recent: list[float], error: float, usage: float) -> bool:
-    """Well above the usual error, beyond its usual scatter, and by enough to matter."""
+    """Whether the error exceeds its usual level and scatter by a notable share of the bound."""
     usual = median(recent)
     scatter = median(abs(value - usual) for value in recent)
     return (

@@ -90,12 +90,12 @@ def test_compiled_code_is_refused_without_a_wheel(repository, name, needs_a_buil
 
 
 def test_a_wrong_checkout_or_base_is_named(repository, tmp_path):
-    with pytest.raises(UsageError, match="--base --help is no commit"):
+    with pytest.raises(UsageError, match="--base --help is not a commit"):
         read_checkout(repository.root, "--help")
     with pytest.raises(UsageError, match="there is no folder"):
         read_checkout(tmp_path / "absent", "main")
     (repository.root / "python").rename(repository.root / "other")
-    with pytest.raises(UsageError, match="no checkout of Paddle"):
+    with pytest.raises(UsageError, match="not a checkout of Paddle"):
         read_checkout(repository.root, "main")
 
 

@@ -99,7 +99,7 @@ def check_one_ending(project, scripted, report, fates, surrounding, stops):
     assert summary.returncode == int(not has_passed)
     assert f"AMP suite {status}" in summary.stdout
     (entry,) = folder.glob("history/*/*.json")
-    assert history.point_status([read_document(entry, "history", history.Entry)]) == status
+    assert history.point_status([read_document(entry, "history", history.HistoryEntry)]) == status
 
 
 def test_every_output_gives_the_one_status(command, project, scripted):

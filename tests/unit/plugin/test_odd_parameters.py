@@ -82,7 +82,7 @@ def test_healthy_training_is_no_finding(findings, model, name):
 def test_other_moments_that_are_not_placed_are_a_finding(findings, tmp_path):
     (tmp_path / "faults.toml").write_text(PLACES_NO_STATE)
     (found,) = findings("thin", ["dp2-fp16-O1-overflow"], "faults.toml:unplaced")
-    named = {(one["check"], one["kind"], one["parameter"]) for one in found}
+    named = {(item["check"], item["kind"], item["parameter"]) for item in found}
     assert named == {("placements", kind, "narrow.weight") for kind in ("moment1", "moment2")}
 
 

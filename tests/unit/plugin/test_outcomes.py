@@ -44,7 +44,7 @@ def test_a_known_bug_is_an_expected_failure_and_a_skip_gives_its_reason(project,
 
 
 @pytest.mark.parametrize("verdict", ["fail", "error"])
-def test_a_failure_shows_its_story_and_no_traceback(project, scripted, verdict):
+def test_a_failure_shows_its_findings_and_no_traceback(project, scripted, verdict):
     curves = {"losses": [3.0, float("nan")], "baseline_losses": [3.0, 1.0]}
     more = {"log_dir": "some/logs", "command": "some command", "notes": ["The layout is at fault"]}
     scripted.outcomes[SECOND] = {"verdict": verdict, "findings": [MISMATCH], **curves, **more}

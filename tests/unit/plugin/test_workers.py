@@ -51,11 +51,11 @@ def test_a_serial_and_a_parallel_run_at_once_agree_and_do_not_collide(project, s
     assert [process.returncode for process in processes] == [0, 0], "\n".join(outputs)
 
     folders = sorted((project.path / "amp-results/runs").iterdir())
-    one, other = (read_results(folder) for folder in folders)
-    assert [case.verdict for case in one.cases] == ["pass", "pass"]
-    for ours, theirs in zip(one.cases, other.cases, strict=True):
+    first, second = (read_results(folder) for folder in folders)
+    assert [case.verdict for case in first.cases] == ["pass", "pass"]
+    for ours, theirs in zip(first.cases, second.cases, strict=True):
         assert vars(ours) | {"seconds": 0} == vars(theirs) | {"seconds": 0}
-    assert (one.device, one.launcher) == (other.device, other.launcher) == ("cpu", "fork")
+    assert (first.device, first.launcher) == (second.device, second.launcher) == ("cpu", "fork")
     assert all("closest to their bounds" in output for output in outputs)
     trained_for = re.findall(r"runs/([^/]+)/", (project.path / "baselines").read_text())
     assert sorted(trained_for) == [folder.name for folder in folders]

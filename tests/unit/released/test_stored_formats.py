@@ -16,6 +16,7 @@ import pytest
 from ampcheck.cases.case import parse_case
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.names import Renames
+from ampcheck.cases.orders import LongRun
 from ampcheck.data import prepare_tokens
 from ampcheck.files import read_toml
 from ampcheck.launch import paddle_build
@@ -51,7 +52,7 @@ def holds(new, old):
     ("pattern", "kind", "shape"),
     [
         ("results.json", "results", Run),
-        ("history/*/*.json", "history", history.Entry),
+        ("history/*/*.json", "history", history.HistoryEntry),
         ("score.json", "fault-score", FaultScore),
     ],
 )
@@ -136,7 +137,7 @@ def test_a_checkpoint_goes_on_to_a_pass(release, launcher, tmp_path, name, steps
     case, notices = parse_case(name, models), []
     shutil.unpack_archive(release / f"checkpoint-{case.model}.tar.xz", tmp_path / "saved")
     runs = Runs(launcher, tmp_path / "scratch", notify=notices.append)
-    orders = {"folder": str(tmp_path / "saved"), "every": 100}
+    orders = LongRun(str(tmp_path / "saved"), every=100)
     runner = Runner(runs, Settings(steps=steps), tmp_path, checkpoint=orders)
 
     verdict = runner.judge(case, models[case.model])

@@ -1,4 +1,4 @@
-// The address is the page's whole state. Controls only change it, and main.js draws what it says.
+// The URL's fragment holds all of the page's state. Controls change it, and main.js redraws.
 
 // view; q and outcome filter the cases, and case opens one; bug opens a known bug;
 // find, sort and file filter, order and open the files of a coverage list.
@@ -15,7 +15,7 @@ function addressWith(changes) {
   return `#${new URLSearchParams(pairs)}`;
 }
 
-// Another view starts afresh, apart from the filter, which waits for the reader's return.
+// Switching views resets everything except the filter.
 const toView = (view, more) => ({ view, case: "", bug: "", find: "", sort: "", file: "", ...more });
 const viewOf = (item) => (item.kind === "op" ? "ops" : "cases");
 const toCase = (item) => toView(viewOf(item), { case: item.case });
@@ -41,7 +41,7 @@ function go(changes, { replace = false } = {}) {
   followAddress();
 }
 
-// A spell of typing is one step for the Back button.
+// Continuous typing makes one entry in the browser's history.
 function bindInput(input, key) {
   let typedAt = null;
   input.addEventListener("input", () => {

@@ -20,7 +20,7 @@ function logAxis(values) {
 function drawChart(parent, title, traces, { xaxis, yaxis, ...layout } = {}) {
   const node = element("div", { class: "chart", role: "img", "aria-label": title });
   parent.append(element("h3", {}, title), node);
-  // A finger on a chart scrolls the page. page.css colours text and lines, so they follow the theme.
+  // Touching a chart scrolls the page. page.css colours text and lines, so they follow the theme.
   const fixedrange = matchMedia("(pointer: coarse), (max-width: 700px)").matches;
   const axis = { automargin: true, fixedrange };
   node.style.height = `${layout.height ?? 200}px`;
@@ -120,7 +120,7 @@ function drawLossScale(parent, item) {
   });
 }
 
-// Runs stand at equal distances, oldest first. `marks` are pairs of a run's index and a label.
+// Runs are evenly spaced, oldest first. `marks` are pairs of a run's index and a label.
 function drawOverRuns(parent, title, traces, layout = {}, marks = []) {
   const runs = data.runs;
   const labels = runs.map((run, index) => plainLabel(

@@ -1,4 +1,4 @@
-// The opening view: what needs attention, then layout by precision for each model. And the ops.
+// The views of cases and ops: the problems first, then a grid of layouts by precisions for each model.
 
 const PRECISIONS = ["fp32", ...["fp16", "bf16"].flatMap((dtype) =>
   ["O1", "O2", "O2-mastergrad"].map((level) => `${dtype}-${level}`))];
@@ -66,7 +66,7 @@ function grid(corner, precisions, rows) {
       element("tr", {}, element("th", { scope: "row", class: "mono" }, name), cells.map(cell)))));
 }
 
-const inPrecisionOrder = (used) => distinct([...PRECISIONS.filter((one) => used.includes(one)), ...used]);
+const inPrecisionOrder = (used) => distinct([...PRECISIONS.filter((name) => used.includes(name)), ...used]);
 const cellKey = (model, layout, precision) => JSON.stringify([model, layout, precision]);
 const testedCells = new Set(data.cases.map((item) => cellKey(item.model, item.layout, item.precision)));
 

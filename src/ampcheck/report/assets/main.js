@@ -1,4 +1,4 @@
-// Fills the page, and draws what the address says.
+// Fills the page, and draws the view that the URL names.
 
 const STATUS_MARKS = { passed: "✓", failed: "✕", incomplete: "!" };
 // Each view's name, its section and what draws it.
@@ -56,14 +56,14 @@ function followAddress() {
   state = readAddress();
   if (!location.hash && !panelCoversGrid.matches) state.case = mostInterestingCase()?.case ?? "";
   if (!VIEWS.has(state.view)) {
-    const item = findCase(state.case) ?? data.cases.find((one) => one.kind !== "op") ?? data.cases[0];
+    const item = findCase(state.case) ?? data.cases.find((other) => other.kind !== "op") ?? data.cases[0];
     state.view = state.bug ? "bugs" : viewOf(item ?? {});
   }
   const [, id, show] = VIEWS.get(state.view);
   for (const tab of document.querySelectorAll("nav a")) tab.setAttribute("aria-current", tab.dataset.view === state.view);
   for (const section of document.querySelectorAll("main > section")) section.hidden = section.id !== id;
 
-  // Lists are drawn anew, which must not cost a keyboard its place.
+  // Lists are redrawn, so the keyboard focus must be restored.
   const place = document.activeElement.dataset?.focus;
   show(byId(id));
   if (place && document.activeElement === document.body) {

@@ -61,7 +61,7 @@ function showTrends(section) {
   }
   const cards = Array.from({ length: 4 }, () => element("div", { class: "card" }));
   section.append(changesCard() || "", element("div", { class: "charts" }, cards), runsCard());
-  // A partial run is quick and has few failures. It gets a mark, and no place on a line.
+  // A partial run is quick and has few failures. It is drawn as a marker, outside the lines.
   const series = (name, valueOf) => ({ name, y: runs.map((run) => (run.is_typical ? finite(valueOf(run)) : null)) });
   const holes = runs.every((run) => run.is_typical) ? [] : [{
     name: "partial run", type: "bar", yaxis: "y2", y: runs.map((run) => (run.is_typical ? null : 1)),

@@ -1,8 +1,8 @@
-// The filter's language: the words of case names, in every spelling that `ampcheck run` takes.
+// Parses the filter: the words of case names, in every spelling that `ampcheck run` takes.
 
 const MEANINGS = new Map(Object.entries(data.meanings).map(([word, text]) => [word.toLowerCase(), text]));
 const ALIASES = new Map(Object.entries({ ...data.aliases, sd: "dp", dy2st: "static", pir: "static" }));
-// Words of a sentence, and of PaddleNLP's names, that choose nothing.
+// Words that the filter ignores, from ordinary sentences and from PaddleNLP's names.
 const FILLER = /^(|with|and|under|in|amp|llm|auto|align|dygraph|bs\d+|[dtp]p1)$/;
 
 const stemOf = (word) => (MEANINGS.has(word) ? word : word.replace(/\d+$/, ""));
@@ -45,7 +45,7 @@ function wordsOfCase(item) {
   return wordsByCase.get(item);
 }
 
-// "zero" stands for any stage. A word that is not yet whole stands for all that begin with it.
+// "zero" matches any stage. A partly typed word matches every word that begins with it.
 function hasWord(item, wanted) {
   const isWhole = meaningOf(wanted) !== undefined;
   return wordsOfCase(item).some((word) =>
