@@ -16,7 +16,6 @@ from ampcheck.tolerances import Tolerances, load_tolerances
 
 DEFAULT_STEPS = MIN_STEPS
 _PATHS = ("results", "data", "tokenizer", "tolerances")
-CHOICES = {"device": ("auto", "gpu", "cpu"), "tier": ("pr", "full")}
 
 
 @dataclass(frozen=True)
