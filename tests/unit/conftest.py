@@ -19,8 +19,8 @@ def _paddle_stays_on_the_ranks():
 @pytest.fixture(scope="session")
 def launcher():
     """CPU ranks forked from one warm process, so that all tests share one import of Paddle."""
+    from ampcheck.cases.recipe import TRAINING_MODULES
     from ampcheck.launch import open_launcher
-    from ampcheck.running.runs import TRAINING_MODULES
 
     with open_launcher("cpu", "fork", preload=TRAINING_MODULES) as opened:
         yield opened

@@ -14,8 +14,8 @@ from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import Nodes
 from ampcheck.patches import patching
 from ampcheck.report import digest, results, terminal
-from ampcheck.report.recording import record_run
-from ampcheck.running.session import blank_fields, notify, open_runner
+from ampcheck.report.recording import Recording, record_run
+from ampcheck.running.session import DiagnosisInterrupted, blank_fields, notify, open_runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +53,11 @@ def run(arguments: argparse.Namespace) -> int:
             runner.patches, runner.checkpoint = patches, checkpoint
             stored.device, stored.launcher = runner.runs.launcher.device, runner.runs.launcher.kind
             for case in cases:
-                verdict = runner.judge(case, models[case.model])
-                recording.add(verdict)
-                if not arguments.json:
-                    print(_describe(verdict), flush=True)
+                try:
+                    _report(runner.judge(case, models[case.model]), recording, arguments.json)
+                except DiagnosisInterrupted as interrupt:
+                    _report(interrupt.verdict, recording, arguments.json)
+                    raise
     verdicts = stored.cases
     skipped = [verdict for verdict in verdicts if verdict.verdict == "skip"]
     if arguments.json:
@@ -70,6 +71,12 @@ def run(arguments: argparse.Namespace) -> int:
     if skipped and stored.status != "failed":
         raise SetupError(f"{skipped[0].case} did not run: {skipped[0].notes[0]}")
     return results.EXIT_STATUSES[stored.status]
+
+
+def _report(verdict: Verdict, recording: Recording, is_json: bool) -> None:
+    recording.add(verdict)
+    if not is_json:
+        print(_describe(verdict), flush=True)
 
 
 def _checkpoint(arguments: argparse.Namespace, cases: list[Case]) -> LongRun | None:

@@ -31,7 +31,7 @@ from ampcheck.report.pytest_reports import (
 from ampcheck.report.recording import INTERRUPTED, Recording
 from ampcheck.report.shards import parse_shard
 from ampcheck.running.fixes import judge_for_pr
-from ampcheck.running.session import blank_fields, open_runner
+from ampcheck.running.session import DiagnosisInterrupted, blank_fields, open_runner
 from ampcheck.settings import load_settings
 
 if TYPE_CHECKING:
@@ -159,10 +159,14 @@ class AmpSession:
     def check(self, runner: "Runner", case: Case, item: pytest.Item) -> None:
         with _as_failure(item.session):
             # Known bugs are fixed only for built-in models: users need results on their own Paddle.
-            if self.settings.tier == "pr" and self.models[case.model] is MODELS.get(case.model):
-                verdict = judge_for_pr(runner, case)
-            else:
-                verdict = runner.judge(case, self.models[case.model])
+            is_built_in = self.models[case.model] is MODELS.get(case.model)
+            try:
+                if self.settings.tier == "pr" and is_built_in:
+                    verdict = judge_for_pr(runner, case)
+                else:
+                    verdict = runner.judge(case, self.models[case.model])
+            except DiagnosisInterrupted as interrupt:  # report the failure, and then stop
+                verdict, item.session.shouldstop = interrupt.verdict, INTERRUPTED
         self.record([verdict], item)
 
     def record(self, verdicts: Sequence[Verdict], item: pytest.Item) -> None:
