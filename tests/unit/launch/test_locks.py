@@ -92,7 +92,7 @@ def test_ranks_run_apart_only_on_idle_cores(launcher, job, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     assert launcher.run(job("own_world", apart=True)) == [[0, 0, 1], [1, 0, 1]]
     monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", uuid.uuid4().hex)
-    with pytest.raises(UsageError, match="no idle cores"):
+    with pytest.raises(UsageError, match="too few idle cores"):
         launcher.run(job("own_world", apart=True))
 
 

@@ -121,7 +121,7 @@ def test_a_launcher_that_goes_away_fails_the_job(gpu_machine, job, on_machines, 
     outcomes = []
     tell = peers.Peers.send_failure
     monkeypatch.setattr(
-        peers.Peers, "tell_failure", lambda self, e: (outcomes.append(str(e)), tell(self, e))
+        peers.Peers, "send_failure", lambda self, e: (outcomes.append(str(e)), tell(self, e))
     )
     stays = job("leave_a_child", "sleep", stall_seconds=600)
     with pytest.raises(Interrupted):
