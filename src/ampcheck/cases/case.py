@@ -117,6 +117,10 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
     """Parse a name in any letter case and word order. `support.refusal` checks that it can run."""
     normalized = re.sub("master[-_ ]?grad", "mastergrad", text.lower())
     words = [word for word in re.split(r"[-_\s,]+", normalized) if word]
+    if "contracts" in words:
+        raise UsageError(
+            f"{text!r} is not a case. Run contracts with `ampcheck test -k contracts`."
+        )
     if unknown := [word for word in words if _parse_word(word, models) is None]:
         raise UsageError(
             f"{text!r} is not a case: {unknown[0]!r} is unknown. {_suggest(words, models)}"

@@ -25,7 +25,7 @@ Word = Literal[
     "submesh", "sgd", "tinylr", "groups", "clip", "biggrad", "accum", "ragged", "dropout",
     "recompute", "nonreentrant", "lists", "excluded", "nested", "nopromote", "legacylinear",
     "overflow", "underflow", "minimize", "unscale", "release", "repeat", "resume", "setstate",
-    "relayout", "resave", "onedict", "peek", "contracts", "ref64", "zbh1", "zbvpp",
+    "relayout", "resave", "onedict", "peek", "ref64", "zbh1", "zbvpp",
     "llmlists", "withlora", "alltoall", "ring", "refined", "syncshared", "flashattn", "fusedrope",
     "fusedffn", "fusedrms", "gradadd", "splitloss", "tensorfusion", "zerooverlap",
     "tpoverlap", "sendoverlap", "splitbackward", "cinn", "memory",
@@ -238,18 +238,6 @@ FEATURES: dict[Word, Feature] = {
         (SEVERAL_RANKS,),
         static=False,
         scheduled=False,
-        is_rare=True,
-    ),
-    "contracts": Feature(
-        "small experiments with the arguments that training leaves alone",
-        (
-            AMP,
-            Requirement(
-                lambda case: case.pp == 1 and not case.zero and not case.mastergrad,
-                "brings its own optimizers, so drop pp, zero and mastergrad",
-            ),
-        ),
-        static=False,
         is_rare=True,
     ),
     "ref64": Feature("judged against float64, which measures fp32's own error too"),

@@ -11,6 +11,7 @@ from ampcheck.cases.case import parse_case
 from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import Unavailable, open_launcher
 from ampcheck.report.results import read_results
 from ampcheck.running.runs import Runs
@@ -76,7 +77,7 @@ def test_a_failure_exits_1_and_says_what_where_and_how_to_repeat_it(command, job
     for said in (
         f"[loss/mismatch] step 0, ranks 0,1: the loss is {verdict.losses[0]:.7g}",
         f"the baseline's {verdict.baseline_losses[0]:.7g}",
-        "the bound is 1e-09",
+        "the limit is 1e-09",
         "The precision is at fault",
         "the forward pass first diverges at embed",
         "x this case   . fp32 baseline",
@@ -127,11 +128,24 @@ def test_a_case_that_this_machine_cannot_run_exits_2(command, jobs, launcher, mo
     assert (done.returncode, "[run/unavailable]" in done.stdout) == (1, True)
 
 
-def test_text_is_learned_and_its_held_out_end_is_judged(command, jobs, monkeypatch):
-    from ampcheck.running import comparisons
+def test_ctrl_c_during_a_diagnosis_keeps_the_verdict(command, jobs, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
 
-    seen, review = [], comparisons.review
-    monkeypatch.setattr(comparisons, "review", lambda *a: seen.append(a[0]) or review(*a))
+    wrong = Verdict("mlp-fp32", "fail", findings=[Finding("gradients", "mismatch", "it is off")])
+    monkeypatch.setattr("ampcheck.running.runner.judge", lambda *_: wrong)
+    monkeypatch.setattr("ampcheck.running.diagnosis.diagnose", interrupt)
+    done = command("run", "mlp-fp32")
+    assert (done.returncode, "it is off" in done.stdout) == (130, True)
+    (stored,) = json.loads(Path("amp-results/latest/results.json").read_text())["cases"]
+    assert (stored["verdict"], stored["notes"]) == ("fail", ["The diagnosis was interrupted."])
+
+
+def test_text_is_learned_and_its_held_out_end_is_judged(command, jobs, monkeypatch):
+    from ampcheck.running import runner
+
+    seen, review = [], runner.review
+    monkeypatch.setattr(runner, "review", lambda *a: seen.append(a[0]) or review(*a))
     Path("text.txt").write_text("abcdefg " * 450 + "0123456789" * 40)
     Path("pyproject.toml").write_text("[tool.ampcheck]\ndata_cache = false")
     done = command("run", "llama-bf16-O2", "--data", "text.txt", "--json")
