@@ -6,7 +6,6 @@ A case, its baseline and its twins share one Recipe: they differ only in their C
 from dataclasses import dataclass
 from typing import Any
 
-from ampcheck import codec
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.orders import Arrays, CheckpointOrders, LongRun, ReferenceOrders
@@ -144,18 +143,3 @@ class RunSpec:
     checkpoint: LongRun | CheckpointOrders | None = None
     stall_seconds: float | None = None
     """Replaces the settings' timeout for detecting a deadlock."""
-
-    def to_payload(self) -> Any:  # SHIM
-        spec: Any = {**vars(self), "checkpoint": self.checkpoint or None}
-        if isinstance(saves := spec["checkpoint"], dict):
-            spec["checkpoint"] = {**saves, "type": "CheckpointOrders"}
-        if isinstance(old := spec["replay"], dict):
-            noise = {"dtype": old.get("dtype", "fp32"), **old.get("noise", old.get("closer", {}))}
-            noise["is_detailed"] = noise.get("is_close", False)
-            kind = old["kind"].title().replace(" ", "") + "Orders"
-            spec["replay"] = {**old, "type": kind, "noise": noise}
-        return spec
-
-    @classmethod
-    def from_payload(cls, payload: object) -> "RunSpec":
-        return codec.convert(payload, cls)

@@ -120,7 +120,7 @@ class Noise:
 
 
 @contextlib.contextmanager
-def _rounding_noise(network: Any, orders: NoiseOrders, seed: int, step: int) -> Iterator[None]:
+def rounding_noise(network: Any, orders: NoiseOrders, seed: int, step: int) -> Iterator[None]:
     """Add noise to one forward and backward pass, and restore the weights afterwards."""
     kept = []
     for index, (_, parameter) in enumerate(network.named_parameters()):
@@ -143,9 +143,3 @@ def _rounding_noise(network: Any, orders: NoiseOrders, seed: int, step: int) -> 
 def _assign(values: Any, local: Any) -> None:
     with paddle.no_grad():
         paddle.assign(paddle.to_tensor(np.asarray(values)), local)
-
-
-def rounding_noise(network: Any, orders: Any, seed: int, *rest: Any) -> Any:  # SHIM
-    if isinstance(orders, str):
-        orders = NoiseOrders(**{"dtype": orders, "size": NOISE[orders], **(rest[0] or {})})
-    return _rounding_noise(network, orders, seed, rest[-1])

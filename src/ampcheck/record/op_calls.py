@@ -86,8 +86,3 @@ def _tensors_in(value: Any) -> Iterator[Placed]:
 def api_of(op: str) -> str:
     first, dot, rest = op.partition(".")
     return f"{_PACKAGES[first]}{dot}{rest}" if first in _PACKAGES else f"paddle.{op}"
-
-
-from ampcheck.record import placements as _p  # noqa: E402  # SHIM
-
-listed, spelled, placement_words = _p.format_placements, _p.placement_source, _p.placement_words

@@ -4,7 +4,7 @@ A probe that did not run is None or empty, and a check that needs it reports mis
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 ScalarState = dict[str, bool | int | float | str | None]
 """The training state that is not a tensor, by the name that messages use, such as "loss scale"."""
@@ -88,7 +88,6 @@ class Probes:
     """The dtype that each op returns under auto_cast, by situation and then by op."""
     checkpoint: list[Resume] = field(default_factory=list)
     """Each load of a checkpoint, oldest first."""
-    contracts: list[tuple[str, str, Any, Any]] = field(default_factory=list)
     copies: dict[str, str] = field(default_factory=dict)
     """For each copy of a tied weight on another pipeline stage, the original's name."""
     headroom: list[Peak] = field(default_factory=list)
@@ -107,6 +106,3 @@ class Probes:
     """Only in baselines."""
     whole_batch: list[str] = field(default_factory=list)
     """Layers in which this rank computes the whole batch, so that no gradient is summed."""
-
-    def get(self, name: str, _default: object) -> Any:  # SHIM
-        return getattr(self, name)

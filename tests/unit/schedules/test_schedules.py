@@ -14,7 +14,9 @@ from ampcheck.checks.review import review
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError
 from ampcheck.record.copies import copy_role
+from ampcheck.running.case_references import CaseReferences
 from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.references import resolve_doubts
 from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
 
@@ -41,7 +43,8 @@ def comparisons(launcher, tmp_path_factory):
 @pytest.fixture(scope="module")
 def healthy(comparisons):
     spec = spec_of("gpt-pp2-bf16-O2-1f1b-excluded")
-    return comparisons.gather(spec, load_tolerances().bounds("bf16", "O2", "gpt"))
+    references = CaseReferences(comparisons, spec, load_tolerances().bounds("bf16", "O2", "gpt"))
+    return resolve_doubts(references.first_evidence(), references)
 
 
 @pytest.fixture

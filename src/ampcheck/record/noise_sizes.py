@@ -1,1 +1,0 @@
-from ampcheck.thresholds import NOISE as NOISE  # SHIM
