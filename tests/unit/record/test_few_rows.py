@@ -33,7 +33,7 @@ def traces(launcher, tmp_path_factory):
         ("replica", ["replicas/weight", "updates/weight"]),
     ],
 )
-def test_a_fault_in_one_used_row_is_found_though_the_sample_misses_it(traces, fault, codes):
+def test_a_fault_in_one_used_row_is_found_in_a_large_tensor(traces, fault, codes):
     trace, bounds = traces[fault], load_tolerances().bounds("fp32", None)
     assert not trace.role("raw")["weight"].values.any()
     evidence = Evidence(ScriptRun(), None, bounds, trace, replay=traces["reference"])
