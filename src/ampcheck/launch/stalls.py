@@ -112,6 +112,5 @@ def _read_thread(folder: Path, is_main: bool) -> ThreadState:
         cpu_seconds = int((folder / "schedstat").read_bytes().split()[0]) / 1e9 or cpu_seconds
     sleeps = (folder / "status").read_bytes().partition(b"\nvoluntary_ctxt_switches:")[2].split()
     waits = name.endswith(_NAME_WHILE_WAITING) and stat[0] == b"S"  # a debugger's stop is "t"
-    return ThreadState(
-        is_main, stat[0] in b"RD", cpu_seconds, int(sleeps[0]) if sleeps else 0, waits
-    )
+    is_runnable = stat[0] in b"RDt"  # "t" waits for its tracer, which may be copying a large file
+    return ThreadState(is_main, is_runnable, cpu_seconds, int(sleeps[0]) if sleeps else 0, waits)

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import time
@@ -80,6 +81,13 @@ def test_a_crash_and_a_hang_are_reported_as_without_containment(run):
     with pytest.raises(RankFailure, match="in sleep_for_ever") as failure:
         run("sleep_for_ever", None, stall_seconds=0.3)
     assert failure.value.kind == "hung"
+
+
+def test_a_slow_copy_is_not_a_hang(run, root, tmp_path, monkeypatch):
+    (tmp_path / "cp").write_text(f'#!/bin/sh\nsleep 1\nexec {shutil.which("cp")} "$@"\n')
+    (tmp_path / "cp").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert run("append_and_ignore_errors", str(root / "work/b"), stall_seconds=0.3) == [None]
 
 
 def test_a_change_that_cannot_be_contained_stops_the_job(run, root):

@@ -38,6 +38,10 @@ def contained(ranks: int, writable: Sequence[str]) -> Iterator[str]:
             listener.bind(address)
             listener.listen(ranks)
             tracer.channel.send("listen", None, [listener.fileno()])
+        # Ranks that waited for the tracer to start would look stalled.
+        tracer.wait_for(tracer.channel)
+        if not tracer.channel.receive():
+            raise tracer.failure()
         try:
             yield address
         except Exception:

@@ -33,6 +33,7 @@ def main(descriptor: str, ranks: str, *writable: str) -> None:
         return
     with contextlib.closing(Store()) as store:
         tracer = _Tracer(View(store, writable), launcher)
+        launcher.send("ready")
         try:
             with socket.socket(fileno=launcher.files.pop()) as listener:
                 tracer.attach(listener, int(ranks))
