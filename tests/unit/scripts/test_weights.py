@@ -20,7 +20,7 @@ def record(stage=0, steps=3, **roles):
     notes = {"run": {"zero": stage}, "steps": [{"line": "train.py:9"}] * steps}
     return {
         "setup": {"parameters": {}, "state_roles": ["moment1"]},
-        "rank": {"stepped": [True] * steps},
+        "rank": {"stepped": [True] * steps, "overflowed": [False] * steps},
         "notes": notes,
         "tensors": {role: {"w": segments} for role, segments in roles.items()},
     }
