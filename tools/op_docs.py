@@ -46,6 +46,7 @@ def _link(bug: KnownBug) -> str:
 def _section(bug: KnownBug) -> str:
     only = "" if len(bug.releases) == len(RELEASES) else f" In {', '.join(bug.releases)}."
     items = {"Workaround": bug.workaround, "Cause": f"{bug.cause} Fix: {bug.fix}"}
+    items["Reproducer"] = f"[reproducer.py](../known_bugs/{bug.id}/reproducer.py)"
     lines = (f"- **{label}:** {text}" for label, text in items.items())
     return "\n".join([f"### {bug.id}", "", bug.effect + only, "", *lines])
 

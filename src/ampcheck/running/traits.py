@@ -1,4 +1,4 @@
-"""What the first run shows of a user's model, and what follows from that for a case."""
+"""Adapts a case to what its first run shows about a user's model."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from ampcheck.record.trace import Trace
 
 
 def adapted(spec: RunSpec, first: Trace) -> RunSpec:
-    """Raises Unavailable for a case that this model's optimizer or dropout rules out."""
+    """Raise Unavailable for a case that this model's optimizer or dropout rules out."""
     case, traits = spec.case, first.ranks[0].probes.traits or ModelTraits()
     if (optimizer := traits.unshardable) and (case.zero or case.has("parallelize")):
         raise Unavailable(

@@ -17,7 +17,7 @@ from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
 from ampcheck.settings import Settings
 
-IDS = [bug.id for bug in KNOWN_BUGS]
+IDS = list(known_bugs.BUGS_BY_ID)
 FIXES = {name: patch for name, patch in patching.catalogue().items() if not patch.is_fault}
 
 needs_that_paddle = pytest.mark.usefixtures("paddle_of_the_patches")
@@ -29,7 +29,7 @@ def test_the_page_is_current():
 
 def test_each_entry_has_a_severity_and_a_reproducer():
     assert {bug.severity for bug in KNOWN_BUGS} == set(known_bugs.SEVERITIES)
-    assert all(bug.reproducer_ranks for bug in KNOWN_BUGS)
+    assert all(bug.reproducer_ranks for bug in known_bugs.BUGS_BY_ID.values())
 
 
 def test_each_fix_belongs_to_an_entry_and_each_entry_hits_its_case():

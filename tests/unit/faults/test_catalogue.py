@@ -18,7 +18,7 @@ def test_every_fault_names_contracts_or_cases_of_the_pr_tier():
     for fault in FAULTS:
         assert fault.cases or fault.contracts, fault.name
         assert set(map(parse_case, fault.cases)) <= tier, fault.name
-        assert set(fault.contracts) <= set(all_contracts()), fault.name
+        assert set(fault.contracts) <= {"*", *all_contracts()}, fault.name
 
 
 def test_a_stored_fault_that_names_a_contracts_case_runs_every_contract(tmp_path):
