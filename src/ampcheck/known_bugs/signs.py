@@ -12,8 +12,8 @@ import msgspec
 from ampcheck.cases.description import RunDescription
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs import observed, traits
+from ampcheck.thresholds import KNOWN_CONTRACT_RTOL, KNOWN_FACTOR_RTOL
 
-KNOWN_CONTRACT_RTOL, KNOWN_FACTOR_RTOL = 0.005, 0.02
 _STATE = ("gradient", "weight", "master", "moment1", "moment2")
 _LOSS_DRIFTS = ("loss/mismatch", "loss/validation")
 _WRONG_GRADIENTS = ("gradients/mismatch", "gradients/systematic", *_LOSS_DRIFTS)
