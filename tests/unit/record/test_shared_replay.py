@@ -21,7 +21,7 @@ def test_the_cores_change_no_bit(launcher, tmp_path, monkeypatch, name, draws, n
     spec = RunSpec(case, Recipe.of(case, steps=5), MODELS[case.model].source)
     spec = Comparisons(runs, tmp_path).with_baseline_weights(spec)
     trace = runs.fresh(spec, tmp_path)
-    noise = replays.noise(trace, case.dtype, noisy_steps, draws, seed=1)
+    noise = replays.extra_noise(trace, case, noisy_steps, seed=1, draws=draws)
     orders = replays.replay(trace, replays.replayed_steps(trace), noise)
     spec = replace(spec, case=case.in_fp32(), is_baseline=True, replay=orders)
 
