@@ -120,7 +120,7 @@ def twin(name: str) -> Need:
 
 
 def feature(word: Word) -> Scope:
-    return Scope(f"cases with {word}", lambda evidence: evidence.has(word))
+    return Scope(f"cases with {word}", lambda e: e.case is not None and e.has(word))
 
 
 CASES = Scope("the suite's cases", lambda evidence: evidence.case is not None)
