@@ -43,6 +43,54 @@ class Finding:
         return f"[{self.code}] {', '.join(where)}{': ' if where else ''}{self.message}{bug}"
 
 
+@dataclass(frozen=True)
+class Culprit:
+    """The first op that is wrong given its own inputs."""
+
+    kind: Literal["overflow", "underflow", "nan", "precision"]
+    op: str
+    """Paddle's name for it, as AMP's lists take it, such as "matmul"; or a PyLayer's class."""
+    direction: Literal["forward", "backward", "update"] = "forward"
+    layer: str = ""
+    """The innermost running layer, as `named_sublayers` names it. It is empty outside them."""
+    layer_class: str = ""
+    """It is also set for the network itself, whose name is empty."""
+    line: str = ""
+    """The user's own line, such as "train.py:12"."""
+    step: int = 0
+    rank: int = 0
+    dtype: str = ""
+    """Of the wrong result: "fp16", "bf16" or "fp32"."""
+    value: float = 0.0
+    """The result's worst element."""
+    fp32_value: float = 0.0
+    """That element when the op runs in fp32 on the same inputs."""
+    error: float = 0.0
+    """The distance of the whole result from fp32's, relative to the norm of fp32's."""
+    is_amp: bool = True
+    """False if fp32 fails too, so that no change of precision helps."""
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """One layer at the culprit's step. An error is relative to fp32, and may be infinite."""
+
+    layer: str
+    total: float
+    """The error of its output, including what it inherits from earlier layers."""
+    own: float
+    """The largest error of one of its own ops, given that op's inputs."""
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The largest magnitude that a layer put out in half precision."""
+
+    layer: str
+    value: float
+    step: int
+
+
 @dataclass
 class Verdict:
     """The result of one case. Losses may be NaN or infinite."""
@@ -69,6 +117,12 @@ class Verdict:
     """The same errors as shares of their bounds: above 1 is a failure."""
     layer_errors: dict[str, float] = field(default_factory=dict)
     """Each parameter's largest relative gradient error, in the model's order."""
+    culprit: Culprit | None = None
+    """Where half precision first goes wrong. Only a failed run is searched for it."""
+    layers: list[LayerError] = field(default_factory=list)
+    """The errors at the culprit's step and rank, in the order in which the layers ran."""
+    peaks: list[Peak] = field(default_factory=list)
+    """The layers whose outputs came nearest to fp16's limit over all steps, the nearest first."""
     notes: list[str] = field(default_factory=list)
     """The diagnosis, the reason for a skip, and other remarks for the reader."""
     command: str = ""
