@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from ampcheck import settings as module
 from ampcheck.errors import UsageError
+from ampcheck.options import OPTIONS
 from ampcheck.settings import Settings, load_settings
 from ampcheck.tolerances import BOUNDS, PRECISIONS, load_tolerances
 
@@ -133,7 +133,7 @@ def test_the_flags_that_repeat_a_case_hold_all_that_changes_its_verdict(load, tm
 def test_every_key_and_option_is_documented(pytestconfig, command, capsys):
     page = PAGE.read_text()
     options = {f"--{name.replace('_', '-')}" for name in vars(pytestconfig.option)}
-    words = {option for option in options if option.startswith("--amp-")} | set(module._RULES)
+    words = {option for option in options if option.startswith("--amp-")} | set(OPTIONS)
     for name in ("run", "list"):
         with pytest.raises(SystemExit):
             command(name, "--help")

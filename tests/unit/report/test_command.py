@@ -174,7 +174,7 @@ def test_without_plotly_the_summary_is_still_written(report, make_run, monkeypat
 
 
 @pytest.mark.parametrize("name", ["report.html", "summary.md"])
-def test_only_ampchecks_own_files_are_replaced_unasked(report, make_case, make_run, name):
+def test_only_our_own_files_are_replaced_unasked(report, make_case, make_run, name):
     leave(make_run(make_case()))
     assert (report()[0], report()[0]) == (0, 0)
     Path("amp-results", name).write_text("my own")
