@@ -5,11 +5,13 @@ generator, so dropout keeps its masks, and replicas that share a seed stay equal
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle import nn
 
 from ampcheck.cases.orders import NoiseOrders
 from ampcheck.paddle_internals import local_part, wrapped_operation
@@ -64,6 +66,32 @@ class Noise:
                 if layer.parameters(include_sublayers=False):
                     hooks.callback(layer.register_forward_pre_hook(self._on_inputs).remove)
                 hooks.callback(layer.register_forward_post_hook(self._on_output).remove)
+                if self._is_detailed and type(layer) in (nn.Linear, nn.Conv2D):
+                    hooks.enter_context(self._in_repeated_calls(layer))
+            yield
+
+    @contextlib.contextmanager
+    def _in_repeated_calls(self, layer: Any) -> Iterator[None]:
+        """Add noise to the parameter gradients of each call of `layer` after the first.
+
+        AMP rounds each call's gradient before they are summed, and the sum may nearly cancel, as
+        for the real and the fake batch of a GAN.
+        """
+        own, calls = dict(layer.named_parameters(include_sublayers=False)), itertools.count()
+
+        def shadow(*_: Any) -> None:
+            for name, weight in own.items() if next(calls) else ():
+                if not (weight.stop_gradient or weight.is_dist()):
+                    errors = paddle.to_tensor(self.factors(weight.shape) - 1)
+                    vars(layer)[name] = weight + (weight - weight.detach()) * errors
+
+        def restore(*_: Any) -> None:
+            for name in own:
+                vars(layer).pop(name, None)
+
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(layer.register_forward_pre_hook(shadow).remove)
+            hooks.callback(layer.register_forward_post_hook(restore).remove)
             yield
 
     @contextlib.contextmanager
