@@ -36,7 +36,7 @@ def test_no_other_module_uses_one():
     found = {
         str(path.relative_to(SOURCE)): names
         for path in SOURCE.rglob("*.py")
-        if path.relative_to(SOURCE).parts[0] not in ("cpu_half", "paddle_internals.py")
+        if path.relative_to(SOURCE).parts[0] not in ("cpu_half", "paddle_internals")
         and (names := list(private_names(path.read_text())))
     }
     assert found == {}
