@@ -1,0 +1,26 @@
+"""Late positions are cast to fp16, which cannot tell them apart."""
+
+import paddle
+from paddle import nn
+
+
+class Clock(nn.Layer):
+    def forward(self, x):
+        positions = paddle.arange(30_000, 30_000 + x.shape[1]).astype(x.dtype)
+        return x + paddle.sin(positions)[:, None]
+
+
+network = nn.Sequential(
+    ("embed", nn.Linear(16, 16)), ("clock", Clock()), ("head", nn.Linear(16, 1))
+)
+optimizer = paddle.optimizer.AdamW(1e-3, parameters=network.parameters())
+network, optimizer = paddle.amp.decorate(network, optimizer, level="O2", dtype="float16")
+scaler = paddle.amp.GradScaler(init_loss_scaling=128)
+for _ in range(20):
+    x = paddle.randn([8, 6, 16])
+    with paddle.amp.auto_cast(level="O2", dtype="float16"):
+        loss = (network(x).astype("float32") - paddle.sin(x[..., :1])).square().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.clear_grad()

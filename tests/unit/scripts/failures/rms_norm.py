@@ -1,0 +1,26 @@
+"""The squares in an RMS norm overflow, and its output becomes zero."""
+
+import paddle
+from paddle import nn
+
+
+class RmsNorm(nn.Layer):
+    def forward(self, x):
+        x = 200 * x
+        return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+network = nn.Sequential(
+    ("embed", nn.Linear(16, 16)), ("norm", RmsNorm()), ("head", nn.Linear(16, 1))
+)
+optimizer = paddle.optimizer.AdamW(1e-3, parameters=network.parameters())
+network, optimizer = paddle.amp.decorate(network, optimizer, level="O2", dtype="float16")
+scaler = paddle.amp.GradScaler(init_loss_scaling=128)
+for _ in range(20):
+    x = paddle.randn([8, 6, 16])
+    with paddle.amp.auto_cast(level="O2", dtype="float16"):
+        loss = (network(x).astype("float32") - paddle.sin(x[..., :1])).square().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.clear_grad()
