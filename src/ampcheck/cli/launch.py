@@ -44,13 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show every rank's stack and stop, once all have been idle this long "
         "(default: only once all wait for one another)",
     )
-    parser.add_argument("script", help="a Python file")
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
+    )
+    parser.add_argument("script", help="a Python file, or a module's name after -m")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
 
 @contextlib.contextmanager
 def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, Job]]:
-    if not os.path.isfile(arguments.script):
+    if arguments.is_module and arguments.script.startswith("paddle.distributed."):
+        raise UsageError(
+            f"ampcheck starts the ranks itself. Replace -m {arguments.script} with -n N"
+        )
+    if not (arguments.is_module or os.path.isfile(arguments.script)):
         raise UsageError(f"there is no script {arguments.script}")
     device = arguments.device
     if device == "auto":
@@ -58,7 +65,7 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
     argv = [os.fsencode(argument) for argument in (arguments.script, *arguments.arguments)]
     job = Job(
         "ampcheck.launch.script:run_script",
-        {"argv": argv, "emulate": device == "cpu"},
+        {"argv": argv, "is_module": arguments.is_module, "emulate": device == "cpu"},
         arguments.ranks,
         arguments.log_dir,
         stall_seconds=arguments.stall_seconds,

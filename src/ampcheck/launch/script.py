@@ -11,27 +11,38 @@ import os
 import runpy
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 from ampcheck import cpu_half
+from ampcheck.cpu_half import gaps, native
+from ampcheck.errors import UsageError
 
 
 def run_script(payload: dict[str, Any], after_import: Callable[[], None] | None = None) -> None:
     """Run the script in `payload["argv"]`. `after_import` is called once it has imported Paddle."""
     sys.argv = [os.fsdecode(argument) for argument in payload["argv"]]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
-    if payload["emulate"] or after_import:
-        sys.meta_path.insert(0, _PaddleImportHook(payload["emulate"], after_import))
+    is_module = payload.get("is_module", False)
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(sys.argv[0])))
+    sys.meta_path.insert(0, _PaddleImportHook(payload["emulate"], after_import))
     atexit._clear()
     status = 1
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        if is_module:
+            _run_module(sys.argv[0])
+        else:
+            runpy.run_path(sys.argv[0], run_name="__main__")
         status = 0
-    except SystemExit as exit_request:
-        status = _exit_status(exit_request.code)
+    except BaseException as error:
+        if payload["emulate"] and (gap := gaps.behind(error)):
+            traceback.print_exc()
+            raise gap from None
+        if not isinstance(error, SystemExit):
+            raise
+        status = _exit_status(error.code)
     finally:
         if status == 0:  # after a failure, the script's threads may be waiting for ever
             threading._shutdown()  # type: ignore[attr-defined]
@@ -39,6 +50,39 @@ def run_script(payload: dict[str, Any], after_import: Callable[[], None] | None 
         _flush_files()
     if status:
         os._exit(status)
+
+
+def _run_module(name: str) -> None:
+    try:
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    except ImportError as error:
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        if innermost.f_globals["__name__"] != "runpy":
+            raise
+        raise UsageError(f"cannot run -m {name}: {error}") from None
+
+
+class _SpawnedRanks:
+    """What `spawn` returns. The work is done by then."""
+
+    def join(self, timeout: float | None = None) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        raise UsageError(
+            f"the script reads `{name}` of spawn's result. Under ampcheck each rank calls the "
+            "worker itself, so there are no child processes. Remove that use"
+        )
+
+
+def _spawn(
+    func: Callable[..., object], args: Sequence[object] = (), nprocs: int = -1, *_: Any, **__: Any
+) -> _SpawnedRanks:
+    """Stand in for `paddle.distributed.spawn`. The ranks exist already, so each calls `func`."""
+    if nprocs not in (-1, ranks := int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))):
+        raise UsageError(f"the script spawns {nprocs} ranks, not {ranks}. Give -n {nprocs}")
+    func(*args)
+    return _SpawnedRanks()
 
 
 def _exit_status(code: object) -> int:
@@ -82,7 +126,8 @@ class _PaddleImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if self._emulates:
             cpu_half.install()
             cpu_half.emulate_gpu()
-        importlib.import_module("paddle")
+        distributed = importlib.import_module("paddle.distributed")
+        native.replace_in_all_modules("spawn", distributed.spawn, _spawn)
         faulthandler.enable(file=2)
         if self._after_import:
             self._after_import()

@@ -1,5 +1,5 @@
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 WAYS = "set_device set_device_by_place place place_by_name cuda pin_memory to layer"
 
@@ -64,3 +64,34 @@ def test_data_parallel_averages_half_gradients(ranks, half):
     assert_array_equal(*weights)
     for gradient in gradients:
         assert_array_equal(gradient, (sum(inputs) / 2).T.repeat(2, 1))
+
+
+def test_every_device_query_is_answered_or_blamed_on_the_emulation(ranks):
+    assert ranks[0]["unanswered_queries"] == {}
+
+
+@pytest.mark.parametrize("kind", ["flags", "device_checks"])
+def test_nothing_that_paddles_source_asks_for_is_unanswered(ranks, kind):
+    found, unanswered = ranks[0][f"unanswered_{kind}"]
+    assert found > 5
+    assert unanswered == []
+
+
+def test_a_rank_has_a_device_id_versions_and_events(ranks):
+    assert ranks[1]["versions_and_ids"] == {"id": 1, "cudnn": 8, "attention": 2, "takes_time": True}
+
+
+@pytest.mark.parametrize("level", ["os_g", "p_g_os"])
+def test_every_level_of_group_sharding_trains_alike(ranks, level):
+    losses = ranks[0]["group_sharded/os"]
+    assert losses[2] < losses[1] < losses[0]
+    assert_allclose(ranks[1][f"group_sharded/{level}"], losses, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 2e-3)])
+def test_sync_batch_norm_equals_batch_norm_of_the_whole_batch(ranks, dtype, tolerance):
+    for rank in ranks:
+        (output_dtype, *results), (_, *expected) = rank[f"sync_batch_norm/{dtype}"]
+        assert output_dtype == dtype
+        for result, reference in zip(results, expected, strict=True):
+            assert_allclose(result, reference, rtol=tolerance, atol=tolerance)

@@ -1,5 +1,10 @@
 """The calls of a script that was written for GPUs."""
 
+import ast
+import functools
+import inspect
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +15,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import broadcast_input_
 from probing import HALVES, Probes, array, dtype_of, normal, tensor
 
 from ampcheck import cpu_half
+from ampcheck.cpu_half import emulation, gaps
 
 cpu_half.emulate_gpu()
 probes = Probes()
@@ -117,3 +123,121 @@ def data_parallel(half):
     parallel = paddle.DataParallel(layer)
     parallel(x).sum().backward()
     return array(x), dtype_of(layer.weight.grad), array(layer.weight.grad), array(layer.weight)
+
+
+@probes.add()
+def unanswered_queries():
+    """Call every public device function that needs no argument."""
+    modules = [paddle.device, paddle.device.cuda, paddle.version, getattr(paddle, "cuda", None)]
+    unanswered = {}
+    for module in filter(None, modules):
+        for name in module.__all__:
+            function = getattr(module, name, None)
+            try:
+                inspect.signature(function).bind()
+            except (TypeError, ValueError):
+                continue
+            try:
+                function()
+            except Exception as error:
+                if not re.search("[xi]pu", name.lower()) and not gaps.behind(error):
+                    unanswered[f"{module.__name__}.{name}"] = repr(error)
+    return unanswered
+
+
+@functools.cache
+def sources():
+    root = Path(paddle.__file__).parent
+    return {
+        ".".join(file.relative_to(root.parent).with_suffix("").parts): file.read_text()
+        for file in root.rglob("*.py")
+    }
+
+
+@probes.add()
+def unanswered_flags():
+    """Read every flag that Paddle's Python reads or sets."""
+    pattern = r"""[gs]et_flags\(\s*[\[{(]?\s*["'](FLAGS_\w+)"""
+    names = {name for source in sources().values() for name in re.findall(pattern, source)}
+    unanswered = []
+    for name in sorted(names):
+        try:
+            paddle.get_flags(name)
+        except ValueError:
+            unanswered += [name] * (not re.search("[xn]pu", name))
+    return len(names), unanswered
+
+
+@probes.add()
+def unanswered_device_checks():
+    """Find the assertions of Paddle's distributed code that ask for a GPU."""
+    asks = re.compile(r"is_compiled_with_cuda|get_device\(\)|\bdevice(_type)? in ")
+    checks = [
+        (module, ast.unparse(node))
+        for module, source in sources().items()
+        if module.startswith("paddle.distributed") and asks.search(source)
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Assert) and asks.search(ast.unparse(node.test))
+    ]
+    return len(checks), [
+        (module, text)
+        for module, text in checks
+        if not module.startswith(emulation.MODULES_THAT_NEED_A_GPU)
+        and not gaps.missing_feature(text)
+    ]
+
+
+@probes.add()
+def versions_and_ids():
+    start, end = paddle.device.Event(enable_timing=True), paddle.device.Event(enable_timing=True)
+    with paddle.device.stream_guard(paddle.device.Stream()):
+        paddle.device.current_stream().record_event(end)
+    return {
+        "id": dist.ParallelEnv().dev_id,
+        "cudnn": paddle.get_cudnn_version() // 1000,
+        "attention": paddle.get_flags("FLAGS_flash_attn_version")["FLAGS_flash_attn_version"],
+        "takes_time": start.elapsed_time(end) > 0,
+    }
+
+
+@probes.add(["os", "os_g", "p_g_os"])
+def group_sharded(level):
+    paddle.seed(0)
+    layer = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Linear(4, 1))
+    clip = paddle.nn.ClipGradByGlobalNorm(1)
+    optimizer = paddle.optimizer.AdamW(0.01, parameters=layer.parameters(), grad_clip=clip)
+    scaler = paddle.amp.GradScaler(init_loss_scaling=8)
+    layer, optimizer, scaler = dist.sharding.group_sharded_parallel(
+        layer, optimizer, level, scaler=scaler, segment_size=1
+    )
+    losses = []
+    for _ in range(3):
+        with paddle.amp.auto_cast():
+            loss = layer(tensor(normal((8, 4), 0), "float32")).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad()
+        losses.append(float(loss))
+    return losses
+
+
+@probes.add(["float32", "float16"])
+def sync_batch_norm(dtype):
+    """Each rank's half of a batch, and the same from plain batch norm on the whole batch."""
+    rows, weights = np.round(normal((4, 3, 2, 2), 1) * 8) + 5, np.round(normal((4, 3, 2, 2), 2) * 8)
+    own, results = slice(2 * RANK, 2 * RANK + 2), []
+    for layer, part, kind in (
+        (paddle.nn.SyncBatchNorm(3), own, dtype),
+        (paddle.nn.BatchNorm2D(3), slice(None), "float32"),
+    ):
+        x = tensor(rows[part], kind)
+        x.stop_gradient = False
+        y = layer(x)
+        y.backward(tensor(weights[part], kind))
+        if part is own:
+            dist.all_reduce(layer.weight.grad)
+        layer.eval()
+        by_row = [array(t)[slice(None) if part is own else own] for t in (y, x.grad, layer(x))]
+        results.append([dtype_of(y), *by_row, array(layer.weight.grad), array(layer._variance)])
+    return results
