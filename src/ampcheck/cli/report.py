@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not html and not markdown:
             html, markdown = root / "report.html", root / "summary.md"
             _refuse_foreign(html, rb"<title>ampcheck</title>")
-            _refuse_foreign(markdown, rb"\A## \S+ AMP suite ")
+            _refuse_foreign(markdown, rb"\A## \S+ (AMP suite|Script) ")
     results = find_results(inputs)
     score_files = [arguments.coverage, arguments.paddle_coverage, arguments.fault_score]
     _refuse_to_overwrite([*results, *score_files, arguments.renames], [html, markdown])

@@ -48,6 +48,7 @@ def gather(
         history.make_entry(replace(shard, device=run.device), scores.percentages())
         for shard in shards
     ]
+    history.link(current)
     earlier: list[history.Point] = []
     if store:
         for entry in current if record and not run.patches else []:

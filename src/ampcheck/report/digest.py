@@ -1,20 +1,25 @@
 """The counts and groupings that the terminal, the Markdown and the page all show."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from ampcheck.checks.verdict import Verdict
+from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.known_bugs import BUGS_BY_ID
 
 _OUTCOME_WORDS = {
     "fail": ("failed", "failed"),
     "error": ("error", "errors"),
     "inconclusive": ("inconclusive", "inconclusive"),
     "pass": ("passed", "passed"),
+    "fixed": ("passed with a fix", "passed with a fix"),
     "known-bug": ("with a known bug", "with known bugs"),
     "skip": ("skipped", "skipped"),
 }
 _BEST_TO_WORST = ("skip", "pass", "known-bug", "inconclusive", "fail", "error")
+_LEADING_FINDINGS = 3
+_REMARKS = ("fp16 headroom", "Gradients were compared at")
 
 
 def severity(case: Verdict) -> int:
@@ -24,7 +29,10 @@ def severity(case: Verdict) -> int:
 
 def count_outcomes(cases: Iterable[Verdict]) -> str:
     """Return a text such as "1 failed, 80 passed, 3 skipped"."""
-    counts: Counter[str] = Counter(case.verdict for case in cases)
+    counts: Counter[str] = Counter(
+        "fixed" if case.verdict == "pass" and BUGS_BY_ID.keys() & case.patches else case.verdict
+        for case in cases
+    )
     parts = [
         f"{counts[outcome]} {words[counts[outcome] > 1]}"
         for outcome, words in _OUTCOME_WORDS.items()
@@ -44,6 +52,29 @@ def inconclusive(cases: Iterable[Verdict]) -> list[Verdict]:
 def problems(cases: Sequence[Verdict]) -> list[Verdict]:
     """Return the cases that keep a run from passing, failures first."""
     return [*failures(cases), *inconclusive(cases)]
+
+
+def ordered_findings(case: Verdict) -> list[Finding]:
+    """Return the faults first, then missing evidence, and last what known bugs explain.
+
+    A known bug fails a script, so there its findings keep their place.
+    """
+    if case.kind == "script":
+        return case.findings
+    return sorted(case.findings, key=lambda found: (bool(found.known_bug), found.inconclusive))
+
+
+def leading_findings(case: Verdict) -> list[Finding]:
+    """Return the few findings that are shown ahead of the diagnosis and the command."""
+    findings = ordered_findings(case)
+    causes = [finding for finding in findings if not finding.known_bug or case.kind == "script"]
+    return (causes or findings)[:_LEADING_FINDINGS]
+
+
+def diagnosis_and_remarks(case: Verdict) -> tuple[list[str], list[str]]:
+    """Split the notes into those that may explain a failure, and those that any run has."""
+    remarks = [note for note in case.notes if note.startswith(_REMARKS)]
+    return [note for note in case.notes if note not in remarks], remarks
 
 
 def was_judged(case: Verdict) -> bool:
@@ -88,6 +119,11 @@ def cases_by_skip_reason(cases: Iterable[Verdict]) -> dict[str, list[str]]:
 def abridge(names: Sequence[str], shown: int = 3) -> str:
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
+
+
+def short_commit(commit: str) -> str:
+    """Shorten a hash. Any other name of a commit stays whole."""
+    return re.sub(r"\b([0-9a-f]{10})[0-9a-f]+", r"\1", commit)
 
 
 def percent(share: float) -> str:

@@ -7,7 +7,8 @@ import hashlib
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from statistics import median
 from typing import get_args
@@ -17,13 +18,14 @@ import filelock
 from ampcheck.checks.verdict import Outcome
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
-from ampcheck.report.digest import worst_bound
+from ampcheck.report.digest import short_commit, worst_bound
 from ampcheck.report.documents import dump_document, read_document
 from ampcheck.report.results import Run, Status, status_of
-from ampcheck.report.shards import final_results, missing_shards, start_time
+from ampcheck.report.shards import final_results, missing_shards, parse_shard, start_time
 
 OUTCOME_LETTERS = {outcome: outcome[0] for outcome in get_args(Outcome)}
 _USUAL_RUNS = 10
+_SHARDS_START_WITHIN = timedelta(hours=12)
 
 
 @dataclass
@@ -49,6 +51,8 @@ class HistoryEntry:
     unfinished: str = ""
     has_judged: bool = False
     paddle_commit: str = ""
+    reported_with: list[str] = field(default_factory=list)
+    """The file names of the entries that a report merged with this one."""
 
     def __post_init__(self) -> None:
         start_time(self.started)
@@ -107,9 +111,9 @@ def point_status(point: Point) -> Status:
 
 
 def point_name(point: Point) -> str:
-    """Return a text such as "commit 3fa9c1d, 2025-01-31 12:00"."""
+    """Return a text such as "commit 3fa9c1d07b, 2025-01-31 12:00"."""
     first = point[0]
-    commit = f"commit {first.commit[:7]}, " if first.commit else "the run of "
+    commit = f"commit {short_commit(first.commit)}, " if first.commit else "the run of "
     return f"{commit}{start_time(first.started):%Y-%m-%d %H:%M}"
 
 
@@ -138,15 +142,24 @@ def make_entry(run: Run, scores: dict[str, float]) -> HistoryEntry:
     )
 
 
+def link(entries: Sequence[HistoryEntry]) -> None:
+    """Mark these entries as one run, so that later reports do not mix its shards with others."""
+    names = {_file_name(entry) for entry in entries}
+    for entry in entries:
+        entry.reported_with = sorted(names - {_file_name(entry)})
+
+
 def record(store: Path, entry: HistoryEntry) -> None:
-    """Add a run. Recording it again adds any new scores, and keeps those that it had."""
+    """Add a run. Recording it again adds any new scores and links, and keeps those that it had."""
     commit = re.sub(r"[^\w-]", "_", entry.commit, flags=re.ASCII)[:64] or "unknown"
     path = store / commit / _file_name(entry)
     try:
         store.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(store / ".ampcheck.lock", timeout=120):
             if path.exists():
-                entry.scores = read_document(path, "history", HistoryEntry).scores | entry.scores
+                stored = read_document(path, "history", HistoryEntry)
+                entry.scores = stored.scores | entry.scores
+                entry.reported_with = sorted({*stored.reported_with, *entry.reported_with})
             write_atomically(path, dump_document("history", entry))
     except OSError as error:
         raise SetupError(
@@ -162,8 +175,7 @@ def read_earlier(
     ours = {_file_name(entry) for entry in current}
     cutoff = max(_stamp(entry) for entry in current)
     paths = {path.name: path for path in store.glob("*/[0-9]*.json")}
-    points: list[Point] = []
-    warnings = []
+    entries, runs_read, warnings = list(current), 0.0, []
     for name in sorted(paths.keys() - ours, reverse=True):
         if name[: len(cutoff)] > cutoff:
             continue
@@ -172,33 +184,45 @@ def read_earlier(
         except UsageError as error:
             warnings.append(f"Left out of the history: {error}")
             continue
-        if entry.device != current[0].device:
-            continue
-        if siblings := next((p for p in points if _is_shard_of(entry, p)), None):
-            siblings.insert(0, entry)
-        elif len(points) < limit:
-            points.append([entry])
-        else:
+        if entry.device == current[0].device:
+            entries.append(entry)
+            shards = parse_shard(entry.shard)[1] if entry.shard else 1
+            runs_read += 1 / max(shards, 1 + len(entry.reported_with))
+        if runs_read > limit + 1:  # the oldest may lack shards, and is then left out
             break
-    return _without_earlier_tries(points, list(current))[::-1], warnings
+    points = _grouped(sorted(entries, key=_file_name))
+    return [point for point in points if ours.isdisjoint(map(_file_name, point))][-limit:], warnings
+
+
+def _grouped(oldest_first: Iterable[HistoryEntry]) -> list[Point]:
+    """Group the entries as they were reported. A repeated shard joins the run that it repeats."""
+    points: list[Point] = []
+    by_name: dict[str, Point] = {}
+    latest: dict[tuple[object, ...], Point] = {}
+    for entry in oldest_first:
+        names, key = [_file_name(entry), *entry.reported_with], _run_key(entry)
+        point = next((by_name[name] for name in names if name in by_name), [])
+        if not point and key in latest and _is_lone_shard_of(entry, latest[key]):
+            point = latest[key]
+        if not point:
+            points.append(point)
+        point.append(entry)
+        latest[key] = point
+        by_name |= dict.fromkeys(names, point)
+    return points
 
 
 def _run_key(entry: HistoryEntry) -> tuple[object, ...]:
     return entry.commit, entry.paddle_version, entry.tier, entry.seed, entry.shard.partition("/")[2]
 
 
-def _is_shard_of(entry: HistoryEntry, point: Point) -> bool:
-    return _run_key(entry) == _run_key(point[0]) and all(e.shard != entry.shard for e in point)
-
-
-def _without_earlier_tries(newest_first: list[Point], current: Point) -> list[Point]:
-    """Drop the first try of a repeated shard, which would look like an incomplete run."""
-    kept, seen = [], {_run_key(current[0])}
-    for point in newest_first:
-        if _run_key(point[0]) not in seen or not missing_shards(e.shard for e in point):
-            kept.append(point)
-        seen.add(_run_key(point[0]))
-    return kept
+def _is_lone_shard_of(entry: HistoryEntry, point: Point) -> bool:
+    """Shards that were each reported alone are one run, if they started at about the same time."""
+    return (
+        not any(shard.reported_with for shard in (*point, entry))
+        and all(shard.shard != entry.shard for shard in point)
+        and start_time(entry.started) - start_time(point[0].started) < _SHARDS_START_WITHIN
+    )
 
 
 def _stamp(entry: HistoryEntry) -> str:

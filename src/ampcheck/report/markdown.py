@@ -9,7 +9,7 @@ from ampcheck.report import digest
 from ampcheck.report.content import Report
 from ampcheck.report.history import point_name
 from ampcheck.report.scores import Scores
-from ampcheck.report.terminal import describe_commits, describe_failure, describe_setting
+from ampcheck.report.terminal import describe_commits, describe_failure, describe_setting, headline
 
 # With these limits the summary fits GitHub's 65,536 characters for a comment.
 _COMMENT_CHARACTERS = 60_000
@@ -23,23 +23,24 @@ _ICONS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️"}
 
 def render_markdown(report: Report) -> str:
     run = report.run
+    problems = digest.problems(run.cases)
     patched = ", with Paddle patched" if run.patches else ""
     blocks = [
-        f"## {_ICONS[run.status]} AMP suite {run.status}{patched}",
+        f"## {_ICONS[run.status]} {headline(run)}{patched}",
         f"**{digest.count_outcomes(run.cases)}** in {run.seconds:.0f} s: "
         + _code(", ".join(filter(None, [describe_commits(run), describe_setting(run)]))),
-        *(f"> ⚠️ {_code(warning)}" for warning in report.warnings),
-        _scores(report.scores),
         _failures(report),
         _table(
             "Inconclusive",
             ["Case", "What is missing"],
             [[_cell(c.case), _cell(_first_finding(c))] for c in digest.inconclusive(run.cases)],
         ),
-        *map(_details, digest.problems(run.cases)[:_FAILURES_IN_FULL]),
+        *(_details(case, is_open=case is problems[0]) for case in problems[:_FAILURES_IN_FULL]),
+        *(f"> ⚠️ {_code(warning)}" for warning in report.warnings),
+        _scores(report.scores),
         _table(
             "Errors that jumped, still within bounds",
-            ["Case", "Bound", "Usual error", "Now", "Share of the bound", "Jumped at"],
+            ["Case", "Bound", "Usual error", "Jumped to", "Share of the bound", "Jumped at"],
             [
                 [
                     *(_cell(jump.case), _cell(jump.bound)),
@@ -96,16 +97,16 @@ def _known_bugs(cases: Sequence[Verdict]) -> str:
 
 
 def _first_finding(case: Verdict) -> str:
-    findings = sorted(case.findings, key=lambda f: (bool(f.known_bug), f.inconclusive))
-    return str(next(iter([*findings, *case.notes]), "no finding"))
+    return str(next(iter([*digest.leading_findings(case), *case.notes]), "no finding"))
 
 
-def _details(case: Verdict) -> str:
+def _details(case: Verdict, is_open: bool) -> str:
     text = describe_failure(case)
-    if len(text) > _BLOCK_CHARACTERS:  # the end holds the plot and the command
-        text = f"{text[: _BLOCK_CHARACTERS // 2]}\n[...]\n{text[-_BLOCK_CHARACTERS // 2 :]}"
+    if len(text) > _BLOCK_CHARACTERS:
+        text = f"{text[:_BLOCK_CHARACTERS]}\n[...]\n{case.command[:_BLOCK_CHARACTERS]}"
     name = re.sub(r"[^\w -]", lambda match: f"&#{ord(match[0])};", _one_line(case.case))
-    return f"<details><summary><code>{name}</code></summary>\n\n{code_block(text)}\n\n</details>"
+    summary = f"<summary><code>{name}</code></summary>"
+    return f"<details{' open' * is_open}>{summary}\n\n{code_block(text)}\n\n</details>"
 
 
 def code_block(text: str) -> str:

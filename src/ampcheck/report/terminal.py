@@ -1,7 +1,6 @@
 """Text for the terminal. What this module adds is ASCII, so any terminal or CI log shows it."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from ampcheck.checks.verdict import Verdict
@@ -11,7 +10,7 @@ from ampcheck.report.results import Run
 _HEIGHT = 10
 _WIDTH = 60
 _CLOSEST_SHOWN = 5
-_FINDINGS_SHOWN = 20
+_FURTHER_FINDINGS_SHOWN = 17
 
 
 def plot_curves(
@@ -58,21 +57,42 @@ def plot_curves(
 
 
 def describe_failure(verdict: Verdict) -> str:
-    """Describe a failed case: its findings, its loss curves, and the command to repeat it."""
-    lines = [f"{verdict.case}: {verdict.verdict}"]
-    lines += [f"  {finding}" for finding in verdict.findings[:_FINDINGS_SHOWN]]
-    if (hidden := len(verdict.findings) - _FINDINGS_SHOWN) > 0:
-        lines.append(f"  and {hidden} more findings, which results.json holds")
-    lines += verdict.notes
-    if verdict.losses:
-        lines += ["", plot_curves(verdict.losses, verdict.baseline_losses)]
-    if verdict.log_dir or verdict.command:
-        lines.append("")
-    if verdict.log_dir:
-        lines.append(f"Logs of the ranks: {verdict.log_dir}")
+    """Describe a failed case: the first findings, their place, the command, and then the rest."""
+    leading = digest.leading_findings(verdict)
+    others = digest.ordered_findings(verdict)[len(leading) :]
+    diagnosis, remarks = digest.diagnosis_and_remarks(verdict)
+    first = [f"{verdict.case}: {verdict.verdict}", *(f"  {found}" for found in leading), *diagnosis]
     if verdict.command:
-        lines.append(f"Repeat this case:  {verdict.command}")
-    return "\n".join(lines)
+        first.append(f"Repeat this case:  {verdict.command}")
+    if verdict.log_dir:
+        first.append(f"Logs of the ranks: {verdict.log_dir}")
+    rest = ["Further findings:"] if others else []
+    rest += [f"  {finding}" for finding in others[:_FURTHER_FINDINGS_SHOWN]]
+    if (hidden := len(others) - _FURTHER_FINDINGS_SHOWN) > 0:
+        rest.append(f"  and {hidden} more findings, which results.json holds")
+    plot = [plot_curves(verdict.losses, verdict.baseline_losses)] if verdict.losses else []
+    return "\n\n".join("\n".join(lines) for lines in (first, [*rest, *remarks], plot) if lines)
+
+
+def describe_script(verdict: Verdict) -> str:
+    """Describe one training of a script. The lists of checks are left to the report."""
+    setting = " ".join(filter(None, [verdict.layout, verdict.precision, *verdict.features]))
+    diagnosis, remarks = digest.diagnosis_and_remarks(verdict)
+    leading = digest.leading_findings(verdict)
+    lines = [f"{verdict.verdict}  {verdict.case}" + f" ({setting})" * bool(setting)]
+    lines += [*map(str, leading), *diagnosis, *map(str, verdict.findings[len(leading) :]), *remarks]
+    if verdict.checks_run:
+        lines.append(f"{len(verdict.checks_run)} checks ran. `ampcheck report` lists them.")
+    return "\n  ".join(lines)
+
+
+def headline(run: Run) -> str:
+    """Return a text such as "AMP suite passed", or "Script failed" for `ampcheck check`."""
+    return f"{'Script' if _is_of_a_script(run) else 'AMP suite'} {run.status}"
+
+
+def _is_of_a_script(run: Run) -> bool:
+    return {case.kind for case in run.cases} == {"script"}
 
 
 def summary_lines(run: Run) -> list[str]:
@@ -88,13 +108,14 @@ def summary_lines(run: Run) -> list[str]:
             bound, share = digest.worst_bound(case)
             lines.append(f"  {case.case:<{width}}  {digest.percent(share):>4} of the {bound} bound")
     lines += [f"warning: {warning}" for warning in run.warnings]
-    return [*lines, f"AMP suite {run.status}" + (f": {run.gap}" if run.gap else "")]
+    return [*lines, headline(run) + (f": {run.gap}" if run.gap else "")]
 
 
 def describe_commits(run: Run) -> str:
     commits = {"commit": run.commit, "Paddle's commit": run.paddle_commit}
-    text = ", ".join(f"{name} {value}" for name, value in commits.items() if value)
-    return re.sub(r"\b([0-9a-f]{10})[0-9a-f]+", r"\1", text)
+    return ", ".join(
+        f"{name} {digest.short_commit(value)}" for name, value in commits.items() if value
+    )
 
 
 def describe_setting(run: Run) -> str:

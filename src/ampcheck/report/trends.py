@@ -1,6 +1,6 @@
 """Aligns past runs by case, and finds when an error jumped or a case began to fail."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
@@ -31,6 +31,7 @@ class Jump:
     bound: str
     usual: float
     error: float
+    """The error in the run at which it jumped. `usage` is its share of today's bound."""
     usage: float
     since: int
     """The index of the first run at the new level."""
@@ -115,40 +116,48 @@ class Trends:
                 continue
             passed = self.outcomes[row, :-1] == _PASSED
             for bound, error in case.errors.items():
+                if not (error > 0 and case.usage.get(bound, 0.0) > 0):
+                    continue
                 past = self.errors[bound][row, :-1]
                 usable = passed & np.isfinite(past)
+                runs_needed = _RUNS_NEEDED_OF_OTHER_SEEDS
                 if (usable & same_seed).any():
-                    usable &= same_seed
-                elif usable.sum() < _RUNS_NEEDED_OF_OTHER_SEEDS:
-                    continue
-                usage, runs = case.usage.get(bound, 0.0), np.flatnonzero(usable)
-                if jump := _last_jump(past[runs], error, usage):
-                    usual, position, is_new = jump
-                    since = int(np.append(runs, len(past))[position])
-                    found.append(Jump(case.case, bound, usual, error, usage, since, is_new))
+                    usable, runs_needed = usable & same_seed, 1
+                errors, limit = np.append(past[usable], error), error / case.usage[bound]
+                runs = np.append(np.flatnonzero(usable), len(past))
+                for at, usual, is_new in _lasting_jumps(errors, limit, runs_needed):
+                    size, since = float(errors[at]), int(runs[at])
+                    found.append(Jump(case.case, bound, usual, size, size / limit, since, is_new))
         return sorted(found, key=lambda jump: -jump.usage)
 
 
-def _last_jump(
-    past: NDArray[np.float64], error: float, usage: float
-) -> tuple[float, int, bool] | None:
-    """Return the usual error before the jump, its position in `past`, and whether it is new."""
-    low = np.flatnonzero(past < error / _JUMP_FACTOR)
-    if not low.size:
-        return None
-    position = int(low[-1]) + 1
-    for end, is_new in ((len(past), True), (position, False)):
-        before = past[:end][-_RECENT_RUNS:].tolist()
-        if _has_jumped(before, error, usage):
-            return median(before), position, is_new
-    return None
+def _lasting_jumps(
+    errors: NDArray[np.float64], bound: float, runs_needed: int
+) -> Iterator[tuple[int, float, bool]]:
+    """Yield each jump's position, the usual error before it, and whether it is new."""
+    lowest = np.minimum.accumulate(errors)
+    may_be_high = errors > np.maximum(_JUMP_FACTOR * lowest, lowest + _JUMP_SHARE_OF_BOUND * bound)
+    first = max([runs_needed, *_ends(~may_be_high)])
+    level = 0.0
+    for at in first + np.flatnonzero(may_be_high[first:]):
+        if errors[at] <= _JUMP_FACTOR * level:
+            continue
+        before = errors[:at][-_RECENT_RUNS:].tolist()
+        threshold = _jump_threshold(before, bound)
+        if errors[at] > threshold and not _ends(errors[at:] <= threshold):
+            level = errors[at]
+            yield int(at), median(before), bool(median(errors[:-1][-_RECENT_RUNS:]) <= threshold)
 
 
-def _has_jumped(recent: list[float], error: float, usage: float) -> bool:
-    """Whether the error exceeds its usual level and scatter by a notable share of the bound."""
+def _ends(is_low: NDArray[np.bool_]) -> list[int]:
+    """Return the low runs that end any earlier jump, as one of the next two is low too."""
+    later = np.append(is_low, [False, False])
+    return list(np.flatnonzero(is_low & (later[1:-1] | later[2:])).tolist())
+
+
+def _jump_threshold(recent: list[float], bound: float) -> float:
+    """An error must exceed its usual level and scatter, and by a notable share of the bound."""
     usual = median(recent)
     scatter = median(abs(value - usual) for value in recent)
-    return (
-        error > max(_JUMP_FACTOR * usual, usual + _JUMP_DEVIATIONS * scatter, 0.0)
-        and usage * (1 - usual / error) >= _JUMP_SHARE_OF_BOUND
-    )
+    rise = max(_JUMP_DEVIATIONS * scatter, _JUMP_SHARE_OF_BOUND * bound)
+    return max(_JUMP_FACTOR * usual, usual + rise)

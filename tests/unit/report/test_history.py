@@ -68,6 +68,40 @@ def test_a_repeated_shard_makes_no_second_point_but_a_repeated_run_does(
     assert list(map(history.point_status, points)) == ["passed", "passed", "incomplete"]
 
 
+@pytest.mark.parametrize("is_linked", [True, False], ids=["today", "stored-by-a-release"])
+@pytest.mark.parametrize(
+    "nights",
+    [
+        {"pf": "failed", "-p": "incomplete"},
+        {"fp": "failed", "p-": "incomplete"},
+        {"-p": "incomplete", "pf": "failed", "p-": "incomplete", "pp": "passed"},
+        {"pfp": "failed", "-pp": "incomplete", "p--": "incomplete"},
+    ],
+    ids=" ".join,
+)
+def test_each_night_of_a_commit_keeps_its_status(
+    report, make_case, make_run, monkeypatch, nights, is_linked
+):
+    if not is_linked:
+        monkeypatch.setattr(history, "link", list)
+    for day, letters in enumerate(nights, 1):
+        shards = [
+            make_run(
+                make_case(f"mlp-dp{2 * number}", {"p": "pass", "f": "fail"}[letter]),
+                day=1 if is_linked else day,
+                run_id=f"{day}-{number}",
+                shard=f"{number}/{len(letters)}",
+                commit="one",
+            )
+            for number, letter in enumerate(letters, 1)
+            if letter != "-"
+        ]
+        hour = [replace(run, started=run.started.replace("T12", f"T1{day}")) for run in shards]
+        assert report(*hour).run.status == nights[letters]
+    *earlier, _ = report(make_run(make_case())).trends.points
+    assert list(map(history.point_status, earlier)) == list(nights.values())
+
+
 def test_a_run_of_a_few_chosen_cases_is_not_typical_of_its_tier(report, make_case, make_run):
     runs = [("pr", 6), ("full", 20), ("pr", 7), ("pr", 2), ("pr", 5), ("full", 7)]
     for day, (tier, size) in enumerate(runs, 1):
@@ -90,6 +124,29 @@ def test_an_old_jump_keeps_its_commit(report, store, make_case, make_run):
     latest = report(make_run(make_case(error=0.006)))
     (jump,) = latest.trends.jumps
     assert (latest.jumps, jump.usual, commits(latest)[jump.since]) == ([], 0.002, "04")
+
+
+@pytest.mark.parametrize(
+    ("errors", "expected"),
+    [
+        ([1, 1, 1, 3, 3, 1], [(3, 1, 3)]),
+        ([1] * 3 + [3] * 12 + [1, 3], [(3, 1, 3)]),
+        ([1, 1, 1, 3, 3, 5], [(3, 1, 3)]),
+        ([1] * 3 + [3] * 12 + [9], [(15, 3, 9), (3, 1, 3)]),
+        ([1, 1, 1, 9, 1, 1], []),
+        ([1, 1, 1, 9, 1, 1, 3], [(6, 1, 3)]),
+    ],
+    ids=["low-today", "one-low-run", "grew-since", "twice", "went-away", "came-back"],
+)
+def test_a_jump_has_its_own_size_and_outlasts_one_low_run(
+    report, store, make_case, make_run, errors, expected
+):
+    runs = [make_run(make_case(error=e / 1000), day=day) for day, e in enumerate(errors, 1)]
+    for run in runs[:-1]:
+        history.record(store, history.make_entry(run, {}))
+    jumps = report(runs[-1]).trends.jumps
+    assert [(j.since, round(j.usual * 1000), round(j.error * 1000)) for j in jumps] == expected
+    assert [jump.usage for jump in jumps] == pytest.approx([size / 10 for *_, size in expected])
 
 
 def test_concurrent_writers_lose_nothing(store, make_case, make_run):

@@ -22,14 +22,15 @@ def test_the_summary_holds_what_a_reviewer_needs(tmp_path, make_case, make_run, 
         "this project: **90.0%**",
         "auto-parallel: **41.5%**",
         "**1 of 3** caught; not caught: `was-missed, was-injection-crashed`",
-        "| `mlp-fp32` | fail | `[loss/mismatch] step 2: too high` | `commit c0ffee2,",
+        "| `mlp-fp32` | fail | `[loss/mismatch] step 2: too high` | `commit c0ffee20,",
         "ampcheck run mlp-fp32",
-        "| `mlp-dp2-fp16-O1` | `gradient` | 0.002 | 0.008 | 80% | `commit c0ffee2,",
+        "| `mlp-dp2-fp16-O1` | `gradient` | 0.002 | 0.008 | 80% | `commit c0ffee20,",
         "| `lost-scale` | unknown | 1 | `mlp-fp32` |",
         "| `no bf16 on this card` | 1 | `mlp-bf16-O1` |",
         "| `mlp-dp2-fp16-O1` | `gradient` | 80% |",
     ]:
         assert part in text
+    assert text.index("too high") < text.index("<details open>") < text.index("Coverage")
 
 
 def test_text_from_a_run_stays_text(make_case, make_run):

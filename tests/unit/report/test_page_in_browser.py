@@ -177,7 +177,7 @@ def test_a_click_shows_curves_layers_scale_findings_and_command(page):
     assert "1 ran, 1 did not" in page.inner_text(".checks")
     assert "no weight is shared" in page.text_content(".checks")
     assert page.inner_text(".logs") == "runs/7/logs/here"
-    assert "Failing since commit 2222222, 2025-01-02 12:00 (2 runs ago)" in page.inner_text(
+    assert "Failing since commit 2222222222, 2025-01-02 12:00 (2 runs ago)" in page.inner_text(
         "#detail"
     )
     assert page.inner_text(".command") == f"ampcheck run {FAILED}"
@@ -187,7 +187,7 @@ def test_a_click_shows_curves_layers_scale_findings_and_command(page):
 def test_a_jump_is_shown_with_the_history_of_the_former_name(page):
     click_case(page, JUMPED)
     assert page.text_content("#grids .jump") == "▲ 78%"
-    assert "jumped at commit c0ffee2" in page.inner_text("#detail")
+    assert "jumped at commit c0ffee20" in page.inner_text("#detail")
     assert "rose from its usual 9.77e-4 to 0.00781" in page.inner_text("#detail")
     assert dict(curves(page, "Error over runs"))["gradient"] == [0.000977] * 3 + [0.00781]
     assert dict(curves(page, "Time over runs"))["seconds"] == [2] * 4
@@ -294,7 +294,7 @@ def test_trends_name_the_commits_and_keep_an_incomplete_run_off_their_lines(page
         [10, 10, None, None],
         [None, None, 1, None],
     )
-    assert "Failing since commit 2222222" in page.inner_text("#changes")
+    assert "Failing since commit 2222222222" in page.inner_text("#changes")
     assert "failed, incomplete" in page.inner_text("#runs tr:has-text('3333333')")
     assert page.locator("#trends svg a").count() == 0
     show_view(page, "faults")

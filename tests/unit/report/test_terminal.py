@@ -1,11 +1,18 @@
 import math
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.report.digest import percent
-from ampcheck.report.terminal import describe_commits, describe_failure, plot_curves, summary_lines
+from ampcheck.report.digest import count_outcomes, percent
+from ampcheck.report.terminal import (
+    describe_commits,
+    describe_failure,
+    describe_script,
+    plot_curves,
+    summary_lines,
+)
 
 
 def test_the_plot_shows_where_the_curves_part():
@@ -24,15 +31,32 @@ def test_any_curves_give_a_small_ascii_plot(losses, baseline):
     assert max(map(len, plot.splitlines())) <= 80
 
 
-def test_a_failure_says_what_broke_and_what_to_do(make_case):
-    findings = [Finding("loss", "mismatch", "2.1 against 2", step) for step in range(23)]
-    case = make_case(verdict="fail", findings=findings, notes=["See tp."], log_dir="logs/x")
+def test_a_failure_gives_the_finding_its_place_the_command_and_then_the_rest(make_case):
+    findings = [Finding("a", "b", "unrelated", known_bug="lost-scale")]
+    findings += [Finding("loss", "mismatch", "2.1 against 2", step) for step in range(16)]
+    notes = ["fp16 headroom: much", "See tp."]
+    case = make_case(verdict="fail", findings=findings, notes=notes, log_dir="logs/x")
     text = describe_failure(case)
-    for part in ["step 0: 2.1 against 2", "3 more findings", "See tp.", "fp32 baseline", "logs/x"]:
-        assert part in text
-    assert text.index("step 0") < text.index("See tp.")
-    assert text.endswith("ampcheck run mlp-dp2-fp16-O1")
+    parts = ["step 0: 2.1", "See tp.", case.command, "logs/x", "step 3", "unrelated", "headroom"]
+    assert sorted(parts, key=text.index) == parts
+    assert "fp32 baseline" in text
+    assert "14 more findings" in describe_failure(replace(case, findings=findings * 2))
     assert describe_failure(Verdict("c", "error")) == "c: error"
+
+
+def test_a_passing_script_takes_a_few_lines_and_is_no_suite(make_run):
+    script = Verdict("train.py", "pass", kind="script", layout="dp2", precision="bf16-O2")
+    script.checks_run, script.not_checked = ["loss", "gradients"], {"tied": "none is shared"}
+    assert describe_script(script).splitlines() == [
+        "pass  train.py (dp2 bf16-O2)",
+        "  2 checks ran. `ampcheck report` lists them.",
+    ]
+    assert summary_lines(make_run(script))[-1] == "Script passed"
+
+
+def test_passes_with_a_fix_are_counted_apart(make_case):
+    cases = [make_case(), make_case(patches=["main-grad-not-unscaled"]), make_case(patches=["x"])]
+    assert count_outcomes(cases) == "2 passed, 1 passed with a fix"
 
 
 def test_shares_on_either_side_of_the_bound_never_read_the_same():
