@@ -75,7 +75,11 @@ class TrainingNotes:
     is_disk_full: bool = False
     """Some steps are not compared, because their weights did not fit on the disk."""
     is_hybrid: bool = False
-    """The script uses fleet's hybrid parallelism."""
+    """The script uses fleet's hybrid parallelism or its sharding."""
+    unfollowed: str = ""
+    """The options of fleet under which ampcheck cannot join the ranks' tensors."""
+    left_to_each_rank: list[str] = field(default_factory=list)
+    """Which of "clip", "scaler" and "reduction" ignored the other ranks under fleet."""
     is_dense: bool = False
     """No parameter is a distributed tensor."""
     began_late: bool = False
