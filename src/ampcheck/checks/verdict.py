@@ -91,6 +91,22 @@ class Peak:
     step: int
 
 
+@dataclass(frozen=True)
+class Cure:
+    """What `ampcheck cure` found."""
+
+    change: str
+    """Such as "clock kept in fp32". It is empty if no cure was proved."""
+    lines: str = ""
+    """The code to paste. A comment above each piece says where it goes."""
+    half_share: float = 0.0
+    """The share of the matmul and convolution work that stays in half precision."""
+    rejected: dict[str, str] = field(default_factory=dict)
+    """Why each other change that was tried is no cure."""
+    runs: int = 0
+    """How often the script ran in all."""
+
+
 @dataclass
 class Verdict:
     """The result of one case. Losses may be NaN or infinite."""
@@ -119,6 +135,7 @@ class Verdict:
     """Each parameter's largest relative gradient error, in the model's order."""
     culprit: Culprit | None = None
     """Where half precision first goes wrong. Only a failed run is searched for it."""
+    cure: Cure | None = None
     layers: list[LayerError] = field(default_factory=list)
     """The errors at the culprit's step and rank, in the order in which the layers ran."""
     peaks: list[Peak] = field(default_factory=list)

@@ -11,7 +11,7 @@ from ampcheck import paddle_internals
 from ampcheck.paddle_internals import noting_missing
 from ampcheck.record.hyperparameters import Amp
 from ampcheck.record.placements import placement_word
-from ampcheck.record.products import watching_products
+from ampcheck.record.products import Product, watching_products
 from ampcheck.record.recorder import DTYPE_NAMES, dtype_name, is_float
 from ampcheck.record.trace import RankTrace, Setup
 
@@ -68,13 +68,13 @@ class LayerWatcher:
                     master_grad = paddle_internals.uses_master_gradients()
                     self._setup.amp = Amp(DTYPE_NAMES[dtype], level, master_grad)
 
-    def _record_product(self, product: Any, is_promised: bool) -> None:
-        if self._running and is_float(product):
+    def _record_product(self, product: Product) -> None:
+        if self._running and is_float(product.result):
             name, layer = self._running[-1]
             self._with_products.add(name)
             self._record_amp()
-            is_own = is_promised and isinstance(layer, _MATMUL_LAYERS)
-            self._record_dtype("matmul" if is_own else "product", name, product)
+            is_own = product.is_promised and isinstance(layer, _MATMUL_LAYERS)
+            self._record_dtype("matmul" if is_own else "product", name, product.result)
 
     def _wrap_cross_entropy(self, cross_entropy: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the op to note its dtype, which decides where noisy replays add noise."""

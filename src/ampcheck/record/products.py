@@ -5,8 +5,9 @@ A layer's output does not show that dtype, because adding an fp32 bias promotes 
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import paddle
@@ -20,8 +21,17 @@ _HALF_ON_REQUEST = (
     *("depthwise_conv2d", "depthwise_conv2d_bias", "depthwise_conv3d_bias"),
 )
 
-OnProduct = Callable[[Any, bool], None]
-"""Takes a product, and whether AMP promises to compute it in half precision."""
+
+class Product(NamedTuple):
+    op: str
+    result: Any
+    is_promised: bool
+    """Whether AMP promises to compute it in half precision."""
+    work: int
+    """The number of multiplications."""
+
+
+OnProduct = Callable[[Product], None]
 
 
 _watchers: list[OnProduct] = []
@@ -44,16 +54,18 @@ def watching_products(on_product: OnProduct) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _wrapped_products() -> Iterator[None]:
-    count = 0
+    count = linear_work = 0
 
     def watch(name: str, op: Any) -> Any:
         def watched(*arguments: Any, **options: Any) -> Any:
             nonlocal count
             result = op(*arguments, **options)
             count += 1
-            is_promised = _is_promised(name, paddle.utils.flatten(arguments))
+            operands = paddle.utils.flatten([*arguments, *options.values()])
+            output = result[0] if isinstance(result, tuple) else result
+            work = linear_work or _work(name, operands, output)
             for on_product in _watchers:
-                on_product(result[0] if isinstance(result, tuple) else result, is_promised)
+                on_product(Product(name, output, _is_promised(name, operands), work))
             return result
 
         return watched
@@ -62,10 +74,13 @@ def _wrapped_products() -> Iterator[None]:
         """Run a tiny matmul to learn the dtype, since `linear` calls its own from C++."""
 
         def watched(x: Any, weight: Any, bias: Any) -> Any:
+            nonlocal linear_work
             before, result = count, linear(x, weight, bias)
             if count == before and paddle.in_dynamic_mode():
                 tiny = (paddle.ones([1, 1], operand.dtype) for operand in (x, weight))
+                linear_work = math.prod(result.shape) * x.shape[-1]
                 paddle_internals.operation("matmul")(*tiny)
+                linear_work = 0
             return result
 
         return watched
@@ -78,6 +93,24 @@ def _wrapped_products() -> Iterator[None]:
         # paddle.matmul is bound to the op when Paddle is imported.
         stack.enter_context(mock.patch.object(paddle, "matmul", watch("matmul", paddle.matmul)))
         yield
+
+
+def _work(op: str, operands: list[Any], output: Any) -> int:
+    shapes = [operand.shape for operand in operands if is_float(operand)]
+    if len(shapes) < 2:
+        return 0
+    if op == "einsum":
+        terms = operands[-1].partition("->")[0].split(",")
+        labelled = (
+            zip(term, shape, strict=False) for term, shape in zip(terms, shapes, strict=False)
+        )
+        return int(math.prod(dict(pair for pairs in labelled for pair in pairs).values()))
+    if "conv" in op:
+        positions = shapes[0] if op.endswith("transpose") else output.shape
+        return int(math.prod(positions) * math.prod(shapes[1][1:]))
+    # The dim that is summed over is the first operand's last, unless that operand is transposed.
+    is_transposed = len(shapes[0]) > 1 and len(operands) > 2 and operands[2] is True
+    return int(math.prod(output.shape) * shapes[0][-2 if is_transposed else -1])
 
 
 def _is_promised(op: str, operands: list[Any]) -> bool:
