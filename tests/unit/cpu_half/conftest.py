@@ -35,9 +35,9 @@ def probe(launcher, tmp_path_factory):
         folder = tmp_path_factory.mktemp(file)
         target = Path(__file__).parent / "on_ranks" / f"{file}.py"
         job = Job(f"{target}:probes.run", {"folder": str(folder)}, ranks, folder / "logs")
-        place, told = environment.place_in_group, {"PADDLE_NNODES": str(machines)}
+        place, told = environment.group_variables, {"PADDLE_NNODES": str(machines)}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(environment, "place_in_group", lambda *where: place(*where) | told)
+            patch.setattr(environment, "group_variables", lambda *where: place(*where) | told)
             return [Outcomes(outcomes) for outcomes in launcher.run(job)]
 
     return run
