@@ -75,6 +75,9 @@ OPTIONS = {
     "tier": Option(_choice("pr", "full"), "which set of cases; default: pr"),
     "strict": Option(_FLAG, "fail a case that this machine cannot run, rather than skip it"),
     "seed": Option(_integer(0, _MAX_SEED), "the seed of the weights and the data; default: 0"),
+    "jitter": Option(
+        _integer(0, _MAX_SEED), "make CPU ranks differ as another device may, by seed N; default: 0"
+    ),
     "steps": Option(
         _integer(MIN_STEPS, _MAX_STEPS), f"training steps; default and minimum: {MIN_STEPS}"
     ),

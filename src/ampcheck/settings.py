@@ -25,6 +25,7 @@ class Settings:
     tier: str = "pr"
     strict: bool = False
     seed: int = 0
+    jitter: int = 0
     steps: int = DEFAULT_STEPS
     results: Path = Path("amp-results")
     data: Path | None = None
@@ -52,7 +53,7 @@ class Settings:
     def flags(self, *, reads_text: bool = True) -> list[str]:
         """Return the command-line options that give these settings."""
         text = ("data", "tokenizer", "data_dtype") if reads_text else ()
-        names = ("device", "launcher", "seed", "steps", *text)
+        names = ("device", "launcher", "seed", "jitter", "steps", *text)
         values = {name: getattr(self, name) for name in names if name in self.chosen}
         values |= {"tolerances": self.tolerances_file}
         values |= {"fixed_bugs": ",".join(self.fixed_bugs) or None}
