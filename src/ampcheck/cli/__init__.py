@@ -18,6 +18,7 @@ _COMMANDS = {
     "doctor": "check Paddle, the devices and the compiler",
     "launch": "run a script written for GPUs, on CPU ranks if need be",
     "check": "check the mixed precision of a training script, unchanged",
+    "cure": "find the smallest change of AMP under which a failing script passes",
     "curve": "print the loss curve of a training log",
     "compare": "compare the loss curves of two training logs",
     "report": "make a Markdown summary and an HTML page from results",

@@ -1,5 +1,6 @@
 """Turns a script into its own fp32 reference."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,8 @@ from ampcheck.record.recorder import dtype_name
 def force_amp_off() -> None:
     """Disable auto_cast and decorate. Scalers stay on at a scale of 1, as scripts read them."""
 
-    def undecorated(_: Any) -> Any:
+    def undecorated(original: Any) -> Any:
+        @functools.wraps(original)
         def decorate(models: Any, optimizers: Any = None, *_: Any, **__: Any) -> Any:
             return models if optimizers is None else (models, optimizers)
 
@@ -38,6 +40,7 @@ def cast_to_fp32(roots: list[Any]) -> None:
 
 def _with_arguments(**forced: Any) -> Callable[[Any], Any]:
     def wrapper(function: Any) -> Any:
+        @functools.wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
             given = inspect.signature(function).bind(*arguments, **options).arguments
             return function(**{**given, **forced})

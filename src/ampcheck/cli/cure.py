@@ -1,0 +1,103 @@
+"""`ampcheck cure`: finds the smallest change of AMP under which a failing script passes."""
+
+import argparse
+import re
+import shlex
+from dataclasses import replace
+
+from ampcheck.cases.support import checked_case
+from ampcheck.checks.verdict import Cure
+from ampcheck.cli import check, options
+from ampcheck.errors import UsageError
+from ampcheck.report import results, terminal
+from ampcheck.scripts import curing
+from ampcheck.scripts.changes import Change
+from ampcheck.scripts.trials import Trials
+
+_MODEL_SCRIPT = "ampcheck.scripts.model_script"
+_PLAIN_FEATURES = {"sgd", "tinylr", "groups", "underflow", "biggrad", "parallelize", "shardlayer"}
+"""The features of a case that leave its loop as it is."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "With --model, name a case in place of the script, such as mine-dp2-fp16-O1."
+    options.add_model_option(parser)
+    parser.add_argument(
+        "--max-runs",
+        type=int,
+        default=40,
+        metavar="N",
+        help="stop searching once the script has run N times in all (default: 40)",
+    )
+    check.add_script_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.max_runs < (least := 1 + curing.RUNS_OF_A_PROOF):
+        raise UsageError(
+            f"--max-runs {arguments.max_runs} must be {least} or more: one run shows the failure, "
+            f"and {curing.RUNS_OF_A_PROOF} prove a cure."
+        )
+    script = _as_script(arguments) if arguments.model else arguments
+    with check.script_check(script) as (script_check, recording):
+        trials = Trials(script_check)
+        unchanged = trials.run("unchanged", Change())
+        for verdict in unchanged.verdicts:
+            if arguments.model:
+                words = ["ampcheck", "run", "--model", arguments.model, arguments.script]
+                flags = script_check.settings.flags(reads_text=False)
+                verdict.case, verdict.command = (
+                    arguments.script,
+                    " ".join([shlex.join(words), *flags]),
+                )
+            recording.add(verdict)
+            if not arguments.json:
+                print(terminal.describe_script(verdict), end="\n\n", flush=True)
+        cure = None
+        if not unchanged.failures:
+            outcome, status = "There is nothing to cure: every check passes.", 0
+        elif reason := curing.why_incurable(unchanged):
+            outcome = f"No cure was sought: {reason}."
+            status = 1 if unchanged.has_failed else results.EXIT_STATUSES["incomplete"]
+        else:
+            cure = curing.search(trials, unchanged, arguments.max_runs)
+            cure = replace(cure, lines=re.sub(r" at model_script\.py:\d+", "", cure.lines))
+            outcome, status = _describe(cure), 0 if cure.change else 1
+        for verdict in unchanged.failures:
+            verdict.cure = cure
+            verdict.notes += [outcome] * (cure is None)
+    if arguments.json:
+        check.print_json(unchanged.verdicts)
+    else:
+        print(outcome, f"The results are in {recording.folder}", sep="\n\n")
+    return status
+
+
+def _as_script(arguments: argparse.Namespace) -> argparse.Namespace:
+    """Return the arguments of a script that trains the case which `arguments` name."""
+    if arguments.arguments:
+        raise UsageError("--model takes one case, after all the options.")
+    models = options.models_from(arguments)
+    case = checked_case(arguments.script, models)
+    model = models[case.model]
+    if not case.level:
+        raise UsageError(f"{case} does not use AMP. Name a precision too, such as fp16-O1.")
+    if others := sorted(case.features - _PLAIN_FEATURES - model.always):
+        raise UsageError(f"cure trains a model with a plain loop. Drop {', '.join(others)}.")
+    words = [model.source, case.name, check.settings_from(arguments).seed, arguments.steps]
+    script = {"script": _MODEL_SCRIPT, "is_module": True, "arguments": list(map(str, words))}
+    return argparse.Namespace(**{**vars(arguments), **script, "ranks": case.ranks})
+
+
+def _describe(cure: Cure) -> str:
+    tried = "".join(f"  {change}: {why}\n" for change, why in cure.rejected.items())
+    if not cure.change:
+        listed = f"The candidates were:\n{tried}" if tried else "No change of AMP applies."
+        return f"No cure was found in {cure.runs} runs. {listed}".rstrip()
+    return (
+        f"These are no cure:\n{tried}\n"
+        * bool(tried)
+        + f"Cure: {cure.change}. With it, every check passes ({cure.runs} runs in all).\n"
+        f"{cure.half_share:.1%} of the matmul and convolution work stays in half precision.\n"
+        f"Paste these lines:\n\n{cure.lines}"
+    )

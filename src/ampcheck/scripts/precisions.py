@@ -1,0 +1,69 @@
+"""Checks an unchanged script in other precisions than its own, for `check --try`."""
+
+import re
+from collections.abc import Iterator
+
+from ampcheck.cases.axes import PADDLE_DTYPES
+from ampcheck.checks.outcome import conclude
+from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.errors import UsageError
+from ampcheck.scripts.changes import Change
+from ampcheck.scripts.trials import Trials
+
+Row = tuple[str, ...]
+
+_HEADINGS = ("precision", "verdict", "gradient error", "loss error", "in half", "nearest overflow")
+_LARGEST_FP16 = 65504.0
+
+
+def parse(text: str) -> dict[str, Change]:
+    """Return the change for each precision in a list such as "bf16-O2,fp16-O1"."""
+    changes = {}
+    for word in text.split(","):
+        if not (match := re.fullmatch("(fp16|bf16)-o([12])", word.strip().lower())):
+            raise UsageError(
+                f"--try has {word!r}. Give some of fp16-O1, fp16-O2, bf16-O1 and bf16-O2, "
+                "separated by commas."
+            )
+        dtype, level = match[1], f"O{match[2]}"
+        change = Change(dtype=PADDLE_DTYPES[dtype], level=level, completes_amp=True)
+        changes[f"{dtype}-{level}"] = change
+    return changes
+
+
+def tried(trials: Trials, precision: str, change: Change) -> Iterator[tuple[Verdict, Row]]:
+    """Yield the verdict on each of the script's trainings, with its row of the table."""
+    trials.check.launcher.notify(f"trying {precision}")
+    trial = trials.run(precision, change)
+    if not trial.failures and not any(v.precision.startswith(precision) for v in trial.verdicts):
+        for verdict in trial.verdicts:
+            message = (
+                f"the script trained in {verdict.precision}, not in {precision}. Remove its own "
+                "casts of the weights"
+            )
+            verdict.findings.append(Finding("run", "no-evidence", message, inconclusive=True))
+            conclude(verdict)
+    for number, verdict in enumerate(trial.verdicts, 1):
+        verdict.case += f"@{precision}"
+        name = precision + f" #{number}" * (len(trial.verdicts) > 1)
+        errors = (verdict.errors.get(name) for name in ("gradient", "forward_loss"))
+        shown = ("-" if error is None else f"{error:.2g}" for error in errors)
+        share = f"{trial.report.half_share():.0%}"
+        yield verdict, (name, verdict.verdict, *shown, share, _nearest_overflow(verdict))
+
+
+def table(rows: list[Row]) -> str:
+    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (_HEADINGS, *rows))
+    return "\n".join(lines)
+
+
+def _nearest_overflow(verdict: Verdict) -> str:
+    if (culprit := verdict.culprit) and culprit.kind == "overflow":
+        place = culprit.layer or culprit.layer_class or culprit.line
+        return f"{culprit.op} in {place} overflows: {culprit.fp32_value:.3g}"
+    if not verdict.peaks or not (peak := verdict.peaks[0]).value:
+        return "-"
+    if verdict.precision.startswith("bf16"):
+        return f"{peak.layer}: {peak.value:.3g}, and bf16 has fp32's range"
+    return f"{peak.layer}: {peak.value:.3g}, room for {_LARGEST_FP16 / peak.value:.3g}x"
