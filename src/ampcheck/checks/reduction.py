@@ -100,7 +100,8 @@ def as_received(source: Trace, run: Trace) -> dict[str, Series]:
         rule = run.setup.rules.get(name, _NO_RULE)
         clip, factors = rule.clip, np.ones(len(raw.steps))
         if clip and (by_step := norms.get(_clipped_with(name, clip))):
-            factors = np.array([clip.limit / max(by_step[s], clip.limit) for s in raw.steps])
+            divisors = [max(by_step[step], clip.limit) + clip.epsilon for step in raw.steps]
+            factors = clip.limit / np.array(divisors)
         factor = per_step(np.nan_to_num(factors, nan=1.0) / _scales(source, raw), raw.values)
         values, magnitudes = raw.values * factor, raw.magnitudes * factor
         if clip and clip.kind == "value" and not raw.terms:

@@ -69,6 +69,8 @@ def local_part(tensor: Any) -> Any | None:
 
 def gradient_of(parameter: Any) -> Any | None:
     """Return the gradient that the optimizer will read. It is empty on ranks outside its mesh."""
+    if (sliced := getattr(parameter, "bw_storage", None)) is not None:  # fleet's stage 3
+        return sliced
     main = getattr(parameter, "main_grad", None)
     return dense_gradient(_private(parameter, "_grad_ivar")() if main is None else main, parameter)
 
@@ -193,14 +195,20 @@ def setting(owner: Any, name: str) -> Any:
 
 def inner_optimizer(optimizer: Any) -> Any:
     """Return the optimizer that updates, without any sharding or other wrappers."""
-    while (inner := getattr(optimizer, "_inner_opt", None)) is not None:
-        optimizer = inner
-    return optimizer
+    inner = getattr(optimizer, "_inner_opt", None) or getattr(optimizer, "_optim", optimizer)
+    return optimizer if inner is optimizer else inner_optimizer(inner)
+
+
+def name_in_optimizer(parameter: Any) -> str:
+    """Fleet's stage 3 gives the optimizer a slice in place of a large parameter."""
+    return "slice@" * hasattr(parameter, "fw_storage") + str(parameter.name)
 
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
     """Return each group's "params" and options. A plain list of parameters is one group."""
-    groups = list(_private(optimizer, "_param_groups") or ())
+    # Fleet's sharding leaves an optimizer only this rank's parts, so the whole groups are kept.
+    kept = getattr(optimizer, "ampcheck_groups", None)
+    groups = list(kept or _private(optimizer, "_param_groups") or ())
     return groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
 
 
@@ -357,13 +365,6 @@ def restoring_globals() -> Iterator[None]:
             # A hook that auto_cast has left for the next backward pass belongs to these models.
             (2 * paddle.to_tensor(1.0, stop_gradient=False)).backward()
             state.update(before)
-
-
-def is_hybrid_parallel() -> bool:
-    """Return whether fleet uses any parallelism other than data parallelism."""
-    groups = getattr(paddle.distributed.fleet.fleet, "_hcg", None)
-    world = paddle.distributed.get_world_size()
-    return groups is not None and groups.get_data_parallel_world_size() < world
 
 
 def forget_parallel_environment() -> None:

@@ -11,7 +11,7 @@ def copy_role(role: str) -> str:
 
 def copies_of(trace: Trace) -> dict[str, str]:
     """Return the original's name for each copy that a later stage holds."""
-    return dict(trace.ranks[0].probes.copies)
+    return {copy: original for rank in trace.ranks for copy, original in rank.probes.copies.items()}
 
 
 def merge_copies(trace: Trace) -> Trace:
@@ -20,8 +20,11 @@ def merge_copies(trace: Trace) -> Trace:
     A copy's micro-batch gradients are added to its original's. Tensors that must equal the
     original's move to `copy_role`, where only the check of tied weights reads them.
     """
-    for copy, original in copies_of(trace).items():
-        del trace.setup.parameters[copy]
+    copies = copies_of(trace)
+    for rank in trace.ranks:  # under fleet, a rank knows only its own copies
+        rank.probes.copies = copies
+    for copy, original in copies.items():
+        trace.setup.parameters.pop(copy, None)
         for role, by_name in list(trace.tensors.items()):
             theirs = by_name.pop(copy, None)
             if role.startswith("micro"):

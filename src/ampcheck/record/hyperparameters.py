@@ -14,6 +14,8 @@ class Clip:
     """The lower limit of a clip by value."""
     group: int = 0
     """Paddle clips the gradients of each optimizer and each parameter group separately."""
+    epsilon: float = 0.0
+    """What fleet's clip adds to the norm."""
 
 
 @dataclass

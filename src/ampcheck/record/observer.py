@@ -41,9 +41,12 @@ class Observer:
         self.step = self.micro_batch = 0
         self.records = True
         """Whether this step's tensors are kept."""
-        self._is_exempt, self._stepped, self._is_paused = is_exempt, False, False
+        self._is_exempt, self.has_stepped, self._is_paused = is_exempt, False, False
         self._watching = contextlib.ExitStack()
-        self._names = {parameter.name: name for name, parameter in self.parameters.items()}
+        self._names = {
+            paddle_internals.name_in_optimizer(parameter): name
+            for name, parameter in self.parameters.items()
+        }
         self._state_step: int | None = None
         self._largest: dict[str, Any] = {}
         """By parameter, the indices of the elements whose update is recorded in this step."""
@@ -66,7 +69,7 @@ class Observer:
 
     def begin(self, step: int, records: bool, dtypes: bool, outputs: bool = False) -> None:
         """Start a step. The flags ask for its tensors, its layers' dtypes and their outputs."""
-        self.step, self.records, self._stepped = step, records, False
+        self.step, self.records, self.has_stepped = step, records, False
         if dtypes or outputs:
             on_output = self._record_output if outputs else None
             watcher = LayerWatcher(self.setup, self.seen, step, self._is_exempt, on_output)
@@ -81,9 +84,9 @@ class Observer:
 
     def end(self, is_cleared: bool = True) -> None:
         """End a step, applied or skipped. Some loops clear gradients only in the next step."""
-        self.seen.stepped.append(self._stepped)
+        self.seen.stepped.append(self.has_stepped)
         is_early = self.step - self.setup.first_step < STEPS_CHECKED_FOR_CLEARING
-        if is_cleared and (is_early or not self._stepped):
+        if is_cleared and (is_early or not self.has_stepped):
             self.seen.uncleared += [(self.step, name) for name in self.nonzero_gradients()]
 
     def close(self) -> None:
@@ -141,9 +144,10 @@ class Observer:
 
     def _raw_gradients(self) -> Iterator[Any]:
         for name, gradient in self._gradients():
-            if (local := local_part(gradient)) is not None:
-                add = self.recorder.add
-                yield add("raw", name, self.step, gradient) if self.records else local.numpy()
+            if not self.records:
+                yield from () if (local := local_part(gradient)) is None else [local.numpy()]
+            elif (values := self.recorder.add("raw", name, self.step, gradient)) is not None:
+                yield values
 
     def _record_optimizer_state(self, name: str, parameter: Any, step: int) -> None:
         roles = self.setup.state_roles
@@ -160,7 +164,7 @@ class Observer:
             self.recorder.add(role, name, row, tensor, owner)
 
     def _record_update(self, parameter: Any, gradient: Any) -> None:
-        self._stepped = True
+        self.has_stepped = True
         if name := self._names.get(parameter.name):
             self._add("gradient", name, self.step, gradient, parameter)
             is_judged = self._state_step == self.step and self.records and not self._is_paused

@@ -1,7 +1,8 @@
 """Placements as short words, and what each means for splitting and joining arrays.
 
 "R" is replicated. "S0", "S1" and so on are sharded along that dim. "Psum", "Pavg" and so on are
-partial: the whole tensor is that reduction of the ranks' values.
+partial: the whole tensor is that reduction of the ranks' values. "Pdisjoint" is a sum in which
+each element comes from one rank, as under fleet's sharding.
 """
 
 import itertools
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+DISJOINT = "Pdisjoint"
 _REDUCTIONS: dict[str, np.ufunc] = {
+    DISJOINT: np.add,
     "Psum": np.add,
     "Pavg": np.add,
     "Pmax": np.maximum,

@@ -9,7 +9,7 @@ from paddle import nn
 from paddle.regularizer import L1Decay, L2Decay
 
 from ampcheck import paddle_internals
-from ampcheck.paddle_internals import setting
+from ampcheck.paddle_internals import fleet, setting
 from ampcheck.record.hyperparameters import Clip, ScalerSettings, UpdateRule
 
 _ADAM = ("beta1", "beta2", "epsilon")
@@ -44,8 +44,9 @@ def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> di
 
 def state_of(optimizer: Any, parameter: Any) -> dict[str, Any]:
     """Return the parameter's "master" weight and its accumulators, by kind, where they exist."""
-    master = paddle_internals.master_weights(optimizer).get(parameter.name)
-    owner = parameter.name if master is None else master.name
+    name = paddle_internals.name_in_optimizer(parameter)
+    master = paddle_internals.master_weights(optimizer).get(name)
+    owner = name if master is None else master.name
     accumulators = paddle_internals.accumulators(optimizer).items()
     state = {"master": master} | {kind: by_name.get(owner) for kind, by_name in accumulators}
     return {kind: tensor for kind, tensor in state.items() if tensor is not None}
@@ -120,8 +121,9 @@ def _kind(optimizer: Any) -> str:
 def _clip(clip: Any, group: int) -> Clip | None:
     if clip is None:
         return None
+    clip, epsilon = fleet.plain_clip(clip)
     if type(clip) is nn.ClipGradByGlobalNorm:
-        return Clip("global_norm", clip.clip_norm, group=group)
+        return Clip("global_norm", clip.clip_norm, group=group, epsilon=epsilon)
     if type(clip) is nn.ClipGradByNorm:
         return Clip("norm", clip.clip_norm, group=group)
     if type(clip) is nn.ClipGradByValue:

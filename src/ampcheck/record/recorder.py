@@ -1,4 +1,4 @@
-"""Copies this rank's part of tensors. A Recorder never communicates, so it changes no training."""
+"""Copies this rank's part of tensors. Recording never communicates, so it changes no training."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals import gradient_of, local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_words
@@ -76,6 +76,11 @@ def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: i
         seen.near_overflow.append(step)
 
 
+def _sum_of_squares(values: Any) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(np.einsum("i,i", values.ravel(), values.ravel(), dtype=np.float64))
+
+
 @dataclass
 class _SegmentBuilder:
     """Collects the steps of one `Segment`."""
@@ -125,15 +130,25 @@ class Recorder:
         if (segment := self._segment_cache.get(key)) is None:
             layout = layout_of(tensor, owner, self.data_parallel)
             segment = self._segment_cache[key] = self._segment(role, name, layout)
-        if segment.steps[-1:] != [step]:
-            if self.samples(tensor):
-                self._add_large(role, name, step, segment, values, tensor.shape)
-            else:
-                segment.append(step, values)
+        self._append(role, name, step, segment, values, tensor.shape)
         return values
 
     def samples(self, tensor: Any) -> bool:
-        return self.sample_above is not None and math.prod(tensor.shape) > self.sample_above
+        return self._is_large(tensor.shape)
+
+    def partial_norm(self, name: str, parameter: Any) -> float | None:
+        """Return the gradient's norm if a sample of partial sums cannot give it. Communicates."""
+        gradient: Any = gradient_of(parameter)
+        if not self.samples(parameter) or local_part(gradient) is None or not gradient.is_dist():
+            return None
+        if not any(axis.is_partial() for axis in gradient.placements):
+            return None
+        with paddle.no_grad():
+            replicated = [dist.Replicate()] * len(gradient.placements)
+            whole: Any = local_part(
+                dist.reshard(gradient.detach(), gradient.process_mesh, replicated)
+            )
+        return math.sqrt(_sum_of_squares(widened(whole.numpy())))
 
     def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
         self._segment(role, name, layout).append(step, values)
@@ -147,7 +162,10 @@ class Recorder:
     def _segment(self, role: str, name: str, layout: Layout) -> _SegmentBuilder:
         return self._segments[role, name].setdefault(layout, _SegmentBuilder(layout))
 
-    def _add_large(
+    def _is_large(self, shape: list[int]) -> bool:
+        return self.sample_above is not None and math.prod(shape) > self.sample_above
+
+    def _append(
         self,
         role: str,
         name: str,
@@ -156,11 +174,14 @@ class Recorder:
         values: Any,
         shape: list[int],
     ) -> None:
+        if segment.steps[-1:] == [step]:
+            return
+        if not self._is_large(shape):
+            segment.append(step, values)
+            return
         wide, layout = widened(values), segment.layout
-        with np.errstate(over="ignore", invalid="ignore"):
-            squares = float(np.einsum("i,i", wide.ravel(), wide.ravel(), dtype=np.float64))
         segment.whole_size = math.prod(shape)
-        segment.squares.append(squares)
+        segment.squares.append(_sum_of_squares(wide))
         region = layout.region(shape, dist.get_rank())
         segment.append(step, sample(values, shape, region, self.sample_above or 0))
         # Tensors other than gradients need a sketch only to compare their replicas.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
-from ampcheck.record.placements import is_partial, join_parts
+from ampcheck.record.placements import DISJOINT, is_partial, join_parts
 
 Floats = NDArray[np.float64]
 
@@ -117,8 +117,22 @@ def _norms(values: Floats) -> Floats:
     return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)))
 
 
+def _add_empty_parts(layout: Layout, by_rank: dict[int, list[Segment]]) -> None:
+    """Give zeros to the ranks that own none of a sharded tensor, and so recorded nothing."""
+    mesh = np.moveaxis(layout.mesh, layout.placements.index(DISJOINT), -1)
+    for group in mesh.reshape(-1, mesh.shape[-1]).tolist():
+        held = next(filter(None, (by_rank[rank] for rank in group)), [])
+        for rank in group:
+            by_rank[rank] = by_rank[rank] or [
+                replace(part, values=np.zeros_like(part.values), squares=[0.0] * len(part.squares))
+                for part in held
+            ]
+
+
 def _join_ranks(layout: Layout, by_rank: dict[int, list[Segment]]) -> Series:
     """Join the steps that every rank recorded. Any other step counts as a disagreement."""
+    if DISJOINT in layout.placements:
+        _add_empty_parts(layout, by_rank)
     own_steps = {
         rank: [step for segment in by_rank[rank] for step in segment.steps] for rank in layout.ranks
     }
@@ -150,7 +164,7 @@ def _join_ranks(layout: Layout, by_rank: dict[int, list[Segment]]) -> Series:
                     pair = tuple(int(rank) for rank in (*np.ravel(mesh[0]), *np.ravel(submesh)))
                     disagreements.append((steps[row], pair))
             return parts[0]
-        total = np.nan if is_partial(word) else sum(squares)
+        total = np.nan if is_partial(word) and word != DISJOINT else sum(squares)
         return join_parts(values, word, 1), join_parts(magnitudes, word, 1), total
 
     with np.errstate(invalid="ignore"):

@@ -71,10 +71,3 @@ def replicated(tensor: Any) -> Any:
     with paddle.no_grad():
         placements = [dist.Replicate()] * len(tensor.placements)
         return dist.reshard(tensor.detach(), tensor.process_mesh, placements)
-
-
-def whole_norm(tensor: Any) -> float:
-    part: Any = local_part(replicated(tensor))
-    flat = widened(part.numpy()).ravel()
-    with np.errstate(all="ignore"):
-        return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))

@@ -1,14 +1,14 @@
 """Finds, among all the layers that a script has made, those that an optimizer trains."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import paddle
 import paddle.distributed as dist
 
 from ampcheck import paddle_internals
-
-_FLEET_WRAPPERS = "paddle.distributed.fleet.meta_parallel"
+from ampcheck.paddle_internals import fleet
+from ampcheck.record.fleet import FleetMesh
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -32,11 +32,14 @@ class Networks:
         inner = {id(child) for layer in layers for child in layer.children()}
         roots = [layer for layer in layers if id(layer) not in inner and holds_any(layer, held)]
         has_mesh = dist.auto_parallel.get_mesh() or any(parameter.is_dist() for parameter in held)
-        is_wrapped = any(type(root).__module__.startswith(_FLEET_WRAPPERS) for root in roots)
-        self.is_hybrid = not has_mesh and (is_wrapped or paddle_internals.is_hybrid_parallel())
-        """Under fleet, each rank has its own tensors, so their names get the rank as a prefix."""
-        prefix = f"rank{dist.get_rank()}:" * self.is_hybrid
-        self.roots = list({id(root): root for root in map(_unwrapped, roots)}.values())
+        self.is_hybrid = not has_mesh and FleetMesh.is_needed(optimizer)
+        mesh = FleetMesh(optimizer) if self.is_hybrid else None
+        self.unfollowed = mesh.unfollowed(held) if mesh else ""
+        """What fleet does that ampcheck cannot follow. Each rank's tensors then stand alone."""
+        self.mesh = None if self.unfollowed else mesh
+        rank = dist.get_rank()
+        self._prefix = self.mesh.prefix(rank) if self.mesh else f"rank{rank}:" * self.is_hybrid
+        self.roots = list({id(root): root for root in map(fleet.unwrapped, roots)}.values())
         self.layers: dict[str, Any] = {}
         self.tensors: dict[str, Any] = {}
         """Every parameter and buffer, by name."""
@@ -48,7 +51,7 @@ class Networks:
             self.tensors |= {name: tensor for name, tensor in own if id(tensor) not in known}
         known = set(map(id, self.tensors.values()))
         self.tensors |= {tensor.name: tensor for tensor in held if id(tensor) not in known}
-        self.tensors = {prefix + name: tensor for name, tensor in self.tensors.items()}
+        self.tensors = {self._prefix + name: tensor for name, tensor in self.tensors.items()}
         identities = set(map(id, held))
         self.held = {
             name: tensor for name, tensor in self.tensors.items() if id(tensor) in identities
@@ -60,6 +63,22 @@ class Networks:
     def unfrozen(self) -> dict[str, Any]:
         return {name: tensor for name, tensor in self.held.items() if not tensor.stop_gradient}
 
+    def whole_tensors(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        """Return `tensors` for reading or writing. Ranks communicate if stage 3 has sliced them."""
+        return (
+            self.mesh.gathered(self.tensors) if self.mesh else contextlib.nullcontext(self.tensors)
+        )
+
+    def copies(self) -> dict[str, str]:
+        """Return the original's name for each weight that this stage shares with an earlier one."""
+        names = {id(tensor): name for name, tensor in self.held.items()}
+        return {
+            name: self.mesh.prefix(ranks[0]) + name.removeprefix(self._prefix)
+            for layer in self.layers.values()
+            for weight, ranks in fleet.shared_weights(layer)
+            if self.mesh and ranks[0] != dist.get_rank() and (name := names.get(id(weight)))
+        }
+
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
         return iter(self.held.items())
 
@@ -68,8 +87,3 @@ class Networks:
 
     def named_sublayers(self, include_self: bool = True) -> Iterator[tuple[str, Any]]:
         return iter(self.layers.items())
-
-
-def _unwrapped(layer: Any) -> Any:
-    """Skip a DataParallel wrapper, so that parameters keep the names that the script uses."""
-    return next(layer.children()) if isinstance(layer, paddle.DataParallel) else layer

@@ -26,7 +26,8 @@ class ReferenceSteps:
         is_due = is_last or store.is_due(step, max(notes.compared_steps, default=-1))
         # Another training's compared step may pass through this network, at any of its steps.
         if is_due or notes.alternates_with:
-            notes.is_disk_full = not store.save(notes.number, step, networks.tensors)
+            with networks.whole_tensors() as tensors:
+                notes.is_disk_full = not store.save(notes.number, step, tensors)
         return is_due and not notes.is_disk_full
 
     def restore(
@@ -35,13 +36,14 @@ class ReferenceSteps:
         """In a rerun, set the first run's weights, add noise and pins, and say if to record."""
         orders, number, step = self._orders, notes.number, len(notes.steps)
         reference = orders.references.get(number)
-        if not reference or step not in reference.noise.steps:
-            self._store.restore(number, step, networks.tensors)
-            return False
-        # The pinned outputs come from the rounded weights that O1 multiplies by.
-        round_to = reference.noise.dtype if reference.is_pinned and orders.forces_fp32 else None
-        if not self._store.restore(number, step, networks.tensors, round_to):
-            return False
+        with networks.whole_tensors() as tensors:
+            if not reference or step not in reference.noise.steps:
+                self._store.restore(number, step, tensors)
+                return False
+            # The pinned outputs come from the rounded weights that O1 multiplies by.
+            round_to = reference.noise.dtype if reference.is_pinned and orders.forces_fp32 else None
+            if not self._store.restore(number, step, tensors, round_to):
+                return False
         if orders.mode == "noisy":
             during_step.enter_context(
                 rounding_noise(networks, reference.noise, orders.seed + step, step)

@@ -44,6 +44,7 @@ def inapplicable(observed: Observed, is_helper: bool) -> dict[str, str]:
             ["AMP is on", "layer dtypes", *AGAINST_FP32],
         ),
         (not has_losses(observed), "the backward pass starts from no loss", ["forward loss"]),
+        (observed.notes.is_hybrid, "only for auto-parallel's tensors", ["placements"]),
         (scaler is None, "there is no scaler to watch", [PLANTED]),
         (not observed.notes.planted_overflow, "give --overflow", [PLANTED]),
         (
@@ -116,10 +117,10 @@ def unobservable(observed: Observed) -> dict[str, str]:
             ["reduction", "updates", *AGAINST_FP32],
         ),
         (
-            observed.notes.is_hybrid,
-            "under fleet's hybrid parallelism, no tensor says how it is split or summed. Check the "
-            "same network on one rank, under paddle.DataParallel or under auto-parallel",
-            ["placements", "replicas", "reduction", "accumulation", *AGAINST_FP32],
+            observed.notes.unfollowed,
+            f"ampcheck cannot join the ranks' tensors under fleet's {observed.notes.unfollowed}. "
+            "Check the script without it",
+            ["dtypes", "replicas", "accumulation", *_STEP_CHECKS, *AGAINST_FP32],
         ),
         (
             observed.run.dtype == "fp32" and _asks_for_amp(observed),

@@ -7,10 +7,10 @@ import paddle.distributed as dist
 
 from ampcheck import paddle_internals
 from ampcheck.cases.description import ScriptRun
-from ampcheck.record.recorder import DTYPE_NAMES, is_float
+from ampcheck.record.recorder import DTYPE_NAMES, Recorder, is_float
 from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
 from ampcheck.scripts.notes import StepFacts, TrainingNotes
-from ampcheck.scripts.training import TrainingRecord, new_recorder
+from ampcheck.scripts.training import TrainingRecord, sample_size
 
 _PRODUCTS = ("pd_op.matmul", "pd_op.linear_v2", "pd_op.conv2d", "pd_op.fused_gemm_epilogue")
 
@@ -24,7 +24,7 @@ class StaticTraining:
         self.notes = TrainingNotes(number, run)
         self.steps = self.notes.steps
         self._seen, self._setup = RankTrace(), Setup({})
-        self._recorder = new_recorder(len(self._weights()), is_hybrid=True)
+        self._recorder = Recorder(sample_size(len(self._weights())))
         for program in paddle_internals.training_programs(model):
             for op in program.global_block().ops:
                 if op.name() in _PRODUCTS:

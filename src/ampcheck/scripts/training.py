@@ -16,8 +16,9 @@ from paddle import nn
 
 from ampcheck import paddle_internals
 from ampcheck.cases.features import Word
-from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
+from ampcheck.paddle_internals import fleet, gradient_of, noting_missing
 from ampcheck.record import reading
+from ampcheck.record.fleet import FleetMesh, FleetRecorder
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of
@@ -41,10 +42,18 @@ class TrainingRecord(RankRecord):
     notes: TrainingNotes
 
 
-def new_recorder(parameters: int, is_hybrid: bool) -> Recorder:
+def sample_size(parameters: int) -> int:
+    return max(_LEAST_PER_PARAMETER, _SAMPLED_ELEMENTS // max(parameters, 1))
+
+
+def _new_recorder(networks: Networks) -> Recorder:
     """Outside hybrid parallelism, a dense tensor is meant to be the same on every rank."""
-    per_parameter = max(_LEAST_PER_PARAMETER, _SAMPLED_ELEMENTS // max(parameters, 1))
-    return Recorder(per_parameter, 1 if is_hybrid else dist.get_world_size())
+    if mesh := networks.mesh:
+        # Stages hold different numbers of parameters, and must sample a shared weight alike.
+        count = len(networks.held) if mesh.stages == 1 else _SAMPLED_ELEMENTS
+        return FleetRecorder(sample_size(count), mesh, networks.held)
+    size = sample_size(len(networks.unfrozen() or networks.held))
+    return Recorder(size, 1 if networks.is_hybrid else dist.get_world_size())
 
 
 class Training:
@@ -58,15 +67,17 @@ class Training:
     ) -> None:
         self.optimizer, self._orders, self._reference_steps = optimizer, orders, reference_steps
         self.networks = Networks(optimizer, layers)
-        is_hybrid = self.networks.is_hybrid
         if orders.forces_fp32:
             cast_to_fp32(self.networks.roots)
         self.seen, self.setup = RankTrace(), Setup({})
-        recorder = new_recorder(len(self.networks.unfrozen() or self.networks.held), is_hybrid)
+        self.seen.probes.copies = self.networks.copies()
+        recorder = _new_recorder(self.networks)
         self.observer = Observer(
             self.networks, [optimizer], None, self.setup, self.seen, recorder, _is_meant_in_fp32
         )
-        self.notes = TrainingNotes(number, is_hybrid=is_hybrid)
+        self.notes = TrainingNotes(
+            number, is_hybrid=self.networks.is_hybrid, unfollowed=self.networks.unfollowed
+        )
         self.steps = self.notes.steps
         self.facts: StepFacts | None = None
         """The facts of the current step, if one has begun."""
@@ -123,12 +134,12 @@ class Training:
         elif not facts.backwards and self.steps:
             facts.carried = list(self._small)[int(np.flatnonzero(sizes)[0])]
         facts.backward_line, self.observer.micro_batch = line, facts.backwards
-        if self._plants_overflow(is_scaled) and not self._is_auto_parallel():
+        if self._plants_overflow(is_scaled) and not self._has_layouts():
             self._plant_before_reduction()
 
     def after_backward(self, loss: Any, scale: float, is_scaled: bool) -> None:
         assert self.facts
-        if self._plants_overflow(is_scaled) and self._is_auto_parallel():
+        if self._plants_overflow(is_scaled) and self._has_layouts():
             plant_overflow(self.networks.trained, self._specs(), 0)
         if loss is not None:
             role, step = f"loss{self._losses}", len(self.steps)
@@ -176,6 +187,8 @@ class Training:
 
     def after_step(self) -> None:
         assert self.facts
+        if self.networks.mesh:
+            self._after_fleets_step(self.networks.mesh)
         self.observer.end(is_cleared=False)
         self.seen.losses.append(None)
         self.steps.append(self.facts)
@@ -209,6 +222,20 @@ class Training:
     def record(self) -> TrainingRecord:
         self.describe()
         return TrainingRecord(**vars(self.observer.record()), notes=self.notes)
+
+    def _after_fleets_step(self, mesh: FleetMesh) -> None:
+        """Note the parts of the step that ignored the other ranks."""
+        sharding, scaler = mesh.sharding, self.observer.scaler
+        is_split = sharding or mesh.stages * mesh.size("mp") > 1
+        ignores_others = {
+            "clip": is_split and fleet.clips_by_own_norm(self.optimizer),
+            "scaler": is_split and scaler and fleet.skips_on_own_overflow(scaler),
+            "reduction": sharding and not sharding.is_reduced and self.observer.has_stepped,
+        }
+        noted = self.notes.left_to_each_rank
+        noted += [part for part, does in ignores_others.items() if does and part not in noted]
+        if sharding:
+            sharding.was_reduced = False
 
     def _after_first_step(self, micro_batches: int) -> None:
         self.describe()
@@ -246,11 +273,14 @@ class Training:
     def _is_auto_parallel(self) -> bool:
         return any(weight.is_dist() for weight in self.networks.trained.values())
 
+    def _has_layouts(self) -> bool:
+        return self.networks.mesh is not None or self._is_auto_parallel()
+
     def _specs(self) -> dict[str, ParameterSpec]:
-        copies = self.observer.recorder.data_parallel
+        copies, mesh = self.observer.recorder.data_parallel, self.networks.mesh
         return {
             name: ParameterSpec(
-                list(layout_of(weight, data_parallel=copies).ranks),
+                list((mesh.layout("", {}) if mesh else layout_of(weight, None, copies)).ranks),
                 tp_dim=None,
                 keeps_fp32=dtype_name(weight) == "fp32",
             )
@@ -260,6 +290,7 @@ class Training:
     def _plants_overflow(self, has_scaler: bool) -> bool:
         assert self.facts
         is_due = len(self.steps) == OVERFLOW_STEP and not self.facts.backwards
+        is_due &= "scaler" not in self.notes.left_to_each_rank  # the ranks would part and hang
         if is_wanted := is_due and has_scaler and self._orders.plants_overflow:
             self.notes.planted_overflow = True
         return is_wanted
@@ -273,15 +304,10 @@ class Training:
 
     def _note_partial_norms(self, step: int) -> None:
         """Note whole norms for the clip's check. A sample of partial sums cannot give them."""
-        limit = self.observer.recorder.sample_above or 0
         if not self.observer.records or not any(rule.clip for rule in self.setup.rules.values()):
             return
         for name, parameter in self.networks.trained.items():
-            gradient: Any = gradient_of(parameter)
-            if math.prod(parameter.shape) <= limit or local_part(gradient) is None:
-                continue
-            if gradient.is_dist() and any(axis.is_partial() for axis in gradient.placements):
-                norm = fingerprints.whole_norm(gradient)
+            if (norm := self.observer.recorder.partial_norm(name, parameter)) is not None:
                 self.notes.partial_norms.setdefault(name, {})[step] = norm
 
 

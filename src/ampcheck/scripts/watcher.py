@@ -12,13 +12,13 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 from paddle import nn
-from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 
 from ampcheck import codec, paddle_internals, thresholds
 from ampcheck.launch import heartbeat
-from ampcheck.paddle_internals import gradient_of, inner_optimizer, local_part
+from ampcheck.paddle_internals import fleet, gradient_of, inner_optimizer, local_part
 from ampcheck.record.reading import current_scale
 from ampcheck.scripts import fingerprints
+from ampcheck.scripts.amp_off import cast_to_fp32
 from ampcheck.scripts.batches import Batches
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.loss_guard import LossGuard
@@ -74,11 +74,11 @@ class Watcher:
             (scaler, "update", self._update),
             (utils, "clip_grad_norm_", self._clip),
             (utils, "clip_grad_value_", self._clip),
-            (HybridParallelOptimizer, "step", self._step),
-            (HybridParallelOptimizer, "minimize", self._step),
+            (fleet.pipeline_layer(), "forward", self._forward),  # fleet never uses its __call__
             (dist.DistModel, "__call__", self._static_step),
         ):
             wrap(owner, name, replacement)
+        fleet.watch(functools.partial(wrapped, self._step), self._before_sharding)
         self._batches.install()
         if not self._orders.is_rerun:
             self._guard.install()
@@ -109,7 +109,13 @@ class Watcher:
     def _new_optimizer(self, call: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
         call(optimizer, *arguments, **options)
         inner = inner_optimizer(optimizer)
+        self._optimizers.pop(id(optimizer), None)  # a wrapper may be an Optimizer itself
         self._optimizers[id(inner)] = inner
+
+    def _before_sharding(self) -> None:
+        """Sharding makes its buffers in the weights' dtype, so a later cast would be too late."""
+        if self._orders.forces_fp32:
+            cast_to_fp32(list(self._layers.values()))
 
     def _new_scaler(self, call: Any, scaler: Any, *arguments: Any, **options: Any) -> None:
         call(scaler, *arguments, **options)
@@ -261,8 +267,7 @@ class Watcher:
         if scaler is not None and earlier not in (None, scaler) and scaler.is_enable():
             facts.new_scaler_line = self._scaler_lines.get(id(scaler), facts.line)
         if not training.steps:
-            if not training.networks.is_hybrid:  # sharding gives each rank's optimizer a part
-                training.notes.left_out = self._left_out(training)
+            training.notes.left_out = self._left_out(training)
             self._save_notes(training)
         elif through_scaler and paddle_internals.awaits_update(scaler, optimizer):
             training.notes.not_updated_line = facts.line

@@ -22,10 +22,38 @@ _UNSYNCHRONISED = {
         "network inside it, outside no_sync() for the last micro-batch",
     ),
 }
+_UNSYNCHRONISED_IN_FLEET = {
+    "weight": "the ranks start from different weights. Call fleet.distributed_model(network)",
+    "gradient": "ranks that hold the same weight stepped on different gradients. Step the "
+    "optimizer that fleet.distributed_optimizer returns. Give tensor-parallel ranks the same batch "
+    "and dropout masks. Under sequence parallelism, mark each weight that sees a part of the "
+    "sequence, and call register_sequence_parallel_allreduce_hooks",
+}
+_NOT_DISTRIBUTED = {
+    "clip": (
+        "loop/optimizer-not-distributed",
+        "each rank clips by the norm of its own part of the gradients, so the ranks drift apart. "
+        "Call optimizer = fleet.distributed_optimizer(optimizer)",
+    ),
+    "scaler": (
+        "loop/scaler-not-distributed",
+        "each rank looks for an overflow only in its own part of the gradients, so some ranks "
+        "would step while others skip. Call scaler = fleet.distributed_scaler(scaler), or give "
+        "the scaler to group_sharded_parallel",
+    ),
+    "reduction": (
+        "loop/not-synchronised",
+        "each rank updated its shard with the gradient of its own batch alone. Call "
+        "optimizer.step(), or optimizer.reduce_gradients() before optimizer._step()",
+    ),
+}
 
 
 def check_synchronisation(observed: Observed) -> Findings:
-    """Replicas have equal weights and gradients at the first step."""
+    """The ranks step as one, and replicas have equal weights and gradients at the first step."""
+    if mistakes := list(_check_distributed(observed)):
+        yield from mistakes
+        return
     line = observed.steps[0][0].backward_line or observed.steps[0][0].line
     for role, (code, message) in _UNSYNCHRONISED.items():
         apart = [
@@ -37,8 +65,20 @@ def check_synchronisation(observed: Observed) -> Findings:
         ]
         if apart and (role == "weight" or observed.notes.is_dense):
             name, step, ranks = apart[0]
+            message = _UNSYNCHRONISED_IN_FLEET[role] if observed.notes.is_hybrid else message
             yield finding(code, message + others(len(apart)), line, step, name, ranks)
             return
+
+
+def _check_distributed(observed: Observed) -> Findings:
+    """Under fleet, the clip, the scaler and the sharded update take all ranks into account."""
+    # A script may average the gradients by other means, and then no ranks' values cancel.
+    raws = observed.trace.role("raw").values()
+    are_apart = any(np.any(raw.magnitudes > abs(raw.values)) for raw in raws)
+    for part in observed.notes.left_to_each_rank:
+        if part != "reduction" or are_apart:
+            line, ranks = observed.steps[0][0].line, range(len(observed.steps))
+            yield finding(*_NOT_DISTRIBUTED[part], line, 0, ranks=ranks)
 
 
 def without_masters(observed: Observed) -> dict[str, Series]:
