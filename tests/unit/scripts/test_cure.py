@@ -1,0 +1,136 @@
+"""`ampcheck cure` and `check --try` on real scripts.
+
+Each test starts Paddle many times, so only one runs by default. With ALL_CURES=1, all do.
+"""
+
+import ast
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FOLDER = Path(__file__).with_name("failures")
+FAILURES = tomllib.loads((FOLDER / "failures.toml").read_text())
+RUNS_ALL = bool(os.environ.get("ALL_CURES"))
+ON_ONE_RANK = ("-n", 1, "--device", "cpu")
+
+slow = pytest.mark.skipif(not RUNS_ALL, reason="it runs nightly, with ALL_CURES=1")
+
+IN_FP32 = """
+import paddle
+from paddle import nn
+
+paddle.distributed.init_parallel_env()
+paddle.seed(0)
+network = paddle.DataParallel(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)))
+optimizer = paddle.optimizer.AdamW(1e-3, parameters=network.parameters())
+paddle.seed(1 + paddle.distributed.get_rank())
+for _ in range(20):
+    x = paddle.randn([32, 8])
+    nn.functional.mse_loss(network(x), x[:, :1]).backward()
+    nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+    optimizer.step()
+    optimizer.clear_grad()
+"""
+
+MODEL = """
+import ampcheck
+import paddle
+from paddle import nn
+
+
+class Scores(nn.Layer):
+    def forward(self, x):
+        return paddle.tanh(paddle.matmul(400 * x[:, :, None], 400 * x[:, None]).mean(-1) / 160_000)
+
+
+def batch(rng):
+    x = rng.normal(size=(16, 8)).astype("float32")
+    return x, x[:, :1]
+
+
+def build(options):
+    return nn.Sequential(nn.Linear(8, 8), Scores(), nn.Linear(8, 1))
+
+
+model = ampcheck.Model("scores", build, batch, lambda y, t: (y.astype("float32") - t).square().mean())
+"""
+
+
+def pasted(script, lines):
+    """Return the script with each piece of a cure where its comment says."""
+    tree = ast.parse(script)
+    _, *pieces = re.split(r"^# (.*):\n", lines, flags=re.M)
+    for place, code in zip(pieces[::2], pieces[1::2], strict=True):
+        if place == "At the top of the script":
+            tree.body[1:1] = ast.parse(code).body
+        elif built := re.match(r"Once (\w+),", place):
+            texts = [ast.unparse(statement) for statement in tree.body]
+            at = next(i for i, text in enumerate(texts) if text.startswith(f"{built[1]} = "))
+            tree.body[at + 1 : at + 1] = ast.parse(code).body
+        else:
+            function, line = re.fullmatch(r"In the call of (\w+) at .*:(\d+)", place).groups()
+            (call,) = (
+                node
+                for node in ast.walk(tree)
+                if isinstance(node, ast.Call) and node.lineno == int(line)
+                if ast.unparse(node.func) == f"paddle.amp.{function}"
+            )
+            new = ast.parse(f"f({code}\n)").body[0].value.keywords
+            call.keywords = list({word.arg: word for word in (*call.keywords, *new)}.values())
+    return ast.unparse(tree)
+
+
+@pytest.mark.parametrize("name", FAILURES if RUNS_ALL else ["mask_constant"])
+def test_a_script_passes_once_its_printed_cure_is_pasted(command, name):
+    script = FOLDER / f"{name}.py"
+    done = command("cure", *ON_ONE_RANK, script)
+    assert done.returncode == 0, done.stdout
+    (verdict,) = json.loads(Path("amp-results/latest/results.json").read_text())["cases"]
+    assert verdict["verdict"] == "fail"
+    assert 0 < verdict["cure"]["half_share"] <= 1
+    assert verdict["cure"]["lines"] in done.stdout
+    Path(script.name).write_text(pasted(script.read_text(), verdict["cure"]["lines"]))
+    done = command("check", *ON_ONE_RANK, script.name)
+    assert done.returncode == 0, done.stdout
+
+
+@slow
+def test_a_script_in_fp32_is_tried_in_each_precision(command):
+    Path("train.py").write_text(IN_FP32)
+    done = command("check", "--device", "cpu", "--json", "--try", "bf16-O2,fp16-O1", "train.py")
+    shown = [(v["case"], v["precision"], v["verdict"]) for v in json.loads(done.stdout)]
+    assert shown == [(f"train.py@{name}", name, "pass") for name in ("bf16-O2", "fp16-O1")]
+
+
+@slow
+def test_a_model_is_cured_in_its_own_layout(command):
+    Path("model.py").write_text(MODEL)
+    done = command("cure", "--device", "cpu", "--json", "--model", "model.py", "scores-dp2-fp16-O1")
+    (verdict,) = json.loads(done.stdout)
+    assert (done.returncode, verdict["layout"]) == (0, "dp2")
+    assert (
+        verdict["cure"]["lines"] == '# In the call of auto_cast:\ncustom_black_list=["matmul_v2"],'
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("check", "--try", "fp8-O2"), "--try has 'fp8-O2'"),
+        (("check", "--try", ""), "--try has ''"),
+        (("cure", "--max-runs", 3), "--max-runs 3 must be 4 or more"),
+        (("cure",), "there is no script train.py"),
+    ],
+)
+def test_bad_options_are_refused(command, words, message):
+    done = command(*words, "train.py")
+    assert (done.returncode, message in done.stderr) == (2, True)
