@@ -44,7 +44,7 @@ class Change:
 
     black_list: tuple[str, ...] = ()
     fp32_layers: tuple[str, ...] = ()
-    """Patterns of layers' names. One may start with the class of the outermost layer."""
+    """Patterns of layers' names. An outermost layer, which has no name, goes by its class."""
     master_weight: bool = False
     master_grad: bool = False
     loss_scale: float = 0.0

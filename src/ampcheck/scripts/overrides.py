@@ -6,7 +6,6 @@ These wrappers lie outside the watcher's, so the checks see what an edited scrip
 import contextlib
 import inspect
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -160,7 +159,7 @@ class Overrides:
             kind = type(network).__name__
             if network.parameters():
                 self._report.networks.add(kind)
-            patterns = [re.sub(rf"^{kind}\d*(\.|$)", "", name) for name in self._change.fp32_layers]
+            patterns = ["" if name == kind else name for name in self._change.fp32_layers]
             self._fp32_layers[network] = _PASTED["keep_in_fp32"](network, patterns)
             if self._fp32_layers[network]:
                 edits, top = self._report.edits, "At the top of the script"

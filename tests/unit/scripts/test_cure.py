@@ -61,7 +61,11 @@ def build(options):
     return nn.Sequential(nn.Linear(8, 8), Scores(), nn.Linear(8, 1))
 
 
-model = ampcheck.Model("scores", build, batch, lambda y, t: (y.astype("float32") - t).square().mean())
+def loss(output, labels):
+    return (output.astype("float32") - labels).square().mean()
+
+
+model = ampcheck.Model("scores", build, batch, loss)
 """
 
 
