@@ -236,6 +236,7 @@ def _supply_gpu_calls() -> None:
         # paddle.device takes some of its functions from paddle.device.cuda only in a CUDA build.
         if "memory_" in name or name == "empty_cache":
             vars(paddle.device).setdefault(name, call)
+    core.DenseTensor._share_cuda = nothing  # tensor fusion keeps this handle for other processes
     for name in ("start", "stop", "nvtx_push", "nvtx_pop", "enable_record_event"):
         setattr(core, f"nvprof_{name}", nothing)
 

@@ -118,9 +118,8 @@ def _loop_checks(observed: Observed) -> dict[str, LoopCheck]:
         checks["clearing"] = mistakes.check_gradients
         checks["parameters"] = mistakes.check_parameters
         checks["master weights"] = weights.check_master_weights
-        if not observed.notes.is_hybrid:
-            checks["placements"] = weights.check_placements
-    if len(observed.steps) > 1 and not observed.notes.is_hybrid:
+        checks["placements"] = weights.check_placements
+    if len(observed.steps) > 1 and not observed.notes.unfollowed:
         checks["synchronisation"] = weights.check_synchronisation
     return checks
 

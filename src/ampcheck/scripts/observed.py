@@ -10,6 +10,7 @@ import numpy as np
 from ampcheck import codec
 from ampcheck.cases.description import ScriptRun
 from ampcheck.cases.features import Word
+from ampcheck.record.copies import merge_copies
 from ampcheck.record.sampling import sketch_role
 from ampcheck.record.trace import Trace
 from ampcheck.scripts.notes import StepFacts, TrainingNotes
@@ -37,8 +38,9 @@ class Observed:
 
     @property
     def compared_steps(self) -> list[int]:
-        """A step that began but never ended does not count."""
-        return [step for step in self.notes.compared_steps if step in self.trace.steps]
+        """A step counts if it ended, and if every pipeline stage had room for its weights."""
+        by_rank = (notes.compared_steps for notes in self.rank_notes)
+        return sorted(set(self.trace.steps).intersection(*by_rank))
 
     @cached_property
     def notes(self) -> TrainingNotes:
@@ -127,7 +129,7 @@ def trainings_in(by_rank: Sequence[Sequence[Record]]) -> dict[int, Observed] | N
         return None
     return {
         number: Observed(
-            Trace.from_records([records[index] for records in by_rank]),
+            merge_copies(Trace.from_records([records[index] for records in by_rank])),
             [of_rank[index] for of_rank in notes],
         )
         for index, (number, _) in enumerate(outlines[0])

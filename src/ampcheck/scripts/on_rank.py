@@ -12,6 +12,7 @@ from ampcheck import codec
 from ampcheck.launch.rank import leave
 from ampcheck.launch.script import run_script
 from ampcheck.record.trace import RankRecord
+from ampcheck.scripts.changes import Change
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.orders import OP_CALLS, ScriptOrders
 from ampcheck.scripts.wrapping import reporting_crashes
@@ -44,6 +45,10 @@ def run(payload: dict[str, object]) -> list[RankRecord]:
         watcher = Watcher(orders, log, leave)
         watcher.install()
         collectors.append(watcher.finish)
+        if "change" in payload:
+            from ampcheck.scripts.overrides import Overrides
+
+            Overrides(codec.convert(payload["change"], Change), orders).install(until_exit)
 
     with contextlib.ExitStack() as until_exit:
         run_script(payload, after_import=reporting_crashes(watch))

@@ -4,7 +4,6 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import nn
-from paddle.distributed import fleet
 
 ROWS = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")
 
@@ -82,19 +81,4 @@ def static():
         model(x, y)
 
 
-def hybrid():
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": 2}
-    fleet.init(is_collective=True, strategy=strategy)
-    paddle.seed(0)
-    network = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
-    optimizer = fleet.distributed_optimizer(paddle.optimizer.AdamW(parameters=network.parameters()))
-    for _ in range(4):
-        with paddle.amp.auto_cast(dtype="bfloat16"):
-            loss = network(paddle.to_tensor(ROWS)).astype("float32").square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.clear_grad()
-
-
-STYLES = {style.__name__: style for style in (fit, gan, endless, drops_every_loss, static, hybrid)}
+STYLES = {style.__name__: style for style in (fit, gan, endless, drops_every_loss, static)}

@@ -73,7 +73,7 @@ def one_rank(results):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    names = ["unseeded-data-parallel", *ON_TWO_RANKS, "hybrid", "stage-2", "static"]
+    names = ["unseeded-data-parallel", *ON_TWO_RANKS, "stage-2", "static"]
     _, verdicts = check(tmp_path_factory.mktemp("two"), "--overflow", LOOPS, *names)
     return dict(zip(names, verdicts, strict=True))
 
@@ -246,11 +246,8 @@ def test_too_few_steps_are_refused(command, words):
     assert (done.returncode, "must be" in done.stderr) == (2, True)
 
 
-def test_static_graphs_and_hybrid_parallelism_are_inconclusive(two_ranks):
-    hybrid, static = two_ranks["hybrid"], two_ranks["static"]
-    assert hybrid["verdict"] == static["verdict"] == "inconclusive"
-    assert codes(hybrid) == codes(static) == ["run/no-evidence"]
-    assert "updates" in hybrid["checks_run"]
-    assert "hybrid parallelism" in hybrid["not_checked"]["replicas"]
+def test_static_graphs_are_inconclusive(two_ranks):
+    static = two_ranks["static"]
+    assert (static["verdict"], codes(static)) == ("inconclusive", ["run/no-evidence"])
     assert {"AMP is on", "replicas"} <= set(static["checks_run"])
     assert "to_static" in static["not_checked"]["updates"]
