@@ -28,7 +28,8 @@ ABILITIES = {
     ),
     "llmlists": "an nn.Embedding",
 }
-SETS_OPTIMIZER = ("sgd", "tinylr", "groups", "clip", "biggrad", "underflow")
+_TUNES_OPTIMIZER = ("tinylr", "groups", "clip", "biggrad", "underflow")
+SETS_OPTIMIZER = ("sgd", *_TUNES_OPTIMIZER)
 SETS_SCALER = ("biggrad", "underflow", "static")
 
 
@@ -69,11 +70,13 @@ MODELS = dict(
         _built_in("moe", f"{_SEQUENCES} text submesh alltoall {_FUSED}"),
         _built_in("resnext", _ANY),
         _built_in("conv3d", f"{_ANY} accum recompute"),
-        _built_in("relunet", "tp shardlayer", fixed=(*SETS_OPTIMIZER, "zero")),
+        _built_in("relunet", "tp shardlayer", fixed=(*_TUNES_OPTIMIZER, "zero")),
         _built_in("hardroute", "tp shardlayer accum"),
         _built_in("finetune", "tp pp shardlayer accum", fixed=SETS_OPTIMIZER + SETS_SCALER),
         _built_in("longllama", "tp cp parallelize flashattn ring"),
     ]
 )
+UNDER_MOMENTUM = {"relunet"}
+"""Models that use Momentum unless the case has `sgd`."""
 RARE_MODELS = {"longllama", "relunet", "hardroute", "finetune"}
 """Models that run only in the cases that a test lists."""
