@@ -128,3 +128,14 @@ KNOWN_FACTOR_RTOL = 0.02
 """How far rounding to half may move a wrong gradient's factor outside its known bug's range."""
 CONTRACT_RTOL, CONTRACT_ATOL = 1e-5, 2e-5
 """Contracts take a few fp32 steps with numbers near 1, and fp32 holds 1 - 0.999 to 1e-5."""
+
+# The culprit of a failure, and headroom
+
+CULPRIT_ROUNDINGS = 16
+"""A result is wrong beyond this many roundings. Sound layers stay within a few."""
+CULPRIT_GROWTH = 4.0
+"""A layer that multiplies its inputs' error by more than this does not merely inherit it."""
+CULPRIT_FLUSHED_SHARE = 0.05
+"""An underflow in fewer of a result's elements is blamed only for a NaN or an infinity."""
+NEAR_OVERFLOW_ROOM = 8.0
+"""A layer's peak is shown if fp16 has less room than this factor above it."""

@@ -34,13 +34,15 @@ class NoiseOrders(Struct):
     """Whether a replay uses the slower, more faithful noise. See `record.noise.Noise`."""
 
 
-class HeadroomOrders(Struct):
-    """The AMP settings of an fp16 pass that measures how near each op comes to overflow."""
+class AuditOrders(Struct, frozen=True):
+    """Compare each op of one step with fp32, to find the culprit of a failure."""
 
-    level: str | None
-    lists: bool
-    """Whether to use the suite's custom white and black lists."""
-    scale: float
+    step: int
+    is_finite: bool
+    """Whether the failure to explain has no NaN or infinity."""
+    dtype: str
+    folder: str
+    """Each rank writes its result to a file in here."""
 
 
 class ReplayOrders(Struct, tag=True):
@@ -54,7 +56,6 @@ class ReplayOrders(Struct, tag=True):
     noise: NoiseOrders | None = None
     pins: Arrays = {}
     """Values that replace these layers' outputs at the last step."""
-    headroom: HeadroomOrders | None = None
     parts: int = 1
     """The number of processes that share the noisy passes. The first also makes the plain one."""
 

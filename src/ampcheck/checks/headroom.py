@@ -1,35 +1,44 @@
-"""Names the ops whose fp16 results come nearest to overflow and to underflow. It finds no fault."""
+"""Reports how near each layer came to the ends of fp16's range. It finds no fault."""
 
-from ampcheck.checks.evidence import Evidence, Results, Unchecked, given
-from ampcheck.checks.needs import CASES, REPLAY, Scope, declare
+import math
+
+from ampcheck import thresholds
+from ampcheck.checks.verdict import Peak, Verdict
+from ampcheck.record.trace import Trace
 
 _LARGEST, _SMALLEST_NORMAL = 65504.0, 2.0**-14
-_SHOWN = 3
+_KEPT = 3
 
 
-@declare("fp16 headroom", CASES, Scope("fp16", lambda e: e.run.dtype == "fp16"), REPLAY)
-def check(evidence: Evidence) -> Results:
-    peaks: dict[str, list[float]] = {}
-    for rank in evidence.twins.get("fp32 replay", given(evidence.replay)).ranks:
-        for layer, op, peak in rank.probes.headroom:
-            peaks.setdefault(f"{op} in {layer or 'the model or its loss'}", []).append(peak)
+def add_peaks(trace: Trace, verdict: Verdict) -> None:
+    """Keep the highest peaks over all steps and ranks, and add a note on those near a limit."""
+    highest: dict[str, Peak] = {}
+    seen = [Peak(layer, *peak) for rank in trace.ranks for layer, peak in rank.probes.peaks.items()]
+    for peak in sorted(seen, key=lambda peak: (-peak.value, peak.step)):
+        highest.setdefault(peak.layer, peak)
+    peaks = list(highest.values())
+    verdict.peaks = peaks[:_KEPT]
+    # An infinity is a finding's matter, or belongs to a mask.
+    high = [p for p in peaks if _LARGEST / thresholds.NEAR_OVERFLOW_ROOM < p.value <= _LARGEST]
+    if high:
+        verdict.notes.append(describe(high[:_KEPT]))
+    if low := [peak for peak in reversed(peaks) if peak.value < _SMALLEST_NORMAL]:
+        sizes = "; ".join(f"{_name(peak)} stays under {peak.value:.3g}" for peak in low[:_KEPT])
+        verdict.notes.append(f"fp16 loses digits below {_SMALLEST_NORMAL:.2g}, and {sizes}.")
+
+
+def describe(peaks: list[Peak]) -> str:
     if not peaks:
-        yield Unchecked("fp16 headroom", "Paddle's tensor checker reported no fp16 result")
-        return
-    # Only forward ops are listed, since a lower loss scale removes backward overflows.
-    forward = ((max(seen), op) for op, seen in peaks.items() if "_grad in " not in op)
-    highest = sorted(forward, key=lambda entry: -entry[0])
-    lowest = sorted((min(filter(None, seen)), op) for op, seen in peaks.items() if any(seen))
-    above = (
-        f"{op} (overflows)"
-        if peak > _LARGEST
-        else f"{op} ({peak:.3g}, room for {_LARGEST / peak:.3g}x)"
-        for peak, op in highest[:_SHOWN]
-        if peak
+        return "fp16 headroom: no layer was seen to compute in fp16."
+    rooms = (
+        f"{_name(peak)} overflows at step {peak.step}"
+        if math.isinf(peak.value)
+        else f"{_name(peak)} reaches {peak.value:.3g} at step {peak.step}, "
+        f"with room for {_LARGEST / peak.value:.3g}x"
+        for peak in peaks
     )
-    below = (
-        f"{op} ({peak:.3g}, {peak / _SMALLEST_NORMAL:.3g}x the smallest normal number)"
-        for peak, op in lowest[:_SHOWN]
-    )
-    yield f"fp16 headroom, nearest to overflow: {'; '.join(above)}."
-    yield f"fp16 headroom, nearest to underflow: {'; '.join(below)}."
+    return f"fp16 headroom over all steps: {'; '.join(rooms)}."
+
+
+def _name(peak: Peak) -> str:
+    return f"layer {peak.layer}" if peak.layer else "the network's own code"

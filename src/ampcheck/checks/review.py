@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ampcheck import checks
-from ampcheck.checks import digests, loss
+from ampcheck.checks import digests, headroom, loss
 from ampcheck.checks.evidence import Doubt, Evidence, Measure, Result, Results, Unchecked
 from ampcheck.checks.needs import FLOOR, Check
 from ampcheck.checks.verdict import Finding, Verdict
@@ -55,6 +55,7 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
             verdict.loss_band = loss.band_and_floor(evidence, verdict.baseline_losses)[0].tolist()
     if evidence.run.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
+        headroom.add_peaks(evidence.trace, verdict)
     return is_settled
 
 

@@ -8,6 +8,7 @@ from ampcheck.cases.case import Case
 Outcome = Literal["pass", "fail", "inconclusive", "known-bug", "error", "skip"]
 Kind = Literal["case", "op", "script", "test"]
 OpResult = Literal["right", "wrong", "crashes", "unsupported"]
+CulpritKind = Literal["overflow", "underflow", "nan", "precision"]
 Facts = dict[str, str | float | int]
 
 
@@ -47,9 +48,9 @@ class Finding:
 class Culprit:
     """The first op that is wrong given its own inputs."""
 
-    kind: Literal["overflow", "underflow", "nan", "precision"]
+    kind: CulpritKind
     op: str
-    """Paddle's name for it, as AMP's lists take it, such as "matmul"; or a PyLayer's class."""
+    """Such as "matmul", also for an operator, or a PyLayer's class. Empty for a wrong input."""
     direction: Literal["forward", "backward", "update"] = "forward"
     layer: str = ""
     """The innermost running layer, as `named_sublayers` names it. It is empty outside them."""
@@ -67,6 +68,8 @@ class Culprit:
     """That element when the op runs in fp32 on the same inputs."""
     error: float = 0.0
     """The distance of the whole result from fp32's, relative to the norm of fp32's."""
+    shown_by: str = ""
+    """Which later op turns this one's small error into a large one, as a clause."""
     is_amp: bool = True
     """False if fp32 fails too, so that no change of precision helps."""
 

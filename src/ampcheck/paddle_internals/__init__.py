@@ -98,6 +98,11 @@ def operation(name: str) -> Any:
     return _private(paddle, f"_C_ops.{name}")
 
 
+def operations() -> dict[str, Any]:
+    """Return all of those ops by name."""
+    return {name: operation(name) for name in _private(paddle, "_C_ops.__all__")}
+
+
 def wrapped_operation(name: str, wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
     """Wrap an op during the block. An op that this version lacks is skipped."""
     ops = _private(paddle, "_C_ops")
@@ -129,6 +134,12 @@ def amp_state() -> tuple[str, str]:
     """Return the innermost auto_cast's level and dtype: "O0" and "float32" when it is off."""
     state = _private(paddle, "base.core._get_amp_attrs")()
     return _private(state, "_amp_level").name, _private(state, "_amp_dtype")
+
+
+def amp_suspended() -> contextlib.AbstractContextManager[None]:
+    """Turn AMP off. `auto_cast(enable=False)` would also change the state that the scaler reads."""
+    state = _private(paddle, "base.core._get_amp_attrs")()
+    return _wrapped(state, "_amp_level", lambda level: type(level).O0)
 
 
 def white_list() -> set[str]:

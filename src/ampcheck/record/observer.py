@@ -15,6 +15,7 @@ from ampcheck import paddle_internals
 from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
 from ampcheck.record import largest, reading
 from ampcheck.record.layers import LayerWatcher
+from ampcheck.record.peaks import watching_peaks
 from ampcheck.record.recorder import Recorder, is_float, note_overflow
 from ampcheck.record.trace import RankRecord, RankTrace, Setup
 
@@ -74,6 +75,11 @@ class Observer:
             on_output = self._record_output if outputs else None
             watcher = LayerWatcher(self.setup, self.seen, step, self._is_exempt, on_output)
             self._watching.enter_context(watcher.watching(self.layers))
+        if self.setup.amp.dtype == "fp16" or (dtypes and not self.setup.amp.level):
+            with noting_missing(self.seen.missing, "amp"):
+                self._watching.enter_context(
+                    watching_peaks(self.layers, step, self.seen.probes.peaks)
+                )
 
     def after_backward(self) -> None:
         """Record the gradients, which are complete and still scaled."""

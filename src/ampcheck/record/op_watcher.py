@@ -1,16 +1,19 @@
-"""Reports each call that this rank makes to certain ops with distributed tensors."""
+"""Sees the calls that this rank makes to Paddle's ops, under whichever name it calls them."""
 
 import contextlib
 import functools
+import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import paddle
 import paddle.incubate.nn.functional
 
 from ampcheck.errors import MissingName
-from ampcheck.paddle_internals import setting
+from ampcheck.paddle_internals import operations, setting, wrapped_operation
 from ampcheck.record.op_calls import OpCall, Placed, api_of
 from ampcheck.record.placements import placement_words
 
@@ -19,11 +22,61 @@ _CONVOLUTIONS: dict[Any, str] = {
     paddle.nn.Conv3D: "F.conv3d",
 }
 """These layers do not call the public function, so their `forward` is watched."""
+_OPERATORS = {
+    **dict.fromkeys(("__add__", "__radd__"), "add"),
+    **dict.fromkeys(("__sub__", "__rsub__"), "subtract"),
+    **dict.fromkeys(("__mul__", "__rmul__"), "multiply"),
+    **dict.fromkeys(("__truediv__", "__rtruediv__"), "divide"),
+    **dict.fromkeys(("__mod__", "__rmod__"), "remainder"),
+    **dict.fromkeys(("__pow__", "__rpow__"), "pow"),
+    **dict.fromkeys(("__matmul__", "__rmatmul__"), "matmul"),
+    "__getitem__": "slice",
+    "__setitem__": "set_value_",
+}
+"""Paddle runs these from C++, past the ops' Python bindings."""
+_NOT_COMPUTING = re.compile(
+    r"_|c_(?!softmax|embedding)|all_|.*(shard|dtensor|send|recv|program|mp_allreduce)"
+)
+_ENLARGING = ("multiply", "square", "pow", "exp", "sum")
+_ENLARGING_OPERATORS = ("__mul__", "__rmul__", "__pow__", "__matmul__")
+_on_enlarged: list[Callable[[Any], None]] = []
+_enlarging_wrappers = contextlib.ExitStack()
+
+Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Takes an op's name, function, arguments and named arguments, and returns its result."""
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Route every op through `interceptor`. A PyLayer that is not Paddle's own counts as one op."""
+
+    def routed(op: str, function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*arguments: Any, **named: Any) -> Any:
+            return interceptor(op, function, arguments, named)
+
+        return call
+
+    def apply(kind: Any, *arguments: Any, **named: Any) -> Any:
+        function = super(paddle.autograd.PyLayer, kind).apply
+        if kind.__module__.startswith("paddle."):
+            return function(*arguments, **named)
+        return interceptor(kind.__name__, function, arguments, named)
+
+    ops = [(op, function) for op, function in operations().items() if not _NOT_COMPUTING.match(op)]
+    ops += [(op, getattr(paddle.Tensor, name, None)) for name, op in _OPERATORS.items()]
+    watchers = {id(function): routed(op, function) for op, function in ops if callable(function)}
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    with (
+        _replacing(watchers, [paddle.Tensor, *modules]),
+        mock.patch.object(paddle.autograd.PyLayer, "apply", classmethod(apply)),
+    ):
+        yield
 
 
 @contextlib.contextmanager
 def watching(ops: Collection[str], on_call: Callable[[OpCall], None]) -> Iterator[None]:
-    """Watch each op under every name that Paddle gives it, and as a method of tensors."""
+    """Report each call of these ops that has a distributed tensor, also as a tensor's method."""
     watchers: dict[int, Any] = {}
     for op in ops:
         with contextlib.suppress(AttributeError):  # this Paddle has no such op to call
@@ -36,9 +89,16 @@ def watching(ops: Collection[str], on_call: Callable[[OpCall], None]) -> Iterato
     modules = [
         module for name, module in list(sys.modules.items()) if name.split(".")[0] == "paddle"
     ]
+    with _replacing(watchers, [paddle.Tensor, *layers, *modules]):
+        yield
+
+
+@contextlib.contextmanager
+def _replacing(watchers: Mapping[int, Any], owners: list[Any]) -> Iterator[None]:
+    """Replace functions, given by their ids, under every name that these owners have for them."""
     found = [
         (owner, name, value)
-        for owner in (paddle.Tensor, *layers, *modules)
+        for owner in owners
         for name, value in vars(owner).items()
         if id(value) in watchers
     ]
@@ -89,3 +149,33 @@ def _described(value: Any) -> Any:
     if not value.is_dist():
         return Placed(tuple(value.shape))
     return Placed(tuple(value.shape), placement_words(value), tuple(value.process_mesh.shape))
+
+
+@contextlib.contextmanager
+def watching_enlarging_ops(on_result: Callable[[Any], None]) -> Iterator[None]:
+    """Report the results of products, powers and sums. Blocks may overlap, and end in any order."""
+    if not _on_enlarged:
+        for op in _ENLARGING:
+            _enlarging_wrappers.enter_context(wrapped_operation(op, _reporting))
+        for owner, names in (paddle, _ENLARGING), (paddle.Tensor, _ENLARGING_OPERATORS):
+            for name in names:
+                _enlarging_wrappers.enter_context(
+                    mock.patch.object(owner, name, _reporting(getattr(owner, name)))
+                )
+    _on_enlarged.append(on_result)
+    try:
+        yield
+    finally:
+        _on_enlarged.remove(on_result)
+        if not _on_enlarged:
+            _enlarging_wrappers.close()
+
+
+def _reporting(op: Any) -> Any:
+    def watched(*arguments: Any, **options: Any) -> Any:
+        result = op(*arguments, **options)
+        for on_result in _on_enlarged:
+            on_result(result)
+        return result
+
+    return watched

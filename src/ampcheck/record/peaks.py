@@ -1,61 +1,59 @@
-"""Measures the largest magnitude of each op's fp16 results, with Paddle's tensor checker."""
+"""Measures the largest magnitude in each layer's fp16 output, products, powers and sums."""
 
 import contextlib
 import functools
-import math
-import re
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import paddle
-from paddle.amp import debugging
 
-from ampcheck.record.probes import Peak
+from ampcheck.paddle_internals import local_part
+from ampcheck.record.op_watcher import watching_enlarging_ops
+from ampcheck.record.products import watching_products
 
-_RESULT = re.compile(r"op=(\w+).*dtype=fp16\].*max=(\S+), min=(\S+),")
+_MAGNITUDE_BITS = 0x7FFF
 
 
 @contextlib.contextmanager
-def watching_peaks(network: Any) -> Iterator[list[Peak]]:
-    """Watch one forward and backward pass. The list is filled when the block ends."""
-    peaks: list[Peak] = []
-    running = [""]
-    latest: list[Any] = []
-    offsets = [(0, "")]  # from this byte of the checker's log on, this layer is running
+def watching_peaks(
+    layers: Mapping[str, Any], step: int, peaks: dict[str, tuple[float, int]]
+) -> Iterator[None]:
+    """Watch one step, and raise each layer's entry in `peaks`."""
+    running: list[str] = []
+    latest = None
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    def measure(result: Any) -> None:
+        nonlocal latest
+        is_half = isinstance(result, paddle.Tensor) and result.dtype == paddle.float16
+        # A container returns the very tensor that its last layer made.
+        if (
+            running
+            and is_half
+            and result is not latest
+            and (part := local_part(result)) is not None
+        ):
+            # Magnitudes sort like their bits, which NumPy compares many times faster than fp16.
+            bits = (part.numpy().view(np.uint16) & _MAGNITUDE_BITS).max(initial=0)
+            peak, latest = float(np.uint16(bits).view(np.float16)), result
+            if peak > peaks.get(running[-1], (0.0, 0))[0]:
+                peaks[running[-1]] = peak, step
 
-        def note_offset(name: str, _gradient: Any = None) -> None:
-            offsets.append((sum(file.stat().st_size for file in Path(folder).iterdir()), name))
+    def enter(name: str, _layer: Any, _inputs: Any) -> None:
+        running.append(name)
 
-        def enter(name: str, _layer: Any, _inputs: Any) -> None:
-            running.append(name)
-            note_offset(name)
+    def leave(_layer: Any, _inputs: Any, output: Any) -> None:
+        measure(output[0] if isinstance(output, tuple | list) and output else output)
+        running.pop()
 
-        def leave(name: str, _layer: Any, _inputs: Any, output: Any) -> None:
-            running.pop()
-            note_offset(running[-1])
-            is_own = isinstance(output, paddle.Tensor) and not any(
-                output is last for last in latest
-            )
-            if is_own and not output.stop_gradient:  # a container returns its last layer's output
-                latest[:] = [output]
-                output.register_hook(functools.partial(note_offset, name))
-
-        for name, layer in network.named_sublayers():
-            stack.callback(layer.register_forward_pre_hook(functools.partial(enter, name)).remove)
-            stack.callback(layer.register_forward_post_hook(functools.partial(leave, name)).remove)
-        every_result = debugging.DebugMode.CHECK_ALL
-        debugging.enable_tensor_checker(debugging.TensorCheckerConfig(True, every_result, folder))
-        stack.callback(debugging.disable_tensor_checker)
-        yield peaks
-        log = "".join(file.read_text() for file in Path(folder).iterdir())
-
-    starts = dict(offsets)
-    for (start, name), end in zip(starts.items(), [*list(starts)[1:], len(log)], strict=True):
-        for line in log[start:end].splitlines():
-            if found := _RESULT.search(line):
-                peak = max(abs(float(found[2])), abs(float(found[3])))
-                peaks.append(Peak(name, found[1], math.inf if "[ERROR]" in line else peak))
+    with contextlib.ExitStack() as stack:
+        # Reading values would split the graph that paddle.jit builds.
+        if not any(type(x.forward).__module__.startswith("paddle.jit") for x in layers.values()):
+            stack.enter_context(watching_products(lambda product: measure(product.result)))
+            stack.enter_context(watching_enlarging_ops(measure))
+            for name, layer in layers.items():
+                stack.callback(
+                    layer.register_forward_pre_hook(functools.partial(enter, name)).remove
+                )
+                stack.callback(layer.register_forward_post_hook(leave).remove)
+        yield

@@ -4,7 +4,6 @@ A probe that did not run is None or empty, and a check that needs it reports mis
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 ScalarState = dict[str, bool | int | float | str | None]
 """The training state that is not a tensor, by the name that messages use, such as "loss scale"."""
@@ -74,14 +73,6 @@ class ModelTraits:
     """The class of its optimizer, if `dist.shard_optimizer` does not accept that class."""
 
 
-class Peak(NamedTuple):
-    """The largest magnitude in one fp16 result of an op."""
-
-    layer: str
-    op: str
-    magnitude: float
-
-
 @dataclass
 class Probes:
     autocast: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -90,8 +81,6 @@ class Probes:
     """Each load of a checkpoint, oldest first."""
     copies: dict[str, str] = field(default_factory=dict)
     """For each copy of a tied weight on another pipeline stage, the original's name."""
-    headroom: list[Peak] = field(default_factory=list)
-    """From one extra forward and backward pass in fp16."""
     layer_order: list[str] = field(default_factory=list)
     """The layers in the order in which they returned, at the watched step."""
     loader: LoaderRows | None = None
@@ -100,6 +89,8 @@ class Probes:
     """Evidence that features were really on, such as the names of fused ops that ran."""
     memory: MemoryBytes | None = None
     """Only in cases with the feature `memory`."""
+    peaks: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """By layer, the largest magnitude in its fp16 results over all steps, with its step."""
     randomness: Randomness | None = None
     """Only in cases with the feature `dropout`."""
     traits: ModelTraits | None = None

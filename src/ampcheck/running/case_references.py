@@ -84,7 +84,9 @@ class CaseReferences(References):
 
     def _evidence(self, trace: Trace, twins: dict[str, Trace]) -> Evidence:
         spec, comparisons = self._spec, self._comparisons
-        replay, *noisy = self._first_replays(trace)
+        steps = replays.replayed_steps(trace)
+        orders = replays.replay(trace, steps, replays.first_noise(self.run, steps))
+        replay, *noisy = comparisons.replay_with_draws(spec, orders)
         baseline = comparisons.baseline(spec, trace)
         if self.run.has("ref64"):
             twins |= {"fp32 baseline": baseline, "fp32 replay": replay}
@@ -96,23 +98,6 @@ class CaseReferences(References):
         if any(rule.kind not in OPTIMIZERS for rule in trace.setup.rules.values()):
             return replace(evidence, own_steps=self._on_one_rank(replays.own_step(trace)))
         return evidence
-
-    def _first_replays(self, trace: Trace) -> list[Trace]:
-        """Return the replay and its noisy draw. In fp16, the replay also probes the headroom."""
-        steps = replays.replayed_steps(trace)
-        orders = replays.replay(trace, steps, replays.first_noise(self.run, steps))
-        if self.run.dtype != "fp16" or not steps:
-            return self._comparisons.replay_with_draws(self._spec, orders)
-        headroom = replays.headroom(trace, self.run, steps[-1])
-        if self._comparisons.reference_spec(self._spec).case.ranks == 1:
-            orders.headroom = headroom
-            return self._comparisons.replay_with_draws(self._spec, orders)
-        replay, *noisy = self._comparisons.replay_with_draws(self._spec, orders)
-        # Paddle's tensor checker takes no distributed tensor.
-        probe = replays.replay(trace, steps[-1:])
-        probe.headroom = headroom
-        replay.ranks[0].probes.headroom = self._on_one_rank(probe).ranks[0].probes.headroom
-        return [replay, *noisy]
 
     def _on_one_rank(self, orders: ReferenceOrders) -> Trace:
         """For results that do not depend on each rank's dropout masks."""

@@ -1,6 +1,7 @@
-"""Finds where a failure comes from: the layout or the precision, and the first wrong layer."""
+"""Finds where a failure comes from: the layout or the precision, and the op or layer at fault."""
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,16 +12,18 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
 from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.launch import Job
 from ampcheck.record.trace import Trace
-from ampcheck.running import op_warnings
+from ampcheck.running import culprits, op_warnings
 from ampcheck.running.comparisons import BASELINE, Comparisons
-from ampcheck.running.runs import Runs
+from ampcheck.running.runs import Runs, payload_of
 
 Examine = Callable[[RunSpec, Path], Verdict]
 """Trains and judges another case, with its logs in a folder."""
 
 _LARGE_ERRORS = ("gradients/mismatch", "gradients/missing", "loss/mismatch", "recompute/differs")
 _DRIFT = ("loss/mismatch", "loss/validation")
+_UNKNOWN = "The cause is unknown"
 _CAUSES = {
     ("fails", "passes"): "The layout is at fault",
     ("passes", "fails"): "The precision is at fault",
@@ -32,7 +35,10 @@ _CAUSES = {
 def diagnose(
     runs: Runs, examine: Examine, spec: RunSpec, verdict: Verdict, logs: Path
 ) -> list[str]:
-    """Return notes for the verdict. A part that raises becomes a note, and the others still run."""
+    """Add the culprit to the verdict, and return notes for it.
+
+    A part that raises becomes a note, and the others still run.
+    """
     faults = _faults(verdict)
     if not faults or faults[0].code == "run/unavailable":
         return []
@@ -40,11 +46,21 @@ def diagnose(
         return ["The fp32 reference itself fails, so the precision is not at fault."]
     spec, comparisons = replace(spec, checkpoint=None), Comparisons(runs, logs, splits_batches=True)
     notes: list[str] = []
+    fp32_fails = False
     with _noting_errors(notes, "tell the layout from the precision"):
-        notes.append(_blame(examine, spec, faults, logs))
+        in_fp32, on_one_rank = _variants(examine, spec, faults, logs)
+        blame, fp32_fails = _CAUSES.get((in_fp32, on_one_rank), _UNKNOWN), in_fp32 == "fails"
+        notes.append(
+            f"{blame}: this layout in fp32 {in_fp32}, and this precision on one rank {on_one_rank}."
+        )
+    if not spec.case.has("static"):
+        with _noting_errors(notes, "search for the op at fault"):
+            _locate(comparisons, spec, verdict, fp32_fails)
     with _noting_errors(notes, "watch the ops"):
         started = comparisons.with_baseline_weights(spec)
         notes += op_warnings.notes_on(runs.launcher, started, logs / "ops")
+    if verdict.culprit:
+        return notes
     steps = [f.step for f in faults if f.check in ("gradients", "loss", "recompute")]
     step = min((step for step in steps if step is not None), default=TENSOR_STEPS)
     if all(fault.code in _DRIFT for fault in faults):
@@ -71,8 +87,10 @@ def _faults(verdict: Verdict) -> list[Finding]:
     return [finding for finding in verdict.findings if not finding.inconclusive]
 
 
-def _blame(examine: Examine, spec: RunSpec, faults: list[Finding], logs: Path) -> str:
-    """Run the case in fp32 and on one rank, and say which of the two removes the failure."""
+def _variants(
+    examine: Examine, spec: RunSpec, faults: list[Finding], logs: Path
+) -> tuple[str, str]:
+    """Return how the case ends in fp32, and how it ends on one rank."""
     case, checks = spec.case, {"run", *(fault.check for fault in faults)}
 
     def outcome(variant: Case) -> str:
@@ -84,9 +102,21 @@ def _blame(examine: Examine, spec: RunSpec, faults: list[Finding], logs: Path) -
         lacks_evidence = any(f.check in checks and f.inconclusive for f in verdict.findings)
         return "is inconclusive" if lacks_evidence else "passes"
 
-    in_fp32, on_one_rank = outcome(case.in_fp32()), outcome(case.on_one_rank())
-    blame = _CAUSES.get((in_fp32, on_one_rank), "The cause is unknown")
-    return f"{blame}: this layout in fp32 {in_fp32}, and this precision on one rank {on_one_rank}."
+    return outcome(case.in_fp32()), outcome(case.on_one_rank())
+
+
+def _locate(comparisons: Comparisons, spec: RunSpec, verdict: Verdict, fp32_fails: bool) -> None:
+    case, logs = spec.case.without("resume"), comparisons.logs / "culprit"
+    payload = payload_of(comparisons.with_baseline_weights(replace(spec, case=case)))
+    with tempfile.TemporaryDirectory() as folder:
+        for orders in culprits.audits(verdict, case.dtype, Path(folder)):
+            # If fp32 is wrong too, and finite, then rounding explains nothing.
+            if not verdict.culprit and not (orders.is_finite and fp32_fails):
+                job = Job(
+                    "ampcheck.running.rank:audit", payload | {"audit": orders}, case.ranks, logs
+                )
+                comparisons.runs.launcher.run(job)
+                culprits.report(verdict, culprits.read(orders), fp32_fails)
 
 
 def _first_layer(comparisons: Comparisons, spec: RunSpec, step: int, verdict: Verdict) -> str:

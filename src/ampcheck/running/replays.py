@@ -6,7 +6,7 @@ import numpy as np
 
 from ampcheck import thresholds
 from ampcheck.cases.description import RunDescription
-from ampcheck.cases.orders import Arrays, HeadroomOrders, NoiseOrders, OwnStepOrders, ReplayOrders
+from ampcheck.cases.orders import Arrays, NoiseOrders, OwnStepOrders, ReplayOrders
 from ampcheck.checks.evidence import coarsest, shared_steps
 from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.updates import weights_at
@@ -73,10 +73,6 @@ def pinned(watched: Trace, run: RunDescription) -> ReplayOrders:
         if values.ndim > 2:  # a matrix or a filter, with a row for each step
             orders.weights[name] = rounded(values, run.dtype)
     return orders
-
-
-def headroom(trace: Trace, run: RunDescription, step: int) -> HeadroomOrders:
-    return HeadroomOrders(run.level, run.has("lists"), trace.ranks[-1].scales[step])
 
 
 def own_step(trace: Trace) -> OwnStepOrders:

@@ -18,6 +18,7 @@ from ampcheck.running.op_warnings import notes_in
 from ampcheck.scripts import mistakes, scope
 from ampcheck.scripts.judging import TrainingReview, own_crash
 from ampcheck.scripts.launching import ScriptLauncher, is_own_crash
+from ampcheck.scripts.locating import locate
 from ampcheck.scripts.notes import TrainingNotes
 from ampcheck.scripts.observed import Observed
 from ampcheck.scripts.orders import EARLY_NOTES, OP_CALLS, ScriptOrders
@@ -37,6 +38,8 @@ class ScriptCheck:
     orders: ScriptOrders
     settings: Settings
     command: str
+    locates: bool = True
+    """Whether to search for a failure's culprit, which takes up to three more runs."""
 
     def verdicts(self) -> Iterator[Verdict]:
         """Yield a verdict for each optimizer that stepped, or one for the script if none did."""
@@ -55,7 +58,9 @@ class ScriptCheck:
                 message = "the ranks did not all step the same optimizers equally often"
                 yield conclude(self._blank(Finding("run", "ranks-differ", message)))
             elif not trainings:
-                yield conclude(self._blank(self._why_no_steps()))
+                yield self._located(
+                    conclude(self._blank(self._why_no_steps())), self._early_notes()
+                )
             else:
                 yield from self._judge(trainings)
         except RankFailure as failure:
@@ -76,7 +81,13 @@ class ScriptCheck:
             blank.case += f"#{position}" * (len(reviews) > 1)
             bounds = self.settings.tolerances.bounds(run.dtype, run.level, run.model)
             references = ScriptReferences(run, trainings[number].trace, bounds, reruns, number)
-            yield judge(references, review, blank, (), self.settings.fixed_bugs)
+            verdict = judge(references, review, blank, (), self.settings.fixed_bugs)
+            yield self._located(verdict, replace(trainings[number].notes, run=run))
+
+    def _located(self, verdict: Verdict, notes: TrainingNotes) -> Verdict:
+        if self.locates:
+            locate(self.launcher, self.orders, notes, verdict)
+        return verdict
 
     def _why_no_steps(self) -> Finding:
         if dropped := self._early_notes().dropped_losses:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ampcheck.cases.orders import NoiseOrders
+from ampcheck.cases.orders import AuditOrders, NoiseOrders
 
 OVERFLOW_STEP = 1
 UPDATE_STEPS = 50
@@ -47,6 +47,11 @@ class ScriptOrders:
     """How much each rank may write to the scratch folder as weights or outputs."""
     references: dict[int, RerunOrders] = field(default_factory=dict)
     """By the training's number. A rerun records only these trainings."""
+    audit: AuditOrders | None = None
+    audit_after: int = 0
+    """The audit begins after this many steps, and lasts until the run stops."""
+    has_own_weights: bool = False
+    """Whether a rerun trains freely, without the first run's weights."""
 
     @property
     def is_rerun(self) -> bool:

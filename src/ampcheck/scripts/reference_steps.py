@@ -35,6 +35,8 @@ class ReferenceSteps:
     ) -> bool:
         """In a rerun, set the first run's weights, add noise and pins, and say if to record."""
         orders, number, step = self._orders, notes.number, len(notes.steps)
+        if orders.has_own_weights:
+            return False
         reference = orders.references.get(number)
         with networks.whole_tensors() as tensors:
             if not reference or step not in reference.noise.steps:

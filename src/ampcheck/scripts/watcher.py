@@ -17,6 +17,7 @@ from ampcheck import codec, paddle_internals, thresholds
 from ampcheck.launch import heartbeat
 from ampcheck.paddle_internals import fleet, gradient_of, inner_optimizer, local_part
 from ampcheck.record.reading import current_scale
+from ampcheck.running.op_audit import auditing
 from ampcheck.scripts import fingerprints
 from ampcheck.scripts.amp_off import cast_to_fp32
 from ampcheck.scripts.batches import Batches
@@ -57,6 +58,7 @@ class Watcher:
         self._stepped: list[Training] = []
         """The trainings that have stepped, the most recent last."""
         self._steps = self._dropped_since_step = 0
+        self._audit = contextlib.ExitStack()
 
     def install(self) -> None:
         scaler, utils = paddle.amp.GradScaler, paddle.nn.utils
@@ -80,16 +82,18 @@ class Watcher:
             wrap(owner, name, replacement)
         fleet.watch(functools.partial(wrapped, self._step), self._before_sharding)
         self._batches.install()
-        if not self._orders.is_rerun:
+        if not self._orders.is_rerun or self._orders.audit:
             self._guard.install()
         paddle_internals.wrap_auto_cast(functools.partial(wrapped, self._auto_cast))
         base = paddle.optimizer.Optimizer
         base.__init_subclass__ = classmethod(lambda kind, **_: self._watch_optimizers(kind))
         self._watch_optimizers(base)
+        self._begin_audit()
 
     def finish(self) -> list[TrainingRecord]:
         """Return a record for each optimizer that stepped."""
         self._guard.end_batch()
+        self._audit.close()
         trainings: list[Training | StaticTraining] = [*self._trainings.values()]
         trainings += self._static.values()
         return [training.record() for training in trainings if training.steps]
@@ -297,6 +301,11 @@ class Watcher:
         heartbeat()
         if self._steps >= self._orders.steps:
             self._stop(self.finish())
+        self._begin_audit()
+
+    def _begin_audit(self) -> None:
+        if self._orders.audit and self._steps == self._orders.audit_after:
+            self._audit.enter_context(auditing(self._orders.audit, self._layers.values))
 
     def _count_dropped_loss(self) -> None:
         """A loop that drops every batch would never reach its last step, so it is stopped too."""

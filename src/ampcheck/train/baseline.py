@@ -10,10 +10,8 @@ import numpy as np
 import paddle
 
 from ampcheck import paddle_internals
-from ampcheck.cases import recipe as constants
 from ampcheck.cases.orders import (
     Arrays,
-    HeadroomOrders,
     NoiseOrders,
     NoisyBaselineOrders,
     OwnStepOrders,
@@ -24,7 +22,6 @@ from ampcheck.launch import heartbeat
 from ampcheck.launch.rank import own_number
 from ampcheck.paddle_internals import gradient_of, local_part
 from ampcheck.record.noise import Noise, rounding_noise
-from ampcheck.record.peaks import watching_peaks
 from ampcheck.record.recorder import Recorder, is_float
 from ampcheck.record.trace import RankRecord, RankTrace, ReplayRecord
 from ampcheck.train.dygraph import DygraphTrainer
@@ -100,8 +97,6 @@ class ReplayTrainer(DygraphTrainer):
                 with self._restoring_state():
                     self._pass(draw, step, weights)
             self._pass(kept, step, weights)
-        if orders.headroom and not part:
-            self._probe_headroom(steps[-1], orders.headroom)
 
     def record(self) -> ReplayRecord:
         steps = self._orders.steps
@@ -195,24 +190,6 @@ class ReplayTrainer(DygraphTrainer):
                     layer.register_forward_post_hook(functools.partial(pin, name)).remove
                 )
             yield
-
-    def _probe_headroom(self, step: int, orders: HeadroomOrders) -> None:
-        """Run one fp16 pass. Call it last, because it casts the network.
-
-        Errors are ignored here, since the case's own run reports them.
-        """
-        self.auto_cast = functools.partial(  # type: ignore[method-assign]
-            paddle.amp.auto_cast,
-            custom_white_list=constants.CUSTOM_WHITE_LIST if orders.lists else None,
-            custom_black_list=constants.CUSTOM_BLACK_LIST if orders.lists else None,
-            level=orders.level,
-        )
-        self.scaler = paddle.amp.GradScaler(init_loss_scaling=orders.scale)
-        with contextlib.suppress(Exception), self.observer.paused():
-            paddle.amp.decorate(self.network, level=orders.level)
-            with watching_peaks(self.network) as peaks:
-                self.forward_backward(step)
-            self.seen.probes.headroom = peaks
 
 
 def _row(tensors: Arrays, row: int) -> Arrays:

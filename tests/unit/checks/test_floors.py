@@ -227,7 +227,8 @@ def test_a_chaotic_model_is_inconclusive_and_gets_no_diagnosis(judge):
 def test_a_variance_in_fp16_is_named_while_it_still_fits(judge):
     verdict = judge("variance", "fp16", "O2")
     assert verdict.verdict == "pass"
-    assert "fp16 headroom, nearest to overflow: multiply in middle (" in " ".join(verdict.notes)
+    assert verdict.peaks[0].layer == "middle"
+    assert verdict.peaks[0].value > 1000
     assert "buffers" in verdict.checks_run
 
 

@@ -1,0 +1,111 @@
+"""Chooses the step at which to look for a failure's culprit, and reports what the ranks found."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ampcheck import codec
+from ampcheck.cases.orders import AuditOrders
+from ampcheck.checks.verdict import Culprit, Finding, LayerError, Verdict
+from ampcheck.running.op_faults import RANGES
+
+_NOT_FINITE = ("loss/not-finite", "scaling/not-finite", "scaling/stuck")
+_SYMPTOMS = (
+    *_NOT_FINITE,
+    *("gradients/mismatch", "gradients/systematic", "loss/forward", "loss/mismatch"),
+    *("loss/validation", "loop/no-scaler"),
+)
+"""The findings that one op's precision can cause."""
+_PASSES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
+
+
+@dataclass
+class RankAudit:
+    layers: list[LayerError]
+    culprit: Culprit | None = None
+    priority: tuple[int, int] = (0, 0)
+    """The rank with the lowest is the one where the wrong value began."""
+
+
+def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
+    """Return the audits to try in turn: of the first failure, and of the first NaN or infinity."""
+    faults = [f for f in verdict.findings if not f.inconclusive and not f.known_bug]
+    if not faults or faults[0].code not in _SYMPTOMS:
+        return []
+    first: dict[bool, int] = {}
+    for fault in faults:
+        is_finite = _is_finite(fault)
+        if fault.code in _SYMPTOMS and not (is_finite and dtype == "fp32"):
+            step = _step_of(fault, verdict)
+            first[is_finite] = min(step, first.get(is_finite, step))
+    order = sorted((step, is_finite) for is_finite, step in first.items())
+    return [AuditOrders(step, is_finite, dtype, str(folder)) for step, is_finite in order]
+
+
+def _is_finite(fault: Finding) -> bool:
+    return fault.code not in _NOT_FINITE and math.isfinite(float(fault.facts.get("error", 0)))
+
+
+def _step_of(fault: Finding, verdict: Verdict) -> int:
+    """A first scale may simply be too high. Then the lowest one shows the real overflow."""
+    scales = verdict.loss_scales
+    if (
+        fault.code == "scaling/stuck"
+        and fault.step == 0
+        and all(map(math.isfinite, verdict.losses))
+    ):
+        return scales.index(min(scales)) if scales else 0
+    return fault.step or 0
+
+
+def read(orders: AuditOrders) -> RankAudit:
+    """Return the result of the rank where the wrong value began, and remove the ranks' files."""
+    found = []
+    for file in sorted(Path(orders.folder).iterdir()):
+        found.append(codec.convert(codec.decode(file.read_bytes()), RankAudit))
+        file.unlink()
+    return min(found, key=lambda audit: (not audit.culprit, audit.priority), default=RankAudit([]))
+
+
+def report(verdict: Verdict, audit: RankAudit, fp32_fails: bool) -> None:
+    """Put the culprit first in the verdict. `fp32_fails` tells how a whole run in fp32 ends."""
+    verdict.layers = audit.layers
+    if not (culprit := audit.culprit) or not (culprit.op or fp32_fails):
+        return
+    message = _describe(culprit)
+    if fp32_fails or not culprit.is_amp:
+        culprit = replace(culprit, is_amp=False)
+        message += ". It fails in fp32 too, so AMP is not the cause"
+    message += f" ({culprit.line})" * bool(culprit.line)
+    finding = Finding("culprit", culprit.kind, message, culprit.step, ranks=(culprit.rank,))
+    verdict.culprit = culprit
+    verdict.findings.insert(0, replace(finding, facts={"line": culprit.line}))
+
+
+def _describe(culprit: Culprit) -> str:
+    kind, dtype = culprit.layer_class, culprit.dtype
+    layer = f"layer {culprit.layer} ({kind})" if culprit.layer else kind
+    where = f"in {layer}" if layer else "outside the layers"
+    if not culprit.op:
+        return f"a NaN or infinity that no op of this step made, such as a batch's, arrives {where}"
+    limits = RANGES[dtype]
+    values = f"it gives {culprit.value:.4g} where fp32 gives {culprit.fp32_value:.4g}"
+    what, why = {
+        "overflow": (
+            "overflows",
+            f"it reaches {culprit.fp32_value:.3g} in fp32, and {dtype} ends at "
+            f"{float(limits.max):,.5g}",
+        ),
+        "underflow": (
+            "underflows",
+            f"{values}, and {dtype} loses digits below {float(limits.smallest_normal):.2g} and "
+            f"ends at {float(limits.smallest_subnormal):.1g}",
+        ),
+        "nan": ("makes a NaN or infinity from finite inputs", values),
+        "precision": (
+            "loses precision",
+            values + f", and is off by {culprit.error:.3g} of its norm" * (not culprit.shown_by),
+        ),
+    }[culprit.kind]
+    then = f". Then {culprit.shown_by}" * bool(culprit.shown_by)
+    return f"{culprit.op} {where} {what} in {_PASSES[culprit.direction]}: {why}{then}"

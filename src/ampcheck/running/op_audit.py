@@ -1,0 +1,292 @@
+"""Runs each op of one step again in fp32, forward and backward, to find a failure's culprit."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ampcheck import codec
+from ampcheck.cases.orders import AuditOrders
+from ampcheck.checks.verdict import Culprit, LayerError
+from ampcheck.launch import heartbeat
+from ampcheck.paddle_internals import amp_suspended, local_part
+from ampcheck.record.halves import widened
+from ampcheck.record.op_watcher import intercepting
+from ampcheck.record.recorder import dtype_name, is_float
+from ampcheck.running.culprits import RankAudit
+from ampcheck.running.op_faults import Fault, History, Operand, Result, distance
+
+_HALVES = (paddle.float16, paddle.bfloat16)
+_LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_UPDATING = ("paddle.optimizer.", "paddle.nn.clip")
+_KEEP_THEIR_INPUTS = ("slice", "embedding")
+"""A copy of the input would detach a view from its base, or meet a sparse gradient."""
+
+
+@contextlib.contextmanager
+def auditing(orders: AuditOrders, layers: Callable[[], Iterable[Any]]) -> Iterator[None]:
+    """Audit the ops of the block, and write this rank's result. `layers` includes the networks."""
+    audit, backward = _Audit(orders), paddle.Tensor.backward
+
+    @functools.wraps(backward)
+    def watched_backward(*arguments: Any, **named: Any) -> Any:
+        with mock.patch.object(audit, "is_in_backward", True):
+            return backward(*arguments, **named)
+
+    with intercepting(audit.run), mock.patch.object(paddle.Tensor, "backward", watched_backward):
+        yield
+    audit.is_in_op = True  # the script's modules may still hold routed ops
+    with amp_suspended(), np.errstate(all="ignore"):
+        audit.judge_gradients()
+    result = audit.result(_names(list(layers())))
+    Path(orders.folder, f"rank{dist.get_rank()}").write_bytes(codec.encode(result))
+
+
+@dataclass
+class _Call:
+    site: Fault
+    function: Callable[..., Any]
+    arguments: Any
+    """The positional and the named ones."""
+    random_state: Any
+    operands: list[Operand]
+    incoming: dict[int, Any] = field(default_factory=dict)
+    """The gradient of each result, by its position among the float results."""
+    outgoing: dict[int, Any] = field(default_factory=dict)
+    """The gradient that the op gave each input, by its position among the float inputs."""
+
+    def in_fp32(self, is_chain: bool, with_graph: bool = False) -> tuple[list[Any], list[Any]]:
+        """Return the float inputs and results of the op on fp32 copies, which it may change."""
+
+        def widen(value: Any) -> Any:
+            if not isinstance(value, paddle.Tensor):
+                is_half = isinstance(value, type(paddle.float16)) and value in _HALVES
+                return paddle.float32 if is_half else value
+            source = getattr(value, "ampcheck_fp32", value) if is_chain else value
+            copy = source.detach().astype("float32") if source.dtype in _HALVES else source.detach()
+            copy = copy.clone()
+            copy.stop_gradient = not (with_graph and is_float(copy))
+            return copy
+
+        paddle.set_rng_state(self.random_state)
+        # Some ops take only half inputs. Their results are then not judged.
+        with contextlib.suppress(Exception), paddle.set_grad_enabled(with_graph):
+            arguments, named = _mapped(widen, self.arguments)
+            result = self.function(*arguments, **named)
+            return _floats([arguments, named]), _floats(arguments[:1] if result is None else result)
+        return [], []
+
+    def fp32_gradients(self, is_chain: bool) -> dict[int, Any]:
+        inputs, results = self.in_fp32(is_chain, with_graph=True)
+        with contextlib.suppress(Exception):  # as above
+            outputs = [results[index] for index in self.incoming]
+            given = [self.incoming[i].astype(results[i].dtype) for i in self.incoming]
+            paddle.autograd.backward(outputs, given)
+            return {index: inputs[index].grad for index in self.outgoing}
+        return {}
+
+
+class _Audit:
+    def __init__(self, orders: AuditOrders) -> None:
+        self._orders, self.is_in_backward, self.is_in_op = orders, False, False
+        self._calls: list[_Call] = []
+        self._faults: dict[int, Fault] = {}
+        self._errors: dict[int, tuple[float, float]] = {}
+        """By layer, the error of its last result, and the largest own error of its ops."""
+        self._count = 0
+
+    def run(self, op: str, function: Any, arguments: tuple[Any, ...], named: Any) -> Any:
+        is_other_thread = threading.current_thread() is not threading.main_thread()
+        # In a backward pass, only recompute builds a graph.
+        is_gradient = self.is_in_backward and not paddle.is_grad_enabled()
+        if self.is_in_op or is_other_thread or is_gradient or not paddle.in_dynamic_mode():
+            return function(*arguments, **named)
+        self.is_in_op = True
+        try:
+            with np.errstate(all="ignore"):
+                return self._audited(op, function, (arguments, named))
+        finally:
+            self.is_in_op = False
+
+    def _audited(self, op: str, function: Any, given: Any) -> Any:
+        """Each rank makes the same calls whatever the values are, since an op may communicate."""
+        self._count += 1
+        heartbeat()
+        operands = [
+            Operand.of(values, getattr(tensor, "ampcheck_history", History()))
+            for tensor in _floats(given)
+            if (values := _values(tensor)) is not None
+        ]
+        call = _Call(self._site(op), function, given, paddle.get_rng_state(), operands)
+        has_graph = paddle.is_grad_enabled() and not op.endswith("_")
+        with amp_suspended():
+            (_, own), (_, chain) = call.in_fp32(is_chain=False), call.in_fp32(is_chain=True)
+            if has_graph and op not in _KEEP_THEIR_INPUTS:
+                call.arguments = _mapped(_watchable, given)
+        paddle.set_rng_state(call.random_state)
+        arguments, named = call.arguments
+        result = function(*arguments, **named)
+        results = _floats(arguments[:1] if result is None else result)
+        if len(results) == len(own) == len(chain):
+            for versions in zip(results, own, chain, strict=True):
+                self._judge(call, *versions)
+        if call.arguments is not given and not all(tensor.stop_gradient for tensor in results):
+            self._calls.append(call)
+            for kept, tensors in (call.incoming, results), (call.outgoing, _floats(call.arguments)):
+                for index, tensor in enumerate(tensors):
+                    if not tensor.stop_gradient:
+                        tensor.register_hook(functools.partial(self._keep, kept, index))
+        return result
+
+    def _keep(self, kept: dict[int, Any], index: int, gradient: Any) -> None:
+        if gradient is not None and (gradient.is_dist() or local_part(gradient) is not None):
+            kept[index] = gradient.detach().clone()
+
+    def _judge(self, call: _Call, actual: Any, own: Any, chain: Any) -> None:
+        if not _is_placed_like(actual, own, chain):
+            return
+        # A parameter is changed in ways that no op shows, which would leave its fp32 value stale.
+        is_kept = not hasattr(actual, "trainable")
+        if is_kept:
+            actual.ampcheck_fp32 = chain
+        if result := self._result(call.site, call.operands, actual, own, chain):
+            history = result.forward()
+            if is_kept:
+                actual.ampcheck_history = history
+            if history.cause:
+                self._faults[id(history.cause)] = history.cause
+            if call.site.culprit.direction == "forward" and not self.is_in_backward:
+                _, worst = self._errors.pop(history.layer, (0.0, 0.0))
+                own_error = max(worst, distance(result.actual, result.own))
+                self._errors[history.layer] = history.error, own_error
+
+    def judge_gradients(self) -> None:
+        for order, call in enumerate(reversed(self._calls), self._count + 1):
+            heartbeat()
+            if not call.incoming or not call.outgoing:
+                continue
+            own, chain = call.fp32_gradients(is_chain=False), call.fp32_gradients(is_chain=True)
+            incoming = [
+                values for x in call.incoming.values() if (values := _values(x)) is not None
+            ]
+            if not all(np.isfinite(values).all() for values in incoming):
+                continue
+            culprit = replace(call.site.culprit, direction="backward")
+            site = replace(call.site, culprit=culprit, order=order)
+            operands = [*call.operands, *(Operand.of(values, History()) for values in incoming)]
+            for index, actual in call.outgoing.items():
+                tensors = actual, own.get(index), chain.get(index)
+                result = _is_placed_like(*tensors) and self._result(site, operands, *tensors)
+                if result and (fault := result.backward()):
+                    self._faults[id(fault)] = fault
+
+    def _result(self, site: Fault, operands: list[Operand], *tensors: Any) -> Result | None:
+        actual, own, chain = map(_values, tensors)
+        if (
+            actual is None
+            or not actual.size
+            or not actual.shape == np.shape(own) == np.shape(chain)
+        ):
+            return None
+        # At O1, a half op's gradient is cast back to the dtype of its fp32 input.
+        dtype = (
+            self._orders.dtype if site.culprit.direction == "backward" else dtype_name(tensors[0])
+        )
+        site = replace(site, culprit=replace(site.culprit, dtype=dtype))
+        return Result(site, operands, actual, own, chain, self._orders.dtype)
+
+    def _site(self, op: str) -> Fault:
+        """Read the innermost layer and the user's innermost line from the stack."""
+        culprit, layer = Culprit("precision", op, step=self._orders.step, rank=dist.get_rank()), 0
+        for frame, number in traceback.walk_stack(inspect.currentframe()):
+            module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+            is_harness = module.startswith("ampcheck.") and not module.startswith(
+                "ampcheck.models."
+            )
+            is_library = is_harness or module.startswith("paddle.") or file.startswith(_LIBRARIES)
+            if not culprit.line and not is_library:
+                culprit = replace(culprit, line=f"{os.path.basename(file)}:{number}")
+            if module.startswith(_UPDATING):
+                culprit = replace(culprit, direction="update")
+            if not layer and frame.f_code.co_name in ("forward", "__call__"):
+                owner = frame.f_locals.get("self")
+                if isinstance(owner, paddle.nn.Layer):
+                    culprit, layer = replace(culprit, layer_class=type(owner).__name__), id(owner)
+        return Fault(culprit, self._count, layer)
+
+    def result(self, names: dict[int, str]) -> RankAudit:
+        faults = [
+            fault
+            for fault in self._faults.values()
+            if not fault.is_harmless
+            if (fault.culprit.is_amp if self._orders.is_finite else not fault.is_finite)
+        ]
+        layers = [
+            LayerError(names[layer], *errors)
+            for layer, errors in self._errors.items()
+            if layer in names
+        ]
+        if not faults:
+            return RankAudit(layers)
+        fault = min(faults, key=lambda fault: (fault.reach, fault.order))
+        culprit = replace(fault.culprit, layer=names.get(fault.layer, ""))
+        return RankAudit(layers, culprit, (int(fault.reach), fault.order))
+
+
+def _names(layers: list[Any]) -> dict[int, str]:
+    """Name each layer by its id, as its outermost network does, without a DataParallel wrapper."""
+    layers = [layer for layer in layers if not isinstance(layer, paddle.DataParallel)]
+    inner = {id(child) for layer in layers for child in layer.children()}
+    return {
+        id(layer): name
+        for root in layers
+        if id(root) not in inner
+        for name, layer in root.named_sublayers(include_self=True)
+    }
+
+
+def _watchable(value: Any) -> Any:
+    """Copy an input, so that a hook sees this op's gradient before others are added to it."""
+    if not is_float(value) or value.stop_gradient:
+        return value
+    copy = value.clone()
+    if hasattr(value, "ampcheck_fp32"):
+        copy.ampcheck_fp32 = value.ampcheck_fp32
+    return copy
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(change, item) for item in value)
+    if type(value) is dict:
+        return {name: _mapped(change, item) for name, item in value.items()}
+    return change(value)
+
+
+def _floats(value: Any) -> list[Any]:
+    found: list[Any] = []
+    _mapped(lambda item: found.append(item) if is_float(item) else None, value)
+    return found
+
+
+def _values(tensor: Any) -> Any:
+    part = local_part(tensor)
+    return None if part is None or not part.is_dense() else np.atleast_1d(widened(part.numpy()))
+
+
+def _is_placed_like(*tensors: Any) -> bool:
+    if any(tensor is None for tensor in tensors):
+        return False
+    return len({str(tensor.placements) if tensor.is_dist() else "" for tensor in tensors}) == 1
