@@ -122,6 +122,10 @@ def _moe_utilities() -> Any:
     return importlib.import_module("paddle.distributed.auto_parallel.moe_utils")
 
 
+def size_of_dtype(dtype: Any) -> int:
+    return int(_private(paddle, "base.core.size_of_dtype")(dtype))
+
+
 def host_memory(statistic: str) -> Any:
     """Read or reset the bytes in tensors: "current_value", "peak_value" or "reset_peak_value"."""
     return _private(paddle, f"base.core.host_memory_stat_{statistic}")("Allocated", 0)

@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
+import itertools
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import paddle
 
@@ -14,22 +17,43 @@ MEASURED_STEP = 2
 """By this step the optimizer has its state, and a static graph has its executor."""
 
 
-def allocated_bytes() -> int:
-    gc.collect()
+def _allocated_bytes() -> int:
     if paddle.get_device() == "cpu":
         return int(paddle_internals.host_memory("current_value"))
     return int(paddle.device.cuda.memory_allocated())
 
 
 @contextlib.contextmanager
-def measuring(seen: RankTrace) -> Iterator[None]:
-    """Record the bytes allocated_bytes before the block, at its peak, and after it."""
-    before, is_cpu = allocated_bytes(), paddle.get_device() == "cpu"
-    if is_cpu:
-        paddle_internals.host_memory("reset_peak_value")
-    else:
-        paddle.device.cuda.reset_max_memory_allocated()
-    yield
-    cuda = paddle.device.cuda
-    peak = paddle_internals.host_memory("peak_value") if is_cpu else cuda.max_memory_allocated()
-    seen.probes.memory = MemoryBytes(before, int(peak), allocated_bytes())
+def measuring(seen: RankTrace, model: Any) -> Iterator[None]:
+    """Record the bytes held before the block, at most between its ops, and after it.
+
+    The allocator's own peak would include the workspaces inside ops: 1 MiB for a Linear on CUDA.
+    `model` is a network, which is measured after each layer, or the result of `dist.to_static`.
+    """
+    gc.collect()
+    held, is_static = [_allocated_bytes()], not isinstance(model, paddle.nn.Layer)
+    with contextlib.ExitStack() as hooks:
+        for layer in () if is_static else model.sublayers():
+            hook = layer.register_forward_post_hook(lambda *_: held.append(_allocated_bytes()))
+            hooks.callback(hook.remove)
+        yield
+    programs = paddle_internals.training_programs(model) if is_static else ()
+    held += [held[0] + _most_live_bytes(program) for program in programs]
+    gc.collect()
+    held.append(_allocated_bytes())
+    seen.probes.memory = MemoryBytes(held[0], max(held), held[-1])
+
+
+def _most_live_bytes(program: Any) -> int:
+    """Return the most bytes that lie between an op that has run and one that is still to run."""
+    ops = program.global_block().ops
+    # A shadow output is kept for a later job.
+    places = {op.id(): len(ops) if "shadow_output" in op.name() else n for n, op in enumerate(ops)}
+    changes = [0] * (len(ops) + 1)
+    for place, op in enumerate(ops):
+        for value in op.results() if op.num_operands() else ():  # not weights or inputs
+            if not value.use_empty() and value.initialized() and value.is_dense_tensor_type():
+                size = abs(math.prod(value.shape)) * paddle_internals.size_of_dtype(value.dtype)
+                changes[place] += size
+                changes[max(places.get(user.id(), place) for user in value.all_used_ops())] -= size
+    return max(itertools.accumulate(changes))

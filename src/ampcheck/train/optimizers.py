@@ -20,7 +20,7 @@ SHARDABLE = (paddle.optimizer.AdamW, paddle.optimizer.SGD)
 def new_optimizer(
     model: Model, recipe: Recipe, network: Any, setup: Setup, is_decayed: Callable[[str], bool]
 ) -> Any:
-    if model.optimizer:
+    if model.optimizer and recipe.optimizer != "sgd":
         optimizer = model.optimizer(network)
         _require(isinstance(optimizer, paddle.optimizer.Optimizer), model, "optimizer", optimizer)
         return optimizer

@@ -43,7 +43,7 @@ class ProductionTrainer(DygraphTrainer):
     def forward_backward(self, step: int) -> float | None:
         with contextlib.ExitStack() as stack:
             if self.case.has("memory") and step == memory.MEASURED_STEP:
-                stack.enter_context(memory.measuring(self.seen))
+                stack.enter_context(memory.measuring(self.seen, self.network))
             if self.case.has("zerooverlap"):
                 early = functools.partial(self._reduce_early, dist.reduce_scatter, step)
                 stack.enter_context(mock.patch.object(dist, "reduce_scatter", early))

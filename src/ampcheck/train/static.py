@@ -74,7 +74,7 @@ class StaticTrainer(Trainer):
         self.seen.rates[step] = [self.optimizer.get_lr()]
         batch, weight = self.batch(step), self.recipe.loss_weight(step)
         is_measured = self.case.has("memory") and step == memory.MEASURED_STEP
-        with memory.measuring(self.seen) if is_measured else contextlib.nullcontext():
+        with memory.measuring(self.seen, self.program) if is_measured else contextlib.nullcontext():
             loss = self.program(*self._feeds(batch, weight))
         self.seen.losses.append(None if loss is None else self._whole_loss(loss) / weight)
         self.observer.after_step(step, self.program.outs)

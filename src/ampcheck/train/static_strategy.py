@@ -57,9 +57,6 @@ def prepare_process(case: Case) -> None:
     """Apply the options that Paddle reads from flags and from fleet, not from the strategy."""
     if case.has("cinn"):
         paddle.set_flags({"FLAGS_use_cinn": True})
-    if case.has("memory") and paddle.get_device() == "cpu":
-        # A GPU launches ops in the program's order. A CPU would start every recomputation at once.
-        paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
     if case.has("splitloss"):  # its pass asks fleet for the tensor-parallel group
         hybrid = dist.fleet.DistributedStrategy()
         hybrid.hybrid_configs = {"dp_degree": case.dp, "mp_degree": case.tp, "pp_degree": case.pp}
