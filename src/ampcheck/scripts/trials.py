@@ -90,7 +90,9 @@ class Trials:
         launcher = _Intercepted(**vars(changed), run_once=run_once)
         orders = replace(self.check.orders, scratch=str(scratch))
         try:
-            trial.verdicts += replace(self.check, launcher=launcher, orders=orders).verdicts()
+            trial.verdicts += replace(
+                self.check, launcher=launcher, orders=orders, locates=locates
+            ).verdicts()
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         return trial
