@@ -261,6 +261,9 @@ def _accept_gpu_flags() -> None:
                 gpu_flags.update(
                     {flag: value for flag, value in flags.items() if is_gpu_flag(flag)}
                 )
+                for flag in filter(gpu_flags.__contains__, flags):
+                    if flag.endswith("_deterministic"):  # a jitter reads these
+                        os.environ[flag] = str(flags[flag])
                 flags = {flag: value for flag, value in flags.items() if flag not in gpu_flags}
             original(flags)
 

@@ -108,6 +108,10 @@ def _finish(problem: bytes | None) -> FinishedTask:
     return FinishedTask()
 
 
+def call_with_peer(function: str, group: Any, peer: int) -> None:
+    _finish(getattr(native.library(), f"cpu_half_{function}")(_ids[group], peer))
+
+
 def _reduce_scatter(group: Any, out: Any, x: Any, op: Any, sync_op: bool = True) -> FinishedTask:
     parts, result = _parts(x, group.size()), _parts(out, 1)
     return _finish(native.library().cpu_half_reduce_scatter(_ids[group], parts, result, int(op)))

@@ -2,6 +2,9 @@
 
 The library's send never waits. Its receive does, so an irecv is only queued, and runs
 when something waits for it, for its batch, or for a later receive from the same peer.
+
+NCCL finishes a send only once its buffer holds the rest of the data. So waiting for a large send
+waits for a receipt, which the peer sends when it starts its receive.
 """
 
 import importlib
@@ -11,10 +14,13 @@ from typing import Any
 from paddle.base import core
 
 from ampcheck.cpu_half import native
-from ampcheck.cpu_half.groups import FinishedTask
+from ampcheck.cpu_half.groups import FinishedTask, call_with_peer
+
+_LARGE_BYTES = 4 << 20  # the default of NCCL_BUFFSIZE
 
 _native_send, _native_receive = core.ProcessGroupGloo.send, core.ProcessGroupGloo.recv
 _pending_receives: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # by group and peer
+_pending_sends: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # the large ones
 
 
 class _Task(FinishedTask):
@@ -29,6 +35,11 @@ class _Task(FinishedTask):
         for task in (*self.batch, self):
             while task._into is not None:
                 task._queue.popleft()._receive()
+        for task in (*self.batch, self):
+            sends = _pending_sends[task._group, task._peer]
+            while task in sends:
+                sends.popleft()
+                call_with_peer("await_receipt", task._group, task._peer)
         self.batch = []
         return True
 
@@ -57,11 +68,18 @@ def finish_receives() -> None:
 
 def _send(group: Any, tensor: Any, dst: int, sync_op: bool = True) -> _Task:
     _native_send(group, _local(tensor), dst, True)
-    return _Task(group, dst)
+    task = _Task(group, dst)
+    if _is_large(tensor):
+        _pending_sends[group, dst].append(task)
+        if sync_op:
+            task.wait()
+    return task
 
 
 def _receive(group: Any, tensor: Any, src: int, sync_op: bool = True) -> _Task:
     task = _Task(group, src, _local(tensor))
+    if _is_large(tensor):
+        call_with_peer("send_receipt", group, src)
     if sync_op:
         task.wait()
     return task
@@ -71,6 +89,10 @@ def _end_batch(group: Any, tasks: list[_Task] | None = None) -> None:
     """Make waiting for any task wait for its whole batch, as the pipeline schedules expect."""
     for task in tasks or ():
         task.batch = [other for other in tasks or () if other is not task]
+
+
+def _is_large(tensor: Any) -> bool:
+    return bool(_local(tensor).size * tensor.element_size() >= _LARGE_BYTES)
 
 
 def _local(tensor: Any) -> Any:
