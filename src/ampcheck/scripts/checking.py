@@ -109,6 +109,8 @@ class ScriptCheck:
                 "scaler.step()"
             )
             findings[:0] = [mistakes.finding("loop/not-updated", message, line, len(notes.steps))]
+        if notes.dropped_losses:
+            findings[:0] = [mistakes.dropped_loss_finding(notes.dropped_losses, failure.ranks)]
         verdict = self._blank(*findings)
         return conclude_with_known_bugs(verdict, notes.run, (), self.settings.fixed_bugs)
 

@@ -50,6 +50,8 @@ class StepFacts:
     """A hash of Paddle's generator state after the forward pass."""
     batch: list[list[float]] = field(default_factory=list)
     """A sample of each input's values."""
+    has_split_input: bool = False
+    """An input is a distributed tensor whose rows are split among ranks."""
 
 
 @dataclass
@@ -59,6 +61,19 @@ class DroppedLoss:
     step: int
     line: str
     value: float
+
+
+@dataclass
+class Average:
+    """A half-precision copy of a weight that the script writes after its steps."""
+
+    line: str
+    dtype: str
+    updates: int = 0
+    due: int = 0
+    """The elements that differed from the weight's, summed over the updates."""
+    stuck: int = 0
+    """How many of those an update left as they were."""
 
 
 @dataclass
@@ -93,6 +108,8 @@ class TrainingNotes:
     """Parameters that get gradients, and that no optimizer holds."""
     alternates_with: list[int] = field(default_factory=list)
     """The numbers of the trainings that stepped between two steps of this one."""
+    averages: dict[str, Average] = field(default_factory=dict)
+    """By the weight's name. Only a few weights are watched."""
     dropped_losses: list[DroppedLoss] = field(default_factory=list)
     partial_norms: dict[str, dict[int, float]] = field(default_factory=dict)
     """The exact norm of each sampled gradient that is a partial sum, by parameter and step."""
