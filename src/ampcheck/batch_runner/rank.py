@@ -9,6 +9,7 @@ import paddle.distributed as dist
 
 from ampcheck.batch_runner import journal
 from ampcheck.launch import heartbeat
+from ampcheck.launch.stalls import waiting_for_ranks
 from ampcheck.patches import patching
 
 
@@ -36,7 +37,8 @@ def _barrier(folder: Path, rank: int, ranks: int) -> Callable[[], None]:
     def wait() -> None:
         for inbox in inboxes:
             os.write(inbox, b".")
-        for _ in inboxes:
-            os.read(own, 1)
+        with waiting_for_ranks():
+            for _ in inboxes:
+                os.read(own, 1)
 
     return wait

@@ -25,8 +25,8 @@ class Task(Protocol):
     def ranks(self) -> int: ...
 
     @property
-    def dtype(self) -> str:
-        """One of "fp32", "fp16" and "bf16"."""
+    def needs(self) -> tuple[str, ...]:
+        """See `Job.needs`."""
 
     def to_payload(self) -> object: ...
 
@@ -85,9 +85,9 @@ class BatchRunner:
                 waiting = [task for task in rest if crashes[task.test] < crash_limit]
         return results
 
-    def _hardware(self, task: Task) -> tuple[int, str]:
-        """Tasks share a launch if this is equal. A GPU may lack one dtype and have the others."""
-        return task.ranks, task.dtype if self.launcher.gpus else ""
+    def _hardware(self, task: Task) -> tuple[int, tuple[str, ...]]:
+        """Tasks share a launch if this is equal. A GPU may meet some needs and not others."""
+        return task.ranks, task.needs if self.launcher.gpus else ()
 
     def _launch(
         self, target: str, tasks: Sequence[Task], logs: Path | None, stall_seconds: float | None
@@ -103,15 +103,7 @@ class BatchRunner:
                 "patches": patching.compiled(self.patches),
                 "tasks": [task.to_payload() for task in tasks],
             }
-            job = Job(
-                target,
-                payload,
-                len(ranks),
-                logs,
-                needs_bf16=any(task.dtype == "bf16" for task in tasks),
-                needs_fp16=any(task.dtype == "fp16" for task in tasks),
-                stall_seconds=stall_seconds,
-            )
+            job = Job(target, payload, len(ranks), logs, tasks[0].needs, stall_seconds)
             try:
                 self.launcher.run(job)
             except RankFailure as error:

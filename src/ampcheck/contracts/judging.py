@@ -30,8 +30,8 @@ class _ContractTask:
         return SETUPS[self.setup].ranks
 
     @property
-    def dtype(self) -> str:
-        return SETUPS[self.setup].dtype
+    def needs(self) -> tuple[str, ...]:
+        return (SETUPS[self.setup].dtype,)
 
     def to_payload(self) -> list[str]:
         return [f"{self.contract.file}:{self.contract.function}", self.setup]

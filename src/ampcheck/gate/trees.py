@@ -6,13 +6,14 @@ import os
 import re
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import cache_dir, write_atomically
 from ampcheck.gate.checkout import PACKAGE, Change, Checkout, read, run_git
+from ampcheck.launch import paddle_build
 from ampcheck.report.digest import abridge
 
 BUILD_BOTH = "Build a wheel of the change and of its base, and give --wheel and --base-wheel."
@@ -35,6 +36,7 @@ class Tree:
             return self.package
         try:
             _mirror(self.package, folder / "paddle", self.files)
+            _link_all(_libraries_beside(self.package), folder)
         except OSError as error:
             raise SetupError(f"cannot write the changed Paddle to {folder}: {error}") from None
         return folder / "paddle"
@@ -99,12 +101,16 @@ def unpacked(wheel: Path) -> Tree:
         with zipfile.ZipFile(wheel) as archive:
             if "paddle/__init__.py" not in archive.namelist():
                 raise UsageError(f"{wheel} is not a wheel of Paddle: it has no paddle/__init__.py.")
-            contents = repr([(f.filename, f.file_size, f.CRC) for f in archive.infolist()])
+            # A GPU wheel needs the libraries that pip installs beside it.
+            libraries = _libraries_beside(paddle_build().location)
+            files = [(f.filename, f.file_size, f.CRC) for f in archive.infolist()]
+            contents = repr([*files, *libraries])
             folder = cache_dir() / "wheels" / hashlib.sha256(contents.encode()).hexdigest()[:20]
             if not folder.is_dir():
                 folder.parent.mkdir(exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                     archive.extractall(Path(scratch, "whole"))
+                    _link_all(libraries, Path(scratch, "whole"))
                     if not folder.is_dir():  # another run may have been quicker
                         Path(scratch, "whole").rename(folder)
     except (OSError, zipfile.BadZipFile) as error:
@@ -162,6 +168,17 @@ def _merge(current: bytes | None, change: Change) -> bytes | None:
     if merged.returncode:
         raise _Conflict
     return merged.stdout
+
+
+def _libraries_beside(package: Path) -> list[Path]:
+    """Return the folders, such as NCCL's and cuDNN's, that Paddle loads from `paddle/..`."""
+    return sorted(path for name in ("nvidia", "paddle*.libs") for path in package.parent.glob(name))
+
+
+def _link_all(sources: Iterable[Path], folder: Path) -> None:
+    for source in sources:
+        if not (folder / source.name).exists():
+            (folder / source.name).symlink_to(source)
 
 
 def _mirror(source: Path, target: Path, files: Mapping[str, bytes | None]) -> None:

@@ -34,7 +34,7 @@ def open_launcher(
         raise UsageError("launcher='fork' cannot span machines: use the launcher paddle")
     gpus = choose_gpus(device)
     if launcher == "paddle" or (launcher is None and (gpus or nodes)):
-        return PaddleLauncher(gpus, nodes, preload)
+        return PaddleLauncher(gpus, nodes)
     return ForkLauncher(gpus, preload)
 
 

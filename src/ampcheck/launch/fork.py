@@ -17,7 +17,8 @@ class ForkLauncher(Launcher):
     kind = "fork"
 
     def __init__(self, gpus: Sequence[Gpu], preload: Sequence[str] = ()) -> None:
-        super().__init__(gpus, preload)
+        super().__init__(gpus)
+        self._preload = list(preload)
         self._server: _ServerProcess | None = None
 
     @property
@@ -53,9 +54,7 @@ class ForkLauncher(Launcher):
             for rank in range(job.ranks):
                 rank_and_size = (0, 1) if job.apart else (rank, job.ranks)
                 rank_variables = common | environment.group_variables(*rank_and_size, port)
-                spec = self._rank_spec(
-                    job, rank, server.environment, rank_variables, allows_standby=bool(self.gpus)
-                )
+                spec = self._rank_spec(job, rank, server.environment, rank_variables)
                 watch.start(server.channel, spec)
             return watch.finish(payload)
 

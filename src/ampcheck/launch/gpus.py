@@ -1,14 +1,14 @@
 """Lists the GPUs through NVML, so that this process creates no CUDA context."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ampcheck.errors import SetupError
 from ampcheck.launch.job import Unavailable
 
-# Below these, auto_cast warns and runs in fp32.
-_MIN_CAPABILITY = {"fp16": (7, 0), "bf16": (8, 0)}
+# Below these, auto_cast warns and runs in fp32, and flash attention raises.
+_MIN_CAPABILITY = {"fp16": (7, 0), "bf16": (8, 0), "flash attention": (8, 0)}
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Gpu:
     name: str
     capability: tuple[int, ...]
 
-    def has(self, dtype: str) -> bool:
-        return self.capability >= _MIN_CAPABILITY.get(dtype, ())
+    def has(self, need: str) -> bool:
+        return self.capability >= _MIN_CAPABILITY.get(need, ())
 
 
 def visible_gpus() -> list[Gpu]:
@@ -48,17 +48,18 @@ def visible_gpus() -> list[Gpu]:
     return gpus
 
 
-def usable_gpus(gpus: Sequence[Gpu], ranks: int, dtype: str) -> list[Gpu]:
-    """Return the GPUs that support `dtype`. Raise Unavailable if there are fewer than `ranks`."""
+def usable_gpus(gpus: Sequence[Gpu], ranks: int, needs: Collection[str]) -> list[Gpu]:
+    """Return the GPUs that meet `needs`. Raise Unavailable if there are fewer than `ranks`."""
+    need = max(sorted(needs), key=lambda need: _MIN_CAPABILITY.get(need, ()), default="")
     needed = f"{ranks} GPU{'s' * (ranks != 1)}"
     if len(gpus) < ranks:
         raise Unavailable(f"needs {needed}, and this machine shows {len(gpus)}")
-    usable = [gpu for gpu in gpus if gpu.has(dtype)]
+    usable = [gpu for gpu in gpus if gpu.has(need)]
     if len(usable) < ranks:
-        lacking = ", ".join(sorted({gpu.name for gpu in gpus if not gpu.has(dtype)}))
-        least = ".".join(map(str, _MIN_CAPABILITY[dtype]))
+        lacking = ", ".join(sorted({gpu.name for gpu in gpus if not gpu.has(need)}))
+        least = ".".join(map(str, _MIN_CAPABILITY[need]))
         raise Unavailable(
-            f"needs {needed} with {dtype} (compute capability {least}), which {lacking} lacks"
+            f"needs {needed} with {need} (compute capability {least}), which {lacking} lacks"
         )
     return usable
 

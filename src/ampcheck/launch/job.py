@@ -1,6 +1,6 @@
 """The job that a launcher runs, and the errors that it can raise."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +20,8 @@ class Job:
     ranks: int
     log_dir: Path | None
     """Each rank's stdout and stderr go to rank{N}.log here."""
-    needs_bf16: bool = False
+    needs: Collection[str] = ()
+    """What its GPUs must have, of "fp16", "bf16" and "flash attention"."""
     stall_seconds: float | None = None
     """How long all ranks may be idle before the job counts as hung. `math.inf` means no limit."""
     on_progress: Callable[[str], None] | None = None
@@ -35,13 +36,6 @@ class Job:
     """The target imports Paddle and forms the group itself, and may end by exiting with 0."""
     may_idle: bool = False
     """Allows ranks to sleep or compute for any time. The job hangs only if all wait for a peer."""
-    needs_fp16: bool = False
-    shares: str | None = None
-    """One-rank jobs with the same key here may reuse a process, one after another.
-
-    That saves an import of Paddle where ranks cannot be forked. The jobs must not leave state that
-    affects each other.
-    """
     apart: bool = False
     """Runs each rank with a world size of 1. The launcher must have enough `idle_cores`."""
     writes_only: Sequence[str] | None = None

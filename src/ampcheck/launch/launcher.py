@@ -20,10 +20,8 @@ class Launcher(abc.ABC):
 
     kind: ClassVar[str]
 
-    def __init__(self, gpus: Sequence[Gpu], preload: Sequence[str] = ()) -> None:
-        self._preload = list(preload)
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._is_warm = False
-        self._last_gpus: dict[int, list[str]] = {}  # by the number of ranks
         self.gpus = tuple(gpus)
         self.device = "gpu" if gpus else "cpu"
 
@@ -72,13 +70,8 @@ class Launcher(abc.ABC):
         variables = environment.rank_environment(self.device)
         with contextlib.ExitStack() as stack:
             if self.gpus:
-                dtype = "bf16" if job.needs_bf16 else "fp16" if job.needs_fp16 else "fp32"
-                labels = {gpu.uuid: gpu.label for gpu in usable_gpus(self.gpus, ranks, dtype)}
-                # Prefer the last job's GPUs: standby ranks were started with only those visible.
-                names = [name for name in self._last_gpus.get(ranks, ()) if name in labels]
-                names = list(dict.fromkeys([*names, *labels]))
-                reserved = stack.enter_context(locks.borrow(names, ranks, report_waiting))
-                self._last_gpus[ranks] = reserved if self._is_warm else []
+                labels = {gpu.uuid: gpu.label for gpu in usable_gpus(self.gpus, ranks, job.needs)}
+                reserved = stack.enter_context(locks.borrow(list(labels), ranks, report_waiting))
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(labels[uuid] for uuid in reserved)
                 variables |= {} if job.is_script else environment.REPEATABLE_ON_GPU
             elif share_cores:
@@ -93,17 +86,12 @@ class Launcher(abc.ABC):
         inherited: Mapping[str, str],
         wanted: Mapping[str, str],
         loopback_only: bool = True,
-        allows_standby: bool = False,
     ) -> RankSpec:
         """Return the spec of a rank whose parent process has the environment `inherited`."""
         if loopback_only:
             wanted = {**wanted, "GLOO_SOCKET_IFNAME": "lo"}
-        has_standbys = allows_standby and self._is_warm and not job.is_script
         return {
             "rank": rank,
-            "standbys": limits.standby_jobs(job.ranks) if has_standbys else 0,
-            "shares": job.shares if job.ranks == 1 else None,
-            "preload": self._preload,
             "target": os.fsencode(job.target),
             "ranks": 1 if job.apart else job.ranks,
             "is_script": job.is_script,

@@ -1,7 +1,6 @@
 """Limits on a job's size, so that one which cannot fit in memory fails before it starts."""
 
 import contextlib
-import os
 import re
 from pathlib import Path
 
@@ -12,7 +11,6 @@ MAX_RANKS = 64
 # A rank's private memory. A forked rank shares Paddle's pages with the server.
 FORKED_RANK_BYTES = 40 << 20
 FRESH_RANK_BYTES = 300 << 20
-_MAX_STANDBY_JOBS = 3  # an import takes about as long as three jobs
 
 
 def check_job(job: Job) -> None:
@@ -29,13 +27,6 @@ def check_memory(ranks: int, bytes_per_rank: int, root: Path = Path("/")) -> Non
             f"ranks={ranks} would need about {needed / 2**30:.1f} GB of memory, and "
             f"{usable / 2**30:.1f} GB is available. Use fewer ranks or a smaller model."
         )
-
-
-def standby_jobs(ranks: int, root: Path = Path("/")) -> int:
-    """Return how many later jobs get standby ranks, which may use a quarter of the memory."""
-    by_memory = (usable_memory(root) or 0) // (4 * ranks * FRESH_RANK_BYTES)
-    by_cores = max(1, len(os.sched_getaffinity(0)) // (2 * ranks))
-    return min(by_memory, by_cores, _MAX_STANDBY_JOBS)
 
 
 def usable_memory(root: Path = Path("/")) -> int | None:

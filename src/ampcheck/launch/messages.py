@@ -16,11 +16,6 @@ class RankSpec(TypedDict):
     """Changes to the server's environment. None removes a variable."""
     path: list[bytes]
     cwd: bytes
-    preload: list[str]
-    standbys: int
-    """How many later jobs to start this rank for now."""
-    shares: str | None
-    """See `Job.shares`."""
 
 
 class ErrorReport(TypedDict):

@@ -78,10 +78,8 @@ class _WorkerPool:
 class PaddleLauncher(Launcher):
     kind = "paddle"
 
-    def __init__(
-        self, gpus: Sequence[Gpu], nodes: Nodes | None = None, preload: Sequence[str] = ()
-    ) -> None:
-        super().__init__(gpus, preload)
+    def __init__(self, gpus: Sequence[Gpu], nodes: Nodes | None = None) -> None:
+        super().__init__(gpus)
         self._nodes = nodes
         self._pools: dict[int, _WorkerPool] = {}  # by number of ranks, least recently used first
 
@@ -125,12 +123,7 @@ class PaddleLauncher(Launcher):
                 with Watch(job, peers) as watch:
                     for number, worker in pool.workers.items():
                         spec = self._rank_spec(
-                            job,
-                            number,
-                            pool.environment,
-                            variables,
-                            rendezvous.is_on_loopback,
-                            keeps_pool,
+                            job, number, pool.environment, variables, rendezvous.is_on_loopback
                         )
                         watch.start(worker, spec)
                     outcome = watch.finish(payload)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import gc
 import importlib
 import os
 import signal
@@ -41,8 +40,6 @@ class _Connection:
 
 
 _connection = _Connection()
-_server_variables: dict[bytes, bytes | None] = {}
-_standby_error: Exception | None = None
 
 
 def heartbeat(note: str | None = None) -> None:
@@ -110,40 +107,21 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def prepare_standby(spec: RankSpec) -> None:
-    """Import what a later job will need. An error is kept, and raised when that job starts."""
-    global _standby_error
-    try:
-        _apply_environment(spec)
-        import_paddle(spec["device"], spec["loopback_only"], spec["preload"])
-    except Exception as error:
-        _standby_error = error
-
-
-def redirect_output(descriptor: int) -> None:
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
-
-
-def run_job(descriptor: int, output: int, spec: RankSpec) -> bool:
-    """Run one job, with `descriptor` as the launcher's socket.
-
-    Return whether the target returned.
-    """
-    redirect_output(output)
+def run_job(descriptor: int, output: int, spec: RankSpec) -> None:
+    """Run one job, with `descriptor` as the launcher's socket."""
+    os.dup2(output, 1)
+    os.dup2(output, 2)
     os.close(output)
     os.set_inheritable(descriptor, False)
     channel = _connection.channel = Channel(socket.socket(fileno=descriptor))
-    _connection.number, has_returned = spec["rank"], False
+    _connection.number = spec["rank"]
     try:
         message = channel.receive()
         if message and message[0] == "contain":
             address, message = message[1], channel.receive()
             contain.enter(address)
         if message is None:
-            return False
-        if _standby_error:
-            raise _standby_error
+            return
         _apply_environment(spec)
         # With `chain`, the rank dies after the dump, so the launcher knows when it is complete.
         faulthandler.register(STACK_SIGNAL, file=2, chain=True)
@@ -153,7 +131,7 @@ def run_job(descriptor: int, output: int, spec: RankSpec) -> bool:
             if not spec["is_script"]:
                 _prepare_paddle(spec)
             result = load_object(os.fsdecode(spec["target"]))(message[1])
-        report, has_returned = encode_message("returned", result), True
+        report = encode_message("returned", result)
     except BaseException as error:
         described = describe_error(error)
         with contextlib.suppress(OSError):
@@ -165,20 +143,11 @@ def run_job(descriptor: int, output: int, spec: RankSpec) -> bool:
     # Wait for the launcher: exiting now would close connections that slower peers still use.
     channel.receive()
     channel.close()
-    return has_returned
-
-
-def free_memory(device: str) -> None:
-    """Release GPU memory, as another job may use the GPU while this rank waits."""
-    gc.collect()
-    if device == "gpu":
-        sys.modules["paddle"].device.cuda.empty_cache()
 
 
 def _apply_environment(spec: RankSpec) -> None:
-    """Apply the job's variables, `sys.path` and folder, and undo an earlier job's variables."""
-    for name, value in (_server_variables | spec["environment"]).items():
-        _server_variables.setdefault(name, os.environb.get(name))
+    """Apply the job's variables, `sys.path` and folder."""
+    for name, value in spec["environment"].items():
         if value is None:
             os.environb.pop(name, None)
         else:

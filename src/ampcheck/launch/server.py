@@ -15,20 +15,17 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ampcheck.launch import rank
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.messages import RankSpec
 from ampcheck.launch.processes import die_with_parent, send_signal
-from ampcheck.launch.standby import Standby, import_settings, wait_for_jobs
 
 _IMPORTED_ON_FIRST_USE = (
     "paddle.distributed.auto_parallel.fully_shard_fusion",
     "paddle.optimizer.fusion_utils",
 )
-_MAX_IDLE_SHARED = 3  # reusable processes, besides the one in use
 
 
 def main(descriptor: str) -> NoReturn:
@@ -53,42 +50,28 @@ def serve(launcher: Channel) -> NoReturn:
 class _Server:
     def __init__(self, launcher: Channel) -> None:
         self._launcher = launcher
-        self._ranks: dict[int, int] = {}  # the rank number of each process in a job
-        self._standbys: dict[int, Standby] = {}  # by process id, the oldest first
-        self._children: set[int] = set()
+        self._ranks: dict[int, int] = {}  # rank numbers by process id
         self._child_ended, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         while not self._launcher.ended:
-            channels = {standby.channel.fileno(): pid for pid, standby in self._standbys.items()}
             poller = select.poll()
-            for descriptor in (self._launcher.fileno(), self._child_ended, *channels):
+            for descriptor in (self._launcher.fileno(), self._child_ended):
                 poller.register(descriptor, select.POLLIN)
-            descriptor = poller.poll()[0][0]
-            if descriptor == self._child_ended:
-                os.read(descriptor, 4096)
+            if poller.poll()[0][0] == self._child_ended:
+                os.read(self._child_ended, 4096)
                 self._reap()
-            elif descriptor in channels:
-                self._on_standby_message(channels[descriptor])
             else:
                 for kind, value in self._launcher.receive_ready():
                     self._handle_message(kind, value)
 
     def end_ranks(self) -> None:
-        for pid in self._children:
-            self._stop_child(pid)
-        for pid in self._children:
-            os.waitpid(pid, 0)
-
-    def _stop_child(self, pid: int) -> None:
-        standby = self._standbys.pop(pid, None)
-        if standby:
-            standby.channel.close()
-        # An idle shared process exits by itself, which saves its coverage data.
-        if not standby or standby.shares is None or pid in self._ranks:
+        for pid in self._ranks:
             send_signal(-pid, signal.SIGKILL)
+        for pid in self._ranks:
+            os.waitpid(pid, 0)
 
     def _handle_message(self, kind: str, value: Any) -> None:
         if kind == "warm":
@@ -102,76 +85,22 @@ class _Server:
             self._start(value)
 
     def _start(self, spec: RankSpec) -> None:
-        # Take the standby before the descriptors. A newly forked standby closes only those that are
-        # still in the launcher's queue.
-        pid = self._take_standby(spec) if spec["standbys"] else 0
         files = self._launcher.files.popleft(), self._launcher.files.popleft()
-        if pid:
-            self._standbys[pid].channel.send("job", spec, files)
-            self._standbys[pid].shares = spec["shares"]
-        else:
-            pid = self._fork(lambda: rank.run_job(*files, spec))
-        for descriptor in files:
-            os.close(descriptor)
-        self._ranks[pid] = spec["rank"]
-        self._launcher.send("started", [spec["rank"], pid])
-        while len(self._idle_standbys(spec, None)) < spec["standbys"]:
-            self._add_standby(spec)
-
-    def _take_standby(self, spec: RankSpec) -> int:
-        matching = self._idle_standbys(spec, spec["shares"]) or self._idle_standbys(spec, None)
-        others = [
-            pid
-            for pid, standby in self._standbys.items()
-            if standby.rank == spec["rank"] and pid not in (*self._ranks, *matching[:1])
-        ]
-        shared = [pid for pid in others if self._standbys[pid].shares is not None]
-        # Idle processes hold memory. If none matches, the settings have changed, so stop them all.
-        for pid in shared[:-_MAX_IDLE_SHARED] if matching else others:
-            self._stop_child(pid)
-        return matching[0] if matching else self._add_standby(spec)
-
-    def _idle_standbys(self, spec: RankSpec, shares: str | None) -> list[int]:
-        wanted = (spec["rank"], import_settings(spec), shares)
-        return [
-            pid
-            for pid, standby in self._standbys.items()
-            if (standby.rank, standby.settings, standby.shares) == wanted and pid not in self._ranks
-        ]
-
-    def _add_standby(self, spec: RankSpec) -> int:
-        server_end, standby_end = socket.socketpair()
-
-        def wait() -> None:
-            server_end.close()
-            wait_for_jobs(standby_end.detach(), spec)
-
-        with standby_end:
-            pid = self._fork(wait)
-        self._standbys[pid] = Standby(Channel(server_end), spec["rank"], import_settings(spec))
-        return pid
-
-    def _on_standby_message(self, pid: int) -> None:
-        channel = self._standbys[pid].channel
-        if channel.receive_ready():  # it finished a job, and waits for one with the same key
-            self._launcher.send("exited", [self._ranks.pop(pid), 0])
-        if channel.ended:
-            self._standbys.pop(pid).channel.close()
-
-    def _fork(self, child_main: Callable[[], object]) -> int:
         server = os.getpid()
         pid = os.fork()
         if pid == 0:
             try:
                 self._set_up_child(server)
-                child_main()
+                rank.run_job(*files, spec)
             finally:
                 os._exit(0)
         # Give the rank its own process group, so that its children can be killed with it.
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
-        self._children.add(pid)
-        return pid
+        for descriptor in files:
+            os.close(descriptor)
+        self._ranks[pid] = spec["rank"]
+        self._launcher.send("started", [spec["rank"], pid])
 
     def _set_up_child(self, server: int) -> None:
         os.setpgid(0, 0)
@@ -180,18 +109,14 @@ class _Server:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._child_ended)
         os.close(self._wake)
-        for channel in (self._launcher, *(standby.channel for standby in self._standbys.values())):
-            channel.close()
+        self._launcher.close()
 
     def _reap(self) -> None:
-        for pid in list(self._children):
+        for pid in list(self._ranks):
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self._stop_child(pid)
                 send_signal(-pid, signal.SIGKILL)  # before the id is free for another process
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                self._children.remove(pid)
-                if pid in self._ranks:
-                    self._launcher.send("exited", [self._ranks.pop(pid), code])
+                self._launcher.send("exited", [self._ranks.pop(pid), code])
 
 
 def _preload(preload: list[str]) -> None:

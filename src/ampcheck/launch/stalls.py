@@ -6,6 +6,8 @@ in both cases, so short wake-ups do not count as work.
 """
 
 import contextlib
+import ctypes
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -13,11 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_STALL_SECONDS = 20.0
+_DEADLOCK_SECONDS = 2.0
+"""The limit while every rank is blocked on another, so that none can go on."""
 SPIN_FACTOR = 30
 """A thread may compute for this many times the stall limit between heartbeats."""
 _SILENCE_FACTOR, _LEAST_SILENCE_SECONDS = 90, 600.0
 _LONGEST_POLL_SECONDS = 0.0005
-_NAME_WHILE_WAITING = b"(waits-for-rank"  # from cpu_half/csrc/wire_unix.cc
+_NAME_WHILE_WAITING = b"waits-for-rank"  # also in cpu_half/csrc/wire_unix.cc
+_PR_SET_NAME, _PR_GET_NAME = 15, 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class StallDetector:
         self._due = time.monotonic() + self._period
         self._threads: dict[int, ThreadState] = {}
         self._at_last_progress: dict[int, ThreadState] = {}
-        self._idle = self._silent = 0.0
+        self._idle = self._silent = self._blocked = 0.0
 
     def reset_idle_time(self) -> None:
         self._idle = 0.0
@@ -60,8 +65,8 @@ class StallDetector:
     def seconds_to_tick(self) -> float:
         return max(self._due - time.monotonic(), 0.0)
 
-    def tick(self, threads: dict[int, ThreadState]) -> str | None:
-        """Return a description of the stall, or None if there is none."""
+    def tick(self, threads: dict[int, ThreadState], all_wait: bool = False) -> str | None:
+        """Describe the stall, if there is one. `all_wait`: each rank is blocked on another."""
         # Ticks are counted rather than timed, so suspending the launcher (Ctrl-Z) is not a stall.
         self._due = time.monotonic() + self._period
         self._silent += self._period
@@ -73,6 +78,10 @@ class StallDetector:
             tid not in before or now.worked_since(before[tid]) for tid, now in threads.items()
         )
         self._idle = 0.0 if busy else self._idle + self._period
+        has_woken = any(now.waits_for_rank and now != before.get(t) for t, now in threads.items())
+        self._blocked = self._blocked + self._period if all_wait and not (busy or has_woken) else 0
+        if self._blocked >= _DEADLOCK_SECONDS and math.isfinite(self._limit):
+            return "every rank is waiting for another"
         if self._idle >= self._limit:
             return f"no rank made progress or used the CPU for {self._limit:g} s"
         spent = (
@@ -84,6 +93,16 @@ class StallDetector:
         if self._silent >= max(_SILENCE_FACTOR * self._limit, _LEAST_SILENCE_SECONDS):
             return f"no progress for {self._silent:.0f} s"
         return None
+
+
+@contextlib.contextmanager
+def waiting_for_ranks() -> Iterator[None]:
+    """On a rank, show the launcher that only another rank can wake this thread."""
+    prctl, name = ctypes.CDLL(None).prctl, ctypes.create_string_buffer(16)
+    prctl(_PR_GET_NAME, name)
+    prctl(_PR_SET_NAME, _NAME_WHILE_WAITING)
+    yield
+    prctl(_PR_SET_NAME, name)
 
 
 def read_threads(pids: Iterable[int]) -> dict[int, ThreadState]:

@@ -88,12 +88,15 @@ class Watch:
         return self._find_cause()
 
     def _check_for_stall(self, working: list[RankHandle]) -> str | None:
-        threads = read_threads(rank.pid for rank in working if rank.pid)
+        by_rank = [read_threads([rank.pid] if rank.pid else []) for rank in working]
+        threads = {tid: state for states in by_rank for tid, state in states.items()}
         main_threads = (threads.get(rank.pid or 0) for rank in working)
         if self._job.may_idle and not all(main and main.waits_for_rank for main in main_threads):
             self._note_progress()
             return None
-        reason = self._stalls.tick(threads)
+        # A static graph waits in its executor's thread. A script's other threads may yet send.
+        all_wait = all(any(state.waits_for_rank for state in own.values()) for own in by_rank)
+        reason = self._stalls.tick(threads, all_wait and not (self._job.is_script or self._peers))
         if self._peers and not self._stalls.is_idle:
             self._peers.send_busy()
         if self._peers and not self._peers.have_all_started:

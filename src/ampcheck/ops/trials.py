@@ -52,8 +52,13 @@ class Trial:
         return self.sample.op
 
     @property
-    def dtype(self) -> str:
-        return self.precision.partition("-")[0]
+    def needs(self) -> tuple[str, ...]:
+        source, dtype = self.sample.source, self.precision.partition("-")[0]
+        return (
+            dtype,
+            *["bf16"] * ("bfloat16" in source),
+            *["flash attention"] * ("flash_" in source),
+        )
 
     @property
     def ranks(self) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,21 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_LazySessionStarter(config), _STARTER)
     if any(config.getoption(f"amp_{name}") is not None for name in (*_SETTINGS, "shard", "patch")):
         _session(config)  # refuses a bad value before any worker starts
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    """Give `-n auto` at most one worker for each GPU, since a job locks whole GPUs."""
+    from ampcheck.errors import AmpcheckError
+    from ampcheck.launch.choice import choose_gpus
+    from ampcheck.settings import load_settings
+
+    workers = yield
+    with contextlib.suppress(AmpcheckError):  # reported later, if this run has amp tests
+        settings = load_settings(project_folder(config), {"device": config.getoption("amp_device")})
+        if "PYTEST_XDIST_AUTO_NUM_WORKERS" not in os.environ:
+            workers = min(workers, len(choose_gpus(settings.device)) or workers)
+    return workers
 
 
 class _LazySessionStarter:

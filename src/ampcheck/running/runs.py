@@ -46,7 +46,6 @@ class Runs:
 
     def records(self, spec: RunSpec, log_dir: Path) -> list[dict[str, Any]]:
         progress = self.on_progress
-        is_reference = spec.is_baseline and spec.case.ranks == 1 and not spec.checkpoint
         parts = self._parts(spec)
         if parts > 1 and spec.replay:
             spec = replace(spec, replay=structs.replace(spec.replay, parts=parts))
@@ -57,9 +56,7 @@ class Runs:
             apart=parts > 1,
             log_dir=log_dir,
             name=spec.case.name,
-            needs_bf16=spec.case.dtype == "bf16",
-            needs_fp16=spec.case.dtype == "fp16",
-            shares=repr((spec.patches, spec.source)) if is_reference else None,
+            needs=[spec.case.dtype, *["flash attention"] * spec.case.has("flashattn")],
             stall_seconds=spec.stall_seconds or self.stall_seconds,
             on_progress=progress and (lambda note: progress(f"{spec.case}: {note}")),
         )

@@ -129,6 +129,10 @@ def fail_beside_collective(how):
     return go_wrong(how) if rank() == 1 else add_ranks()
 
 
+def receive_first(_):
+    dist.recv(paddle.zeros([1]), 1 - rank())
+
+
 def fail_by_rank(ways):
     return ways[rank()] and go_wrong(ways[rank()])
 

@@ -76,6 +76,12 @@ def test_a_cpp_stack_is_told_without_arguments_or_repeats():
     assert stacks.cpp_calls(output) == ["main", "rnn_ad_func (90 times)", "egr::build"]
 
 
+def test_ranks_that_wait_for_one_another_are_stopped_before_the_limit(launcher, job):
+    failure = failure_from_ranks(launcher, job("receive_first", stall_seconds=3600))
+    assert failure.kind == "hung"
+    assert "every rank is waiting for another" in failure.summary
+
+
 def test_a_deadlock_shows_who_waits_where_and_the_next_job_runs(launcher, job):
     failure = failure_from_ranks(
         launcher, job("fail_beside_collective", "sleep", 3, stall_seconds=1)

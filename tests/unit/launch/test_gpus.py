@@ -1,12 +1,19 @@
 """The GPU path's decisions, with stand-ins for NVIDIA's library and for a CUDA build of Paddle."""
 
+import re
 import threading
 
 import pytest
 
+from ampcheck.batch_runner.runner import BatchRunner
+from ampcheck.cases.recipe import Recipe, RunSpec
+from ampcheck.cases.support import checked_case
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import Nodes, Unavailable, locks, open_launcher
 from ampcheck.launch.gpus import visible_gpus
+from ampcheck.ops.sweep import Sweep
+from ampcheck.running.runs import Runs
+from ampcheck.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -108,19 +115,54 @@ def test_too_few_gpus_is_a_reason_to_skip(gpu_machine, job):
 def test_bf16_goes_only_to_cards_that_have_it(cuda_paddle, cards, job):
     uuids = cards("V100", "H100")
     with open_launcher("gpu", "fork") as launcher:
-        (seen,) = launcher.run(job("surroundings", ranks=1, needs_bf16=True))
+        (seen,) = launcher.run(job("surroundings", ranks=1, needs=["bf16"]))
         assert seen["environment"]["CUDA_VISIBLE_DEVICES"] == uuids[1]
         assert len(launcher.run(job("echo"))) == 2
         with pytest.raises(Unavailable, match=r"needs 2 GPUs with bf16 .* NVIDIA V100 lacks"):
-            launcher.run(job("echo", needs_bf16=True))
+            launcher.run(job("echo", needs=["bf16"]))
 
 
 def test_fp16_is_skipped_on_cards_that_would_quietly_run_it_in_fp32(cuda_paddle, cards, job):
     cards("P100", "V100")
     with open_launcher("gpu", "fork") as launcher:
-        assert len(launcher.run(job("echo", ranks=1, needs_fp16=True))) == 1
+        assert len(launcher.run(job("echo", ranks=1, needs=["fp16"]))) == 1
         with pytest.raises(Unavailable, match=r"fp16 \(compute capability 7.0\).* P100 lacks"):
-            launcher.run(job("echo", needs_fp16=True))
+            launcher.run(job("echo", needs=["fp16"]))
+
+
+def test_flash_attention_is_skipped_on_cards_that_have_only_fp16(cuda_paddle, cards, tmp_path):
+    cards("V100", "V100", "V100", "V100")
+    reason = "with flash attention (compute capability 8.0), which NVIDIA V100 lacks"
+    case, launcher = checked_case("llama-tp2-fp16-O2-flashattn"), open_launcher()
+    with pytest.raises(Unavailable, match=re.escape(reason)):
+        Runs(launcher, tmp_path).fresh(RunSpec(case, Recipe(), ""), tmp_path)
+    ops = ["F.flash_attention.flash_attention", "_C_ops.flash_attn"]
+    sweep = Sweep(BatchRunner(launcher, tmp_path), Settings(), tmp_path, ops)
+    assert [sweep.judge(op).verdict for op in ops] == ["skip", "skip"]
+    assert reason in sweep.judge(ops[0]).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "expected"),
+    [
+        ([], {}, 4),
+        (["--amp-device=cpu"], {}, 128),
+        ([], {"PYTEST_XDIST_AUTO_NUM_WORKERS": "128"}, 128),
+    ],
+)
+def test_n_auto_starts_one_worker_for_each_gpu(
+    gpu_machine, pytester, monkeypatch, options, variables, expected
+):
+    class ManyCores:
+        def pytest_xdist_auto_num_workers(self):
+            return 128
+
+    monkeypatch.delenv("PYTEST_XDIST_AUTO_NUM_WORKERS", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    config = pytester.parseconfig(*options)
+    config.pluginmanager.register(ManyCores())
+    assert config.hook.pytest_xdist_auto_num_workers(config=config) == expected
 
 
 def test_a_job_avoids_lent_gpus_and_waits_when_too_few_are_free(gpu_machine, job):

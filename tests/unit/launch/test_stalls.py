@@ -57,3 +57,13 @@ def test_even_a_starved_rank_cannot_be_silent_for_ever():
 
 def test_an_infinite_limit_never_fires():
     assert verdict_within(5000, lambda t: main(False, t), math.inf) is None
+
+
+def test_ranks_that_all_wait_for_one_another_need_not_wait_for_the_limit():
+    def verdicts(sleeps_at, stall_seconds=20):
+        clock = StallDetector(stall_seconds)
+        states = (ThreadState(True, False, 0.0, sleeps_at(tick), True) for tick in range(3))
+        return [clock.tick({1: state}, all_wait=True) for state in states]
+
+    assert verdicts(lambda _: 5) == [None, None, "every rank is waiting for another"]
+    assert verdicts(lambda tick: tick) == verdicts(lambda _: 5, math.inf) == [None] * 3

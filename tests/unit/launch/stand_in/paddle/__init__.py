@@ -1,9 +1,6 @@
 """A stand-in for a CUDA build of Paddle: it remembers what a rank asks of it."""
 
-import types
-
 _device = None
-device = types.SimpleNamespace(cuda=types.SimpleNamespace(empty_cache=lambda: None))
 
 
 def set_device(name):
