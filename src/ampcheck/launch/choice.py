@@ -20,6 +20,7 @@ def open_launcher(
     launcher: str | None = None,
     preload: Sequence[str] = (),
     nodes: Nodes | None = None,
+    jitter: int = 0,
 ) -> Launcher:
     """Return a launcher, which starts no process until it is first used.
 
@@ -32,10 +33,13 @@ def open_launcher(
         nodes = None
     if nodes and launcher == "fork":
         raise UsageError("launcher='fork' cannot span machines: use the launcher paddle")
-    gpus = choose_gpus(device)
-    if launcher == "paddle" or (launcher is None and (gpus or nodes)):
-        return PaddleLauncher(gpus, nodes)
-    return ForkLauncher(gpus, preload)
+    if jitter and device == "gpu":
+        raise UsageError("a jitter changes only CPU ranks: drop it, or use the device cpu.")
+    gpus = choose_gpus("cpu" if jitter and device == "auto" else device)
+    uses_paddle = launcher == "paddle" or (launcher is None and (gpus or nodes))
+    opened = PaddleLauncher(gpus, nodes) if uses_paddle else ForkLauncher(gpus, preload)
+    opened.jitter = jitter
+    return opened
 
 
 def require_linux() -> None:

@@ -29,13 +29,13 @@ REPEATABLE_ON_GPU = {
 }
 
 
-def rank_environment(device: str) -> dict[str, str]:
+def rank_environment(device: str, jitter: int = 0) -> dict[str, str]:
     """Return this process's environment, adjusted for ranks on `device`."""
     inherited = {k: v for k, v in os.environ.items() if not _OUTER_LAUNCH_VARIABLES.match(k)}
     inherited.pop("PYTEST_XDIST_TESTRUNUID", None)  # or a rank waits for cores reserved for it
     defaults = {"GLOG_minloglevel": "1", "OMP_NUM_THREADS": "1"}
     fixed = {"PYTHONUNBUFFERED": "1"} | (_ON_CPU if device == "cpu" else _ON_GPU)
-    return defaults | inherited | fixed
+    return defaults | inherited | fixed | {"AMPCHECK_JITTER": str(jitter)}
 
 
 def group_variables(rank: int, ranks: int, port: int) -> dict[str, str]:

@@ -65,7 +65,7 @@ class ForkLauncher(Launcher):
         return self.device == "cpu" and not is_script
 
     def _started_server(self, imports_once: bool) -> "_ServerProcess":
-        variables = environment.rank_environment(self.device)
+        variables = environment.rank_environment(self.device, self.jitter)
         if self._server and not self._server.can_serve(imports_once, variables):
             self.close()
         if not self._server:

@@ -19,6 +19,8 @@ class Launcher(abc.ABC):
     """Runs one job at a time: on `gpus`, or on CPU ranks if there are none."""
 
     kind: ClassVar[str]
+    jitter = 0
+    """Makes CPU ranks differ as another device may. See `cpu_half`."""
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._is_warm = False
@@ -67,13 +69,14 @@ class Launcher(abc.ABC):
             if job.on_progress:
                 job.on_progress("waiting for GPUs that another job is using")
 
-        variables = environment.rank_environment(self.device)
+        variables = environment.rank_environment(self.device, self.jitter)
+        # CPU ranks obey these under a jitter.
+        variables |= {} if job.is_script else environment.REPEATABLE_ON_GPU
         with contextlib.ExitStack() as stack:
             if self.gpus:
                 labels = {gpu.uuid: gpu.label for gpu in usable_gpus(self.gpus, ranks, job.needs)}
                 reserved = stack.enter_context(locks.borrow(list(labels), ranks, report_waiting))
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(labels[uuid] for uuid in reserved)
-                variables |= {} if job.is_script else environment.REPEATABLE_ON_GPU
             elif share_cores:
                 stack.enter_context(locks.borrow_cores(ranks))
             limits.check_memory(ranks, paddle_bytes + job.bytes_per_rank)
