@@ -22,7 +22,11 @@ from ampcheck.cpu_half import gaps, native
 from ampcheck.errors import UsageError
 
 
-def run_script(payload: dict[str, Any], after_import: Callable[[], None] | None = None) -> None:
+def run_script(
+    payload: dict[str, Any],
+    after_import: Callable[[], None] | None = None,
+    on_failure: Callable[[BaseException], None] = lambda error: None,
+) -> None:
     """Run the script in `payload["argv"]`. `after_import` is called once it has imported Paddle."""
     sys.argv = [os.fsdecode(argument) for argument in payload["argv"]]
     is_module = payload.get("is_module", False)
@@ -40,9 +44,12 @@ def run_script(payload: dict[str, Any], after_import: Callable[[], None] | None 
         if payload["emulate"] and (gap := gaps.behind(error)):
             traceback.print_exc()
             raise gap from None
+        if isinstance(error, SystemExit):
+            status = _exit_status(error.code)
+        if status:
+            on_failure(error)
         if not isinstance(error, SystemExit):
             raise
-        status = _exit_status(error.code)
     finally:
         if status == 0:  # after a failure, the script's threads may be waiting for ever
             threading._shutdown()  # type: ignore[attr-defined]

@@ -12,13 +12,19 @@ from ampcheck.checks.review import review, run_checks
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.record.sampling import largest_role
 from ampcheck.record.trace import Trace
-from ampcheck.scripts import mistakes, scope, weights
+from ampcheck.running.judging import crash_finding
+from ampcheck.scripts import consequences, mistakes, scope, weights
 from ampcheck.scripts.observed import Observed
 from ampcheck.scripts.orders import UPDATE_STEPS
 
 LoopCheck = Callable[[Observed], mistakes.Findings]
 
 OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
+_SIDE_CHECKS: dict[str, LoopCheck] = {
+    "rows": mistakes.check_rows,
+    "moving averages": mistakes.check_averages,
+}
+"""Their mistakes spoil neither the gradients nor the updates, so they cause no other finding."""
 _OF_UPDATES = (updates.check_stored, updates.check)
 
 
@@ -44,6 +50,8 @@ class TrainingReview:
         """Return why the script is not rerun for this training, or ""."""
         if reason := self._waived.get("gradients"):
             return reason
+        if self._observed.failure:
+            return "the script is compared with fp32 only once it no longer fails"
         faults = (*self._mistakes, *mistakes.check_losses(self._observed))
         if any(finding.check != "placements" for finding in faults):
             return "the script is compared with fp32 only once the faults above are fixed"
@@ -75,9 +83,15 @@ class TrainingReview:
             own_crash(found.message) if found.kind == "malformed" else _with_line(found, observed)
             for found in verdict.findings
         ]
+        _add_failure(observed, verdict)
         scope.add_gaps(verdict, self._inapplicable)
         if evidence.replay:
             scope.add_coverage(verdict, observed)
+        verdict.findings = consequences.marked(verdict.findings, self._mistakes)
+        for name, check in _SIDE_CHECKS.items() if not run.has("static") else ():
+            verdict.checks_run.append(name)
+            verdict.findings += check(observed)
+        verdict.findings.sort(key=lambda finding: finding.inconclusive)
         return is_clear
 
     def _check_updates(self, evidence: Evidence, verdict: Verdict) -> None:
@@ -155,6 +169,19 @@ def _check_losses(observed: Observed, verdict: Verdict) -> None:
         ]
         later = [other for other in verdict.findings if other not in earlier]
         verdict.findings = [*earlier, finding, *later]
+
+
+def _add_failure(observed: Observed, verdict: Verdict) -> None:
+    """A script that gives up on a loss that is not finite has that as its fault, and no crash."""
+    if not (failure := observed.failure):
+        return
+    for index, finding in enumerate(verdict.findings):
+        if finding.code == "loss/not-finite":
+            message = f"{finding.message}\nThe script then stopped: {failure.summary}"
+            verdict.findings[index] = replace(finding, message=message)
+            return
+    verdict.findings.append(crash_finding(failure))
+    verdict.findings.sort(key=lambda finding: finding.inconclusive)
 
 
 def _with_line(finding: Finding, observed: Observed) -> Finding:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ampcheck import codec
 from ampcheck.launch import Job, Launcher, RankFailure
 from ampcheck.scripts.observed import Observed, trainings_in
 from ampcheck.scripts.orders import OWN_CRASH, ScriptOrders
@@ -21,7 +22,7 @@ class ScriptLauncher:
     notify: Callable[[str], None]
 
     def run(self, name: str, purpose: str, orders: ScriptOrders) -> dict[int, Observed] | None:
-        """Return None if the ranks took different steps. Raises RankFailure."""
+        """Return None if the ranks took different steps. Raises RankFailure if none are left."""
         logs = self.logs / name
         self.notify(f"{purpose}; its output goes to {logs}")
         for rank in range(self.job.ranks):
@@ -37,7 +38,26 @@ class ScriptLauncher:
             log_dir=logs,
             writes_only=[orders.scratch],
         )
-        return trainings_in(self.launcher.run(job))
+        files = [last_records_file(orders, rank) for rank in range(job.ranks)]
+        try:
+            return trainings_in(self.launcher.run(job))
+        except RankFailure as failure:
+            if not all(file.exists() for file in files):
+                raise
+            trainings = trainings_in([codec.decode(file.read_bytes()) for file in files])
+            if not trainings:
+                raise
+            for observed in trainings.values():
+                observed.failure = failure
+            return trainings
+        finally:
+            for file in files:
+                file.unlink(missing_ok=True)
+
+
+def last_records_file(orders: ScriptOrders, rank: int) -> Path:
+    """Return where a rank saves its records when the script exits or raises in its first run."""
+    return Path(orders.scratch, f"last-records-rank{rank}")
 
 
 def is_own_crash(failure: RankFailure) -> bool:

@@ -260,3 +260,39 @@ def check_parameters(observed: Observed) -> Findings:
                 "are frozen. Call train() after validating"
             )
             yield finding("loop/eval-mode", message, facts.backward_line, step, ranks=ranks)
+
+
+def check_rows(observed: Observed) -> Findings:
+    """Data-parallel ranks read different rows.
+
+    An input that never changes proves nothing, since the rows may reach the loss in another way.
+    """
+    weights = [weight for weight in observed.trace.role("weight").values() if weight.steps]
+    layout = weights[0].layouts[0] if weights else None
+    if observed.notes.is_dense:
+        is_split = layout and any(axis.name in ("dp", "sharding") for axis in layout.axes)
+    else:
+        is_split = observed.any_step(lambda facts: facts.has_split_input)
+    if not (layout and is_split):
+        return
+    first, *others = ([facts.batch for facts in observed.steps[rank]] for rank in layout.ranks)
+    if others and all(other == first for other in others) and first.count(first[0]) < len(first):
+        message = (
+            f"all data-parallel ranks read the same rows at all {len(first)} steps, so they repeat "
+            "one rank's work. Use a DistributedBatchSampler, or seed the data with the rank"
+        )
+        line = observed.steps[layout.ranks[0]][0].backward_line
+        yield finding("loader/not-a-partition", message, line, 0, ranks=layout.ranks)
+
+
+def check_averages(observed: Observed) -> Findings:
+    """A moving average of the weights follows them."""
+    for name, average in observed.notes.averages.items():
+        if average.updates > 1 and average.stuck > thresholds.MOST_STUCK_IN_AVERAGE * average.due:
+            message = (
+                f"the script keeps an average of the weights in {average.dtype}, and "
+                f"{average.stuck / average.due:.0%} of its updates rounded away. Keep it in fp32: "
+                "copy the network before paddle.amp.decorate, and cast the weights to float32"
+            )
+            yield finding("updates/average-stuck", message, average.line, 1, name)
+            return

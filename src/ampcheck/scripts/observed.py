@@ -10,6 +10,7 @@ import numpy as np
 from ampcheck import codec
 from ampcheck.cases.description import ScriptRun
 from ampcheck.cases.features import Word
+from ampcheck.launch import RankFailure
 from ampcheck.record.copies import merge_copies
 from ampcheck.record.sampling import sketch_role
 from ampcheck.record.trace import Trace
@@ -26,6 +27,8 @@ class Observed:
     rank_notes: list[TrainingNotes]
     unstepped_loss: float | None = None
     """The sum of the losses whose backward passes came after the last step."""
+    failure: RankFailure | None = None
+    """How the script failed after these steps, if it did."""
 
     def __post_init__(self) -> None:
         self._sum_losses()

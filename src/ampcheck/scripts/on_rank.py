@@ -1,24 +1,35 @@
 """The ranks' entry point. It runs the script, and watches it once it has imported Paddle."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import random
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ampcheck import codec
+from ampcheck.errors import AmpcheckError
+from ampcheck.files import write_atomically
 from ampcheck.launch.rank import leave
 from ampcheck.launch.script import run_script
-from ampcheck.record.trace import RankRecord
 from ampcheck.scripts.changes import Change
 from ampcheck.scripts.input_log import InputLog
-from ampcheck.scripts.orders import OP_CALLS, ScriptOrders
-from ampcheck.scripts.wrapping import reporting_crashes
+from ampcheck.scripts.launching import last_records_file
+from ampcheck.scripts.orders import EARLY_NOTES, OP_CALLS, ScriptOrders
+from ampcheck.scripts.wrapping import is_inside_wrapper, reporting_crashes
+
+if TYPE_CHECKING:
+    from ampcheck.scripts.training import TrainingRecord
+
+_SECONDS_FOR_PEERS = 3
 
 
-def run(payload: dict[str, object]) -> list[RankRecord]:
+def run(payload: dict[str, object]) -> list[TrainingRecord]:
     """Return a record for each optimizer that stepped. The script is stopped after enough steps."""
     orders = codec.convert(payload["orders"], ScriptOrders)
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
@@ -27,7 +38,7 @@ def run(payload: dict[str, object]) -> list[RankRecord]:
     np.random.seed(seed)
     log = InputLog(Path(orders.scratch, f"inputs-rank{rank}"), records=not orders.is_rerun)
     log.repeat_seeds()
-    collectors: list[Callable[[], Sequence[RankRecord]]] = []
+    collectors: list[Callable[[], Sequence[TrainingRecord]]] = []
 
     def watch() -> None:
         import paddle
@@ -50,6 +61,27 @@ def run(payload: dict[str, object]) -> list[RankRecord]:
 
             Overrides(codec.convert(payload["change"], Change), orders).install(until_exit)
 
+    def records() -> list[TrainingRecord]:
+        return [record for collect in collectors for record in reporting_crashes(collect)()]
+
+    def on_failure(error: BaseException) -> None:
+        # An error inside a pass or an update leaves that step's record incomplete.
+        if not (orders.is_rerun or isinstance(error, AmpcheckError) or is_inside_wrapper(error)):
+            _save_last_records(orders, rank, records())
+
     with contextlib.ExitStack() as until_exit:
-        run_script(payload, after_import=reporting_crashes(watch))
-    return [record for collect in collectors for record in reporting_crashes(collect)()]
+        run_script(payload, reporting_crashes(watch), on_failure)
+    return records()
+
+
+def _save_last_records(orders: ScriptOrders, rank: int, records: list[TrainingRecord]) -> None:
+    """Save the steps of a script that fails, and let ranks that fail with it save theirs."""
+    for record in records:
+        if record.notes.dropped_losses:  # this is all that is left if only this rank fails
+            write_atomically(Path(orders.scratch, EARLY_NOTES), codec.encode(record.notes))
+    write_atomically(last_records_file(orders, rank), codec.encode(records))
+    ranks = range(int(os.environ.get("PADDLE_TRAINERS_NUM", 1)))
+    deadline = time.monotonic() + _SECONDS_FOR_PEERS * bool(records)
+    for file in (last_records_file(orders, peer) for peer in ranks):
+        while not file.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)

@@ -72,6 +72,11 @@ def calling_package() -> str:
     return _package_of(wrapper.f_back or wrapper)
 
 
+def is_inside_wrapper(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals is globals() for frame, _ in frames)
+
+
 def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 

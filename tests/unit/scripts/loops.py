@@ -20,7 +20,8 @@ def new_network():
 
 
 def train(name):
-    rank, is_parallel = dist.get_rank(), name in ("unseeded-data-parallel", "dp-bypassed")
+    rank = dist.get_rank()
+    is_parallel = name in ("unseeded-data-parallel", "dp-bypassed", "same-rows", "exits-on-nan")
     paddle.seed(rank if name == "seeds" or is_parallel else 0)
     network = new_network()
     parameters = network[0].parameters() if name == "left-out" else network.parameters()
@@ -32,8 +33,8 @@ def train(name):
     optimizer = paddle.optimizer.AdamW(0.0 if name == "zero-rate" else 1e-4, parameters=parameters)
     if name == "old-network":
         network = new_network()
-    if name in ("O2", "two-dtypes"):
-        dtype = "float16" if name == "O2" else "bfloat16"
+    if name in ("O2", "two-dtypes", "half-average"):
+        dtype = "bfloat16" if name == "two-dtypes" else "float16"
         paddle.amp.decorate(network, optimizer, "O2", dtype)
     if name == "stage-2":
         paddle.amp.decorate(network, optimizer, "O2", master_grad=True)
@@ -44,8 +45,13 @@ def train(name):
     scaler = paddle.amp.GradScaler(has_scaler, 1024)
     scaler = dist.shard_scaler(scaler) if mesh else scaler
     options = {} if name == "default-dtype" else {"dtype": "bfloat16" if in_bf16 else "float16"}
-    options["level"] = "O2" if name in ("O2", "two-dtypes", "pure-bf16", "stage-2") else "O1"
-    data = np.random.default_rng(None if "unseeded" in name else rank * is_parallel)
+    options["level"] = "O1" if network[0].weight.dtype == paddle.float32 else "O2"
+    # The average of "O2" is in fp32, beside a half copy that follows the weight at once.
+    average = network[0].weight.detach().astype("float16" if name == "half-average" else "float32")
+    latest = network[0].weight.detach().clone()
+    data = np.random.default_rng(
+        None if "unseeded" in name else rank * is_parallel * (name != "same-rows")
+    )
     micro_batches = 2 if name in ("accumulating", "cleared-in-accumulation") else 1
 
     for step in range(STEPS):
@@ -73,6 +79,8 @@ def train(name):
                 loss = loss.mean() / micro_batches
             if name == "uncleared-after-overflow" and step == 1:
                 loss = loss * 1e9
+            if name == "exits-on-nan" and step == 4:
+                loss = loss * np.nan
             (loss if name == "loss-unscaled" else scaler.scale(loss)).backward()
 
         if name == "unscaled-then-clipped":
@@ -97,6 +105,11 @@ def train(name):
             continue
         if name not in ("never-cleared", "cleared-first"):
             optimizer.clear_grad()
+        if name in ("O2", "half-average"):
+            latest.set_value(network[0].weight)
+            average = 0.999 * average + 0.001 * latest.astype(average.dtype)
+        if name == "exits-on-nan" and step == 4:
+            sys.exit("the loss is NaN")
         if name in ("eval-mode", "validating") and step == 2:
             network.eval()
             network(x)

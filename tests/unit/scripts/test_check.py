@@ -39,9 +39,11 @@ ON_ONE_RANK = {
     "hand-clipped": ("gradients/mismatch", "backward()"),
     "nested": ("scaling/schedule", "backward()"),
     "two-dtypes": ("loop/two-dtypes", "auto_cast("),
+    "half-average": ("updates/average-stuck", "0.999 * average"),
 }
 ON_TWO_RANKS = {
     "dp-bypassed": ("loop/not-synchronised", "backward()"),
+    "same-rows": ("loader/not-a-partition", "backward()"),
     "seeds": ("loop/replicas-start-apart", "backward()"),
 }
 
@@ -209,6 +211,20 @@ def test_a_crash_names_its_cause_and_none_of_our_frames(tmp_path):
     status, (verdict,) = check(tmp_path, "-n", 1, LOOPS, "no-update")
     assert (status, codes(verdict)) == (1, ["loop/not-updated", "run/raised"])
     assert "watcher.py" not in verdict["findings"][1]["message"]
+
+
+def test_the_steps_before_an_exit_on_nan_are_judged(tmp_path):
+    status, (verdict,) = check(tmp_path, LOOPS, "exits-on-nan")
+    first = next(found for found in verdict["findings"] if found["kind"] == "not-finite")
+    assert (status, verdict["verdict"], first["check"], first["step"]) == (1, "fail", "loss", 4)
+    assert "then stopped: rank" in first["message"]
+    assert "updates" in verdict["checks_run"]
+
+
+def test_the_consequences_of_a_mistake_are_marked(two_ranks):
+    cause, *others = two_ranks["dp-bypassed"]["findings"]
+    assert "follows" not in cause["facts"]
+    assert {other["facts"].get("follows") for other in others} == {"loop/not-synchronised"}
 
 
 def test_a_script_that_never_steps_does_not_pass_and_no_earlier_log_is_lost(tmp_path):
