@@ -60,6 +60,13 @@ def sample_of(tensor: Any) -> list[float]:
     return [float(number) for number in widened(values[picked]).real]
 
 
+def has_split_rows(tensor: Any) -> bool:
+    if not tensor.is_dist():
+        return False
+    axes = zip(tensor.placements, tensor.process_mesh.shape, strict=False)
+    return any(placement.is_shard(0) and size > 1 for placement, size in axes)
+
+
 def random_state() -> str:
     return hashlib.sha256(pickle.dumps(paddle.get_rng_state())).hexdigest()[:16]
 

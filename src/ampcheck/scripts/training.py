@@ -117,6 +117,7 @@ class Training:
         assert self.facts
         data = [fingerprints.sample_of(tensor) for tensor in inputs if tensor.stop_gradient]
         self.facts.batch = [*self.facts.batch, *data][:_MOST_INPUTS]
+        self.facts.has_split_input |= any(map(fingerprints.has_split_rows, inputs))
         if any(layer is own for own in self.networks.layers.values()):
             modal = [child for child in layer.sublayers(include_self=True) if _has_modes(child)]
             self.facts.is_eval = bool(modal) and not any(child.training for child in modal)

@@ -20,6 +20,7 @@ from ampcheck.record.reading import current_scale
 from ampcheck.running.op_audit import auditing
 from ampcheck.scripts import fingerprints
 from ampcheck.scripts.amp_off import cast_to_fp32
+from ampcheck.scripts.averages import Averages
 from ampcheck.scripts.batches import Batches
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.loss_guard import LossGuard
@@ -84,6 +85,7 @@ class Watcher:
         self._batches.install()
         if not self._orders.is_rerun or self._orders.audit:
             self._guard.install()
+            Averages(lambda: [] if self._inside else self._stepped).install()
         paddle_internals.wrap_auto_cast(functools.partial(wrapped, self._auto_cast))
         base = paddle.optimizer.Optimizer
         base.__init_subclass__ = classmethod(lambda kind, **_: self._watch_optimizers(kind))
