@@ -34,6 +34,8 @@ _OPERATORS = {
     "__setitem__": "set_value_",
 }
 """Paddle runs these from C++, past the ops' Python bindings."""
+_SCALING = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__truediv__")
+"""With a Python number, these run the op `scale`."""
 _NOT_COMPUTING = re.compile(
     r"_|c_(?!softmax|embedding)|all_|.*(shard|dtensor|send|recv|program|mp_allreduce)"
 )
@@ -51,9 +53,12 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
     """Route every op through `interceptor`. A PyLayer that is not Paddle's own counts as one op."""
 
     def routed(op: str, function: Any) -> Any:
+        may_scale = any(function is getattr(paddle.Tensor, name) for name in _SCALING)
+
         @functools.wraps(function)
         def call(*arguments: Any, **named: Any) -> Any:
-            return interceptor(op, function, arguments, named)
+            is_scale = may_scale and isinstance(arguments[-1], int | float)
+            return interceptor("scale" if is_scale else op, function, arguments, named)
 
         return call
 

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from ampcheck import codec
 from ampcheck.cases.orders import AuditOrders
+from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Culprit, Finding, LayerError, Verdict
 from ampcheck.running.op_faults import RANGES
 
-_NOT_FINITE = ("loss/not-finite", "scaling/not-finite", "scaling/stuck")
+_NOT_FINITE = ("loss/not-finite", "scaling/not-finite", "scaling/stuck", "scaling/too-few-steps")
 _SYMPTOMS = (
     *_NOT_FINITE,
     *("gradients/mismatch", "gradients/systematic", "loss/forward", "loss/mismatch"),
     *("loss/validation", "loop/no-scaler"),
 )
 """The findings that one op's precision can cause."""
+_DOUBTS = ("gradients/mismatch", "gradients/no-proof", "scaling/too-few-steps")
+"""In fp16, these may be inconclusive because an op left the range. The noise imitates that too."""
 _PASSES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
 
 
@@ -30,12 +33,14 @@ class RankAudit:
 def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
     """Return the audits to try in turn: of the first failure, and of the first NaN or infinity."""
     faults = [f for f in verdict.findings if not f.inconclusive and not f.known_bug]
-    if not faults or faults[0].code not in _SYMPTOMS:
+    if not faults and dtype == "fp16":
+        faults = [finding for finding in verdict.findings if finding.code in _DOUBTS][:1]
+    elif not faults or faults[0].code not in _SYMPTOMS:
         return []
     first: dict[bool, int] = {}
     for fault in faults:
         is_finite = _is_finite(fault)
-        if fault.code in _SYMPTOMS and not (is_finite and dtype == "fp32"):
+        if fault.code in _SYMPTOMS + _DOUBTS and not (is_finite and dtype == "fp32"):
             step = _step_of(fault, verdict)
             first[is_finite] = min(step, first.get(is_finite, step))
     order = sorted((step, is_finite) for is_finite, step in first.items())
@@ -49,11 +54,7 @@ def _is_finite(fault: Finding) -> bool:
 def _step_of(fault: Finding, verdict: Verdict) -> int:
     """A first scale may simply be too high. Then the lowest one shows the real overflow."""
     scales = verdict.loss_scales
-    if (
-        fault.code == "scaling/stuck"
-        and fault.step == 0
-        and all(map(math.isfinite, verdict.losses))
-    ):
+    if fault.check == "scaling" and fault.step == 0 and all(map(math.isfinite, verdict.losses)):
         return scales.index(min(scales)) if scales else 0
     return fault.step or 0
 
@@ -72,14 +73,23 @@ def report(verdict: Verdict, audit: RankAudit, fp32_fails: bool) -> None:
     verdict.layers = audit.layers
     if not (culprit := audit.culprit) or not (culprit.op or fp32_fails):
         return
+    is_unproved = verdict.verdict == "inconclusive"
+    if is_unproved and culprit.kind == "precision":
+        return
     message = _describe(culprit)
     if fp32_fails or not culprit.is_amp:
         culprit = replace(culprit, is_amp=False)
         message += ". It fails in fp32 too, so AMP is not the cause"
     message += f" ({culprit.line})" * bool(culprit.line)
+    # A gradient above its limit was put down to noise. An op that is wrong by itself settles that.
+    is_unproved &= not any(finding.code == "gradients/mismatch" for finding in verdict.findings)
     finding = Finding("culprit", culprit.kind, message, culprit.step, ranks=(culprit.rank,))
     verdict.culprit = culprit
-    verdict.findings.insert(0, replace(finding, facts={"line": culprit.line}))
+    verdict.findings.insert(
+        0, replace(finding, facts={"line": culprit.line}, inconclusive=is_unproved)
+    )
+    if verdict.verdict == "inconclusive":
+        conclude(verdict, is_excused=lambda finding: finding.check != "culprit")
 
 
 def _describe(culprit: Culprit) -> str:
@@ -89,11 +99,11 @@ def _describe(culprit: Culprit) -> str:
     if not culprit.op:
         return f"a NaN or infinity that no op of this step made, such as a batch's, arrives {where}"
     limits = RANGES[dtype]
-    values = f"it gives {culprit.value:.4g} where fp32 gives {culprit.fp32_value:.4g}"
+    values = f"it gives {culprit.value:.5g} where fp32 gives {culprit.fp32_value:.5g}"
     what, why = {
         "overflow": (
             "overflows",
-            f"it reaches {culprit.fp32_value:.3g} in fp32, and {dtype} ends at "
+            f"it reaches {culprit.fp32_value:,.5g} in fp32, and {dtype} ends at "
             f"{float(limits.max):,.5g}",
         ),
         "underflow": (
@@ -108,4 +118,5 @@ def _describe(culprit: Culprit) -> str:
         ),
     }[culprit.kind]
     then = f". Then {culprit.shown_by}" * bool(culprit.shown_by)
-    return f"{culprit.op} {where} {what} in {_PASSES[culprit.direction]}: {why}{then}"
+    op = "scale (arithmetic with a number)" if culprit.op == "scale" else culprit.op
+    return f"{op} {where} {what} in {_PASSES[culprit.direction]}: {why}{then}"

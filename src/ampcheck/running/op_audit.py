@@ -26,7 +26,7 @@ from ampcheck.record.halves import widened
 from ampcheck.record.op_watcher import intercepting
 from ampcheck.record.recorder import dtype_name, is_float
 from ampcheck.running.culprits import RankAudit
-from ampcheck.running.op_faults import Fault, History, Operand, Result, distance
+from ampcheck.running.op_faults import Fault, History, Operand, Reach, Result, distance
 
 _HALVES = (paddle.float16, paddle.bfloat16)
 _LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -38,7 +38,7 @@ _KEEP_THEIR_INPUTS = ("slice", "embedding")
 @contextlib.contextmanager
 def auditing(orders: AuditOrders, layers: Callable[[], Iterable[Any]]) -> Iterator[None]:
     """Audit the ops of the block, and write this rank's result. `layers` includes the networks."""
-    audit, backward = _Audit(orders), paddle.Tensor.backward
+    audit, backward = _Audit(orders, layers), paddle.Tensor.backward
 
     @functools.wraps(backward)
     def watched_backward(*arguments: Any, **named: Any) -> Any:
@@ -50,8 +50,7 @@ def auditing(orders: AuditOrders, layers: Callable[[], Iterable[Any]]) -> Iterat
     audit.is_in_op = True  # the script's modules may still hold routed ops
     with amp_suspended(), np.errstate(all="ignore"):
         audit.judge_gradients()
-    result = audit.result(_names(list(layers())))
-    Path(orders.folder, f"rank{dist.get_rank()}").write_bytes(codec.encode(result))
+    audit.write()
 
 
 @dataclass
@@ -99,7 +98,8 @@ class _Call:
 
 
 class _Audit:
-    def __init__(self, orders: AuditOrders) -> None:
+    def __init__(self, orders: AuditOrders, layers: Callable[[], Iterable[Any]]) -> None:
+        self._layers, self._has_written = layers, False
         self._orders, self.is_in_backward, self.is_in_op = orders, False, False
         self._calls: list[_Call] = []
         self._faults: dict[int, Fault] = {}
@@ -167,6 +167,8 @@ class _Audit:
                 actual.ampcheck_history = history
             if history.cause:
                 self._faults[id(history.cause)] = history.cause
+                if history.cause.reach is Reach.LOSS and not self._has_written:
+                    self.write()  # a script may raise when it sees this loss
             if call.site.culprit.direction == "forward" and not self.is_in_backward:
                 _, worst = self._errors.pop(history.layer, (0.0, 0.0))
                 own_error = max(worst, distance(result.actual, result.own))
@@ -226,7 +228,11 @@ class _Audit:
                     culprit, layer = replace(culprit, layer_class=type(owner).__name__), id(owner)
         return Fault(culprit, self._count, layer)
 
-    def result(self, names: dict[int, str]) -> RankAudit:
+    def write(self) -> None:
+        self._has_written, file = True, Path(self._orders.folder, f"rank{dist.get_rank()}")
+        file.write_bytes(codec.encode(self._best(_names(list(self._layers())))))
+
+    def _best(self, names: dict[int, str]) -> RankAudit:
         faults = [
             fault
             for fault in self._faults.values()

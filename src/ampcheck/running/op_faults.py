@@ -63,6 +63,8 @@ class History:
     """Why it is wrong."""
     suspect: Fault | None = None
     """A loss that is still small: an underflow in some elements, or rounded whole numbers."""
+    rounding: Fault | None = None
+    """The op of its layer whose rounding makes most of its error."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Result:
         elif history.error > self.limit:
             history.cause = self._why_imprecise(history)
         else:
-            history.suspect = self._small_loss()
+            history.suspect, history.rounding = self._small_loss(), self._rounding(history)
         for operand in self.operands:
             if (fault := operand.history.cause) and not operand.is_finite:
                 fault.is_harmless = history.cause is None
@@ -170,8 +172,16 @@ class Result:
         if distance(self.actual, self.own) > self.limit:
             return self._own_imprecision()
         if history.error > thresholds.CULPRIT_GROWTH * history.inherited:
-            return self._shown(self._suspect(False)) or self._fault("precision", self.chain)
+            earlier = self._suspect(False) or self._rounding(history)
+            return self._shown(earlier) or self._fault("precision", self.chain)
         return None
+
+    def _rounding(self, history: History) -> Fault | None:
+        if 2 * distance(self.actual, self.own) > history.error > 0:
+            return self._fault("precision", self.own)
+        pasts = [operand.history for operand in self.operands]
+        worst = max(pasts, key=lambda past: past.error, default=History())
+        return worst.rounding if worst.layer == history.layer else None
 
     def _own_imprecision(self) -> Fault:
         fault = self._fault("precision", self.own)
@@ -206,7 +216,7 @@ class Result:
 
     def _shown(self, fault: Fault | None) -> Fault | None:
         """Note that this op turns an earlier op's error into a large one."""
-        if fault and not fault.culprit.shown_by:
+        if fault and fault.order != self.site.order and not fault.culprit.shown_by:
             own, error = self.site.culprit, distance(self.actual, self.chain)
             effect = f"an error of {error:.3g}" if math.isfinite(error) else "NaN or infinity"
             what = f"the gradient of {own.op}" if own.direction == "backward" else own.op

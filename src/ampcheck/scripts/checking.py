@@ -112,7 +112,8 @@ class ScriptCheck:
         if notes.dropped_losses:
             findings[:0] = [mistakes.dropped_loss_finding(notes.dropped_losses, failure.ranks)]
         verdict = self._blank(*findings)
-        return conclude_with_known_bugs(verdict, notes.run, (), self.settings.fixed_bugs)
+        conclude_with_known_bugs(verdict, notes.run, (), self.settings.fixed_bugs)
+        return self._located(verdict, notes)
 
     def _early_notes(self) -> TrainingNotes:
         if not (file := Path(self.orders.scratch, EARLY_NOTES)).exists():

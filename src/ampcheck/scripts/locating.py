@@ -28,38 +28,42 @@ def locate(
             )  # fmt: skip
     folder = Path(first.scratch, "audit")
     folder.mkdir(exist_ok=True)
-    try:
-        for orders in culprits.audits(verdict, notes.run.dtype, folder):
-            purpose = f"running it to step {orders.step}, to compare each op there with fp32"
+    for orders in culprits.audits(verdict, notes.run.dtype, folder):
+        purpose = f"running it to step {orders.step}, to compare each op there with fp32"
+        try:
             launcher.run("culprit", purpose, _with_audit(first, orders, notes))
-            audit = culprits.read(orders)
-            # What fails in fp32 at the same weights needs no further run.
-            is_open = audit.culprit and (audit.culprit.is_amp or not audit.culprit.op)
-            fp32_fails = bool(is_open) and not orders.is_finite and _fails_in_fp32(launcher, first)
-            culprits.report(verdict, audit, fp32_fails)
-            if verdict.culprit:
+        except RankFailure as failure:
+            if not any(folder.iterdir()):
+                verdict.notes.append(f"The search for the op at fault failed: {failure.summary}.")
                 return
-    except RankFailure as failure:
-        verdict.notes.append(f"The search for the op at fault failed: {failure.summary}.")
+        audit = culprits.read(orders)
+        # At step 0, and for an op that fails in fp32 too, the audit has the whole answer.
+        is_open = (culprit := audit.culprit) and (
+            not culprit.op or (culprit.is_amp and orders.step)
+        )
+        fp32_fails = (
+            bool(is_open) and not orders.is_finite and _fails_in_fp32(launcher, first, notes)
+        )
+        culprits.report(verdict, audit, fp32_fails)
+        if verdict.culprit:
+            return
 
 
 def _with_audit(first: ScriptOrders, orders: AuditOrders, notes: TrainingNotes) -> ScriptOrders:
     """The audit begins where the training's previous step ended, so that it sees the batch made."""
-    ends = [0, *(facts.position + 1 for facts in notes.steps), first.steps]
-    step = min(orders.step, len(notes.steps))
-    return replace(
-        first, mode="outputs", steps=ends[step + 1], audit=orders, audit_after=ends[step]
-    )
+    ends = {step: facts.position + 1 for step, facts in enumerate(notes.steps)}
+    ends[-1] = max(ends.get(0, 0) - 1 - len(notes.alternates_with), 0)
+    start, stop = ends.get(orders.step - 1, orders.step), ends.get(orders.step, first.steps)
+    return replace(first, mode="outputs", steps=stop, audit=orders, audit_after=start)
 
 
-def _fails_in_fp32(launcher: ScriptLauncher, first: ScriptOrders) -> bool:
+def _fails_in_fp32(launcher: ScriptLauncher, first: ScriptOrders, notes: TrainingNotes) -> bool:
     """A run that diverges overflows fp16 some steps before it overflows fp32."""
     orders = replace(first, mode="fp32", has_own_weights=True, plants_overflow=False)
     try:
         trainings = launcher.run("fp32-alone", "training it in fp32, to see if that fails", orders)
     except RankFailure:  # the script needs AMP, which says nothing about its numbers
         return False
-    return any(
-        observed.trace.overflow_steps or any(mistakes.check_losses(observed))
-        for observed in (trainings or {}).values()
-    )
+    if not (observed := (trainings or {}).get(notes.number)):
+        return False
+    return bool(observed.trace.overflow_steps) or any(mistakes.check_losses(observed))
