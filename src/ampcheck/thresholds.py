@@ -113,6 +113,10 @@ LEAST_UNSCALED_CLIP = 0.05
 """A clip limit under this, once unscaled, was not chosen with the loss scale in mind."""
 MOST_LOST_UPDATES = 0.01
 """The share of updates that half weights may round away. Some are always that small."""
+MOST_STUCK_IN_AVERAGE = 0.5
+"""The share of a moving average's updates that may round away. Beyond it, most never arrive."""
+AVERAGE_DISTANCE = 0.5
+"""A tensor this near a weight, relative to its norm, is a copy. An unrelated one is 1.4 away."""
 
 # Ops and contracts
 

@@ -75,7 +75,8 @@ class Reruns:
             observed = self._trainings[number]
             stepped = observed.trace.ranks[0].stepped
             steps = [step for step in observed.compared_steps if stepped[step]]
-            if steps := steps[: thresholds.PINNED_DRAWS]:
+            # A static graph runs no hooks, so its layers' outputs cannot be saved.
+            if (steps := steps[: thresholds.PINNED_DRAWS]) and not observed.run.has("static"):
                 noise = replays.extra_noise(observed.trace, observed.run, steps, seed=1)
                 wanted[number] = RerunOrders(noise, is_pinned=True)
         under_amp = self._optional_rerun("outputs", "outputs", wanted)
