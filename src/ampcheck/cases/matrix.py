@@ -2,11 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ampcheck.cases.case import Case, parse_case
-from ampcheck.cases.features import FEATURES
+from ampcheck.cases.features import FEATURES, Word
 from ampcheck.cases.model_refs import MODELS, RARE_MODELS, ModelRef
 from ampcheck.cases.support import checked_case, refusal
 
@@ -21,7 +21,13 @@ PRECISIONS = (
 )
 STATIC_LAYOUTS = ("dp2", "tp2", "pp2", "dp2-zero1", "dp2-tp2", "dp2-accum")
 
-_WIDE_LAYOUTS = ("dp4", "tp4", "pp4", "dp4-zero2", "dp2-tp2-sp-zero1", "dp2-pp2-zero1")
+GRADIENT_WORDS: tuple[Word, ...] = (
+    "clip", "biggrad", "accum", "ragged", "overflow", "underflow", "minimize", "unscale", "release",
+    "sgd", "recompute", "excluded", "legacylinear", "tied", "1f1b", "tensorfusion", "zerooverlap",
+)  # fmt: skip
+"""The features that touch gradients. The full tier has each with every stage and precision."""
+
+WIDE_LAYOUTS = ("dp4", "tp4", "pp4", "dp4-zero2", "dp2-tp2-sp-zero1", "dp2-pp2-zero1")
 # Added to the plain matrix for a user's model, so that every check runs on it.
 _FEATURE_CASES = (
     "fp16-O1-overflow",
@@ -75,7 +81,7 @@ def for_model(model: ModelRef, tier_name: str = "pr") -> list[Case]:
     )
 
 
-def supported(names: Iterable[str], models: dict[str, ModelRef] = MODELS) -> Iterator[Case]:
+def supported(names: Iterable[str], models: Mapping[str, ModelRef] = MODELS) -> Iterator[Case]:
     cases = (parse_case(name, models) for name in names)
     return (case for case in cases if not refusal(case, models[case.model]))
 
@@ -86,10 +92,13 @@ def _nightly_cases() -> Iterator[Case]:
         map("-".join, itertools.product(["mlp-static"], STATIC_LAYOUTS, PRECISIONS))
     )
     yield from supported(["llama-dp4-tp2-pp2-bf16-O2"])
+    for word, stage in itertools.product(GRADIENT_WORDS, (1, 2, 3)):
+        start = f"{FEATURES[word].host or 'mlp'}-{word}-dp2-zero{stage}"
+        yield from supported(f"{start}-{precision}" for precision in PRECISIONS)
     # The remaining cases cycle through the precisions. Unlike in the pr tier, each has one feature.
     others = [model for model in MODELS if model not in ("mlp", "llama", *RARE_MODELS)]
     subjects = [f"{model}-{layout}" for model in others for layout in LAYOUTS]
-    subjects += [f"llama-{layout}" for layout in _WIDE_LAYOUTS]
+    subjects += [f"llama-{layout}" for layout in WIDE_LAYOUTS]
     for word, feature in FEATURES.items():
         subjects += [f"{feature.host}-{layout}-{word}" for layout in LAYOUT_KINDS if feature.host]
     for index, subject in enumerate(subjects):

@@ -1,7 +1,7 @@
 """What a contract's body uses on the ranks: its decorator, and the `bench` that it is given."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,15 +37,20 @@ class Bench:
     """The layout and the precision."""
     mesh: Any | None
     """None on one rank."""
+    splits: bool = False
+    """Whether `parameter` splits its result between the ranks, and so its gradient too."""
+    parameters: list[Any] = field(default_factory=list)
+    """Those that `parameter` has made."""
 
     @property
     def half(self) -> str:
         return PADDLE_DTYPES[self.case.dtype]
 
-    def placed(self, tensor: Any) -> Any:
+    def placed(self, tensor: Any, splits: bool = False) -> Any:
         if self.mesh is None:
             return tensor
-        return dist.shard_tensor(tensor, self.mesh, [dist.Replicate()] * self.mesh.ndim)
+        axes = [dist.Shard(0) if splits and n > 1 else dist.Replicate() for n in self.mesh.shape]
+        return dist.shard_tensor(tensor, self.mesh, axes)
 
     def tensor(self, values: Any, requires_grad: bool = False) -> Any:
         dense = paddle.to_tensor(np.asarray(values, np.float32), stop_gradient=not requires_grad)
@@ -57,7 +62,8 @@ class Bench:
         start = paddle.nn.initializer.Assign(WEIGHT.astype(np.float32))
         options = paddle.ParamAttr(initializer=start, **attributes)
         layer.weight = layer.create_parameter(WEIGHT.shape, options)
-        return self.placed(layer.to(dtype=dtype).weight)
+        self.parameters.append(self.placed(layer.to(dtype=dtype).weight, self.splits))
+        return self.parameters[-1]
 
     def optimizer(self, optimizer: Any) -> Any:
         return optimizer if self.mesh is None else dist.shard_optimizer(optimizer)
@@ -90,3 +96,15 @@ def to_numpy(tensor: Any) -> Any:
     part: Any = local_part(tensor)
     values = part.numpy()
     return from_bfloat16_bits(values) if values.dtype == np.uint16 else values
+
+
+def whole(tensor: Any) -> Any:
+    """Gather a tensor into NumPy. Every rank of its mesh must call this."""
+    if tensor is None:
+        return None
+    with paddle.no_grad():
+        if tensor.is_dist():
+            mesh = tensor.process_mesh
+            tensor = dist.reshard(tensor, mesh, [dist.Replicate()] * mesh.ndim)
+        values = to_numpy(tensor)
+    return values.astype(np.float32) if values.dtype == np.float16 else values

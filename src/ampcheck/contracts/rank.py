@@ -18,9 +18,9 @@ from paddle.jit.dy2static.utils import get_temp_dir
 
 from ampcheck import paddle_internals
 from ampcheck.batch_runner.rank import run_tasks
-from ampcheck.contracts.bench import Bench, Claims, to_numpy
+from ampcheck.contracts.bench import Bench, Claims, to_numpy, whole
 from ampcheck.contracts.catalogue import SETUPS
-from ampcheck.contracts.claims import NO_ERROR
+from ampcheck.contracts.claims import NO_ERROR, Claim
 from ampcheck.launch import load_object
 from ampcheck.train.partition import stage_meshes
 
@@ -42,17 +42,29 @@ def _run_contract(task: Sequence[str]) -> list[tuple[str, object, object]]:
 def _claims_of(function: str, setup: str) -> Claims:
     case = SETUPS[setup]
     bench = Bench(case, stage_meshes(case)[0] if case.ranks > 1 else None)
+    broken = []
+    for claim in _evaluated(function, bench):
+        yield claim
+        broken += [] if Claim(0, *claim).holds else [claim]
+    if bench.mesh is not None and bench.parameters:
+        for text, *values in _evaluated(function, Bench(case, bench.mesh, splits=True)):
+            if (text, *values) not in broken:  # one fault is reported once
+                yield f"with split parameters, {text}", values[0], values[1]
+
+
+def _evaluated(function: str, bench: Bench) -> Claims:
     for seed in (paddle.seed, np.random.seed, random.seed):
         seed(0)
+    read = whole if bench.splits else to_numpy
     for claim, actual, wanted in load_object(function)(bench):
-        yield claim, _plain(actual), _plain(wanted)
+        yield claim, _plain(actual, read), _plain(wanted, read)
 
 
-def _plain(value: Any) -> object:
+def _plain(value: Any, read: Callable[[Any], Any]) -> object:
     if isinstance(value, paddle.Tensor):
-        value = to_numpy(value)
+        value = read(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, read) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 

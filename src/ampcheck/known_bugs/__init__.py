@@ -107,9 +107,11 @@ def fixes_for(run: RunDescription, version: str) -> tuple[str, ...]:
     return tuple(name for name in names if BUGS_BY_ID[name].has_fix)
 
 
-def is_spoiled(run: RunDescription) -> bool:
-    """Return whether a bug of the newest release leaves the rest of this run untested."""
-    return any(sign.spoils_the_run for sign in _due(run, RELEASES[-1]))
+def is_spoiled(
+    run: RunDescription, version: str = RELEASES[-1], absent: Collection[str] = ()
+) -> bool:
+    """Return whether a bug is certain to leave the rest of this run untested."""
+    return any(sign.spoils_the_run for sign in _due(run, version, absent))
 
 
 def has_spoiled(

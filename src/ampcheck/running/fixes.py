@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import Case, parse_case
+from ampcheck.cases.model_refs import ModelRef
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import paddle_build
@@ -21,7 +22,9 @@ def judge_for_pr(runner: "Runner", case: Case) -> Verdict:
     return judge_with_fixes(runner, case, unfixed=own)
 
 
-def judge_with_fixes(runner: "Runner", case: Case, unfixed: Collection[str] = ()) -> Verdict:
+def judge_with_fixes(
+    runner: "Runner", case: Case, unfixed: Collection[str] = (), model: ModelRef | None = None
+) -> Verdict:
     """Apply the fixes of the bugs that the case must meet, and then of those that it shows."""
     version = paddle_build().version
     settled = {*unfixed, *runner.patches, *runner.settings.fixed_bugs}
@@ -40,12 +43,14 @@ def judge_with_fixes(runner: "Runner", case: Case, unfixed: Collection[str] = ()
                 stale[name] = str(reason)
         if verdict and patches == before:
             break
-        verdict = _judge(runner, case, patches)
+        patched = runner if patches == runner.patches else replace(runner, patches=patches)
+        verdict = patched.judge(case, model)
         seconds += verdict.seconds
         wanted = {finding.known_bug or "" for finding in verdict.findings}
     if verdict.verdict in ("fail", "error") and patches != runner.patches:
         # If Paddle has fixed the bug, a second fix can be wrong, for example by averaging twice.
-        plain = replace(runner, diagnose=False, log_root=runner.log_root / "unfixed").judge(case)
+        unpatched = replace(runner, diagnose=False, log_root=runner.log_root / "unfixed")
+        plain = unpatched.judge(case, model)
         verdict = plain if plain.verdict == "pass" else verdict
         seconds += plain.seconds
     verdict.seconds = seconds
@@ -64,10 +69,6 @@ def with_fix(runner: "Runner", name: str) -> "Runner":
     except patching.NotApplicable:
         return runner
     return replace(runner, patches=(*runner.patches, name))
-
-
-def _judge(runner: "Runner", case: Case, patches: tuple[str, ...]) -> Verdict:
-    return (runner if patches == runner.patches else replace(runner, patches=patches)).judge(case)
 
 
 def _report_stale(verdict: Verdict, name: str, reason: str, is_strict: bool) -> None:

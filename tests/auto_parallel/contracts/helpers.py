@@ -8,8 +8,6 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.contracts.bench import to_numpy
-
 ROUNDING = {"fp32": 2.0**-20, "fp16": 2.0**-10, "bf16": 2.0**-7}
 """The relative distance between neighbouring values; for fp32, a few of them."""
 
@@ -49,17 +47,6 @@ def split_dims(tensor):
         axis.get_dim() if axis.is_shard() else "partial" if axis.is_partial() else None
         for axis in tensor.placements
     ]
-
-
-def whole(tensor):
-    """Gather a tensor into NumPy. Every rank of its mesh must call this."""
-    if tensor is None:
-        return None
-    with paddle.no_grad():
-        if tensor.is_dist():
-            tensor = dist.reshard(tensor, tensor.process_mesh, placements(tensor.process_mesh))
-        values = to_numpy(tensor)
-    return values.astype(np.float32) if values.dtype == np.float16 else values
 
 
 def near(claim, actual, wanted, share):

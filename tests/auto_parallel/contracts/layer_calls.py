@@ -8,18 +8,10 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import (
-    ROUNDING,
-    filled,
-    mesh_of,
-    near,
-    numbers,
-    placements,
-    split,
-    whole,
-)
+from helpers import ROUNDING, filled, mesh_of, near, numbers, placements, split
 from paddle import nn
 
+from ampcheck.contracts.bench import whole
 from ampcheck.contracts.rank import contained
 
 BATCH = {0: 0}

@@ -2,19 +2,10 @@
 
 import numpy as np
 import paddle
-from helpers import (
-    ROUNDING,
-    filled,
-    mesh_of,
-    near,
-    numbers,
-    refusal,
-    split,
-    whole,
-)
+from helpers import ROUNDING, filled, mesh_of, near, numbers, refusal, split
 from paddle import nn, optimizer
 
-from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, to_numpy
+from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, to_numpy, whole
 from ampcheck.contracts.rank import contained
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import dtype_name

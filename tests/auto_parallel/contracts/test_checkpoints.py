@@ -1,13 +1,14 @@
 """Distributed checkpoints of awkward shapes and of every dtype."""
 
 import itertools
+import multiprocessing
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import shared_folder
+from helpers import shared_folder, split
 
-from ampcheck.contracts.bench import WEIGHT, contract, to_numpy
+from ampcheck.contracts.bench import WEIGHT, contract, to_numpy, whole
 
 
 @contract(on=["dp2", "tp2"])
@@ -17,8 +18,8 @@ def test_uneven_checkpoint(bench):
     The rows and columns do not divide among the ranks, as a vocabulary often does not.
     """
     mesh = bench.mesh
-    whole = np.arange(25 * bench.case.ranks**2, dtype=np.float32).reshape(5 * bench.case.ranks, -1)
-    whole = whole[1:, 1:] + 2.0**-10  # not a value of a half dtype
+    full = np.arange(25 * bench.case.ranks**2, dtype=np.float32).reshape(5 * bench.case.ranks, -1)
+    full = full[1:, 1:] + 2.0**-10  # not a value of a half dtype
     forms = {"rows": dist.Shard(0), "columns": dist.Shard(1), "whole": dist.Replicate()}
     moves = list(itertools.product(forms, repeat=2))
 
@@ -28,15 +29,15 @@ def test_uneven_checkpoint(bench):
         return dist.shard_tensor(paddle.to_tensor(values), mesh, placements)
 
     with shared_folder() as folder:
-        saved = {f"{old} as {new}": placed(whole, old) for old, new in moves}
+        saved = {f"{old} as {new}": placed(full, old) for old, new in moves}
         dist.save_state_dict({**saved, "dense": paddle.to_tensor(WEIGHT)}, folder)
         for offload in (False, True):
-            loaded = {f"{old} as {new}": placed(0 * whole, new) for old, new in moves}
+            loaded = {f"{old} as {new}": placed(0 * full, new) for old, new in moves}
             loaded["dense"] = paddle.to_tensor(0 * WEIGHT)
             dist.load_state_dict(dict(loaded), folder, offload=offload)
             for old, new in moves:
                 is_same = np.array_equal(
-                    to_numpy(loaded[f"{old} as {new}"]), to_numpy(placed(whole, new))
+                    to_numpy(loaded[f"{old} as {new}"]), to_numpy(placed(full, new))
                 )
                 yield f"a tensor saved by {old} loads by {new}, offload={offload}", is_same, True
             yield f"a dense tensor loads, offload={offload}", loaded["dense"], WEIGHT
@@ -67,3 +68,48 @@ def test_checkpoint_dtypes(bench):
     for name, tensor in loaded.items():
         is_same = np.array_equal(to_numpy(tensor), to_numpy(saved[name]))
         yield f"a checkpoint keeps every bit of a tensor in {name}", is_same, True
+
+
+def _state(bench, factor):
+    values = (factor * WEIGHT).astype(np.float32)
+    return {"split": split(values, bench.mesh, None, 0), "replicated": bench.tensor(values)}
+
+
+def _loaded(bench, folder, **options):
+    state = _state(bench, 0)
+    dist.barrier()
+    dist.load_state_dict(dict(state), folder, **options)
+    return [whole(tensor) for tensor in state.values()]
+
+
+@contract(on=["tp2"])
+def test_async_save(bench):
+    """Each asynchronous save writes the values that the tensors had when it was called."""
+    state = _state(bench, 1)
+    with shared_folder() as folder:
+        for number in range(2):
+            dist.save_state_dict(dict(state), f"{folder}/{number}", async_save=True)
+            for tensor in state.values():
+                tensor.scale_(2.0)
+        for writer in multiprocessing.active_children():
+            writer.join()
+        for number in range(2):
+            loaded, wanted = _loaded(bench, f"{folder}/{number}"), [2**number * WEIGHT] * 2
+            yield f"asynchronous save {number + 1} writes the values of its call", loaded, wanted
+
+
+@contract(on=["tp2"], since="3.3.0")
+def test_save_arguments(bench):
+    """One folder holds several versions, and a checkpoint with every replica loads alike."""
+    with shared_folder() as folder:
+        for version in (3, 5):
+            dist.save_state_dict(_state(bench, version), folder, unique_id=version)
+        for chosen, version in ((3, 3), (5, 5), (None, 5)):
+            loaded = _loaded(bench, folder, unique_id=chosen)
+            yield f"unique_id={chosen} loads version {version}", loaded, [version * WEIGHT] * 2
+        for name, options in (
+            ("replicas", {"save_replicas": True}),
+            ("coordinator", {"coordinator_rank": 1}),
+        ):
+            dist.save_state_dict(_state(bench, 1), f"{folder}/{name}", **options)
+            yield f"a save with {options} loads", _loaded(bench, f"{folder}/{name}"), [WEIGHT] * 2

@@ -4,7 +4,7 @@ import numpy as np
 from paddle import nn
 from paddle.optimizer import SGD
 
-from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, to_numpy
+from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, whole
 from ampcheck.record.halves import rounded
 
 _NORM = float(np.linalg.norm(GRADIENT))
@@ -15,7 +15,7 @@ def _clipped(bench, clip, factor=1.0):
     weights = [bench.parameter(), bench.parameter(need_clip=False), bench.parameter()]
     optimizer = bench.optimizer(SGD(1.0, weights, grad_clip=clip))
     bench.step(optimizer, weights, [GRADIENT * size * factor for size in (3, 100, 4)])
-    return [WEIGHT - to_numpy(weight) for weight in weights]
+    return [WEIGHT - whole(weight) for weight in weights]
 
 
 @contract
@@ -82,6 +82,6 @@ def test_half_gradients(bench):
         optimizer = SGD(1.0, [weight], None, nn.ClipGradByGlobalNorm(4 * share), True)
         bench.step(bench.optimizer(optimizer), [weight], [gradient])
         masters = optimizer.state_dict().get("master_weights", {}).values()
-        clipped = [rounded(WEIGHT - to_numpy(master), half) for master in masters]
+        clipped = [rounded(WEIGHT - whole(master), half) for master in masters]
         claim = "a clipped half gradient is as exact as its dtype allows"
         yield claim, clipped, [rounded(share * gradient, half)]

@@ -51,6 +51,26 @@ def test_casts_without_random_state(bench):
         yield claim, dtypes, [bench.case.dtype] * 2
 
 
+@contract(on=["single"])
+def test_recomputed_level(bench):
+    """A block is recomputed at the level of its forward pass.
+
+    No list names tanh, so its dtype tells the levels apart.
+    """
+    for level, wanted in (("O1", "fp32"), ("O2", bench.case.dtype)):
+        for reentrant in (True, False):
+            dtypes = []
+
+            def block(x, dtypes=dtypes):
+                dtypes.append(dtype_name(result := paddle.tanh(x)))
+                return result
+
+            with paddle.amp.auto_cast(level=level, dtype=bench.half, use_promote=False):
+                y = recompute(block, bench.tensor([2.0], True), use_reentrant=reentrant)
+            y.astype("float32").sum().backward()
+            yield f"use_reentrant={reentrant} runs both passes at {level}", dtypes, [wanted] * 2
+
+
 class _Link(nn.Layer):
     """Gives a tuple: recompute_sequential would unpack a bare tensor into its rows."""
 

@@ -3,10 +3,10 @@
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import filled, mesh_of, numbers, split, whole
+from helpers import filled, mesh_of, numbers, split
 from paddle import nn
 
-from ampcheck.contracts.bench import contract
+from ampcheck.contracts.bench import contract, whole
 
 _X, _TARGETS, _START = numbers(40, 4, 4), numbers(41, 4, 4), numbers(0, 4, 4)
 _RATE = 0.25
@@ -48,6 +48,42 @@ def test_static_modes(bench):
     model.set_state_dict({"weight": dist.shard_tensor(2 * _START, mesh, [dist.Shard(1)])})
     model(x, target)
     yield "training goes on from weights that were loaded", weight(), 2 * _START - step
+
+
+class _Branches(nn.Layer):
+    """Three split weights, whose gradients are 3, 100 and 4 times that of one Linear."""
+
+    def __init__(self, mesh):
+        super().__init__()
+        options = [paddle.ParamAttr(need_clip=clips) for clips in (True, False, True)]
+        self.branches = nn.LayerList(filled(nn.Linear(4, 4, each, False)) for each in options)
+        for branch in self.branches:
+            branch.weight = dist.shard_tensor(branch.weight, mesh, [dist.Shard(1)])
+
+    def forward(self, x):
+        return 3 * self.branches[0](x) + 100 * self.branches[1](x) + 4 * self.branches[2](x)
+
+
+@contract(on=["tp2"])
+def test_static_clips(bench):
+    """A static graph's clips measure whole gradients, and leave out need_clip=False."""
+    mesh, gradient = mesh_of(mp=2), _X.T @ _TARGETS
+    norm = float(np.linalg.norm(gradient))
+    for clip, sizes in (
+        (nn.ClipGradByGlobalNorm(2.5 * norm), (1.5, 100, 2)),
+        (nn.ClipGradByNorm(3.5 * norm), (3, 100, 3.5)),
+    ):
+        network = _Branches(mesh)
+        data = paddle.io.TensorDataset([paddle.to_tensor(_X), paddle.to_tensor(_TARGETS)])
+        loader = dist.shard_dataloader(paddle.io.DataLoader(data, batch_size=4), mesh)
+        optimizer = paddle.optimizer.SGD(1.0, network.parameters(), grad_clip=clip)
+        model = dist.to_static(network, loader, _Product(), dist.shard_optimizer(optimizer))
+        model.train()
+        model(split(_X, mesh), split(_TARGETS, mesh))
+        state = model.state_dict("param")
+        steps = [_START - whole(state[f"branches.{index}.weight"]) for index in range(3)]
+        claim = f"a static {type(clip).__name__} clips all but need_clip=False"
+        yield claim, steps, [size * gradient for size in sizes]
 
 
 @contract

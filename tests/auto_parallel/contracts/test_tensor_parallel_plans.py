@@ -3,19 +3,10 @@
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import (
-    ROUNDING,
-    filled,
-    mesh_of,
-    near,
-    numbers,
-    split,
-    split_dims,
-    whole,
-)
+from helpers import ROUNDING, filled, mesh_of, near, numbers, split, split_dims
 from paddle import nn
 
-from ampcheck.contracts.bench import contract
+from ampcheck.contracts.bench import contract, whole
 from ampcheck.contracts.rank import contained
 
 _X = numbers(20, 2, 6, 4)

@@ -1,0 +1,89 @@
+"""Draws valid cases that no tier lists, and shrinks a case to the fewest words that still fail."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from ampcheck.cases import matrix
+from ampcheck.cases.case import Case, parse_case
+from ampcheck.cases.features import FEATURES
+from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.support import refusal
+
+_LAYOUTS = (
+    *("", *matrix.LAYOUTS, *matrix.WIDE_LAYOUTS),
+    *("cp2", "dp2-cp2", "tp2-cp2", "tp2-pp2-sp", "dp2-tp2-sp", "dp2-tp2-zero1", "dp2-tp2-zero2"),
+    *("dp4-zero1", "dp4-zero3", "dp2-pp2-zero2", "dp2-pp2-zero3"),
+)
+_MAX_FEATURES = 5
+_CANDIDATES = 12
+"""The best of so many random cases is drawn."""
+_ATTEMPTS = 2000
+"""After so many random cases without a usable one, none is taken to be left."""
+
+
+def triples(case: Case) -> set[tuple[str, ...]]:
+    return set(itertools.combinations(case.name.split("-"), 3))
+
+
+def draw(
+    models: Mapping[str, ModelRef],
+    listed: Iterable[Case],
+    seed: int,
+    is_usable: Callable[[Case], bool],
+) -> Iterator[Case]:
+    """Yield unlisted cases, each once. Prefer those with many triples of words that are new."""
+    rng, seen = random.Random(seed), set(listed)
+    met = {triple for case in seen for triple in triples(case)}
+    while True:
+        attempts = (_random_case(models, rng) for _ in range(_ATTEMPTS))
+        usable = (case for case in attempts if case and case not in seen and is_usable(case))
+        if not (candidates := list(itertools.islice(usable, _CANDIDATES))):
+            return
+        # The roots keep the longest names, or the cheapest, from always winning.
+        case = max(
+            candidates, key=lambda c: math.sqrt(len(triples(c) - met)) / matrix.cost(c) ** 0.3
+        )
+        seen.add(case)
+        met |= triples(case)
+        yield case
+
+
+def _random_case(models: Mapping[str, ModelRef], rng: random.Random) -> Case | None:
+    parts = (rng.choice(choices) for choices in (list(models), _LAYOUTS, matrix.PRECISIONS))
+    case = next(matrix.supported(["-".join(parts)], models), None)
+    count = rng.randint(1, _MAX_FEATURES)
+    for word in rng.sample(list(FEATURES), len(FEATURES)):
+        if case and len(case.features) < count:
+            case = next(matrix.supported([f"{case}-{word}"], models), case)
+    return case
+
+
+def shrink(case: Case, models: Mapping[str, ModelRef], fails: Callable[[Case], bool]) -> Case:
+    """Return a case that fails too, and that no longer does if any one of its words is dropped."""
+    tried = {case}
+    while True:
+        for simpler in _simpler_cases(case, models):
+            if simpler not in tried and not refusal(simpler, models[simpler.model]):
+                tried.add(simpler)
+                if fails(simpler):
+                    case = simpler
+                    break
+        else:
+            return case
+
+
+def _simpler_cases(case: Case, models: Mapping[str, ModelRef]) -> Iterator[Case]:
+    """Yield the largest steps first, since they make every later run cheaper."""
+    if models is MODELS:
+        yield replace(case, model="mlp")
+    yield from (case.on_one_rank(), case.in_fp32())
+    yield from (case.without(word).with_what_can_run() for word in sorted(case.features))
+    model, *words = case.name.split("-")
+    for index, word in enumerate(words):
+        for shorter in ("", word.replace("4", "2") if word not in FEATURES else ""):
+            yield parse_case(
+                "-".join([model, *words[:index], shorter, *words[index + 1 :]]), models
+            )
