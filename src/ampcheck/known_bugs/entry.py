@@ -56,6 +56,8 @@ class KnownBug(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     device: str = ""
     needs: str = ""
     case: str = ""
+    when: str = ""
+    calls: dict[str, str] = {}
     signs: tuple[Sign, ...] = ()
     op_signs: tuple[OpSign, ...] = ()
 
@@ -95,8 +97,8 @@ class KnownBug(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def setups(self) -> list[str]:
         """The conditions under which a training run can meet it, such as "scaler and pp > 1"."""
-        conditions = (" ".join(sign.when.split()) for sign in self.signs if not sign.contracts)
-        return list(dict.fromkeys(conditions))
+        conditions = [" ".join(sign.when.split()) for sign in self.signs if not sign.contracts]
+        return list(dict.fromkeys(filter(None, [self.when, *conditions])))
 
     @property
     def contracts(self) -> list[str]:
