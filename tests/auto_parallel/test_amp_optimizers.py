@@ -9,6 +9,7 @@ import pytest
         "mlp-tp2-pp2-fp16-O1-sgd-clip",
         "mlp-dp2-tp2-zero1-bf16-O2-clip",
         "mlp-pp4-bf16-O1-clip",
+        "mlp-pp2-bf16-O1-static-clip",
         "mlp-dp2-zero2-fp16-O2-mastergrad-clip",
         "mlp-dp2-zero3-bf16-O2-mastergrad-clip",
     ]

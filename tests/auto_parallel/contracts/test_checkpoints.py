@@ -98,18 +98,44 @@ def test_async_save(bench):
             yield f"asynchronous save {number + 1} writes the values of its call", loaded, wanted
 
 
+def _save_versions(bench, folder):
+    for version in (3, 5):
+        dist.save_state_dict(_state(bench, version), folder, unique_id=version)
+
+
+@contract(on=["tp2"])
+def test_checkpoint_versions(bench):
+    """One folder holds several versions, of which unique_id chooses one."""
+    for version in (3, 5):
+        with shared_folder() as folder:
+            _save_versions(bench, folder)
+            loaded = _loaded(bench, folder, unique_id=version)
+        yield f"unique_id={version} loads that version", loaded, [version * WEIGHT] * 2
+
+
+@contract(on=["tp2"])
+def test_newest_version(bench):
+    """Of several versions in one folder, the newest is loaded by default."""
+    with shared_folder() as folder:
+        _save_versions(bench, folder)
+        loaded = _loaded(bench, folder)
+    yield "the newest version is loaded by default", loaded, [5 * WEIGHT] * 2
+
+
+@contract(on=["tp2"])
+def test_second_load(bench):
+    """A second load from one folder gets the version that it asks for."""
+    with shared_folder() as folder:
+        _save_versions(bench, folder)
+        loaded = [_loaded(bench, folder, unique_id=version) for version in (3, 5)]
+    yield "a second load gets the version that it asks for", loaded[1], [5 * WEIGHT] * 2
+
+
 @contract(on=["tp2"], since="3.3.0")
 def test_save_arguments(bench):
-    """One folder holds several versions, and a checkpoint with every replica loads alike."""
-    with shared_folder() as folder:
-        for version in (3, 5):
-            dist.save_state_dict(_state(bench, version), folder, unique_id=version)
-        for chosen, version in ((3, 3), (5, 5), (None, 5)):
-            loaded = _loaded(bench, folder, unique_id=chosen)
-            yield f"unique_id={chosen} loads version {version}", loaded, [version * WEIGHT] * 2
-        for name, options in (
-            ("replicas", {"save_replicas": True}),
-            ("coordinator", {"coordinator_rank": 1}),
-        ):
-            dist.save_state_dict(_state(bench, 1), f"{folder}/{name}", **options)
-            yield f"a save with {options} loads", _loaded(bench, f"{folder}/{name}"), [WEIGHT] * 2
+    """A checkpoint loads alike whichever ranks have written it."""
+    for options in ({"save_replicas": True}, {"coordinator_rank": 1}):
+        with shared_folder() as folder:
+            dist.save_state_dict(_state(bench, 1), folder, **options)
+            loaded = _loaded(bench, folder)
+        yield f"a checkpoint saved with {options} loads", loaded, [WEIGHT] * 2

@@ -55,18 +55,20 @@ def test_casts_without_random_state(bench):
 def test_recomputed_level(bench):
     """A block is recomputed at the level of its forward pass.
 
-    No list names tanh, so its dtype tells the levels apart.
+    Only O1's black list has exp, so its dtype tells the levels apart.
     """
     for level, wanted in (("O1", "fp32"), ("O2", bench.case.dtype)):
         for reentrant in (True, False):
             dtypes = []
 
             def block(x, dtypes=dtypes):
-                dtypes.append(dtype_name(result := paddle.tanh(x)))
+                dtypes.append(dtype_name(result := paddle.exp(x)))
                 return result
 
-            with paddle.amp.auto_cast(level=level, dtype=bench.half, use_promote=False):
-                y = recompute(block, bench.tensor([2.0], True), use_reentrant=reentrant)
+            with paddle.amp.auto_cast(level=level, dtype=bench.half):
+                y = recompute(
+                    block, bench.tensor([2.0], True).astype(bench.half), use_reentrant=reentrant
+                )
             y.astype("float32").sum().backward()
             yield f"use_reentrant={reentrant} runs both passes at {level}", dtypes, [wanted] * 2
 

@@ -9,7 +9,8 @@ from paddle import nn
 from ampcheck.contracts.bench import contract, whole
 
 _X, _TARGETS, _START = numbers(40, 4, 4), numbers(41, 4, 4), numbers(0, 4, 4)
-_RATE = 0.25
+_RATE, _GRADIENT = 0.25, _X.T @ _TARGETS
+_NORM = float(np.linalg.norm(_GRADIENT))
 
 
 class _Product(nn.Layer):
@@ -64,26 +65,49 @@ class _Branches(nn.Layer):
         return 3 * self.branches[0](x) + 100 * self.branches[1](x) + 4 * self.branches[2](x)
 
 
+def _clipped_steps(network, mesh, clip):
+    data = paddle.io.TensorDataset([paddle.to_tensor(_X), paddle.to_tensor(_TARGETS)])
+    loader = dist.shard_dataloader(paddle.io.DataLoader(data, batch_size=4), mesh)
+    optimizer = paddle.optimizer.SGD(1.0, network.parameters(), grad_clip=clip)
+    model = dist.to_static(network, loader, _Product(), dist.shard_optimizer(optimizer))
+    model.train()
+    model(split(_X, mesh), split(_TARGETS, mesh))
+    state = model.state_dict("param")
+    return [_START - whole(state[f"branches.{index}.weight"]) for index in range(3)]
+
+
+@contract(on=["tp2"])
+def test_static_need_clip(bench):
+    """A parameter keeps need_clip=False in a static graph."""
+    mesh = mesh_of(mp=2)
+    steps = _clipped_steps(_Branches(mesh), mesh, nn.ClipGradByGlobalNorm(2.5 * _NORM))
+    yield "need_clip=False reaches the static graph", steps[1], 100 * _GRADIENT
+
+
 @contract(on=["tp2"])
 def test_static_clips(bench):
-    """A static graph's clips measure whole gradients, and leave out need_clip=False."""
-    mesh, gradient = mesh_of(mp=2), _X.T @ _TARGETS
-    norm = float(np.linalg.norm(gradient))
-    for clip, sizes in (
-        (nn.ClipGradByGlobalNorm(2.5 * norm), (1.5, 100, 2)),
-        (nn.ClipGradByNorm(3.5 * norm), (3, 100, 3.5)),
+    """A static graph's clips measure whole gradients, and leave out need_clip=False.
+
+    The flag is set on the program's own parameter, so this holds even if the conversion drops it.
+    """
+    mesh = mesh_of(mp=2)
+    for kind, limit, sizes in (
+        (nn.ClipGradByGlobalNorm, 2.5, (1.5, 100, 2)),
+        (nn.ClipGradByNorm, 3.5, (3, 100, 3.5)),
     ):
         network = _Branches(mesh)
-        data = paddle.io.TensorDataset([paddle.to_tensor(_X), paddle.to_tensor(_TARGETS)])
-        loader = dist.shard_dataloader(paddle.io.DataLoader(data, batch_size=4), mesh)
-        optimizer = paddle.optimizer.SGD(1.0, network.parameters(), grad_clip=clip)
-        model = dist.to_static(network, loader, _Product(), dist.shard_optimizer(optimizer))
-        model.train()
-        model(split(_X, mesh), split(_TARGETS, mesh))
-        state = model.state_dict("param")
-        steps = [_START - whole(state[f"branches.{index}.weight"]) for index in range(3)]
-        claim = f"a static {type(clip).__name__} clips all but need_clip=False"
-        yield claim, steps, [size * gradient for size in sizes]
+
+        class Exempting(kind):
+            exempt = network.branches[1].weight.name
+
+            def __call__(self, pairs):
+                for parameter, _ in pairs:
+                    parameter.need_clip = parameter.name != self.exempt
+                return super().__call__(pairs)
+
+        steps = _clipped_steps(network, mesh, Exempting(limit * _NORM))
+        claim = f"a static {kind.__name__} clips all but need_clip=False"
+        yield claim, steps, [size * _GRADIENT for size in sizes]
 
 
 @contract

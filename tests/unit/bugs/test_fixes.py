@@ -31,7 +31,7 @@ class Pretender:
     log_root: Path = Path("logs")
     runs: list = field(default_factory=list)
 
-    def judge(self, case):
+    def judge(self, case, model=None):
         self.runs.append(self.patches)
         findings = list(self.fixed if BUG in self.patches else self.unfixed)
         fields = {"findings": findings, "patches": list(self.patches), "checks_run": ["any"]}
