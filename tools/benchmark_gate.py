@@ -30,7 +30,7 @@ def measure(names: Sequence[str], keyword: str = "") -> dict[str, Any]:
         checkout, results = Path(name, "Paddle"), Path(name, "results")
         _commit_installed_paddle(checkout)
         gate = ["ampcheck", "pr", str(checkout), "--base=HEAD", "-x", f"-k={keyword}"]
-        gate.append(f"--results={results}")
+        gate += [f"--results={results}", "--tier=pr"]
         map_seconds = _timed([*gate, "--map-only"])[0]
         tier_seconds = time_tier(ROOT, keyword)
         print(f"the tier takes {tier_seconds:.0f} s", file=sys.stderr)

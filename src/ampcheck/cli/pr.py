@@ -50,6 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(option, type=Path, metavar=metavar, help=purpose)
     parser.add_argument("-k", default="", metavar="EXPR", help="only these tests, as in pytest")
     parser.add_argument("-n", type=int, metavar="N", help="workers; default: one for each core")
+    parser.add_argument(
+        "--mutants", type=int, default=0, metavar="N",
+        help="also try N small edits of the changed lines, and list those that no test notices",
+    )  # fmt: skip
     add_options(parser.add_argument, _SETTINGS)
 
     def refuse(message: str) -> NoReturn:
@@ -63,7 +67,11 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with tempfile.TemporaryDirectory(prefix="ampcheck-pr-") as scratch:
             if arguments.map_only:
-                print(f"The map has {len(_base_runner(arguments, Path(scratch)).map())} tests.")
+                base = _base_runner(arguments, Path(scratch))
+                known = base.map()
+                if _uses_full_tier(arguments, base):
+                    known |= base.in_tier("full").map(leaving_out=known)
+                print(f"The map has {len(known)} tests.")
                 return 0
             return _decide(arguments, Path(scratch))
     except Exception as error:
@@ -84,7 +92,14 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
     if arguments.k:
         built_base.list_tests()
     outputs.remove_stale(settings.results)
-    options = GateOptions(arguments.all, arguments.x, arguments.same_numbers, _command(arguments))
+    options = GateOptions(
+        arguments.all,
+        arguments.x,
+        arguments.same_numbers,
+        _command(arguments),
+        _uses_full_tier(arguments, built_base),
+        arguments.mutants,
+    )
     device = "gpu" if built_base.suite.gpus else "cpu"
     with record_run(settings, tier=settings.tier, device=device) as recording:
         recording.run.paddle_commit = checkout.label
@@ -110,6 +125,10 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
     return _exit_status(conclusion, arguments, gate.is_broken)
 
 
+def _uses_full_tier(arguments: argparse.Namespace, base: BaseRunner) -> bool:
+    return arguments.tier is None and base.suite.settings.tier == "pr"
+
+
 def _exit_status(conclusion: Verdict, arguments: argparse.Namespace, is_broken: bool) -> int:
     is_only_unreached = {finding.code for finding in conclusion.findings} == {UNREACHED}
     is_allowed = is_only_unreached and (arguments.allow_untested or arguments.bisect)
@@ -129,6 +148,8 @@ def _base_runner(arguments: argparse.Namespace, scratch: Path) -> BaseRunner:
         raise UsageError(f"there is no suite at {path}. Leave --suite out to run ampcheck's own.")
     if arguments.n is not None and arguments.n < 1:
         raise UsageError(f"-n {arguments.n} must be at least 1.")
+    if arguments.mutants < 0:
+        raise UsageError(f"--mutants {arguments.mutants} must be 0 or more.")
     workers = arguments.n or len(os.sched_getaffinity(0))
     suite = SuiteConfig(
         path.resolve(), arguments.k, settings, choose_gpus(settings.device), workers

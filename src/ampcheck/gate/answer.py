@@ -34,7 +34,9 @@ def summary_lines(gate: Gate, run: Run) -> list[str]:
     ):
         lines += [f"{title}: {digest.abridge(names, 5)}."] if names else []
     lines += gate.numbers.lines() if gate.selected else []
-    return lines + (gate.coverage.describe() if gate.coverage else [])
+    return lines + [
+        line for part in (gate.coverage, gate.mutation) if part for line in part.describe()
+    ]
 
 
 def files(gate: Gate, run: Run) -> dict[str, str | bytes]:

@@ -69,17 +69,22 @@ def measure_changes(
             for tree, lines in versions
             for line in lines_run(text, tree.read(change.path), lines.get(change.path, 0))
         }
-        unchanged = {line for _, line in _matching_lines(change.base, text)}
-        changed[path] = set(range(1, len(text.splitlines()) + 1)) - unchanged
+        changed[path] = changed_lines(change)
     report = _cobertura(ran, scratch / "ran")
     # Reporting the changed lines as if they had run makes coverage.py map them to statements.
     changed_report = _cobertura(changed, scratch / "changed")
     return ChangeCoverage(report, _hits(report), _hits(changed_report))
 
 
+def changed_lines(change: Change) -> set[int]:
+    text = change.head or b""
+    unchanged = {line for _, line in matching_lines(change.base, text)}
+    return set(range(1, len(text.splitlines()) + 1)) - unchanged
+
+
 def lines_run(text: bytes, version: bytes | None, ran: int) -> set[int]:
     """Return the lines of `text` that ran, given those of another version of the file."""
-    return {line for other, line in _matching_lines(version, text) if ran >> other & 1}
+    return {line for other, line in matching_lines(version, text) if ran >> other & 1}
 
 
 def _cobertura(lines: Mapping[str, set[int]], data_file: Path) -> bytes:
@@ -105,7 +110,7 @@ def _hits(report: bytes) -> dict[str, _Statements]:
     }
 
 
-def _matching_lines(first: bytes | None, second: bytes) -> Iterator[tuple[int, int]]:
+def matching_lines(first: bytes | None, second: bytes) -> Iterator[tuple[int, int]]:
     matcher = difflib.SequenceMatcher(None, (first or b"").splitlines(), second.splitlines())
     for start, other_start, size in matcher.get_matching_blocks():
         yield from ((start + step, other_start + step) for step in range(1, size + 1))

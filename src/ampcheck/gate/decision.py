@@ -13,6 +13,7 @@ from ampcheck.errors import SetupError
 from ampcheck.gate import comparing, reach, selection
 from ampcheck.gate.checkout import PACKAGE, Change, Checkout
 from ampcheck.gate.coverage import ChangeCoverage, lines_run, measure_changes
+from ampcheck.gate.mutating import HeadRun, MutationResult, try_mutants
 from ampcheck.gate.records import Record
 from ampcheck.gate.suite import BaseRunner, SuiteRunner, describe_briefly, last_error
 from ampcheck.gate.trees import Tree, differing_files
@@ -31,6 +32,9 @@ class GateOptions:
     needs_same_numbers: bool = False
     command: str = "ampcheck pr"
     """The command that runs the gate on this change again."""
+    uses_full_tier: bool = False
+    """Whether an edit that the pr tier reaches thinly also gets the full tier's tests."""
+    mutants: int = 0
 
 
 class Gate:
@@ -49,11 +53,13 @@ class Gate:
         """A sentence that says which tests were selected, and why."""
         self.numbers = comparing.Numbers()
         self.coverage: ChangeCoverage | None = None
+        self.mutation: MutationResult | None = None
         self.fixed: list[str] = []
         self.selected: list[str] = []
         self.is_broken = False
         """Whether the changed Paddle cannot be imported."""
         self._head_records: dict[str, Record] = {}
+        self._runs: list[HeadRun] = []
         self._judged: set[str] = set()
         """The tests whose verdicts say something about the change."""
         self._gaps: list[Finding] = []
@@ -90,12 +96,20 @@ class Gate:
         head = SuiteRunner(suite, head_tree, built.package, scratch / "head", watched)
         known: dict[str, Record] = {}
         if regions or reason_for_all:
-            known = built_base.map()
-            self._select(regions, known, built_base.imported, reason_for_all, head.moved_fixes)
-            base = built_base
-            if base_tree.files:
-                base = BaseRunner(suite, base_tree, scratch / "base", self._say)
-            self._compare(base, head)
+            known, imported = built_base.map(), built_base.imported
+            tests = self._select(regions, known, imported, reason_for_all, head.moved_fixes)
+            self._compare(tests, known, built_base, base_tree, head)
+            thin = selection.thinly_reached(regions, known, imported)
+            if thin and self._options.uses_full_tier and not self._has_failed:
+                full_base = built_base.in_tier("full")
+                further = full_base.map(leaving_out=known)
+                if tests := selection.select(thin, further, imported).tests:
+                    self._summarize(f"The full tier has {len(tests)} more for thinly tested edits.")
+                    full = SuiteRunner(
+                        full_base.suite, head_tree, built.package, scratch / "full", watched
+                    )
+                    self._compare(tests, further, full_base, base_tree, full)
+                known |= further
         else:
             self.selection_summary = "The change alters no code of Paddle's package."
         # Even a docstring can break the import, where a decorator adds to it.
@@ -103,25 +117,33 @@ class Gate:
             return
         if self.is_broken:
             return
-        self._note_gaps(head, joined([built_base.imported, *(r.lines for r in known.values())]))
+        on_import = joined([head.imported, *(run.runner.imported for run in self._runs)])
+        on_base = joined([built_base.imported, *(r.lines for r in known.values())])
+        self._note_gaps(head_tree, on_import, on_base)
         # A test that does not reach the change runs the lines that it ran before.
         as_before = [record.lines for test, record in known.items() if test not in self.selected]
         before = joined(as_before if self._head_records else [built_base.imported, *as_before])
-        now = joined([head.imported, *(record.lines for record in self._head_records.values())])
+        now = joined([on_import, *(record.lines for record in self._head_records.values())])
         if known and changes:
             versions = ((built, before), (head_tree, now))
             self.coverage = measure_changes(changes, versions, scratch / "coverage")
+        if self._options.mutants and self._head_records and not self._has_failed:
+            self.mutation = try_mutants(changes, self._runs, self._options.mutants, self._say)
 
-    def _note_gaps(self, head: SuiteRunner, on_base: Lines) -> None:
+    @property
+    def _has_failed(self) -> bool:
+        return bool(digest.failures(self._recording.run.cases))
+
+    def _note_gaps(self, head: Tree, on_import: Lines, on_base: Lines) -> None:
         """Note each changed function that no test ran, or that no test with a verdict ran."""
 
         def unreached(tests: Collection[str]) -> list[str]:
-            ran = joined([head.imported, *(self._head_records[test].lines for test in tests)])
+            ran = joined([on_import, *(self._head_records[test].lines for test in tests)])
             return [
                 part
                 for change in self._checkout.changes
                 if change.has_edits
-                for part, has_run in _parts_run(change, head.tree, ran, on_base).items()
+                for part, has_run in _parts_run(change, head, ran, on_base).items()
                 if not (tests and has_run)
             ]
 
@@ -157,26 +179,38 @@ class Gate:
         imported: Lines,
         reason_for_all: str,
         moved_fixes: Collection[str],
-    ) -> None:
+    ) -> list[str]:
         if not imported:  # without it, a change that runs on import would seem to reach nothing
             reason_for_all = reason_for_all or "the map has no lines for this Paddle"
         chosen = selection.select(regions, known, imported, reason_for_all, moved_fixes)
-        self.selected = chosen.tests
         if chosen.reason_for_all:
-            self.selection_summary = (
-                f"All {len(known)} tests are selected, since {chosen.reason_for_all}."
-            )
+            self._summarize(f"All {len(known)} tests are selected, since {chosen.reason_for_all}.")
         else:
-            self.selection_summary = f"{len(chosen.tests)} of {len(known)} tests reach the change."
-        self._say(self.selection_summary)
+            self._summarize(f"{len(chosen.tests)} of {len(known)} tests reach the change.")
+        return chosen.tests
+
+    def _summarize(self, sentence: str) -> None:
+        self.selection_summary = f"{self.selection_summary} {sentence}".strip()
+        self._say(sentence)
+
+    def _compare(
+        self,
+        tests: list[str],
+        known: dict[str, Record],
+        built_base: BaseRunner,
+        base_tree: Tree,
+        head: SuiteRunner,
+    ) -> None:
+        self.selected += tests
         self._recording.expect(
             Verdict(v.case, "skip", v.model, v.layout, v.precision, v.features, kind=v.kind)
-            for test in chosen.tests
+            for test in tests
             for v in known[test].verdicts
         )
-
-    def _compare(self, base: BaseRunner, head: SuiteRunner) -> None:
-        for batch, missing in self._batches(base):
+        base = built_base.for_tree(base_tree) if base_tree.files else built_base
+        ran: dict[str, Record] = {}
+        self._runs.append(HeadRun(head, ran))
+        for batch, missing in self._batches(base, tests):
             base.refresh(missing)
             bases = base.cached(batch)
             with contextlib.closing(head.run(batch)) as records:
@@ -186,7 +220,7 @@ class Gate:
                             why = last_error(record)
                             raise SetupError(f"the suite cannot run on the change: {why}")
                         return
-                    self._head_records[record.test] = record
+                    self._head_records[record.test] = ran[record.test] = record
                     verdicts = self._judge(bases[record.test], record)
                     progress = f"{len(self._head_records)}/{len(self.selected)}"
                     self._say(f"head {progress} {describe_briefly(verdicts)}")
@@ -195,7 +229,7 @@ class Gate:
         # Rerun cached failures: one that the machine caused would excuse every later change.
         cached_failures = [
             test
-            for test, before in base.cached(self._head_records.keys() - base.fresh).items()
+            for test, before in base.cached(ran.keys() - base.fresh).items()
             if digest.failures(before.verdicts)
             and digest.failures(self._head_records[test].verdicts)
         ]
@@ -203,11 +237,10 @@ class Gate:
         for test, before in base.cached(cached_failures).items():
             self._judge(before, self._head_records[test])
 
-    def _batches(self, base: BaseRunner) -> Iterator[tuple[list[str], list[str]]]:
+    def _batches(self, base: BaseRunner, rest: list[str]) -> Iterator[tuple[list[str], list[str]]]:
         """Yield each batch of tests, with those of them that must first run on the base."""
-        cached = base.cached(self.selected)
+        cached = base.cached(rest)
         ready = {test for test in cached if cached[test].machine == base.suite.machine}
-        rest = self.selected
         is_gradual = self._options.stops_at_failure and len(ready) < len(rest)
         size = _FIRST_BATCH_SIZE if is_gradual else len(rest)
         while rest:

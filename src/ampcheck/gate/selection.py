@@ -9,12 +9,14 @@ import numpy as np
 from ampcheck.gate.reach import ChangedRegion, mask
 from ampcheck.gate.records import Record
 from ampcheck.launch.lines import Lines, joined
+from ampcheck.report import digest
 
 # The score for being the first test to cover an edit, a path through its function, a path through
 # its file, or a word of a test's name. It is multiplied by `_DECAY` for each further test.
 _EDIT, _FUNCTION, _FILE, _WORD = 16.0, 8.0, 2.0, 1.0
 _DECAY = 0.25
 _MIN_SECONDS = 1.0
+_ENOUGH_TESTS = 3
 _KNOWN_BUG_COST_FACTOR = 4.0  # a known bug may hide a fault, so such tests run late
 
 
@@ -46,6 +48,23 @@ def select(
     ]
     order = [*_best_first(reaching), *_best_first(rest)]
     return SelectedTests([test for group in order for test in group.tests], reason_for_all)
+
+
+def thinly_reached(
+    regions: Sequence[ChangedRegion], known: Mapping[str, Record], imported: Lines
+) -> list[ChangedRegion]:
+    """Return the edits inside functions that few tests with a verdict run, or none."""
+    judged = [r.lines for r in known.values() if any(map(digest.was_judged, r.verdicts))]
+
+    def runs(lines: Lines, region: ChangedRegion) -> bool:
+        return bool(lines.get(region.path, 0) & mask(region.lines))
+
+    return [
+        region
+        for region in regions
+        if region.function and not runs(imported, region)
+        if sum(runs(lines, region) for lines in judged) < _ENOUGH_TESTS
+    ]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,9 +70,8 @@ class SuiteConfig:
         files, settings = [*_SOURCE.rglob("*")], None
         if self.is_own:
             files += suite_folder().rglob("*")
-            settings = replace(
-                self.settings, results=Path(), tier="", device="", chosen=frozenset()
-            )
+            # The tier counts: only the pr tier applies the known bugs' fixes.
+            settings = replace(self.settings, results=Path(), device="", chosen=frozenset())
         else:
             files += [*folder.rglob("*.py"), *folder.rglob("*.toml")]
             files += [up / n for up in folder.parents for n in ("pyproject.toml", "conftest.py")]
@@ -97,7 +96,7 @@ class SuiteRunner:
         watched: Sequence[str] | None,
     ) -> None:
         self.suite, self.tree, self._scratch, self._watched = suite, tree, scratch, watched
-        self._package = tree.lay_out(scratch / "site")
+        self._origin, self._package = origin, tree.lay_out(scratch / "site")
         is_installed = self._package == paddle_build().location
         self._site = "" if is_installed else str(self._package.parent)
         self._imports, self._fixes = scratch / "imports", scratch / "fixes"
@@ -108,6 +107,12 @@ class SuiteRunner:
     def imported(self) -> lines.Lines:
         """The lines that run on import. Known once a test has run."""
         return lines.read_lines(self._imports)
+
+    @contextlib.contextmanager
+    def on(self, tree: Tree) -> Iterator["SuiteRunner"]:
+        """Yield a runner of the same suite on another Paddle, which records no lines."""
+        with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
+            yield SuiteRunner(self.suite, tree, self._origin, Path(scratch), ())
 
     def list_tests(self) -> list[str]:
         with self._pytest(None, ["--collect-only"]) as (process, folder):
@@ -208,9 +213,16 @@ class BaseRunner(SuiteRunner):
     def cached(self, tests: Iterable[str]) -> dict[str, Record]:
         return {test: record for test in tests if (record := read_record(self._cache, test))}
 
-    def map(self) -> dict[str, Record]:
+    def in_tier(self, tier: str) -> "BaseRunner":
+        suite = replace(self.suite, settings=replace(self.suite.settings, tier=tier))
+        return BaseRunner(suite, self.tree, self._scratch / tier, self._say)
+
+    def for_tree(self, tree: Tree) -> "BaseRunner":
+        return BaseRunner(self.suite, tree, Path(tempfile.mkdtemp(dir=self._scratch)), self._say)
+
+    def map(self, leaving_out: Container[str] = ()) -> dict[str, Record]:
         """Return every test's record, running those not cached. An interrupted call can resume."""
-        tests = self.list_tests()
+        tests = [test for test in self.list_tests() if test not in leaving_out]
         known = self.cached(tests)
         missing = [test for test in tests if test not in known]
         if not (missing or self.imported):  # any test that starts ranks records the imports again

@@ -8,6 +8,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from ampcheck.contracts.bench import whole as whole
+
 ROUNDING = {"fp32": 2.0**-20, "fp16": 2.0**-10, "bf16": 2.0**-7}
 """The relative distance between neighbouring values; for fp32, a few of them."""
 

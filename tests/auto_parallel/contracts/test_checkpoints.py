@@ -118,7 +118,10 @@ def test_newest_version(bench):
     """Of several versions in one folder, the newest is loaded by default."""
     with shared_folder() as folder:
         _save_versions(bench, folder)
-        loaded = _loaded(bench, folder)
+        try:
+            loaded = _loaded(bench, folder)
+        finally:  # or the first rank to raise would delete the folder under the other
+            dist.barrier()
     yield "the newest version is loaded by default", loaded, [5 * WEIGHT] * 2
 
 

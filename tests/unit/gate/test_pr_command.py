@@ -1,6 +1,7 @@
 """`ampcheck pr` from end to end, on a stand-in Paddle that ranks import in no time."""
 
 import json
+import re
 import runpy
 import sys
 import types
@@ -144,3 +145,28 @@ def test_what_cannot_be_tested_blames_no_commit_in_a_bisection(repository, gate,
     assert [gate(*more).returncode for more in ([], ["--bisect"])] == [2, 125]
     assert not (tmp_path / "amp-results" / "comment.md").exists()
     assert read_results(tmp_path / "amp-results").status == "incomplete"
+
+
+def test_the_full_tier_tests_what_the_pr_tier_misses_and_mutants_show_what_nothing_checks(
+    repository, gate, tmp_path
+):
+    nightly = """
+def pytest_generate_tests(metafunc):
+    rows = [("unscale", [8, 2], 4)]
+    rows += [("grow", [2], 4)] * (metafunc.config.getoption("amp_tier") == "full")
+    metafunc.parametrize(("name", "arguments", "right"), rows)
+"""
+    test = tmp_path / "suite" / "test_it.py"
+    test.write_text(re.sub("@pytest.mark.parametrize.*", nightly, test.read_text()))
+    repository.edit("* 2", "* 3")
+    assert gate("--tier=pr").returncode == 2
+    done = gate()
+    assert "0 of 1 tests reach the change. The full tier has 1 more" in done.stdout, done.stderr
+    assert (done.returncode, "Worse than on the base: grow." in done.stdout) == (1, True)
+
+    repository.edit("return scale * 3", "grow.was_called = scale\n    return scale + scale")
+    done = gate("--mutants=5")
+    assert (done.returncode, "mapping" in done.stderr) == (0, False)
+    comment = (tmp_path / "amp-results" / "comment.md").read_text()
+    assert "Mutants of the changed lines: 1 of 2 were caught." in comment
+    assert "python/paddle/amp/scaler.py:11: grow.was_called = scale -> pass" in comment
