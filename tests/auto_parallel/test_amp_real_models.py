@@ -4,8 +4,8 @@ import pytest
 
 
 @pytest.mark.amp(
-    cases=["relunet-dp2-fp16-O1", "relunet-tp2-bf16-O2"],
-    nightly=["relunet-dp2-tp2-fp16-O2-overflow", "relunet-dp2-bf16-O2-mastergrad-resume"],
+    cases=["relunet-dp2-fp16-O1", "relunet-tp2-bf16-O2-sgd"],
+    nightly=["relunet-dp2-tp2-fp16-O2-overflow", "relunet-dp2-fp16-O2-mastergrad-resume"],
 )
 def test_units_that_a_rounding_can_flip(amp_case, amp_check):
     """ReLU, max pooling and batch norm, under Momentum."""

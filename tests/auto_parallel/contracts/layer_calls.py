@@ -8,10 +8,18 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import ROUNDING, filled, mesh_of, near, numbers, placements, split
+from helpers import (
+    ROUNDING,
+    filled,
+    mesh_of,
+    near,
+    numbers,
+    placements,
+    split,
+    whole,
+)
 from paddle import nn
 
-from ampcheck.contracts.bench import whole
 from ampcheck.contracts.rank import contained
 
 BATCH = {0: 0}

@@ -2,10 +2,19 @@
 
 import numpy as np
 import paddle
-from helpers import ROUNDING, filled, mesh_of, near, numbers, refusal, split
+from helpers import (
+    ROUNDING,
+    filled,
+    mesh_of,
+    near,
+    numbers,
+    refusal,
+    split,
+    whole,
+)
 from paddle import nn, optimizer
 
-from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, to_numpy, whole
+from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, to_numpy
 from ampcheck.contracts.rank import contained
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import dtype_name
@@ -154,13 +163,10 @@ def _master_weights(bench, kind, options):
 @contract(on=["single"])
 def test_other_optimizers(bench):
     """The other optimizers add small steps up in a master weight."""
-    kinds = [
-        (optimizer.Adam, {}),
-        (optimizer.Momentum, {"momentum": 0.5, "use_nesterov": True}),
-        (optimizer.Lamb, {}),
-        (optimizer.RMSProp, {}),
-        (optimizer.Adamax, {}),
-    ]
+    kinds = [(optimizer.Adam, {}), (optimizer.Lamb, {})]
+    if bench.half == "float16":  # CUDA has no bf16 kernels for these
+        nesterov = {"momentum": 0.5, "use_nesterov": True}
+        kinds += [(optimizer.Momentum, nesterov), (optimizer.RMSProp, {}), (optimizer.Adamax, {})]
     for kind, options in kinds:
         yield from contained(kind.__name__, _master_weights, bench, kind, options)
 

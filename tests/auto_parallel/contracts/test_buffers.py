@@ -17,11 +17,12 @@ from helpers import (
     shared_folder,
     split,
     split_dims,
+    whole,
 )
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
-from ampcheck.contracts.bench import WEIGHT, contract, to_numpy, whole
+from ampcheck.contracts.bench import WEIGHT, contract, to_numpy
 from ampcheck.record.recorder import dtype_name
 
 _SAVED = ["0.counts", "0.mask", "0.table", "1.0.counts", "1.0.mask", "1.0.table"]

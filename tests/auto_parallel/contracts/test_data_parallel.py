@@ -5,12 +5,21 @@ import itertools
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import ROUNDING, filled, mesh_of, near, numbers, split, split_dims
+from helpers import (
+    ROUNDING,
+    filled,
+    mesh_of,
+    near,
+    numbers,
+    split,
+    split_dims,
+    whole,
+)
 from paddle import nn
 from paddle.distributed.auto_parallel.high_level_api import ToDistributedConfig
 from paddle.io import DataLoader
 
-from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, whole
+from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract
 from ampcheck.contracts.rank import contained
 from ampcheck.train.flat_state import emulating_gpu_calls
 

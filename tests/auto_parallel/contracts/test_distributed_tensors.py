@@ -16,12 +16,13 @@ from helpers import (
     shared_folder,
     split,
     split_dims,
+    whole,
 )
 from paddle import nn
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 from paddle.distributed.auto_parallel.interface import create_mesh
 
-from ampcheck.contracts.bench import contract, to_numpy, whole
+from ampcheck.contracts.bench import contract, to_numpy
 from ampcheck.record.recorder import dtype_name
 
 _X, _Y = numbers(1, 4, 8), numbers(2, 4, 8)

@@ -4,11 +4,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
-from helpers import near, numbers, split, split_dims
+from helpers import near, numbers, split, split_dims, whole
 from layer_calls import BATCH, call, claims_about, softmax
 from paddle import nn
 
-from ampcheck.contracts.bench import contract, whole
+from ampcheck.contracts.bench import contract
 
 _X, _Y = numbers(1, 4, 2, 4), numbers(2, 4, 2, 4)
 _IMAGES = numbers(3, 2, 4, 4, 4)

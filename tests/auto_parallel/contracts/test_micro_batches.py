@@ -3,7 +3,15 @@
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import filled, mesh_of, numbers, refusal, split, split_dims
+from helpers import (
+    filled,
+    mesh_of,
+    numbers,
+    refusal,
+    split,
+    split_dims,
+    whole,
+)
 from paddle import nn
 from paddle.distributed.auto_parallel.pipelining import schedules
 from paddle.distributed.auto_parallel.pipelining.microbatch import (
@@ -14,7 +22,7 @@ from paddle.distributed.auto_parallel.pipelining.microbatch import (
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 from paddle.io import DataLoader
 
-from ampcheck.contracts.bench import contract, to_numpy, whole
+from ampcheck.contracts.bench import contract, to_numpy
 from ampcheck.contracts.rank import contained
 
 

@@ -2,14 +2,21 @@
 
 import paddle
 import paddle.distributed as dist
-from helpers import filled, mesh_of, numbers, split, split_dims
+from helpers import (
+    filled,
+    mesh_of,
+    numbers,
+    split,
+    split_dims,
+    whole,
+)
 from paddle import nn
 from paddle.distributed.auto_parallel.intermediate.parallelize import (
     parallelize_model,
     parallelize_optimizer,
 )
 
-from ampcheck.contracts.bench import contract, whole
+from ampcheck.contracts.bench import contract
 from ampcheck.contracts.rank import contained
 from ampcheck.paddle_internals import local_part
 

@@ -3,10 +3,19 @@
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import ROUNDING, filled, mesh_of, near, numbers, split, split_dims
+from helpers import (
+    ROUNDING,
+    filled,
+    mesh_of,
+    near,
+    numbers,
+    split,
+    split_dims,
+    whole,
+)
 from paddle import nn
 
-from ampcheck.contracts.bench import contract, whole
+from ampcheck.contracts.bench import contract
 from ampcheck.contracts.rank import contained
 
 _X = numbers(20, 2, 6, 4)

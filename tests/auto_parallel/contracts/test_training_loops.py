@@ -5,10 +5,10 @@ import copy
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import ROUNDING, near, numbers, save, shared_folder
+from helpers import ROUNDING, near, numbers, save, shared_folder, whole
 from training_loop import NAMES, RATE, SCALE, Network, in_every_style
 
-from ampcheck.contracts.bench import contract, whole
+from ampcheck.contracts.bench import contract
 from ampcheck.paddle_internals import gradient_of
 
 _FIRST = NAMES[:2]

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import ROUNDING, filled, near, numbers, split
+from helpers import ROUNDING, filled, near, numbers, split, whole
 from paddle import nn
 
-from ampcheck.contracts.bench import whole
 from ampcheck.contracts.rank import contained
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import dtype_name
