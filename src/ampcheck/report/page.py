@@ -11,21 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ampcheck.cases.case import ALIASES, MEANINGS
+from ampcheck.cases.model_refs import MODELS
 from ampcheck.errors import SetupError
 from ampcheck.known_bugs import BUGS_BY_ID, SEVERITIES
+from ampcheck.paddle_versions import RELEASES
 from ampcheck.report import digest, history
+from ampcheck.report.bug_data import IMPLIED_WORDS, RIVAL_WORDS, bug_data
 from ampcheck.report.content import Report
 from ampcheck.report.documents import to_json
 from ampcheck.report.history import OUTCOME_LETTERS, Point
+from ampcheck.report.op_results import bugs_of_op, cells_of_op
 from ampcheck.report.shards import start_time
 from ampcheck.report.terminal import describe_commits, describe_setting
 from ampcheck.report.trends import Trends
 
 _SCRIPTS = (
-    *("common.js", "address.js", "words.js", "bugs.js", "charts.js"),
-    *("grid.js", "detail.js", "coverage.js", "tabs.js", "main.js"),
+    *("common.js", "address.js", "words.js", "bugs.js", "setups.js", "charts.js"),
+    *("grid.js", "ops.js", "detail.js", "coverage.js", "tabs.js", "main.js"),
 )
-_BUG_TEXTS = ("id", "title", "severity", "versions", "effect", "workaround", "cause", "fix")
 
 
 def render_page(report: Report) -> str:
@@ -44,11 +47,19 @@ def render_page(report: Report) -> str:
 def page_data(report: Report) -> dict[str, Any]:
     run, trends = report.run, report.trends
     cases = to_json(run.cases)
+    precisions = list(dict.fromkeys(name for case in run.cases for name in case.by_precision))
     for row, (case, verdict) in enumerate(zip(cases, run.cases, strict=True)):
         case["worst"] = to_json(digest.worst_bound(verdict)[1]) if verdict.usage else None
         case["layer_errors"] = list(case["layer_errors"].items())  # JavaScript reorders "0", "1"
         case["failing"] = to_json(trends.failing(row))
-        del case["digests"], case["results"]
+        del case["digests"], case["results"], case["by_precision"]
+        case["findings"] = to_json(digest.ordered_findings(verdict))
+        case["leading_count"] = len(digest.leading_findings(verdict))
+        case["notes"], case["remarks"] = digest.diagnosis_and_remarks(verdict)
+        case["op_bugs"], case["cells"] = {}, {}
+        if verdict.kind == "op":
+            case["op_bugs"] = bugs_of_op(verdict, run.paddle_version)
+            case["cells"] = cells_of_op(verdict, case["op_bugs"], precisions)
         case["former_names"] = trends.former_names[row]
         case["history"] = _case_history(trends, row) if len(trends.points) > 1 else None
     return {
@@ -68,11 +79,11 @@ def page_data(report: Report) -> dict[str, Any]:
         "meanings": MEANINGS,
         "aliases": ALIASES,
         "severities": SEVERITIES,
-        "bugs": [
-            {name: getattr(bug, name) for name in _BUG_TEXTS}
-            | {"is_in_this_paddle": bug.is_in(run.paddle_version)}
-            for bug in BUGS_BY_ID.values()
-        ],
+        "models": list(MODELS),
+        "implied_words": IMPLIED_WORDS,
+        "rival_words": RIVAL_WORDS,
+        "releases": RELEASES,
+        "bugs": [bug_data(bug, run.paddle_version) for bug in BUGS_BY_ID.values()],
     }
 
 
@@ -109,8 +120,8 @@ def _run_summary(point: Point, is_typical: bool) -> dict[str, Any]:
         "is_whole": history.is_whole(point),
         "is_typical": is_typical,
         "size": len(outcomes),
-        "paddle_commit": point[0].paddle_commit,
-        "commit": point[0].commit,
+        "paddle_commit": digest.short_commit(point[0].paddle_commit),
+        "commit": digest.short_commit(point[0].commit),
         "started": f"{start_time(point[0].started):%Y-%m-%d %H:%M}",
         "paddle_version": point[0].paddle_version,
         "tier": point[0].tier,

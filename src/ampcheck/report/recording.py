@@ -34,6 +34,7 @@ class Recording:
         self._latest = settings.results.absolute() / "latest"
         self._previous_latest: Path | None = None
         known: dict[str, Any] = {"commit": results.current_commit(), "seed": settings.seed}
+        known["jitter"] = settings.jitter
         with contextlib.suppress(SetupError):  # reported when the ranks start
             build = paddle_build()
             known |= {"paddle_version": build.version, "paddle_commit": build.commit}

@@ -67,6 +67,7 @@ class Run:
     selection: str = ""
     """A hash of the tests that were divided among the shards."""
     seed: int = 0
+    jitter: int = 0
     seconds: float = 0.0
     patches: list[str] = field(default_factory=list)
     """The patches applied to Paddle for the whole run."""

@@ -12,7 +12,7 @@ from ampcheck.errors import UsageError
 from ampcheck.report.digest import abridge, failures
 from ampcheck.report.results import RESULTS_FILE, Run
 
-_MUST_AGREE = ("commit", "device", "paddle_version", "seed", "patches")
+_MUST_AGREE = ("commit", "device", "paddle_version", "seed", "jitter", "patches")
 _MUST_AGREE_IF_SHARDED = ("tier", "selection")
 _MAY_BE_UNKNOWN = ("device", "paddle_version", "selection")  # if a run stopped early
 

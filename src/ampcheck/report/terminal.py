@@ -127,6 +127,7 @@ def describe_setting(run: Run) -> str:
         "tier": run.tier,
         "shard": run.shard,
         "seed": str(run.seed),
+        "jitter": str(run.jitter or ""),
         "patched with": " and ".join(run.patches),
     }
     return ", ".join(f"{name} {value}" for name, value in facts.items() if value)

@@ -6,8 +6,10 @@ import pytest
 
 from ampcheck.cases.case import parse_case
 from ampcheck.checks.verdict import Verdict
+from ampcheck.report.page import render_page
 from ampcheck.report.results import Run
 
+NO_PLOTLY = "Plotly = { newPlot() {}, purge() {} };"
 LONG_PATH = "paddle/distributed/passes/auto_parallel_sequence_parallel_optimization.py"
 
 
@@ -87,3 +89,30 @@ def chromium():
             return path
     refuse = pytest.fail if os.environ.get("AMPCHECK_REQUIRE_BROWSER") == "1" else pytest.skip
     return refuse("no Chromium on PATH: install one, as with `apt install chromium`")
+
+
+@pytest.fixture(scope="module")
+def open_page(chromium, tmp_path_factory):
+    """Opens a report. Returns the page, and a list that gains each error, dialog and request."""
+    from playwright.sync_api import sync_playwright  # slow to import, and collection must be quick
+
+    def open_page(report, width=1500, has_charts=True):
+        path = tmp_path_factory.mktemp("page") / "report.html"
+        with pytest.MonkeyPatch.context() as patch:
+            if not has_charts:  # Plotly is slow to load
+                patch.setattr("ampcheck.report.page._plotly_source", lambda: NO_PLOTLY)
+            path.write_text(render_page(report), "utf-8")
+        page = browser.new_page(viewport={"width": width, "height": 900}, offline=True)
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.set_default_timeout(60_000)
+        trouble = []
+        for event in ("pageerror", "dialog"):
+            page.on(event, lambda problem: trouble.append(problem))
+        page.on("console", lambda said: said.type == "error" and trouble.append(said.text))
+        page.on("request", lambda sent: sent.url != path.as_uri() and trouble.append(sent.url))
+        page.goto(path.as_uri())
+        return page, trouble
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield open_page

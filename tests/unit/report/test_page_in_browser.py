@@ -4,10 +4,9 @@ from dataclasses import replace
 import pytest
 
 from ampcheck.cases.names import Renames
-from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.checks.verdict import Culprit, Cure, Finding, LayerError, Verdict
 from ampcheck.known_bugs import BUGS_BY_ID, SEVERITIES
 from ampcheck.report.content import gather
-from ampcheck.report.page import render_page
 from ampcheck.report.scores import Scores, read_scores
 
 MARKUP = "</script><img src=x onerror=alert(1)><a href='x'>&amp;/*plotly*/"
@@ -19,30 +18,7 @@ WRONG, CRASH = BUGS_BY_ID["main-grad-not-unscaled"], BUGS_BY_ID["scaler-hangs-on
 
 
 @pytest.fixture(scope="module")
-def browser(chromium):
-    from playwright.sync_api import sync_playwright  # slow to import, and collection must be quick
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-def open_page(browser, folder, report, width=1500):
-    """The page, and a list that gains every error, dialog and request that it causes."""
-    path = folder / "report.html"
-    path.write_text(render_page(report), "utf-8")
-    page = browser.new_page(viewport={"width": width, "height": 900}, offline=True)
-    page.set_default_timeout(60_000)
-    trouble = []
-    for event in ("pageerror", "dialog"):
-        page.on(event, lambda problem: trouble.append(problem))
-    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("request", lambda request: request.url != path.as_uri() and trouble.append(request.url))
-    page.goto(path.as_uri())
-    return page, trouble
-
-
-@pytest.fixture(scope="module")
-def opened(browser, tmp_path_factory, make_case, make_run, score_files):
+def opened(open_page, tmp_path_factory, make_case, make_run, score_files):
     folder = tmp_path_factory.mktemp("page")
     for day in (1, 2, 3):
         old = replace(make_case(JUMPED, error=2**-10), case="old-name")
@@ -53,7 +29,11 @@ def opened(browser, tmp_path_factory, make_case, make_run, score_files):
     def explained(name, bug):
         return make_case(name, "known-bug", findings=[Finding("a", "b", "c", known_bug=bug)])
 
-    op = {"fp32": "right", "fp16": "crashes", "bf16": "wrong"}
+    script = Verdict("train.py", "fail", kind="script", findings=[Finding("a", "b", "inf")])
+    script.culprit = Culprit("overflow", "matmul", layer="attention", line="train.py:12", step=4)
+    errors = {"embed": 0.001, "attention": math.inf, "head": math.inf}
+    script.layers = [LayerError(layer, error, 0.0) for layer, error in errors.items()]
+    script.cure = Cure("attention kept in fp32", MARKUP, 0.8, {"bf16": "it loses precision"})
     run = make_run(
         make_case("mlp-dp2-fp32"),
         make_case("mlp-dp2-fp32-clip", error=0.009),
@@ -62,11 +42,12 @@ def opened(browser, tmp_path_factory, make_case, make_run, score_files):
             "fail",
             losses=[3.0, 2.5, math.nan],
             loss_scales=[1024.0, 512.0, 512.0],
-            usage={"loss": math.nan},
+            errors={"loss": 0.001, "systematic_gradient": 1.234e-5},
+            usage={"loss": math.nan, "systematic_gradient": 1.234e8},
             layer_errors={"2": 0.25, "1": math.inf, MARKUP: 0.5},
             findings=[Finding("loss", "mismatch", "2.5 against 2", 1, "2", (0, 1), facts=FIGURES)],
-            floors={"loss": 0.0004},
-            bounds={"loss": 0.01},
+            floors={"loss": 0.0004, "systematic_gradient": 1.234e-10},
+            bounds={"loss": 0.01, "systematic_gradient": 1.234e-13},
             checks_run=["loss"],
             not_checked={"tied": "no weight is shared"},
             notes=["The layout is at fault"],
@@ -77,17 +58,17 @@ def opened(browser, tmp_path_factory, make_case, make_run, score_files):
         explained(f"{SHARDED}-clip", CRASH.id),
         make_case(SHARDED, usage={"loss": 0.997}),
         make_case(f"{SHARDED}-accum", patches=[WRONG.id]),
-        Verdict("op-layer_norm", "known-bug", kind="op", by_precision=op),
-        Verdict("train.py", "pass", kind="script", losses=[2.0, 1.0]),
+        Verdict("op-layer_norm", "known-bug", kind="op", by_precision={"fp32": "wrong"}),
         make_case("mlp-tp2-bf16-O1", "skip", losses=[], usage={}, notes=["no bf16 on this card"]),
         make_case(JUMPED, error=2**-7),
         Verdict(MARKUP, "error", notes=[MARKUP], command=MARKUP),
+        script,
         tier=MARKUP,
         paddle_commit="a" * 40,
     )
     (folder / "map.toml").write_text(f'[renames]\nold-name = "{JUMPED}"')
     report = gather([run], read_scores(*score_files), Renames(folder / "map.toml"), folder)
-    page, trouble = open_page(browser, folder, report)
+    page, trouble = open_page(report)
     return page, trouble, page.inner_text("#detail h2")
 
 
@@ -140,7 +121,7 @@ def curves(page, title):
 def test_it_opens_on_the_scores_and_the_first_failure(page, opened):
     assert page.inner_text("#status") == "✕ failed"
     assert page.locator("#scores b").all_inner_texts() == ["90.0%", "41.5%", "1 of 3"]
-    assert page.locator("#attention a").all_inner_texts() == [FAILED, MARKUP, JUMPED]
+    assert page.locator("#attention a").all_inner_texts() == [FAILED, MARKUP, "train.py", JUMPED]
     assert opened[2] == FAILED
 
 
@@ -167,11 +148,11 @@ def test_a_click_shows_curves_layers_scale_findings_and_command(page):
     ]
     assert curves(page, "Difference from fp32")[-1] == ["out of bounds", [0.5]]
     assert curves(page, "Loss scale") == [["scale", [1024, 512, 512]]]
-    assert curves(page, "error by layer")[0][1] == [0.25, 0.5, 0.5]
+    assert curves(page, "error by layer")[0][1] == [0.25, 1, 0.5]
     assert page.locator(".note, .finding").all_inner_texts() == [
-        "The layout is at fault",
         "[loss/mismatch] step 1, 2, ranks 0,1: 2.5 against 2\n"
         "error 0.5 · floor 4.00e-4 · bound 0.01",
+        "The layout is at fault",
     ]
     assert page.locator(".bounds td").all_inner_texts()[:4] == ["loss", "0.001", "4.00e-4", "0.01"]
     assert "1 ran, 1 did not" in page.inner_text(".checks")
@@ -191,6 +172,21 @@ def test_a_jump_is_shown_with_the_history_of_the_former_name(page):
     assert "rose from its usual 9.77e-4 to 0.00781" in page.inner_text("#detail")
     assert dict(curves(page, "Error over runs"))["gradient"] == [0.000977] * 3 + [0.00781]
     assert dict(curves(page, "Time over runs"))["seconds"] == [2] * 4
+    chart = page.get_by_label("Error over runs")
+    label = chart.locator(".legendtext", has_text="jumped").bounding_box()
+    assert label["y"] + label["height"] <= chart.locator(".nsewdrag").bounding_box()["y"] + 1
+
+
+def test_a_failed_script_shows_its_layers_its_culprit_and_its_cure(page):
+    click_case(page, "train.py")
+    assert "overflow in matmul, layer attention, train.py:12, step 4" in page.inner_text(".culprit")
+    chart = page.get_by_label("each layer's output at step 4")
+    labels = chart.locator(".ytick text").all_text_contents()
+    assert labels == ["embed", "attention ◀ culprit", "head"]
+    first, culprit, last = chart.evaluate("chart => chart.data[0].marker.color")
+    assert first == last != culprit
+    for part in ("Cure: attention kept in fp32", "80% of the matmul", MARKUP, "it loses precision"):
+        assert part in page.text_content(".cure")
 
 
 def test_markup_stays_text(page):
@@ -208,6 +204,7 @@ def test_a_known_bug_shows_its_severity_effect_and_workaround(page):
         assert text.replace("`", "") in page.inner_text("#detail .bug")
     page.click("#detail .bug a:last-child")
     assert f"{SHARDED}-clip" in page.inner_text(".bug-entry[aria-current=true]")
+    page.fill("#bug-search", "")
     severities = page.locator(".bug-entry:not(:has-text('not in this Paddle')) .chip")
     order = severities.evaluate_all("all => all.map(chip => chip.classList[2])")
     assert order == sorted(order, key=list(SEVERITIES).index)
@@ -278,13 +275,6 @@ def test_the_focus_moves_into_the_panel_and_back(page):
     assert page.is_visible("#faults")
 
 
-def test_ops_have_a_grid_by_precision_and_scripts_a_list(page):
-    assert "train.py" in shown(page)
-    show_view(page, "ops")
-    cells = page.locator("#grids th, #grids td").all_text_contents()
-    assert cells == ["op", "fp32", "fp16", "bf16", "layer_norm", "✓ right", "◆ crashes", "◆ wrong"]
-
-
 def test_trends_name_the_commits_and_keep_an_incomplete_run_off_their_lines(page):
     show_view(page, "trends")
     assert dict(curves(page, "Coverage and fault"))["Project coverage"] == [81, 82, None, 90]
@@ -294,7 +284,9 @@ def test_trends_name_the_commits_and_keep_an_incomplete_run_off_their_lines(page
         [10, 10, None, None],
         [None, None, 1, None],
     )
-    assert "Failing since commit 2222222222" in page.inner_text("#changes")
+    assert "Failing since commit 2222222222," in page.inner_text("#changes")
+    assert page.locator("#runs .mono").all_inner_texts()[1:] == [str(n) * 10 for n in (3, 2, 1)]
+    assert "2222222222" in page.locator("#trends .xtick text").all_text_contents()
     assert "failed, incomplete" in page.inner_text("#runs tr:has-text('3333333')")
     assert page.locator("#trends svg a").count() == 0
     show_view(page, "faults")
@@ -330,11 +322,13 @@ def test_at_1200_px_the_panel_covers_nothing_and_charts_follow_the_theme(page):
 
 
 def test_on_a_phone_nothing_is_cut_and_charts_do_not_zoom(page):
-    page.set_viewport_size({"width": 390, "height": 800})
+    page.set_viewport_size({"width": 360, "height": 800})
     for address in (
         "q=bf16",
         "view=ops",
-        "view=bugs",
+        "case=op-layer_norm",
+        f"bug={WRONG.id}",
+        "case=train.py",
         "view=paddle",
         "view=faults",
         f"case={FAILED}",
@@ -342,14 +336,15 @@ def test_on_a_phone_nothing_is_cut_and_charts_do_not_zoom(page):
         visit(page, address)
         assert not is_cut(page), address
     assert page.locator("#detail .chart").first.evaluate("chart => chart.layout.dragmode") is False
+    visit(page, "view=cases")
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    visit(page, "case=nothing")
+    assert 0 <= page.locator("#unknown").bounding_box()["y"] < 750
 
 
-def test_a_lone_patched_shard_says_what_it_lacks(
-    browser, tmp_path, make_case, make_run, monkeypatch
-):
-    monkeypatch.setattr("ampcheck.report.page._plotly_source", str)  # slow to load, and not needed
+def test_a_lone_patched_shard_says_what_it_lacks(open_page, make_case, make_run):
     report = gather([make_run(make_case(), shard="1/2", patches=["some-fix"])], Scores(), Renames())
-    page, trouble = open_page(browser, tmp_path, report, width=900)
+    page, trouble = open_page(report, width=900, has_charts=False)
     assert page.inner_text("#status") == "! incomplete, with Paddle patched"
     assert "shard 2/2" in page.inner_text("#warnings")
     assert page.locator("#scores b").all_inner_texts() == ["not measured"] * 3
@@ -359,10 +354,10 @@ def test_a_lone_patched_shard_says_what_it_lacks(
     assert trouble == []
 
 
-def test_an_inconclusive_case_needs_attention(browser, tmp_path, make_case, make_run):
+def test_an_inconclusive_case_needs_attention(open_page, make_case, make_run):
     missing = Finding("gradients", "no-proof", "noise hides them", inconclusive=True)
     run = make_run(make_case(), make_case(FAILED, "inconclusive", findings=[missing]))
-    page, trouble = open_page(browser, tmp_path, gather([run], Scores(), Renames()))
+    page, trouble = open_page(gather([run], Scores(), Renames()), has_charts=False)
     assert "incomplete" in page.inner_text("#status")
     assert "noise hides them" in page.inner_text("#attention")
     assert "? inconclusive" in page.inner_text("#detail")

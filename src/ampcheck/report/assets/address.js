@@ -11,7 +11,9 @@ function readAddress() {
 }
 
 function addressWith(changes) {
-  const pairs = Object.entries({ ...state, ...changes }).filter(([, value]) => value);
+  // Ops are filtered by their names, and the other views by the words of a setup.
+  const changesFilter = changes.view && (changes.view === "ops") !== (state.view === "ops");
+  const pairs = Object.entries({ ...state, ...(changesFilter && { q: "", outcome: "" }), ...changes }).filter(([, value]) => value);
   return `#${new URLSearchParams(pairs)}`;
 }
 

@@ -22,7 +22,7 @@ function drawChart(parent, title, traces, { xaxis, yaxis, ...layout } = {}) {
   parent.append(element("h3", {}, title), node);
   // Touching a chart scrolls the page. page.css colours text and lines, so they follow the theme.
   const fixedrange = matchMedia("(pointer: coarse), (max-width: 700px)").matches;
-  const axis = { automargin: true, fixedrange };
+  const axis = { automargin: true, ticklabelstandoff: 4, fixedrange };
   node.style.height = `${layout.height ?? 200}px`;
   return Plotly.newPlot(node, traces, {
     margin: { l: 52, r: 12, t: 8, b: 28 },
@@ -78,33 +78,47 @@ function drawLoss(parent, item) {
   ], { xaxis, yaxis: { exponentformat: "e" }, height: 140, showlegend: false });
 }
 
-function drawLayerErrors(parent, item) {
-  const names = item.layer_errors.map(([name]) => name);
-  const errors = item.layer_errors.map(([, error]) => error);
-  const blamed = new Set(item.findings.map((finding) => finding.parameter));
-  const largest = Math.max(0, ...errors.filter(Number.isFinite)) || 1;
+// A row is a name, its error, and whether it is blamed. An error that is not finite is the longest bar.
+function drawErrorBars(parent, title, rows) {
+  const largest = Math.max(0, ...rows.map(({ error }) => error).filter(Number.isFinite)) || 1;
   const room = Math.max(Math.floor(parent.clientWidth / 13), 20);
-  const label = (name) => plainLabel(name.length > room ? `…${name.slice(1 - room)}` : name);
-  drawChart(parent, "Gradient error by layer, relative to fp32", [{
+  const label = ({ name }) => plainLabel(name.length > room ? `…${name.slice(1 - room)}` : name);
+  drawChart(parent, title, [{
     type: "bar",
     orientation: "h",
-    x: errors.map((error) => finite(error) ?? largest),
-    y: indices(names),
-    text: errors.map((error) => (finite(error) === null ? error : "")),
-    hovertext: names.map((name, i) => `${plainLabel(name)}: ${formatNumber(errors[i])}`),
+    x: rows.map(({ error }) => finite(error) ?? 2 * largest),
+    y: indices(rows),
+    text: rows.map(({ error }) => (finite(error) === null ? error : "")),
+    constraintext: "none",
+    textfont: { size: 11 },
+    hovertext: rows.map(({ name, error, remark = "" }) => `${plainLabel(name)}: ${formatNumber(error)}${remark}`),
     hoverinfo: "text",
-    marker: {
-      color: names.map((name, i) => (blamed.has(name) || finite(errors[i]) === null ? RED : PALETTE[0])),
-    },
+    marker: { color: rows.map(({ isBlamed }) => (isBlamed ? RED : PALETTE[0])) },
   }], {
-    height: 44 + 14 * names.length,
+    height: 44 + 14 * rows.length,
     hovermode: "y",
     xaxis: { exponentformat: "e", rangemode: "tozero" },
     yaxis: {
-      range: [names.length - 0.5, -0.5], tickvals: indices(names), ticktext: names.map(label),
-      tickfont: { size: 10 }, ticklabelstandoff: 4, showgrid: false, zeroline: false,
+      range: [rows.length - 0.5, -0.5], tickvals: indices(rows), ticktext: rows.map(label),
+      tickfont: { size: 10 }, showgrid: false, zeroline: false,
     },
   });
+}
+
+function drawGradientErrors(parent, item) {
+  const blamed = new Set(item.findings.map((finding) => finding.parameter));
+  drawErrorBars(parent, "Gradient error by layer, relative to fp32", item.layer_errors.map(([name, error]) =>
+    ({ name, error, isBlamed: blamed.has(name) || finite(error) === null })));
+}
+
+// Later layers inherit the culprit's error, so only the culprit is marked.
+function drawLayerErrors(parent, { layers, culprit }) {
+  const when = culprit ? ` at step ${culprit.step}` : "";
+  drawErrorBars(parent, `Error of each layer's output${when}, relative to fp32`, layers.map(({ layer, total, own }) => {
+    const isBlamed = layer === culprit?.layer;
+    const name = `${layer || "(top level)"}${isBlamed ? " ◀ culprit" : ""}`;
+    return { name, error: total, isBlamed, remark: `; in its own ops: ${formatNumber(own)}` };
+  }));
 }
 
 function drawLossScale(parent, item) {
@@ -133,12 +147,12 @@ function drawOverRuns(parent, title, traces, layout = {}, marks = []) {
     xaxis: {
       type: "category", categoryorder: "array", categoryarray: labels, showgrid: false,
       tickvals: ticks.map((index) => labels[index]),
-      ticktext: ticks.map((index) => plainLabel(runs[index].commit.slice(0, 7) || runs[index].started)),
+      ticktext: ticks.map((index) => plainLabel(runs[index].commit || runs[index].started)),
     },
-    shapes: marks.map(([x]) =>
-      ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: RED, width: 1, dash: "dot" } })),
-    annotations: marks.map(([x, text]) => ({
-      x, text, yref: "paper", y: 0, yanchor: "bottom", xanchor: x > runs.length / 2 ? "right" : "left", showarrow: false,
+    // Their labels are in the legend, where they cover no line.
+    shapes: marks.map(([x, name], index) => ({
+      type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: RED, width: 1, dash: "dot" },
+      name, showlegend: index === 0,
     })),
     ...layout,
   });

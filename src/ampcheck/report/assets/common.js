@@ -19,6 +19,7 @@ const USAGE_COLOURS = [[222, 245, 230], [176, 223, 170], [232, 208, 96], [238, 1
 
 const byId = (id) => document.getElementById(id);
 const distinct = (values) => [...new Set(values)];
+const squeezed = (text) => text.toLowerCase().replace(/[^\p{L}\p{N}]/gu, "");
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 const isFailure = (item) => item.verdict === "fail" || item.verdict === "error";
 const isInconclusive = (item) => item.verdict === "inconclusive";
@@ -82,6 +83,27 @@ function listTable(headings, rows, look = "") {
   return element("table", { class: `list ${look}` },
     element("thead", {}, row("th", headings)),
     element("tbody", {}, rows.map((cells) => row("td", cells))));
+}
+
+// Browsers refuse the clipboard to pages served over http. The text is then shown and selected.
+function copyButton(label, block) {
+  const button = element("button", { type: "button" }, label);
+  button.addEventListener("click", async () => {
+    try {
+      await navigator.clipboard.writeText(block.textContent);
+      button.textContent = "Copied";
+    } catch {
+      block.hidden = false;
+      getSelection().selectAllChildren(block);
+      button.textContent = "Selected";
+    }
+  });
+  return button;
+}
+
+function copyable(text, look = "command") {
+  const block = element("pre", { class: look }, text);
+  return element("div", { class: "spread" }, block, copyButton("Copy", block));
 }
 
 function describeFinding(finding) {

@@ -19,19 +19,20 @@ function boundsTable(item) {
   ];
 }
 
-function copyable(text) {
-  const block = element("pre", { class: "command" }, text);
-  const button = element("button", { type: "button" }, "Copy");
-  button.addEventListener("click", async () => {
-    getSelection().selectAllChildren(block);
-    try {
-      await navigator.clipboard.writeText(text);
-      button.textContent = "Copied";
-    } catch {
-      button.textContent = "Selected"; // browsers refuse the clipboard to pages served over http
-    }
-  });
-  return element("div", { class: "spread" }, block, button);
+function culpritLine({ kind, op, direction, layer, layer_class: layerClass, line, step, rank, is_amp: isAmp }) {
+  const what = { overflow: "overflow", underflow: "underflow", nan: "NaN", precision: "lost precision" }[kind];
+  const place = [op && `in ${op}`, layer ? `layer ${layer}` : layerClass, line, `step ${step}`, `rank ${rank}`, direction];
+  return element("p", { class: "culprit" }, element("b", {}, "Culprit: "), `${what} ${place.filter(Boolean).join(", ")}.`,
+    !isAmp && " It fails in fp32 too, so AMP is not the cause.");
+}
+
+function cureCard({ change, lines, half_share: share, rejected }) {
+  const tried = Object.entries(rejected);
+  return element("div", { class: "cure" },
+    element("p", {}, element("b", {}, change ? `Cure: ${change}.` : "No cure was proved."),
+      change && ` With it a rerun passed every check, and ${formatShare(share)} of the matmul and convolution work stays in half precision.`),
+    lines && copyable(lines, "cure-lines"),
+    tried.length > 0 && element("details", {}, element("summary", {}, `Changes that did not help: ${tried.length}`), wordList(tried)));
 }
 
 function findingBlock(finding) {
@@ -44,7 +45,7 @@ function findingBlock(finding) {
 
 function checksAndWords(item) {
   const left = Object.entries(item.not_checked);
-  const words = item.kind === "case" ? wordsOf(item.case).filter(meaningOf) : [];
+  const words = item.model && item.kind !== "script" ? wordsOf(nameWithoutFix(item)).filter(meaningOf) : [];
   return [
     item.checks_run.length + left.length > 0 && element("details", { class: "checks" },
       element("summary", {}, `Checks: ${item.checks_run.length} ran, ${left.length} did not`),
@@ -55,6 +56,34 @@ function checksAndWords(item) {
   ];
 }
 
+// A failure comes first: its finding, its place, and what to do. Where nothing failed, bugs do.
+function caseParts(item) {
+  const hasFailed = problems.includes(item);
+  const leading = item.findings.slice(0, hasFailed ? item.leading_count : 0);
+  const notes = (texts) => texts.map((note) => element("pre", { class: "note" }, note));
+  const warning = (text) => element("p", { class: "warning" }, text);
+  const otherPatches = item.patches.filter((name) => !bugsById.has(name));
+  return [
+    leading.map(findingBlock),
+    item.culprit && culpritLine(item.culprit),
+    hasFailed && notes(item.notes),
+    item.cure && cureCard(item.cure),
+    item.command && copyable(item.command),
+    item.failing && warning(describeFailing(item.failing)),
+    otherPatches.length > 0 && warning(`Paddle was patched with ${otherPatches.join(", ")}.`),
+    (jumpsByCase.get(item.case) ?? []).map((jump) => warning(describeJump(jump))),
+    opResults(item),
+    item.findings.slice(leading.length).filter((finding) => !finding.known_bug).map(findingBlock),
+    bugsShownBy(item).map((bug) => bugCard(bug, "", item.op_bugs[bug.id])),
+    bugsFixedIn(item).map((bug) => bugCard(bug, "This ran with the bug's fix applied. Without it, Paddle has the bug.")),
+    item.findings.slice(leading.length).filter((finding) => finding.known_bug).map(findingBlock),
+    notes(hasFailed ? item.remarks : [...item.notes, ...item.remarks]),
+    item.former_names.length > 0 && element("p", { class: "muted" }, `Formerly ${item.former_names.join(", ")}`),
+    Object.keys(item.usage).length > 0 && boundsTable(item),
+    checksAndWords(item),
+  ];
+}
+
 function showCase(item) {
   const panel = byId("detail");
   for (const chart of panel.querySelectorAll(".chart")) Plotly.purge(chart);
@@ -62,31 +91,18 @@ function showCase(item) {
   if (!item) return;
 
   const [label, look] = chipLook(item);
-  const fixed = bugsFixedIn(item);
-  const otherPatches = item.patches.filter((name) => !bugsById.has(name));
-  const results = Object.entries(item.by_precision).map(([precision, result]) => `${precision} ${result}`);
   panel.replaceChildren(element("div", {},
     element("div", { class: "spread title" },
       element("h2", {}, item.case),
       item.seconds > 0 && element("span", { class: "muted" }, `${formatNumber(item.seconds)} s`),
       element("span", look, label),
       link({ case: "" }, { class: "muted" }, "Close")),
-    item.former_names.length > 0 && element("p", { class: "muted" }, `Formerly ${item.former_names.join(", ")}`),
-    item.command && copyable(item.command),
-    bugsShownBy(item).map((bug) => bugCard(bug)),
-    fixed.map((bug) => bugCard(bug, "This ran with the bug's fix applied. Without it, Paddle has the bug.")),
-    otherPatches.length > 0 && element("p", { class: "warning" }, `Paddle was patched with ${otherPatches.join(", ")}.`),
-    item.failing && element("p", { class: "warning" }, describeFailing(item.failing)),
-    (jumpsByCase.get(item.case) ?? []).map((jump) => element("p", { class: "warning" }, describeJump(jump))),
-    results.length > 0 && element("p", {}, results.join(" · ")),
-    item.notes.map((note) => element("pre", { class: "note" }, note)),
-    item.findings.map(findingBlock),
-    Object.keys(item.usage).length > 0 && boundsTable(item),
-    checksAndWords(item)));
+    caseParts(item)));
   panel.scrollTop = 0;
 
+  if (item.layers.length) drawLayerErrors(panel, item);
   if (item.losses.length) drawLoss(panel, item);
-  if (item.layer_errors.length) drawLayerErrors(panel, item);
+  if (item.layer_errors.length) drawGradientErrors(panel, item);
   if (item.loss_scales.length) drawLossScale(panel, item);
   if (item.history) drawCaseHistory(panel, item);
   if (item.log_dir) {

@@ -2,20 +2,21 @@
 
 const PRECISIONS = ["fp32", ...["fp16", "bf16"].flatMap((dtype) =>
   ["O1", "O2", "O2-mastergrad"].map((level) => `${dtype}-${level}`))];
-const OP_RESULTS = {
-  right: ["✓ right", "pass"], wrong: ["✕ wrong", "fail"], crashes: ["! crashes", "error"], unsupported: ["○ unsupported", "skip"],
-};
+// An op's trials may all pass, and yet miss one of its known bugs.
+const outcomeOf = (item) => (item.verdict === "pass" && bugsShownBy(item).length ? "known-bug" : item.verdict);
+const passedWithFix = (item) => outcomeOf(item) === "pass" && bugsFixedIn(item).length > 0;
 const OUTCOME_FILTERS = new Map([
   ["", ["All outcomes", () => true]],
   ["failed", ["Failed", isFailure]],
   ["inconclusive", ["Inconclusive", isInconclusive]],
   ["jump", ["Error jumped", (item) => jumpsByCase.has(item.case)]],
-  ["known-bug", ["Known bug", (item) => item.verdict === "known-bug"]],
+  ["known-bug", ["Known bug", (item) => outcomeOf(item) === "known-bug"]],
   ...SEVERITIES.map((severity) => [severity, [
     `Known bug: ${data.severities[severity]}`, (item) => bugsShownBy(item).some((bug) => bug.severity === severity),
   ]]),
   ["skip", ["Skipped", (item) => item.verdict === "skip"]],
-  ["pass", ["Passed", (item) => item.verdict === "pass"]],
+  ["pass", ["Passed", (item) => outcomeOf(item) === "pass" && !passedWithFix(item)]],
+  ["fixed", ["Passed with a fix", passedWithFix]],
 ]);
 const ATTENTION_ROWS = 6;
 
@@ -26,7 +27,7 @@ function rankCount(layout) {
 
 // The text and the attributes of a case's chip.
 function chipLook(item) {
-  if (item.verdict === "known-bug") {
+  if (outcomeOf(item) === "known-bug") {
     const severity = bugsShownBy(item)[0]?.severity ?? "";
     return [severityLabel(severity), { class: `chip known-bug ${severity}` }];
   }
@@ -34,7 +35,7 @@ function chipLook(item) {
   const jumps = jumpsByCase.get(item.case) ?? [];
   const isNew = jumps.some((jump) => jump.is_new);
   const mark = isNew ? "▲" : jumps.length ? "△" : "✓";
-  const hasFix = bugsFixedIn(item).length > 0;
+  const hasFix = passedWithFix(item);
   return [`${mark} ${formatShare(item.worst) || "pass"}${hasFix ? " with fix" : ""}`, {
     class: `chip pass${isNew ? " jump" : ""}${hasFix ? " fixed" : ""}`, style: `background:${usageColour(item.worst)}`,
   }];
@@ -47,8 +48,8 @@ function caseChip(item, variant, [label, look] = chipLook(item)) {
 }
 
 function groupCard(title, items, content) {
-  const counts = [...groupBy(items, (item) => item.verdict)]
-    .map(([outcome, group]) => `${group.length} ${OUTCOMES[outcome].word}`);
+  const counts = [...groupBy(items, (item) => (passedWithFix(item) ? "with fix" : OUTCOMES[outcomeOf(item)].word))]
+    .map(([word, group]) => `${group.length} ${word}`);
   return element("div", { class: "card model" },
     element("h2", {}, title, element("small", { class: "muted" }, counts.join(" · "))), content);
 }
@@ -84,39 +85,22 @@ function modelGrid(model, items, isFiltered) {
     [layout || "one rank", precisions.map((precision) => chips(layout, precision))])));
 }
 
-function opGrid(items) {
-  const precisions = inPrecisionOrder(items.flatMap((item) => Object.keys(item.by_precision)));
-  const chip = (item, result) => {
-    const [label, look] = OP_RESULTS[result];
-    if (isInconclusive(item) && result === "unsupported") return caseChip(item);
-    const isKnown = item.verdict === "known-bug" && (result === "wrong" || result === "crashes");
-    if (!isKnown) return caseChip(item, "", [label, { class: `chip ${look}` }]);
-    const severity = result === "wrong" ? "wrong-result" : "crash";
-    return caseChip(item, "", [`◆ ${result}`, { class: `chip known-bug ${severity}` }]);
-  };
-  const rows = [...items].sort((a, b) => naturally(a.case, b.case)).map((item) => [
-    item.case.replace(/^op-/, ""),
-    precisions.map((precision) => item.by_precision[precision] && [chip(item, item.by_precision[precision])]),
-  ]);
-  return groupCard("Ops on sharded inputs", items, grid("op", precisions, rows));
-}
-
 function plainList(title, items) {
   return groupCard(title, items, items.map((item) =>
     element("p", { class: "listed" }, caseChip(item), element("span", { class: "mono" }, item.case))));
 }
 
-function showGrids(items, isFiltered) {
+function showGrids(items, query, isFiltered) {
   const placeOf = (item) => {
-    if (item.kind === "op" && Object.keys(item.by_precision).length) return "ops";
-    if (item.kind === "case" && item.model && item.precision) return "models";
+    if (item.kind === "op" && Object.keys(item.cells).length) return "ops";
+    if (item.kind !== "script" && item.model && item.precision) return "models";
     return { script: "Scripts", op: "Ops without a result" }[item.kind] ?? "Other tests";
   };
   const { ops, models = [], ...lists } = Object.fromEntries(groupBy(items, placeOf));
   const byModel = [...groupBy(models, (item) => item.model)];
   byModel.sort(([a, first], [b, second]) => second.length - first.length || naturally(a, b));
   byId("grids").replaceChildren(
-    ops ? opGrid(ops) : "",
+    ops ? opGrid(ops, query) : "",
     ...byModel.map(([model, group]) => modelGrid(model, group, isFiltered)),
     ...Object.entries(lists).map(([title, group]) => plainList(title, group)));
 }
@@ -127,8 +111,8 @@ function legend(view) {
   if (view === "ops") {
     return [
       group(Object.values(OP_RESULTS).map(([label, look]) => chip(label, look))),
-      group("◆ a known bug explains it"),
-      group("Each cell is the worst of the placements that were tried."),
+      group("known bug", SEVERITIES.map(severityChip)),
+      group("A known bug marks every precision, whichever test found it. “Right” holds for the placements that were tried."),
     ];
   }
   return [
@@ -147,8 +131,7 @@ function showAttention() {
     since && element("span", {}, since),
     element("span", { class: "muted" }, text));
   const cause = (item) => {
-    const finding = item.findings.find((found) => !found.known_bug && found.inconclusive === isInconclusive(item)) ??
-      item.findings[0];
+    const [finding] = item.findings;
     return (finding ? describeFinding(finding) : item.notes[0] ?? "").split("\n")[0];
   };
   const newJumps = groupBy(data.jumps.filter((jump) => jump.is_new), (jump) => jump.case);
@@ -163,18 +146,26 @@ function showAttention() {
     rest.length > 0 && element("details", {}, element("summary", {}, `${rest.length} more`), rest)));
 }
 
-function showOverview() {
-  const items = data.cases.filter((item) => viewOf(item) === state.view);
+function filterCases(items) {
   const query = parseQuery(state.q);
+  return { shown: items.filter((item) => matchesQuery(item, query)), explanation: explainQuery(query, items), query };
+}
+
+function showOverview() {
+  const isOps = state.view === "ops";
+  const items = data.cases.filter((item) => viewOf(item) === state.view);
+  const { shown: matching, explanation, query } = (isOps ? filterOps : filterCases)(items);
   const outcome = OUTCOME_FILTERS.has(state.outcome) ? state.outcome : "";
-  const shown = items.filter((item) => OUTCOME_FILTERS.get(outcome)[1](item) && matchesQuery(item, query));
-  const isFiltered = query.words.length + query.bugs.length > 0 || outcome !== "";
+  const shown = matching.filter(OUTCOME_FILTERS.get(outcome)[1]);
+  const isFiltered = state.q.trim() !== "" || outcome !== "";
   byId("search").value = state.q;
-  byId("search").placeholder = `Filter, such as: ${state.view === "ops" ? "matmul" : "bf16 O2 master grad stage 2"}`;
+  byId("search").placeholder = `Filter, such as: ${isOps ? "matmul, layernorm bf16" : "bf16 O2 master grad stage 2"}`;
   byId("outcome").value = outcome;
   byId("matches").textContent = isFiltered || !items.length ? `${shown.length} of ${items.length} ${state.view}` : "";
-  byId("understood").replaceChildren(explainQuery(query, items));
+  byId("understood").replaceChildren(explanation);
   byId("attention").hidden = isFiltered;
+  byId("applying").replaceChildren(isOps || isEmpty(query) ? "" : bugsOfFilterCard(query, matching));
+  byId("any-op").replaceChildren(isOps ? bugsOfAnyOpCard() : "");
   byId("legend").replaceChildren(...legend(state.view));
-  showGrids(shown, isFiltered);
+  showGrids(shown, query, isFiltered);
 }

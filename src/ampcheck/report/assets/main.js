@@ -31,11 +31,15 @@ function showHeader() {
     .map(([view, [name]]) => link(toView(view), { "data-view": view }, name)));
 }
 
+function focusPanel() {
+  opener = byId("overview").contains(document.activeElement) ? document.activeElement : null;
+  byId("detail").focus({ preventScroll: true });
+}
+
 function showCases() {
   const changed = (...keys) => keys.some((key) => state[key] !== drawn[key]);
   const item = findCase(state.case);
-  const focused = document.activeElement;
-  const wasInPanel = byId("detail").contains(focused);
+  const wasInPanel = byId("detail").contains(document.activeElement);
   if (changed("view", "q", "outcome")) showOverview();
   for (const chip of byId("grids").querySelectorAll("[aria-current]")) chip.removeAttribute("aria-current");
   for (const chip of item ? chipsOf(item.case) : []) chip.setAttribute("aria-current", "true");
@@ -45,8 +49,9 @@ function showCases() {
 
   showCase(item);
   if (item && location.hash) {
-    opener = byId("overview").contains(focused) ? focused : null;
-    byId("detail").focus({ preventScroll: true });
+    focusPanel();
+  } else if (state.case && !item) {
+    byId("unknown").scrollIntoView({ block: "center" });
   } else if (!item && wasInPanel) {
     (opener?.isConnected ? opener : chipsOf(drawn.case)[0] ?? byId("search")).focus();
   }
@@ -83,6 +88,12 @@ byId("cases").hidden = false;
 
 addEventListener("DOMContentLoaded", () => {
   bindInput(byId("search"), "q");
+  bindInput(byId("bug-search"), "q");
+  // A link to the case that is open changes no state, and still leads into the panel.
+  byId("overview").addEventListener("click", ({ target }) => {
+    const wanted = linkChanges.get(target.closest("a"))?.case;
+    if (wanted && wanted === state.case) focusPanel();
+  });
   byId("outcome").addEventListener("change", ({ target }) => go({ outcome: target.value }));
   addEventListener("keydown", ({ key, target }) => {
     const isOpen = !byId("cases").hidden && !byId("detail").hidden;

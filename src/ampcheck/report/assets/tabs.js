@@ -41,11 +41,11 @@ function changesCard() {
 function runsCard() {
   const looks = { passed: "good", failed: "bad", incomplete: "bad" };
   const rows = data.runs.map((run) => [
-    element("span", { class: "mono" }, run.commit.slice(0, 10) || "unknown"),
+    element("span", { class: "mono" }, run.commit || "unknown"),
     run.started,
     element("span", { class: looks[run.status] }, run.status, !run.is_whole && run.status === "failed" && ", incomplete"),
     Object.entries(run.counts).filter(([, count]) => count).map(([outcome, count]) => `${count} ${OUTCOMES[outcome].word}`).join(", "),
-    [run.paddle_version, run.paddle_commit.slice(0, 10)].filter(Boolean).join(" at "),
+    [run.paddle_version, run.paddle_commit].filter(Boolean).join(" at "),
     run.tier,
   ]);
   return element("div", { class: "card", id: "runs" }, element("h2", {}, "Runs, newest first"),

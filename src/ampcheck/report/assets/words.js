@@ -4,6 +4,25 @@ const MEANINGS = new Map(Object.entries(data.meanings).map(([word, text]) => [wo
 const ALIASES = new Map(Object.entries({ ...data.aliases, sd: "dp", dy2st: "static", pir: "static" }));
 // Words that the filter ignores, from ordinary sentences and from PaddleNLP's names.
 const FILLER = /^(|with|and|under|in|amp|llm|auto|align|dygraph|bs\d+|[dtp]p1)$/;
+const WITH_FIX = "withfix";
+// What people write for a word. Two words that make one, such as "tensor fusion", need no entry.
+const PHRASES = Object.entries({
+  mastergrad: "master ?grad(ient)?s?",
+  dp: "data ?parallel(ism)?",
+  tp: "(tensor|model) ?parallel(ism)?",
+  pp: "pipelines?( ?parallel(ism)?)?",
+  cp: "context ?parallel(ism)?",
+  sp: "sequence ?parallel(ism)?",
+  zero: "sharded",
+  accum: "(gradient )?accumulation",
+  clip: "(gradient )?clipping",
+  recompute: "recomputation",
+  resume: "checkpoints?",
+  static: "static graphs?",
+  flashattn: "flash ?attention",
+  withlora: "lora",
+  [WITH_FIX]: "(with (a |the )?)?fix(es|ed)?",
+}).map(([word, pattern]) => [word, new RegExp(`\\b${pattern}(?![a-z])`, "g")]);
 
 const stemOf = (word) => (MEANINGS.has(word) ? word : word.replace(/\d+$/, ""));
 const meaningOf = (word) => MEANINGS.get(stemOf(word));
@@ -14,33 +33,35 @@ function unalias(word) {
 }
 
 function wordsOf(text) {
-  const pieces = text.toLowerCase()
-    .replace(/master[-_\s]?grad(ient)?s?/g, "mastergrad")
-    .split(/[^\p{L}\p{N}]+/u).map(unalias);
+  const spaced = text.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, " ");
   const words = [];
-  for (const piece of pieces) {
+  for (const piece of PHRASES.reduce((rest, [word, phrase]) => rest.replace(phrase, word), spaced).split(" ").map(unalias)) {
     const last = words.at(-1) ?? "";
-    if (/^\d+$/.test(piece) && /^\D+$/.test(last) && meaningOf(last + piece)) words.push(words.pop() + piece);
+    if (piece && /^\D+$/.test(last) && meaningOf(last + piece)) words.push(words.pop() + piece);
     else words.push(piece);
   }
   return distinct(words.filter((word) => !FILLER.test(word)));
 }
 
+const isBugId = (token) => casesByBug.has(token) || bugsById.has(token);
+
 // A known bug's id counts only as a whole: its pieces, such as "grad", would match by chance.
 function parseQuery(text) {
   const tokens = text.toLowerCase().split(/[\s,]+/);
-  const isBug = (token) => casesByBug.has(token) || bugsById.has(token);
-  const words = wordsOf(tokens.filter((token) => !isBug(token)).join(" "));
+  const words = wordsOf(tokens.filter((token) => !isBugId(token)).join(" "));
   const isImplied = (word) => words.some((other) => other !== word && stemOf(other) === word);
-  return { bugs: distinct(tokens.filter(isBug)), words: words.filter((word) => !isImplied(word)) };
+  return { bugs: distinct(tokens.filter(isBugId)), words: words.filter((word) => !isImplied(word)) };
 }
 
+// A rerun with a bug's fix is named CASE+BUG.
+const nameWithoutFix = (item) => item.case.replace(/\+([\w-]+)$/, (suffix, id) => (isBugId(id) ? "" : suffix));
 const wordsByCase = new Map();
 
 function wordsOfCase(item) {
   if (!wordsByCase.has(item)) {
-    const names = [item.case, item.layout, item.precision, ...item.former_names];
-    wordsByCase.set(item, distinct(names.flatMap(wordsOf)));
+    const names = [nameWithoutFix(item), item.layout, item.precision, ...item.features, ...item.former_names];
+    const words = names.flatMap(wordsOf).filter((word) => word !== WITH_FIX);
+    wordsByCase.set(item, distinct(bugsFixedIn(item).length ? [...words, WITH_FIX] : words));
   }
   return wordsByCase.get(item);
 }
@@ -52,6 +73,7 @@ function hasWord(item, wanted) {
     isWhole ? word === wanted || stemOf(word) === wanted : word.startsWith(wanted));
 }
 
+const isEmpty = ({ bugs, words }) => bugs.length + words.length === 0;
 const matchesQuery = (item, { bugs, words }) =>
   bugs.every((id) => casesByBug.get(id)?.includes(item)) && words.every((word) => hasWord(item, word));
 
