@@ -12,6 +12,7 @@ _COMMANDS = {
     "test": "run the AMP suite; every argument goes to pytest",
     "list": "print the names of the cases",
     "run": "train cases and give their verdicts",
+    "explore": "try cases that no tier lists, and shrink those that fail",
     "pr": "say whether a change to Paddle may merge",
     "same": "say whether two stored runs gave the same numbers",
     "calibrate": "measure healthy errors and propose tolerances",
