@@ -31,6 +31,7 @@ def install(loopback_only: bool = True) -> None:
     if loopback_only:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     native.library().cpu_half_set_loopback_only(loopback_only)
+    native.library().cpu_half_set_jitter(int(os.environ.get("AMPCHECK_JITTER", "0")))
     import paddle
 
     native.register_kernels(paddle.version.full_version)

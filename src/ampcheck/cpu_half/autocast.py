@@ -7,16 +7,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from ampcheck.cpu_half import degradation, native
-
-# Their CUDA kernels are fp32 and fp64 only, so auto_cast leaves them in fp32 even at O2.
-OPS_WITHOUT_HALF_KERNEL = frozenset(
-    (
-        *("cholesky", "cholesky_solve", "eig", "eigh", "eigvals", "eigvalsh", "inverse", "lstsq"),
-        *("lu", "lu_unpack", "matrix_power", "matrix_rank", "qr", "solve", "svd"),
-        "triangular_solve",
-    )
-)
+from ampcheck.cpu_half import cuda_kernels, degradation, native
 
 
 def install() -> None:
@@ -79,14 +70,21 @@ def _list_ops_without_half_kernel() -> None:
     Paddle derives that from its GPU kernels. In a CPU build, dygraph would therefore cast every op
     to half, and static graphs none.
     """
-    for op in OPS_WITHOUT_HALF_KERNEL:
-        native.library().cpu_half_keep_in_fp32(op.encode())
+    unsupported: dict[str, set[str]] = {}
+    with degradation.needed_for(degradation.AUTO_CAST):
+        names = {op: {op, core._get_phi_kernel_name(op)} for op in core.get_all_op_names()}
+        for dtype in cuda_kernels.HALVES:
+            missing = cuda_kernels.missing(dtype, paddle.version.full_version)
+            unsupported[dtype] = {op for op in names if names[op] & missing}
+            for op in unsupported[dtype]:
+                native.library().cpu_half_keep_in_fp32(op.encode(), dtype == "bfloat16")
 
     def op_supported_infos(device: str, dtype: Any) -> Any:
         if device.upper() != "GPU":
             return original(device, dtype)
         every_op, in_fp32, _ = on_cpu()
-        in_half = in_fp32 - OPS_WITHOUT_HALF_KERNEL
+        is_bfloat16 = dtype == core.VarDesc.VarType.BF16
+        in_half = in_fp32 - unsupported["bfloat16" if is_bfloat16 else "float16"]
         return set(every_op), in_half, every_op - in_half
 
     @functools.cache  # it walks every kernel, and a static graph asks six times

@@ -5,6 +5,7 @@ import functools
 import sys
 from typing import Any
 
+from ampcheck.cpu_half import cuda_kernels
 from ampcheck.cpu_half.build import build_library, paddle_root
 from ampcheck.errors import SetupError
 from ampcheck.paddle_versions import sgd_takes_fp32_gradient
@@ -23,7 +24,13 @@ def library() -> ctypes.CDLL:
             f"cannot load the library for CPU ranks: {error}. If programs may not run from "
             f"{path.parent}, choose another folder: export AMPCHECK_CACHE_DIR=/some/folder"
         ) from error
-    for returns_error in ("install", "reduce_scatter", "all_to_all"):
+    for returns_error in (
+        "install",
+        "reduce_scatter",
+        "all_to_all",
+        "send_receipt",
+        "await_receipt",
+    ):
         getattr(loaded, f"cpu_half_{returns_error}").restype = ctypes.c_char_p
     return loaded
 
@@ -32,6 +39,10 @@ def register_kernels(paddle_version: str) -> None:
     """Check that Paddle calls each override, and add the kernels. Call after `import paddle`."""
     if sgd_takes_fp32_gradient(paddle_version):
         library().cpu_half_accept_fp32_gradient(b"sgd")
+    for dtype in cuda_kernels.HALVES:
+        for op in cuda_kernels.missing(dtype, paddle_version):
+            message = cuda_kernels.refusal(op, dtype)
+            library().cpu_half_refuse_kernel(op.encode(), dtype.encode(), message.encode())
     if problem := library().cpu_half_install():
         raise unsupported_paddle(problem.decode(errors="replace"))
 

@@ -31,7 +31,7 @@ def probe(launcher, tmp_path_factory):
     """Run every probe of a file in on_ranks/, once a session. Gives each rank's outcomes."""
 
     @functools.cache
-    def run(file, ranks=1, machines=1):
+    def run(file, ranks=1, machines=1, launcher=launcher):
         folder = tmp_path_factory.mktemp(file)
         target = Path(__file__).parent / "on_ranks" / f"{file}.py"
         job = Job(f"{target}:probes.run", {"folder": str(folder)}, ranks, folder / "logs")

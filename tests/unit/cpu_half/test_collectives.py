@@ -114,7 +114,13 @@ def test_the_send_of_a_reshard_waits_for_its_receive(ranks):
     assert ranks[0]["reshard_to_a_late_rank"]
 
 
-def test_sends_never_wait_and_keep_their_order(ranks):
+def test_only_a_large_send_waits_for_its_receive(ranks):
+    assert ranks[0]["send_to_a_late_rank/large"]
+    assert not ranks[0]["send_to_a_late_rank/small"]
+    assert [rank["large_ring"] for rank in ranks[1:]] == [[rank] for rank in range(len(ranks) - 1)]
+
+
+def test_small_sends_never_wait_and_keep_their_order(ranks):
     for sender, rank in enumerate(ranks[1:]):
         expected = [[100 * sender + number] * (number != 1) for number in range(34)]
         assert rank["many_and_large_sends"] == expected

@@ -2,7 +2,9 @@ import re
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ampcheck.cpu_half import cuda_kernels
 
 NOT_ON_DENSE_TENSORS = re.compile(r"_sr|coo|csr|selected_rows|sparse|array|_combine_|beam_search")
 OPS = """
@@ -23,6 +25,9 @@ def ops(probe):
 def test_an_op_gives_the_rounded_fp32_result_both_ways(ops, rounded, op, half):
     if op == "linear" and not ops["has_fused_linear"]:
         pytest.skip("before Paddle 3.3, linear is two kernels")
+    if (op, half) == ("repeat_interleave", "float16"):
+        assert "no float16 kernel" in ops.error(f"both_ways/{op}/{half}")
+        return
     forward, backward = ops[f"both_ways/{op}/{half}"]
     expected_dtypes = {
         "batch_norm": [half, "float32", "float32"],
@@ -112,14 +117,49 @@ def test_linear_keeps_its_bias_in_half_where_a_cuda_build_fuses_it(ops, half):
     assert ops[f"linear_with_bias/{half}"] == (half if ops["has_fused_linear"] else "float32")
 
 
-def test_static_graphs_get_the_same_list(ops):
-    assert "inverse" in ops["static_list"]
-    assert not {"matmul_v2", "relu", "elementwise_add"} & set(ops["static_list"])
+def test_static_graphs_get_the_same_list(ops, half):
+    unsupported = ops[f"static_list/{half}"]
+    assert {"inverse", "reduce_amax"} <= set(unsupported)
+    assert ("expand_as_v2" in unsupported) == (half == "float16")
+    assert not {"matmul_v2", "relu", "elementwise_add"} & set(unsupported)
+
+
+def test_an_op_without_a_cuda_kernel_raises_unless_auto_cast_keeps_it_in_fp32(ops, half):
+    error = ops.error(f"without_kernel/{half}/plain")
+    assert f"(NotFound) `amax` has no {half} kernel on CUDA" in error
+    assert "2024-11-20" in error
+    expanded = "float32" if half == "float16" else half
+    assert ops[f"without_kernel/{half}/auto_cast"] == ["float32", expanded, half]
+
+
+def test_the_table_of_cuda_kernels_names_real_ops_and_follows_the_version(ops, half):
+    assert cuda_kernels.missing(half, "3.3.1") <= set(ops["kernel_dtypes"])
+    added = cuda_kernels.missing(half, "3.3.1") - cuda_kernels.missing(half, "0.0.0")
+    assert ("repeat_interleave" in added) == (half == "float16")
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize(("labels", "shares"), [("hard", [1, 0]), ("soft", [0.5, 0.5])])
+def test_logits_may_be_any_distance_apart(ops, axis, labels, shares):
+    loss, softmax, log_softmax = ops[f"distant_logits/{axis}/{labels}"]
+    logits = np.array([[0, 300, 300], [1, 2, 3], [-80, 0, -np.inf]])
+    expected = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+    assert_allclose(loss, -expected[:, :2] @ shares, rtol=1e-5)
+    assert_allclose(log_softmax, expected, rtol=1e-5, atol=1e-30)
+    assert_allclose(softmax, np.exp(expected).astype("float32"), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "ddof"), [((3, 4), 1), ((3, 4, 2, 2), 1), ((10240, 4), 0)])
+def test_the_running_variance_is_unbiased_where_cudnn_computes_it(ops, shape, ddof):
+    rows, variance = ops[f"running_variance/{shape}"]
+    assert_allclose(variance, 0.25 + 0.75 * rows.var(0, float, ddof=ddof), rtol=1e-5)
 
 
 def test_every_op_on_dense_tensors_has_a_half_kernel(ops, half):
     kernels = ops["kernel_dtypes"]
     lacking = [op for op, dtypes in kernels.items() if "float32" in dtypes and half not in dtypes]
+    missing = cuda_kernels.missing(half, "3.3.1")
+    lacking = [op for op in lacking if op.removesuffix("_grad") not in missing]
     assert len(kernels) > 1000
     assert [op for op in lacking if not NOT_ON_DENSE_TENSORS.search(op)] == []
 

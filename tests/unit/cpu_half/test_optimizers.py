@@ -35,6 +35,14 @@ GPU_FORMULAS = {
 OTHERS = ["Adadelta", "Adagrad", "Adamax", "Lamb", "NAdam", "RAdam", "RMSProp"]
 # On a GPU too, these take their learning rate in the parameter's dtype.
 WITH_HALF_RATE = ["SGD", "ASGD", "Rprop"]
+WITHOUT_BF16 = ["Momentum", "MergedMomentum", *(name for name in OTHERS if name != "Lamb")]
+
+
+def with_halves(names):
+    """Parametrize over the optimizers and the half dtypes that CUDA has their kernel for."""
+    pairs = [(name, "float16") for name in names]
+    pairs += [(name, "bfloat16") for name in names if name not in WITHOUT_BF16]
+    return pytest.mark.parametrize(("name", "half"), pairs)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +50,13 @@ def outcomes(probe):
     return probe("optimizers")[0]
 
 
-@pytest.mark.parametrize("name", GPU_FORMULAS)
+@pytest.mark.parametrize("name", WITHOUT_BF16)
+def test_an_optimizer_without_a_bf16_kernel_on_cuda_raises(outcomes, name):
+    op = name.lower().replace("merged", "merged_")
+    assert f"`{op}` has no bfloat16 kernel on CUDA" in outcomes.error(f"steps/{name}/bfloat16")
+
+
+@with_halves(GPU_FORMULAS)
 def test_the_master_weight_follows_the_gpu_formula(outcomes, name, half):
     run = outcomes[f"steps/{name}/{half}"]
     expected = GPU_FORMULAS[name](run["start"].astype(float), np.array(run["gradients"], float))
@@ -56,7 +70,7 @@ def test_sgd_steps_the_master_weight_with_a_rounded_rate(outcomes, rounded, half
     assert_allclose(run["master"], expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", [*GPU_FORMULAS, *OTHERS, *WITH_HALF_RATE])
+@with_halves([*GPU_FORMULAS, *OTHERS, *WITH_HALF_RATE])
 def test_the_master_weight_moves_as_in_fp32_and_is_rounded_into_the_parameter(
     outcomes, rounded, name, half
 ):
@@ -69,7 +83,7 @@ def test_the_master_weight_moves_as_in_fp32_and_is_rounded_into_the_parameter(
     assert_array_equal(run["weight"], rounded(run["master"], half))
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "Momentum", *OTHERS, *WITH_HALF_RATE])
+@with_halves(["Adam", "AdamW", "Momentum", *OTHERS, *WITH_HALF_RATE])
 def test_only_optimizers_whose_cuda_kernel_takes_an_fp32_gradient_do(outcomes, name, half):
     takes_it = name in GPU_FORMULAS or (
         name == "SGD" and sgd_takes_fp32_gradient(outcomes["version"])
@@ -81,7 +95,7 @@ def test_only_optimizers_whose_cuda_kernel_takes_an_fp32_gradient_do(outcomes, n
         assert refusal in outcomes.error(f"fp32_gradient/{name}/{half}")
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_momentum_rescales_the_gradient_and_keeps_a_half_velocity_in_half(outcomes, dtype):
     weight, velocity, velocity_dtype = outcomes[f"momentum_without_master/{dtype}"]
     # The velocity is 1.5 + 0.5 * 1, and then 0.5 * 2 + 1.5 + 0.5 * 0.5.

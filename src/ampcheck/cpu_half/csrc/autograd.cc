@@ -1,24 +1,28 @@
 // The two places in dygraph's C++ that treat a CPU tensor differently from a GPU's.
-#include <set>
+#include <unordered_set>
 
 #include "halves.h"
 #include "overrides.h"
 #include "paddle/phi/api/include/tensor.h"
 #include "paddle/utils/small_vector.h"
 
-// The wheel has no headers for these two.
+// The wheel has no headers for these.
 namespace paddle::imperative {
 using TensorLists = small_vector<std::vector<Tensor>, 15>;
 template <typename T>
 void TensorAdd(const T& from, T* to);
 template <typename T>
 phi::DataType GetAmpDestDtype(const std::string& op, const small_vector<std::vector<T>, 15>& inputs);
+class AmpOperators {
+ public:
+  static AmpOperators& Instance();
+  std::shared_ptr<std::unordered_set<std::string>> GetMutableUnsupportedOps(const phi::DataType& dtype);
+};
 }  // namespace paddle::imperative
 
 namespace cpu_half {
 namespace {
 thread_local bool is_picking_dtype = false;
-std::set<std::string> ops_without_half_kernel;
 }  // namespace
 }  // namespace cpu_half
 
@@ -55,8 +59,7 @@ phi::DataType paddle::imperative::GetAmpDestDtype(const std::string& op, const T
     Picking() { is_picking_dtype = true; }
     ~Picking() { is_picking_dtype = false; }
   } picking;
-  const DataType dtype = original(op, inputs);
-  return IsHalf(dtype) && ops_without_half_kernel.count(op) ? DataType::FLOAT32 : dtype;
+  return original(op, inputs);
 }
 
 bool phi::is_cuda_pinned_place(const Place& place) {
@@ -71,6 +74,9 @@ const Override pinned_place("is_cuda_pinned_place", &phi::is_cuda_pinned_place);
 }  // namespace
 
 // A CUDA build fills this list from its kernels. In a CPU build it is empty.
-extern "C" void cpu_half_keep_in_fp32(const char* op) { ops_without_half_kernel.insert(op); }
+extern "C" void cpu_half_keep_in_fp32(const char* op, bool in_bfloat16) {
+  const DataType half = in_bfloat16 ? DataType::BFLOAT16 : DataType::FLOAT16;
+  paddle::imperative::AmpOperators::Instance().GetMutableUnsupportedOps(half)->insert(op);
+}
 
 }  // namespace cpu_half

@@ -154,6 +154,14 @@ extern "C" const char* cpu_half_all_to_all(int id, const void* parts, const void
   });
 }
 
+extern "C" const char* cpu_half_send_receipt(int id, int peer) {
+  return ErrorOf([&] { GroupWithId(id).SendReceipt(peer); });
+}
+
+extern "C" const char* cpu_half_await_receipt(int id, int peer) {
+  return ErrorOf([&] { GroupWithId(id).AwaitReceipt(peer); });
+}
+
 }  // namespace cpu_half
 
 // Dygraph's reshard calls these directly, not through the registry. On a GPU its send runs on the

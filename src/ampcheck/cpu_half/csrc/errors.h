@@ -8,8 +8,8 @@
 namespace cpu_half {
 
 // Dygraph passes only Paddle's own kind of exception on to Python. Any other aborts the process.
-[[noreturn]] inline void Fail(const std::string& message) {
-  throw common::enforce::EnforceNotMet(common::ErrorSummary(common::ErrorCode::PRECONDITION_NOT_MET, message), "cpu_half", 0);
+[[noreturn]] inline void Fail(const std::string& message, common::ErrorCode code = common::ErrorCode::PRECONDITION_NOT_MET) {
+  throw common::enforce::EnforceNotMet(common::ErrorSummary(code, message), "cpu_half", 0);
 }
 
 }  // namespace cpu_half

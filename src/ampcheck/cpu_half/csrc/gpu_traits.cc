@@ -69,10 +69,22 @@ void EmbeddingGrad(Arguments& arguments) {
   }
 }
 
-// The CPU's softmax clips each logit's distance from the largest, which turns a NaN into a number.
-// This makes such a row NaN, and calls `also` with the row's index among all rows.
-template <typename Also>
-void SpreadNan(const DenseTensor& logits, int axis, DenseTensor* softmax, Also also) {
+// The CPU's softmax clips each logit's distance from the largest at this. That also turns a NaN into
+// a number.
+constexpr float kClippedBelow = -64;
+
+// The logits of one softmax.
+struct Row {
+  int64_t number, first, stride, classes;
+  int64_t top = 0;          // the class of the largest logit
+  bool is_spoilt = false;  // by a NaN or +inf, or by having only -inf
+
+  int64_t At(int64_t index) const { return first + index * stride; }
+};
+
+// Calls `correct` for each row that the CPU's kernel has clipped.
+template <typename Correct>
+void ForClippedRows(const DenseTensor& logits, int axis, Correct correct) {
   const int rank = logits.dims().size();
   if (!logits.numel() || !rank) return;
   if (axis < 0) axis += rank;
@@ -80,37 +92,79 @@ void SpreadNan(const DenseTensor& logits, int axis, DenseTensor* softmax, Also a
   for (int dim = axis + 1; dim < rank; ++dim) stride *= logits.dims()[dim];
   const int64_t classes = logits.dims()[axis];
   const float* values = Values(logits);
-  for (int64_t row = 0; row < logits.numel() / classes; ++row) {
-    const int64_t first = row / stride * classes * stride + row % stride;
-    bool has_finite = false, is_spoilt = false;
-    for (int64_t at = 0; at < classes; ++at) {
-      const float value = values[first + at * stride];
-      has_finite |= value > -INFINITY;
-      is_spoilt |= !(value < INFINITY);
+  for (int64_t number = 0; number < logits.numel() / classes; ++number) {
+    Row row = {number, number / stride * classes * stride + number % stride, stride, classes};
+    float least = INFINITY, most = -INFINITY;
+    for (int64_t index = 0; index < classes; ++index) {
+      const float value = values[row.At(index)];
+      row.is_spoilt |= !(value < INFINITY);
+      least = std::min(least, value);
+      if (value > most) most = value, row.top = index;
     }
-    if (has_finite && !is_spoilt) continue;
-    for (int64_t at = 0; at < classes; ++at) softmax->data<float>()[first + at * stride] = NAN;
-    also(row);
+    row.is_spoilt |= most == -INFINITY;
+    if (row.is_spoilt || least - most < kClippedBelow) correct(row);
   }
 }
 
-void NanInSoftmax(Arguments& arguments) {
-  SpreadNan(*arguments.inputs.At(0), arguments.attributes[0], arguments.outputs.At(0), [](int64_t) {});
+// The clipped terms are too small to change the row's sum, so the largest logit's result is right.
+void Unclip(const Row& row, const float* logits, bool is_log, float* results) {
+  const float of_top = results[row.At(row.top)];
+  for (int64_t index = 0; index < row.classes; ++index) {
+    const float distance = logits[row.At(index)] - logits[row.At(row.top)];
+    if (row.is_spoilt) results[row.At(index)] = NAN;
+    else if (distance < kClippedBelow) results[row.At(index)] = is_log ? of_top + distance : of_top * std::exp(distance);
+  }
 }
 
-void NanInCrossEntropy(Arguments& arguments) {
+template <bool kIsLog>
+void UnclipSoftmax(Arguments& arguments) {
+  const DenseTensor& logits = *arguments.inputs.At(0);
+  ForClippedRows(logits, arguments.attributes[0],
+                 [&](const Row& row) { Unclip(row, Values(logits), kIsLog, arguments.outputs.At(0)->data<float>()); });
+}
+
+void UnclipCrossEntropy(Arguments& arguments) {
   const auto& attributes = arguments.attributes;
   const int64_t is_soft = attributes[0], uses_softmax = attributes[1], ignored = attributes[3], axis = attributes[4];
   if (!uses_softmax) return;
-  const DenseTensor& labels = *arguments.inputs.At(1);
-  SpreadNan(*arguments.inputs.At(0), axis, arguments.outputs.At(0), [&](int64_t row) {
-    if (is_soft || IndexAt(labels, row) != ignored) arguments.outputs.At(1)->data<float>()[row] = NAN;
+  const DenseTensor &logits = *arguments.inputs.At(0), &labels = *arguments.inputs.At(1);
+  ForClippedRows(logits, axis, [&](const Row& row) {
+    const float* values = Values(logits);
+    float& loss = arguments.outputs.At(1)->data<float>()[row.number];
+    Unclip(row, values, false, arguments.outputs.At(0)->data<float>());
+    const int64_t label = is_soft ? 0 : IndexAt(labels, row.number);
+    if (!is_soft && label == ignored) return;
+    if (row.is_spoilt) loss = NAN;
+    for (int64_t index = 0; index < row.classes; ++index) {
+      const float share = is_soft ? Values(labels)[row.At(index)] : index == label;
+      const float distance = values[row.At(index)] - values[row.At(row.top)];
+      if (share && distance < kClippedBelow) loss += share * (kClippedBelow - distance);
+    }
   });
 }
 
+// cuDNN's running variance averages the unbiased variance, and the CPU's the biased one. So does
+// Paddle's own CUDA kernel, which takes the large batches of inputs with two or three dims.
+void UnbiasRunningVariance(Arguments& arguments) {
+  auto& [inputs, attributes, outputs] = arguments;
+  const float momentum = attributes[1], epsilon = attributes[2];
+  const bool is_test = attributes[0], uses_global_statistics = attributes[4], has_trainable_statistics = attributes[5];
+  const DenseTensor& x = *inputs.At(0);
+  const int64_t channels = inputs.At(1)->numel(), count = channels ? x.numel() / channels : 0;
+  if ((is_test && !has_trainable_statistics) || uses_global_statistics || count < 2) return;
+  if ((x.dims().size() == 2 && x.dims()[0] >= 10240) || (x.dims().size() == 3 && x.dims()[0] >= 880801)) return;
+  const float* inverse_deviations = Values(*outputs.At(4));
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    const double variance = std::pow(double(inverse_deviations[channel]), -2) - epsilon;
+    outputs.At(2)->data<float>()[channel] += (1 - momentum) * std::max(variance, 0.0) / (count - 1);
+  }
+}
+
 const std::map<std::string, Formula> kAfterwards = {
-    {"cross_entropy_with_softmax", NanInCrossEntropy},
-    {"softmax", NanInSoftmax},
+    {"batch_norm", UnbiasRunningVariance},
+    {"cross_entropy_with_softmax", UnclipCrossEntropy},
+    {"log_softmax", UnclipSoftmax<true>},
+    {"softmax", UnclipSoftmax<false>},
 };
 
 const std::map<std::string, Formula> kFormulas = {

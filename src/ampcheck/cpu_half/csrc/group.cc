@@ -1,9 +1,11 @@
 #include "group.h"
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 
 #include "errors.h"
+#include "jitter.h"
 
 namespace cpu_half {
 namespace {
@@ -57,9 +59,11 @@ void ReduceInRing(const std::vector<Span>& parts, int last, Reduction reduction,
   };
   std::unique_ptr<T[]> memory(new T[2 * count]);
   T* total = memory.get();
+  const std::vector<int64_t> ring = JitteredOrder(size, 0);
+  const int end = std::find(ring.begin(), ring.end(), last) - ring.begin();
   for (int hop = 0; hop < size; ++hop) {
     T* part = hop ? total + count : total;
-    const void* given = parts[(last + 1 + hop) % size].data;
+    const void* given = parts[ring[(end + 1 + hop) % size]].data;
     if (IsHalf(out.dtype)) Widen(given, out.dtype, count, reinterpret_cast<float*>(part));
     else std::memcpy(part, given, count * sizeof(T));
     if (reduction == Reduction::kAverage && std::is_floating_point_v<T>) {

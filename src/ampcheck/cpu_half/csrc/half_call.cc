@@ -1,8 +1,10 @@
 #include "half_call.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "errors.h"
+#include "jitter.h"
 
 namespace cpu_half {
 namespace {
@@ -133,9 +135,18 @@ void ScaleGradient(double factor, const DenseTensor*& gradient, DenseTensor* sca
   gradient = scaled;
 }
 
+// A correction reads the first input after the kernel has run, which may have been in place.
+void KeepOverwrittenInput(Arguments& arguments, DenseTensor* copy) {
+  const DenseTensor*& x = arguments.inputs.At(0);
+  if (!x->numel() || !IsSameMemory(*x, *arguments.outputs.At(0))) return;
+  std::copy_n(x->data<float>(), x->numel(), static_cast<float*>(Cpu().Alloc(&copy->Resize(x->dims()), DataType::FLOAT32)));
+  x = copy;
+}
+
 }  // namespace
 
 void RunInFp32(const HalfOp& op, Arguments& arguments, const std::function<void()>& run_fp32) {
+  if (!op.refusal.empty()) Fail(op.refusal, common::ErrorCode::NOT_FOUND);
   RefuseMixedDtypes(op, arguments.inputs);
   ReadGradientLikeParameter(op, arguments.inputs);
   RestoreVelocityDtype(op, arguments);
@@ -150,8 +161,10 @@ void RunInFp32(const HalfOp& op, Arguments& arguments, const std::function<void(
     is_first = false;
   }
   StandingFor scope(op.dtype);
-  if (op.traits.formula) op.traits.formula(arguments);
-  else run_fp32();
+  DenseTensor original;
+  if (op.traits.afterwards) KeepOverwrittenInput(arguments, &original);
+  const auto compute = [&] { op.traits.formula ? op.traits.formula(arguments) : run_fp32(); };
+  ComputeWithJitter(op.name, arguments, std::cref(compute));
   if (op.traits.afterwards) op.traits.afterwards(arguments);
   stand_ins.Finish();
 }

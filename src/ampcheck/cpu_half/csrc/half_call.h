@@ -21,9 +21,13 @@ struct Tensors {
   Tensor*& At(int argument, int index = 0) { return all[Start(argument) + index]; }
 };
 
+constexpr double kChannelsLast = -1;
+
 struct Arguments {
   Tensors<const DenseTensor> inputs;
-  paddle::small_vector<double, 16> attributes;  // the bool, integer and float ones, else 0; a bool may be changed
+  // The bool, integer and float ones. A data format with its channels last is kChannelsLast, and any
+  // other is 0. A bool may be changed.
+  paddle::small_vector<double, 16> attributes;
   Tensors<DenseTensor> outputs;
 };
 
@@ -54,6 +58,7 @@ struct HalfOp {
   std::string name;
   DataType dtype;
   Traits traits;
+  std::string refusal;  // the error of every call, if CUDA lacks this kernel
 };
 
 // `run_fp32` calls Paddle's kernel on `arguments`, which by then hold the fp32 stand-ins.

@@ -3,10 +3,12 @@
 
 #include <deque>
 #include <list>
+#include <map>
 #include <set>
 #include <stdexcept>
 
 #include "half_call.h"
+#include "jitter.h"
 #include "parts.h"
 
 namespace cpu_half {
@@ -34,6 +36,11 @@ const std::set<std::string> kIgnoreDtype = {"check_memory_continue", "coalesce_t
 
 // These ops must get half kernels. If one does not, Paddle's registry has changed.
 const std::set<std::string> kEssential = {"adamw", "add", "check_finite_and_unscale", "matmul", "matmul_grad"};
+
+// The errors of the half kernels that CUDA lacks, by op and dtype.
+std::map<std::pair<std::string, std::string>, std::string> refusals;
+
+double NumberFor(const std::string& text) { return text == "NHWC" || text == "NDHWC" ? kChannelsLast : 0; }
 
 using Many = std::vector<const DenseTensor*>;
 enum class Kind { kOne, kOptional, kMany, kOptionalMany, kOther };
@@ -113,7 +120,8 @@ class Wrapper {
       const auto* number = paddle::get_if<int64_t>(&attribute);
       const auto* small = paddle::get_if<int>(&attribute);
       const auto* real = paddle::get_if<float>(&attribute);
-      arguments.attributes.push_back(flag ? *flag : number ? *number : small ? *small : real ? double(*real) : 0);
+      const auto* text = paddle::get_if<std::string>(&attribute);
+      arguments.attributes.push_back(text ? NumberFor(*text) : flag ? *flag : number ? *number : small ? *small : real ? double(*real) : 0);
     }
     RunInFp32(op_, arguments, [&] {
       auto& [inputs, attributes, outputs] = arguments;
@@ -158,6 +166,7 @@ class Wrapper {
                                      : type == Type::INT64 ? *static_cast<int64_t*>(*value)
                                      : type == Type::INT32 ? *static_cast<int32_t*>(*value)
                                      : type == Type::FLOAT32 ? double(*static_cast<float*>(*value))
+                                     : type == Type::STRING  ? NumberFor(*Pointer<std::string>(*value))
                                                              : 0);
       ++value;
     }
@@ -262,14 +271,21 @@ void InstallHalfKernels() {
     const phi::Kernel fp32 = found->second;
     const Traits traits = TraitsOf(name);
     for (DataType half : {DataType::FLOAT16, DataType::BFLOAT16}) {
-      if (kIgnoreDtype.count(name)) Register(name, half, fp32, fp32.GetVariadicKernelFn<void*>());
+      // A CUDA build falls back to the wheel's CPU kernel, if there is one.
+      const auto refusal = refusals.find({name, phi::DataTypeToString(half)});
+      if (refusal != refusals.end() && !kernels.count(CpuKey(half))) Wrap({name, half, traits, refusal->second}, fp32);
+      else if (kIgnoreDtype.count(name)) Register(name, half, fp32, fp32.GetVariadicKernelFn<void*>());
       else if (!kOnlyMoveData.count(name) || !kernels.count(CpuKey(half))) Wrap({name, half, traits}, fp32);
     }
-    if (traits.mixes_half_into_fp32 || traits.inputs_of_one_dtype || traits.afterwards || traits.gradient_factor >= 0)
+    if (traits.mixes_half_into_fp32 || traits.inputs_of_one_dtype || traits.afterwards || traits.gradient_factor >= 0 ||
+        IsJittered(name))
       Wrap({name, DataType::FLOAT32, traits}, fp32);
     missing.erase(name);
   }
   if (!missing.empty()) throw std::runtime_error("the kernel " + *missing.begin() + " cannot be wrapped");
 }
+
+// Call before the kernels are installed.
+extern "C" void cpu_half_refuse_kernel(const char* op, const char* dtype, const char* message) { refusals[{op, dtype}] = message; }
 
 }  // namespace cpu_half

@@ -180,8 +180,8 @@ extern "C" void cpu_half_add_linear_and_loss_kernels() {
   Add<&FusedLinear>("fused_gemm_epilogue", kHalvesAndFp32);
   Add<&FusedLinearGrad>("fused_gemm_epilogue_grad", kHalvesAndFp32);
   Add<&LinearGradAdd>("fused_linear_param_grad_add", kHalvesAndFp32);
-  Add<&SplitCrossEntropy>("c_softmax_with_cross_entropy", kHalvesAndFp32);
-  Add<&SplitCrossEntropyGrad>("c_softmax_with_cross_entropy_grad", kHalvesAndFp32);
+  Add<&SplitCrossEntropy>("c_softmax_with_cross_entropy", {DataType::FLOAT16, DataType::FLOAT32});
+  Add<&SplitCrossEntropyGrad>("c_softmax_with_cross_entropy_grad", {DataType::FLOAT16, DataType::FLOAT32});
 }
 
 }  // namespace cpu_half::reference

@@ -15,6 +15,7 @@ probes = Probes()
 DTYPES = [*HALVES, "float32", "float64", "int32", "int64"]
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 NEXT, PREVIOUS, ROOT = (RANK + 1) % SIZE, (RANK - 1) % SIZE, 1
+LARGE = 1 << 20
 MESH = dist.ProcessMesh(list(range(SIZE)))
 WHOLE, ROWS, COLUMNS, PARTIAL = dist.Replicate(), dist.Shard(0), dist.Shard(1), dist.Partial()
 
@@ -169,6 +170,33 @@ def many_and_large_sends():
     for task in reversed([dist.irecv(out, PREVIOUS) for out in outs]):
         task.wait()
     return [np.unique(out.numpy()).tolist() for out in outs]
+
+
+@probes.add(["small", "large"])
+def send_to_a_late_rank(size):
+    """Whether the receiver had come by the time that the sender went on."""
+    x, came = paddle.zeros([LARGE if size == "large" else 1]), probes.folder / f"came-{size}"
+    dist.barrier()
+    if RANK == 0:
+        dist.send(x, 1)
+    had_come = came.exists()
+    if size == "small":
+        dist.barrier()
+    if RANK == 1:
+        time.sleep(0.1)
+        came.touch()
+        dist.recv(x, 0)
+    return had_come
+
+
+@probes.add()
+def large_ring():
+    """A posted receive lets a large send finish, though nothing has waited for it yet."""
+    out = paddle.empty([LARGE])
+    task = dist.irecv(out, PREVIOUS)
+    dist.send(paddle.full([LARGE], float(RANK)), NEXT)
+    task.wait()
+    return np.unique(out.numpy()).tolist()
 
 
 @probes.add()

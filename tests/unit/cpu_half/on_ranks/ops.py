@@ -168,6 +168,38 @@ def spoilt_logits(dtype, axis):
     return array(loss).ravel(), *by_row
 
 
+@probes.add([0, -1], ["hard", "soft"])
+def distant_logits(axis, labels):
+    """Returns the loss, the softmax and its logarithm, by row."""
+
+    def placed(rows):
+        return tensor(rows if axis else np.transpose(rows), "float32")
+
+    logits = placed([[0, 300, 300], [1, 2, 3], [-80, 0, -np.inf]])
+    hard, soft = ids(0, 0, 0).unsqueeze(axis), placed([[0.5, 0.5, 0]] * 3)
+    loss = F.softmax_with_cross_entropy(
+        logits, soft if labels == "soft" else hard, labels == "soft", axis=axis
+    )
+    results = [array(function(logits, axis)) for function in (F.softmax, F.log_softmax)]
+    return array(loss).ravel(), *(result if axis else result.T for result in results)
+
+
+@probes.add([(3, 4), (3, 4, 2, 2), (10240, 4)])
+def running_variance(shape):
+    norm, x = paddle.nn.BatchNorm(4, momentum=0.25), normal(shape)
+    norm(tensor(x, "float32"))
+    norm.eval()
+    norm(tensor(x, "float32"))
+    return np.moveaxis(x, 1, -1).reshape(-1, 4), array(norm._variance)
+
+
+@probes.add(HALVES, ["plain", "auto_cast"])
+def without_kernel(half, mode):
+    with paddle.amp.auto_cast(mode == "auto_cast", dtype=half, level="O2"):
+        x = tensor(normal(MATRIX), half)
+        return [dtype_of(y) for y in (x.amax(), x.expand_as(x), x.max())]
+
+
 @probes.add(HALVES)
 def squared_l2_norm(half):
     inputs = [tensor(values, half) for values in (normal(999), np.full(999, 1e-4), [300.0])]
@@ -196,7 +228,7 @@ def in_place(half):
     x = tensor(normal(MATRIX), half)
     before, address = array(x), x.data_ptr()
     x[:, 2:4].scale_(2)
-    x.fill_diagonal_(7)
+    x.fill_diagonal_tensor_(paddle.full([6], 7, half))
     return before, array(x), x.data_ptr() == address
 
 
@@ -237,9 +269,9 @@ def linear_with_bias(half):
         return dtype_of(F.linear(paddle.eye(2), paddle.eye(2), paddle.ones([2])))
 
 
-@probes.add()
-def static_list():
-    return sorted(paddle.static.amp.AutoMixedPrecisionLists(dtype="float16").unsupported_list)
+@probes.add(HALVES)
+def static_list(half):
+    return sorted(paddle.static.amp.AutoMixedPrecisionLists(dtype=half).unsupported_list)
 
 
 @probes.add()

@@ -59,7 +59,7 @@ def fp32_gradient(name, half):
     return array(optimizer._master_weights[weight.name]) - before
 
 
-@probes.add([*HALVES, "float32"])
+@probes.add(["float16", "float32"])
 def momentum_without_master(dtype):
     weight = paddle.base.framework.EagerParamBase.from_tensor(tensor(np.ones(SIZE), dtype))
     optimizer = optimizers.Momentum(0.25, 0.5, [weight], weight_decay=0.5, rescale_grad=0.5)

@@ -32,7 +32,8 @@ def train_in_fp32():
         optimizer.step()
         optimizer.clear_grad()
         losses.append(float(loss))
-    return losses, [weight.numpy().ravel().tolist() for weight in network.parameters()]
+    weights = [weight for weight in network.parameters() if weight.trainable]
+    return losses, [weight.numpy().ravel().tolist() for weight in weights]
 
 
 def libraries_in_lookup_order():
