@@ -193,15 +193,16 @@ def test_running_statistics(bench):
             with paddle.amp.auto_cast(level="O2", dtype=bench.half):
                 output = norm(split(values, bench.mesh, 0).astype(bench.half))
             used = (rows.mean(0), rows.var(0)) if is_training else (mean, variance)
-            mean, variance = 0.75 * mean + 0.25 * used[0], 0.75 * variance + 0.25 * used[1]
+            if is_training:  # cuDNN normalizes by the biased variance, and keeps the unbiased one
+                mean = 0.75 * mean + 0.25 * rows.mean(0)
+                variance = 0.75 * variance + 0.25 * rows.var(0, ddof=1)
             actual = np.moveaxis(whole(output), channels, -1).reshape(-1, 4)
             wanted = (rows - used[0]) / np.sqrt(used[1] + 0.25)
             claim = f"{form} is normalized by the right statistics, training={is_training}"
             yield near(claim, actual, wanted, ROUNDING[bench.case.dtype])
             yield f"the running mean of {form} moves in training only", _statistics(norm)[0], mean
-        # cuDNN keeps the unbiased variance, and Paddle's own kernels the biased one.
         claim = f"the running variance of {form} follows the batches"
-        yield near(claim, to_numpy(_statistics(norm)[1]), variance, 0.05)
+        yield near(claim, to_numpy(_statistics(norm)[1]), variance, 1e-3)
         yield (
             "running statistics stay in fp32",
             list(map(dtype_name, _statistics(norm))),
