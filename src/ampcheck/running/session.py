@@ -48,7 +48,8 @@ def open_runner(
             notify(note)
 
     modules = (*TRAINING_MODULES, *preload)
-    with open_launcher(settings.device, settings.launcher, modules, nodes) as launcher:
+    device, kind = settings.device, settings.launcher
+    with open_launcher(device, kind, modules, nodes, settings.jitter) as launcher:
         launcher.warm()
         # Imported late, so that NumPy loads while the ranks' parent is importing Paddle.
         from ampcheck.running.runner import Runner
