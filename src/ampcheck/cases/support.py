@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from ampcheck.cases.axes import AXES
 from ampcheck.cases.case import Case, parse_case
 from ampcheck.cases.features import FEATURES
-from ampcheck.cases.model_refs import ABILITIES, MODELS, ModelRef
+from ampcheck.cases.model_refs import ABILITIES, MODELS, UNDER_MOMENTUM, ModelRef
 from ampcheck.errors import UsageError
 from ampcheck.launch import MAX_RANKS
 
@@ -63,6 +63,9 @@ def _model_problems(case: Case, model: ModelRef) -> Iterator[str]:
     for ability, need in ABILITIES.items():
         if required.get(ability) and ability not in model.supports:
             yield f"{model.name} does not support {ability}, which needs {need}"
+    steps_bf16 = (case.dtype, case.level) == ("bf16", "O2")
+    if model.name in UNDER_MOMENTUM and steps_bf16 and not case.has("sgd"):
+        yield f"{model.name} uses Momentum, which has no bf16 kernel on CUDA, so add sgd"
     for word in model.fixed:
         if case.zero if word == "zero" else word in case.features:
             yield f"{model.name} brings its own optimizer or scaler, which rules out {word}"

@@ -23,6 +23,7 @@ _ON_GPU = {"PADDLE_DISTRI_BACKEND": "nccl"}
 # Make kernels deterministic, and turn off TF32, which has only fp16's precision.
 REPEATABLE_ON_GPU = {
     "FLAGS_cudnn_deterministic": "1",
+    "FLAGS_cudnn_exhaustive_search": "0",  # a convolution raises if both are set
     "FLAGS_embedding_deterministic": "1",
     "NVIDIA_TF32_OVERRIDE": "0",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ampcheck.known_bugs import observed
 from ampcheck.known_bugs.ops import OpSign
 from ampcheck.ops.property import Fault
+from ampcheck.ops.table import OTHER_ON_CUDA
 from ampcheck.ops.trials import Trial
 from ampcheck.paddle_versions import is_within
 from ampcheck.thresholds import KNOWN_OP_LEAST_RTOL, OP_RTOL
@@ -30,12 +31,28 @@ class Excuses:
     is_gpu: bool = False
 
     def bug_behind(self, trial: Trial, fault: Fault) -> tuple[str, OpSign] | None:
+        if self.is_gpu and (found := self.overrun_by(trial)):
+            return found if fault.kind != "reference" else None
         for bug, sign in self.signs:
+            if self.is_gpu and sign.ops and trial.test in OTHER_ON_CUDA:
+                continue
             if sign.explains(trial.call, fault.kind, fault.where) and (
                 sign.varies_in(fault.kind, fault.where)
                 or _is_recorded(bug, trial, fault)
                 or self._was_not_recorded(fault)
             ):
+                return bug, sign
+        return None
+
+    def overrun_by(self, trial: Trial) -> tuple[str, OpSign] | None:
+        """Return the bug that gives this trial's kernel shapes that do not fit, if any.
+
+        A CPU kernel may notice, and raise. A CUDA kernel goes out of bounds, with any result.
+        """
+        for bug, sign in self.signs:
+            recorded = observed.record_of(bug).get(f"{trial.test}|{trial.sample.text}", ())
+            overruns = sign.is_fatal or any("(OutOfRange)" in result for result in recorded)
+            if overruns and sign.hits(trial.call):
                 return bug, sign
         return None
 

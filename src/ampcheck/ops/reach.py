@@ -12,7 +12,7 @@ def measure(_: object) -> dict[str, list[str]]:
     warnings.simplefilter("ignore")
     with paddle_internals.counting_kernels() as reached:
         for op, texts in table.OPS.items():
-            for text in texts:
+            for text in () if op in table.OTHER_ON_CUDA else texts:
                 sample = table.sample(op, text)
                 for precision in ("fp32", "fp16-O2"):
                     plain = ("R",) * (len(sample.inputs) + 1)

@@ -46,7 +46,7 @@ class Sweep:
         started, plans = time.monotonic(), {op: self._plan(op) for op in batch}
         shared: dict[Trial, TrialOutcome] = {}
         if len(batch) > 1:
-            trials = [trial for safe, _ in plans.values() for trial in safe]
+            trials = [t for safe, _ in plans.values() for t in safe if not self._runs_apart(t)]
             results = self.runner.run(_TARGET, trials, None, self.settings.stall_seconds)
             shared = outcomes_of(results.finished)
         seconds = (time.monotonic() - started) / len(batch)
@@ -68,6 +68,10 @@ class Sweep:
             (fatal if self._fatal_bug(trial) else safe).append(trial)
         return safe, sorted(fatal, key=lambda trial: trial.size)
 
+    def _runs_apart(self, trial: Trial) -> bool:
+        """Return whether the trial may corrupt a GPU's memory, and so needs its own launch."""
+        return self._excuses.is_gpu and bool(self._excuses.overrun_by(trial))
+
     def _fatal_bug(self, trial: Trial) -> str | None:
         hits = (bug for bug, sign in self._signs if sign.is_fatal and sign.hits(trial.call))
         return next(hits, None)
@@ -81,7 +85,8 @@ class Sweep:
         seconds: float,
     ) -> Verdict:
         started, logs = time.monotonic(), self.log_root / name_of(op)
-        outcomes = [shared[trial] for trial in safe if trial in shared]
+        together = [trial for trial in safe if not self._runs_apart(trial)]
+        outcomes = [shared[trial] for trial in together if trial in shared]
         unavailable: dict[Trial, str] = {}
 
         def run_alone(trials: Sequence[Trial], stall_seconds: float | None) -> list[TrialOutcome]:
@@ -91,8 +96,11 @@ class Sweep:
             return [found[trial] for trial in trials if trial in found]
 
         # Another op may have corrupted the memory of the launch that they shared.
-        if len(outcomes) < len(safe) or verdict_of(op, outcomes, self._excuses).verdict == "fail":
-            outcomes = run_alone(safe, self.settings.stall_seconds)
+        has_failed = verdict_of(op, outcomes, self._excuses).verdict == "fail"
+        if has_failed or len(outcomes) < len(together):
+            outcomes = run_alone(together, self.settings.stall_seconds)
+        for trial in filter(self._runs_apart, safe):
+            outcomes += run_alone([trial], self.settings.stall_seconds)
         for trial in self._trials_of_fatal_bugs(op, fatal):
             outcomes += run_alone([trial], _KNOWN_HANG_SECONDS)
         ran = {outcome.trial for outcome in outcomes}

@@ -85,6 +85,8 @@ class Sample:
 
 OPS: dict[str, list[str]] = _TABLE["ops"]
 """The texts of each op's samples."""
+OTHER_ON_CUDA: list[str] = _TABLE["other_on_cuda"]["ops"]
+"""Ops that run other kernels on CUDA, where neither their CPU bugs nor their reach apply."""
 OUT_OF_REACH = {op: why for why, ops in _TABLE["out_of_reach"].items() for op in ops}
 """Kernels with a rule or on an AMP list that no sample runs, and why."""
 

@@ -1,18 +1,26 @@
 """The GPU path's decisions, with stand-ins for NVIDIA's library and for a CUDA build of Paddle."""
 
+import os
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from ampcheck.batch_runner.runner import BatchRunner
+from ampcheck.batch_runner.runner import BatchResults, BatchRunner
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.cases.support import checked_case
 from ampcheck.errors import SetupError, UsageError
+from ampcheck.known_bugs import op_signs
 from ampcheck.launch import Nodes, Unavailable, locks, open_launcher
 from ampcheck.launch.gpus import visible_gpus
+from ampcheck.ops import table
+from ampcheck.ops.excuses import Excuses
+from ampcheck.ops.property import Fault
 from ampcheck.ops.sweep import Sweep
+from ampcheck.ops.trials import Trial
 from ampcheck.running.runs import Runs
+from ampcheck.scripts import determinism
 from ampcheck.settings import Settings
 
 
@@ -140,6 +148,52 @@ def test_flash_attention_is_skipped_on_cards_that_have_only_fp16(cuda_paddle, ca
     sweep = Sweep(BatchRunner(launcher, tmp_path), Settings(), tmp_path, ops)
     assert [sweep.judge(op).verdict for op in ops] == ["skip", "skip"]
     assert reason in sweep.judge(ops[0]).notes[0]
+
+
+def test_a_trial_that_may_write_out_of_bounds_gets_a_launch_of_its_own(gpu_machine, tmp_path):
+    launches = []
+
+    def run(_target, trials, *_):
+        launches.append([trial.name for trial in trials])
+        return BatchResults()
+
+    runner = SimpleNamespace(launcher=open_launcher(), scratch=tmp_path, patches=(), run=run)
+    Sweep(runner, Settings(), tmp_path, ["F.conv2d", "abs"]).judge("F.conv2d")
+    overruns, fits = (f"image, depthwise, groups=A|{words}|fp32" for words in ("S0 S0 =", "R R ="))
+    assert [names for names in launches if overruns in names] == [[overruns]]
+    assert all(len(names) > 20 for names in launches if fits in names)
+
+
+@pytest.mark.parametrize(
+    ("op", "text", "words", "is_uneven", "fault", "on_gpu"),
+    [
+        # Whatever a kernel does out of bounds is that bug's doing.
+        ("F.conv2d", "image, depthwise, groups=A", "S0 S0 =", False, "died", True),
+        ("F.conv2d", "image, depthwise, groups=A", "S0 S0 =", False, "value", True),
+        ("F.conv2d", "image, depthwise, groups=A", "R R =", False, "value", False),
+        # This bug is in transpose and softmax, which attention does not call on CUDA.
+        ("F.scaled_dot_product_attention", "q, k, v", "S0 S0 S0 =", True, "raised", False),
+    ],
+)
+def test_which_faults_of_ops_a_gpu_is_known_to_have(op, text, words, is_uneven, fault, on_gpu):
+    trial = Trial(table.sample(op, text, is_uneven), (tuple(words.split()),))
+    error = ("raised ValueError: (InvalidArgument)", "ValueError") if fault == "raised" else ("",)
+    excuses = Excuses(op_signs("3.3.1"), is_gpu=True)
+    assert bool(excuses.bug_behind(trial, Fault(fault, "forward", *error))) == on_gpu
+
+
+def test_check_keeps_kernels_deterministic_whatever_the_script_sets(monkeypatch):
+    flags = {"FLAGS_cudnn_exhaustive_search": 1}
+    paddle = SimpleNamespace(get_device=lambda: "gpu:0", set_flags=lambda new: flags.update(new))
+    monkeypatch.setattr(os, "environ", {"NVIDIA_TF32_OVERRIDE": "1"})
+    determinism.after_import(paddle)
+    paddle.set_flags({"FLAGS_cudnn_deterministic": False, "FLAGS_check_nan_inf": True})
+    assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
+    assert [name for name, value in sorted(flags.items()) if value] == [
+        "FLAGS_check_nan_inf",
+        "FLAGS_cudnn_deterministic",
+        "FLAGS_embedding_deterministic",
+    ]
 
 
 @pytest.mark.parametrize(
