@@ -78,9 +78,12 @@ def describe_script(verdict: Verdict) -> str:
     """Describe one training of a script. The lists of checks are left to the report."""
     setting = " ".join(filter(None, [verdict.layout, verdict.precision, *verdict.features]))
     diagnosis, remarks = digest.diagnosis_and_remarks(verdict)
-    leading = digest.leading_findings(verdict)
+    folded = [finding for finding in verdict.findings if "follows" in finding.facts]
+    first, *others = [str(finding) for finding in verdict.findings if finding not in folded] or [""]
+    if codes := dict.fromkeys(finding.code for finding in folded):
+        first += f"\n    Probably its consequences: {', '.join(codes)}"
     lines = [f"{verdict.verdict}  {verdict.case}" + f" ({setting})" * bool(setting)]
-    lines += [*map(str, leading), *diagnosis, *map(str, verdict.findings[len(leading) :]), *remarks]
+    lines += filter(None, [first, *diagnosis, *others, *remarks])
     if verdict.checks_run:
         lines.append(f"{len(verdict.checks_run)} checks ran. `ampcheck report` lists them.")
     return "\n  ".join(lines)

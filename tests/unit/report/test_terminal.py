@@ -54,6 +54,21 @@ def test_a_passing_script_takes_a_few_lines_and_is_no_suite(make_run):
     assert summary_lines(make_run(script))[-1] == "Script passed"
 
 
+def test_a_failing_script_gives_its_cause_first_and_folds_the_consequences():
+    findings = [
+        Finding("scaler", "unscaled", "the loss is not scaled"),
+        Finding("loss", "mismatch", "too high", facts={"follows": "scaler/unscaled"}),
+        Finding("clearing", "missing", "never cleared"),
+    ]
+    script = Verdict("train.py", "fail", kind="script", findings=findings, notes=["Scale it."])
+    assert describe_script(script).splitlines()[1:] == [
+        "  [scaler/unscaled] the loss is not scaled",
+        "    Probably its consequences: loss/mismatch",
+        "  Scale it.",
+        "  [clearing/missing] never cleared",
+    ]
+
+
 def test_passes_with_a_fix_are_counted_apart(make_case):
     cases = [make_case(), make_case(patches=["main-grad-not-unscaled"]), make_case(patches=["x"])]
     assert count_outcomes(cases) == "2 passed, 1 passed with a fix"
