@@ -51,8 +51,8 @@ class HistoryEntry:
     unfinished: str = ""
     has_judged: bool = False
     paddle_commit: str = ""
-    reported_with: list[str] = field(default_factory=list)
-    """The file names of the entries that a report merged with this one."""
+    reports: list[list[str]] = field(default_factory=list)
+    """For each report that merged it with other entries, the file names of them all."""
 
     def __post_init__(self) -> None:
         start_time(self.started)
@@ -144,13 +144,13 @@ def make_entry(run: Run, scores: dict[str, float]) -> HistoryEntry:
 
 def link(entries: Sequence[HistoryEntry]) -> None:
     """Mark these entries as one run, so that later reports do not mix its shards with others."""
-    names = {_file_name(entry) for entry in entries}
+    names = sorted(map(_file_name, entries))
     for entry in entries:
-        entry.reported_with = sorted(names - {_file_name(entry)})
+        entry.reports = [names] if len(names) > 1 else []
 
 
 def record(store: Path, entry: HistoryEntry) -> None:
-    """Add a run. Recording it again adds any new scores and links, and keeps those that it had."""
+    """Add a run. Recording it again adds new scores and reports, and keeps those that it had."""
     commit = re.sub(r"[^\w-]", "_", entry.commit, flags=re.ASCII)[:64] or "unknown"
     path = store / commit / _file_name(entry)
     try:
@@ -159,7 +159,7 @@ def record(store: Path, entry: HistoryEntry) -> None:
             if path.exists():
                 stored = read_document(path, "history", HistoryEntry)
                 entry.scores = stored.scores | entry.scores
-                entry.reported_with = sorted({*stored.reported_with, *entry.reported_with})
+                entry.reports += [names for names in stored.reports if names not in entry.reports]
             write_atomically(path, dump_document("history", entry))
     except OSError as error:
         raise SetupError(
@@ -187,42 +187,60 @@ def read_earlier(
         if entry.device == current[0].device:
             entries.append(entry)
             shards = parse_shard(entry.shard)[1] if entry.shard else 1
-            runs_read += 1 / max(shards, 1 + len(entry.reported_with))
+            runs_read += 1 / max([shards, *map(len, entry.reports)])
         if runs_read > limit + 1:  # the oldest may lack shards, and is then left out
             break
-    points = _grouped(sorted(entries, key=_file_name))
-    return [point for point in points if ours.isdisjoint(map(_file_name, point))][-limit:], warnings
+    points = sorted([*_as_reported(entries), *_from_lone_shards(entries)], key=_last_name)
+    earlier = [point for point in points if not ours <= set(map(_file_name, point))]
+    return earlier[-limit:], warnings
 
 
-def _grouped(oldest_first: Iterable[HistoryEntry]) -> list[Point]:
-    """Group the entries as they were reported. A repeated shard joins the run that it repeats."""
+def _as_reported(entries: Sequence[HistoryEntry]) -> list[Point]:
+    """Return a point for each report of several entries, unless another report replaces it."""
+    by_name = {_file_name(entry): entry for entry in entries}
+
+    def reports_of(some: Iterable[HistoryEntry]) -> list[Point]:
+        reports = {tuple(names) for entry in some for names in entry.reports}
+        return [[by_name[name] for name in names if name in by_name] for names in sorted(reports)]
+
+    return [
+        point
+        for point in reports_of(entries)
+        if point and not any(_replaces(other, point) for other in reports_of(point))
+    ]
+
+
+def _replaces(other: Point, point: Point) -> bool:
+    """Of two reports that share an entry, the later or fuller one counts if it lacks no shard."""
+    shards, own = ({entry.shard or entry.run_id for entry in side} for side in (other, point))
+    return own <= shards and (_last_name(other), len(other)) > (_last_name(point), len(point))
+
+
+def _from_lone_shards(entries: Sequence[HistoryEntry]) -> list[Point]:
+    """Shards that were each reported alone are one run, if they started at about the same time."""
     points: list[Point] = []
-    by_name: dict[str, Point] = {}
     latest: dict[tuple[object, ...], Point] = {}
-    for entry in oldest_first:
-        names, key = [_file_name(entry), *entry.reported_with], _run_key(entry)
-        point = next((by_name[name] for name in names if name in by_name), [])
-        if not point and key in latest and _is_lone_shard_of(entry, latest[key]):
-            point = latest[key]
-        if not point:
-            points.append(point)
+    for entry in sorted(entries, key=_file_name):
+        point = latest.pop(_run_key(entry), [])
+        if entry.reports:
+            continue
+        if (
+            not point
+            or any(other.shard == entry.shard for other in point)
+            or start_time(entry.started) - start_time(point[0].started) > _SHARDS_START_WITHIN
+        ):
+            points.append(point := [])
         point.append(entry)
-        latest[key] = point
-        by_name |= dict.fromkeys(names, point)
+        latest[_run_key(entry)] = point
     return points
+
+
+def _last_name(point: Point) -> str:
+    return _file_name(point[-1])
 
 
 def _run_key(entry: HistoryEntry) -> tuple[object, ...]:
     return entry.commit, entry.paddle_version, entry.tier, entry.seed, entry.shard.partition("/")[2]
-
-
-def _is_lone_shard_of(entry: HistoryEntry, point: Point) -> bool:
-    """Shards that were each reported alone are one run, if they started at about the same time."""
-    return (
-        not any(shard.reported_with for shard in (*point, entry))
-        and all(shard.shard != entry.shard for shard in point)
-        and start_time(entry.started) - start_time(point[0].started) < _SHARDS_START_WITHIN
-    )
 
 
 def _stamp(entry: HistoryEntry) -> str:

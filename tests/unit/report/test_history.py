@@ -102,6 +102,27 @@ def test_each_night_of_a_commit_keeps_its_status(
     assert list(map(history.point_status, earlier)) == list(nights.values())
 
 
+def test_a_repeated_shard_clears_a_failure_only_in_a_report_that_lacks_no_shard(
+    report, make_case, make_run
+):
+    def shard(day, number, verdict="pass"):
+        case = make_case(f"mlp-dp{2 * number}", verdict)
+        return make_run(case, day=day, shard=f"{number}/3", commit="one")
+
+    def statuses():
+        *earlier, _ = report(make_run(make_case()), record=False).trends.points
+        return list(map(history.point_status, earlier))
+
+    first, failed, third, again = shard(1, 1), shard(1, 2, "fail"), shard(1, 3), shard(2, 2)
+    report(first, failed, third)
+    report(first, third)
+    assert statuses() == ["failed"]
+    report(first, again)
+    assert statuses() == ["failed", "incomplete"]
+    report(first, again, third)
+    assert statuses() == ["passed"]
+
+
 def test_a_run_of_a_few_chosen_cases_is_not_typical_of_its_tier(report, make_case, make_run):
     runs = [("pr", 6), ("full", 20), ("pr", 7), ("pr", 2), ("pr", 5), ("full", 7)]
     for day, (tier, size) in enumerate(runs, 1):
