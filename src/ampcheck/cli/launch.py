@@ -14,6 +14,8 @@ from ampcheck.errors import UsageError
 from ampcheck.launch import DEVICES, LAUNCHERS, Job, Launcher, RankFailure, open_launcher
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.launch.limits import check_job
+from ampcheck.options import add_options
+from ampcheck.settings import load_settings
 
 _LONGEST_LINE = 1 << 16
 
@@ -47,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
+    add_options(parser.add_argument, ["jitter"])
     parser.add_argument("script", help="a Python file, or a module's name after -m")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
@@ -59,8 +62,13 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
         )
     if not (arguments.is_module or os.path.isfile(arguments.script)):
         raise UsageError(f"there is no script {arguments.script}")
-    device = arguments.device
-    if device == "auto":
+    device, jitter = (
+        arguments.device,
+        load_settings(Path.cwd(), {"jitter": arguments.jitter}).jitter,
+    )
+    if device == "auto" and jitter:
+        device = "cpu"
+    elif device == "auto":
         device = "gpu" if len(choose_gpus("auto")) >= max(arguments.ranks, 1) else "cpu"
     argv = [os.fsencode(argument) for argument in (arguments.script, *arguments.arguments)]
     job = Job(
@@ -74,7 +82,7 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
         may_idle=arguments.stall_seconds is None,
     )
     check_job(job)
-    with open_launcher(device, arguments.launcher) as launcher:
+    with open_launcher(device, arguments.launcher, jitter=jitter) as launcher:
         if device == "cpu":
             cpu_half.build_library()  # so that a build error is reported once, not by each rank
             say(f"emulating {job.ranks} GPU{'s' * (job.ranks != 1)} on CPU ranks")
