@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-runs",
         type=int,
-        default=40,
+        default=60,
         metavar="N",
-        help="stop searching once the script has run N times in all (default: 40)",
+        help="stop searching once the script has run N times in all (default: 60)",
     )
     check.add_script_arguments(parser)
 
