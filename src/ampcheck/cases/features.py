@@ -5,7 +5,7 @@ To add one, put its word in `Word` and its row in `FEATURES`, and act on it with
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ampcheck.cases import terms
 from ampcheck.cases.terms import (
@@ -28,7 +28,7 @@ Word = Literal[
     "relayout", "resave", "onedict", "peek", "ref64", "zbh1", "zbvpp",
     "llmlists", "withlora", "alltoall", "ring", "refined", "syncshared", "flashattn", "fusedrope",
     "fusedffn", "fusedrms", "gradadd", "splitloss", "tensorfusion", "zerooverlap",
-    "tpoverlap", "sendoverlap", "splitbackward", "cinn", "memory",
+    "tpoverlap", "sendoverlap", "splitbackward", "cinn", "memory", "fleet", "splitparam",
 ]  # fmt: skip
 
 
@@ -53,7 +53,7 @@ class Feature:
     gpu_only: str = ""
     """If set, the reason for skipping its cases on CPU ranks, even in a strict run."""
     hides_micro_batches: bool = False
-    """Whether micro-batch gradients must go unrecorded, as reading them disables its pass."""
+    """Whether micro-batch gradients must go unrecorded, as hooks would miss or change them."""
     marks: tuple[str, ...] = ()
     """What train/marks.py must observe on some rank. Otherwise Paddle has ignored the feature."""
     twin: Twin | None = None
@@ -73,6 +73,10 @@ class Feature:
 _NO_BASELINE = "dropout masks depend on the layout and the dtype, so there would be no baseline"
 _SPLIT_JOBS = "jobs for the weights' gradients"
 _UNTESTED_WITH_FUSION: tuple[Word, ...] = ("resume", "lazy", "peek", "release", "sgd")
+_TESTED_WITH_FLEET = (
+    "fleet", "splitparam", "1f1b", "vpp", "sgd", "tinylr", "clip", "biggrad", "accum", "excluded",
+    "overflow", "repeat",
+)  # fmt: skip
 
 
 def _schedule(meaning: str) -> Feature:
@@ -340,6 +344,29 @@ FEATURES: dict[Word, Feature] = {
         },
         twin=terms.STAGE_BEFORE,
         extra_runs=1,
+    ),
+    "fleet": _listed_only(
+        "trained through fleet, or through group_sharded_parallel at stages 2 and 3",
+        needs=(
+            SEVERAL_RANKS,
+            Requirement(
+                lambda case: case.zero < 2 or case.tp == case.pp == 1,
+                "is tested with tp or pp only up to sharding stage 1",
+            ),
+        ),
+        excludes={
+            word: f"fleet is not tested with {word}"
+            for word in get_args(Word)
+            if word not in _TESTED_WITH_FLEET
+        },
+        hides_micro_batches=True,
+        twin=terms.AUTO_PARALLEL,
+        extra_runs=1,
+    ),
+    "splitparam": _listed_only(
+        "fleet's stage 1 shards flat buffers, not whole parameters",
+        needs=(ZERO_1,),
+        brings=("fleet",),
     ),
 }
 

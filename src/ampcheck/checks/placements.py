@@ -1,13 +1,14 @@
 """Parameters, gradients and optimizer state really lie where the layout asks."""
 
 from ampcheck.checks.evidence import Evidence, Found, Results, given
-from ampcheck.checks.needs import BASELINE, CASES, Stage, declare, tensors
+from ampcheck.checks.needs import BASELINE, CASES, Scope, Stage, declare, tensors
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
 
 _SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
 _SHARDABLE_OPTIMIZERS = ("adamw", "sgd")
 """dist.shard_optimizer takes only these. Paddle promises no placement for the others' state."""
+_CARRIED = Scope("tensors that carry their placements", lambda evidence: not evidence.has("fleet"))
 
 
 @declare("plan", Stage.PLACEMENT, CASES)
@@ -26,7 +27,7 @@ def check_plan(evidence: Evidence) -> Results:
         yield evidence.finding("placements/nothing-sharded", message, ranks=idle)
 
 
-@declare("placements", Stage.PLACEMENT, tensors("weight"))
+@declare("placements", Stage.PLACEMENT, _CARRIED, tensors("weight"))
 def check(evidence: Evidence) -> Results:
     trace, stage = evidence.trace, evidence.run.zero
     if evidence.has("tensorfusion"):  # it shards flat buffers, which are recorded whole

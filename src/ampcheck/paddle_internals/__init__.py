@@ -221,10 +221,15 @@ def name_in_optimizer(parameter: Any) -> str:
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
     """Return each group's "params" and options. A plain list of parameters is one group."""
-    # Fleet's sharding leaves an optimizer only this rank's parts, so the whole groups are kept.
     kept = getattr(optimizer, "ampcheck_groups", None)
     groups = list(kept or _private(optimizer, "_param_groups") or ())
     return groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
+
+
+def keep_parameter_groups(optimizer: Any) -> None:
+    """Call it before fleet's sharding or `dist.to_static` takes the parameters away."""
+    inner = inner_optimizer(optimizer)
+    inner.ampcheck_groups = [dict(group) for group in parameter_groups(inner)]
 
 
 def master_weights(optimizer: Any) -> dict[str, Any]:
@@ -301,6 +306,8 @@ def wrap_dataset_reads(wrapper: Wrapper) -> None:
 
 # Static graphs
 
+_STATIC_PARTS = ("model", "loss", "optimizer")
+
 
 def training_programs(model: Any) -> list[Any]:
     """Return the programs that a `dist.to_static` model runs for one step."""
@@ -311,6 +318,39 @@ def training_programs(model: Any) -> list[Any]:
 
 def is_training(model: Any) -> bool:
     return bool(_private(model, "_mode") == "train")
+
+
+def is_predicting(model: Any) -> bool:
+    return bool(_private(model, "_mode") == "predict")
+
+
+def set_mode(model: Any, mode: str) -> None:
+    """Switch to "train", "eval" or "predict" without compiling a program."""
+    model._mode, network = mode, static_parts(model)[0]
+    network.train() if mode == "train" else network.eval()
+
+
+def static_parts(model: Any) -> tuple[Any, Any, Any]:
+    """Return the network, the loss and the optimizer that `dist.to_static` was given."""
+    network, loss, optimizer = (_private(model, f"_engine._{part}") for part in _STATIC_PARTS)
+    return network, loss, optimizer
+
+
+def static_input_count(model: Any) -> int:
+    return len(_private(model, "_engine._inputs_spec"))
+
+
+def static_options(model: Any) -> list[str]:
+    """Return the options that are on, and that split a step or merge its tensors."""
+    strategy = _private(model, "_engine._strategy")
+    options = {
+        "a pipeline schedule": strategy.pipeline.enable,
+        "gradient merge": strategy.gradient_merge.enable,
+        "tensor fusion": strategy.sharding.enable_tensor_fusion,
+        "fused passes": strategy.fused_passes.fused_passes_list,
+        "the old IR": not _private(model, "_in_pir_mode"),
+    }
+    return [name for name, is_on in options.items() if is_on]
 
 
 def amp_strategy(model: Any) -> Any:

@@ -15,7 +15,7 @@ from ampcheck.paddle_internals import (
     _private,
     _wrap,
     inner_optimizer,
-    parameter_groups,
+    keep_parameter_groups,
     setting,
 )
 
@@ -75,8 +75,12 @@ class Sharding:
             offset = setting(view, "index")
             start, stop = (setting(view, end) - offset for end in ("param_begin", "param_end"))
         else:
-            ranks = setting(self.owner, "param2rank" if self.stage == 1 else "trainable_param2rank")
-            if name not in ranks:
+            is_first = self.stage == 1
+            optimizers = [self.owner] if is_first else setting(self.owner, "sharding_optimizers")
+            tables = (
+                setting(own, "param2rank") if is_first else own.param2rank for own in optimizers
+            )
+            if not (ranks := next((table for table in tables if name in table), None)):
                 return None
             start, stop = 0, size * (ranks[name] == self.group.rank)
         return range(int(start), min(int(stop), size))
@@ -106,10 +110,6 @@ def sharding_of(optimizer: Any) -> Sharding | None:
 def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
     """Note each sharding that is set up from now on, and wrap every way of taking a step."""
 
-    def keep_groups(optimizer: Any) -> None:
-        inner = inner_optimizer(optimizer)
-        inner.ampcheck_groups = [dict(group) for group in parameter_groups(inner)]
-
     def announced(construct: Any) -> Any:
         def announce_and_construct(*arguments: Any, **options: Any) -> None:
             before_sharding()
@@ -119,7 +119,7 @@ def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
 
     def stage_1(construct: Any) -> Any:
         def construct_and_note(wrapper: Any, optimizer: Any, hcg: Any) -> None:
-            keep_groups(optimizer)
+            keep_parameter_groups(optimizer)
             construct(wrapper, optimizer, hcg)
             is_flat = isinstance(wrapper, _class(_SPLIT_STAGE_1))
             sharding = Sharding(1, wrapper, hcg.get_sharding_parallel_group(), is_flat)
@@ -140,7 +140,7 @@ def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
             construct(network, *arguments, **options)
             optimizers = setting(network, "sharding_optimizers" if stage == 2 else "optim")
             for optimizer in optimizers if stage == 2 else [optimizers]:
-                keep_groups(optimizer)
+                keep_parameter_groups(optimizer)
                 sharding = Sharding(stage, network, setting(network, "group"), stage == 3)
                 inner_optimizer(optimizer).ampcheck_sharding = sharding
                 # These stages give the optimizer a `step` of its own, which reduces first.

@@ -94,18 +94,20 @@ class FleetMesh:
 class FleetRecorder(Recorder):
     """A sharded tensor is recorded in its parameter's shape, with zeros for other ranks' parts."""
 
-    def __init__(self, sample_above: int, mesh: FleetMesh, parameters: Mapping[str, Any]) -> None:
+    def __init__(
+        self, sample_above: int | None, mesh: FleetMesh, parameters: Mapping[str, Any]
+    ) -> None:
         super().__init__(sample_above)
         self._mesh, self._parameters = mesh, parameters
 
     def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
         if role.endswith("_pow_acc"):
             return super().add(role, name, step, tensor)
-        if (part := self._part(role, name, tensor)) is None:
+        # Nothing says how a layer's output is split.
+        if role.startswith("output") or (part := self._part(role, name, tensor)) is None:
             return None
-        values, layout, shape = part
-        self._append(role, name, step, self._segment(role, name, layout), values, shape)
-        return values
+        self.add_array(role, name, step, *part)
+        return part[0]
 
     def samples(self, tensor: Any) -> bool:
         """A flat slice does not show which of the parameter's elements it holds."""

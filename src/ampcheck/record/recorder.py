@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,14 @@ def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: i
         seen.near_overflow.append(step)
 
 
+def whole_norm(tensor: Any) -> float:
+    """Return a distributed tensor's norm. The ranks communicate."""
+    replicated = [dist.Replicate()] * len(tensor.placements)
+    with paddle.no_grad():
+        whole: Any = local_part(dist.reshard(tensor.detach(), tensor.process_mesh, replicated))
+    return math.sqrt(_sum_of_squares(widened(whole.numpy())))
+
+
 def _sum_of_squares(values: Any) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
         return float(np.einsum("i,i", values.ravel(), values.ravel(), dtype=np.float64))
@@ -141,17 +149,20 @@ class Recorder:
         gradient: Any = gradient_of(parameter)
         if not self.samples(parameter) or local_part(gradient) is None or not gradient.is_dist():
             return None
-        if not any(axis.is_partial() for axis in gradient.placements):
-            return None
-        with paddle.no_grad():
-            replicated = [dist.Replicate()] * len(gradient.placements)
-            whole: Any = local_part(
-                dist.reshard(gradient.detach(), gradient.process_mesh, replicated)
-            )
-        return math.sqrt(_sum_of_squares(widened(whole.numpy())))
+        is_partial = any(axis.is_partial() for axis in gradient.placements)
+        return whole_norm(gradient) if is_partial else None
 
-    def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
-        self._segment(role, name, layout).append(step, values)
+    def add_array(
+        self,
+        role: str,
+        name: str,
+        step: int,
+        values: Any,
+        layout: Layout,
+        shape: Sequence[int] = (),
+    ) -> None:
+        """Only an array that is given its whole tensor's `shape` is sampled."""
+        self._append(role, name, step, self._segment(role, name, layout), values, list(shape))
 
     def export(self) -> Tensors:
         tensors: Tensors = defaultdict(dict)

@@ -64,9 +64,14 @@ def inapplicable(observed: Observed, is_helper: bool) -> dict[str, str]:
             ["scale schedule"],
         ),
         (
+            observed.run.has("static"),
+            "a dist.to_static program does not show which layers are meant to stay in fp32",
+            ["layer dtypes"],
+        ),
+        (
             not any(kind == "matmul" for rank in trace.ranks for _, kind, _, _ in rank.computed),
             "no Linear or convolution layer ran under auto_cast",
-            ["layer dtypes"] * (not observed.run.has("static")),
+            ["layer dtypes"],
         ),
         (
             max(counts) > 1
@@ -100,10 +105,10 @@ def unobservable(observed: Observed) -> dict[str, str]:
             AGAINST_FP32,
         ),
         (
-            observed.run.has("static"),
-            "a dist.to_static program shows only its weights, losses and ops. Check the same "
-            "network in dygraph mode",
-            ["dtypes", "layer dtypes", "placements", "clearing", *_STEP_CHECKS, *AGAINST_FP32],
+            observed.run.has("static") and observed.notes.unfollowed,
+            f"with {observed.notes.unfollowed}, a dist.to_static program has no reference. Check "
+            "the script without it, or the same network in dygraph mode",
+            ["dtypes", "placements", "clearing", *_STEP_CHECKS, *AGAINST_FP32],
         ),
         (
             has_moved and not has_stepped,
@@ -117,7 +122,7 @@ def unobservable(observed: Observed) -> dict[str, str]:
             ["reduction", "updates", *AGAINST_FP32],
         ),
         (
-            observed.notes.unfollowed,
+            observed.notes.unfollowed and observed.notes.is_hybrid,
             f"ampcheck cannot join the ranks' tensors under fleet's {observed.notes.unfollowed}. "
             "Check the script without it",
             ["dtypes", "replicas", "accumulation", *_STEP_CHECKS, *AGAINST_FP32],

@@ -7,6 +7,7 @@ before that is noted in `StepFacts`.
 
 import contextlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ import paddle.distributed as dist
 from paddle import nn
 
 from ampcheck import paddle_internals
+from ampcheck.cases.description import ScriptRun
 from ampcheck.cases.features import Word
 from ampcheck.paddle_internals import fleet, gradient_of, noting_missing
 from ampcheck.record import reading
@@ -83,6 +85,12 @@ class Training:
         """The facts of the current step, if one has begun."""
         if len(paddle_internals.parameter_groups(optimizer)) > 1:
             self.add_feature("groups")
+        if mesh := self.networks.mesh:
+            self.add_feature("fleet")
+            if mesh.sharding and mesh.sharding.stage == 1 and mesh.sharding.is_flat:
+                self.add_feature("splitparam")
+            if any(any(fleet.shared_weights(layer)) for layer in self.networks.layers.values()):
+                self.add_feature("tied")
         self._small: dict[str, Any] = {}
         self._during_step = contextlib.ExitStack()
         self._gradients = self._stepped_on = self._weights = np.zeros(0)
@@ -203,18 +211,14 @@ class Training:
         """Update the layout and precision in `notes`, by which known bugs are recognised."""
         trained, amp = self.networks.trained.values(), self.setup.amp
         halves = sorted({dtype_name(weight) for weight in trained} & {"fp16", "bf16"})
-        layouts = [layout_of(weight) for weight in trained if weight.is_dist()]
-        zero = paddle_internals.sharding_stage(self.optimizer)
-        sizes = [axis.size for layout in layouts for axis in layout.axes if axis.placement != "R"]
-        tp = 1 if zero == 3 else max(sizes, default=1)
-        pp = len({layout.ranks for layout in layouts}) or 1
-        self.notes.is_dense = not layouts
+        self.notes.is_dense = not any(weight.is_dist() for weight in trained)
+        run = with_layout(self.notes.run, self.networks.trained, self.optimizer)
+        if mesh := self.networks.mesh:
+            zero = mesh.sharding.stage if mesh.sharding else 0
+            dp, tp = mesh.size("dp", "sharding"), mesh.size("mp")
+            run = replace(run, dp=dp, tp=tp, pp=mesh.stages, zero=zero)
         self.notes.run = replace(
-            self.notes.run,
-            dp=max(dist.get_world_size() // tp // pp, 1) if layouts else 1,
-            tp=tp,
-            pp=pp,
-            zero=zero,
+            run,
             dtype=amp.dtype if amp.level or not halves else halves[0],
             level="O2" if halves else amp.level and "O1",
             mastergrad=bool(halves) and any(map(paddle_internals.has_master_gradient, trained)),
@@ -310,6 +314,17 @@ class Training:
         for name, parameter in self.networks.trained.items():
             if (norm := self.observer.recorder.partial_norm(name, parameter)) is not None:
                 self.notes.partial_norms.setdefault(name, {})[step] = norm
+
+
+def with_layout(run: ScriptRun, weights: Mapping[str, Any], optimizer: Any) -> ScriptRun:
+    """Return `run` with the layout that auto-parallel's weights show."""
+    layouts = [layout_of(weight) for weight in weights.values() if weight.is_dist()]
+    zero = paddle_internals.sharding_stage(optimizer)
+    sizes = [axis.size for layout in layouts for axis in layout.axes if axis.placement != "R"]
+    tp = 1 if zero == 3 else max(sizes, default=1)
+    pp = len({layout.ranks for layout in layouts}) or 1
+    dp = max(dist.get_world_size() // tp // pp, 1) if layouts else 1
+    return replace(run, dp=dp, tp=tp, pp=pp, zero=zero)
 
 
 def _has_modes(layer: Any) -> bool:

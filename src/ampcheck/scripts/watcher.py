@@ -18,7 +18,7 @@ from ampcheck.launch import heartbeat
 from ampcheck.paddle_internals import fleet, gradient_of, inner_optimizer, local_part
 from ampcheck.record.reading import current_scale
 from ampcheck.running.op_audit import auditing
-from ampcheck.scripts import fingerprints
+from ampcheck.scripts import fingerprints, static_training
 from ampcheck.scripts.amp_off import cast_to_fp32
 from ampcheck.scripts.averages import Averages
 from ampcheck.scripts.batches import Batches
@@ -78,7 +78,11 @@ class Watcher:
             (utils, "clip_grad_norm_", self._clip),
             (utils, "clip_grad_value_", self._clip),
             (fleet.pipeline_layer(), "forward", self._forward),  # fleet never uses its __call__
+            (dist.DistModel, "__init__", self._new_static_model),
             (dist.DistModel, "__call__", self._static_step),
+            *((dist.DistModel, mode, self._static_mode) for mode in ("train", "eval", "predict")),
+            (dist.DistModel, "state_dict", self._static_state),
+            (dist.DistModel, "set_state_dict", self._static_state),
         ):
             wrap(owner, name, replacement)
         fleet.watch(functools.partial(wrapped, self._step), self._before_sharding)
@@ -245,18 +249,60 @@ class Watcher:
                 training.steps[-1].update_lines.append(users_line())
         return call(scaler)
 
-    def _static_step(self, call: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
-        trains = paddle_internals.is_training(model) and not self._orders.is_rerun
-        number = len(self._trainings) + len(self._static)
-        with self._within("static"):
-            if trains and id(model) not in self._static:
-                self._static[id(model)] = StaticTraining(-1 - number, model)
-            loss = call(model, *arguments, **options)
-            if trains:
-                self._static[id(model)].after_step(users_line(), loss)
-        if paddle_internals.is_training(model):
+    def _new_static_model(self, call: Any, /, *arguments: Any, **options: Any) -> None:
+        given = inspect.signature(call).bind(*arguments, **options).arguments
+        if given.get("optimizer"):
+            paddle_internals.keep_parameter_groups(given["optimizer"])
+        call(*arguments, **options)
+
+    def _static_mode(self, call: Any, model: Any) -> None:
+        """`train`, `eval` and `predict` compile a program, unless this is a rerun."""
+        if self._orders.is_rerun:
+            paddle_internals.set_mode(model, call.__name__)
+            return
+        with self._within("static"), contextlib.ExitStack() as stack:
+            has_optimizer = paddle_internals.static_parts(model)[2] is not None
+            if call.__name__ == "train" and has_optimizer and id(model) not in self._static:
+                number, layers = len(self._trainings) + len(self._static), [*self._layers.values()]
+                training = StaticTraining(number, model, layers, self._reference_steps)
+                self._static[id(model)] = training
+                stack.enter_context(training.compiling())
+            call(model)
+
+    def _static_state(self, call: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
+        """A rerun has no program to save or load. It gets its weights from the first run."""
+        if not self._orders.is_rerun:
+            return call(model, *arguments, **options)
+        network = paddle_internals.static_parts(model)[0]
+        return network.state_dict() if call.__name__ == "state_dict" else None
+
+    def _static_step(self, call: Any, model: Any, /, *inputs: Any) -> Any:
+        if self._orders.is_rerun:
+            return self._static_step_in_dygraph(model, inputs)
+        training = self._static.get(id(model)) if paddle_internals.is_training(model) else None
+        with self._within("static"), contextlib.ExitStack() as stack:
+            if training:
+                facts, left = StepFacts(users_line(), self._steps), self._orders.steps - self._steps
+                stack.enter_context(training.stepping(facts, inputs, left))
+            result = call(model, *inputs)
+        if training:
             self._count_step()
-        return loss
+        return result
+
+    def _static_step_in_dygraph(self, model: Any, inputs: Any) -> Any:
+        if not paddle_internals.is_training(model):
+            with paddle.no_grad():
+                return static_training.as_fetched(static_training.run_in_dygraph(model, inputs))
+        network, _, optimizer = paddle_internals.static_parts(model)
+        facts = self._begun(inner_optimizer(optimizer)).facts
+        assert facts
+        facts.batch = static_training.batch_of(inputs)
+        with self._within("forward"):
+            loss = static_training.run_in_dygraph(model, inputs)
+        loss.backward()
+        with self._stepping(optimizer, through_scaler=False):
+            network.clear_gradients(set_to_zero=False)  # each step gets the first run's weights
+        return static_training.as_fetched(loss)
 
     @contextlib.contextmanager
     def _stepping(self, optimizer: Any, through_scaler: bool) -> Iterator[StepFacts]:
@@ -320,7 +366,7 @@ class Watcher:
 
     def _training(self, optimizer: Any) -> Training:
         if id(optimizer) not in self._trainings:
-            number, layers = len(self._trainings), list(self._layers.values())
+            number, layers = len(self._trainings) + len(self._static), [*self._layers.values()]
             training = Training(number, optimizer, layers, self._orders, self._reference_steps)
             self._trainings[id(optimizer)] = training
         return self._trainings[id(optimizer)]

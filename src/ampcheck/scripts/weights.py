@@ -19,7 +19,8 @@ _UNSYNCHRONISED = {
     "gradient": (
         "loop/not-synchronised",
         "each rank stepped on a gradient of its own. Call the DataParallel wrapper, and not the "
-        "network inside it, outside no_sync() for the last micro-batch",
+        "network inside it, outside no_sync() for the last micro-batch. It does not reduce "
+        "main_grad: call fused_allreduce_gradients for that",
     ),
 }
 _UNSYNCHRONISED_IN_FLEET = {

@@ -21,6 +21,10 @@ def _trainer_type(spec: RunSpec) -> type[Trainer]:
         from ampcheck.train.static import StaticTrainer
 
         return StaticTrainer
+    if spec.case.has("fleet"):
+        from ampcheck.train.fleet import FleetTrainer
+
+        return FleetTrainer
     # These extend DygraphTrainer independently, so a run may combine them.
     bases: list[type[Trainer]] = []
     if spec.case.marks() or spec.case.has("memory"):

@@ -74,15 +74,17 @@ class DygraphTrainer(Trainer):
     def step(self, step: int) -> None:
         self.begin(step)
         self.seen.losses.append(self.forward_backward(step))
-        is_planted = step in self.recipe.planted_overflows
-        if is_planted and self.case.dtype == "fp16":
+        self.after_backward(step)
+        if step not in self.recipe.planted_overflows or self.case.dtype == "fp16":
+            self._update()
+        self.optimizer.clear_grad(**{"set_to_zero": False} if self.case.has("release") else {})
+        self.observer.end()
+
+    def after_backward(self, step: int) -> None:
+        if step in self.recipe.planted_overflows and self.case.dtype == "fp16":
             turn = self.recipe.planted_overflows.index(step)
             plant_overflow(self.parameters, self.setup.parameters, turn)
         self.observer.after_backward()
-        if not is_planted or self.case.dtype == "fp16":
-            self._update()
-        self.optimizer.clear_grad(set_to_zero=not self.case.has("release"))
-        self.observer.end()
 
     def forward_backward(self, step: int) -> float | None:
         """Leave the step's scaled gradients on the parameters, and return its loss."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -41,7 +41,15 @@ class FlatRecorder(Recorder):
             self._weights[name] = layout_of(tensor), tuple(local.shape)
         return super().add(role, name, step, tensor, owner)
 
-    def add_array(self, role: str, name: str, step: int, values: Any, layout: Layout) -> None:
+    def add_array(
+        self,
+        role: str,
+        name: str,
+        step: int,
+        values: Any,
+        layout: Layout,
+        shape: Sequence[int] = (),
+    ) -> None:
         if role in _FLAT_ROLES:
             self._slices[role, name, step] = layout.dtype, values
             return

@@ -19,8 +19,7 @@ from ampcheck import paddle_internals
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
-from ampcheck.models.api import Model
-from ampcheck.record.hyperparameters import Amp, ScalerSettings
+from ampcheck.models.api import Model, matches
 from ampcheck.record.reading import update_rules
 from ampcheck.train import marks, memory
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, emulating_gpu_calls
@@ -45,11 +44,15 @@ class StaticTrainer(Trainer):
         self.shard_optimizer()
         blocks = [type(self.partition.layers[name]).__name__ for name in self.partition.blocks]
         strategy = strategy_for(case, self.recipe.initial_scale, "".join(blocks[:1]))
-        self._record_amp(strategy.amp)
         self.planter = OverflowPlanter(self.setup.parameters, self.recipe.planted_overflows)
         if case.has("tensorfusion"):
             self.recorder = FlatRecorder(self.seen)
-        self.observer = StaticObserver(self, self.planter)
+        self.observer = observer = StaticObserver(
+            self.parameters, self.setup, self.seen, self.recorder, case.ranks
+        )
+        observer.planter, observer.micro_batches = self.planter, case.micro_batches
+        observer.hides_micro_batches = case.hides_micro_batches
+        observer.record_amp(strategy.amp)
         if case.has("recompute"):
             self._recompute_blocks()
         marks.of_layers(self.seen, case, self.network)
@@ -77,7 +80,7 @@ class StaticTrainer(Trainer):
         with memory.measuring(self.seen, self.program) if is_measured else contextlib.nullcontext():
             loss = self.program(*self._feeds(batch, weight))
         self.seen.losses.append(None if loss is None else self._whole_loss(loss) / weight)
-        self.observer.after_step(step, self.program.outs)
+        self.observer.after_step(step, self.program.outs, self.records(step))
 
     def record_state(self, step: int) -> None:
         self.observer.record_state(step)
@@ -103,7 +106,9 @@ class StaticTrainer(Trainer):
     def _compile(self) -> None:
         if self.case.has("gradadd"):
             paddle_internals.add_fused_pass(self.program, "fused_linear_param_grad_add_pass")
-        watching = self.observer.watching_compilation()
+        watching = self.observer.watching_compilation(
+            self.partition.layers, lambda layer: matches(layer, self.model.fp32_layers)
+        )
         with _removing_converted_code(), emulating_gpu_calls(), watching:
             self.program.train()
 
@@ -119,15 +124,6 @@ class StaticTrainer(Trainer):
         self.setup.rules[copy] = self.setup.rules[original]
         self.seen.probes.copies = {copy: original}
         self.observer.names[f"shared_{self.parameters[original].name}"] = copy
-
-    def _record_amp(self, amp: Any) -> None:
-        if amp.enable:
-            self.setup.amp = Amp(self.case.dtype, amp.level, amp.use_master_grad)
-        if amp.enable and amp.dtype == "float16":
-            self.setup.scaler = ScalerSettings(
-                amp.init_loss_scaling, amp.use_dynamic_loss_scaling, amp.incr_every_n_steps,
-                amp.incr_ratio, amp.decr_every_n_nan_or_inf, amp.decr_ratio,
-            )  # fmt: skip
 
     def _input_specs(self) -> list[list[Any]]:
         """Describe the inputs of one micro-batch, for which the program is compiled."""

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -16,13 +16,16 @@ from unittest import mock
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
 
 from ampcheck import paddle_internals
-from ampcheck.models.api import matches
 from ampcheck.record.halves import from_bfloat16_bits
+from ampcheck.record.hyperparameters import Amp, ScalerSettings
+from ampcheck.record.layout import Layout
 from ampcheck.record.observer import STEPS_CHECKED_FOR_CLEARING
-from ampcheck.record.recorder import note_overflow
+from ampcheck.record.recorder import DTYPE_NAMES, Recorder, note_overflow, whole_norm
+from ampcheck.record.trace import RankTrace, Setup
 from ampcheck.train.static_overflow import OverflowPlanter
 from ampcheck.train.static_values import (
     Variable,
@@ -34,7 +37,6 @@ from ampcheck.train.static_values import (
     read,
     stored_source,
 )
-from ampcheck.train.trainer import Trainer
 
 _KINDS = {
     "matmul": ((nn.Linear, nn.Conv2D, nn.Conv3D), r"matmul|linear_v2|(depthwise_)?conv[23]d"),
@@ -46,7 +48,7 @@ _UNLISTED = ("pd_op.conv3d", "pd_op.depthwise_conv2d", "pd_op.depthwise_conv3d")
 _LAYER_MARK = "ampcheck_layer"
 _SLICE = "slice@"
 """Paddle's prefix for the slice of a parameter that a rank updates under tensor fusion."""
-_UPDATES = ("pd_op.adamw_", "pd_op.sgd_")
+_UPDATES = ("pd_op.adamw_", "pd_op.adam_", "pd_op.sgd_")
 _STATE_INPUTS = {
     "weight": "param",
     "master": "master_param",
@@ -64,21 +66,36 @@ class _WatchedParameter:
     captured: dict[str, Variable] = field(default_factory=dict)
     """By role: "raw", "gradient", "micro" with gradient merge, "skip" with loss scaling."""
     merged: Variable | None = None
+    powers: dict[str, Variable] = field(default_factory=dict)
+    """Adam's powers of beta, which tell how many updates came before the first recorded one."""
 
 
 class StaticObserver:
-    def __init__(self, trainer: Trainer, planter: OverflowPlanter) -> None:
-        self._planter = planter
-        self.trainer, self.recorder, self.seen = trainer, trainer.recorder, trainer.seen
-        self.names = {parameter.name: name for name, parameter in trainer.parameters.items()}
+    def __init__(
+        self,
+        parameters: Mapping[str, Any],
+        setup: Setup,
+        seen: RankTrace,
+        recorder: Recorder,
+        ranks: int,
+    ) -> None:
+        self.setup, self.seen, self.recorder, self._ranks = setup, seen, recorder, ranks
+        self.planter: OverflowPlanter | None = None
+        self.micro_batches, self.hides_micro_batches = 1, False
+        self.names = {parameter.name: name for name, parameter in parameters.items()}
         """The model's name for each parameter of the program."""
         self._watched: dict[str, _WatchedParameter] = {}
         self._scale: str | None = None
         self._edits: list[Callable[[], None]] = []
 
     @contextlib.contextmanager
-    def watching_compilation(self) -> Iterator[None]:
-        """Add the copying ops during compilation, by wrapping two of Paddle's passes."""
+    def watching_compilation(
+        self, layers: Mapping[str, Any], is_exempt: Callable[[str], bool]
+    ) -> Iterator[None]:
+        """Add the copying ops during compilation, by wrapping two of Paddle's passes.
+
+        `is_exempt` names the layers whose dtype is not to be judged.
+        """
         remove = RemovePasses.apply_all
         pending = []
 
@@ -98,9 +115,9 @@ class StaticObserver:
             stack.enter_context(mock.patch.object(RemovePasses, "apply_all", note_and_remove))
             wrapper = functools.partial(functools.partial, capture_and_make_dense)
             stack.enter_context(paddle_internals.wrapped_dist_to_dense(wrapper))
-            for name, layer in self.trainer.partition.layers.items():
-                hook = layer.register_forward_post_hook(functools.partial(self._label_layer, name))
-                stack.callback(hook.remove)
+            for name, layer in layers.items():
+                label = functools.partial(self._label_layer, name, is_exempt(name))
+                stack.callback(layer.register_forward_post_hook(label).remove)
             yield
 
     def attach(self, program: Any) -> None:
@@ -117,14 +134,48 @@ class StaticObserver:
     def scale(self) -> float:
         return float(read(self._scale).item()) if self._scale else 1.0
 
-    def record_state(self, step: int) -> None:
-        for name, watched in self._watched.items():
-            for role, variable in watched.state.items():
-                self._record(role, name, step, variable, variable.read())
+    def record_amp(self, amp: Any) -> None:
+        if amp.enable:
+            self.setup.amp = Amp(DTYPE_NAMES[amp.dtype], amp.level.upper(), amp.use_master_grad)
+        if amp.enable and amp.dtype == "float16":
+            self.setup.scaler = ScalerSettings(
+                amp.init_loss_scaling, amp.use_dynamic_loss_scaling, amp.incr_every_n_steps,
+                amp.incr_ratio, amp.decr_every_n_nan_or_inf, amp.decr_ratio,
+            )  # fmt: skip
 
-    def after_step(self, step: int, fetched: dict[str, Any]) -> None:
-        count, records = self.trainer.case.micro_batches, self.trainer.records(step)
-        raws = []
+    def record_state(
+        self,
+        step: int,
+        names: Collection[str] = (),
+        roles: Collection[str] = (),
+        with_powers: bool = False,
+    ) -> None:
+        """Without `names` or `roles`, record all of them."""
+        for name in names or self._watched:
+            watched = self._watched[name]
+            for role, variable in (watched.state | (watched.powers if with_powers else {})).items():
+                if not roles or role in roles:
+                    self._record(role, name, step, variable, variable.read())
+
+    def weights(self) -> dict[str, Any]:
+        """Return copies of this rank's parts of the weights."""
+        variables = {name: watched.state["weight"] for name, watched in self._watched.items()}
+        return {name: paddle.to_tensor(variable.read()) for name, variable in variables.items()}
+
+    def loss_layout(self, model: Any) -> Layout:
+        name = paddle_internals.loss_name(model)
+        return Variable.like(model.dist_main_program().get_output_value_by_name(name), name).layout
+
+    def partial_norms(self) -> Iterator[tuple[str, float]]:
+        """Yield the norm of each sampled gradient that is a partial sum. The ranks communicate."""
+        for name, watched in self._watched.items():
+            raw = watched.captured.get("raw")
+            if raw and self.recorder.samples(raw) and any(p.is_partial() for p in raw.placements):
+                part = paddle.to_tensor(raw.read()).astype("float32")
+                yield name, whole_norm(dtensor_from_local(part, raw.mesh, raw.placements))
+
+    def after_step(self, step: int, fetched: dict[str, Any], records: bool) -> None:
+        count, raws = self.micro_batches, []
         updated = {name: watched for name, watched in self._watched.items() if watched.captured}
         # Under tensor fusion a rank updates only some of the parameters that it holds.
         received = {
@@ -149,20 +200,22 @@ class StaticObserver:
                 parts = _divided(fetched[micro.name], count).reshape(count, *raw.shape)
                 for index, part in enumerate(parts):
                     self._record(f"micro{index}", name, step, micro, part)
-        note_overflow(self.seen, step, raws, self.trainer.case.ranks)
+        note_overflow(self.seen, step, raws, self._ranks)
         self.seen.stepped.append(stepped)
 
     def _record(self, role: str, name: str, step: int, like: Variable, values: Any) -> None:
-        self.recorder.add_array(role, name, step, values, like.layout)
+        self.recorder.add_array(role, name, step, values, like.layout, like.shape)
 
-    def _label_layer(self, name: str, layer: Any, _inputs: Any, output: Any) -> None:
+    def _label_layer(
+        self, name: str, is_exempt: bool, layer: Any, _inputs: Any, output: Any
+    ) -> None:
         """Label the layer's main op as it is traced. A bias or a reshard may follow that op."""
         if not isinstance(output, paddle.pir.Value):
             return
         if output.is_dist() and not placements_of(output)[0].is_shard():
             self.seen.probes.whole_batch.append(name)
         for kind, (types, pattern) in _KINDS.items():
-            if isinstance(layer, types) and not matches(name, self.trainer.model.fp32_layers):
+            if isinstance(layer, types) and not is_exempt:
                 for op in filter(None, (value.get_defining_op() for value in lineage(output))):
                     if re.fullmatch(rf"pd_op\.({pattern})", op.name()):
                         label = "product" if op.name() in _UNLISTED else kind
@@ -180,7 +233,7 @@ class StaticObserver:
         }
         self._watch_updates(ops)
         self._watch_backward(program.global_block(), gradients)
-        if (planter := self._planter).steps:
+        if (planter := self.planter) and planter.steps:
             for key, gradient in gradients.items():
                 variable = planter.declare(self.names[key], gradient)
                 self._edits.append(functools.partial(planter.insert, variable, gradient))
@@ -197,7 +250,10 @@ class StaticObserver:
                 state = {r: stored_source(v) for r, v in inputs.items() if v is not None}
                 name = self.names[state["weight"].name.removeprefix(_SLICE)]
                 self._watched[name].state = state | self._watched[name].state
-                self.trainer.setup.state_roles = [r for r in state if r not in ("weight", "master")]
+                self.setup.state_roles = [r for r in state if r not in ("weight", "master")]
+                for key in ("beta1_pow", "beta2_pow"):
+                    if (power := operand(op, key)) is not None:
+                        self._watched[name].powers[f"{key}_acc"] = stored_source(power)
                 self._capture("gradient", name, operand(op, "grad"), op, _OPTIMIZE)
                 if (skip := operand(op, "skip_update")) is not None:
                     self._capture("skip", name, skip, op, _OPTIMIZE)
@@ -218,7 +274,7 @@ class StaticObserver:
                 adds = [op for op in total.all_used_ops() if op.has_attr("grad_merge_add")]
                 # The gradients of a tied weight's copy are summed with the original's already.
                 is_copy = name in self.seen.probes.copies
-                for add in [] if self.trainer.case.hides_micro_batches or is_copy else adds:
+                for add in [] if self.hides_micro_batches or is_copy else adds:
                     self._capture("micro", name, add.operand_source(1), add, _BACKWARD)
                 self._capture("raw", name, total, following[last_backward.id()], _OPTIMIZE)
 

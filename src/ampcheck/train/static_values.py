@@ -21,12 +21,17 @@ class Variable:
 
     name: str
     layout: Layout
+    shape: list[int]
+    """That of the whole tensor."""
+    mesh: Any
+    placements: list[Any]
 
     @classmethod
     def like(cls, value: Any, name: str) -> "Variable":
         mesh, placements = value.dist_attr().process_mesh, placements_of(value)
         ranks, names = np.reshape(mesh.process_ids, mesh.shape), [*map(placement_word, placements)]
-        return cls(name, Layout.of(dtype_of(value), ranks, mesh.dim_names, names))
+        layout = Layout.of(dtype_of(value), ranks, mesh.dim_names, names)
+        return cls(name, layout, value.shape, dist.ProcessMesh(ranks, mesh.dim_names), placements)
 
     def read(self) -> Any:
         return read(self.name)
