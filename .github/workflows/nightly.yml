@@ -41,6 +41,42 @@ jobs:
         uses: actions/upload-artifact@v6
         with: {name: "paddle-${{ matrix.paddle }}", path: amp-results/runs/, overwrite: true}
 
+  explore:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with: {persist-credentials: false}
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/ampcheck explore --minutes 30 --device cpu --seed "$GITHUB_RUN_NUMBER"
+      - if: failure()
+        uses: actions/upload-artifact@v6
+        with: {name: explore, path: amp-results/runs/, overwrite: true}
+
+  jitter:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with: {persist-credentials: false}
+      - uses: ./.github/actions/setup
+      - run: ci/test.sh tests/auto_parallel -n auto --amp-strict --amp-device cpu --amp-jitter "$GITHUB_RUN_NUMBER"
+      - if: failure()
+        uses: actions/upload-artifact@v6
+        with: {name: jitter, path: amp-results/runs/, overwrite: true}
+
+  cures:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with: {persist-credentials: false}
+      - uses: ./.github/actions/setup
+      - run: ALL_CURES=1 ci/test.sh tests/unit/scripts/test_cure.py
+      - if: failure()
+        uses: actions/upload-artifact@v6
+        with: {name: cures, path: amp-results/runs/, overwrite: true}
+
   paddlenlp:
     runs-on: ubuntu-latest
     timeout-minutes: 60

@@ -1,7 +1,6 @@
 """Draws valid cases that no tier lists, and shrinks a case to the fewest words that still fail."""
 
 import itertools
-import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -18,7 +17,7 @@ _LAYOUTS = (
     *("dp4-zero1", "dp4-zero3", "dp2-pp2-zero2", "dp2-pp2-zero3"),
 )
 _MAX_FEATURES = 5
-_CANDIDATES = 12
+_CANDIDATES = 6
 """The best of so many random cases is drawn."""
 _ATTEMPTS = 2000
 """After so many random cases without a usable one, none is taken to be left."""
@@ -34,7 +33,7 @@ def draw(
     seed: int,
     is_usable: Callable[[Case], bool],
 ) -> Iterator[Case]:
-    """Yield unlisted cases, each once. Prefer those with many triples of words that are new."""
+    """Yield unlisted cases, each once. Prefer many new triples of words, for the cost."""
     rng, seen = random.Random(seed), set(listed)
     met = {triple for case in seen for triple in triples(case)}
     while True:
@@ -42,10 +41,7 @@ def draw(
         usable = (case for case in attempts if case and case not in seen and is_usable(case))
         if not (candidates := list(itertools.islice(usable, _CANDIDATES))):
             return
-        # The roots keep the longest names, or the cheapest, from always winning.
-        case = max(
-            candidates, key=lambda c: math.sqrt(len(triples(c) - met)) / matrix.cost(c) ** 0.3
-        )
+        case = max(candidates, key=lambda case: len(triples(case) - met) / matrix.cost(case))
         seen.add(case)
         met |= triples(case)
         yield case

@@ -250,3 +250,15 @@ def test_merged_checkpoint(bench):
         merged = dist.load_merged_state_dict(folder)
     seen = [merged["rows"], merged["columns"], dtype_name(merged["rows"])]
     yield "load_merged_state_dict gives whole tensors", seen, [_X, _Y, bench.case.dtype]
+
+
+@contract(on=["tp2"])
+def test_shard_layer_hooks(bench):
+    """shard_layer applies input_fn before the layer, and output_fn after it."""
+    layer = dist.shard_layer(
+        paddle.nn.ReLU(),
+        bench.mesh,
+        input_fn=lambda inputs, mesh: -inputs[0],
+        output_fn=lambda output, mesh: output + 1,
+    )
+    yield "input_fn and output_fn surround the layer", layer(bench.tensor([-2, 3])), [3, 1]

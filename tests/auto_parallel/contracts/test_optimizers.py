@@ -156,3 +156,15 @@ def test_changed_rate(bench):
         bench.step(optimizer, [weight])
         scheduler.step()
     yield "set_lr_scheduler acts on the next steps", weight, WEIGHT - 1.125 * GRADIENT
+
+
+@contract
+def test_declined_master_weights(bench):
+    """decorate keeps master weights unless master_weight is False."""
+    for keeps in (True, False):
+        network = paddle.nn.ParameterList([bench.parameter()])
+        optimizer = SGD(0.25, network.parameters())
+        paddle.amp.decorate(network, optimizer, "O2", bench.half, master_weight=keeps)
+        bench.step(bench.optimizer(optimizer), network.parameters())
+        seen = ["master_weights" in optimizer.state_dict(), network[0]]
+        yield f"decorate obeys master_weight={keeps}", seen, [keeps, WEIGHT - GRADIENT / 4]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 
 import pytest
 from ruamel.yaml import YAML
@@ -55,3 +56,24 @@ def test_a_self_hosted_runner_keeps_its_environment_outside_the_checkout(root, r
     variables = {"GITHUB_ENV": tmp_path / "env", "GITHUB_WORKSPACE": "/w/a b", "AMPCHECK_VENV": ""}
     run("bash", "-c", step["run"], **variables)
     assert (tmp_path / "env").read_text() == "AMPCHECK_VENV=/w/a b.venv\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "build", "wanted"),
+    [
+        (0, "build.yml", (0, False)),
+        (1, "build.yml", (1, False)),
+        (2, "build.yml", (0, True)),
+        (2, "", (2, False)),
+    ],
+)
+def test_the_example_gate_turns_to_wheels_only_when_inconclusive(
+    root, tmp_path, status, build, wanted
+):
+    workflow = YAML(typ="safe").load(root / "examples" / "paddle-pr" / "amp-gate.yml")
+    assert workflow["on"]["pull_request"] is None, "a filter would leave a required check waiting"
+    [step] = [step for step in workflow["jobs"]["gate"]["steps"] if step.get("id") == "overlay"]
+    script = f"ampcheck() {{ return {status}; }}\n{step['run']}"
+    variables = os.environ | {"BUILD_WORKFLOW": build, "GITHUB_OUTPUT": str(tmp_path / "output")}
+    done = subprocess.run(["bash", "-ec", script], env=variables)
+    assert (done.returncode, (tmp_path / "output").exists()) == wanted

@@ -7,6 +7,7 @@ import sys
 import types
 import uuid
 
+import mutation_score
 import pytest
 
 from ampcheck.report.results import read_results
@@ -170,3 +171,18 @@ def pytest_generate_tests(metafunc):
     comment = (tmp_path / "amp-results" / "comment.md").read_text()
     assert "Mutants of the changed lines: 1 of 2 were caught." in comment
     assert "python/paddle/amp/scaler.py:11: grow.was_called = scale -> pass" in comment
+
+
+@pytest.mark.usefixtures("gate")
+def test_the_mutation_score_resumes_and_lists_what_is_not_red(tmp_path, capsys):
+    def score(*more):
+        suite = ["--suite", str(tmp_path / "suite"), "--tier=pr", f"--json={tmp_path}/score.json"]
+        status = mutation_score.main(["--seed=1", "--files=amp/scaler.py", *suite, *more])
+        return status, *capsys.readouterr()
+
+    assert score("--mutants=2")[0] == 0
+    status, output, progress = score()
+    assert (status, re.findall(r"(?m)^\d", progress)) == (0, ["3", "4", "5", "6"])
+    assert output.endswith("Of 6 mutants: 3 red, 1 survived, 2 unreached, 0 inconclusive.\n")
+    assert "Survived:\n  amp/scaler.py: unscale\n    line 5: value > LIMIT -> (value >=" in output
+    assert (score("--seed=2")[0], score("--files=absent.py")[0]) == (2, 2)
