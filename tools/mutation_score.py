@@ -138,8 +138,9 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
     package = paddle_build().location
     mutants = shuffled_mutants(package, arguments.files, arguments.seed)
     settings = load_settings(Path.cwd(), {"tier": arguments.tier, "device": arguments.device})
-    path, workers = (arguments.suite or suite_folder()).resolve(), len(os.sched_getaffinity(0))
-    suite = SuiteConfig(path, arguments.k, settings, choose_gpus(settings.device), workers)
+    path = (arguments.suite or suite_folder()).resolve()
+    gpus, cores = choose_gpus(settings.device), len(os.sched_getaffinity(0))
+    suite = SuiteConfig(path, arguments.k, settings, gpus, min(cores, len(gpus) or cores))
     facts = json.dumps([repr(mutants), suite.identity, str(path), arguments.k, arguments.tier])
     file = arguments.json or Path(f"mutation-score-{arguments.seed}.json")
     score = resumed(file, hashlib.sha256(facts.encode()).hexdigest())

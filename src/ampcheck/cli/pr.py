@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         parser.add_argument(option, type=Path, metavar=metavar, help=purpose)
     parser.add_argument("-k", default="", metavar="EXPR", help="only these tests, as in pytest")
-    parser.add_argument("-n", type=int, metavar="N", help="workers; default: one for each core")
+    parser.add_argument("-n", type=int, metavar="N", help="workers; default: one a core or GPU")
     parser.add_argument(
         "--mutants", type=int, default=0, metavar="N",
         help="also try N small edits of the changed lines, and list those that no test notices",
@@ -150,10 +150,9 @@ def _base_runner(arguments: argparse.Namespace, scratch: Path) -> BaseRunner:
         raise UsageError(f"-n {arguments.n} must be at least 1.")
     if arguments.mutants < 0:
         raise UsageError(f"--mutants {arguments.mutants} must be 0 or more.")
-    workers = arguments.n or len(os.sched_getaffinity(0))
-    suite = SuiteConfig(
-        path.resolve(), arguments.k, settings, choose_gpus(settings.device), workers
-    )
+    gpus, cores = choose_gpus(settings.device), len(os.sched_getaffinity(0))
+    workers = arguments.n or min(cores, len(gpus) or cores)
+    suite = SuiteConfig(path.resolve(), arguments.k, settings, gpus, workers)
     wheel = arguments.base_wheel
     built = trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
     return BaseRunner(suite, built, scratch / "map", _notify)

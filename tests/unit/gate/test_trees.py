@@ -148,3 +148,12 @@ def test_a_wheel_is_unpacked_once_and_another_file_is_refused(repository, tmp_pa
     assert trees.differing_files(trees.Tree(repository.installed), tree) == [PATH]
     with pytest.raises(UsageError, match="cannot unpack"):
         trees.unpacked(repository.scaler)
+
+
+def test_a_changed_paddle_keeps_the_gpu_libraries_beside_it(repository, tmp_path, monkeypatch):
+    (repository.installed.parent / "nvidia" / "nccl").mkdir(parents=True)
+    monkeypatch.syspath_prepend(repository.installed.parent)
+    monkeypatch.setenv("AMPCHECK_CACHE_DIR", str(tmp_path / "cache"))
+    overlay = trees.Tree(repository.installed, {PATH: b"new"})
+    for tree in (overlay, trees.unpacked(repository.wheel())):
+        assert (tree.lay_out(tmp_path / "out") / ".." / "nvidia" / "nccl").is_dir()
