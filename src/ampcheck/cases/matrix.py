@@ -93,8 +93,8 @@ def _nightly_cases() -> Iterator[Case]:
     )
     yield from supported(["llama-dp4-tp2-pp2-bf16-O2"])
     for word, stage in itertools.product(GRADIENT_WORDS, (1, 2, 3)):
-        start = f"{FEATURES[word].host or 'mlp'}-{word}-dp2-zero{stage}"
-        yield from supported(f"{start}-{precision}" for precision in PRECISIONS)
+        stem = f"{FEATURES[word].host or 'mlp'}-{word}-dp2-zero{stage}"
+        yield from supported(f"{stem}-{precision}" for precision in PRECISIONS)
     # The remaining cases cycle through the precisions. Unlike in the pr tier, each has one feature.
     others = [model for model in MODELS if model not in ("mlp", "llama", *RARE_MODELS)]
     subjects = [f"{model}-{layout}" for model in others for layout in LAYOUTS]
