@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     conclude(verdict)
 
     print(*numbers.lines(shown=len(first)), sep="\n")
-    for fact in ("seed", "device"):
+    for fact in ("seed", "jitter", "device"):
         if len(values := {str(getattr(stored, fact)) for stored in runs}) > 1:
             print(f"The runs differ in their {fact}: {' and '.join(sorted(values))}.")
     for finding in verdict.findings:
