@@ -141,5 +141,7 @@ CULPRIT_GROWTH = 4.0
 """A layer that multiplies its inputs' error by more than this does not merely inherit it."""
 CULPRIT_FLUSHED_SHARE = 0.05
 """An underflow in fewer of a result's elements is blamed only for a NaN or an infinity."""
+MOST_FLUSHED = 0.1
+"""The share of all gradients' norm that unscaling may turn into zero."""
 NEAR_OVERFLOW_ROOM = 8.0
 """A layer's peak is shown if fp16 has less room than this factor above it."""

@@ -43,6 +43,8 @@ class AuditOrders(Struct, frozen=True):
     dtype: str
     folder: str
     """Each rank writes its result to a file in here."""
+    is_update: bool = False
+    """Whether the failure arose after the backward pass, as in a gradient clip."""
 
 
 class ReplayOrders(Struct, tag=True):

@@ -8,6 +8,7 @@ from ampcheck.record.trace import Trace
 
 _LARGEST, _SMALLEST_NORMAL = 65504.0, 2.0**-14
 _KEPT = 3
+HELP = "show the layers that came nearest to an fp16 overflow, however far"
 
 
 def add_peaks(trace: Trace, verdict: Verdict) -> None:
@@ -21,13 +22,19 @@ def add_peaks(trace: Trace, verdict: Verdict) -> None:
     # An infinity is a finding's matter, or belongs to a mask.
     high = [p for p in peaks if _LARGEST / thresholds.NEAR_OVERFLOW_ROOM < p.value <= _LARGEST]
     if high:
-        verdict.notes.append(describe(high[:_KEPT]))
+        verdict.notes.append(_describe(high[:_KEPT]))
     if low := [peak for peak in reversed(peaks) if peak.value < _SMALLEST_NORMAL]:
         sizes = "; ".join(f"{_name(peak)} stays under {peak.value:.3g}" for peak in low[:_KEPT])
         verdict.notes.append(f"fp16 loses digits below {_SMALLEST_NORMAL:.2g}, and {sizes}.")
 
 
-def describe(peaks: list[Peak]) -> str:
+def show(verdict: Verdict) -> None:
+    """Add the note on the highest peaks, in place of one on only those near the limit."""
+    others = [note for note in verdict.notes if not note.startswith("fp16 headroom")]
+    verdict.notes = [*others, _describe(verdict.peaks)]
+
+
+def _describe(peaks: list[Peak]) -> str:
     if not peaks:
         return "fp16 headroom: no layer was seen to compute in fp16."
     rooms = (

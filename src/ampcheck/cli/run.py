@@ -8,6 +8,7 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.orders import LongRun
 from ampcheck.cases.support import checked_case
+from ampcheck.checks import headroom
 from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import options
 from ampcheck.errors import SetupError, UsageError
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", nargs="+", metavar="CASE", help="such as llama-dp2-bf16-O2")
     options.add_training_options(parser)
     parser.add_argument("--json", action="store_true", help="print only the verdicts, as JSON")
+    parser.add_argument("--headroom", action="store_true", help=headroom.HELP)
     parser.add_argument(
         "--patch", action="append", default=[], metavar="NAME",
         help="apply a fault of the catalogue, or a known bug's fix, to Paddle in every rank",
@@ -54,7 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
             stored.device, stored.launcher = runner.runs.launcher.device, runner.runs.launcher.kind
             for case in cases:
                 try:
-                    _report(runner.judge(case, models[case.model]), recording, arguments.json)
+                    verdict = runner.judge(case, models[case.model])
+                    if arguments.headroom:
+                        headroom.show(verdict)
+                    _report(verdict, recording, arguments.json)
                 except DiagnosisInterrupted as interrupt:
                     _report(interrupt.verdict, recording, arguments.json)
                     raise

@@ -7,7 +7,7 @@ from pathlib import Path
 from ampcheck import codec
 from ampcheck.cases.orders import AuditOrders
 from ampcheck.checks.outcome import conclude
-from ampcheck.checks.verdict import Culprit, Finding, LayerError, Verdict
+from ampcheck.checks.verdict import Culprit, CulpritKind, Finding, LayerError, Verdict
 from ampcheck.running.op_faults import RANGES
 
 _NOT_FINITE = ("loss/not-finite", "scaling/not-finite", "scaling/stuck", "scaling/too-few-steps")
@@ -19,6 +19,11 @@ _SYMPTOMS = (
 """The findings that one op's precision can cause."""
 _DOUBTS = ("gradients/mismatch", "gradients/no-proof", "scaling/too-few-steps")
 """In fp16, these may be inconclusive because an op left the range. The noise imitates that too."""
+_SELF_EXPLAINING: dict[str, tuple[CulpritKind, str]] = {
+    "updates/rounded-away": ("precision", "update"),
+    "reduction/underflow": ("underflow", "check_finite_and_unscale"),
+}
+"""The findings that need no audit, each with its culprit's kind and op."""
 _PASSES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
 
 
@@ -30,9 +35,27 @@ class RankAudit:
     """The rank with the lowest is the one where the wrong value began."""
 
 
+def evident(verdict: Verdict, dtype: str) -> Culprit | None:
+    """Return the culprit that the first finding names by itself."""
+    if not verdict.findings or (first := verdict.findings[0]).code not in _SELF_EXPLAINING:
+        return None
+    return Culprit(
+        *_SELF_EXPLAINING[first.code],
+        direction="update",
+        layer=str(first.parameter).rpartition(".")[0],
+        line=str(first.facts.get("line", "")),
+        step=first.step or 0,
+        rank=min(first.ranks, default=0),
+        dtype=dtype,
+    )
+
+
 def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
     """Return the audits to try in turn: of the first failure, and of the first NaN or infinity."""
     faults = [f for f in verdict.findings if not f.inconclusive and not f.known_bug]
+    for finding in verdict.findings[:1]:
+        if finding.code == "clipping/mismatch" and dtype != "fp32":
+            return [AuditOrders(finding.step or 0, True, dtype, str(folder), is_update=True)]
     if not faults and dtype == "fp16":
         faults = [finding for finding in verdict.findings if finding.code in _DOUBTS][:1]
     elif not faults or faults[0].code not in _SYMPTOMS:
@@ -74,7 +97,9 @@ def report(verdict: Verdict, audit: RankAudit, fp32_fails: bool) -> None:
     if not (culprit := audit.culprit) or not (culprit.op or fp32_fails):
         return
     is_unproved = verdict.verdict == "inconclusive"
-    if is_unproved and culprit.kind == "precision":
+    # The findings already tell of noise, or of a loss scale that is too high.
+    is_scaled = (culprit.kind, culprit.direction) == ("overflow", "backward")
+    if is_unproved and (culprit.kind == "precision" or is_scaled):
         return
     message = _describe(culprit)
     if fp32_fails or not culprit.is_amp:

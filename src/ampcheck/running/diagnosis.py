@@ -107,6 +107,7 @@ def _variants(
 
 def _locate(comparisons: Comparisons, spec: RunSpec, verdict: Verdict, fp32_fails: bool) -> None:
     case, logs = spec.case.without("resume"), comparisons.logs / "culprit"
+    verdict.culprit = culprits.evident(verdict, case.dtype)
     payload = payload_of(comparisons.with_baseline_weights(replace(spec, case=case)))
     with tempfile.TemporaryDirectory() as folder:
         for orders in culprits.audits(verdict, case.dtype, Path(folder)):

@@ -237,6 +237,7 @@ class _Audit:
             fault
             for fault in self._faults.values()
             if not fault.is_harmless
+            if (fault.culprit.direction == "update") == self._orders.is_update
             if (fault.culprit.is_amp if self._orders.is_finite else not fault.is_finite)
         ]
         layers = [

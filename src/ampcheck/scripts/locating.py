@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ampcheck.cases.orders import AuditOrders
-from ampcheck.checks.verdict import Culprit, Verdict
+from ampcheck.checks.verdict import Verdict
 from ampcheck.launch import RankFailure
 from ampcheck.running import culprits
 from ampcheck.scripts import mistakes
@@ -19,13 +19,7 @@ def locate(
     """Add the culprit to the verdict of the training in `notes`, if an op can be one."""
     if notes.run.has("static"):
         return
-    for finding in verdict.findings[:1]:
-        if finding.code == "updates/rounded-away":  # it names the op and the line already
-            layer, line = str(finding.parameter).rpartition(".")[0], str(finding.facts["line"])
-            verdict.culprit = Culprit(
-                "precision", "update", "update", layer, "", line, finding.step or 0,
-                finding.ranks[0], notes.run.dtype,
-            )  # fmt: skip
+    verdict.culprit = culprits.evident(verdict, notes.run.dtype)
     folder = Path(first.scratch, "audit")
     folder.mkdir(exist_ok=True)
     for orders in culprits.audits(verdict, notes.run.dtype, folder):
