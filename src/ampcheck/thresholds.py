@@ -142,6 +142,6 @@ CULPRIT_GROWTH = 4.0
 CULPRIT_FLUSHED_SHARE = 0.05
 """An underflow in fewer of a result's elements is blamed only for a NaN or an infinity."""
 MOST_FLUSHED = 0.1
-"""The share of all gradients' norm that unscaling may turn into zero."""
+"""The share of the gradients' norm that may underflow, in unscaling or in one op."""
 NEAR_OVERFLOW_ROOM = 8.0
 """A layer's peak is shown if fp16 has less room than this factor above it."""

@@ -4,20 +4,20 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ampcheck import codec
+from ampcheck import codec, thresholds
 from ampcheck.cases.orders import AuditOrders
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Culprit, CulpritKind, Finding, LayerError, Verdict
 from ampcheck.running.op_faults import RANGES
 
-_NOT_FINITE = ("loss/not-finite", "scaling/not-finite", "scaling/stuck", "scaling/too-few-steps")
+_NOT_FINITE = ("loss/not-finite", "scaling/not-finite", "scaling/stuck")
 _SYMPTOMS = (
     *_NOT_FINITE,
     *("gradients/mismatch", "gradients/systematic", "loss/forward", "loss/mismatch"),
     *("loss/validation", "loop/no-scaler"),
 )
 """The findings that one op's precision can cause."""
-_DOUBTS = ("gradients/mismatch", "gradients/no-proof", "scaling/too-few-steps")
+_DOUBTS = ("gradients/mismatch", "gradients/no-proof")
 """In fp16, these may be inconclusive because an op left the range. The noise imitates that too."""
 _SELF_EXPLAINING: dict[str, tuple[CulpritKind, str]] = {
     "updates/rounded-away": ("precision", "update"),
@@ -97,9 +97,7 @@ def report(verdict: Verdict, audit: RankAudit, fp32_fails: bool) -> None:
     if not (culprit := audit.culprit) or not (culprit.op or fp32_fails):
         return
     is_unproved = verdict.verdict == "inconclusive"
-    # The findings already tell of noise, or of a loss scale that is too high.
-    is_scaled = (culprit.kind, culprit.direction) == ("overflow", "backward")
-    if is_unproved and (culprit.kind == "precision" or is_scaled):
+    if is_unproved and culprit.kind == "precision":  # the findings already tell of the noise
         return
     message = _describe(culprit)
     if fp32_fails or not culprit.is_amp:
@@ -107,7 +105,8 @@ def report(verdict: Verdict, audit: RankAudit, fp32_fails: bool) -> None:
         message += ". It fails in fp32 too, so AMP is not the cause"
     message += f" ({culprit.line})" * bool(culprit.line)
     # A gradient above its limit was put down to noise. An op that is wrong by itself settles that.
-    is_unproved &= not any(finding.code == "gradients/mismatch" for finding in verdict.findings)
+    if any(finding.code == "gradients/mismatch" for finding in verdict.findings):
+        is_unproved &= culprit.error <= thresholds.MOST_FLUSHED
     finding = Finding("culprit", culprit.kind, message, culprit.step, ranks=(culprit.rank,))
     verdict.culprit = culprit
     verdict.findings.insert(

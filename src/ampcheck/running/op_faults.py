@@ -62,7 +62,7 @@ class History:
     cause: Fault | None = None
     """Why it is wrong."""
     suspect: Fault | None = None
-    """A loss that is still small: an underflow in some elements, or rounded whole numbers."""
+    """A loss that is still small: a few elements that became zero, or rounded whole numbers."""
     rounding: Fault | None = None
     """The op of its layer whose rounding makes most of its error."""
 
@@ -116,9 +116,9 @@ class Result:
                 fault.is_harmless = history.cause is None
             if fault and operand.history.layer != layer:
                 fault.reach = _raised(fault, Reach.OTHER_LAYER)
-        if (fault := history.cause) and not is_finite:
-            fault.is_finite = fault.is_harmless = False
-            if self.actual.size == 1 and self.operands:
+        if fault := history.cause:
+            fault.is_finite, fault.is_harmless = fault.is_finite and is_finite, False
+            if not is_finite and self.actual.size == 1 and self.operands:
                 fault.reach = _raised(fault, Reach.LOSS)
         return history
 
@@ -191,8 +191,9 @@ class Result:
 
     def _small_loss(self) -> Fault | None:
         """Return an earlier op's small loss that this result still has, or else its own."""
-        zeros, earlier = self.actual == 0, self._suspect(True)
-        if earlier and (earlier.culprit.kind != "underflow" or np.any(zeros & (self.chain != 0))):
+        infinite = [operand for operand in self.operands if not operand.is_finite]
+        zeros, earlier = self.actual == 0, _earliest(infinite) or self._suspect(True)
+        if earlier and (earlier.culprit.kind == "precision" or np.any(zeros & (self.chain != 0))):
             return earlier
         if (flushed := zeros & (self.own != 0)).any():
             fault = self._fault("underflow", self.own, flushed)

@@ -15,6 +15,8 @@ class StepFacts:
     """How many steps all the script's optimizers had taken before this one."""
     backward_line: str = ""
     backwards: int = 0
+    bad_loss: float | None = None
+    """This rank's own loss, if it is not finite. The trace keeps only one rank's dense loss."""
     scalings: int = 0
     """The number of calls of an enabled scaler's `scale`."""
     unscaled_line: str = ""

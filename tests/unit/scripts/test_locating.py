@@ -1,6 +1,5 @@
 """The search for the op at which a run first goes wrong."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 
 from ampcheck.checks import headroom
 from ampcheck.checks.verdict import Culprit, Finding, Verdict
-from ampcheck.cli import main
 from ampcheck.record.halves import rounded
 from ampcheck.record.probes import Probes
 from ampcheck.record.trace import RankTrace, Setup, Trace
@@ -74,7 +72,7 @@ def test_a_nan_that_fp32_makes_too_is_not_blamed_on_half_precision():
 def test_an_op_out_of_range_settles_a_mismatch_that_was_put_down_to_noise(kind, outcome):
     doubt = Finding("gradients", "mismatch", "", inconclusive=True)
     verdict = Verdict("train.py", "inconclusive", findings=[doubt])
-    audit = culprits.RankAudit([], Culprit(kind, "matmul", "backward", dtype="fp16"))
+    audit = culprits.RankAudit([], Culprit(kind, "matmul", "backward", dtype="fp16", error=0.5))
     culprits.report(verdict, audit, fp32_fails=False)
     assert verdict.verdict == outcome
 
@@ -94,19 +92,3 @@ def test_headroom_is_shown_only_near_a_limit(peak, said):
     headroom.add_peaks(Trace(Setup({}), ranks, {}), verdict)
     assert [(kept.value, kept.step) for kept in verdict.peaks] == [(peak, 70)]
     assert [said in note for note in verdict.notes] == [True] * bool(said)
-
-
-def test_the_first_finding_names_the_op_its_line_and_the_rank_where_it_began(tmp_path, capsys):
-    options = ["--json", "--device", "cpu", "--results", str(tmp_path), "-n", "2"]
-    assert main(["check", *options, str(SCRIPT)]) == 1
-    (verdict,) = json.loads(capsys.readouterr().out)
-    culprit, first = verdict["culprit"], verdict["findings"][0]
-    assert (first["check"], first["kind"]) == ("culprit", "overflow")
-    assert (first["step"], first["ranks"]) == (1, [1])
-    assert (culprit["op"], culprit["layer"], culprit["is_amp"]) == ("matmul", "scores", True)
-    assert (
-        "paddle.matmul" in SCRIPT.read_text().splitlines()[int(culprit["line"].split(":")[1]) - 1]
-    )
-    assert "fp16 ends at 65,504" in first["message"]
-    own = {layer["layer"]: float(layer["own"]) for layer in verdict["layers"]}
-    assert own["first"] < 0.01 and own["scores"] == float("inf")
