@@ -57,7 +57,7 @@ class Change:
     def __str__(self) -> str:
         parts = [
             self.black_list and f"{', '.join(self.black_list)} on the black list",
-            self.fp32_layers and f"{', '.join(self.fp32_layers)} kept in fp32",
+            self.fp32_layers and f"layer {', '.join(self.fp32_layers)} kept in fp32",
             self.master_weight and "master weights",
             self.master_grad and "master gradients",
             self.loss_scale and f"a loss scale of {self.loss_scale:.0f}",

@@ -6,6 +6,7 @@ These wrappers lie outside the watcher's, so the checks see what an edited scrip
 import contextlib
 import inspect
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from paddle import nn
 
 from ampcheck import codec, paddle_internals
 from ampcheck.record.products import Product, watching_products
-from ampcheck.record.recorder import dtype_name
+from ampcheck.record.recorder import dtype_name, is_float
 from ampcheck.scripts.added_scaler import AddedScaler
 from ampcheck.scripts.changes import KEEP_IN_FP32, REPORT, Change, ChangeReport
 from ampcheck.scripts.networks import holds_any, parameters_of
@@ -57,6 +58,8 @@ class Overrides:
             self._added_scaler.install()
         if self._reports:
             until_exit.enter_context(watching_products(self._count))
+            for method in ("__matmul__", "matmul"):
+                wrap(paddle.Tensor, method, self._matmul)
 
     def _auto_cast(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
         change, bound = self._change, _bind(call, arguments, options)
@@ -184,6 +187,13 @@ class Overrides:
             lines = (f"{name}={value!r},".replace("'", '"') for name, value in changed.items())
             self._report.edits[place] = "\n".join(lines)
         return place
+
+    def _matmul(self, call: Any, x: Any, /, *arguments: Any, **options: Any) -> Any:
+        """Count a tensor's own method, which reaches the op from C++ in newer versions."""
+        before, result = self._report.all_work, call(x, *arguments, **options)
+        if self._report.all_work == before and is_float(result):
+            self._count(Product("matmul", result, True, math.prod(result.shape) * x.shape[-1]))
+        return result
 
     def _count(self, product: Product) -> None:
         if self._running != "backward" and paddle.is_grad_enabled():

@@ -121,9 +121,7 @@ def test_a_model_is_cured_in_its_own_layout(command):
     done = command("cure", "--device", "cpu", "--json", "--model", "model.py", "scores-dp2-fp16-O1")
     (verdict,) = json.loads(done.stdout)
     assert (done.returncode, verdict["layout"]) == (0, "dp2")
-    assert (
-        verdict["cure"]["lines"] == '# In the call of auto_cast:\ncustom_black_list=["matmul_v2"],'
-    )
+    assert 'keep_in_fp32(network, ["1"])' in verdict["cure"]["lines"]
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,9 @@ def search(failed, result_of, most_runs=40):
     ("culprit", "smallest"),
     [
         (overflow("matmul"), "matmul_v2 on the black list"),
-        (overflow("linear_v2"), "blocks.0.attention kept in fp32"),
-        (overflow("cast"), "blocks.0.attention kept in fp32"),
-        (Culprit("overflow", "cast", layer_class="Loss"), "Loss kept in fp32"),
+        (overflow("linear_v2"), "layer blocks.0.attention kept in fp32"),
+        (overflow("cast"), "layer blocks.0.attention kept in fp32"),
+        (Culprit("overflow", "cast", layer_class="Loss"), "layer Loss kept in fp32"),
         (Culprit("overflow", "cast", layer_class="Net"), "level O1"),
         (Culprit("underflow", "cast", "backward"), "a loss scale of 65536"),
         (None, "master gradients"),
@@ -73,9 +73,9 @@ def test_a_failure_that_moves_to_the_next_block_is_cured_in_all_blocks():
         return trial("pass") if is_cured else trial("fail", overflow("cast", "blocks.1.attention"))
 
     cure = search(trial("fail", overflow("cast")), result_of)
-    assert cure.change == "blocks.*.attention kept in fp32"
+    assert cure.change == "layer blocks.*.attention kept in fp32"
     assert (list(cure.rejected), cure.lines) == (
-        ["blocks.0.attention kept in fp32"],
+        ["layer blocks.0.attention kept in fp32"],
         "# Here:\ncode",
     )
 

@@ -6,7 +6,7 @@ from paddle import nn
 
 class Attention(nn.Layer):
     def forward(self, x):
-        scores = paddle.matmul(x, x, transpose_y=True) / 4
+        scores = x @ x.transpose([0, 2, 1]) / 4
         is_seen = paddle.tril(paddle.ones([6, 6]), -1)
         mask = ((1 - is_seen) * -1e9).astype(scores.dtype)
         return paddle.matmul(nn.functional.softmax(scores * is_seen.astype(x.dtype) + mask), x)
