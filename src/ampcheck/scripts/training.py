@@ -21,6 +21,7 @@ from ampcheck.cases.features import Word
 from ampcheck.paddle_internals import fleet, gradient_of, noting_missing
 from ampcheck.record import reading
 from ampcheck.record.fleet import FleetMesh, FleetRecorder
+from ampcheck.record.halves import widened
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of
@@ -153,7 +154,14 @@ class Training:
         if loss is not None:
             role, step = f"loss{self._losses}", len(self.steps)
             self._losses += 1
-            self.observer.recorder.add(role, f"{scale} {loss.shape}", step, loss)
+            values = self.observer.recorder.add(role, f"{scale} {loss.shape}", step, loss)
+            # A scale may have pushed a finite loss out of range.
+            if (
+                values is not None
+                and scale == 1
+                and not math.isfinite(own := widened(values).sum())
+            ):
+                self.facts.bad_loss = float(own)
         self.facts.backwards += 1
         self._gradients = self.gradient_sizes()
         self._has_own_gradients = bool(self._gradients.any())
