@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_STALL_SECONDS = 20.0
-_DEADLOCK_SECONDS = 2.0
+_DEADLOCK_SECONDS = 1.0
 """The limit while every rank is blocked on another, so that none can go on."""
 SPIN_FACTOR = 30
 """A thread may compute for this many times the stall limit between heartbeats."""
@@ -78,7 +78,10 @@ class StallDetector:
             tid not in before or now.worked_since(before[tid]) for tid, now in threads.items()
         )
         self._idle = 0.0 if busy else self._idle + self._period
-        has_woken = any(now.waits_for_rank and now != before.get(t) for t, now in threads.items())
+        has_woken = any(
+            now.is_runnable or (now.waits_for_rank and now != before.get(tid))
+            for tid, now in threads.items()
+        )
         self._blocked = self._blocked + self._period if all_wait and not (busy or has_woken) else 0
         if self._blocked >= _DEADLOCK_SECONDS and math.isfinite(self._limit):
             return "every rank is waiting for another"

@@ -65,5 +65,5 @@ def test_ranks_that_all_wait_for_one_another_need_not_wait_for_the_limit():
         states = (ThreadState(True, False, 0.0, sleeps_at(tick), True) for tick in range(3))
         return [clock.tick({1: state}, all_wait=True) for state in states]
 
-    assert verdicts(lambda _: 5) == [None, None, "every rank is waiting for another"]
+    assert verdicts(lambda _: 5) == [None, *["every rank is waiting for another"] * 2]
     assert verdicts(lambda tick: tick) == verdicts(lambda _: 5, math.inf) == [None] * 3
