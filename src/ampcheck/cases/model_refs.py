@@ -27,6 +27,7 @@ ABILITIES = {
         "a model that obeys that word in BuildOptions.features",
     ),
     "llmlists": "an nn.Embedding",
+    "fleet": "an nn.Sequential whose plan splits only Linear layers, and whose rows never mix",
 }
 _TUNES_OPTIMIZER = ("tinylr", "groups", "clip", "biggrad", "underflow")
 SETS_OPTIMIZER = ("sgd", *_TUNES_OPTIMIZER)
@@ -63,7 +64,7 @@ def _built_in(
 
 MODELS = dict(
     [
-        _built_in("mlp", f"{_SEQUENCES} parallelize static"),
+        _built_in("mlp", f"{_SEQUENCES} parallelize static fleet"),
         _built_in("llama", _LLAMA),
         _built_in("gpt", _LANGUAGE, always="tied"),
         _built_in("qwen", _LLAMA),

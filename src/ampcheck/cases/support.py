@@ -45,6 +45,12 @@ def _configuration_problems(case: Case) -> Iterator[str]:
         yield "Paddle's stage 3 cannot shard a parameter that tensor parallelism has split"
     if case.cp > 1 and (case.pp > 1 or case.sp or case.has("static", "loader", "resume")):
         yield "context parallelism is not tested with pp, sp, static, loader or resume"
+    if case.has("fleet") and case.pp > 1 and not case.schedule:
+        yield "fleet runs a pipeline only under a schedule, so add 1f1b"
+    if case.has("fleet") and case.has("vpp") and case.pp == 2:
+        yield "fleet interleaves only more than two stages, so use pp4"
+    if case.has("fleet") and case.has("overflow") and case.ranks == case.dp and not case.zero:
+        yield "DataParallel spreads a real overflow to every rank, so add tp2 or zero1"
     if case.dtype == "fp32" and (case.level or case.mastergrad):
         yield "levels and master gradients belong to AMP, so add fp16 or bf16"
     if case.mastergrad and case.level != "O2":
