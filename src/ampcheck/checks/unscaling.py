@@ -4,7 +4,7 @@ import numpy as np
 
 from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Results, shared_steps
-from ampcheck.checks.needs import Scope, Stage, declare, readable, tensors
+from ampcheck.checks.needs import Scope, Stage, declare
 from ampcheck.checks.reduction import unscaled
 
 _SMALLEST_FP16 = 2.0**-24
@@ -14,10 +14,9 @@ _IN_FP16 = Scope(
 )
 
 
-@declare(
-    "unscaling", Stage.REDUCTION, _IN_FP16, tensors("raw"), tensors("gradient"), readable("scales")
-)
+@declare("unscaling", Stage.REDUCTION, _IN_FP16)
 def check(evidence: Evidence) -> Results:
+    """The reduction check reports it if any of these tensors is missing."""
     trace, whole, lost, first_steps = evidence.trace, 0.0, {}, {}
     overflows = set(trace.overflow_steps)
     for name, wanted in unscaled(trace).items():

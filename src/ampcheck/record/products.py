@@ -59,7 +59,9 @@ def _wrapped_products() -> Iterator[None]:
     def watch(name: str, op: Any) -> Any:
         def watched(*arguments: Any, **options: Any) -> Any:
             nonlocal count
-            result = op(*arguments, **options)
+            before, result = count, op(*arguments, **options)
+            if count != before:  # paddle.matmul has called the op, which is watched too
+                return result
             count += 1
             operands = paddle.utils.flatten([*arguments, *options.values()])
             output = result[0] if isinstance(result, tuple) else result
@@ -109,7 +111,7 @@ def _work(op: str, operands: list[Any], output: Any) -> int:
         positions = shapes[0] if op.endswith("transpose") else output.shape
         return int(math.prod(positions) * math.prod(shapes[1][1:]))
     # The dim that is summed over is the first operand's last, unless that operand is transposed.
-    is_transposed = len(shapes[0]) > 1 and len(operands) > 2 and operands[2] is True
+    is_transposed = min(map(len, shapes[:2])) > 1 and shapes[0][-2] != output.shape[-2]
     return int(math.prod(output.shape) * shapes[0][-2 if is_transposed else -1])
 
 

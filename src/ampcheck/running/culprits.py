@@ -118,7 +118,7 @@ def report(verdict: Verdict, audit: RankAudit, fp32_fails: bool) -> None:
 
 def _describe(culprit: Culprit) -> str:
     kind, dtype = culprit.layer_class, culprit.dtype
-    layer = f"layer {culprit.layer} ({kind})" if culprit.layer else kind
+    layer = f"layer {culprit.layer}" + f" ({kind})" * bool(kind) if culprit.layer else kind
     where = f"in {layer}" if layer else "outside the layers"
     if not culprit.op:
         return f"a NaN or infinity that no op of this step made, such as a batch's, arrives {where}"

@@ -187,6 +187,8 @@ class _Audit:
                 continue
             culprit = replace(call.site.culprit, direction="backward")
             site = replace(call.site, culprit=culprit, order=order)
+            if culprit.op == "cast" and not site.layer and call.operands:
+                site.layer = call.operands[0].history.layer  # it makes that output's gradient
             operands = [*call.operands, *(Operand.of(values, History()) for values in incoming)]
             for index, actual in call.outgoing.items():
                 tensors = actual, own.get(index), chain.get(index)

@@ -151,3 +151,11 @@ def test_overflows_that_no_scale_cures_fail_where_they_begin(pattern, options, s
 )
 def test_a_run_that_ends_before_its_scale_settles_is_inconclusive(pattern, scale, step):
     assert recovery(pattern, scale) == [("too-few-steps", step, True)]
+
+
+def test_gradients_that_unscaling_turns_into_zero(recomputed):
+    recomputed.claim(level="O2")
+    assert "reduction/underflow" not in recomputed.codes()
+    for received in recomputed.trace.role("gradient").values():
+        received.values[:] = received.values.astype("float16")
+    assert "master_grad=True" in recomputed.finding("reduction/underflow").message
