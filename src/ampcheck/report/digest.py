@@ -65,10 +65,13 @@ def ordered_findings(case: Verdict) -> list[Finding]:
 
 
 def leading_findings(case: Verdict) -> list[Finding]:
-    """Return the few findings that are shown ahead of the diagnosis and the command."""
+    """Return the few findings that are shown ahead of the diagnosis and the command.
+
+    If a culprit was found, the first finding names it and the others follow from it.
+    """
     findings = ordered_findings(case)
     causes = [finding for finding in findings if not finding.known_bug or case.kind == "script"]
-    return (causes or findings)[:_LEADING_FINDINGS]
+    return (causes or findings)[: 1 if case.culprit else _LEADING_FINDINGS]
 
 
 def diagnosis_and_remarks(case: Verdict) -> tuple[list[str], list[str]]:

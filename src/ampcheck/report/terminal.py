@@ -62,6 +62,8 @@ def describe_failure(verdict: Verdict) -> str:
     others = digest.ordered_findings(verdict)[len(leading) :]
     diagnosis, remarks = digest.diagnosis_and_remarks(verdict)
     first = [f"{verdict.case}: {verdict.verdict}", *(f"  {found}" for found in leading), *diagnosis]
+    if verdict.cure and verdict.cure.change:
+        first += [f"Cure: {verdict.cure.change}. Paste these lines:", verdict.cure.lines]
     if verdict.command:
         first.append(f"Repeat this case:  {verdict.command}")
     if verdict.log_dir:

@@ -179,7 +179,6 @@ def test_a_jump_is_shown_with_the_history_of_the_former_name(page):
 
 def test_a_failed_script_shows_its_layers_its_culprit_and_its_cure(page):
     click_case(page, "train.py")
-    assert "overflow in matmul, layer attention, train.py:12, step 4" in page.inner_text(".culprit")
     chart = page.get_by_label("each layer's output at step 4")
     labels = chart.locator(".ytick text").all_text_contents()
     assert labels == ["embed", "attention ◀ culprit", "head"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.checks.verdict import Culprit, Cure, Finding, Verdict
 from ampcheck.report.digest import count_outcomes, percent
 from ampcheck.report.terminal import (
     describe_commits,
@@ -42,6 +42,14 @@ def test_a_failure_gives_the_finding_its_place_the_command_and_then_the_rest(mak
     assert "fp32 baseline" in text
     assert "14 more findings" in describe_failure(replace(case, findings=findings * 2))
     assert describe_failure(Verdict("c", "error")) == "c: error"
+
+
+def test_a_culprit_is_followed_by_its_cure(make_case):
+    findings = [Finding("culprit", "overflow", "in matmul"), Finding("loss", "nan", "not finite")]
+    case = make_case(verdict="fail", findings=findings, culprit=Culprit("overflow", "matmul"))
+    text = describe_failure(replace(case, cure=Cure("bf16 for fp16", 'dtype="bfloat16"')))
+    parts = ["in matmul", "Cure: bf16 for fp16", 'dtype="bfloat16"', case.command, "not finite"]
+    assert sorted(parts, key=text.index) == parts
 
 
 def test_a_passing_script_takes_a_few_lines_and_is_no_suite(make_run):

@@ -19,13 +19,6 @@ function boundsTable(item) {
   ];
 }
 
-function culpritLine({ kind, op, direction, layer, layer_class: layerClass, line, step, rank, is_amp: isAmp }) {
-  const what = { overflow: "overflow", underflow: "underflow", nan: "NaN", precision: "lost precision" }[kind];
-  const place = [op && `in ${op}`, layer ? `layer ${layer}` : layerClass, line, `step ${step}`, `rank ${rank}`, direction];
-  return element("p", { class: "culprit" }, element("b", {}, "Culprit: "), `${what} ${place.filter(Boolean).join(", ")}.`,
-    !isAmp && " It fails in fp32 too, so AMP is not the cause.");
-}
-
 function cureCard({ change, lines, half_share: share, rejected }) {
   const tried = Object.entries(rejected);
   return element("div", { class: "cure" },
@@ -65,7 +58,6 @@ function caseParts(item) {
   const otherPatches = item.patches.filter((name) => !bugsById.has(name));
   return [
     leading.map(findingBlock),
-    item.culprit && culpritLine(item.culprit),
     hasFailed && notes(item.notes),
     item.cure && cureCard(item.cure),
     item.command && copyable(item.command),
