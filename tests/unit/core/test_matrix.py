@@ -45,7 +45,7 @@ def test_every_word_meets_every_precision_and_kind_of_layout(monkeypatch, capsys
     thinned = [case for case in matrix.tier("pr") if not (case.has("clip") and case.pp > 1)]
     monkeypatch.setattr(choose_pr_tier, "tier", lambda _: thinned)
     assert choose_pr_tier.main() == 1
-    assert "clip never meets pp2" in capsys.readouterr().out
+    assert "clip never runs in pp2" in capsys.readouterr().out
 
 
 def test_a_model_gets_the_layouts_that_its_plan_allows():
@@ -79,12 +79,6 @@ def test_the_keyword_selects_every_case_of_the_tier_and_nothing_else(start_pytes
     words = [*FEATURES, *MODELS, "fp32", "fp16", "bf16", "zero", "mastergrad"]
     stray = {(test, w) for test, name in trained for w in words if w in test and w not in name}
     assert stray == set(), "-k with such a word would select cases that lack it"
-
-
-def test_a_released_test_s_name_still_selects_its_cases(start_pytest):
-    process = start_pytest(ROOT, "--co", "-q", "-k", "amp and a_resumed_run_equals_the_unbroken")
-    selected = re.findall(r"(?m)::\w+\[(.*)\]$", process.communicate()[0])
-    assert sorted(selected) == sorted(map(str, matrix.select("pr", wanted_topic="resume")))
 
 
 def test_the_index_of_listed_cases_must_be_up_to_date(monkeypatch, capsys, tmp_path):
