@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ampcheck.checks import headroom
 from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import launch
 from ampcheck.errors import UsageError
@@ -20,7 +21,7 @@ from ampcheck.scripts.orders import OVERFLOW_STEP, ScriptOrders
 from ampcheck.scripts.trials import Trials
 from ampcheck.settings import Settings, load_settings
 
-_SETTINGS = ("seed", "tolerances", "results", "fixed_bugs")
+_SETTINGS = ("seed", "jitter", "tolerances", "results", "fixed_bugs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PRECISIONS",
         help="run the script in each of these instead of its own, such as bf16-O2,fp16-O1",
     )
+    parser.add_argument("--headroom", action="store_true", help=headroom.HELP)
     add_script_arguments(parser)
 
 
@@ -57,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
     rows = []
     with script_check(arguments, flags) as (check, recording):
         for verdict in () if is_trying else check.verdicts():
+            if arguments.headroom:
+                headroom.show(verdict)
             recording.add(verdict)
         for name, change in changes.items():
             for verdict, row in precisions.tried(Trials(check), name, change):

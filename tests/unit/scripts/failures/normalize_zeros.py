@@ -7,7 +7,7 @@ from paddle import nn
 class Normalize(nn.Layer):
     def forward(self, x):
         padded = paddle.concat([x, paddle.zeros_like(x[:, :1])], axis=1)
-        return nn.functional.normalize(padded, axis=-1)[:, :-1]
+        return x + nn.functional.normalize(padded, axis=-1).mean(1, keepdim=True)
 
 
 network = nn.Sequential(

@@ -9,7 +9,7 @@ class Norm(nn.Layer):
         padded = paddle.concat([x, paddle.ones_like(x[:, :1])], axis=1)
         centred = padded - padded.mean(-1, keepdim=True)
         variance = centred.square().mean(-1, keepdim=True) + 1e-12
-        return (centred / variance.sqrt())[:, :-1]
+        return x + (centred / variance.sqrt()).mean(1, keepdim=True)
 
 
 network = nn.Sequential(("embed", nn.Linear(16, 16)), ("norm", Norm()), ("head", nn.Linear(16, 1)))
