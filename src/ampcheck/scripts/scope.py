@@ -111,6 +111,12 @@ def unobservable(observed: Observed) -> dict[str, str]:
             ["dtypes", "placements", "clearing", *_STEP_CHECKS, *AGAINST_FP32],
         ),
         (
+            observed.notes.unfollowed and observed.notes.is_hybrid,
+            f"ampcheck cannot join the ranks' tensors under fleet's {observed.notes.unfollowed}. "
+            "Check the script without it",
+            ["dtypes", "replicas", "accumulation", *_STEP_CHECKS, *AGAINST_FP32],
+        ),
+        (
             has_moved and not has_stepped,
             "this optimizer updates the weights with its own code. Check the script with one of "
             "paddle.optimizer's, unfused",
@@ -120,12 +126,6 @@ def unobservable(observed: Observed) -> dict[str, str]:
             not trace.role("gradient"),
             "the optimizer received no gradient in the steps that are recorded",
             ["reduction", "updates", *AGAINST_FP32],
-        ),
-        (
-            observed.notes.unfollowed and observed.notes.is_hybrid,
-            f"ampcheck cannot join the ranks' tensors under fleet's {observed.notes.unfollowed}. "
-            "Check the script without it",
-            ["dtypes", "replicas", "accumulation", *_STEP_CHECKS, *AGAINST_FP32],
         ),
         (
             observed.run.dtype == "fp32" and _asks_for_amp(observed),
