@@ -151,7 +151,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise UsageError(f"--json {arguments.json} must name a file in a folder that exists.")
-    settings = load_settings(Path.cwd(), {"device": arguments.device, "seed": arguments.seed})
+    options = {name: getattr(arguments, name) for name in ("device", "seed", "jitter")}
+    settings = load_settings(Path.cwd(), options)
     paddle_build()  # Without Paddle, every fault would merely not apply.
     search: list[Test] = []
     if arguments.search:
@@ -182,7 +183,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--search", action="store_true", help="try the whole pr tier when a fault's tests miss it"
     )
-    add_options(parser.add_argument, ["device"])
+    add_options(parser.add_argument, ["device", "jitter"])
     parser.add_argument("--seed", type=int, help="of the weights and the batches; default: 0")
     try:
         return run(parser.parse_args(argv))
