@@ -34,6 +34,10 @@ GROUPS = {
 
 _CHECKS_WITH_FLOORS = {"buffers", "fusion", "gradients", "loss"}
 _CODES_WITH_FACTORS = {"reduction/mismatch", "clipping/mismatch", "accumulation/mismatch"}
+_ONE_RANK = {
+    **dict.fromkeys(("dp", "tp", "pp", "ranks"), 1),
+    **dict.fromkeys(("zero", "sp", "mastergrad", "schedule", "1f1b", "vpp"), 0),
+}
 _GPU_ERROR = r"\w+: .*(?i:nccl|cudnn|cuda error)"
 
 
@@ -100,11 +104,11 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def hits(self, run: RunDescription) -> bool:
         """Return whether the run can show the sign."""
-        return traits.may_hold(self.when, traits.of_run(run))
+        return traits.may_hold(self.when, self._traits(run))
 
     def is_due(self, run: RunDescription) -> bool:
         """Return whether the run must show the sign."""
-        known = traits.of_run(run)
+        known = self._traits(run)
         return all(traits.surely_holds(str(test), known) for test in (self.when, self.certain))
 
     def is_beyond_noise(self, run: RunDescription) -> bool:
@@ -128,6 +132,11 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         start, codes = min(finding.step or 0 for finding in symptoms), self.aftermath_codes
         later = [finding for finding in verdict.findings if (finding.step or 0) >= start]
         return [finding for finding in later if finding.code in codes]
+
+    def _traits(self, run: RunDescription) -> traits.Traits:
+        """Fleet has parallel code of its own, so only the signs that name it see its layout."""
+        known = traits.of_run(run)
+        return {**known, **_ONE_RANK} if known["fleet"] and "fleet" not in self.when else known
 
     def _matches(self, finding: Finding, verdict: Verdict, run: RunDescription) -> bool:
         if finding.code not in self.codes:
