@@ -1,6 +1,7 @@
 """Recognises errors that a script gets only because its ranks have no GPU. Never imports Paddle."""
 
 import re
+import sys
 import traceback
 
 from ampcheck.errors import AmpcheckError, SetupError
@@ -9,7 +10,7 @@ _NO_GPU = re.compile(
     r"kernel `\w+` is not registered\.(?! Selected wrong (DataType|Layout))"
     r"|not compiled with (cuda|gpu|nccl|cinn)|CPU-only PaddlePaddle|in CPU only version"
     r"|(recompile|reinstall).* with (cuda|gpu|nccl)"
-    r"|only (support|availa|implement)\w* (on |in |for |by |with |paddle |compiled )*(cuda|gpu)"
+    r"|only (support|availa|implement)\w* (on |in |for |by |with |paddle |compiled )*(cuda|gpu|nvidia)"
     r"|(not|n't) (be )?(support|implement)\w* (on |in |for |by )?cpu"
     r"|ProcessGroup\w*.* does not support"
     r"|'paddle\.base\.(core|libpaddle)[\w.]*'.* attribute '\w*(cuda|gpu|nccl|stream|ipc|vmm)"
@@ -41,7 +42,7 @@ def behind(error: BaseException) -> SetupError | None:
         f" ({frame.f_code.co_filename}:{number})"
         for frame, number in traceback.walk_tb(error.__traceback__)
         if str(frame.f_globals.get("__name__")).partition(".")[0]
-        not in ("paddle", "ampcheck", "runpy")
+        not in ("paddle", "ampcheck", *sys.stdlib_module_names)
     ]
     return SetupError(
         f"the script needs something that the emulation of GPUs on CPU ranks lacks"

@@ -17,6 +17,7 @@ from ampcheck.errors import AmpcheckError
 from ampcheck.files import write_atomically
 from ampcheck.launch.rank import leave
 from ampcheck.launch.script import run_script
+from ampcheck.scripts import determinism
 from ampcheck.scripts.changes import Change
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.launching import last_records_file
@@ -34,6 +35,7 @@ def run(payload: dict[str, object]) -> list[TrainingRecord]:
     orders = codec.convert(payload["orders"], ScriptOrders)
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
     seed = (orders.seed + rank) % 2**31
+    determinism.before_import()
     random.seed(seed)
     np.random.seed(seed)
     log = InputLog(Path(orders.scratch, f"inputs-rank{rank}"), records=not orders.is_rerun)
@@ -46,6 +48,7 @@ def run(payload: dict[str, object]) -> list[TrainingRecord]:
         from ampcheck.scripts.amp_off import force_amp_off
         from ampcheck.scripts.watcher import Watcher
 
+        determinism.after_import(paddle)
         paddle.seed(seed)
         if orders.forces_fp32:
             force_amp_off()
