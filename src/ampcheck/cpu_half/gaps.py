@@ -10,7 +10,7 @@ _NO_GPU = re.compile(
     r"kernel `\w+` is not registered\.(?! Selected wrong (DataType|Layout))"
     r"|not compiled with (cuda|gpu|nccl|cinn)|CPU-only PaddlePaddle|in CPU only version"
     r"|(recompile|reinstall).* with (cuda|gpu|nccl)"
-    r"|only (support|availa|implement)\w* (on |in |for |by |with |paddle |compiled )*(cuda|gpu|nvidia)"
+    r"|only (support|availa|implement)\w* ((on|in|for|by|with|paddle|compiled) )*(cuda|gpu|nvidia)"
     r"|(not|n't) (be )?(support|implement)\w* (on |in |for |by )?cpu"
     r"|ProcessGroup\w*.* does not support"
     r"|'paddle\.base\.(core|libpaddle)[\w.]*'.* attribute '\w*(cuda|gpu|nccl|stream|ipc|vmm)"
