@@ -21,6 +21,7 @@ _LARGE_BYTES = 4 << 20  # the default of NCCL_BUFFSIZE
 _native_send, _native_receive = core.ProcessGroupGloo.send, core.ProcessGroupGloo.recv
 _pending_receives: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # by group and peer
 _pending_sends: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # the large ones
+_open_batches: dict[Any, list["_Task"]] = {}  # by group, the blocking calls that are yet to wait
 
 
 class _Task(FinishedTask):
@@ -52,7 +53,7 @@ def install() -> None:
     gloo = core.ProcessGroupGloo
     native.replace(gloo, "send", _send)
     native.replace(gloo, "recv", _receive)
-    native.replace(gloo, "_start_coalescing", lambda group: None)
+    native.replace(gloo, "_start_coalescing", _start_batch)
     native.replace(gloo, "_end_coalescing", _end_batch)
     # These implement paddle.distributed.wait, whose kernels a CPU build lacks.
     groups = importlib.import_module("paddle.distributed.communication.group")
@@ -72,7 +73,7 @@ def _send(group: Any, tensor: Any, dst: int, sync_op: bool = True) -> _Task:
     if _is_large(tensor):
         _pending_sends[group, dst].append(task)
         if sync_op:
-            task.wait()
+            _block(group, task)
     return task
 
 
@@ -81,14 +82,28 @@ def _receive(group: Any, tensor: Any, src: int, sync_op: bool = True) -> _Task:
     if _is_large(tensor):
         call_with_peer("send_receipt", group, src)
     if sync_op:
-        task.wait()
+        _block(group, task)
     return task
+
+
+def _block(group: Any, task: _Task) -> None:
+    """NCCL starts a batch's calls together, so one that blocks waits only at the batch's end."""
+    if group in _open_batches:
+        _open_batches[group].append(task)
+    else:
+        task.wait()
+
+
+def _start_batch(group: Any) -> None:
+    _open_batches[group] = []
 
 
 def _end_batch(group: Any, tasks: list[_Task] | None = None) -> None:
     """Make waiting for any task wait for its whole batch, as the pipeline schedules expect."""
     for task in tasks or ():
         task.batch = [other for other in tasks or () if other is not task]
+    for task in _open_batches.pop(group, ()):
+        task.wait()
 
 
 def _is_large(tensor: Any) -> bool:

@@ -101,6 +101,10 @@ class Observed:
         self.unstepped_loss = totals.get(len(self.trace.steps))
         for rank in self.trace.ranks if totals else ():
             rank.losses = [None if s in unknown else totals.get(s) for s in self.trace.steps]
+        for rank, steps in zip(self.trace.ranks, self.steps, strict=True):
+            for step, facts in enumerate(steps):
+                if facts.bad_loss is not None:
+                    rank.losses[step] = facts.bad_loss
 
     def _restore_raw_gradients(self) -> None:
         """Scale again what the script unscaled, and set exact norms, as the checks expect."""

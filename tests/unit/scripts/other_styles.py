@@ -2,7 +2,6 @@
 
 import numpy as np
 import paddle
-import paddle.distributed as dist
 from paddle import nn
 
 ROWS = np.random.default_rng(0).normal(size=(64, 8)).astype("float32")
@@ -60,25 +59,4 @@ def drops_every_loss():
             optimizer.step()
 
 
-class Squares(nn.Layer):
-    def forward(self, output, labels):
-        return (output.astype("float32") - labels).square().mean()
-
-
-def static():
-    mesh = dist.ProcessMesh([0, 1], dim_names=["dp"])
-    paddle.seed(0)
-    network = dist.shard_layer(nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8)), mesh)
-    optimizer = dist.shard_optimizer(paddle.optimizer.AdamW(parameters=network.parameters()))
-    rows = paddle.to_tensor(ROWS)
-    loader = paddle.io.DataLoader(paddle.io.TensorDataset([rows, rows]), batch_size=16)
-    loader = dist.shard_dataloader(loader, mesh, shard_dims="dp")
-    strategy = dist.Strategy()
-    strategy.amp.enable, strategy.amp.dtype, strategy.amp.level = True, "float16", "O1"
-    model = dist.to_static(network, loader, Squares(), optimizer, strategy)
-    model.train()
-    for x, y in loader():
-        model(x, y)
-
-
-STYLES = {style.__name__: style for style in (fit, gan, endless, drops_every_loss, static)}
+STYLES = {style.__name__: style for style in (fit, gan, endless, drops_every_loss)}

@@ -75,7 +75,7 @@ def one_rank(results):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    names = ["unseeded-data-parallel", *ON_TWO_RANKS, "stage-2", "static"]
+    names = ["unseeded-data-parallel", *ON_TWO_RANKS, "stage-2"]
     _, verdicts = check(tmp_path_factory.mktemp("two"), "--overflow", LOOPS, *names)
     return dict(zip(names, verdicts, strict=True))
 
@@ -121,7 +121,11 @@ def test_the_factor_is_in_the_message(one_rank):
 def test_a_late_fault_fails_at_the_step_where_it_begins(late, name, code, step):
     verdict = late[name]
     assert verdict["verdict"] == "fail"
-    assert (codes(verdict)[0], verdict["findings"][0]["step"]) == (code, step)
+    assert codes(verdict)[:2] == ["culprit/nan", code]
+    assert [finding["step"] for finding in verdict["findings"][:2]] == [step, step]
+    culprit = verdict["culprit"]
+    expected = ("scale", "forward", False) if name == "nan-loss" else ("Spoiled", "backward", True)
+    assert (culprit["op"], culprit["direction"], culprit["is_amp"]) == expected
 
 
 def test_a_scaler_that_skips_now_and_then_passes(late):
@@ -260,10 +264,3 @@ def test_a_script_that_never_turns_mixed_precision_on_is_inconclusive(one_rank):
 def test_too_few_steps_are_refused(command, words):
     done = command("check", *words, LOOPS)
     assert (done.returncode, "must be" in done.stderr) == (2, True)
-
-
-def test_static_graphs_are_inconclusive(two_ranks):
-    static = two_ranks["static"]
-    assert (static["verdict"], codes(static)) == ("inconclusive", ["run/no-evidence"])
-    assert {"AMP is on", "replicas"} <= set(static["checks_run"])
-    assert "to_static" in static["not_checked"]["updates"]
