@@ -1,5 +1,6 @@
 """The search for the op at which a run first goes wrong."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from ampcheck.checks import headroom
 from ampcheck.checks.verdict import Culprit, Finding, Verdict
+from ampcheck.cli import main
 from ampcheck.record.halves import rounded
 from ampcheck.record.probes import Probes
 from ampcheck.record.trace import RankTrace, Setup, Trace
@@ -92,3 +94,20 @@ def test_headroom_is_shown_only_near_a_limit(peak, said):
     headroom.add_peaks(Trace(Setup({}), ranks, {}), verdict)
     assert [(kept.value, kept.step) for kept in verdict.peaks] == [(peak, 70)]
     assert [said in note for note in verdict.notes] == [True] * bool(said)
+
+
+def test_the_first_finding_names_the_op_its_line_and_the_rank_where_it_began(tmp_path, capsys):
+    options = ["--json", "--device", "cpu", "--results", str(tmp_path), "-n", "2"]
+    assert main(["check", *options, str(SCRIPT)]) == 1
+    (verdict,) = json.loads(capsys.readouterr().out)
+    culprit, first = verdict["culprit"], verdict["findings"][0]
+    assert (first["check"], first["kind"]) == ("culprit", "overflow")
+    assert (first["step"], first["ranks"]) == (1, [1])
+    assert (culprit["op"], culprit["layer"], culprit["is_amp"]) == ("matmul", "scores", True)
+    assert (
+        "paddle.matmul" in SCRIPT.read_text().splitlines()[int(culprit["line"].split(":")[1]) - 1]
+    )
+    assert "fp16 ends at 65,504" in first["message"]
+    own = {layer["layer"]: float(layer["own"]) for layer in verdict["layers"]}
+    assert own["first"] < 0.01
+    assert own["scores"] == float("inf")
