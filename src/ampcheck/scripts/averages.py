@@ -23,6 +23,7 @@ from ampcheck.scripts.wrapping import calling_package, users_line, wrap
 
 _FUNCTIONS = ("add", "subtract", "lerp", "assign")
 _METHODS = ("__add__", "__sub__", "__setitem__", "add_", "subtract_", "lerp_", "set_value", "copy_")
+_DESTINATIONS = {"assign": 1, "set_value": 0, "copy_": 0}
 _WATCHED_WEIGHTS = 4
 
 
@@ -39,13 +40,20 @@ class Averages:
                 wrap(owner, name, self._write)
 
     def _write(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+        trainings = [
+            training for training in self._trainings() if len(training.steps) <= UPDATE_STEPS
+        ]
+        if not trainings or calling_package() in ("paddle", "ampcheck"):
+            return call(*arguments, **options)
+        # Under decorate's save_dtype, state_dict() gives fp32 copies, and what they get is lost.
+        position = _DESTINATIONS.get(call.__name__, len(arguments))
+        for target in arguments[position : position + 1]:
+            for training in trainings if _is_widened_half(target) else ():
+                self._compare(training, target)
         result = call(*arguments, **options)
-        trainings = self._trainings()
-        tensor = arguments[0] if result is None else result
-        if trainings and _is_half(tensor) and calling_package() not in ("paddle", "ampcheck"):
+        if _is_half(tensor := arguments[0] if result is None else result):
             for training in trainings:
-                if len(training.steps) <= UPDATE_STEPS:
-                    self._compare(training, tensor)
+                self._compare(training, tensor)
         return result
 
     def _compare(self, training: Training, tensor: Any) -> None:
@@ -59,7 +67,8 @@ class Averages:
             if copy.shape == own.shape and math.dist(copy, own) < limit:
                 by_step = self._written.setdefault((training.notes.number, name), {})
                 by_step[len(training.steps)] = copy, own
-                average = training.notes.averages[name] = Average(users_line(), dtype_name(tensor))
+                dtype = dtype_name(tensor if _is_half(tensor) else weight)
+                average = training.notes.averages[name] = Average(users_line(), dtype)
                 for (old, _), (new, target) in itertools.pairwise(by_step.values()):
                     average.updates += 1
                     average.due += int(np.sum(old != target))
@@ -68,3 +77,10 @@ class Averages:
 
 def _is_half(value: Any) -> bool:
     return isinstance(value, paddle.Tensor) and value.dtype in (paddle.float16, paddle.bfloat16)
+
+
+def _is_widened_half(value: Any) -> bool:
+    """Return whether this is an fp32 matrix with none of the 13 bits that fp16 and bf16 lack."""
+    if not isinstance(value, paddle.Tensor) or value.dtype != paddle.float32 or value.ndim < 2:
+        return False
+    return not (np.array(sample_of(value), np.float32).view(np.uint32) & 0x1FFF).any()
