@@ -7,6 +7,7 @@ import gc
 import importlib.abc
 import importlib.machinery
 import io
+import itertools
 import os
 import runpy
 import sys
@@ -20,6 +21,8 @@ from typing import Any
 from ampcheck import cpu_half
 from ampcheck.cpu_half import gaps, native
 from ampcheck.errors import UsageError
+
+_spawns = itertools.count()
 
 
 def run_script(
@@ -85,10 +88,20 @@ class _SpawnedRanks:
 def _spawn(
     func: Callable[..., object], args: Sequence[object] = (), nprocs: int = -1, *_: Any, **__: Any
 ) -> _SpawnedRanks:
-    """Stand in for `paddle.distributed.spawn`. The ranks exist already, so each calls `func`."""
+    """Stand in for `paddle.distributed.spawn`. The ranks exist already, so each calls `func`.
+
+    The code after it is written to run once, when all workers are done, so only rank 0 returns.
+    """
     if nprocs not in (-1, ranks := int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))):
         raise UsageError(f"the script spawns {nprocs} ranks, not {ranks}. Give -n {nprocs}")
+    if ranks > 1 and next(_spawns):
+        raise UsageError("the script calls spawn twice. Do all the ranks' work in one worker")
     func(*args)
+    distributed = sys.modules["paddle.distributed"]
+    if ranks > 1 and distributed.is_initialized():
+        distributed.barrier()
+    if int(os.environ.get("PADDLE_TRAINER_ID", "0")):
+        sys.exit(0)
     return _SpawnedRanks()
 
 

@@ -8,17 +8,17 @@ from ampcheck.errors import UsageError
 from ampcheck.launch.script import _spawn
 
 SPAWNING = """
-import ctypes, sys
+import ctypes, os, sys, time
 import paddle
 from . import NAME
 
 def worker(word):
     paddle.distributed.init_parallel_env()
     print(word, NAME, paddle.distributed.get_rank(), sys.argv[1:])
-    paddle.distributed.barrier()
-
+    time.sleep(0.3 * paddle.distributed.get_rank())
+    os.mkdir(f"done{paddle.distributed.get_rank()}")
 paddle.distributed.spawn(worker, ("hello",), nprocs=2).join()
-paddle.distributed.barrier()
+os.rename("done1", f"moved by {paddle.distributed.get_rank()}")
 ctypes.CDLL("libcudart.so.0")
 """
 
@@ -36,6 +36,7 @@ def test_a_module_spawns_its_workers_and_a_missing_feature_is_not_its_crash(laun
     status, output, notices = launch("-m", "project.train", "-n", "5")
     for rank in range(2):
         assert output.count(f"hello project {rank} ['-n', '5']") == 1
+    assert [path.name for path in tmp_path.glob("moved*")] == ["moved by 0"]
     assert status == 2
     assert "The emulation is the cause" in notices
     assert "train.py:13" in notices
@@ -53,6 +54,13 @@ def test_a_wrong_module_is_a_usage_error(launch, module, words):
 def test_spawning_another_number_of_ranks_names_the_option():
     with pytest.raises(UsageError, match="Give -n 4"):
         _spawn(print, nprocs=4)
+
+
+def test_a_second_spawn_is_refused_since_the_other_ranks_have_ended(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    monkeypatch.setattr("ampcheck.launch.script._spawns", iter([1]))
+    with pytest.raises(UsageError, match="calls spawn twice"):
+        _spawn(print)
 
 
 @pytest.mark.parametrize(
