@@ -37,7 +37,7 @@ _OPERATORS = {
 _SCALING = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__truediv__")
 """With a Python number, these run the op `scale`."""
 _NOT_COMPUTING = re.compile(
-    r"_|c_(?!softmax|embedding)|all_|.*(shard|dtensor|send|recv|program|mp_allreduce)"
+    r"_|c_(?!softmax|embedding)|all_|empty|.*(shard|dtensor|send|recv|program|mp_allreduce)"
 )
 _ENLARGING = ("multiply", "square", "pow", "exp", "sum")
 _ENLARGING_OPERATORS = ("__mul__", "__rmul__", "__pow__", "__matmul__")

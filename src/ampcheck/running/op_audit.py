@@ -124,6 +124,10 @@ class _Audit:
         """Each rank makes the same calls whatever the values are, since an op may communicate."""
         self._count += 1
         heartbeat()
+        for tensor in _floats(given):
+            # A collective writes into its tensor unseen, which leaves the fp32 value stale.
+            if hasattr(tensor, "ampcheck_fp32") and tensor.ampcheck_hash != _hash(tensor):
+                del tensor.ampcheck_fp32
         operands = [
             Operand.of(values, getattr(tensor, "ampcheck_history", History()))
             for tensor in _floats(given)
@@ -160,7 +164,7 @@ class _Audit:
         # A parameter is changed in ways that no op shows, which would leave its fp32 value stale.
         is_kept = not hasattr(actual, "trainable")
         if is_kept:
-            actual.ampcheck_fp32 = chain
+            actual.ampcheck_fp32, actual.ampcheck_hash = chain, _hash(actual)
         if result := self._result(call.site, call.operands, actual, own, chain):
             history = result.forward()
             if is_kept:
@@ -272,7 +276,7 @@ def _watchable(value: Any) -> Any:
         return value
     copy = value.clone()
     if hasattr(value, "ampcheck_fp32"):
-        copy.ampcheck_fp32 = value.ampcheck_fp32
+        copy.ampcheck_fp32, copy.ampcheck_hash = value.ampcheck_fp32, value.ampcheck_hash
     return copy
 
 
@@ -293,6 +297,12 @@ def _floats(value: Any) -> list[Any]:
 def _values(tensor: Any) -> Any:
     part = local_part(tensor)
     return None if part is None or not part.is_dense() else np.atleast_1d(widened(part.numpy()))
+
+
+def _hash(tensor: Any) -> int:
+    """A distributed tensor gets none, since a reshard changes its part and not its value."""
+    values = None if tensor.is_dist() else _values(tensor)
+    return 0 if values is None else hash(values.tobytes())
 
 
 def _is_placed_like(*tensors: Any) -> bool:

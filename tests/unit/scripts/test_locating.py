@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ampcheck.cases.orders import AuditOrders
 from ampcheck.checks import headroom
 from ampcheck.checks.verdict import Culprit, Finding, Verdict
 from ampcheck.cli import main
@@ -16,6 +17,19 @@ from ampcheck.running import culprits
 from ampcheck.running.op_faults import Fault, History, Operand, Result
 
 SCRIPT = Path(__file__).with_name("overflow_on_one_rank.py")
+COLLECTIVE = """
+import sys, paddle
+from ampcheck.cases.orders import AuditOrders
+from ampcheck.running.op_audit import auditing
+
+paddle.distributed.init_parallel_env()
+with auditing(AuditOrders(0, True, "fp16", sys.argv[1]), list):
+    total = paddle.linspace(1, 2, 50).astype("float16")
+    paddle.distributed.all_reduce(total)
+    received = paddle.empty([50], "float16")
+    paddle.distributed.reduce_scatter(received, [total, total])
+    total + received
+"""
 
 
 def through(values, *ops, dtype="fp16"):
@@ -94,6 +108,14 @@ def test_headroom_is_shown_only_near_a_limit(peak, said):
     headroom.add_peaks(Trace(Setup({}), ranks, {}), verdict)
     assert [(kept.value, kept.step) for kept in verdict.peaks] == [(peak, 70)]
     assert [said in note for note in verdict.notes] == [True] * bool(said)
+
+
+def test_what_a_collective_writes_into_a_tensor_is_no_error_of_an_op(tmp_path):
+    (script := tmp_path / "sums.py").write_text(COLLECTIVE)
+    (folder := tmp_path / "audit").mkdir()
+    assert main(["launch", "--device", "cpu", str(script), str(folder)]) == 0
+    assert len(list(folder.iterdir())) == 2
+    assert culprits.read(AuditOrders(0, True, "fp16", str(folder))).culprit is None
 
 
 def test_the_first_finding_names_the_op_its_line_and_the_rank_where_it_began(tmp_path, capsys):
