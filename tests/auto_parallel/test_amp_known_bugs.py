@@ -12,7 +12,6 @@ import pytest
 from ampcheck import known_bugs
 from ampcheck.cases import matrix
 from ampcheck.cases.support import checked_case
-from ampcheck.contracts.judging import judge_contracts
 from ampcheck.plugin import project_folder
 from ampcheck.running.fixes import judge_with_fixes, with_fix
 from ampcheck.settings import load_settings
@@ -39,6 +38,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.mark.amp
 def test_a_case_passes_once_its_known_bugs_are_fixed(amp_runner, amp_record, bug, case):
+    from ampcheck.contracts.judging import judge_contracts  # NumPy would slow collection
+
     runner = replace(amp_runner, log_root=amp_runner.log_root / f"fixed-{bug}")
     if isinstance(case, str):
         [verdict] = judge_contracts(with_fix(runner, bug), [case])

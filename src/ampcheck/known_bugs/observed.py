@@ -8,7 +8,6 @@ import functools
 import json
 from pathlib import Path
 
-from ampcheck.checks import fingerprints
 from ampcheck.own_suite import known_bugs_folder
 
 Record = dict[str, dict[str, list[str]]]
@@ -31,6 +30,8 @@ def record_of(bug: str) -> Record:
 
 
 def is_recorded(bug: str, subject: str, variant: str, fingerprint: str, tolerance: float) -> bool:
+    from ampcheck.checks import fingerprints  # here, so that collecting tests loads no NumPy
+
     return any(
         variant in variants and fingerprints.agree(fingerprint, recorded, tolerance)
         for recorded, variants in record_of(bug).get(subject, {}).items()

@@ -7,21 +7,21 @@ each element comes from one rank, as under fleet's sharding.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 DISJOINT = "Pdisjoint"
-_REDUCTIONS: dict[str, np.ufunc] = {
-    DISJOINT: np.add,
-    "Psum": np.add,
-    "Pavg": np.add,
-    "Pmax": np.maximum,
-    "Pmin": np.minimum,
-    "Pprod": np.multiply,
-    "Pany": np.logical_or,
-    "Pall": np.logical_and,
+_REDUCING_UFUNCS = {
+    DISJOINT: "add",
+    "Psum": "add",
+    "Pavg": "add",
+    "Pmax": "maximum",
+    "Pmin": "minimum",
+    "Pprod": "multiply",
+    "Pany": "logical_or",
+    "Pall": "logical_and",
 }
 
 
@@ -47,14 +47,16 @@ def is_partial(word: str) -> bool:
     return word.startswith("P")
 
 
-def join_parts(parts: Sequence[NDArray[Any]], word: str, leading_dims: int = 0) -> NDArray[Any]:
+def join_parts(parts: "Sequence[NDArray[Any]]", word: str, leading_dims: int = 0) -> "NDArray[Any]":
     """Join the shards or partial values along one mesh axis. The caller compares replicas.
 
     `leading_dims` counts the arrays' dims that come before the tensor's own, such as the step.
     """
+    import numpy as np  # here, so that collecting tests loads no NumPy
+
     if (dim := shard_dim(word)) is not None:
         return np.concatenate(parts, leading_dims + dim)
-    reduced = _REDUCTIONS[word].reduce(parts)
+    reduced = getattr(np, _REDUCING_UFUNCS[word]).reduce(parts)
     return np.asarray(reduced / len(parts) if word == "Pavg" else reduced)
 
 

@@ -19,9 +19,7 @@ from ampcheck.running.runs import Runs
 
 def baselines(jobs):
     return [
-        job
-        for job in jobs
-        if job.payload["spec"]["is_baseline"] and not job.payload["spec"]["replay"]
+        job for job in jobs if job.payload["spec"].is_baseline and not job.payload["spec"].replay
     ]
 
 

@@ -45,7 +45,7 @@ def in_shell(line, folder):
 
 @pages_with("sh", "python")
 def test_the_commands_run_as_typed(page, command, jobs, tmp_path):
-    for folder in ("docs", "tools"):
+    for folder in ("docs", "known_bugs", "tools"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     for before, language, block in BLOCK.findall(page.read_text()):
         if language == "python":

@@ -245,7 +245,7 @@ def test_a_script_that_never_steps_does_not_pass_and_no_earlier_log_is_lost(tmp_
 
 def test_an_endless_loop_that_drops_every_loss_is_stopped_and_fails(tmp_path):
     status, (verdict,) = check(tmp_path, "-n", 1, LOOPS, "drops_every_loss")
-    assert (status, codes(verdict)) == (1, ["loss/not-finite"])
+    assert (status, codes(verdict)) == (1, ["culprit/nan", "loss/not-finite"])
 
 
 def test_an_endless_script_is_stopped_without_running_its_handlers(one_rank):
