@@ -180,20 +180,20 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """Any of the run's other bugs may have multiplied the same gradient."""
         known = traits.of_finding(finding, verdict, run)
         others = {
-            (sign.bug, sign._factor_range(known))
+            (sign.bug, sign.factor_range(known))
             for sign in all_signs
             if sign.bug != self.bug and sign.factors and finding.code in sign.codes
         }
         factor, rest = (float(finding.facts.get(fact, math.nan)) for fact in ("factor", "rest"))
         for chosen in itertools.product(*([other, _Factors(1, 1)] for _, other in others)):
-            least, most, rests = zip(self._factor_range(known), *chosen, strict=True)
+            least, most, rests = zip(self.factor_range(known), *chosen, strict=True)
             lowest = math.prod(least) * (1 - KNOWN_FACTOR_RTOL)
             highest = math.prod(most) * (1 + KNOWN_FACTOR_RTOL)
             if lowest <= factor <= highest and rest <= sum(rests) + 2 * KNOWN_FACTOR_RTOL:
                 return True
         return False
 
-    def _factor_range(self, known: traits.Traits) -> _Factors:
+    def factor_range(self, known: traits.Traits) -> _Factors:
         least, most = cast(tuple[float, float], next(traits.values(self.factors, known)))
         return _Factors(least, most, self.rest)
 

@@ -56,7 +56,8 @@ def join_parts(parts: "Sequence[NDArray[Any]]", word: str, leading_dims: int = 0
 
     if (dim := shard_dim(word)) is not None:
         return np.concatenate(parts, leading_dims + dim)
-    reduced = getattr(np, _REDUCING_UFUNCS[word]).reduce(parts)
+    ufunc = _REDUCING_UFUNCS[word]
+    reduced = getattr(np, ufunc).reduce(parts)
     return np.asarray(reduced / len(parts) if word == "Pavg" else reduced)
 
 

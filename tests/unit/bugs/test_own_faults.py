@@ -65,7 +65,7 @@ def test_no_contract_is_excused_for_another_exception_or_value():
         for bug in known_bugs.KNOWN_BUGS
         for subject, results in observed.record_of(bug.id).items()
         for own, setups in results.items()
-        if bug.contracts
+        if subject.partition("|")[0] in bug.contracts
     ]
     assert recorded
     for bug, contract, claim, own, case in recorded:

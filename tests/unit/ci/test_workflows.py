@@ -67,7 +67,7 @@ def test_a_self_hosted_runner_keeps_its_environment_outside_the_checkout(root, r
         (2, "", (2, False)),
     ],
 )
-def test_the_example_gate_turns_to_wheels_only_when_inconclusive(
+def test_the_gate_workflow_turns_to_wheels_only_when_inconclusive(
     root, tmp_path, status, build, wanted
 ):
     workflow = YAML(typ="safe").load(root / "examples" / "paddle-pr" / "amp-gate.yml")

@@ -30,7 +30,12 @@ def notes(tmp_path):
 def test_each_part_that_raises_becomes_a_note(notes):
     assert notes(refuse) == [
         f"The diagnosis could not {task}: UsageError: no such parameter"
-        for task in ("tell the layout from the precision", "watch the ops", "compare the layers")
+        for task in (
+            "tell the layout from the precision",
+            "search for the op at fault",
+            "watch the ops",
+            "compare the layers",
+        )
     ]
 
 

@@ -13,7 +13,7 @@ def machine(tmp_path, monkeypatch):
     def have(*libraries, prefix="env", in_prefix=False):
         index = tmp_path / "ld.so.cache"
         index.write_text("".join(f"{name}\0/lib/{name}\0" for name in libraries))
-        monkeypatch.setattr(allocator, "_LOADERS_INDEX", index)
+        monkeypatch.setattr(allocator, "_LOADER_CACHE", index)
         monkeypatch.setattr(sys, "prefix", str(tmp_path / prefix))
         if in_prefix:
             (tmp_path / prefix / "lib").mkdir(parents=True)

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from ampcheck.cli import main
-from ampcheck.cli.launch import _Printer
+from ampcheck.cli.launch import _LinePrinter
 from ampcheck.launch import stalls
 
 PRELUDE = "import os, sys, time\nrank = int(os.environ['PADDLE_TRAINER_ID'])\n"
@@ -208,7 +208,7 @@ def test_output_is_streamed_and_ctrl_c_ends_every_rank(script, survivors):
 
 
 def test_lines_are_kept_whole_whatever_their_ends(capsysbinary):
-    printer = _Printer()
+    printer = _LinePrinter()
     for rank, data in [
         (0, b"a"),
         (1, b"\xff\r"),

@@ -8,7 +8,7 @@ from ampcheck.record.products import watching_products
 def seen_in(layer, shape, input_dtype="float32", **options):
     seen = []
     with (
-        watching_products(lambda product, promised: seen.append([product.dtype.name, promised])),
+        watching_products(lambda made: seen.append([made.result.dtype.name, made.is_promised])),
         paddle.amp.auto_cast(dtype="bfloat16", **options),
     ):
         output = layer(paddle.ones(shape, input_dtype))

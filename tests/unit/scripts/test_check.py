@@ -143,7 +143,7 @@ def test_updates_are_compared_until_the_script_changes_the_weights(late):
     ("name", "cure"),
     [
         ("short", "--steps"),
-        ("warm-up", "Turn AMP on"),
+        pytest.param("warm-up", "Turn AMP on", id="warm-up"),
         ("cool-down", "5 of 8 steps ran without auto_cast"),
         ("all-skipped", "lower loss scale"),
     ],

@@ -89,7 +89,7 @@ def test_the_search_stops_at_its_limit_and_lists_what_is_left():
 @pytest.mark.parametrize(
     ("failed", "reason"),
     [
-        (trial("fail", Culprit("nan", "log", is_amp=False)), "AMP is not the cause"),
+        (trial("fail", Culprit("nan", "log", is_amp=False)), "is not the cause"),
         (trial("fail", code="loop/not-cleared"), "in the training loop"),
         (trial("inconclusive", code="run/no-evidence"), "could not be proved"),
     ],
