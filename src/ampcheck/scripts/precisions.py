@@ -35,8 +35,8 @@ def tried(trials: Trials, precision: str, change: Change) -> Iterator[tuple[Verd
     """Yield the verdict on each of the script's trainings, with its row of the table."""
     trials.check.launcher.notify(f"trying {precision}")
     trial = trials.run(precision, change)
-    if not trial.failures and not any(v.precision.startswith(precision) for v in trial.verdicts):
-        for verdict in trial.verdicts:
+    for verdict in trial.verdicts:
+        if verdict not in trial.failures and not verdict.precision.startswith(precision):
             message = (
                 f"the script trained in {verdict.precision}, not in {precision}. Remove its own "
                 "casts of the weights"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ampcheck.checks.verdict import Culprit, Finding, Verdict
-from ampcheck.scripts import candidates, curing
+from ampcheck.scripts import candidates, curing, precisions
 from ampcheck.scripts.changes import ChangeReport
 from ampcheck.scripts.trials import Trial
 
@@ -96,3 +96,14 @@ def test_the_search_stops_at_its_limit_and_lists_what_is_left():
 )
 def test_no_cure_is_sought_where_precision_is_not_the_cause(failed, reason):
     assert reason in curing.why_incurable(failed)
+
+
+def test_a_training_in_another_precision_does_not_pass_as_the_one_tried():
+    verdicts = [
+        Verdict("a.py", "pass", precision=precision, checks_run=["gradients"])
+        for precision in ("fp32", "bf16-O2", "bf16-O1")
+    ]
+    check = SimpleNamespace(launcher=SimpleNamespace(notify=print))
+    trials = SimpleNamespace(run=lambda *_: Trial(verdicts), check=check)
+    outcomes = [verdict.verdict for verdict, _ in precisions.tried(trials, "bf16-O2", None)]
+    assert outcomes == ["inconclusive", "pass", "inconclusive"]
