@@ -66,7 +66,7 @@ def environment(tmp_path, monkeypatch):
 def test_install_from_git_and_from_a_wheel(repository, wheel, environment, run):
     python, command = str(environment / "bin/python"), environment / "bin/ampcheck"
     install = (sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile")
-    run(*install, f"ampcheck @ git+{repository.as_uri()}")
+    run(*install, f"git+{repository.as_uri()}")
     (site_packages,) = environment.glob("lib/*/site-packages")
     source = files_in(repository / "src/ampcheck", "ampcheck")
     source |= files_in(repository / "tests/auto_parallel", "ampcheck/tests/auto_parallel")

@@ -89,9 +89,9 @@ def behaviour(code, test):
     logged = []
     module = {"log": logged.append}
     try:
-        with lines.noting_import():
+        with lines.recording_import():
             exec(code, module)
-        with lines.noting_job():
+        with lines.recording_job():
             result = module[test[0]](test[1])
     except Exception as error:
         result = type(error).__name__
