@@ -10,7 +10,7 @@ import paddle.distributed as dist
 
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.case import Case
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import from_bfloat16_bits
 
 Claims = Iterator[tuple[str, Any, Any]]

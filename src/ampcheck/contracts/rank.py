@@ -16,12 +16,12 @@ import paddle
 import paddle.distributed as dist
 from paddle.jit.dy2static.utils import get_temp_dir
 
-from ampcheck import paddle_internals
 from ampcheck.batch_runner.rank import run_tasks
 from ampcheck.contracts.bench import Bench, Claims, to_numpy, whole
 from ampcheck.contracts.catalogue import SETUPS
 from ampcheck.contracts.claims import NO_ERROR, Claim
 from ampcheck.launch import load_object
+from ampcheck.paddle_internals.process import restoring_globals
 from ampcheck.train.partition import stage_meshes
 
 _CPU_SECONDS = 60
@@ -71,7 +71,7 @@ def _plain(value: Any, read: Callable[[Any], Any]) -> object:
 def contained(subject: str, claims: Callable[..., Claims], *arguments: object) -> Claims:
     """Yield the claims, turn an exception into a broken claim, and then restore global state."""
     mesh = dist.get_mesh()
-    with paddle_internals.restoring_globals(), mock.patch.dict(os.environ):
+    with restoring_globals(), mock.patch.dict(os.environ):
         try:
             yield from claims(*arguments)
         except Exception as error:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampcheck import paddle_internals
 from ampcheck.cpu_half import native
+from ampcheck.paddle_internals.tensors import dense_gradient
 
 _MOMENTS, _MASTER_WEIGHT, _LAZY_MODE = (3, 4, 5), 8, 13
 """Positions among the op's arguments."""
@@ -25,7 +25,7 @@ def install() -> None:
         state = [arguments[index] for index in (0, *_MOMENTS, _MASTER_WEIGHT)]
         lazy = [tensor for tensor in state if tensor is not None and arguments[_LAZY_MODE]]
         before = [tensor.numpy().copy() for tensor in lazy]
-        result = adam(weight, paddle_internals.dense_gradient(gradient, weight), *rest)
+        result = adam(weight, dense_gradient(gradient, weight), *rest)
         rows = np.unique(gradient.rows())
         for tensor, values in zip(lazy, before, strict=True):  # only the used rows move
             values[rows] = tensor.numpy()[rows]

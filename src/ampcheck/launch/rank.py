@@ -159,13 +159,13 @@ def _apply_environment(spec: RankSpec) -> None:
 def _prepare_paddle(spec: RankSpec) -> None:
     import paddle
 
-    from ampcheck import paddle_internals
+    from ampcheck.paddle_internals.process import forget_parallel_environment
 
     # Set these after the import, which installs Paddle's own signal handlers.
     faulthandler.enable(file=2)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # Paddle has cached a world size of 1 if a preloaded module asked for its rank.
-    paddle_internals.forget_parallel_environment()
+    forget_parallel_environment()
     gpu = os.environ.get("FLAGS_selected_gpus", "0")  # noqa: SIM112
     paddle.set_device(f"gpu:{gpu}" if spec["device"] == "gpu" else "cpu")
     if spec["ranks"] > 1:

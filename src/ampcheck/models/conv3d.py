@@ -5,9 +5,9 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ampcheck import paddle_internals
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, cross_entropy, pattern_batch
+from ampcheck.paddle_internals.amp import amp_state
 
 CHANNELS, SIDE = 4, 4
 
@@ -16,7 +16,7 @@ class Convolution(nn.Conv3D):
     """conv3d is on none of Paddle's lists, so O1 would leave it in fp32."""
 
     def forward(self, x: Any) -> Any:
-        _, dtype = paddle_internals.amp_state()
+        _, dtype = amp_state()
         if dtype == "float32":
             return super().forward(x)
         with paddle.amp.auto_cast(custom_white_list=["conv3d"], dtype=dtype):

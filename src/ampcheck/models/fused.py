@@ -8,7 +8,7 @@ import paddle.nn.functional as F
 from paddle import nn
 from paddle.incubate.nn.functional import fused_rms_norm_ext, fused_rotary_position_embedding
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.ops import operation
 
 FLASH_WIDTH = 8
 """The narrowest head that flash attention takes."""
@@ -48,7 +48,7 @@ class FlashAttention(nn.Layer):
             q, k, v = _with_zeros(q * 2**0.5), _with_zeros(k), _with_zeros(v)
         # Call the op directly: Paddle's wrappers can silently fall back to plain ops, and do on a
         # CPU.
-        flash = paddle_internals.operation("flash_attn")
+        flash = operation("flash_attn")
         output = flash(q, k, v, None, None, 0.0, True, False, not self.training, "")[0]
         return output[:, :, :, : FLASH_WIDTH // 2] if is_narrow else output
 

@@ -8,7 +8,6 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck import paddle_internals
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
 from ampcheck.models.transformer import (
@@ -18,6 +17,7 @@ from ampcheck.models.transformer import (
     language_model,
     rotary_attention,
 )
+from ampcheck.paddle_internals.tensors import reshape_locally
 
 EXPERTS, EXPERT_GROUPS, TOP_K = 4, 2, 2
 
@@ -49,8 +49,8 @@ class ExchangingExperts(Experts):
         flat = [dist.Shard(1), dist.Shard(0)]
         x = tokens.reshape([EXPERTS, -1, SEQUENCE, WIDTH]).transpose([0, 2, 1, 3])
         x = dist.reshard(dist.reshard(x, mesh, by_token), mesh, by_expert)
-        y = super().forward(paddle_internals.reshape_locally(x, tokens.shape, mesh, flat))
-        y = paddle_internals.reshape_locally(y, x.shape, mesh, by_expert)
+        y = super().forward(reshape_locally(x, tokens.shape, mesh, flat))
+        y = reshape_locally(y, x.shape, mesh, by_expert)
         y = dist.reshard(dist.reshard(y, mesh, by_token), mesh, [dist.Shard(2), dist.Replicate()])
         return y.transpose([0, 2, 1, 3]).reshape(tokens.shape)
 

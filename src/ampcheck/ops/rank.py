@@ -15,7 +15,7 @@ from ampcheck.batch_runner.rank import run_tasks
 from ampcheck.ops import pieces, table
 from ampcheck.ops.entries import Entry, TensorPart
 from ampcheck.ops.trials import Trial, gradient_placements
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.placements import placement_source, placement_words
 

@@ -10,14 +10,8 @@ import paddle
 from paddle import nn
 from paddle.distributed import fleet
 
-from ampcheck.paddle_internals import (
-    Wrapper,
-    _private,
-    _wrap,
-    inner_optimizer,
-    keep_parameter_groups,
-    setting,
-)
+from ampcheck.paddle_internals.lookup import Wrapper, private, setting, wrap
+from ampcheck.paddle_internals.optimizers import inner_optimizer, keep_parameter_groups
 
 _STAGE_1 = "meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer:DygraphShardingOptimizer"
 _SPLIT_STAGE_1 = f"{_STAGE_1}V2"
@@ -45,7 +39,7 @@ _HYBRID_CLIP_EPSILON = 1e-6
 
 def _class(path: str) -> Any:
     module, name = path.split(":")
-    return _private(importlib.import_module(f"paddle.distributed.fleet.{module}"), name)
+    return private(importlib.import_module(f"paddle.distributed.fleet.{module}"), name)
 
 
 @dataclass
@@ -71,7 +65,7 @@ class Sharding:
         elif self.is_flat:
             if not (buffers := self.owner.param2bucket.get(name)):
                 return None
-            view = _private(buffers[0], "_sharding_param_grad_view")[name]
+            view = private(buffers[0], "_sharding_param_grad_view")[name]
             offset = setting(view, "index")
             start, stop = (setting(view, end) - offset for end in ("param_begin", "param_end"))
         else:
@@ -149,15 +143,15 @@ def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
         return construct_and_note
 
     for kind in map(_class, (_STAGE_1, _SPLIT_STAGE_1)):
-        _wrap(kind, "__init__", stage_1)
-        _wrap(kind, "reduce_gradients", reduction)
+        wrap(kind, "__init__", stage_1)
+        wrap(kind, "reduce_gradients", reduction)
     for kind in map(_class, (_STAGE_2, _STAGE_3)):
-        _wrap(kind, "__init__", later_stage)
+        wrap(kind, "__init__", later_stage)
     for kind in map(_class, (_STAGE_1, _SPLIT_STAGE_1, _STAGE_2_OPTIMIZER, _STAGE_3)):
-        _wrap(kind, "__init__", announced)
+        wrap(kind, "__init__", announced)
     for kind in map(_class, (_STAGE_1, _SPLIT_STAGE_1, _HYBRID, _MAIN_GRAD_OPTIMIZER)):
         for name in vars(kind).keys() & {"step", "_step", "minimize"}:
-            _wrap(kind, name, step_wrapper)
+            wrap(kind, name, step_wrapper)
 
 
 def hybrid_groups() -> Any | None:
@@ -186,8 +180,8 @@ def clips_by_own_norm(optimizer: Any) -> bool:
 
 def skips_on_own_overflow(scaler: Any) -> bool:
     """Return whether the scaler looks for an overflow only in this rank's gradients."""
-    unscale = getattr(_private(scaler, "_unscale"), "__func__", None)
-    return bool(scaler.is_enable()) and unscale is _private(paddle.amp.AmpScaler, "_unscale")
+    unscale = getattr(private(scaler, "_unscale"), "__func__", None)
+    return bool(scaler.is_enable()) and unscale is private(paddle.amp.AmpScaler, "_unscale")
 
 
 def shared_weights(layer: Any) -> Iterator[tuple[Any, list[int]]]:

@@ -9,7 +9,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.paddle_internals import fleet, gradient_of, local_part
+from ampcheck.paddle_internals import fleet
+from ampcheck.paddle_internals.tensors import gradient_of, local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import DISJOINT

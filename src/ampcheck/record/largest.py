@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle.distributed as dist
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of, with_partials_summed

@@ -7,8 +7,9 @@ from typing import Any
 
 from paddle import nn
 
-from ampcheck import paddle_internals
-from ampcheck.paddle_internals import noting_missing
+from ampcheck.paddle_internals.amp import amp_state, uses_master_gradients, white_list
+from ampcheck.paddle_internals.lookup import noting_missing
+from ampcheck.paddle_internals.ops import wrapped_operation
 from ampcheck.record.hyperparameters import Amp
 from ampcheck.record.placements import placement_word
 from ampcheck.record.products import Product, watching_products
@@ -41,12 +42,10 @@ class LayerWatcher:
     def watching(self, layers: Mapping[str, Any]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with noting_missing(self._seen.missing, "amp"):
-                paddle_internals.white_list()
+                white_list()
                 stack.enter_context(watching_products(self._record_product))
                 stack.enter_context(
-                    paddle_internals.wrapped_operation(
-                        "cross_entropy_with_softmax", self._wrap_cross_entropy
-                    )
+                    wrapped_operation("cross_entropy_with_softmax", self._wrap_cross_entropy)
                 )
             for name, layer in layers.items():
                 enter, leave = (
@@ -63,9 +62,9 @@ class LayerWatcher:
     def _record_amp(self) -> None:
         if not self._setup.amp.level:
             with noting_missing(self._seen.missing, "amp"):
-                level, dtype = paddle_internals.amp_state()
+                level, dtype = amp_state()
                 if level != "O0":
-                    master_grad = paddle_internals.uses_master_gradients()
+                    master_grad = uses_master_gradients()
                     self._setup.amp = Amp(DTYPE_NAMES[dtype], level, master_grad)
 
     def _record_product(self, product: Product) -> None:

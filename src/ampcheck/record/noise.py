@@ -14,7 +14,8 @@ import paddle
 from paddle import nn
 
 from ampcheck.cases.orders import NoiseOrders
-from ampcheck.paddle_internals import local_part, wrapped_operation
+from ampcheck.paddle_internals.ops import wrapped_operation
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import rounded
 from ampcheck.thresholds import NOISE
 

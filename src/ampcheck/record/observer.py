@@ -11,8 +11,13 @@ from typing import Any
 
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
-from ampcheck.paddle_internals import gradient_of, local_part, noting_missing
+from ampcheck.paddle_internals.lookup import noting_missing
+from ampcheck.paddle_internals.optimizers import (
+    before_each_update,
+    inner_optimizer,
+    name_in_optimizer,
+)
+from ampcheck.paddle_internals.tensors import dense_gradient, gradient_of, local_part
 from ampcheck.record import largest, reading
 from ampcheck.record.layers import LayerWatcher
 from ampcheck.record.peaks import watching_peaks
@@ -38,15 +43,14 @@ class Observer:
         self.setup, self.seen, self.recorder, self.scaler = setup, seen, recorder, scaler
         self.network, self.parameters = network, dict(network.named_parameters())
         self.layers = dict(network.named_sublayers(include_self=True))
-        self.optimizers = [paddle_internals.inner_optimizer(outer) for outer in optimizers]
+        self.optimizers = [inner_optimizer(outer) for outer in optimizers]
         self.step = self.micro_batch = 0
         self.records = True
         """Whether this step's tensors are kept."""
         self._is_exempt, self.has_stepped, self._is_paused = is_exempt, False, False
         self._watching = contextlib.ExitStack()
         self._names = {
-            paddle_internals.name_in_optimizer(parameter): name
-            for name, parameter in self.parameters.items()
+            name_in_optimizer(parameter): name for name, parameter in self.parameters.items()
         }
         self._state_step: int | None = None
         self._largest: dict[str, Any] = {}
@@ -58,7 +62,7 @@ class Observer:
             setup.scaler = reading.scaler_settings(scaler)
         for optimizer in self.optimizers:
             with noting_missing(seen.missing, "gradient"):
-                paddle_internals.before_each_update(optimizer, self._record_update)
+                before_each_update(optimizer, self._record_update)
 
     def watch_micro_batches(self) -> None:
         """Record each micro-batch's gradients. Call it before sharding, whose hooks free them."""
@@ -188,7 +192,7 @@ class Observer:
         return {role: tensor for role, tensor in state.items() if not role.endswith("_pow_acc")}
 
     def _record_micro_batch(self, name: str, parameter: Any, gradient: Any) -> None:
-        gradient = paddle_internals.dense_gradient(gradient, parameter)
+        gradient = dense_gradient(gradient, parameter)
         self._add(f"micro{self.micro_batch}", name, self.step, gradient)
 
     def _record_output(self, name: str, output: Any) -> None:

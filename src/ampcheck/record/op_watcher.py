@@ -13,7 +13,8 @@ import paddle
 import paddle.incubate.nn.functional
 
 from ampcheck.errors import MissingName
-from ampcheck.paddle_internals import operations, setting, wrapped_operation
+from ampcheck.paddle_internals.lookup import setting
+from ampcheck.paddle_internals.ops import operations, wrapped_operation
 from ampcheck.record.op_calls import OpCall, Placed, api_of
 from ampcheck.record.placements import placement_words
 

@@ -9,7 +9,7 @@ import paddle
 import paddle.distributed as dist
 from numpy.typing import NDArray
 
-from ampcheck.paddle_internals import gradient_of, local_part
+from ampcheck.paddle_internals.tensors import gradient_of, local_part
 from ampcheck.record.recorder import layout_of
 from ampcheck.record.trace import ParameterSpec
 

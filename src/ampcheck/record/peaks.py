@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.op_watcher import watching_enlarging_ops
 from ampcheck.record.products import watching_products
 

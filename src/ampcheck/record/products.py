@@ -12,7 +12,8 @@ from unittest import mock
 
 import paddle
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.amp import amp_state, black_list, white_list
+from ampcheck.paddle_internals.ops import operation, wrapped_operation
 from ampcheck.record.recorder import dtype_name, is_float
 
 _ALWAYS_HALF = ("matmul", "linear_v2", "conv2d")
@@ -81,7 +82,7 @@ def _wrapped_products() -> Iterator[None]:
             if count == before and paddle.in_dynamic_mode():
                 tiny = (paddle.ones([1, 1], operand.dtype) for operand in (x, weight))
                 linear_work = math.prod(result.shape) * x.shape[-1]
-                paddle_internals.operation("matmul")(*tiny)
+                operation("matmul")(*tiny)
                 linear_work = 0
             return result
 
@@ -90,8 +91,8 @@ def _wrapped_products() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in (*_ALWAYS_HALF, *_HALF_ON_REQUEST):
             wrapper = functools.partial(watch, name)
-            stack.enter_context(paddle_internals.wrapped_operation(name, wrapper))
-        stack.enter_context(paddle_internals.wrapped_operation("linear", watch_linear))
+            stack.enter_context(wrapped_operation(name, wrapper))
+        stack.enter_context(wrapped_operation("linear", watch_linear))
         # paddle.matmul is bound to the op when Paddle is imported.
         stack.enter_context(mock.patch.object(paddle, "matmul", watch("matmul", paddle.matmul)))
         yield
@@ -120,8 +121,8 @@ def _is_promised(op: str, operands: list[Any]) -> bool:
 
     At O2, an op on neither list runs in half only if none of its operands is fp32.
     """
-    if op in _ALWAYS_HALF or op in paddle_internals.white_list():
+    if op in _ALWAYS_HALF or op in white_list():
         return True
     is_promoted = any(is_float(x) and dtype_name(x) == "fp32" for x in operands)
-    is_o2 = paddle_internals.amp_state()[0] == "O2"
-    return is_o2 and not is_promoted and op not in paddle_internals.black_list()
+    is_o2 = amp_state()[0] == "O2"
+    return is_o2 and not is_promoted and op not in black_list()

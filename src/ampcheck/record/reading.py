@@ -8,8 +8,17 @@ import paddle
 from paddle import nn
 from paddle.regularizer import L1Decay, L2Decay
 
-from ampcheck import paddle_internals
-from ampcheck.paddle_internals import fleet, setting
+from ampcheck.paddle_internals import fleet
+from ampcheck.paddle_internals.amp import scale_of
+from ampcheck.paddle_internals.lookup import setting
+from ampcheck.paddle_internals.optimizers import (
+    accumulators,
+    inner_optimizer,
+    master_weights,
+    name_in_optimizer,
+    parameter_groups,
+)
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.hyperparameters import Clip, ScalerSettings, UpdateRule
 
 _ADAM = ("beta1", "beta2", "epsilon")
@@ -29,10 +38,8 @@ def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> di
     """Return the update rule of each of the `parameters` that an optimizer holds."""
     names = {parameter.name: name for name, parameter in parameters.items()}
     rules, numbers = {}, itertools.count()
-    for index, optimizer in enumerate(map(paddle_internals.inner_optimizer, optimizers)):
-        for group, number in zip(
-            paddle_internals.parameter_groups(optimizer), numbers, strict=False
-        ):
+    for index, optimizer in enumerate(map(inner_optimizer, optimizers)):
+        for group, number in zip(parameter_groups(optimizer), numbers, strict=False):
             for parameter in group["params"]:
                 if parameter.name in names:
                     rule = rules[names[parameter.name]] = _rule(optimizer, group, parameter)
@@ -44,11 +51,11 @@ def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> di
 
 def state_of(optimizer: Any, parameter: Any) -> dict[str, Any]:
     """Return the parameter's "master" weight and its accumulators, by kind, where they exist."""
-    name = paddle_internals.name_in_optimizer(parameter)
-    master = paddle_internals.master_weights(optimizer).get(name)
+    name = name_in_optimizer(parameter)
+    master = master_weights(optimizer).get(name)
     owner = name if master is None else master.name
-    accumulators = paddle_internals.accumulators(optimizer).items()
-    state = {"master": master} | {kind: by_name.get(owner) for kind, by_name in accumulators}
+    by_kind = accumulators(optimizer).items()
+    state = {"master": master} | {kind: by_name.get(owner) for kind, by_name in by_kind}
     return {kind: tensor for kind, tensor in state.items() if tensor is not None}
 
 
@@ -71,7 +78,7 @@ def current_scale(scaler: Any) -> float:
     """Return the loss scale, or 1 without an enabled scaler."""
     if scaler is None or not scaler.is_enable():
         return 1.0
-    scale: Any = paddle_internals.local_part(paddle_internals.scale_of(scaler))
+    scale: Any = local_part(scale_of(scaler))
     return float(scale.numpy().item())
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.paddle_internals import gradient_of, local_part
+from ampcheck.paddle_internals.tensors import gradient_of, local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_words

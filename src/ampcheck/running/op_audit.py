@@ -21,7 +21,8 @@ from ampcheck import codec
 from ampcheck.cases.orders import AuditOrders
 from ampcheck.checks.verdict import Culprit, LayerError
 from ampcheck.launch import heartbeat
-from ampcheck.paddle_internals import amp_suspended, local_part
+from ampcheck.paddle_internals.amp import amp_suspended
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.op_watcher import intercepting
 from ampcheck.record.recorder import dtype_name, is_float

@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.paddle_internals import has_unscaled
+from ampcheck.paddle_internals.amp import has_unscaled
 from ampcheck.scripts.networks import parameters_of
 from ampcheck.scripts.wrapping import wrap
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.amp import wrap_auto_cast, wrap_decorate
 from ampcheck.record.recorder import dtype_name
 
 
@@ -21,8 +21,8 @@ def force_amp_off() -> None:
 
         return decorate
 
-    paddle_internals.wrap_auto_cast(_with_arguments(enable=False))
-    paddle_internals.wrap_decorate(undecorated)
+    wrap_auto_cast(_with_arguments(enable=False))
+    wrap_decorate(undecorated)
     constant = _with_arguments(init_loss_scaling=1.0, incr_every_n_steps=2**31 - 1)
     paddle.amp.AmpScaler.__init__ = constant(paddle.amp.AmpScaler.__init__)
     set_default_dtype = paddle.set_default_dtype

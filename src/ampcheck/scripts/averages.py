@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from ampcheck import thresholds
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.recorder import dtype_name
 from ampcheck.scripts.fingerprints import sample_of
 from ampcheck.scripts.notes import Average

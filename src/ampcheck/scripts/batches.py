@@ -13,7 +13,8 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.loaders import wrap_dataset_reads, wrap_next_batch
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.wrapping import calling_package, wrap, wrapped
 
@@ -32,8 +33,8 @@ class Batches:
     def install(self) -> None:
         wrap(paddle, "seed", self._log.seed)
         wrap(paddle, "to_tensor", self._to_tensor)
-        paddle_internals.wrap_next_batch(partial(wrapped, self._next_batch))
-        paddle_internals.wrap_dataset_reads(partial(wrapped, self._read_dataset))
+        wrap_next_batch(partial(wrapped, self._next_batch))
+        wrap_dataset_reads(partial(wrapped, self._read_dataset))
 
     @contextlib.contextmanager
     def same_masks(self) -> Iterator[None]:
@@ -86,7 +87,7 @@ class Batches:
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    return isinstance(value, paddle.Tensor) and paddle_internals.local_part(value) is value
+    return isinstance(value, paddle.Tensor) and local_part(value) is value
 
 
 def _with_values(tensor: Any, values: NDArray[np.generic] | None) -> Any:

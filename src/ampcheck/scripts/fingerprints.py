@@ -11,7 +11,7 @@ import paddle
 import paddle.distributed as dist
 from numpy.typing import NDArray
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import widened
 
 _SMALL_ELEMENTS, _LEAST_PARAMETERS = 1 << 16, 4

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import widened
 from ampcheck.record.recorder import is_float
 from ampcheck.scripts.notes import DroppedLoss, TrainingNotes

@@ -6,13 +6,13 @@ from typing import Any
 
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
 from ampcheck.paddle_internals import fleet
+from ampcheck.paddle_internals.optimizers import parameter_groups
 from ampcheck.record.fleet import FleetMesh
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
-    groups = paddle_internals.parameter_groups(optimizer)
+    groups = parameter_groups(optimizer)
     return [parameter for group in groups for parameter in group["params"]]
 
 

@@ -15,7 +15,9 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck import codec, paddle_internals
+from ampcheck import codec
+from ampcheck.paddle_internals.amp import amp_state, wrap_auto_cast, wrap_decorate
+from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.record.products import Product, watching_products
 from ampcheck.record.recorder import dtype_name, is_float
 from ampcheck.scripts.added_scaler import AddedScaler
@@ -46,8 +48,8 @@ class Overrides:
         self._added_scaler = AddedScaler(self._optimizers)
 
     def install(self, until_exit: contextlib.ExitStack) -> None:
-        paddle_internals.wrap_auto_cast(lambda call: wrapped(self._auto_cast, call))
-        paddle_internals.wrap_decorate(lambda call: wrapped(self._decorate, call))
+        wrap_auto_cast(lambda call: wrapped(self._auto_cast, call))
+        wrap_decorate(lambda call: wrapped(self._decorate, call))
         wrap(paddle.amp.AmpScaler, "__init__", self._new_scaler)
         wrap(paddle.DataParallel, "__init__", self._new_data_parallel)
         wrap(nn.Layer, "__call__", self._forward)
@@ -135,7 +137,7 @@ class Overrides:
 
     def _needs_auto_cast(self, network: Any) -> bool:
         """What a script with AMP leaves outside auto_cast stays there, if its weights are fp32."""
-        if not self._change.completes_amp or paddle_internals.amp_state()[0] != "O0":
+        if not self._change.completes_amp or amp_state()[0] != "O0":
             return False
         has_new_dtype = self._change.level == "O2" and network not in self._decorated
         return bool(network.parameters()) and (has_new_dtype or not self._casts)
@@ -147,7 +149,7 @@ class Overrides:
         adds_o2 = change.completes_amp and change.level == "O2"
         if not (adds_o2 or change.master_weight) or not network.parameters():
             return
-        inner = map(paddle_internals.inner_optimizer, self._optimizers)
+        inner = map(inner_optimizer, self._optimizers)
         for optimizer in (None, *(o for o in inner if holds_any(network, parameters_of(o)))):
             if (network, optimizer) not in self._completed:
                 self._completed.add((network, optimizer))

@@ -15,7 +15,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.recorder import is_float
 from ampcheck.scripts.fingerprints import replicated
 from ampcheck.scripts.orders import ScriptOrders

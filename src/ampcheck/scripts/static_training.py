@@ -9,8 +9,16 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
 from ampcheck.cases.description import ScriptRun
+from ampcheck.paddle_internals.static import (
+    amp_strategy,
+    is_predicting,
+    static_input_count,
+    static_options,
+    static_parts,
+    training_programs,
+)
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record import reading
 from ampcheck.record.recorder import DTYPE_NAMES, Recorder, is_float
 from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
@@ -41,9 +49,9 @@ class StaticTraining:
         self, number: int, model: Any, layers: list[Any], reference_steps: ReferenceSteps
     ) -> None:
         self._model, self._reference_steps = model, reference_steps
-        _, _, self._optimizer = paddle_internals.static_parts(model)
+        _, _, self._optimizer = static_parts(model)
         self._networks = networks = _StaticNetworks(self._optimizer, layers)
-        self._amp = amp = paddle_internals.amp_strategy(model)
+        self._amp = amp = amp_strategy(model)
         self._seen, self._setup = RankTrace(), Setup({})
         self._setup.rules = reading.update_rules([self._optimizer], networks.held)
         run = ScriptRun(features=frozenset({"static"}))
@@ -54,7 +62,7 @@ class StaticTraining:
         self.notes = TrainingNotes(number, with_layout(run, networks.held, self._optimizer))
         self.steps = self.notes.steps
         kinds = {rule.kind for rule in self._setup.rules.values()}
-        unfollowed = [*paddle_internals.static_options(model), *kinds.difference(_OPTIMIZERS)]
+        unfollowed = [*static_options(model), *kinds.difference(_OPTIMIZERS)]
         self.notes.unfollowed = ", ".join(unfollowed + ["stage 3"] * (self.notes.run.zero == 3))
         self._recorder = Recorder(sample_size(len(networks.unfrozen())))
         self._observer = networks.observer = StaticObserver(
@@ -67,7 +75,7 @@ class StaticTraining:
         watching = self._observer.watching_compilation(self._networks.layers, lambda _: True)
         with contextlib.nullcontext() if self.notes.unfollowed else watching:
             yield
-        for program in paddle_internals.training_programs(self._model):
+        for program in training_programs(self._model):
             for op in program.global_block().ops:
                 if op.name() in _PRODUCTS:
                     dtype = DTYPE_NAMES.get(op.result(0).dtype.name.lower(), "other")
@@ -132,11 +140,11 @@ def batch_of(inputs: Any) -> list[list[float]]:
 
 def run_in_dygraph(model: Any, inputs: Sequence[Any]) -> Any:
     """Return what the model's program would: the loss, or in predict mode the outputs."""
-    network, loss, _ = paddle_internals.static_parts(model)
-    tensors, count = paddle.utils.flatten(inputs), paddle_internals.static_input_count(model)
+    network, loss, _ = static_parts(model)
+    tensors, count = paddle.utils.flatten(inputs), static_input_count(model)
     outputs = network(*tensors[:count])
     outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-    return outputs if paddle_internals.is_predicting(model) else loss(*outputs, *tensors[count:])
+    return outputs if is_predicting(model) else loss(*outputs, *tensors[count:])
 
 
 def as_fetched(result: Any) -> Any:
@@ -145,7 +153,7 @@ def as_fetched(result: Any) -> Any:
         return [as_fetched(output) for output in result]
     if result.is_dist() and dist.get_rank() not in result.process_mesh.process_ids:
         return None
-    part: Any = paddle_internals.local_part(result)
+    part: Any = local_part(result)
     return part.numpy()
 
 

@@ -15,10 +15,13 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck import paddle_internals
 from ampcheck.cases.description import ScriptRun
 from ampcheck.cases.features import Word
-from ampcheck.paddle_internals import fleet, gradient_of, noting_missing
+from ampcheck.paddle_internals import fleet
+from ampcheck.paddle_internals.amp import amp_state, black_list, has_master_gradient
+from ampcheck.paddle_internals.lookup import noting_missing
+from ampcheck.paddle_internals.optimizers import parameter_groups, sharding_stage
+from ampcheck.paddle_internals.tensors import gradient_of
 from ampcheck.record import reading
 from ampcheck.record.fleet import FleetMesh, FleetRecorder
 from ampcheck.record.halves import widened
@@ -84,7 +87,7 @@ class Training:
         self.steps = self.notes.steps
         self.facts: StepFacts | None = None
         """The facts of the current step, if one has begun."""
-        if len(paddle_internals.parameter_groups(optimizer)) > 1:
+        if len(parameter_groups(optimizer)) > 1:
             self.add_feature("groups")
         if mesh := self.networks.mesh:
             self.add_feature("fleet")
@@ -229,7 +232,7 @@ class Training:
             run,
             dtype=amp.dtype if amp.level or not halves else halves[0],
             level="O2" if halves else amp.level and "O1",
-            mastergrad=bool(halves) and any(map(paddle_internals.has_master_gradient, trained)),
+            mastergrad=bool(halves) and any(map(has_master_gradient, trained)),
         )
 
     def record(self) -> TrainingRecord:
@@ -327,7 +330,7 @@ class Training:
 def with_layout(run: ScriptRun, weights: Mapping[str, Any], optimizer: Any) -> ScriptRun:
     """Return `run` with the layout that auto-parallel's weights show."""
     layouts = [layout_of(weight) for weight in weights.values() if weight.is_dist()]
-    zero = paddle_internals.sharding_stage(optimizer)
+    zero = sharding_stage(optimizer)
     sizes = [axis.size for layout in layouts for axis in layout.axes if axis.placement != "R"]
     tp = 1 if zero == 3 else max(sizes, default=1)
     pp = len({layout.ranks for layout in layouts}) or 1
@@ -342,6 +345,4 @@ def _has_modes(layer: Any) -> bool:
 
 
 def _is_meant_in_fp32(_layer: str) -> bool:
-    return paddle_internals.amp_state()[0] == "O0" or bool(
-        paddle_internals.black_list() & _PRODUCTS
-    )
+    return amp_state()[0] == "O0" or bool(black_list() & _PRODUCTS)

@@ -13,9 +13,13 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck import codec, paddle_internals, thresholds
+from ampcheck import codec, thresholds
 from ampcheck.launch import heartbeat
-from ampcheck.paddle_internals import fleet, gradient_of, inner_optimizer, local_part
+from ampcheck.paddle_internals import fleet
+from ampcheck.paddle_internals.amp import awaits_update, has_unscaled, wrap_auto_cast
+from ampcheck.paddle_internals.optimizers import inner_optimizer, keep_parameter_groups
+from ampcheck.paddle_internals.static import is_training, set_mode, static_parts
+from ampcheck.paddle_internals.tensors import gradient_of, local_part
 from ampcheck.record.reading import current_scale
 from ampcheck.running.op_audit import auditing
 from ampcheck.scripts import fingerprints, static_training
@@ -90,7 +94,7 @@ class Watcher:
         if not self._orders.is_rerun or self._orders.audit:
             self._guard.install()
             Averages(lambda: [] if self._inside else self._stepped).install()
-        paddle_internals.wrap_auto_cast(functools.partial(wrapped, self._auto_cast))
+        wrap_auto_cast(functools.partial(wrapped, self._auto_cast))
         base = paddle.optimizer.Optimizer
         base.__init_subclass__ = classmethod(lambda kind, **_: self._watch_optimizers(kind))
         self._watch_optimizers(base)
@@ -200,7 +204,7 @@ class Watcher:
 
     def _clip(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
         scaled = [t for t in self._in_step() if t.facts and t.facts.scalings]
-        if not scaled or paddle_internals.has_unscaled(self._scaler):
+        if not scaled or has_unscaled(self._scaler):
             return call(*arguments, **options)
         _, limit, *_ = inspect.signature(call).bind(*arguments, **options).arguments.values()
         before = [training.gradient_sizes().sum() for training in scaled]
@@ -252,16 +256,16 @@ class Watcher:
     def _new_static_model(self, call: Any, /, *arguments: Any, **options: Any) -> None:
         given = inspect.signature(call).bind(*arguments, **options).arguments
         if given.get("optimizer"):
-            paddle_internals.keep_parameter_groups(given["optimizer"])
+            keep_parameter_groups(given["optimizer"])
         call(*arguments, **options)
 
     def _static_mode(self, call: Any, model: Any) -> None:
         """`train`, `eval` and `predict` compile a program, unless this is a rerun."""
         if self._orders.is_rerun:
-            paddle_internals.set_mode(model, call.__name__)
+            set_mode(model, call.__name__)
             return
         with self._within("static"), contextlib.ExitStack() as stack:
-            has_optimizer = paddle_internals.static_parts(model)[2] is not None
+            has_optimizer = static_parts(model)[2] is not None
             if call.__name__ == "train" and has_optimizer and id(model) not in self._static:
                 number, layers = len(self._trainings) + len(self._static), [*self._layers.values()]
                 training = StaticTraining(number, model, layers, self._reference_steps)
@@ -273,13 +277,13 @@ class Watcher:
         """A rerun has no program to save or load. It gets its weights from the first run."""
         if not self._orders.is_rerun:
             return call(model, *arguments, **options)
-        network = paddle_internals.static_parts(model)[0]
+        network = static_parts(model)[0]
         return network.state_dict() if call.__name__ == "state_dict" else None
 
     def _static_step(self, call: Any, model: Any, /, *inputs: Any) -> Any:
         if self._orders.is_rerun:
             return self._static_step_in_dygraph(model, inputs)
-        training = self._static.get(id(model)) if paddle_internals.is_training(model) else None
+        training = self._static.get(id(model)) if is_training(model) else None
         with self._within("static"), contextlib.ExitStack() as stack:
             if training:
                 facts, left = StepFacts(users_line(), self._steps), self._orders.steps - self._steps
@@ -290,10 +294,10 @@ class Watcher:
         return result
 
     def _static_step_in_dygraph(self, model: Any, inputs: Any) -> Any:
-        if not paddle_internals.is_training(model):
+        if not is_training(model):
             with paddle.no_grad():
                 return static_training.as_fetched(static_training.run_in_dygraph(model, inputs))
-        network, _, optimizer = paddle_internals.static_parts(model)
+        network, _, optimizer = static_parts(model)
         facts = self._begun(inner_optimizer(optimizer)).facts
         assert facts
         facts.batch = static_training.batch_of(inputs)
@@ -315,13 +319,13 @@ class Watcher:
         scaler = self._scaler if through_scaler or facts.scalings else None
         facts.line, facts.through_scaler = users_line(), through_scaler
         facts.position, facts.auto_cast_line = self._steps, self._auto_cast_line
-        facts.unscales = scaler is not None and paddle_internals.has_unscaled(scaler, optimizer)
+        facts.unscales = scaler is not None and has_unscaled(scaler, optimizer)
         if scaler is not None and earlier not in (None, scaler) and scaler.is_enable():
             facts.new_scaler_line = self._scaler_lines.get(id(scaler), facts.line)
         if not training.steps:
             training.notes.left_out = self._left_out(training)
             self._save_notes(training)
-        elif through_scaler and paddle_internals.awaits_update(scaler, optimizer):
+        elif through_scaler and awaits_update(scaler, optimizer):
             training.notes.not_updated_line = facts.line
             self._save_notes(training)
         training.before_step(scaler)

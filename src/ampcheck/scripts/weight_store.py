@@ -10,7 +10,7 @@ import paddle
 import paddle.distributed as dist
 from numpy.typing import NDArray
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import rounded, widened
 from ampcheck.record.recorder import is_float
 from ampcheck.scripts.orders import ScriptOrders

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampcheck import paddle_internals
 from ampcheck.cases.orders import (
     Arrays,
     NoiseOrders,
@@ -20,7 +19,8 @@ from ampcheck.cases.orders import (
 )
 from ampcheck.launch import heartbeat
 from ampcheck.launch.rank import own_number
-from ampcheck.paddle_internals import gradient_of, local_part
+from ampcheck.paddle_internals.optimizers import before_each_update
+from ampcheck.paddle_internals.tensors import gradient_of, local_part
 from ampcheck.record.noise import Noise, rounding_noise
 from ampcheck.record.recorder import Recorder, is_float
 from ampcheck.record.trace import RankRecord, RankTrace, ReplayRecord
@@ -53,7 +53,7 @@ class OwnStepTrainer(DygraphTrainer):
         assert isinstance(self.spec.replay, OwnStepOrders)
         self._orders = self.spec.replay
         self._given: Arrays = {}
-        paddle_internals.before_each_update(self.inner_optimizer, self._undo_clipping)
+        before_each_update(self.inner_optimizer, self._undo_clipping)
         self.run_steps(len(self._orders.steps))
 
     def step(self, step: int) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import codec, paddle_internals
+from ampcheck import codec
 from ampcheck.cases.orders import CheckpointOrders
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import Model
+from ampcheck.paddle_internals.lookup import setting
 from ampcheck.record.probes import Resume, ScalarState
 from ampcheck.record.reading import state_of
 from ampcheck.record.recorder import Recorder
@@ -129,7 +130,7 @@ class CheckpointTrainer(DygraphTrainer):
         fields = _SCALER_FIELDS if self.scaler.is_enable() else ()
         return recorder.export(), {
             "loss scale": self.observer.scale(),
-            **{f"scaler's {key}": paddle_internals.setting(self.scaler, key) for key in fields},
+            **{f"scaler's {key}": setting(self.scaler, key) for key in fields},
             "learning rate": self.optimizer.get_lr(),
             "scheduler's step": self.schedule and self.schedule.last_epoch,
             "random state": hashlib.sha256(random_state).hexdigest()[:12],

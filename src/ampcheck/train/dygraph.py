@@ -7,12 +7,13 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils import recompute
 
-from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import micro_batches, validation_batch
 from ampcheck.models.api import Model, matches
+from ampcheck.paddle_internals.optimizers import inner_optimizer
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.probes import ModelTraits
@@ -26,7 +27,7 @@ class DygraphTrainer(Trainer):
     def __init__(self, spec: RunSpec, model: Model) -> None:
         super().__init__(spec, model)
         case = self.case
-        self.inner_optimizer = paddle_internals.inner_optimizer(self.optimizer)
+        self.inner_optimizer = inner_optimizer(self.optimizer)
         if case.level:
             paddle.amp.decorate(
                 self.network,
@@ -156,7 +157,7 @@ def _recomputed(forward: Any, reentrant: bool, *inputs: Any, **keywords: Any) ->
 
 def loss_value(loss: Any) -> float | None:
     """Return the whole loss as a number, or None on a rank that does not hold it."""
-    if paddle_internals.local_part(loss) is None:
+    if local_part(loss) is None:
         return None
-    whole: Any = paddle_internals.local_part(with_partials_summed(loss.detach()))
+    whole: Any = local_part(with_partials_summed(loss.detach()))
     return float(whole)

@@ -12,7 +12,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.layout import Layout
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of
 from ampcheck.record.trace import RankTrace

@@ -8,7 +8,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 
 
 def layers_that_gather_batch(layers: Mapping[str, Any]) -> list[str]:

@@ -11,9 +11,11 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ampcheck import paddle_internals
 from ampcheck.cases.case import Case
 from ampcheck.models.transformer import RMSNorm
+from ampcheck.paddle_internals.ops import wrapped_operation
+from ampcheck.paddle_internals.static import job_types, training_programs
+from ampcheck.paddle_internals.tensors import wrapped_expert_all_to_all
 from ampcheck.record.trace import RankTrace
 
 _FUSED_OPS = ("flash_attn", "fused_rotary_position_embedding", "swiglu", "rms_norm")
@@ -42,9 +44,9 @@ def of_calls(seen: RankTrace) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, label in ops.items():
             wrapper = functools.partial(marking, seen, label)
-            stack.enter_context(paddle_internals.wrapped_operation(name, wrapper))
+            stack.enter_context(wrapped_operation(name, wrapper))
         wrapper = functools.partial(marking, seen, "expert all-to-all")
-        stack.enter_context(paddle_internals.wrapped_expert_all_to_all(wrapper))
+        stack.enter_context(wrapped_expert_all_to_all(wrapper))
         yield
 
 
@@ -72,7 +74,7 @@ def _of_lists(seen: RankTrace, network: Any) -> None:
 
 def of_programs(seen: RankTrace, model: Any) -> None:
     """Record marks for the ops and jobs that Paddle's passes have left in a static graph."""
-    ops = [op for job in paddle_internals.training_programs(model) for op in job.global_block().ops]
+    ops = [op for job in training_programs(model) for op in job.global_block().ops]
     recomputed = set()
     for op in ops:
         name = op.name().partition(".")[2].rstrip("_")
@@ -87,7 +89,7 @@ def of_programs(seen: RankTrace, model: Any) -> None:
         mark(seen, "recomputed ops")
     if recomputed and "matmul" not in recomputed:
         mark(seen, "kept matmuls")
-    if any(job.startswith("backward_w") for job in paddle_internals.job_types(model)):
+    if any(job.startswith("backward_w") for job in job_types(model)):
         mark(seen, "jobs for the weights' gradients")
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import paddle
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.process import host_memory
+from ampcheck.paddle_internals.static import training_programs
+from ampcheck.paddle_internals.tensors import size_of_dtype
 from ampcheck.record.probes import MemoryBytes
 from ampcheck.record.trace import RankTrace
 
@@ -19,7 +21,7 @@ MEASURED_STEP = 2
 
 def _allocated_bytes() -> int:
     if paddle.get_device() == "cpu":
-        return int(paddle_internals.host_memory("current_value"))
+        return int(host_memory("current_value"))
     return int(paddle.device.cuda.memory_allocated())
 
 
@@ -37,7 +39,7 @@ def measuring(seen: RankTrace, model: Any) -> Iterator[None]:
             hook = layer.register_forward_post_hook(lambda *_: held.append(_allocated_bytes()))
             hooks.callback(hook.remove)
         yield
-    programs = paddle_internals.training_programs(model) if is_static else ()
+    programs = training_programs(model) if is_static else ()
     held += [held[0] + _most_live_bytes(program) for program in programs]
     gc.collect()
     held.append(_allocated_bytes())
@@ -53,7 +55,7 @@ def _most_live_bytes(program: Any) -> int:
     for place, op in enumerate(ops):
         for value in op.results() if op.num_operands() else ():  # not weights or inputs
             if not value.use_empty() and value.initialized() and value.is_dense_tensor_type():
-                size = abs(math.prod(value.shape)) * paddle_internals.size_of_dtype(value.dtype)
+                size = abs(math.prod(value.shape)) * size_of_dtype(value.dtype)
                 changes[place] += size
                 changes[max(places.get(user.id(), place) for user in value.all_used_ops())] -= size
     return max(itertools.accumulate(changes))

@@ -6,11 +6,12 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
 from ampcheck.cases.recipe import Recipe
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
+from ampcheck.paddle_internals.lookup import setting
+from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.record.trace import Setup
 
 SHARDABLE = (paddle.optimizer.AdamW, paddle.optimizer.SGD)
@@ -47,7 +48,7 @@ def new_optimizer(
 
 def schedule_of(optimizer: Any) -> Any | None:
     """Return the scheduler to step after each batch, if there is one."""
-    rate = paddle_internals.setting(paddle_internals.inner_optimizer(optimizer), "learning_rate")
+    rate = setting(inner_optimizer(optimizer), "learning_rate")
     # ReduceOnPlateau is stepped with a validation result, which a run has only at its end.
     is_plateau = isinstance(rate, paddle.optimizer.lr.ReduceOnPlateau)
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) and not is_plateau else None

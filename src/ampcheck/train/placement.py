@@ -7,9 +7,9 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
 from ampcheck.cases.axes import CP, DP, TP
 from ampcheck.models.api import matches
+from ampcheck.paddle_internals.tensors import buffer_table
 from ampcheck.train import context
 from ampcheck.train.partition import Partition
 
@@ -52,7 +52,7 @@ def _shard_parameters(
 
 
 def shard_buffers(layer: Any, mesh: Any) -> None:
-    buffers = paddle_internals.buffer_table(layer)
+    buffers = buffer_table(layer)
     for attribute, buffer in list(buffers.items()):
         if buffer is not None and not buffer.is_dist():
             buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * mesh.ndim)

@@ -8,9 +8,10 @@ from unittest import mock
 
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.models.api import Model
+from ampcheck.paddle_internals.optimizers import enable_sharding_overlap, enable_tensor_fusion
+from ampcheck.paddle_internals.tensors import gradient_of
 from ampcheck.train import marks, memory
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, emulating_gpu_calls
@@ -28,11 +29,11 @@ class ProductionTrainer(DygraphTrainer):
         if not self.case.has("tensorfusion"):
             return
         self.recorder = self.observer.recorder = FlatRecorder(self.seen)
-        paddle_internals.enable_tensor_fusion(self.optimizer)
+        enable_tensor_fusion(self.optimizer)
         if self.case.has("zerooverlap"):
             # Paddle counts the backward hooks, to know when the last gradient is there.
             self.optimizer.gradient_accumulation_steps = self.case.micro_batches
-            paddle_internals.enable_sharding_overlap(self.optimizer, self.network)
+            enable_sharding_overlap(self.optimizer, self.network)
 
     def run(self) -> None:
         with marks.of_calls(self.seen), emulating_gpu_calls():
@@ -53,5 +54,5 @@ class ProductionTrainer(DygraphTrainer):
         """Record the gradients before reduce_scatter, which overwrites them in place."""
         marks.mark(self.seen, "overlapped reduce_scatter")
         for name, parameter in self.parameters.items() if self.records(step) else ():
-            self.recorder.add("raw", name, step, paddle_internals.gradient_of(parameter))
+            self.recorder.add("raw", name, step, gradient_of(parameter))
         return reduce(*arguments, **keywords)

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.optimizers import create_accumulators
 from ampcheck.train.dygraph import DygraphTrainer
 
 _SCHEDULER = "LR_Scheduler"
@@ -79,7 +79,7 @@ def _optimizer_tensors(trainer: DygraphTrainer) -> dict[str, Any]:
 def _create_optimizer_state(trainer: DygraphTrainer) -> None:
     """Create the optimizer's state before its first step, as PaddleNLP's auto trainer does."""
     trained = [p for p in trainer.parameters.values() if not p.stop_gradient]
-    paddle_internals.create_accumulators(trainer.optimizer, trained)
+    create_accumulators(trainer.optimizer, trained)
 
 
 def _as_stored(trainer: DygraphTrainer, state: dict[str, Any]) -> dict[str, Any]:

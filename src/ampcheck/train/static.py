@@ -15,11 +15,12 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.jit.dy2static.convert_call_func import is_unsupported
 from paddle.jit.dy2static.utils import get_temp_dir
 
-from ampcheck import paddle_internals
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.models.api import Model, matches
+from ampcheck.paddle_internals.static import add_fused_pass, loss_name
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.reading import update_rules
 from ampcheck.train import marks, memory
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, emulating_gpu_calls
@@ -105,7 +106,7 @@ class StaticTrainer(Trainer):
 
     def _compile(self) -> None:
         if self.case.has("gradadd"):
-            paddle_internals.add_fused_pass(self.program, "fused_linear_param_grad_add_pass")
+            add_fused_pass(self.program, "fused_linear_param_grad_add_pass")
         watching = self.observer.watching_compilation(
             self.partition.layers, lambda layer: matches(layer, self.model.fp32_layers)
         )
@@ -147,7 +148,7 @@ class StaticTrainer(Trainer):
 
     def _find_loss_placements(self) -> list[Any]:
         """Return the loss's placements, or [] on a pipeline stage that does not hold it."""
-        name = paddle_internals.loss_name(self.program)
+        name = loss_name(self.program)
         loss = self.program.dist_main_program().get_output_value_by_name(name)
         return [] if paddle.pir.is_fake_value(loss) else placements_of(loss)
 
@@ -158,9 +159,7 @@ class StaticTrainer(Trainer):
             return float(mean)
         mesh = self.meshes[-1]
         partial = dtensor_from_local(paddle.to_tensor(mean, "float32"), mesh, placements)
-        whole: Any = paddle_internals.local_part(
-            dist.reshard(partial, mesh, [dist.Replicate()] * 2)
-        )
+        whole: Any = local_part(dist.reshard(partial, mesh, [dist.Replicate()] * 2))
         return float(whole)
 
 

@@ -19,7 +19,13 @@ from paddle import nn
 from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddle.distributed.auto_parallel.static.pir_pass import RemovePasses
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.ops import operation
+from ampcheck.paddle_internals.static import (
+    fetch_value,
+    loss_name,
+    training_programs,
+    wrapped_dist_to_dense,
+)
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.hyperparameters import Amp, ScalerSettings
 from ampcheck.record.layout import Layout
@@ -114,7 +120,7 @@ class StaticObserver:
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(RemovePasses, "apply_all", note_and_remove))
             wrapper = functools.partial(functools.partial, capture_and_make_dense)
-            stack.enter_context(paddle_internals.wrapped_dist_to_dense(wrapper))
+            stack.enter_context(wrapped_dist_to_dense(wrapper))
             for name, layer in layers.items():
                 label = functools.partial(self._label_layer, name, is_exempt(name))
                 stack.callback(layer.register_forward_post_hook(label).remove)
@@ -122,14 +128,14 @@ class StaticObserver:
 
     def attach(self, program: Any) -> None:
         """Read the dtypes off the programs that will run, and fetch the micro-batch gradients."""
-        for job in paddle_internals.training_programs(program):
+        for job in training_programs(program):
             for op in job.global_block().ops:
                 if op.has_attr(_LAYER_MARK):
                     kind, name = op.str_attr(_LAYER_MARK).split(" ", 1)
                     self.seen.computed.append((0, kind, name, dtype_of(op.result(0))))
                 output = op.str_attr("output_name") if op.has_attr("output_name") else ""
                 if output.startswith("ampcheck.micro."):
-                    paddle_internals.fetch(program, op.operand_source(0), output)
+                    fetch_value(program, op.operand_source(0), output)
 
     def scale(self) -> float:
         return float(read(self._scale).item()) if self._scale else 1.0
@@ -163,7 +169,7 @@ class StaticObserver:
         return {name: paddle.to_tensor(variable.read()) for name, variable in variables.items()}
 
     def loss_layout(self, model: Any) -> Layout:
-        name = paddle_internals.loss_name(model)
+        name = loss_name(model)
         return Variable.like(model.dist_main_program().get_output_value_by_name(name), name).layout
 
     def partial_norms(self) -> Iterator[tuple[str, float]]:
@@ -299,9 +305,9 @@ def _master_gradients(ops: list[Any], gradients: dict[str, Any]) -> dict[str, An
 def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> None:
     """Insert an op that copies the value, as unscaling, averaging and clearing work in place."""
     paddle.pir.set_insertion_point(before)
-    copy = paddle_internals.operation("assign")(value)
+    copy = operation("assign")(value)
     copy.persistable = persistable
-    paddle_internals.operation("set_persistable_value")(copy, name)
+    operation("set_persistable_value")(copy, name)
     for op in (copy.get_defining_op(), *copy.all_used_ops()):
         join_job(op, phase, before)
 

@@ -6,7 +6,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.ops import operation
+from ampcheck.paddle_internals.static import current_place, local_shape, undefined_place
 from ampcheck.record.overflow import choose_gradient, set_non_finite
 from ampcheck.record.trace import ParameterSpec
 from ampcheck.train.static_values import Variable, join_job
@@ -22,25 +23,23 @@ class OverflowPlanter:
         )
         self._zeros: dict[str, Any] = {}
         self._variables: list[Variable] = []
-        self._place = paddle_internals.current_place()
+        self._place = current_place()
 
     def declare(self, name: str, gradient: Any) -> Variable:
         """Create the variable for a gradient. Call it while the gradient has its placements."""
         variable = Variable.like(gradient, f"ampcheck.overflow.{name}")
         dtype = np.float16 if variable.layout.dtype == "fp16" else np.float32
-        self._zeros[variable.name] = np.zeros(paddle_internals.local_shape(gradient), dtype)
+        self._zeros[variable.name] = np.zeros(local_shape(gradient), dtype)
         self._variables.append(variable)
         return variable
 
     def insert(self, variable: Variable, gradient: Any) -> None:
         source = gradient.get_defining_op()
         paddle.pir.set_insertion_point_after(source)
-        anywhere = paddle_internals.undefined_place()
-        addend = paddle_internals.operation("data")(
-            variable.name, gradient.shape, gradient.dtype, anywhere
-        )
+        anywhere = undefined_place()
+        addend = operation("data")(variable.name, gradient.shape, gradient.dtype, anywhere)
         addend.persistable = True
-        total = paddle_internals.operation("add")(gradient, addend)
+        total = operation("add")(gradient, addend)
         gradient.replace_all_uses_with(total)
         total.get_defining_op().operand(0).set_source(gradient)
         for value in (addend, total):

@@ -5,10 +5,10 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
 from ampcheck.cases import recipe as constants
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.case import Case
+from ampcheck.paddle_internals.lookup import setting
 
 _SCHEDULE_MODES = {
     "fthenb": "FThenB", "1f1b": "1F1B", "vpp": "VPP", "zbh1": "ZBH1", "zbvpp": "ZBVPP"
@@ -43,11 +43,11 @@ def strategy_for(case: Case, initial_scale: float, block_type: str) -> Any:
         strategy.sharding.enable_tensor_fusion = True
         strategy.sharding.enable_overlap = case.has("zerooverlap")
     if case.has("recompute"):
-        recompute = paddle_internals.setting(strategy, "recompute")
+        recompute = setting(strategy, "recompute")
         recompute.enable = True
         recompute.refined_ops_patterns = [_KEEP_MATMULS] * case.has("refined")
     if case.has("tpoverlap", "splitloss"):
-        splitting = paddle_internals.setting(strategy, "mp_optimization")
+        splitting = setting(strategy, "mp_optimization")
         splitting.allreduce_matmul_grad_overlapping = case.has("tpoverlap")
         splitting.replace_with_parallel_cross_entropy = case.has("splitloss")
     return strategy

@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.errors import UsageError
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import layout_of
 

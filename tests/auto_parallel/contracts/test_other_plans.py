@@ -18,7 +18,7 @@ from paddle.distributed.auto_parallel.intermediate.parallelize import (
 
 from ampcheck.contracts.bench import contract
 from ampcheck.contracts.rank import contained
-from ampcheck.paddle_internals import local_part
+from ampcheck.paddle_internals.tensors import local_part
 
 _X = numbers(20, 2, 6, 4)
 """Batch, sequence and features, of three sizes so that no two can be swapped unseen."""

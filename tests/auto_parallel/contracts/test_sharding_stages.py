@@ -4,8 +4,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck import paddle_internals
 from ampcheck.contracts.bench import contract
+from ampcheck.paddle_internals.optimizers import enable_tensor_fusion
 from ampcheck.train import linear_probe
 from ampcheck.train.flat_state import emulating_gpu_calls
 
@@ -75,7 +75,7 @@ def test_tensor_fusion(bench):
     network = paddle.nn.ParameterList(weights)
     paddle.amp.decorate(network, optimizer, "O2", bench.half, master_grad=True)
     optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", bench.mesh))
-    paddle_internals.enable_tensor_fusion(optimizer)
+    enable_tensor_fusion(optimizer)
     by_rows = [dist.Shard(0), dist.Replicate()]
     inputs = [dist.shard_tensor(np.tile(g, (rows, 1)), bench.mesh, by_rows) for g in gradients]
     with emulating_gpu_calls():

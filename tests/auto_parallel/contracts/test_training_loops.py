@@ -9,7 +9,7 @@ from helpers import ROUNDING, near, numbers, save, shared_folder, whole
 from training_loop import NAMES, RATE, SCALE, Network, in_every_style
 
 from ampcheck.contracts.bench import contract
-from ampcheck.paddle_internals import gradient_of
+from ampcheck.paddle_internals.tensors import gradient_of
 
 _FIRST = NAMES[:2]
 

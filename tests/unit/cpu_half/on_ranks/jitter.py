@@ -7,7 +7,7 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 from probing import Probes, array, normal, tensor
 
-from ampcheck import paddle_internals
+from ampcheck.paddle_internals.process import host_memory
 
 probes = Probes()
 IMAGE = (8, 8, 6, 6)
@@ -62,9 +62,9 @@ def random_numbers():
 def memory():
     """The bytes of one number, and a tiny Linear's peak."""
     gc.collect()
-    before = paddle_internals.host_memory("current_value")
+    before = host_memory("current_value")
     x = paddle.ones([1, 1])
-    held = paddle_internals.host_memory("current_value") - before
-    paddle_internals.host_memory("reset_peak_value")
+    held = host_memory("current_value") - before
+    host_memory("reset_peak_value")
     F.linear(x, x, x[0])
-    return held, paddle_internals.host_memory("peak_value") - before
+    return held, host_memory("peak_value") - before

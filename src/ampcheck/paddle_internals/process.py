@@ -1,0 +1,47 @@
+"""Reads and resets the state that Paddle keeps for a whole process."""
+
+import contextlib
+import copy
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+
+from ampcheck.errors import MissingName
+from ampcheck.paddle_internals.lookup import private, wrapped
+
+_GLOBAL_SWITCHES = {
+    "paddle.distributed.auto_parallel.auto_dp_utils": "_enable_auto_dp_mode",
+    "paddle.distributed.auto_parallel.fully_shard_fusion": "_g_fsdp_context",
+}
+
+
+@contextlib.contextmanager
+def restoring_globals() -> Iterator[None]:
+    """Undo master_grad, enable_auto_dp, fully_shard and eval(), which outlast their model."""
+    state = vars(private(importlib.import_module("paddle.amp.auto_cast"), "amp_global_state")())
+    before = {name: copy.copy(value) for name, value in state.items()}
+    with contextlib.ExitStack() as stack:
+        for module, name in _GLOBAL_SWITCHES.items():
+            with contextlib.suppress(ImportError, MissingName):  # then nothing can turn it on
+                stack.enter_context(wrapped(importlib.import_module(module), name, lambda x: x))
+        try:
+            yield
+        finally:
+            paddle.disable_static()
+            paddle.nn.Layer().train()
+            paddle.set_grad_enabled(True)  # a backward pass that raises leaves it off
+            # A hook that auto_cast has left for the next backward pass belongs to these models.
+            (2 * paddle.to_tensor(1.0, stop_gradient=False)).backward()
+            state.update(before)
+
+
+def forget_parallel_environment() -> None:
+    """Make Paddle read the rank and the world size again, which it otherwise caches."""
+    paddle.distributed.parallel._global_parallel_env = None
+
+
+def host_memory(statistic: str) -> Any:
+    """Read or reset the bytes in tensors: "current_value", "peak_value" or "reset_peak_value"."""
+    return private(paddle, f"base.core.host_memory_stat_{statistic}")("Allocated", 0)

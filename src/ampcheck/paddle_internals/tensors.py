@@ -1,0 +1,60 @@
+"""Reads the parts of tensors and layers that this rank holds."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ampcheck.paddle_internals.lookup import Wrapper, private, wrapped
+
+
+def local_part(tensor: Any) -> Any | None:
+    """Return the dense tensor that this rank holds, if any."""
+    if tensor is None or not private(tensor, "_is_initialized")():
+        return None
+    return private(tensor, "_local_value")() if tensor.is_dist() else tensor
+
+
+def gradient_of(parameter: Any) -> Any | None:
+    """Return the gradient that the optimizer will read. It is empty on ranks outside its mesh."""
+    if (sliced := getattr(parameter, "bw_storage", None)) is not None:  # fleet's stage 3
+        return sliced
+    main = getattr(parameter, "main_grad", None)
+    return dense_gradient(private(parameter, "_grad_ivar")() if main is None else main, parameter)
+
+
+def dense_gradient(gradient: Any, parameter: Any) -> Any:
+    """Expand a sparse embedding's gradient, which lists only the used rows, perhaps repeatedly."""
+    if not isinstance(gradient, paddle.Tensor) or not gradient.is_selected_rows():
+        return gradient
+    if local_part(gradient) is None:
+        return None
+    rows = paddle.to_tensor(gradient.numpy()).astype("float64").numpy()
+    whole = np.zeros(parameter.shape, np.float32)
+    np.add.at(whole, gradient.rows(), rows)
+    return paddle.to_tensor(whole).astype(gradient.dtype)
+
+
+def buffer_table(layer: Any) -> dict[str, Any]:
+    """Return the layer's own buffers by attribute. Writing here keeps a buffer persistable."""
+    table: dict[str, Any] = private(layer, "_buffers")
+    return table
+
+
+def reshape_locally(tensor: Any, shape: list[int], mesh: Any, placements: list[Any]) -> Any:
+    """Reshape each rank's own part, as mixtures of experts do with their tokens."""
+    return private(_moe_utilities(), "_dist_reshape")(tensor, shape, mesh, placements)
+
+
+def wrapped_expert_all_to_all(wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
+    return wrapped(private(_moe_utilities(), "_NdMeshAlltoAll"), "apply", wrapper)
+
+
+def _moe_utilities() -> Any:
+    return importlib.import_module("paddle.distributed.auto_parallel.moe_utils")
+
+
+def size_of_dtype(dtype: Any) -> int:
+    return int(private(paddle, "base.core.size_of_dtype")(dtype))
