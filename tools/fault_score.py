@@ -24,7 +24,7 @@ from ampcheck.options import add_options
 from ampcheck.patches import patching
 from ampcheck.patches.patching import ALL_CONTRACTS, NotApplicable, Patch
 from ampcheck.report.documents import dump_document
-from ampcheck.report.scores import Fault, FaultScore
+from ampcheck.report.scores import FaultResult, FaultScore
 from ampcheck.running.runner import Runner
 from ampcheck.running.session import open_runner
 from ampcheck.settings import load_settings
@@ -45,9 +45,9 @@ class Scorer:
     """Tried in turn when a fault's own tests miss it."""
     _healthy: dict[Test, list[Verdict]] = field(default_factory=dict)
 
-    def score(self, patch: Patch) -> tuple[Fault, str]:
+    def score(self, patch: Patch) -> tuple[FaultResult, str]:
         """Run the fault's tests until one catches it. Unless one does, also return the reason."""
-        fault, remark = Fault(patch.name, "missed", patch.area), "no test has a new finding"
+        fault, remark = FaultResult(patch.name, "missed", patch.area), "no test has a new finding"
         try:
             patching.edited_sources([patch])
         except NotApplicable as reason:
@@ -128,7 +128,7 @@ def chosen_faults(words: Sequence[str]) -> list[Patch]:
     return list(dict.fromkeys(chosen)) or faults
 
 
-def describe(fault: Fault, remark: str) -> str:
+def describe(fault: FaultResult, remark: str) -> str:
     if fault.status == "caught":
         by_loss = "the loss curve too" if fault.loss_alone else "not by the loss curve"
         remark = f"{', '.join(fault.checks)}; {by_loss}"

@@ -20,7 +20,7 @@ import msgspec
 
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.files import write_atomically
-from ampcheck.gate.checkout import Change, Checkout
+from ampcheck.gate.checkout import ChangedFile, Checkout
 from ampcheck.gate.decision import UNREACHED, Gate, GateOptions
 from ampcheck.gate.mutants import Mutant, mutants_of
 from ampcheck.gate.suite import BaseRunner, SuiteConfig
@@ -85,7 +85,7 @@ def shuffled_mutants(package: Path, patterns: Sequence[str], seed: int) -> list[
 def judge(mutant: Mutant, base: BaseRunner, uses_full_tier: bool) -> Result:
     """Do what `ampcheck pr -x` does with a checkout whose only change is the mutant."""
     started, package = time.monotonic(), base.tree.package
-    change = Change(mutant.path, mutant.original, mutant.text)
+    change = ChangedFile(mutant.path, mutant.original, mutant.text)
     checkout = Checkout(package, "", "", True, [change], [])
     options = GateOptions(stops_at_failure=True, uses_full_tier=uses_full_tier)
     with (

@@ -12,7 +12,7 @@ from ampcheck.report.results import verdict_from_json, verdict_to_json
 
 
 @dataclass
-class Batches:
+class BatchJudge:
     kind: str
     """Such as "ops". It keeps tests of different kinds apart in `scratch`."""
     tests: Sequence[str]

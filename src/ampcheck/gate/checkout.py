@@ -19,7 +19,7 @@ _BUILD_FOLDERS = ("paddle/", "cmake/", "patches/", "third_party/", "python/")
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangedFile:
     """One changed Python file of the package. Its text is None where it does not exist."""
 
     path: str
@@ -40,7 +40,7 @@ class Checkout:
     """The commit at which the change left the base branch."""
     head: str
     is_dirty: bool
-    changes: list[Change]
+    changes: list[ChangedFile]
     compiled: list[str]
     """Changed files that take effect only through a build."""
 
@@ -79,7 +79,9 @@ def read_checkout(folder: Path, base: str) -> Checkout:
     for name in sorted({*tracked, *new}):
         if name.startswith(PACKAGE) and name.endswith(".py"):
             old = git(root, "cat-file", "blob", f"{fork}:{name}") if name in in_base else None
-            change = Change(name.removeprefix(PACKAGE), _with_unix_newlines(old), read(root / name))
+            change = ChangedFile(
+                name.removeprefix(PACKAGE), _with_unix_newlines(old), read(root / name)
+            )
             changes += [change] * (change.base != change.head)
         elif _needs_a_build(name):
             compiled.append(name)

@@ -13,7 +13,7 @@ from coverage import CoverageData
 
 from ampcheck.errors import SetupError
 from ampcheck.files import write_atomically
-from ampcheck.gate.checkout import PACKAGE, Change
+from ampcheck.gate.checkout import PACKAGE, ChangedFile
 from ampcheck.gate.trees import Tree
 from ampcheck.launch.lines import Lines
 
@@ -57,7 +57,7 @@ class ChangeCoverage:
 
 
 def measure_changes(
-    changes: Sequence[Change], versions: Sequence[tuple[Tree, Lines]], scratch: Path
+    changes: Sequence[ChangedFile], versions: Sequence[tuple[Tree, Lines]], scratch: Path
 ) -> ChangeCoverage:
     """`versions` are the Paddles that tests ran on, each with the lines that ran there."""
     ran, changed = {}, {}
@@ -76,7 +76,7 @@ def measure_changes(
     return ChangeCoverage(report, _hits(report), _hits(changed_report))
 
 
-def changed_lines(change: Change) -> set[int]:
+def changed_lines(change: ChangedFile) -> set[int]:
     text = change.head or b""
     unchanged = {line for _, line in matching_lines(change.base, text)}
     return set(range(1, len(text.splitlines()) + 1)) - unchanged

@@ -11,7 +11,7 @@ from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import SetupError
 from ampcheck.gate import comparing, reach, selection
-from ampcheck.gate.checkout import PACKAGE, Change, Checkout
+from ampcheck.gate.checkout import PACKAGE, ChangedFile, Checkout
 from ampcheck.gate.coverage import ChangeCoverage, lines_run, measure_changes
 from ampcheck.gate.mutating import HeadRun, MutationResult, try_mutants
 from ampcheck.gate.records import Record
@@ -279,7 +279,7 @@ def _gap(kind: str, message: str) -> Finding:
     return Finding("pr", kind, message, inconclusive=True)
 
 
-def _parts_run(change: Change, head: Tree, on_head: Lines, on_base: Lines) -> dict[str, bool]:
+def _parts_run(change: ChangedFile, head: Tree, on_head: Lines, on_base: Lines) -> dict[str, bool]:
     """Return whether each changed function ran, or the file as a whole if no function changed.
 
     A deleted file counts as run if the base used it, and one without code if the head imports it.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ampcheck.gate import comparing, reach, selection
-from ampcheck.gate.checkout import PACKAGE, Change
+from ampcheck.gate.checkout import PACKAGE, ChangedFile
 from ampcheck.gate.coverage import changed_lines, matching_lines
 from ampcheck.gate.mutants import Mutant, mutants_of
 from ampcheck.gate.records import Record
@@ -49,7 +49,7 @@ class MutationResult:
 
 
 def try_mutants(
-    changes: Sequence[Change], runs: Sequence[HeadRun], count: int, say: Callable[[str], None]
+    changes: Sequence[ChangedFile], runs: Sequence[HeadRun], count: int, say: Callable[[str], None]
 ) -> MutationResult:
     result, head = MutationResult(), runs[0].runner.tree
     imported = joined(run.runner.imported for run in runs)
@@ -65,7 +65,7 @@ def try_mutants(
 
 
 def _spread_over_lines(
-    changes: Sequence[Change], head: Tree, ran: Lines
+    changes: Sequence[ChangedFile], head: Tree, ran: Lines
 ) -> Iterator[tuple[Mutant, int]]:
     """Yield mutants with their lines in the checkout. No line has two before each has one."""
     by_line: dict[tuple[str, int], list[tuple[Mutant, int]]] = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import cache_dir, write_atomically
-from ampcheck.gate.checkout import PACKAGE, Change, Checkout, read, run_git
+from ampcheck.gate.checkout import PACKAGE, ChangedFile, Checkout, read, run_git
 from ampcheck.launch import paddle_build
 from ampcheck.report.digest import abridge
 
@@ -56,7 +56,7 @@ def overlaid(checkout: Checkout, package: Path) -> tuple[Tree, Tree]:
         try:
             head = _merge(installed, change)
             # The installed file is not the base: it may lack a fix that the change reverts.
-            base = _merge(head, Change(change.path, change.head, change.base))
+            base = _merge(head, ChangedFile(change.path, change.head, change.base))
             if head != installed and _merge(base, change) != head:
                 raise _Conflict
         except _Conflict:
@@ -144,7 +144,7 @@ def _lacks_compiled(checkout: Checkout, base: Path, head: Path) -> bool:
     return filecmp.cmpfiles(base, head, files, shallow=False)[0] == files
 
 
-def _has_change(tree: Tree, change: Change) -> bool:
+def _has_change(tree: Tree, change: ChangedFile) -> bool:
     try:
         return _merge(tree.read(change.path), change) == tree.read(change.path)
     except _Conflict:
@@ -155,7 +155,7 @@ class _Conflict(Exception):
     pass
 
 
-def _merge(current: bytes | None, change: Change) -> bytes | None:
+def _merge(current: bytes | None, change: ChangedFile) -> bytes | None:
     if current in (change.base, change.head):
         return change.head
     if current is None or change.base is None or change.head is None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ampcheck.errors import UsageError
 from ampcheck.logs.curve import Curve, Notices
 from ampcheck.logs.names import Match, Selection, words
-from ampcheck.logs.series import Place, Series, UnnumberedSeries
+from ampcheck.logs.series import LossSeries, Place, UnnumberedSeries
 from ampcheck.logs.values import COUNT, parse_step
 
 _MAX_NAMES = 30
@@ -23,7 +23,7 @@ class Collector:
     def __init__(self, selection: Selection) -> None:
         self.selection, self.column = selection, selection.column
         self.notices = Notices()
-        self._series: dict[tuple[int, str], Series] = {}
+        self._series: dict[tuple[int, str], LossSeries] = {}
         self._other_names: dict[str, None] = {}
         self._latest = Place(0)
         self._nan_step: Place | None = None
@@ -69,7 +69,7 @@ class Collector:
                 if priority >= (worst := max(self._series))[0]:
                     return
                 del self._series[worst]
-            kind = UnnumberedSeries if place.step is None else Series
+            kind = UnnumberedSeries if place.step is None else LossSeries
             is_guess = match == Match.GUESS and not self.column
             series = self._series[key] = kind(self.selection, is_guess)
         series.add(value, place)
@@ -112,7 +112,7 @@ class Collector:
                 self._mention_left_out(key[1], other, chosen)
         return self.notices.attach(chosen.finish())
 
-    def _mention_left_out(self, name: str, other: Series, chosen: Series) -> None:
+    def _mention_left_out(self, name: str, other: LossSeries, chosen: LossSeries) -> None:
         what = f"{name!r}{' with no step' * isinstance(other, UnnumberedSeries)}"
         message = f"line {other.first_line}: {what} is left out ({other.count} in all)"
         if other.not_finite_line:

@@ -19,7 +19,7 @@ PLOT_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 
 
 @dataclass(frozen=True)
-class Point:
+class ComparedStep:
     step: int
     baseline: float
     candidate: float
@@ -33,10 +33,11 @@ class Comparison:
     steps_outside: int = 0
     first_step: int | None = None
     last_step: int | None = None
-    first_outside: Point | None = None
-    worst: Point | None = None
+    first_outside: ComparedStep | None = None
+    worst: ComparedStep | None = None
     findings: list[Finding] = field(default_factory=list)  # empty if the candidate passes
-    outline: list[Point] = field(default_factory=list)  # the worst point of each plotted interval
+    outline: list[ComparedStep] = field(default_factory=list)
+    """The worst step of each interval that a plot shows."""
 
 
 def compare(baseline: Curve, candidate: Curve, rtol: float, atol: float) -> Comparison:
@@ -78,7 +79,7 @@ def _measure(baseline: Curve, candidate: Curve, rtol: float, atol: float) -> Com
     for index, (step, expected, loss) in enumerate(_aligned(baseline, candidate)):
         gap, bound = abs(loss - expected), atol + rtol * abs(expected)
         usage = gap and (gap / bound if bound and gap < math.inf else math.inf)
-        point = Point(step, expected, loss, bound, usage)
+        point = ComparedStep(step, expected, loss, bound, usage)
         if not gap <= bound:
             result.steps_outside += 1
             result.first_outside = result.first_outside or point

@@ -158,7 +158,7 @@ class Timeline:
             self._curve[index] = step, loss, rank
 
 
-class Series:
+class LossSeries:
     """Values that come with their steps.
 
     A bad value is an error only in `finish`, since a better name may come later in the file.
@@ -227,7 +227,7 @@ class Series:
         self.count, self.first_line = self.count + 1, self.first_line or line
 
 
-class UnnumberedSeries(Series):
+class UnnumberedSeries(LossSeries):
     """Values with no step, as Hugging Face prints them.
 
     A progress bar gives the steps if each value has one of its own. Otherwise they are counted.

@@ -12,10 +12,10 @@ class TensorPart(NamedTuple):
     local: Any
 
 
-class Entry(TypedDict, total=False):
+class TrialEntry(TypedDict, total=False):
     tensors: dict[str, Any]
     """A TensorPart, or None, for "out", "out[1]", "x.grad" and so on."""
     raised: list[str]
     """The pass ("forward" or "backward"), the exception's type, and its message."""
-    reference: "Entry"
+    reference: "TrialEntry"
     """The same call on dense tensors. Rank 0 writes it with the first trial that needs it."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ampcheck.known_bugs import observed
 from ampcheck.known_bugs.ops import OpSign
-from ampcheck.ops.property import Fault
+from ampcheck.ops.property import TrialFailure
 from ampcheck.ops.table import OTHER_ON_CUDA
-from ampcheck.ops.trials import Trial
+from ampcheck.ops.trials import OpTrial
 from ampcheck.paddle_versions import is_within
 from ampcheck.thresholds import KNOWN_OP_LEAST_RTOL, OP_RTOL
 
@@ -30,7 +30,7 @@ class Excuses:
     version: str = observed.RELEASE
     is_gpu: bool = False
 
-    def bug_behind(self, trial: Trial, fault: Fault) -> tuple[str, OpSign] | None:
+    def bug_behind(self, trial: OpTrial, fault: TrialFailure) -> tuple[str, OpSign] | None:
         if self.is_gpu and (found := self.overrun_by(trial)):
             return found if fault.kind != "reference" else None
         for bug, sign in self.signs:
@@ -44,7 +44,7 @@ class Excuses:
                 return bug, sign
         return None
 
-    def overrun_by(self, trial: Trial) -> tuple[str, OpSign] | None:
+    def overrun_by(self, trial: OpTrial) -> tuple[str, OpSign] | None:
         """Return the bug that gives this trial's kernel shapes that do not fit, if any.
 
         A CPU kernel may notice, and raise. A CUDA kernel goes out of bounds, with any result.
@@ -56,7 +56,7 @@ class Excuses:
                 return bug, sign
         return None
 
-    def is_unsupported(self, trial: Trial, fault: Fault) -> bool:
+    def is_unsupported(self, trial: OpTrial, fault: TrialFailure) -> bool:
         if fault.kind not in ("refused", "reference"):
             return False
         if _is_recorded(observed.UNSUPPORTED, trial, fault):
@@ -70,13 +70,13 @@ class Excuses:
     def _is_older(self) -> bool:
         return is_within(self.version, f"<{observed.RELEASE}")
 
-    def _was_not_recorded(self, fault: Fault) -> bool:
+    def _was_not_recorded(self, fault: TrialFailure) -> bool:
         if fault.exception:
             return (self._is_older or self.is_gpu) and bool(_FROM_CPP.search(fault.message))
         return self._is_older
 
 
-def _is_recorded(bug: str, trial: Trial, fault: Fault) -> bool:
+def _is_recorded(bug: str, trial: OpTrial, fault: TrialFailure) -> bool:
     tolerance = max(OP_RTOL[trial.precision[:4]], KNOWN_OP_LEAST_RTOL)
     arguments, _, variant = trial.name.partition("|")
     subject = f"{trial.sample.op}|{arguments}"

@@ -6,30 +6,30 @@ from typing import NamedTuple, cast
 
 from ampcheck import codec
 from ampcheck.batch_runner.runner import TaskResult
-from ampcheck.ops.entries import Entry
-from ampcheck.ops.property import Fault, compare, raised_in
+from ampcheck.ops.entries import TrialEntry
+from ampcheck.ops.property import TrialFailure, compare, raised_in
 from ampcheck.ops.table import Sample
-from ampcheck.ops.trials import Trial
+from ampcheck.ops.trials import OpTrial
 
 
 class TrialOutcome(NamedTuple):
-    trial: Trial
-    fault: Fault | None
+    trial: OpTrial
+    fault: TrialFailure | None
     usage: float = 0.0
     """The largest error, as a share of its bound."""
     digest: bytes = b""
 
 
-def outcomes_of(results: Mapping[Trial, TaskResult]) -> dict[Trial, TrialOutcome]:
+def outcomes_of(results: Mapping[OpTrial, TaskResult]) -> dict[OpTrial, TrialOutcome]:
     """Compare each trial with its one-rank reference. `results` are in the order that they ran."""
-    outcomes: dict[Trial, TrialOutcome] = {}
-    references: dict[tuple[Sample, str], Entry] = {}
+    outcomes: dict[OpTrial, TrialOutcome] = {}
+    references: dict[tuple[Sample, str], TrialEntry] = {}
     for trial, result in results.items():
-        entries = [cast(Entry, entry or {}) for entry in result.entries]
+        entries = [cast(TrialEntry, entry or {}) for entry in result.entries]
         if failure := result.failure:
             message = str(failure) if failure.kind == "raised" else failure.summary
             # If only some ranks raised, that is why the others hung.
-            fault = raised_in(entries) or Fault(failure.kind, "", message)
+            fault = raised_in(entries) or TrialFailure(failure.kind, "", message)
             outcomes[trial] = TrialOutcome(trial, fault)
             continue
         key = trial.sample, trial.precision
@@ -39,9 +39,11 @@ def outcomes_of(results: Mapping[Trial, TaskResult]) -> dict[Trial, TrialOutcome
     return outcomes
 
 
-def _compared(trial: Trial, entries: list[Entry], reference: Entry) -> TrialOutcome:
+def _compared(trial: OpTrial, entries: list[TrialEntry], reference: TrialEntry) -> TrialOutcome:
     if raised := raised_in([reference]):
         message = f"on one rank too, {raised.message}"
-        return TrialOutcome(trial, Fault("reference", raised.where, message, raised.exception))
+        return TrialOutcome(
+            trial, TrialFailure("reference", raised.where, message, raised.exception)
+        )
     digest = hashlib.sha256(codec.encode([entry["tensors"] for entry in entries])).digest()
     return TrialOutcome(trial, *compare(entries, reference, trial.precision), digest)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ampcheck.checks import fingerprints
 from ampcheck.ops import pieces
-from ampcheck.ops.entries import Entry, TensorPart
+from ampcheck.ops.entries import TensorPart, TrialEntry
 from ampcheck.record.placements import format_placements, shard_dim
 from ampcheck.thresholds import OP_FEW_VALUES, OP_RTOL
 
@@ -24,7 +24,7 @@ _VALUES_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Fault:
+class TrialFailure:
     kind: str
     """"value", "dtype", "shape", "replicas", "missing", "raised", "refused", "died" or "hung".
 
@@ -55,14 +55,16 @@ class Fault:
 
 
 def compare(
-    entries: Sequence[Entry], reference: Entry, precision: str
-) -> tuple[Fault | None, float]:
+    entries: Sequence[TrialEntry], reference: TrialEntry, precision: str
+) -> tuple[TrialFailure | None, float]:
     """Return the trial's first fault, if any, and its largest error as a share of the bound."""
     raised, usage = raised_in(entries), 0.0
     if raised and raised.where == "forward":
         return raised, usage
     if not any(reference["tensors"].values()):
-        return Fault("empty", "forward", "it gives no tensor, so nothing was compared"), usage
+        return TrialFailure(
+            "empty", "forward", "it gives no tensor, so nothing was compared"
+        ), usage
     for name, expected in reference["tensors"].items():
         stage = "backward" if name.endswith(".grad") else "forward"
         if raised and stage == "backward":
@@ -72,7 +74,7 @@ def compare(
             continue
         if any(view is None for view in views):
             message = f"{name} has no values, and on one rank it has"
-            return Fault("missing", stage, message, tensor=name), usage
+            return TrialFailure("missing", stage, message, tensor=name), usage
         ranks = [TensorPart(*view) for view in views if view]
         bound, error = _bound(ranks, TensorPart(*expected).local, precision), 0.0
         if problem := _wrong_declaration(ranks, TensorPart(*expected)):
@@ -81,19 +83,19 @@ def compare(
             kind, message, error = _compare_values(ranks, TensorPart(*expected).local, bound)
         if kind:
             values = fingerprints.of_values(np.concatenate([np.ravel(r.local) for r in ranks]))
-            return Fault(kind, stage, f"{name} {message}", "", name, values, bound), usage
+            return TrialFailure(kind, stage, f"{name} {message}", "", name, values, bound), usage
         usage = max(usage, error)
     return raised, usage
 
 
-def raised_in(entries: Sequence[Entry]) -> Fault | None:
+def raised_in(entries: Sequence[TrialEntry]) -> TrialFailure | None:
     raised = [entry["raised"] for entry in entries if "raised" in entry]
     if not raised:
         return None
     stage, exception, message = raised[0]
     is_refusal = len(raised) == len(entries) and _REFUSAL.search(message)
     text = f"the {stage} pass raised {exception}: {' '.join(message.split())}"
-    return Fault("refused" if is_refusal else "raised", stage, text, exception)
+    return TrialFailure("refused" if is_refusal else "raised", stage, text, exception)
 
 
 def _wrong_declaration(ranks: Sequence[TensorPart], expected: TensorPart) -> tuple[str, str] | None:

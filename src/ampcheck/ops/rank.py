@@ -13,8 +13,8 @@ import paddle.incubate.nn.functional
 
 from ampcheck.batch_runner.rank import run_tasks
 from ampcheck.ops import pieces, table
-from ampcheck.ops.entries import Entry, TensorPart
-from ampcheck.ops.trials import Trial, gradient_placements
+from ampcheck.ops.entries import TensorPart, TrialEntry
+from ampcheck.ops.trials import OpTrial, gradient_placements
 from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.placements import placement_source, placement_words
@@ -26,10 +26,10 @@ _MESSAGE_LENGTH = 1500
 
 def run(payload: dict[str, Any]) -> None:
     warnings.simplefilter("ignore")
-    references: dict[tuple[table.Sample, str], Entry] = {}
+    references: dict[tuple[table.Sample, str], TrialEntry] = {}
 
-    def run_trial(task: Sequence[Any]) -> Entry:
-        trial, entry = Trial.from_payload(task), Entry()
+    def run_trial(task: Sequence[Any]) -> TrialEntry:
+        trial, entry = OpTrial.from_payload(task), TrialEntry()
         key = trial.sample, trial.precision
         if key not in references:
             references[key] = attempt(trial, is_placed=False)
@@ -42,7 +42,7 @@ def run(payload: dict[str, Any]) -> None:
     run_tasks(payload, run_trial)
 
 
-def attempt(trial: Trial, is_placed: bool) -> Entry:
+def attempt(trial: OpTrial, is_placed: bool) -> TrialEntry:
     inputs = {}
     for tensor, words in zip(trial.sample.inputs, trial.placements.values(), strict=True):
         inputs[tensor.name] = _tensor(
@@ -72,7 +72,7 @@ def attempt(trial: Trial, is_placed: bool) -> Entry:
     return {"tensors": tensors}
 
 
-def _call(trial: Trial, inputs: dict[str, Any]) -> dict[str, Any]:
+def _call(trial: OpTrial, inputs: dict[str, Any]) -> dict[str, Any]:
     code = _compiled(trial.sample.source)
     if trial.precision == "fp32":
         result = eval(code, _NAMES, inputs)

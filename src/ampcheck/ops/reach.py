@@ -3,7 +3,7 @@
 import warnings
 
 from ampcheck.ops import rank, table
-from ampcheck.ops.trials import Trial
+from ampcheck.ops.trials import OpTrial
 from ampcheck.paddle_internals.ops import (
     counting_kernels,
     kernel_name,
@@ -21,7 +21,7 @@ def measure(_: object) -> dict[str, list[str]]:
                 sample = table.sample(op, text)
                 for precision in ("fp32", "fp16-O2"):
                     plain = ("R",) * (len(sample.inputs) + 1)
-                    rank.attempt(Trial(sample, (plain,), precision), is_placed=False)
+                    rank.attempt(OpTrial(sample, (plain,), precision), is_placed=False)
     reached |= {*map(kernel_name, reached)}
     rules, listed = ops_with_spmd_rule(), ops_on_amp_lists()
     lacking = [op for op in rules | listed if not {op, kernel_name(op)} & reached]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ampcheck.ops import table
-from ampcheck.ops.property import Fault
-from ampcheck.ops.trials import LIKE_OUTPUT, Trial
+from ampcheck.ops.property import TrialFailure
+from ampcheck.ops.trials import LIKE_OUTPUT, OpTrial
 from ampcheck.record.placements import placement_source
 from ampcheck.thresholds import OP_RTOL
 
@@ -21,7 +21,7 @@ def place(t, mesh, placements):  # shard_tensor would leave all parts but one at
 _LIKE_OUTPUT = "out.placements[{0}] if out.placements[{0}].is_shard() else dist.Replicate()"
 
 
-def reproducer(trial: Trial, fault: Fault) -> str:
+def reproducer(trial: OpTrial, fault: TrialFailure) -> str:
     words = [word for axis in trial.axes for word in axis]
     has_partials = any(word[0] == "P" for word in words)
     ranks = "[0, 1]" if trial.ranks == 2 else "[[0, 1], [2, 3]]"
@@ -57,7 +57,7 @@ def reproducer(trial: Trial, fault: Fault) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _bound(trial: Trial, fault: Fault) -> str:
+def _bound(trial: OpTrial, fault: TrialFailure) -> str:
     """Return the script's tolerance: the trial's bound or, after a crash, a formula for it."""
     if fault.values:
         return f"{fault.bound:.6g}"

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ampcheck.batch_runner.batches import Batches
+from ampcheck.batch_runner.batches import BatchJudge
 from ampcheck.batch_runner.runner import BatchRunner
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs import op_signs
 from ampcheck.launch import paddle_build
 from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.outcomes import TrialOutcome, outcomes_of
-from ampcheck.ops.trials import PRECISIONS, Trial, trials_of
+from ampcheck.ops.trials import PRECISIONS, OpTrial, trials_of
 from ampcheck.ops.verdicts import RESHARD, name_of, verdict_of
 from ampcheck.settings import Settings
 
@@ -37,14 +37,14 @@ class Sweep:
         version = paddle_build().version
         self._signs = op_signs(version, settings.fixed_bugs)
         self._excuses = Excuses(self._signs, version, bool(runner.launcher.gpus))
-        self._batches = Batches("ops", ops, _OPS_PER_BATCH, self._judge_batch, runner.scratch)
+        self._batches = BatchJudge("ops", ops, _OPS_PER_BATCH, self._judge_batch, runner.scratch)
 
     def judge(self, op: str) -> Verdict:
         return self._batches.verdict_of(op)
 
     def _judge_batch(self, batch: Sequence[str]) -> list[Verdict]:
         started, plans = time.monotonic(), {op: self._plan(op) for op in batch}
-        shared: dict[Trial, TrialOutcome] = {}
+        shared: dict[OpTrial, TrialOutcome] = {}
         if len(batch) > 1:
             trials = [t for safe, _ in plans.values() for t in safe if not self._runs_apart(t)]
             results = self.runner.run(_TARGET, trials, None, self.settings.stall_seconds)
@@ -52,7 +52,7 @@ class Sweep:
         seconds = (time.monotonic() - started) / len(batch)
         return [self._conclude(op, *plans[op], shared, seconds) for op in batch]
 
-    def _plan(self, op: str) -> tuple[list[Trial], list[Trial]]:
+    def _plan(self, op: str) -> tuple[list[OpTrial], list[OpTrial]]:
         """Return the trials that can share a launch, and those that a known bug would end."""
         trials = trials_of(op, self.settings.tier)
         signs = [sign for _, sign in self._signs if op in sign.ops]
@@ -62,34 +62,34 @@ class Sweep:
             if met and any(tensor.is_float for tensor in met[0].sample.inputs):
                 simplest = min(met, key=lambda trial: trial.size)
                 trials += [replace(simplest, precision=precision) for precision in PRECISIONS]
-        safe: list[Trial] = []
-        fatal: list[Trial] = []
+        safe: list[OpTrial] = []
+        fatal: list[OpTrial] = []
         for trial in dict.fromkeys(trials):
             (fatal if self._fatal_bug(trial) else safe).append(trial)
         return safe, sorted(fatal, key=lambda trial: trial.size)
 
-    def _runs_apart(self, trial: Trial) -> bool:
+    def _runs_apart(self, trial: OpTrial) -> bool:
         """Return whether the trial may corrupt a GPU's memory, and so needs its own launch."""
         return self._excuses.is_gpu and bool(self._excuses.overrun_by(trial))
 
-    def _fatal_bug(self, trial: Trial) -> str | None:
+    def _fatal_bug(self, trial: OpTrial) -> str | None:
         hits = (bug for bug, sign in self._signs if sign.is_fatal and sign.hits(trial.call))
         return next(hits, None)
 
     def _conclude(
         self,
         op: str,
-        safe: Sequence[Trial],
-        fatal: Sequence[Trial],
-        shared: dict[Trial, TrialOutcome],
+        safe: Sequence[OpTrial],
+        fatal: Sequence[OpTrial],
+        shared: dict[OpTrial, TrialOutcome],
         seconds: float,
     ) -> Verdict:
         started, logs = time.monotonic(), self.log_root / name_of(op)
         together = [trial for trial in safe if not self._runs_apart(trial)]
         outcomes = [shared[trial] for trial in together if trial in shared]
-        unavailable: dict[Trial, str] = {}
+        unavailable: dict[OpTrial, str] = {}
 
-        def run_alone(trials: Sequence[Trial], stall_seconds: float | None) -> list[TrialOutcome]:
+        def run_alone(trials: Sequence[OpTrial], stall_seconds: float | None) -> list[TrialOutcome]:
             results = self.runner.run(_TARGET, trials, logs, stall_seconds, _CRASH_LIMIT)
             unavailable.update(results.unavailable)
             found = outcomes_of(results.finished)
@@ -126,9 +126,9 @@ class Sweep:
         verdict.seconds = seconds + time.monotonic() - started
         return verdict
 
-    def _trials_of_fatal_bugs(self, op: str, fatal: Sequence[Trial]) -> list[Trial]:
+    def _trials_of_fatal_bugs(self, op: str, fatal: Sequence[OpTrial]) -> list[OpTrial]:
         """Choose one trial for each bug, as each costs a launch; in `full`, one per precision."""
-        chosen: dict[tuple[str, str], Trial] = {}
+        chosen: dict[tuple[str, str], OpTrial] = {}
         for (bug, sign), trial in itertools.product(self._signs, fatal):
             is_wanted = trial.precision == "fp32" or self.settings.tier == "full"
             is_own = op in sign.ops or op == RESHARD

@@ -36,7 +36,7 @@ TRIAL_COUNTS = {"pr": TrialCounts(2, 2, 1, 1), "full": TrialCounts(16, 10, 8, 4)
 
 
 @dataclass(frozen=True)
-class Trial:
+class OpTrial:
     sample: Sample
     axes: tuple[Axis, ...]
     precision: str = "fp32"
@@ -97,9 +97,9 @@ class Trial:
         return [sample.op, sample.text, sample.is_uneven, self.axes, self.precision]
 
     @staticmethod
-    def from_payload(payload: Sequence[Any]) -> "Trial":
+    def from_payload(payload: Sequence[Any]) -> "OpTrial":
         op, text, is_uneven, axes, precision = payload
-        return Trial(table.sample(op, text, is_uneven), tuple(map(tuple, axes)), precision)
+        return OpTrial(table.sample(op, text, is_uneven), tuple(map(tuple, axes)), precision)
 
 
 @functools.cache
@@ -107,13 +107,13 @@ def _capturing(arguments: str) -> Any:
     return compile(f"(lambda *given, **named: (given, named))({arguments})", "<sample>", "eval")
 
 
-def trials_of(op: str, tier: str) -> list[Trial]:
+def trials_of(op: str, tier: str) -> list[OpTrial]:
     """Return the op's trials, which never vary. The pr tier's are a subset of the full tier's."""
     found = (_of_sample(op, text, TRIAL_COUNTS[tier]) for text in table.OPS[op])
     return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
 
-def _of_sample(op: str, text: str, counts: TrialCounts) -> Iterator[Trial]:
+def _of_sample(op: str, text: str, counts: TrialCounts) -> Iterator[OpTrial]:
     even, uneven = table.sample(op, text), table.sample(op, text, True)
 
     def some(items: Sequence[Any], count: int, purpose: str) -> list[Any]:
@@ -136,13 +136,13 @@ def _of_sample(op: str, text: str, counts: TrialCounts) -> Iterator[Trial]:
     basic = list(dict.fromkeys([*alike, *singles]))
     draw = random.Random(f"{op} {text}")
     mixed = [tuple(map(draw.choice, options)) for _ in range(TRIAL_COUNTS["full"].mixed)]
-    yield from (Trial(even, (axis,)) for axis in [plain, *basic, *mixed[: counts.mixed]])
+    yield from (OpTrial(even, (axis,)) for axis in [plain, *basic, *mixed[: counts.mixed]])
 
     split = [axis for axis in basic if any(word[0] == "S" for word in axis)]
-    yield from (Trial(uneven, (axis,)) for axis in some(split, counts.uneven, "uneven"))
+    yield from (OpTrial(uneven, (axis,)) for axis in some(split, counts.uneven, "uneven"))
 
     pairs = ((draw.choice(basic), draw.choice(basic)) for _ in range(50) if basic)
-    square = (Trial(even, pair) for pair in pairs if not _splits_a_dim_twice(*pair))
+    square = (OpTrial(even, pair) for pair in pairs if not _splits_a_dim_twice(*pair))
     for number, trial in enumerate(itertools.islice(square, counts.square)):
         yield trial
         if number % 4 == 3:
@@ -152,7 +152,7 @@ def _of_sample(op: str, text: str, counts: TrialCounts) -> Iterator[Trial]:
     if any(tensor.is_float for tensor in even.inputs):
         for precision in PRECISIONS[1:]:
             chosen = some(basic, counts.half, precision)
-            yield from (Trial(even, (axis,), precision) for axis in chosen)
+            yield from (OpTrial(even, (axis,), precision) for axis in chosen)
 
 
 def _placements_of(tensor: Input) -> list[str]:

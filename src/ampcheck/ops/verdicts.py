@@ -9,9 +9,9 @@ from ampcheck.checks.verdict import Finding, OpResult, Verdict
 from ampcheck.known_bugs.observed import UNSUPPORTED
 from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.outcomes import TrialOutcome
-from ampcheck.ops.property import Fault
+from ampcheck.ops.property import TrialFailure
 from ampcheck.ops.reproducer import reproducer
-from ampcheck.ops.trials import PRECISIONS, Trial
+from ampcheck.ops.trials import PRECISIONS, OpTrial
 from ampcheck.record.placements import format_placements
 
 RESHARD = "distributed.reshard"
@@ -32,7 +32,7 @@ def verdict_of(
 ) -> Verdict:
     """`gaps` report trials that should have run. `unavailable` says why others cannot run here."""
     verdict = Verdict(name_of(op), "pass", kind="op")
-    groups: dict[tuple[str | None, str], list[tuple[Trial, Fault]]] = {}
+    groups: dict[tuple[str | None, str], list[tuple[OpTrial, TrialFailure]]] = {}
     by_precision: dict[str, set[OpResult]] = {}
     in_reshard: Counter[str] = Counter()
     for trial, fault, *_ in sorted(outcomes, key=lambda outcome: outcome.trial.size):
@@ -80,7 +80,7 @@ def verdict_of(
     )
 
 
-def _result(trial: Trial, fault: Fault | None, excuses: Excuses) -> OpResult:
+def _result(trial: OpTrial, fault: TrialFailure | None, excuses: Excuses) -> OpResult:
     if fault is None:
         return "right"
     if excuses.is_unsupported(trial, fault):
@@ -89,7 +89,7 @@ def _result(trial: Trial, fault: Fault | None, excuses: Excuses) -> OpResult:
 
 
 def _described(
-    trial: Trial, fault: Fault | None, result: OpResult, bug: str | None, excuses: Excuses
+    trial: OpTrial, fault: TrialFailure | None, result: OpResult, bug: str | None, excuses: Excuses
 ) -> str:
     """Return an entry of `Verdict.results`, which must be the same on every run."""
     for name, sign in excuses.signs if bug or not fault else ():
@@ -101,7 +101,7 @@ def _described(
     return f"{result} {bug}: {fault.fingerprint}" if bug else f"{result}: {fault.fingerprint}"
 
 
-def _finding(op: str, group: Sequence[tuple[Trial, Fault]], bug: str | None) -> Finding:
+def _finding(op: str, group: Sequence[tuple[OpTrial, TrialFailure]], bug: str | None) -> Finding:
     trial, fault = group[0]
     facts: dict[str, str | float | int] = {"op": op, "call": str(trial.call), "trials": len(group)}
     facts |= {"precision": trial.precision, "pass": fault.where}
@@ -111,7 +111,7 @@ def _finding(op: str, group: Sequence[tuple[Trial, Fault]], bug: str | None) -> 
     return Finding("op", fault.kind, message, known_bug=bug, facts=facts, inconclusive=is_empty)
 
 
-def _summary(group: Sequence[tuple[Trial, Fault]]) -> str:
+def _summary(group: Sequence[tuple[OpTrial, TrialFailure]]) -> str:
     trial, fault = group[0]
     gradient = ["R" if word == "=" else word for word in trial.call.gradient]
     given = f", given a gradient as {format_placements(gradient)}" if gradient else ""

@@ -34,7 +34,7 @@ class PaddleCoverage:
 
 
 @dataclass
-class Fault:
+class FaultResult:
     name: str
     status: Literal["caught", "missed", "not-applicable", "injection-crashed"]
     area: str = ""
@@ -45,14 +45,14 @@ class Fault:
 
 @dataclass
 class FaultScore:
-    faults: list[Fault]
+    faults: list[FaultResult]
 
     @property
-    def applicable(self) -> list[Fault]:
+    def applicable(self) -> list[FaultResult]:
         return [fault for fault in self.faults if fault.status != "not-applicable"]
 
     @property
-    def caught(self) -> list[Fault]:
+    def caught(self) -> list[FaultResult]:
         """A crashed injection proves nothing about the checks, so it is not among these."""
         return [fault for fault in self.faults if fault.status == "caught"]
 

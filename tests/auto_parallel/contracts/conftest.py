@@ -42,9 +42,9 @@ class ContractTest(pytest.Function):
 @pytest.fixture(scope="session")
 def contract_batches(request, amp_runner):
     """The selected contracts share launches."""
-    from ampcheck.batch_runner.batches import Batches
+    from ampcheck.batch_runner.batches import BatchJudge
     from ampcheck.contracts.judging import judge_contracts  # NumPy would slow collection
 
     names = [item.contract.name for item in request.session.items if isinstance(item, ContractTest)]
     judge = functools.partial(judge_contracts, amp_runner)
-    return Batches("contracts", names, CONTRACTS_PER_BATCH, judge, amp_runner.runs.scratch)
+    return BatchJudge("contracts", names, CONTRACTS_PER_BATCH, judge, amp_runner.runs.scratch)

@@ -13,8 +13,8 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs import observed
 from ampcheck.ops import table
 from ampcheck.ops.excuses import Excuses
-from ampcheck.ops.property import Fault
-from ampcheck.ops.trials import Trial
+from ampcheck.ops.property import TrialFailure
+from ampcheck.ops.trials import OpTrial
 
 CASE = parse_case("mlp-dp2-tp2-fp16-O2-accum")
 SIGNS = [sign for bug in known_bugs.KNOWN_BUGS for sign in bug.signs]
@@ -81,7 +81,7 @@ def recorded_trials():
         for op, text, placements, precision, is_uneven, fingerprint in bug.wrong_trials:
             assert text in table.OPS[op], f"{bug.id} records {op}({text}), which is no sample"
             axes = tuple(tuple(axis.split()) for axis in placements.split(", "))
-            yield bug.id, Trial(table.sample(op, text, is_uneven), axes, precision), fingerprint
+            yield bug.id, OpTrial(table.sample(op, text, is_uneven), axes, precision), fingerprint
 
 
 def test_no_op_is_excused_for_another_exception_or_value():
@@ -89,13 +89,15 @@ def test_no_op_is_excused_for_another_exception_or_value():
     for bug, trial, own in recorded_trials():
         where = "backward" if ".grad" in own or own.startswith("backward") else "forward"
         for kind in ("raised", "refused", "reference"):
-            fault = Fault(kind, where, f"the {where} pass raised {OTHER_ERRORS[-1]}", "ValueError")
+            fault = TrialFailure(
+                kind, where, f"the {where} pass raised {OTHER_ERRORS[-1]}", "ValueError"
+            )
             assert not EXCUSES.bug_behind(trial, fault), (bug, trial)
             assert not EXCUSES.is_unsupported(trial, fault), trial
         if own.startswith(("value of", "replicas of")):
             subject, _, values = own.partition(": ")
             kind, _, tensor = subject.split()
-            fault = Fault(kind, where, "", tensor=tensor, values=values)
+            fault = TrialFailure(kind, where, "", tensor=tensor, values=values)
             excused.add(EXCUSES.bug_behind(trial, fault)[0])
             for other in other_values(values):
                 assert not EXCUSES.bug_behind(trial, replace(fault, values=other)), (bug, trial)

@@ -7,7 +7,7 @@ import pytest
 
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.gate import comparing, coverage, reach, records
-from ampcheck.gate.checkout import Change
+from ampcheck.gate.checkout import ChangedFile
 from ampcheck.gate.selection import select
 from ampcheck.gate.trees import Tree
 
@@ -244,7 +244,10 @@ def test_coverage_has_the_checkouts_lines_though_another_text_ran(tmp_path):
     head = OLD.replace("9)", "8)").replace("return 0", "return 1  # pragma: no cover")
     tree = Tree(tmp_path, {"a.py": ("# only in the installed Paddle\n" + head).encode()})
     ran = {"a.py": mask(line + 1 for line in RUNS["big"])}
-    changes = [Change("a.py", OLD.encode(), head.encode()), Change("b/c.py", None, b"x = 1\n")]
+    changes = [
+        ChangedFile("a.py", OLD.encode(), head.encode()),
+        ChangedFile("b/c.py", None, b"x = 1\n"),
+    ]
     measured = coverage.measure_changes(changes, [(tree, ran)], tmp_path)
     assert measured.describe() == [
         "Changed statements that ran: 1 of 3. No test ran these:",

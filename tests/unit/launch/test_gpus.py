@@ -16,9 +16,9 @@ from ampcheck.launch import Nodes, Unavailable, locks, open_launcher
 from ampcheck.launch.gpus import visible_gpus
 from ampcheck.ops import table
 from ampcheck.ops.excuses import Excuses
-from ampcheck.ops.property import Fault
+from ampcheck.ops.property import TrialFailure
 from ampcheck.ops.sweep import Sweep
-from ampcheck.ops.trials import Trial
+from ampcheck.ops.trials import OpTrial
 from ampcheck.running.runs import Runs
 from ampcheck.scripts import determinism
 from ampcheck.settings import Settings
@@ -176,10 +176,10 @@ def test_a_trial_that_may_write_out_of_bounds_gets_a_launch_of_its_own(gpu_machi
     ],
 )
 def test_which_faults_of_ops_a_gpu_is_known_to_have(op, text, words, is_uneven, fault, on_gpu):
-    trial = Trial(table.sample(op, text, is_uneven), (tuple(words.split()),))
+    trial = OpTrial(table.sample(op, text, is_uneven), (tuple(words.split()),))
     error = ("raised ValueError: (InvalidArgument)", "ValueError") if fault == "raised" else ("",)
     excuses = Excuses(op_signs("3.3.1"), is_gpu=True)
-    assert bool(excuses.bug_behind(trial, Fault(fault, "forward", *error))) == on_gpu
+    assert bool(excuses.bug_behind(trial, TrialFailure(fault, "forward", *error))) == on_gpu
 
 
 def test_check_keeps_kernels_deterministic_whatever_the_script_sets(monkeypatch):

@@ -11,9 +11,9 @@ from ampcheck.batch_runner import journal
 from ampcheck.ops import pieces, table
 from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.outcomes import TrialOutcome
-from ampcheck.ops.property import Fault, compare
+from ampcheck.ops.property import TrialFailure, compare
 from ampcheck.ops.reproducer import reproducer
-from ampcheck.ops.trials import PRECISIONS, Trial, trials_of
+from ampcheck.ops.trials import PRECISIONS, OpTrial, trials_of
 from ampcheck.ops.verdicts import verdict_of
 from ampcheck.record.halves import rounded
 
@@ -77,8 +77,8 @@ def test_the_bound_follows_the_precision():
 
 
 def outcome(op, text, axis, kind=None, where="forward", precision="fp32"):
-    trial = Trial(table.sample(op, text), (axis,), precision)
-    return TrialOutcome(trial, kind and Fault(kind, where, "it went wrong"))
+    trial = OpTrial(table.sample(op, text), (axis,), precision)
+    return TrialOutcome(trial, kind and TrialFailure(kind, where, "it went wrong"))
 
 
 @pytest.mark.parametrize(
@@ -98,9 +98,9 @@ def test_a_known_bug_explains_only_its_own_calls(text, placement, kind, where, e
 
 
 def raised(op, text, axis, kind, error, precision="fp32"):
-    trial = Trial(table.sample(op, text), (axis,), precision)
+    trial = OpTrial(table.sample(op, text), (axis,), precision)
     message = f"the forward pass raised {error}"
-    return TrialOutcome(trial, Fault(kind, "forward", message, error.partition(":")[0]))
+    return TrialOutcome(trial, TrialFailure(kind, "forward", message, error.partition(":")[0]))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_an_op_that_compared_nothing_does_not_pass():
 
 def test_a_reproducer_has_its_trials_bound():
     found, _ = compare(ranks(["S1"], X * 1.01), entry(X, ()), "fp16-O1")
-    script = reproducer(Trial(table.sample("abs", "x"), (("S1", "="),), "fp16-O1"), found)
+    script = reproducer(OpTrial(table.sample("abs", "x"), (("S1", "="),), "fp16-O1"), found)
     assert f"rtol=0, atol={8 * 2.0**-11 * abs(X).max():.6g}," in script
 
 

@@ -8,10 +8,10 @@ import pytest
 from ampcheck.batch_runner.runner import BatchRunner
 from ampcheck.launch import Job, open_launcher
 from ampcheck.ops import table
-from ampcheck.ops.property import Fault
+from ampcheck.ops.property import TrialFailure
 from ampcheck.ops.reproducer import reproducer
 from ampcheck.ops.sweep import Sweep
-from ampcheck.ops.trials import Trial
+from ampcheck.ops.trials import OpTrial
 from ampcheck.running.op_warnings import notes_in
 from ampcheck.settings import Settings
 
@@ -78,8 +78,8 @@ def test_a_bug_that_is_called_fixed_fails_its_op(launcher, tmp_path):
 
 def test_a_reproducer_fails_where_its_trial_does(launcher):
     def script(op, text, axis, where, tensor, precision="fp32"):
-        trial = Trial(table.sample(op, text), (axis,), precision)
-        return reproducer(trial, Fault("value", where, "", tensor=tensor))
+        trial = OpTrial(table.sample(op, text), (axis,), precision)
+        return reproducer(trial, TrialFailure("value", where, "", tensor=tensor))
 
     norm, layer_norm = ("linalg.norm", "x, p=2, axis=0"), ("F.layer_norm", "cube, [A, B]")
     scripts = [
