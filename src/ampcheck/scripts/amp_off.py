@@ -3,20 +3,26 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import paddle
 
 from ampcheck.paddle_internals.amp import wrap_auto_cast, wrap_decorate
+from ampcheck.paddle_types import Layer, PaddleObject
 from ampcheck.record.recorder import dtype_name
+from ampcheck.scripts.wrapping import Call
 
 
 def force_amp_off() -> None:
     """Disable auto_cast and decorate. Scalers stay on at a scale of 1, as scripts read them."""
 
-    def undecorated(original: Any) -> Any:
+    def undecorated(original: Call) -> Call:
         @functools.wraps(original)
-        def decorate(models: Any, optimizers: Any = None, *_: Any, **__: Any) -> Any:
+        def decorate(
+            models: PaddleObject,
+            optimizers: PaddleObject = None,
+            *_: object,
+            **__: object,
+        ) -> object:
             return models if optimizers is None else (models, optimizers)
 
         return decorate
@@ -31,17 +37,17 @@ def force_amp_off() -> None:
     )
 
 
-def cast_to_fp32(roots: list[Any]) -> None:
+def cast_to_fp32(roots: list[Layer]) -> None:
     """Undo a cast to half precision that the script made by hand."""
     for root in roots:
         if any(dtype_name(parameter) in ("fp16", "bf16") for parameter in root.parameters()):
             root.to(dtype="float32")
 
 
-def _with_arguments(**forced: Any) -> Callable[[Any], Any]:
-    def wrapper(function: Any) -> Any:
+def _with_arguments(**forced: object) -> Callable[[Call], Call]:
+    def wrapper(function: Call) -> Call:
         @functools.wraps(function)
-        def call(*arguments: Any, **options: Any) -> Any:
+        def call(*arguments: object, **options: object) -> object:
             given = inspect.signature(function).bind(*arguments, **options).arguments
             return function(**{**given, **forced})
 

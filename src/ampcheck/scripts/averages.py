@@ -7,19 +7,19 @@ that is close to a weight. A frozen copy, such as a teacher, is never written an
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import paddle
 
 from ampcheck import thresholds
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import PaddleObject, Tensor
 from ampcheck.record.recorder import dtype_name
 from ampcheck.scripts.fingerprints import sample_of
 from ampcheck.scripts.notes import Average
 from ampcheck.scripts.orders import UPDATE_STEPS
 from ampcheck.scripts.training import Training
-from ampcheck.scripts.wrapping import calling_package, users_line, wrap
+from ampcheck.scripts.wrapping import Call, calling_package, users_line, wrap
 
 _FUNCTIONS = ("add", "subtract", "lerp", "assign")
 _METHODS = ("__add__", "__sub__", "__setitem__", "add_", "subtract_", "lerp_", "set_value", "copy_")
@@ -31,7 +31,7 @@ class Averages:
     def __init__(self, trainings: Callable[[], Sequence[Training]]) -> None:
         """`trainings` returns those that have stepped, or none while a pass or an update runs."""
         self._trainings = trainings
-        self._written: dict[tuple[int, str], dict[int, Any]] = {}
+        self._written: dict[tuple[int, str], dict[int, PaddleObject]] = {}
         """By training and weight, then by step: the last values written, and the weight's."""
 
     def install(self) -> None:
@@ -39,7 +39,7 @@ class Averages:
             for name in names:
                 wrap(owner, name, self._write)
 
-    def _write(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _write(self, call: Call, /, *arguments: object, **options: object) -> object:
         trainings = [
             training for training in self._trainings() if len(training.steps) <= UPDATE_STEPS
         ]
@@ -56,7 +56,7 @@ class Averages:
                 self._compare(training, tensor)
         return result
 
-    def _compare(self, training: Training, tensor: Any) -> None:
+    def _compare(self, training: Training, tensor: Tensor) -> None:
         weights = training.networks.trained
         matrices = ((name, weight) for name, weight in weights.items() if weight.ndim > 1)
         for name, weight in itertools.islice(matrices, _WATCHED_WEIGHTS):
@@ -75,11 +75,11 @@ class Averages:
                     average.stuck += int(np.sum((old != target) & (old == new)))
 
 
-def _is_half(value: Any) -> bool:
+def _is_half(value: object) -> bool:
     return isinstance(value, paddle.Tensor) and value.dtype in (paddle.float16, paddle.bfloat16)
 
 
-def _is_widened_half(value: Any) -> bool:
+def _is_widened_half(value: object) -> bool:
     """Return whether this is an fp32 matrix with none of the 13 bits that fp16 and bf16 lack."""
     if not isinstance(value, paddle.Tensor) or value.dtype != paddle.float32 or value.ndim < 2:
         return False

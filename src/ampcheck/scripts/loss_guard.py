@@ -5,16 +5,16 @@ Such a loss never reaches a backward pass, which is where all other losses are r
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import paddle
 
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Layer, Tensor
 from ampcheck.record.halves import widened
 from ampcheck.record.recorder import is_float
 from ampcheck.scripts.notes import DroppedLoss, TrainingNotes
-from ampcheck.scripts.wrapping import calling_package, users_line, wrap
+from ampcheck.scripts.wrapping import Call, calling_package, users_line, wrap
 
 _TESTS = ("isnan", "isinf", "isfinite")
 _READS = ("item", "numpy")
@@ -36,7 +36,7 @@ class LossGuard:
         for name in (*_TESTS, *_READS):
             wrap(paddle.Tensor, name, self._inspect)
 
-    def see_forward(self, network: Any, trainings: Sequence[TrainingNotes]) -> None:
+    def see_forward(self, network: Layer, trainings: Sequence[TrainingNotes]) -> None:
         """`trainings` are those that this pass can give gradients."""
         if id(network) in self._pending:
             self.end_batch()
@@ -56,7 +56,7 @@ class LossGuard:
                 notes.dropped_losses.append(DroppedLoss(len(notes.steps), *found))
             self._on_drop()
 
-    def _inspect(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _inspect(self, call: Call, /, *arguments: object, **options: object) -> object:
         if self._pending and not (self._found or self._is_reading or self._is_computing()):
             self._is_reading = True
             try:
@@ -68,7 +68,7 @@ class LossGuard:
         return call(*arguments, **options)
 
 
-def _not_finite_value(tensor: Any) -> float | None:
+def _not_finite_value(tensor: Tensor) -> float | None:
     """Return a scalar's value if it is not finite, or NaN if a network's output has a NaN."""
     if not is_float(tensor) or (part := local_part(tensor)) is None:
         return None

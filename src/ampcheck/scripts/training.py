@@ -9,7 +9,6 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
@@ -22,6 +21,7 @@ from ampcheck.paddle_internals.amp import amp_state, black_list, has_master_grad
 from ampcheck.paddle_internals.lookup import noting_missing
 from ampcheck.paddle_internals.optimizers import parameter_groups, sharding_stage
 from ampcheck.paddle_internals.tensors import gradient_of
+from ampcheck.paddle_types import Layer, Optimizer, Scaler, Tensor
 from ampcheck.record import reading
 from ampcheck.record.fleet import FleetMesh, FleetRecorder
 from ampcheck.record.halves import widened
@@ -66,8 +66,8 @@ class Training:
     def __init__(
         self,
         number: int,
-        optimizer: Any,
-        layers: list[Any],
+        optimizer: Optimizer,
+        layers: list[Layer],
         orders: ScriptOrders,
         reference_steps: ReferenceSteps,
     ) -> None:
@@ -95,7 +95,7 @@ class Training:
                 self.add_feature("splitparam")
             if any(any(fleet.shared_weights(layer)) for layer in self.networks.layers.values()):
                 self.add_feature("tied")
-        self._small: dict[str, Any] = {}
+        self._small: dict[str, Tensor] = {}
         self._during_step = contextlib.ExitStack()
         self._gradients = self._stepped_on = self._weights = np.zeros(0)
         self._has_own_gradients = self._has_seen_other_step = False
@@ -125,7 +125,7 @@ class Training:
         """Return whether all parameters are frozen, like a critic's in a GAN's generator step."""
         return bool(self.networks.held) and not self.networks.unfrozen()
 
-    def see_forward(self, layer: Any, inputs: list[Any]) -> None:
+    def see_forward(self, layer: Layer, inputs: list[Tensor]) -> None:
         assert self.facts
         data = [fingerprints.sample_of(tensor) for tensor in inputs if tensor.stop_gradient]
         self.facts.batch = [*self.facts.batch, *data][:_MOST_INPUTS]
@@ -150,7 +150,7 @@ class Training:
         if self._plants_overflow(is_scaled) and not self._has_layouts():
             self._plant_before_reduction()
 
-    def after_backward(self, loss: Any, scale: float, is_scaled: bool) -> None:
+    def after_backward(self, loss: Tensor, scale: float, is_scaled: bool) -> None:
         assert self.facts
         if self._plants_overflow(is_scaled) and self._has_layouts():
             plant_overflow(self.networks.trained, self._specs(), 0)
@@ -173,7 +173,7 @@ class Training:
         """Disown the gradients so far, which came from another optimizer's loss, as in a GAN."""
         self._has_own_gradients, self._has_seen_other_step = False, True
 
-    def before_step(self, scaler: Any) -> None:
+    def before_step(self, scaler: Scaler) -> None:
         assert self.facts
         self._add_unfrozen()
         facts, step, sizes = self.facts, len(self.steps), self.gradient_sizes()
@@ -327,7 +327,7 @@ class Training:
                 self.notes.partial_norms.setdefault(name, {})[step] = norm
 
 
-def with_layout(run: ScriptRun, weights: Mapping[str, Any], optimizer: Any) -> ScriptRun:
+def with_layout(run: ScriptRun, weights: Mapping[str, Tensor], optimizer: Optimizer) -> ScriptRun:
     """Return `run` with the layout that auto-parallel's weights show."""
     layouts = [layout_of(weight) for weight in weights.values() if weight.is_dist()]
     zero = sharding_stage(optimizer)
@@ -338,7 +338,7 @@ def with_layout(run: ScriptRun, weights: Mapping[str, Any], optimizer: Any) -> S
     return replace(run, dp=dp, tp=tp, pp=pp, zero=zero)
 
 
-def _has_modes(layer: Any) -> bool:
+def _has_modes(layer: Layer) -> bool:
     """Return whether the layer behaves differently in eval mode."""
     is_dropout = isinstance(layer, nn.Dropout | nn.Dropout2D | nn.Dropout3D) and layer.p > 0
     return bool(is_dropout) or "BatchNorm" in type(layer).__name__

@@ -7,9 +7,12 @@ import sysconfig
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from ampcheck.errors import AmpcheckError
+from ampcheck.paddle_types import PaddleObject
+
+Call = Callable[..., PaddleObject]
+"""A function of Paddle's. Its replacement gets it as the argument `call`."""
 
 _LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _RECORDING = ("ampcheck.scripts.", "ampcheck.record.", "ampcheck.train.")
@@ -21,19 +24,19 @@ class AmpcheckCrash(BaseException):
     """An error in ampcheck's own code. It is not an `Exception`, so that no script swallows it."""
 
 
-def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, replacement: Call) -> None:
     setattr(owner, name, wrapped(replacement, getattr(owner, name)))
 
 
-def wrapped(replacement: Callable[..., Any], function: Any) -> Any:
+def wrapped(replacement: Call, function: Call) -> Call:
     """Return a function that calls `replacement` with `function` and then its own arguments."""
 
     @functools.wraps(function)
-    def call_original(*arguments: Any, **options: Any) -> Any:
+    def call_original(*arguments: object, **options: object) -> object:
         return function(*arguments, **options)
 
     @functools.wraps(function)
-    def call_replacement(*arguments: Any, **options: Any) -> Any:
+    def call_replacement(*arguments: object, **options: object) -> object:
         try:
             return replacement(call_original, *arguments, **options)
         except Exception as error:
@@ -46,7 +49,7 @@ def wrapped(replacement: Callable[..., Any], function: Any) -> Any:
     return call_replacement
 
 
-def reporting_crashes(function: Callable[[], Any]) -> Any:
+def reporting_crashes(function: Call) -> Call:
     """Wrap ampcheck's own work on a rank, so that its errors are not blamed on the script."""
     return wrapped(lambda _: function(), function)
 
@@ -97,7 +100,7 @@ def _is_our_error(error: Exception) -> bool:
     return not isinstance(error, AmpcheckError)
 
 
-def _accepts(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+def _accepts(function: Call, arguments: tuple[object, ...], options: dict[str, object]) -> bool:
     try:
         inspect.signature(function).bind(*arguments, **options)
     except (TypeError, ValueError) as error:

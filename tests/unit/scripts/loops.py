@@ -4,6 +4,7 @@ Usage: loops.py NAME...    Each name trains a new network with a new optimizer.
 """
 
 import contextlib
+import copy
 import sys
 
 import numpy as np
@@ -33,9 +34,10 @@ def train(name):
     optimizer = paddle.optimizer.AdamW(0.0 if name == "zero-rate" else 1e-4, parameters=parameters)
     if name == "old-network":
         network = new_network()
-    if name in ("O2", "two-dtypes", "half-average"):
+    if name in ("O2", "two-dtypes", "half-average", "average-in-state-dict"):
         dtype = "bfloat16" if name == "two-dtypes" else "float16"
-        paddle.amp.decorate(network, optimizer, "O2", dtype)
+        paddle.amp.decorate(network, optimizer, "O2", dtype, save_dtype="float32")
+    teacher = copy.deepcopy(network)
     if name == "stage-2":
         paddle.amp.decorate(network, optimizer, "O2", master_grad=True)
         optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage2("dp", mesh))
@@ -108,6 +110,9 @@ def train(name):
         if name in ("O2", "half-average"):
             latest.set_value(network[0].weight)
             average = 0.999 * average + 0.001 * latest.astype(average.dtype)
+        if name == "average-in-state-dict":  # under save_dtype, these are fp32 copies
+            old, new = (model.state_dict()["0.weight"].detach() for model in (teacher, network))
+            paddle.assign(0.5 * old + 0.5 * new, old)
         if name == "exits-on-nan" and step == 4:
             sys.exit("the loss is NaN")
         if name in ("eval-mode", "validating") and step == 2:

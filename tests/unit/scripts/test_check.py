@@ -40,6 +40,7 @@ ON_ONE_RANK = {
     "nested": ("scaling/schedule", "backward()"),
     "two-dtypes": ("loop/two-dtypes", "auto_cast("),
     "half-average": ("updates/average-stuck", "0.999 * average"),
+    "average-in-state-dict": ("updates/average-stuck", "paddle.assign"),
 }
 ON_TWO_RANKS = {
     "dp-bypassed": ("loop/not-synchronised", "backward()"),
