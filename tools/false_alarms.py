@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ampcheck import calibration
-from ampcheck.calibration import Run
+from ampcheck.calibration import JudgedTrial
 from ampcheck.cases.support import checked_case
 from ampcheck.errors import AmpcheckError
 from ampcheck.models.loading import load_model_ref
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(len(right) < len(runs))
 
 
-def measure(names: Sequence[str], arguments: argparse.Namespace) -> list[Run]:
+def measure(names: Sequence[str], arguments: argparse.Namespace) -> list[JudgedTrial]:
     models = {name: load_model_ref(f"{_MODELS}:{name}") for name in names}
     words = itertools.product(arguments.layouts, arguments.precisions, names)
     cases = [checked_case("-".join(parts), models) for parts in words]
@@ -95,7 +95,7 @@ def measure(names: Sequence[str], arguments: argparse.Namespace) -> list[Run]:
         )
 
 
-def is_right(run: Run, is_planted: bool) -> bool:
+def is_right(run: JudgedTrial, is_planted: bool) -> bool:
     if not is_planted:
         return run.verdict.verdict == "pass"
     codes = {finding.code for finding in run.verdict.findings}

@@ -8,7 +8,7 @@ thresholds were measured. A "rounding" is the largest relative error of one roun
 
 NOISE = {"fp16": 2.0**-11, "bf16": 2.0**-8, "fp32": 2.0**-22}
 """The relative noise of a noisy replay: one rounding, or four in fp32, whose sums round often."""
-CLOSER_STRENGTH = 2.0
+EXTRA_STRENGTH = 2.0
 """The noise of a closer look, in roundings. It must flip every unit that real rounding can."""
 JUMP_RATIO = 2.5
 """A noise sample this many times the median is a flipped unit. Smooth noise varies much less."""
@@ -16,13 +16,13 @@ DRAWS_AT_ALL_STEPS = 2
 """Extra noisy replays of the whole run, for a systematic error above its bound."""
 NOISY_BASELINES = 4
 """Noisy fp32 trainings, for a loss curve outside its band. They show how far runs drift apart."""
-CLOSER_BASELINES = 16
+EXTRA_BASELINES = 16
 """The most trainings with stronger noise that follow. Few contain a flipped router."""
 PINNED_DRAWS = 8
 """Noise samples in a pinned replay. They give its floor to within about a quarter."""
-CASE_LOOKS, CASE_PASSES_PER_LOOK, CASE_STEPS_PER_LOOK = 4, 32, 4
+CASE_ROUNDS, CASE_PASSES_PER_ROUND, CASE_STEPS_PER_ROUND = 4, 32, 4
 """A case's closer looks at steps above their bound. A flip can need dozens of passes to recur."""
-SCRIPT_LOOKS, SCRIPT_PASSES = 32, 64
+SCRIPT_ROUNDS, SCRIPT_PASSES = 32, 64
 """The same for a script, where each look costs a whole rerun and has one pass at each step."""
 
 # Gradients
@@ -39,7 +39,7 @@ SYSTEMATIC_FULL_STEPS = 16
 """A standard error from n < 16 steps is widened by 16 / n, which follows Student's t."""
 SYSTEMATIC_BIAS_MARGIN = 5 / 3
 """The bound allows this multiple of the bias that noise causes, as noise only imitates rounding."""
-SYSTEMATIC_CLOSER_MARGIN = 1.2
+SYSTEMATIC_EXTRA_MARGIN = 1.2
 """Added to a closer look's floor. It comes after the first floor has proved too low."""
 PIN_ABOVE_ROUNDINGS = 6
 """A systematic bound above this many roundings could miss 3% in bf16, and gets a pinned replay."""

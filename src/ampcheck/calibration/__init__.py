@@ -29,7 +29,7 @@ Trial = tuple[Case, int]
 
 
 @dataclass(frozen=True)
-class Run:
+class JudgedTrial:
     case: Case
     seed: int
     verdict: Verdict
@@ -73,12 +73,12 @@ def run_trials(
     on_done: Callable[[int], None],
     patches: tuple[str, ...] = (),
     preload: Sequence[str] = (),
-) -> list[Run]:
+) -> list[JudgedTrial]:
     """Judge each trial, `jobs` at a time. Ranks do the work, so threads are enough."""
     waiting: queue.SimpleQueue[Trial | None] = queue.SimpleQueue()
     for trial in (*trials, *[None] * jobs):
         waiting.put(trial)
-    runs: list[Run] = []
+    runs: list[JudgedTrial] = []
     stopping = False
 
     def work() -> None:
@@ -88,7 +88,7 @@ def run_trials(
                 case, seed = trial
                 runner.settings = replace(settings, seed=seed, chosen=settings.chosen | {"seed"})
                 runner.log_root = folder / "logs" / f"seed{seed}"
-                runs.append(Run(case, seed, runner.judge(case, models[case.model])))
+                runs.append(JudgedTrial(case, seed, runner.judge(case, models[case.model])))
                 on_done(len(runs))
 
     with ThreadPoolExecutor(jobs) as pool:

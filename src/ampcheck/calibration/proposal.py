@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ampcheck import thresholds
-from ampcheck.calibration import Run
+from ampcheck.calibration import JudgedTrial
 from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.loss import fall_of
 from ampcheck.tolerances import FLOORS, FORMAT_VERSION, PRECISIONS, Tolerances, load_tolerances
@@ -35,7 +35,7 @@ version = {version}
 
 @dataclass(frozen=True)
 class Proposal:
-    runs: Sequence[Run]
+    runs: Sequence[JudgedTrial]
     margin: float
 
     def text(self, where: str, only_by_model: bool = False) -> str:

@@ -1,7 +1,7 @@
 """auto_cast obeys its level and its lists, nests, ends, and is the same when recomputed."""
 
 from ampcheck.cases.description import RunDescription
-from ampcheck.checks.evidence import Evidence, Results, others
+from ampcheck.checks.evidence import Evidence, Results, and_more
 from ampcheck.checks.needs import AMP, CASES, Scope, Stage, declare, probe
 
 
@@ -25,7 +25,7 @@ def check(evidence: Evidence) -> Results:
         message = f"{op} gives {dtype}, not {wanted}, under auto_cast ({situation})"
         yield evidence.finding(
             "autocast/dtype",
-            message + others(len(wrong)),
+            message + and_more(len(wrong)),
             ranks=ranks,
             facts={
                 "op": op,

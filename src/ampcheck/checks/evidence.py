@@ -19,7 +19,7 @@ ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-
 _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}
 
 HOW_TO_LOWER_NOISE = "Larger batches, fewer layers or trained weights lower the noise"
-CLOSER_LOOK = "closer look"
+EXTRA_SAMPLES = "extra noise samples"
 """The key in `Evidence.unavailable` for extra noisy replays that failed."""
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Unchecked:
 
 
 @dataclass(frozen=True)
-class Doubt:
+class SampleRequest:
     """Requests more noise samples before judging."""
 
     kind: Literal["steps", "all steps", "curve", "pinned"]
@@ -54,7 +54,7 @@ class Doubt:
     """The steps to sample, starting with the one furthest above its bound."""
 
 
-Result = Finding | Measure | Unchecked | Doubt | str
+Result = Finding | Measure | Unchecked | SampleRequest | str
 Results = Iterator[Result]
 """A string is a note for the reader."""
 
@@ -90,11 +90,11 @@ class Evidence:
     """Other runs that this one must match, by the feature that asks for them."""
     noisy: Sequence[Trace] = ()
     """Replays under the noise of one half-precision rounding. They may skip steps."""
-    closer: Sequence[Trace] = ()
+    extra_noisy: Sequence[Trace] = ()
     """More replays, with stronger noise, at the steps that were above a bound."""
     noisy_baselines: Sequence[Trace] = ()
     """Whole fp32 trainings with noise, if the loss curve leaves its band."""
-    closer_baselines: Sequence[Trace] = ()
+    extra_baselines: Sequence[Trace] = ()
     """More trainings, with stronger noise, if the curve still leaves its band."""
     pinned: Pinned | None = None
     own_steps: Trace | None = None
@@ -114,7 +114,7 @@ class Evidence:
             trace=self.trace.sketched(),
             replay=self.replay and self.replay.sketched(),
             noisy=[run.sketched() for run in self.noisy],
-            closer=[run.sketched() for run in self.closer],
+            extra_noisy=[run.sketched() for run in self.extra_noisy],
         )
 
     def has(self, *words: Word) -> bool:
@@ -174,7 +174,7 @@ class Evidence:
             unsure, step, size, name, facts = min(beyond, key=lambda found: found[:4])
             message = f"{what.format(-size)}; {limit_text(facts)} (`{bound}` in the tolerances)"
             facts["count"] = len(beyond)
-            message += others(len(beyond)) + unsure
+            message += and_more(len(beyond)) + unsure
             finding = self.finding(code, message, step, name, facts=facts)
             yield replace(finding, inconclusive=bool(unsure))
 
@@ -183,7 +183,7 @@ class Evidence:
         error, bound = float(facts["error"]), float(facts["bound"])
         if "floor" not in facts or np.isinf(error):
             return ""
-        if reason := self.unavailable.get(CLOSER_LOOK):
+        if reason := self.unavailable.get(EXTRA_SAMPLES):
             return f". It may be a unit that rounding flipped: {reason}. Make the run repeatable"
         is_saturated = float(facts["floor"]) > thresholds.SATURATED_FLOOR
         if is_saturated and error < thresholds.SATURATED_MARGIN * bound:
@@ -215,7 +215,7 @@ class Evidence:
             step, name, message = first[:3]
             count = len({entry[1] for entry in found})
             facts = {**(first[3] if len(first) == 4 else {}), "count": count}
-            yield self.finding(code, message + others(count), step, name, facts=facts)
+            yield self.finding(code, message + and_more(count), step, name, facts=facts)
 
 
 def _row(columns: Mapping[str, Floats], row: int) -> Facts:
@@ -237,7 +237,7 @@ def state_roles(trace: Trace) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*STATE_ROLES, *trace.state_roles]))
 
 
-def others(count: int) -> str:
+def and_more(count: int) -> str:
     return f" ({count - 1} more like it)" if count > 1 else ""
 
 

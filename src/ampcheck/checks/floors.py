@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ampcheck import thresholds
-from ampcheck.checks.evidence import Doubt, Errors, Evidence, Results
+from ampcheck.checks.evidence import Errors, Evidence, Results, SampleRequest
 from ampcheck.record.trace import Floats, Trace
 
 Draws = list[tuple[Sequence[int], Floats]]
@@ -31,22 +31,24 @@ def judge(
     does not show. So a step above its bound gets a closer look: many more passes at that step.
     """
     errors, multiple = measure(evidence.trace), evidence.bounds[f"{bound}_floors"]
-    first, closer = ([measure(run) for run in runs] for runs in (evidence.noisy, evidence.closer))
+    first, extra = (
+        [measure(run) for run in runs] for runs in (evidence.noisy, evidence.extra_noisy)
+    )
     floors: dict[str, Floats] = {}
     excess: dict[int, float] = {}
     for name, (steps, sizes) in errors.items():
-        draws, more = ([run[name] for run in runs if name in run] for runs in (first, closer))
+        draws, more = ([run[name] for run in runs if name in run] for runs in (first, extra))
         floor = _floor(steps, draws)
         if more:
             usual = [float(np.median(_finite(own))) for _, own in draws]
-            floor = np.maximum(floor, closer_floor(np.concatenate([own for _, own in more]), usual))
+            floor = np.maximum(floor, extra_floor(np.concatenate([own for _, own in more]), usual))
         shares = sizes / np.maximum(evidence.bounds[bound], multiple * floor)
         floors[name] = floor
         for row in np.flatnonzero(np.isfinite(sizes) & (shares > 1)):
             excess[steps[row]] = max(shares[row], excess.get(steps[row], 0))
     if multiple and excess:
-        yield Doubt("steps", tuple(sorted(excess, key=lambda step: -excess[step])))
-    yield from evidence.judge(code, bound, errors, message, floors if first or closer else None)
+        yield SampleRequest("steps", tuple(sorted(excess, key=lambda step: -excess[step])))
+    yield from evidence.judge(code, bound, errors, message, floors if first or extra else None)
 
 
 def _floor(steps: Sequence[int], draws: Draws) -> Floats:
@@ -58,7 +60,7 @@ def _floor(steps: Sequence[int], draws: Draws) -> Floats:
     return np.array([max(typical, *(by_step.get(step, 0) for by_step in own)) for step in steps])
 
 
-def closer_floor(sizes: Floats, first: Sequence[float]) -> float:
+def extra_floor(sizes: Floats, first: Sequence[float]) -> float:
     """Return the floor from a closer look's errors. `first` has each earlier sample's median.
 
     The largest error counts only if it is a jump. Otherwise more samples alone would widen the
@@ -67,10 +69,10 @@ def closer_floor(sizes: Floats, first: Sequence[float]) -> float:
     sizes = _finite(sizes)
     usual, largest = float(np.median(sizes)), float(sizes.max(initial=0))
     # At a doubtful step most draws may jump. The other steps then show what smooth noise is.
-    smooth = min([usual, *(thresholds.CLOSER_STRENGTH * size for size in first)])
+    smooth = min([usual, *(thresholds.EXTRA_STRENGTH * size for size in first)])
     return (
         largest if largest > thresholds.JUMP_RATIO * smooth else usual
-    ) / thresholds.CLOSER_STRENGTH
+    ) / thresholds.EXTRA_STRENGTH
 
 
 def _finite(sizes: Floats) -> Floats:

@@ -15,9 +15,9 @@ from ampcheck.checks.evidence import (
     Evidence,
     Found,
     Results,
+    and_more,
     given,
     norms,
-    others,
     shared_steps,
 )
 from ampcheck.checks.needs import FLOOR, REPLAY, Stage, declare, readable, tensors
@@ -86,10 +86,10 @@ def check(evidence: Evidence) -> Results:
     reference, received = ExpectedGradients(expected), received_in(trace)
     if extra := [n for n, series in received.items() if n not in expected and series.values.any()]:
         reason = f"{extra[0]} gets a gradient only under AMP. Give fp32 the same forward pass"
-        yield evidence.no_evidence("gradients", reason + others(len(extra)))
+        yield evidence.no_evidence("gradients", reason + and_more(len(extra)))
     if small := reference.near_zero:
         yield (
-            f"The baseline's gradient of {small[0]}{others(len(small))} is near zero: it was not "
+            f"The baseline's gradient of {small[0]}{and_more(len(small))} is near zero: it was not "
             "compared by relative norm, only required to be small."
         )
 
@@ -119,7 +119,7 @@ def _missing(evidence: Evidence, expected: Mapping[str, Series]) -> list[Found]:
         received = trace.role("gradient").get(name)
         absent = applied.intersection(series.steps) - set(received.steps if received else ())
         # An expert need not get a gradient at a step where noise can route all its rows elsewhere.
-        for noisy in (*evidence.noisy, *evidence.closer) if absent else ():
+        for noisy in (*evidence.noisy, *evidence.extra_noisy) if absent else ():
             ran = {step for raw in noisy.role("raw").values() for step in raw.steps}
             reached = noisy.role("raw").get(name)
             absent -= ran.difference(reached.steps if reached else ())

@@ -6,7 +6,15 @@ import numpy as np
 
 from ampcheck import thresholds
 from ampcheck.checks import floors
-from ampcheck.checks.evidence import Doubt, Errors, Evidence, Measure, Results, given, limit_text
+from ampcheck.checks.evidence import (
+    Errors,
+    Evidence,
+    Measure,
+    Results,
+    SampleRequest,
+    given,
+    limit_text,
+)
 from ampcheck.checks.needs import BASELINE, CASES, FLOOR, REPLAY, Need, Stage, declare
 from ampcheck.checks.scaling import skips_too_many
 from ampcheck.checks.verdict import Facts
@@ -47,14 +55,14 @@ def band_and_floor(evidence: Evidence, expected: Sequence[float]) -> tuple[Float
     exact = evidence.twins.get("fp32 baseline", given(evidence.baseline))
     if gaps := [gap for run in evidence.noisy for gap in _gaps(run, evidence.replay).values()]:
         floor += np.sqrt(np.mean(np.square(gaps)))
-    first, closer = (
+    first, extra = (
         [_drift(run, exact, len(expected)) for run in runs]
-        for runs in (evidence.noisy_baselines, evidence.closer_baselines)
+        for runs in (evidence.noisy_baselines, evidence.extra_baselines)
     )
     floor = np.max([floor, *first], axis=0)
-    if closer:
-        by_step = zip(np.transpose(closer), np.median(first, axis=0), strict=True)
-        floor = np.maximum(floor, [floors.closer_floor(more, [usual]) for more, usual in by_step])
+    if extra:
+        by_step = zip(np.transpose(extra), np.median(first, axis=0), strict=True)
+        floor = np.maximum(floor, [floors.extra_floor(more, [usual]) for more, usual in by_step])
     floor = np.nan_to_num(floor, posinf=0)
     least = loss_band(expected, bounds["loss_rtol"], bounds["loss_atol"])
     return np.maximum(least, bounds["loss_floors"] * floor), floor
@@ -97,7 +105,7 @@ def check(evidence: Evidence) -> Results:
 
     if (step := first_outside(losses, expected, band)) is not None:
         if evidence.bounds["loss_floors"] and np.isfinite(gaps[step]):
-            yield Doubt("curve")
+            yield SampleRequest("curve")
         kind, what = "mismatch", "loss"
         if step == len(trace.steps):
             kind, what = "validation", "validation loss"

@@ -131,4 +131,4 @@ REPLAY = Need("replay", lambda e: e.replay is not None and holds(e.replay, "raw"
 FLOOR = Need(
     "noisy replay", lambda e: e.run.dtype == "fp32" or any(run.role("raw") for run in e.noisy)
 )
-"""Marks a check whose bound follows the measured noise. Only such a check may yield a `Doubt`."""
+"""Marks a check whose bound follows the measured noise. Only it may yield a `SampleRequest`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ampcheck.checks.evidence import Evidence, Results, others, state_roles
+from ampcheck.checks.evidence import Evidence, Results, and_more, state_roles
 from ampcheck.checks.needs import Scope, Stage, declare, tensors
 
 
@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Results:
             step, ranks, name = min(found, key=lambda entry: entry[0])
             if role not in ("gradient", "drawn"):
                 step = max(step - 1, 0)  # state is recorded at the step after the one that made it
-            message = f"replicas of its {role} differ{others(len(found))}"
+            message = f"replicas of its {role} differ{and_more(len(found))}"
             yield evidence.finding(f"replicas/{role}", message, step, name, ranks)
 
     numbers: dict[str, list[Sequence[float | None]]] = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from ampcheck import checks
 from ampcheck.checks import digests, headroom, loss
-from ampcheck.checks.evidence import Doubt, Evidence, Measure, Result, Results, Unchecked
+from ampcheck.checks.evidence import Evidence, Measure, Result, Results, SampleRequest, Unchecked
 from ampcheck.checks.needs import FLOOR, Check
 from ampcheck.checks.verdict import Finding, Verdict
 
@@ -27,13 +27,13 @@ def _all_checks() -> list[Check]:
 CHECKS = _all_checks()
 
 
-def doubts(evidence: Evidence) -> dict[str, list[int]]:
+def sample_requests(evidence: Evidence) -> dict[str, list[int]]:
     """Return the checks' requests for more noise samples, by kind, with the steps they concern."""
     found: dict[str, list[int]] = {}
     with_floors = [check for check in CHECKS if FLOOR in check.needs]
     with np.errstate(all="ignore"):
         for result in (result for check in with_floors for result in _results(check, evidence)):
-            if isinstance(result, Doubt):
+            if isinstance(result, SampleRequest):
                 found[result.kind] = list(
                     dict.fromkeys([*found.get(result.kind, []), *result.steps])
                 )
@@ -80,7 +80,7 @@ def run_checks(chosen: Sequence[Check], evidence: Evidence, verdict: Verdict) ->
             verdict.notes.append(result)
     # Missing evidence sorts last, as it is usually a consequence.
     verdict.findings.sort(key=lambda finding: (finding.inconclusive, finding.kind == "no-evidence"))
-    return not any(isinstance(result, Doubt) for result in results)
+    return not any(isinstance(result, SampleRequest) for result in results)
 
 
 def _add_measure(measure: Measure, verdict: Verdict) -> None:

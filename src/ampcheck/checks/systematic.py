@@ -13,14 +13,14 @@ from ampcheck import thresholds
 from ampcheck.checks.evidence import (
     HOW_TO_LOWER_NOISE,
     ROUNDOFF,
-    Doubt,
     Errors,
     Evidence,
     Results,
+    SampleRequest,
     Unchecked,
+    and_more,
     given,
     norms,
-    others,
     per_step,
     shared_steps,
 )
@@ -58,9 +58,9 @@ def check(evidence: Evidence) -> Results:
     multiple = evidence.bounds["systematic_floors"]
     expected = ExpectedGradients(unscaled(given(evidence.replay)))
     noisy = [unscaled(run) for run in evidence.noisy]
-    closer_weight = thresholds.SYSTEMATIC_CLOSER_MARGIN / thresholds.CLOSER_STRENGTH
+    extra_weight = thresholds.SYSTEMATIC_EXTRA_MARGIN / thresholds.EXTRA_STRENGTH
     samples = [(run, 1.0) for run in noisy]
-    samples += [(unscaled(run), closer_weight) for run in evidence.closer if _is_long(run)]
+    samples += [(unscaled(run), extra_weight) for run in evidence.extra_noisy if _is_long(run)]
     errors: Errors = {}
     floors: dict[str, Floats] = {}
     for name, raw in unscaled(trace).items():
@@ -82,11 +82,11 @@ def check(evidence: Evidence) -> Results:
     yield from evidence.judge("gradients/systematic", "systematic", errors, _MESSAGE, floors)
     if not all(errors[name][1][0] <= bound for name, bound in bounds.items()):
         if multiple:
-            yield Doubt("all steps")
+            yield SampleRequest("all steps")
         return
     tight_enough = max(least, thresholds.PIN_ABOVE_ROUNDINGS * ROUNDOFF[evidence.run.dtype])
     if multiple and max(bounds.values()) > tight_enough:
-        yield Doubt("pinned")
+        yield SampleRequest("pinned")
     if evidence.pinned:
         yield from _check_pinned(evidence, bounds)
     yield from _check_noise_is_low(evidence, bounds, expected, noisy[0])
@@ -186,7 +186,7 @@ def _check_noise_is_low(
     elif large:
         name = large[0]
         message = (
-            f"rounding hides the gradient of {name}{others(len(large))}: an error of "
+            f"rounding hides the gradient of {name}{and_more(len(large))}: an error of "
             f"{bounds[name]:.0%} in its size would pass, so a match would prove nothing. "
             f"{HOW_TO_LOWER_NOISE}"
         )
@@ -194,8 +194,8 @@ def _check_noise_is_low(
         yield evidence.no_proof("gradients/no-proof", message, facts)
     elif hidden:
         yield (
-            f"The gradient of {hidden[0]}{others(len(hidden))} nearly cancels, and rounding hides "
-            "its size: it was only required to be small."
+            f"The gradient of {hidden[0]}{and_more(len(hidden))} nearly cancels, and rounding "
+            "hides its size: it was only required to be small."
         )
 
 

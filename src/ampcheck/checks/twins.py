@@ -8,12 +8,12 @@ from ampcheck.cases.features import TWINS
 from ampcheck.cases.terms import Twin
 from ampcheck.checks import needs
 from ampcheck.checks.evidence import (
-    Doubt,
     Errors,
     Evidence,
     Found,
     Results,
-    others,
+    SampleRequest,
+    and_more,
     shared_steps,
     state_roles,
 )
@@ -49,7 +49,7 @@ def _check_identical(kind: Twin, evidence: Evidence) -> Results:
                 unmatched.append(f"{label} lacks the {role} of {name}")
     yield from evidence.first_of(f"{kind.check}/differs", found)
     if unmatched and not found:
-        yield evidence.no_evidence(kind.check, unmatched[0] + others(len(unmatched)))
+        yield evidence.no_evidence(kind.check, unmatched[0] + and_more(len(unmatched)))
 
 
 def _check_close(kind: Twin, evidence: Evidence) -> Results:
@@ -70,7 +70,7 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
         f"{kind.check}/loss", loss_bound, losses, what, drift, "twin_loss"
     ):
         if drift and isinstance(result, Finding):
-            yield Doubt("curve")
+            yield SampleRequest("curve")
         yield result
     what = f"the gradient is off by {{:.3g}} of {kind.label}'s norm"
     yield from evidence.judge(f"{kind.check}/gradient", bound, first, what, floors, "twin_gradient")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ampcheck import calibration
-from ampcheck.calibration import Run, Trial
+from ampcheck.calibration import JudgedTrial, Trial
 from ampcheck.calibration.proposal import Proposal
 from ampcheck.cases import matrix
 from ampcheck.cases.case import Case
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     cases = _cases(arguments, settings, models)
     folder = results.new_run_folder(settings.results)
 
-    def train(trials: Sequence[Trial], under: Settings) -> list[Run]:
+    def train(trials: Sequence[Trial], under: Settings) -> list[JudgedTrial]:
         def show(done: int) -> None:
             if done % 25 == 0:
                 notify(f"{done} of {len(trials)} runs")
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
             )
         return ran
 
-    unhealthy: list[Run] = []
+    unhealthy: list[JudgedTrial] = []
     try:
         if arguments.seeds:
             trials = calibration.calibration_trials(cases, arguments.seeds, settings.seed)
@@ -109,7 +109,7 @@ def _cases(
 
 
 def _propose(
-    runs: Sequence[Run], arguments: argparse.Namespace, settings: Settings, folder: Path
+    runs: Sequence[JudgedTrial], arguments: argparse.Namespace, settings: Settings, folder: Path
 ) -> Settings:
     """Print the proposal, and return the settings that it would give."""
     proposal = Proposal(runs, arguments.margin)
@@ -129,7 +129,7 @@ def _propose(
     return replace(settings, tolerances=proposed)
 
 
-def _report_alarms(runs: Sequence[Run]) -> int:
+def _report_alarms(runs: Sequence[JudgedTrial]) -> int:
     """Print the false alarms as comments, so that stdout stays a tolerance file. Count them."""
     alarms = [run for run in runs if run.verdict.verdict != "pass"]
     print(f"# False alarms: {len(alarms)} in {len(runs)} healthy runs, on seeds not calibrated on.")
@@ -143,7 +143,7 @@ def _report_alarms(runs: Sequence[Run]) -> int:
     return len(alarms)
 
 
-def _describe(run: Run) -> str:
+def _describe(run: JudgedTrial) -> str:
     exact_first = [*run.exact_findings, *run.verdict.findings]
     finding = min(exact_first, key=lambda candidate: bool(candidate.known_bug))
     return f"{run.verdict.command}: {str(finding).splitlines()[0]}"

@@ -23,7 +23,7 @@ class Convolution(nn.Conv3D):
             return super().forward(x)
 
 
-class Block(nn.Layer):
+class VolumeBlock(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
         self.convolution = Convolution(CHANNELS, CHANNELS, 3, padding=1, bias_attr=False)
@@ -36,7 +36,7 @@ class Block(nn.Layer):
 def build(options: BuildOptions) -> Any:
     return nn.Sequential(
         ("stem", Convolution(2, CHANNELS, 1, bias_attr=False)),
-        *[(f"block{i}", Block()) for i in range(options.depth)],
+        *[(f"block{i}", VolumeBlock()) for i in range(options.depth)],
         ("pool", nn.AvgPool3D(2)),
         ("flatten", nn.Flatten()),
         ("up", nn.Linear(CHANNELS * 8, 8)),

@@ -19,7 +19,7 @@ def _expert() -> Any:
     return nn.Sequential(("up", up), ("activation", nn.ReLU()), ("down", down))
 
 
-class Mixture(nn.Layer):
+class TopOneMixture(nn.Layer):
     def __init__(self, options: BuildOptions) -> None:
         super().__init__()
         self.router = nn.Linear(WIDTH, EXPERTS)
@@ -38,7 +38,7 @@ class Mixture(nn.Layer):
 
 model = Model(
     "hardroute",
-    Mixture,
+    TopOneMixture,
     lambda rng: pattern_batch(rng, (4 * ROWS,), WIDTH),
     nn.functional.cross_entropy,
     Plan(columns=["experts.*.up"], rows=["experts.*.down"]),

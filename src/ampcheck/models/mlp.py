@@ -8,7 +8,7 @@ from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, SEQUENCE, WIDTH, cross_entropy, pattern_batch
 
 
-class Block(nn.Layer):
+class ResidualBlock(nn.Layer):
     def __init__(self, dropout: float) -> None:
         super().__init__()
         self.up, self.activation = nn.Linear(WIDTH, 2 * WIDTH), nn.GELU()
@@ -21,7 +21,7 @@ class Block(nn.Layer):
 def build(options: BuildOptions) -> Any:
     return nn.Sequential(
         ("embed", nn.Linear(WIDTH, WIDTH, bias_attr=False)),
-        *[(f"block{i}", Block(options.dropout)) for i in range(options.depth)],
+        *[(f"block{i}", ResidualBlock(options.dropout)) for i in range(options.depth)],
         ("head", nn.Linear(WIDTH, CLASSES, bias_attr=False)),
     )
 

@@ -18,7 +18,7 @@ def _convolution(inputs: int, size: int, groups: int = 1) -> Any:
     )
 
 
-class Block(nn.Layer):
+class ExcitationBlock(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
         self.grouped, self.mix = _convolution(CHANNELS, 3, groups=2), _convolution(CHANNELS, 1)
@@ -35,7 +35,7 @@ def build(options: BuildOptions) -> Any:
     return nn.Sequential(
         ("stem", _convolution(3, 3)),
         ("pool", nn.AvgPool2D(2)),
-        *[(f"block{i}", Block()) for i in range(options.depth)],
+        *[(f"block{i}", ExcitationBlock()) for i in range(options.depth)],
         ("average", nn.AdaptiveAvgPool2D(1)),
         ("flatten", nn.Flatten()),
         ("head", nn.Linear(CHANNELS, CLASSES)),

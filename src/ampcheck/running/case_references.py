@@ -21,10 +21,10 @@ from ampcheck.running.references import References, SampleBudget
 
 class CaseReferences(References):
     budget = SampleBudget(
-        rounds=thresholds.CASE_LOOKS,
-        passes_per_round=thresholds.CASE_PASSES_PER_LOOK,
-        steps_per_round=thresholds.CASE_STEPS_PER_LOOK,
-        passes=thresholds.CASE_LOOKS * thresholds.CASE_PASSES_PER_LOOK,
+        rounds=thresholds.CASE_ROUNDS,
+        passes_per_round=thresholds.CASE_PASSES_PER_ROUND,
+        steps_per_round=thresholds.CASE_STEPS_PER_ROUND,
+        passes=thresholds.CASE_ROUNDS * thresholds.CASE_PASSES_PER_ROUND,
     )
 
     def __init__(
@@ -61,7 +61,7 @@ class CaseReferences(References):
     def noisy_replays(
         self, evidence: Evidence, steps: Sequence[int], draws: int, seed: int
     ) -> list[Trace]:
-        trace, strength = evidence.trace, thresholds.CLOSER_STRENGTH
+        trace, strength = evidence.trace, thresholds.EXTRA_STRENGTH
         noise = replays.extra_noise(trace, self.run, steps, seed, draws, strength)
         noise.is_detailed = True
         orders = replays.replay(trace, replays.replayed_steps(trace)[: steps[-1] + 1], noise)

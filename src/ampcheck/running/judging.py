@@ -10,7 +10,7 @@ from ampcheck.checks.evidence import Evidence
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import RankFailure, paddle_build
-from ampcheck.running.references import References, resolve_doubts
+from ampcheck.running.references import References, add_requested_samples
 
 Review = Callable[[Evidence, Verdict], bool]
 """Adds the checks' results to the verdict, and returns whether they need no more references."""
@@ -72,7 +72,7 @@ def _reviewed(
     if is_clear and not corrected:
         return verdict
     verdict = copy.deepcopy(blank)
-    review(resolve_doubts(corrected or evidence, references), verdict)
+    review(add_requested_samples(corrected or evidence, references), verdict)
     return verdict
 
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from ampcheck import thresholds
 from ampcheck.cases.description import RunDescription
-from ampcheck.checks.evidence import CLOSER_LOOK, Evidence, Pinned, given
-from ampcheck.checks.review import doubts
+from ampcheck.checks.evidence import EXTRA_SAMPLES, Evidence, Pinned, given
+from ampcheck.checks.review import sample_requests
 from ampcheck.checks.verdict import Verdict
 from ampcheck.record.trace import Trace
 
@@ -52,14 +52,14 @@ class References(ABC):
         """Return replays whose layers give the run's own outputs, or None if they cannot."""
 
 
-def resolve_doubts(evidence: Evidence, references: References) -> Evidence:
+def add_requested_samples(evidence: Evidence, references: References) -> Evidence:
     """Add the references that the checks request before they judge."""
-    evidence, doubted = _with_noisy_replays(evidence, references)
-    if "curve" in doubted:
+    evidence, requested = _with_noisy_replays(evidence, references)
+    if "curve" in requested:
         # A step that is still above its bound fails the run, whatever the loss curve does.
-        has_failed = bool(doubted & {"steps", "all steps"})
+        has_failed = bool(requested & {"steps", "all steps"})
         evidence = _with_noisy_baselines(evidence, references, may_add_stronger=not has_failed)
-    if "pinned" in doubted:
+    if "pinned" in requested:
         evidence = replace(evidence, pinned=references.pinned(evidence))
     return evidence
 
@@ -68,24 +68,24 @@ def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evi
     """Sample until no step is in doubt or the budget is spent. Also return the remaining doubts."""
     budget, rounds, passes, has_sampled_all = references.budget, 0, 0, False
     while True:
-        doubted = doubts(evidence)
+        requested = sample_requests(evidence)
         has_budget = rounds < budget.rounds and passes < budget.passes
-        if "all steps" in doubted and not has_sampled_all:
+        if "all steps" in requested and not has_sampled_all:
             raw = given(evidence.replay).role("raw").values()
             steps = sorted({step for series in raw for step in series.steps})
             draws, has_sampled_all = thresholds.DRAWS_AT_ALL_STEPS, True
-        elif doubted.get("steps") and "all steps" not in doubted and has_budget:
-            steps = sorted(doubted["steps"][: budget.steps_per_round])
+        elif requested.get("steps") and "all steps" not in requested and has_budget:
+            steps = sorted(requested["steps"][: budget.steps_per_round])
             draws = max(budget.passes_per_round // len(steps), 1)
             rounds, passes = rounds + 1, passes + draws * len(steps)
         else:
-            return evidence, set(doubted)
-        replays = references.noisy_replays(evidence, steps, draws, 1 + len(evidence.closer))
+            return evidence, set(requested)
+        replays = references.noisy_replays(evidence, steps, draws, 1 + len(evidence.extra_noisy))
         if not replays:
             reason = "a rerun with more noise failed, or did not repeat the first run's steps"
-            unavailable = {**evidence.unavailable, CLOSER_LOOK: reason}
-            return replace(evidence, unavailable=unavailable), set(doubted)
-        evidence = replace(evidence, closer=(*evidence.closer, *replays))
+            unavailable = {**evidence.unavailable, EXTRA_SAMPLES: reason}
+            return replace(evidence, unavailable=unavailable), set(requested)
+        evidence = replace(evidence, extra_noisy=(*evidence.extra_noisy, *replays))
 
 
 def _with_noisy_baselines(
@@ -95,9 +95,9 @@ def _with_noisy_baselines(
     count = thresholds.NOISY_BASELINES
     runs = [run for draw in range(count) if (run := references.noisy_baseline(evidence, draw, 1))]
     evidence = replace(evidence, noisy_baselines=runs)
-    for draw in range(count, count + thresholds.CLOSER_BASELINES) if may_add_stronger else ():
-        if "curve" not in doubts(evidence):
+    for draw in range(count, count + thresholds.EXTRA_BASELINES) if may_add_stronger else ():
+        if "curve" not in sample_requests(evidence):
             break
-        if run := references.noisy_baseline(evidence, draw, thresholds.CLOSER_STRENGTH):
-            evidence = replace(evidence, closer_baselines=(*evidence.closer_baselines, run))
+        if run := references.noisy_baseline(evidence, draw, thresholds.EXTRA_STRENGTH):
+            evidence = replace(evidence, extra_baselines=(*evidence.extra_baselines, run))
     return evidence

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ampcheck import thresholds
-from ampcheck.checks.evidence import norms, others, shared_steps
+from ampcheck.checks.evidence import and_more, norms, shared_steps
 from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts, Finding
 from ampcheck.record.trace import Trace
@@ -242,7 +242,7 @@ def check_parameters(observed: Observed) -> Findings:
         )
     elif left_out := observed.notes.left_out:
         message = (
-            f"this parameter gets gradients, and no optimizer holds it{others(len(left_out))}. "
+            f"this parameter gets gradients, and no optimizer holds it{and_more(len(left_out))}. "
             "Give it to the optimizer, or set its stop_gradient"
         )
         yield finding("loop/not-in-optimizer", message, line, 0, left_out[0], all_ranks)

@@ -61,7 +61,7 @@ class Reruns:
                 if len(self.first) == 1:  # with several, the others may ask for this seed too
                     steps = [step for step in steps if step <= last_step]
                 noise = replays.extra_noise(
-                    observed.trace, observed.run, steps, seed, strength=thresholds.CLOSER_STRENGTH
+                    observed.trace, observed.run, steps, seed, strength=thresholds.EXTRA_STRENGTH
                 )
                 wanted[other] = RerunOrders(noise)
             self._closer[seed] = self._optional_rerun(f"closer{seed}", "noisy", wanted)

@@ -21,7 +21,7 @@ class ScriptReferences(References):
 
     # A script cannot repeat a step, so each draw costs a whole run.
     budget = SampleBudget(
-        rounds=thresholds.SCRIPT_LOOKS,
+        rounds=thresholds.SCRIPT_ROUNDS,
         passes_per_round=1,
         steps_per_round=thresholds.SCRIPT_PASSES,
         passes=thresholds.SCRIPT_PASSES,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ampcheck import thresholds
-from ampcheck.checks.evidence import others
+from ampcheck.checks.evidence import and_more
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import Series
 from ampcheck.scripts.mistakes import HALVES, Findings, finding
@@ -67,7 +67,7 @@ def check_synchronisation(observed: Observed) -> Findings:
         if apart and (role == "weight" or observed.notes.is_dense):
             name, step, ranks = apart[0]
             message = _UNSYNCHRONISED_IN_FLEET[role] if observed.notes.is_hybrid else message
-            yield finding(code, message + others(len(apart)), line, step, name, ranks)
+            yield finding(code, message + and_more(len(apart)), line, step, name, ranks)
             return
 
 

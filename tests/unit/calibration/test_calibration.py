@@ -1,7 +1,7 @@
 import pytest
 
 from ampcheck import calibration
-from ampcheck.calibration import Run
+from ampcheck.calibration import JudgedTrial
 from ampcheck.calibration.proposal import Proposal
 from ampcheck.cases.case import parse_case
 from ampcheck.checks.verdict import Verdict
@@ -10,7 +10,9 @@ from ampcheck.tolerances import DEFAULT_FILE, load_tolerances
 
 
 def measured(name, losses=(2.0, 1.0, 0.5, 0.5, 0.5), **errors):
-    return Run(parse_case(name), 7, Verdict(name, "pass", errors=errors, baseline_losses=losses))
+    return JudgedTrial(
+        parse_case(name), 7, Verdict(name, "pass", errors=errors, baseline_losses=losses)
+    )
 
 
 def loaded(proposal, tmp_path, **options):

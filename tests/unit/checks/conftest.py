@@ -14,7 +14,7 @@ from ampcheck.checks.review import review
 from ampcheck.checks.verdict import Verdict
 from ampcheck.running.case_references import CaseReferences
 from ampcheck.running.comparisons import Comparisons
-from ampcheck.running.references import resolve_doubts
+from ampcheck.running.references import add_requested_samples
 from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
 
@@ -93,7 +93,7 @@ def exhibit(launcher, tmp_path_factory):
         spec = RunSpec(case, Recipe.of(case), MODELS[case.model].source)
         bounds = load_tolerances().bounds(case.dtype, case.level, case.model)
         references = CaseReferences(comparisons, spec, bounds)
-        return resolve_doubts(references.first_evidence(), references)
+        return add_requested_samples(references.first_evidence(), references)
 
     return lambda key: Exhibit(gather(key))
 

@@ -9,8 +9,8 @@ import pytest
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
 from ampcheck.checks.floors import rounds_its_loss
-from ampcheck.checks.review import doubts
-from ampcheck.running.references import resolve_doubts
+from ampcheck.checks.review import sample_requests
+from ampcheck.running.references import add_requested_samples
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
 from ampcheck.scripts.script_references import ScriptReferences
@@ -88,16 +88,16 @@ def test_a_gradient_that_is_slightly_off_at_every_step(exhibit, key, error):
 
 
 def test_a_fault_of_one_step_is_doubted_and_stands_unless_noise_does_the_same(split):
-    assert doubts(split.evidence) == {}
+    assert sample_requests(split.evidence) == {}
     scale(split, UP, 1.15, rows=9)
-    assert doubts(split.evidence) == {"steps": [9]}
+    assert sample_requests(split.evidence) == {"steps": [9]}
     assert split.place("gradients/mismatch") == (9, UP)
     assert "gradients/systematic" not in split.codes()
     flipped = copy.deepcopy(split.evidence.noisy[0])
     split.values("raw", UP, 9, flipped)[:] *= 1.15
-    split.swap(closer=[split.evidence.noisy[0]])
+    split.swap(extra_noisy=[split.evidence.noisy[0]])
     assert split.place("gradients/mismatch") == (9, UP)
-    split.swap(closer=[flipped])
+    split.swap(extra_noisy=[flipped])
     assert "gradients/mismatch" not in split.codes()
     split.swap(bounds={**split.evidence.bounds, "gradient": 0.1, "gradient_floors": 0})
     assert split.finding("gradients/mismatch").facts["bound"] == 0.1
@@ -109,9 +109,9 @@ def test_a_large_flip_counts_at_a_step_where_every_draw_has_a_smaller_one(split)
     for draw, factor in ((usual, 1.11), (large, 1.25)):
         draw.tensors["raw"][UP] = draw.role("raw")[UP].at([9])
         draw.role("raw")[UP].values[:] *= factor
-    split.swap(closer=[usual] * 3)
+    split.swap(extra_noisy=[usual] * 3)
     assert split.place("gradients/mismatch") == (9, UP)
-    split.swap(closer=[usual] * 3 + [large])
+    split.swap(extra_noisy=[usual] * 3 + [large])
     assert "gradients/mismatch" not in split.codes()
 
 
@@ -137,7 +137,7 @@ def rerun_as_script(exhibit, draws):
 
     evidence, reruns = exhibit.evidence, SimpleNamespace(closer=rerun, pinned={})
     references = ScriptReferences(evidence.run, evidence.trace, evidence.bounds, reruns, 0)
-    exhibit.evidence = resolve_doubts(evidence, references)
+    exhibit.evidence = add_requested_samples(evidence, references)
     assert len(set(seeds)) == len(seeds)
     return len(seeds)
 

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from ampcheck.checks.review import doubts
+from ampcheck.checks.review import sample_requests
 
 
 def set_loss(exhibit, step, value):
@@ -86,9 +86,9 @@ def test_a_rare_jump_among_the_stronger_noisy_baselines_widens_the_band_from_its
     jumping.ranks[0].losses[15] += 0.2
     sharded.evidence.baseline.ranks[0].losses[15] += 0.2
     sharded.swap(twins={"fp32 baseline": smooth}, noisy_baselines=[smooth])
-    sharded.swap(closer_baselines=[smooth] * 3)
+    sharded.swap(extra_baselines=[smooth] * 3)
     assert sharded.codes() == ["loss/mismatch"]
-    sharded.swap(closer_baselines=[smooth] * 3 + [jumping])
+    sharded.swap(extra_baselines=[smooth] * 3 + [jumping])
     assert sharded.codes() == []
     sharded.evidence.baseline.ranks[0].losses[14] += 0.2
     assert sharded.finding("loss/mismatch").step == 14
@@ -102,7 +102,7 @@ def test_a_fused_run_may_drift_from_the_unfused_one_only_as_far_as_noise_does(sh
     for rank in twin.ranks:
         rank.losses[15] += 0.2
     assert set(sharded.finding("fusion/loss").facts) >= {"error", "floor", "bound"}
-    assert "curve" in doubts(sharded.evidence)
+    assert "curve" in sample_requests(sharded.evidence)
     noisy.ranks[0].losses[15] += 0.05
     sharded.swap(noisy_baselines=[noisy])
     assert "fusion/loss" not in sharded.codes()

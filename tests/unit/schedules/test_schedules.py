@@ -16,7 +16,7 @@ from ampcheck.errors import AmpcheckError
 from ampcheck.record.copies import copy_role
 from ampcheck.running.case_references import CaseReferences
 from ampcheck.running.comparisons import Comparisons
-from ampcheck.running.references import resolve_doubts
+from ampcheck.running.references import add_requested_samples
 from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
 
@@ -44,7 +44,7 @@ def comparisons(launcher, tmp_path_factory):
 def healthy(comparisons):
     spec = spec_of("gpt-pp2-bf16-O2-1f1b-excluded")
     references = CaseReferences(comparisons, spec, load_tolerances().bounds("bf16", "O2", "gpt"))
-    return resolve_doubts(references.first_evidence(), references)
+    return add_requested_samples(references.first_evidence(), references)
 
 
 @pytest.fixture

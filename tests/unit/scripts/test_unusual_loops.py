@@ -28,7 +28,9 @@ def verdicts(tmp_path_factory):
     options += ["--results", str(tmp_path_factory.mktemp("results"))]
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as output:
         # Each further reference would run all the loops again.
-        patch.setattr("ampcheck.running.judging.resolve_doubts", lambda evidence, _: evidence)
+        patch.setattr(
+            "ampcheck.running.judging.add_requested_samples", lambda evidence, _: evidence
+        )
         main(["check", *options, str(LOOPS), *names, *pairs])
     names += [name for pair in pairs.items() for name in pair]
     return dict(zip(names, json.loads(output.getvalue()), strict=True))
