@@ -7,6 +7,13 @@ from ampcheck.paddle_versions import is_within
 
 _TABLE = read_toml(Path(__file__).with_suffix(".toml"))
 HALVES = ("float16", "bfloat16")
+OTHER_ON_CUDA = (
+    "var",
+    "std",
+    "F.scaled_dot_product_attention",
+    "F.flash_attention.flash_attention",
+)
+"""Paddle's Python composes these from other ops on a CPU. On CUDA they have their own kernels."""
 
 
 def missing(dtype: str, paddle_version: str) -> set[str]:

@@ -6,9 +6,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ampcheck.errors import UsageError
 from ampcheck.launch import open_launcher
 
-OPS = """
+SUMS = """
     matmul linear sum mean add softmax conv conv_grouped conv_nhwc conv_transpose embedding
-    index_select
+    index_select index_add cross_entropy layer_norm batch_norm batch_norm_frozen group_norm
+    instance_norm rms_norm fused_linear flash
+""".split()  # noqa: SIM905
+ALWAYS_ATOMIC = """
+    gather gather_nd index_sample take_along_axis put_along_axis scatter scatter_nd_add
 """.split()  # noqa: SIM905
 RANKS = 4
 
@@ -24,17 +28,24 @@ def jittered(probe):
         return probe("jitter", RANKS, launcher=launcher)
 
 
-@pytest.mark.parametrize("name", [*(f"both_ways/{op}" for op in OPS), "all_reduce"])
+@pytest.mark.parametrize("name", [*(f"both_ways/{op}" for op in SUMS), "all_reduce"])
 def test_sums_get_another_order_that_all_ranks_share(plain, jittered, name):
     assert (jittered[0][name] != plain[0][name]).any()
-    assert_allclose(jittered[0][name], plain[0][name], rtol=1e-5, atol=1e-4)
+    bound = 2e-3 if "flash" in name else 1e-5  # flash attention has no fp32 kernel
+    assert_allclose(jittered[0][name], plain[0][name], rtol=bound, atol=max(bound, 1e-4))
     assert_array_equal(jittered[0][name], jittered[1][name])
 
 
-@pytest.mark.parametrize("op", ["matmul", "conv", "embedding", "index_select"])
+@pytest.mark.parametrize("name", [*(f"both_ways/{op}" for op in ALWAYS_ATOMIC), "static_gather"])
+def test_atomics_that_no_flag_turns_off_differ_between_ranks(plain, jittered, name):
+    assert (jittered[0][name] != jittered[1][name]).any()
+    assert_allclose(jittered[0][name], plain[0][name], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("op", ["matmul", "conv", "embedding", "index_select", "gather", "flash"])
 def test_atomics_differ_between_calls_unless_the_flags_forbid_it(plain, jittered, op):
     assert plain[0][f"repeats/{op}/0"]
-    assert jittered[0][f"repeats/{op}/1"]
+    assert jittered[0][f"repeats/{op}/1"] == (op != "gather")
     assert jittered[0][f"repeats/{op}/0"] == (op == "matmul")
 
 

@@ -15,16 +15,6 @@ const float* Values(const DenseTensor& x) { return x.numel() ? x.data<float>() :
 float* Allocate(DenseTensor* out) { return static_cast<float*>(Cpu().Alloc(out, DataType::FLOAT32)); }
 void RoundAsStored(float* values, int64_t count) { Round(values, StandingFor::Real(DataType::FLOAT32), count); }
 
-int64_t IndexAt(const DenseTensor& indices, int64_t at) {
-  switch (indices.dtype()) {
-    case DataType::INT64: return indices.data<int64_t>()[at];
-    case DataType::INT32: return indices.data<int32_t>()[at];
-    case DataType::INT16: return indices.data<int16_t>()[at];
-    case DataType::INT8: return indices.data<int8_t>()[at];
-    default: return indices.data<uint8_t>()[at];
-  }
-}
-
 // The CPU's kernel tests its inputs, and zeroes every tensor from the first overflow on.
 void CheckFiniteAndUnscale(Arguments& arguments) {
   auto& [inputs, attributes, outputs] = arguments;

@@ -21,15 +21,25 @@ struct Tensors {
   Tensor*& At(int argument, int index = 0) { return all[Start(argument) + index]; }
 };
 
-constexpr double kChannelsLast = -1;
+constexpr double kChannelsLast = -1000, kAdds = -1001;
 
 struct Arguments {
   Tensors<const DenseTensor> inputs;
-  // The bool, integer and float ones. A data format with its channels last is kChannelsLast, and any
-  // other is 0. A bool may be changed.
+  // The bool, integer and float ones. A data format with its channels last is kChannelsLast, the
+  // reduction "add" is kAdds, and any other is 0. A bool may be changed.
   paddle::small_vector<double, 16> attributes;
   Tensors<DenseTensor> outputs;
 };
+
+inline int64_t IndexAt(const DenseTensor& indices, int64_t at) {
+  switch (indices.dtype()) {
+    case DataType::INT64: return indices.data<int64_t>()[at];
+    case DataType::INT32: return indices.data<int32_t>()[at];
+    case DataType::INT16: return indices.data<int16_t>()[at];
+    case DataType::INT8: return indices.data<int8_t>()[at];
+    default: return indices.data<uint8_t>()[at];
+  }
+}
 
 // An fp32 implementation that replaces Paddle's CPU kernel.
 using Formula = void (*)(Arguments&);

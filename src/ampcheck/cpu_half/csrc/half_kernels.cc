@@ -40,7 +40,22 @@ const std::set<std::string> kEssential = {"adamw", "add", "check_finite_and_unsc
 // The errors of the half kernels that CUDA lacks, by op and dtype.
 std::map<std::pair<std::string, std::string>, std::string> refusals;
 
-double NumberFor(const std::string& text) { return text == "NHWC" || text == "NDHWC" ? kChannelsLast : 0; }
+bool IsInteger(DataType dtype) { return dtype == DataType::INT32 || dtype == DataType::INT64; }
+
+// An attribute as a number in Arguments::attributes.
+struct AsNumber {
+  double operator()(const std::string& text) const { return text == "NHWC" || text == "NDHWC" ? kChannelsLast : text == "add" ? kAdds : 0; }
+  double operator()(const phi::Scalar& scalar) const { return IsInteger(scalar.dtype()) ? scalar.to<int64_t>() : 0; }
+  double operator()(const phi::TensorRef& held) const {
+    const DenseTensor& x = *held.Get();
+    return x.initialized() && x.numel() == 1 && IsInteger(x.dtype()) ? IndexAt(x, 0) : 0;
+  }
+  template <typename T>
+  double operator()(const T& value) const {
+    if constexpr (std::is_arithmetic_v<T>) return value;
+    return 0;
+  }
+};
 
 using Many = std::vector<const DenseTensor*>;
 enum class Kind { kOne, kOptional, kMany, kOptionalMany, kOther };
@@ -114,15 +129,7 @@ class Wrapper {
         arguments.outputs.all.push_back(context->MutableOutputAt<DenseTensor>(at));
       arguments.outputs.EndArgument();
     }
-    for (size_t at = 0; at < context->AttrsSize(); ++at) {
-      const phi::Attribute& attribute = context->AttrAt(at);
-      const auto* flag = paddle::get_if<bool>(&attribute);
-      const auto* number = paddle::get_if<int64_t>(&attribute);
-      const auto* small = paddle::get_if<int>(&attribute);
-      const auto* real = paddle::get_if<float>(&attribute);
-      const auto* text = paddle::get_if<std::string>(&attribute);
-      arguments.attributes.push_back(text ? NumberFor(*text) : flag ? *flag : number ? *number : small ? *small : real ? double(*real) : 0);
-    }
+    for (size_t at = 0; at < context->AttrsSize(); ++at) arguments.attributes.push_back(paddle::visit(AsNumber(), context->AttrAt(at)));
     RunInFp32(op_, arguments, [&] {
       auto& [inputs, attributes, outputs] = arguments;
       phi::KernelContext wide(const_cast<phi::CPUContext*>(&context->GetDeviceContext<phi::CPUContext>()));
@@ -166,7 +173,8 @@ class Wrapper {
                                      : type == Type::INT64 ? *static_cast<int64_t*>(*value)
                                      : type == Type::INT32 ? *static_cast<int32_t*>(*value)
                                      : type == Type::FLOAT32 ? double(*static_cast<float*>(*value))
-                                     : type == Type::STRING  ? NumberFor(*Pointer<std::string>(*value))
+                                     : type == Type::STRING  ? AsNumber()(*Pointer<std::string>(*value))
+                                     : type == Type::SCALAR  ? AsNumber()(*Pointer<phi::Scalar>(*value))
                                                              : 0);
       ++value;
     }

@@ -9,6 +9,7 @@
 #include <list>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <random>
 
 #include "overrides.h"
@@ -37,10 +38,21 @@ using MayShuffle = bool (*)(const Axis&, const Arguments&);
 
 bool AnyAxis(const Axis&, const Arguments&) { return true; }
 
+bool HasChannelsLast(const Arguments& arguments) {
+  return std::count(arguments.attributes.begin(), arguments.attributes.end(), kChannelsLast);
+}
+
 // The filter is the second argument, and has its two kinds of channels first.
 bool BatchOrChannels(const Axis& axis, const Arguments& arguments) {
-  const bool has_channels_last = std::count(arguments.attributes.begin(), arguments.attributes.end(), kChannelsLast);
-  return axis.index == 0 || axis.index == (has_channels_last && axis.argument != 1 ? axis.rank - 1 : 1);
+  return axis.index == 0 || axis.index == (HasChannelsLast(arguments) && axis.argument != 1 ? axis.rank - 1 : 1);
+}
+
+bool AllButChannels(const Axis& axis, const Arguments& arguments) {
+  return axis.rank > 1 && axis.index != (HasChannelsLast(arguments) ? axis.rank - 1 : 1);
+}
+
+bool Spatial(const Axis& axis, const Arguments& arguments) {
+  return axis.rank > 2 && axis.index > 0 && AllButChannels(axis, arguments);
 }
 
 // The inputs are the ids, the table and the output's gradient.
@@ -48,61 +60,116 @@ bool Tokens(const Axis& axis, const Arguments&) {
   return !axis.is_output && (axis.argument == 0 || (axis.argument == 2 && axis.index < axis.rank - 1));
 }
 
-// The inputs are x, the indices and the output's gradient.
-bool SelectedRows(const Axis& axis, const Arguments& arguments) {
-  const int selected = (int(arguments.attributes[0]) + axis.rank) % axis.rank;
-  return !axis.is_output && (axis.argument == 1 || (axis.argument == 2 && axis.index == selected));
+// The inputs of the ops below are x, the indices, and the values that are added at the indices.
+const phi::DDim& IndexDims(const Arguments& arguments) { return arguments.inputs.all[1]->dims(); }
+
+// Whether `axis` is one of the two that pair each index with its values.
+bool IsPaired(const Axis& axis, const Arguments& arguments, int of_indices, int of_values) {
+  const phi::DDim &indices = IndexDims(arguments), &values = arguments.inputs.all[2]->dims();
+  if (axis.is_output || !indices.size() || !values.size()) return false;
+  if (of_indices < 0) of_indices += indices.size();
+  if (of_values < 0) of_values += values.size();
+  if (of_indices >= indices.size() || of_values >= values.size() || indices[of_indices] != values[of_values]) return false;
+  return (axis.argument == 1 && axis.index == of_indices) || (axis.argument == 2 && axis.index == of_values);
 }
+
+bool SelectedRows(const Axis& axis, const Arguments& arguments) { return IsPaired(axis, arguments, 0, arguments.attributes[0]); }
+
+bool AlongAxis(const Axis& axis, const Arguments& arguments) {
+  return IsPaired(axis, arguments, arguments.attributes[0], arguments.attributes[0]);
+}
+
+bool AddedAlongAxis(const Axis& axis, const Arguments& arguments) {
+  return arguments.attributes[1] == kAdds && AlongAxis(axis, arguments);
+}
+
+bool AddedRows(const Axis& axis, const Arguments& arguments) {
+  const bool overwrites = arguments.attributes[0];
+  return !overwrites && IsPaired(axis, arguments, 0, 0);
+}
+
+bool Columns(const Axis& axis, const Arguments& arguments) { return IsPaired(axis, arguments, 1, 1); }
+
+// The last axis of the indices holds the coordinates of one point.
+bool Points(const Axis& axis, const Arguments& arguments) {
+  return axis.index < IndexDims(arguments).size() - 1 && IsPaired(axis, arguments, axis.index, axis.index);
+}
+
+constexpr const char* kNoFlag = "";
 
 struct Reordering {
   MayShuffle may_shuffle = AnyAxis;
-  const char* determinism_flag = nullptr;  // without it the CUDA kernel adds with atomics
+  const char* determinism_flag = nullptr;  // set if the CUDA kernel adds with atomics, unless this flag is on
 };
 
 const std::map<std::string, Reordering> kReorderings = [] {
   std::map<std::string, Reordering> table = {
       {"embedding_grad", {Tokens, "FLAGS_embedding_deterministic"}},
-      {"index_select_grad", {SelectedRows, "FLAGS_cudnn_deterministic"}},
+      {"gather_grad", {SelectedRows, kNoFlag}},
+      {"gather_nd_grad", {Points, kNoFlag}},
+      {"index_add", {SelectedRows, kCudnnDeterministic}},
+      {"index_sample_grad", {Columns, kNoFlag}},
+      {"index_select_grad", {SelectedRows, kCudnnDeterministic}},
+      {"put_along_axis", {AddedAlongAxis, kNoFlag}},
+      {"scatter", {AddedRows, kNoFlag}},
+      {"scatter_nd_add", {Points, kNoFlag}},
+      {"take_along_axis_grad", {AlongAxis, kNoFlag}},
   };
-  for (const char* op : {"add_grad", "addmm", "addmm_grad", "bmm", "bmm_grad", "divide_grad", "dot", "linear_v2",
-                         "linear_v2_grad", "log_softmax", "log_softmax_grad", "matmul", "matmul_grad", "mean",
-                         "mean_all", "multiply_grad", "mv", "p_norm", "softmax", "softmax_grad", "subtract_grad", "sum"})
+  for (const char* op : {"add_grad", "cross_entropy_with_softmax", "divide_grad", "dot", "expand_grad", "logsumexp", "mean",
+                         "mean_all", "multiply_grad", "mv", "p_norm", "squared_l2_norm", "subtract_grad", "sum"})
     table[op] = {};
+  for (std::string op : {"addmm", "bmm", "layer_norm", "linear_v2", "log_softmax", "matmul", "softmax"})
+    table[op] = table[op + "_grad"] = {};
+  table["batch_norm"] = table["batch_norm_grad"] = {AllButChannels};
+  for (std::string op : {"group_norm", "instance_norm"}) table[op] = table[op + "_grad"] = {Spatial};
   for (std::string op : {"conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose", "depthwise_conv2d"}) {
     table[op] = {BatchOrChannels};
-    table[op + "_grad"] = {BatchOrChannels, "FLAGS_cudnn_deterministic"};
+    table[op + "_grad"] = {BatchOrChannels, kCudnnDeterministic};
   }
   return table;
 }();
-
-// A CPU build does not know CUDA's flags, so they are read from the environment.
-bool IsOn(const char* flag) {
-  const char* value = std::getenv(flag);
-  return value && *value && !std::strchr("0fFnN", *value);
-}
 
 uint64_t SaltOf(const Reordering& reordering, const Arguments& arguments) {
   uint64_t salt = 0;
   for (const DenseTensor* x : arguments.inputs.all) {
     for (int axis = 0; x && axis < x->dims().size(); ++axis) salt = Mix(salt, x->dims()[axis]);
   }
-  if (!reordering.determinism_flag || IsOn(reordering.determinism_flag)) return salt;
-  static std::atomic<uint64_t> calls;
-  const char* rank = std::getenv("PADDLE_TRAINER_ID");
-  return Mix(Mix(salt, ++calls), rank ? std::atoi(rank) : 0);
+  return reordering.determinism_flag ? AtomicSalt(salt, reordering.determinism_flag) : salt;
 }
 
 class Shuffler {
  public:
-  Shuffler(const Reordering& reordering, const Arguments& arguments)
-      : may_shuffle_(reordering.may_shuffle), arguments_(arguments), salt_(SaltOf(reordering, arguments)) {
+  Shuffler(const std::string& op, const Arguments& arguments)
+      : may_shuffle_(kReorderings.at(op).may_shuffle), arguments_(arguments), salt_(SaltOf(kReorderings.at(op), arguments)) {
     // A convolution's only number is its count of groups. Reversing the channels keeps each group together.
     for (double number : arguments.attributes) reverses_ |= may_shuffle_ == BatchOrChannels && number > 1;
+    if (op.rfind("layer_norm", 0) == 0) matrix_ = common::flatten_to_2d(arguments.inputs.all[0]->dims(), arguments.attributes[1]);
+  }
+
+  // A tensor without a shuffled axis needs no copy, so a kernel can update it in place.
+  bool Changes(const DenseTensor& x, bool is_output, int argument) const {
+    for (int index = 0; index < x.dims().size(); ++index) {
+      if (may_shuffle_({is_output, argument, index, x.dims().size()}, arguments_)) return true;
+    }
+    return may_shuffle_ == AnyAxis;
+  }
+
+  // Replaces each label by its class's place in the shuffled logits.
+  void Relabel(int64_t classes, DenseTensor* labels) const {
+    const std::vector<int64_t> order = OrderOf(classes, true);
+    std::vector<int64_t> places(classes);
+    for (int64_t place = 0; place < classes; ++place) places[order[place]] = place;
+    const DenseTensor given = std::exchange(*labels, DenseTensor());
+    auto* moved = static_cast<int64_t*>(Cpu().Alloc(&labels->Resize(given.dims()), DataType::INT64));
+    for (int64_t at = 0; at < given.numel(); ++at) {
+      const int64_t label = IndexAt(given, at);
+      moved[at] = 0 <= label && label < classes ? places[label] : label;
+    }
   }
 
   // Shuffles an input, or restores an output.
   void Copy(const DenseTensor& from, bool is_output, int argument, DenseTensor* to) const {
-    const phi::DDim dims = from.dims();
+    const phi::DDim dims = !matrix_ ? from.dims() : from.numel() == common::product(*matrix_) ? *matrix_ : phi::DDim{from.numel()};
     std::vector<int64_t> places = {0};
     for (int index = 0; index < dims.size(); ++index) {
       const std::vector<int64_t> order = OrderOf(dims[index], may_shuffle_({is_output, argument, index, dims.size()}, arguments_));
@@ -115,7 +182,7 @@ class Shuffler {
     }
     const size_t width = phi::SizeOf(from.dtype());
     const auto* source = static_cast<const char*>(from.data());
-    auto* target = static_cast<char*>(Cpu().Alloc(&to->Resize(dims), from.dtype()));
+    auto* target = static_cast<char*>(Cpu().Alloc(&to->Resize(from.dims()), from.dtype()));
     for (int64_t at = 0; at < from.numel(); ++at)
       std::memcpy(target + (is_output ? places[at] : at) * width, source + (is_output ? at : places[at]) * width, width);
   }
@@ -133,7 +200,15 @@ class Shuffler {
   const Arguments& arguments_;
   const uint64_t salt_;
   bool reverses_ = false;
+  std::optional<phi::DDim> matrix_;  // a layer norm's x as rows and columns, since its other tensors are flat
 };
+
+// Returns the number of classes if the op takes labels that index them, or else 0.
+int64_t CountLabelledClasses(const std::string& op, const Arguments& arguments) {
+  if (op != "cross_entropy_with_softmax" || /* soft_label */ arguments.attributes[0]) return 0;
+  const phi::DDim& dims = arguments.inputs.all[0]->dims();
+  return dims[(int(arguments.attributes[4]) + dims.size()) % dims.size()];
+}
 
 }  // namespace
 
@@ -145,6 +220,15 @@ std::vector<int64_t> JitteredOrder(int64_t size, uint64_t salt) {
   return order;
 }
 
+uint64_t AtomicSalt(uint64_t salt, const char* determinism_flag) {
+  // A CPU build does not know CUDA's flags, so they are read from the environment.
+  const char* flag = std::getenv(determinism_flag);
+  if (flag && *flag && !std::strchr("0fFnN", *flag)) return salt;
+  static std::atomic<uint64_t> calls;
+  const char* rank = std::getenv("PADDLE_TRAINER_ID");
+  return Mix(Mix(salt, ++calls), rank ? std::atoi(rank) : 0);
+}
+
 bool IsJittered(const std::string& op) { return jitter && kReorderings.count(op); }
 
 void ComputeWithJitter(const std::string& op, Arguments& arguments, const std::function<void()>& compute) {
@@ -152,26 +236,29 @@ void ComputeWithJitter(const std::string& op, Arguments& arguments, const std::f
   auto& outputs = arguments.outputs.all;
   const auto is_unusual = [](const DenseTensor* x) { return x && x->initialized() && (!x->numel() || !x->meta().is_contiguous()); };
   if (!IsJittered(op) || std::any_of(inputs.begin(), inputs.end(), is_unusual)) return compute();
+  const int64_t classes = CountLabelledClasses(op, arguments);
+  if (classes && 0 <= arguments.attributes[3] && arguments.attributes[3] < classes) return compute();  // ignore_index cannot move
   DenseTensor workspace;
   if (op == "linear_v2") Cpu().Alloc(&workspace.Resize({kWorkspaceBytes}), DataType::UINT8);
-  const Shuffler shuffler(kReorderings.at(op), arguments);
+  const Shuffler shuffler(op, arguments);
   const auto given_inputs = inputs;
   const auto given_outputs = outputs;
   std::list<DenseTensor> copies;
   for (size_t at = 0; at < inputs.size(); ++at) {
-    if (!inputs[at] || !inputs[at]->initialized()) continue;
+    if (!inputs[at] || !inputs[at]->initialized() || !shuffler.Changes(*inputs[at], false, at)) continue;
     shuffler.Copy(*inputs[at], false, at, &copies.emplace_back());
     inputs[at] = &copies.back();
   }
-  for (DenseTensor*& out : outputs) {
-    if (!out) continue;
-    phi::DenseTensorMeta meta = out->meta();
+  if (classes) shuffler.Relabel(classes, &copies.back());
+  for (size_t at = 0; at < outputs.size(); ++at) {
+    if (!outputs[at] || !shuffler.Changes(*outputs[at], true, at)) continue;
+    phi::DenseTensorMeta meta = outputs[at]->meta();
     meta.offset = 0;
-    out = &copies.emplace_back(std::shared_ptr<phi::Allocation>(), meta);
+    outputs[at] = &copies.emplace_back(std::shared_ptr<phi::Allocation>(), meta);
   }
   compute();
   for (size_t at = 0; at < outputs.size(); ++at) {
-    if (!outputs[at] || !outputs[at]->has_allocation()) continue;
+    if (outputs[at] == given_outputs[at] || !outputs[at]->has_allocation()) continue;
     if (outputs[at]->numel()) shuffler.Copy(*outputs[at], true, at, given_outputs[at]);
     else given_outputs[at]->ShareDataWith(*outputs[at]);
   }

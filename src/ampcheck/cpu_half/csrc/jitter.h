@@ -1,4 +1,4 @@
-// With a jitter, CPU ranks differ from their usual selves in the ways that another device may.
+// With a jitter, CPU ranks change their order of sums, ring, generator and allocator, as another device may.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,11 @@ inline uint64_t jitter = 0;
 
 // The numbers below `size`, in an order that depends on the jitter and on `salt`.
 std::vector<int64_t> JitteredOrder(int64_t size, uint64_t salt);
+
+constexpr const char* kCudnnDeterministic = "FLAGS_cudnn_deterministic";
+
+// A salt for atomic additions: it differs for each call and rank, unless the flag is on.
+uint64_t AtomicSalt(uint64_t salt, const char* determinism_flag);
 
 // Whether the jitter changes this op, whose fp32 kernel must then be wrapped too.
 bool IsJittered(const std::string& op);

@@ -5,6 +5,7 @@
 
 #include "errors.h"
 #include "halves.h"
+#include "jitter.h"
 #include "paddle/phi/core/kernel_registry.h"
 #include "parts.h"
 
@@ -12,10 +13,17 @@ namespace cpu_half::reference {
 
 using phi::CPUContext;
 using Floats = std::vector<float>;
+using Order = std::vector<int64_t>;  // of the terms of a sum, from JitteredOrder
 using Maybe = paddle::optional<DenseTensor>;
 
 const std::vector<DataType> kHalves = {DataType::FLOAT16, DataType::BFLOAT16};
 const std::vector<DataType> kHalvesAndFp32 = {DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT32};
+
+inline float Dot(const float* x, const float* y, const Order& order) {
+  float sum = 0;
+  for (int64_t at : order) sum += x[at] * y[at];
+  return sum;
+}
 
 // A CUDA kernel reads each input as one type, and raises if it has another.
 inline Floats Read(const DenseTensor& x, DataType dtype) {

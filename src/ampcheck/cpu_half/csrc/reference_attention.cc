@@ -1,6 +1,5 @@
 // Flash attention and rotary positions, for which Paddle has CUDA kernels only.
 #include <cmath>
-#include <numeric>
 
 #include "reference.h"
 
@@ -16,6 +15,7 @@ class Attention {
     if (query.dims().size() != 4 || key.dims() != value.dims()) Fail("flash_attn needs 4 dims, and keys shaped like values");
     batch = query.dims()[0], queries = query.dims()[1], heads = query.dims()[2], width = query.dims()[3];
     keys = key.dims()[1], key_heads_ = key.dims()[2], scale = 1 / std::sqrt(float(width));
+    columns_ = JitteredOrder(width, q.size());
     padded = (queries + 127) / 128 * 128;
     if (width % 8 || width > 256) Fail("flash_attn needs heads whose width is a multiple of 8, up to 256");
     if (heads % key_heads_) Fail("flash_attn needs key heads that divide the query heads");
@@ -28,7 +28,7 @@ class Attention {
   int64_t Query(int64_t b, int64_t h, int64_t i) const { return ((b * queries + i) * heads + h) * width; }
   int64_t Key(int64_t b, int64_t h, int64_t j) const { return ((b * keys + j) * key_heads_ + h / (heads / key_heads_)) * width; }
   int64_t Statistic(int64_t b, int64_t h, int64_t i) const { return (b * heads + h) * padded + i; }
-  float Dot(const float* x, const float* y) const { return std::inner_product(x, x + width, y, 0.f); }
+  float Dot(const float* x, const float* y) const { return reference::Dot(x, y, columns_); }
 
   // Scores the keys that query i can see. A causal mask aligns the last query with the last key.
   Floats Scores(int64_t b, int64_t h, int64_t i) const {
@@ -43,7 +43,7 @@ class Attention {
 
   template <typename Body>
   void ForEachQuery(Body body) const {
-    for (int64_t at = 0; at < batch * heads * queries; ++at) body(at / (heads * queries), at / queries % heads, at % queries);
+    for (int64_t at : JitteredOrder(batch * heads * queries, k.size())) body(at / (heads * queries), at / queries % heads, at % queries);
   }
 
   const DataType dtype;
@@ -55,6 +55,7 @@ class Attention {
  private:
   bool causal_;
   int64_t key_heads_;
+  Order columns_;
   Floats mask_;
   phi::DDim mask_dims_;
 };
@@ -69,10 +70,12 @@ void FlashAttention(const CPUContext& context, const DenseTensor& q, const Dense
     Floats weights = a.Scores(b, h, i);
     float top = -INFINITY, sum = 0;
     for (float score : weights) top = std::max(top, score);
-    for (float& weight : weights) sum += weight = std::exp(weight - (top == -INFINITY ? 0 : top));
+    const Order keys = JitteredOrder(weights.size(), a.q.size());
+    for (int64_t j : keys) sum += weights[j] = std::exp(weights[j] - (top == -INFINITY ? 0 : top));
     logs[a.Statistic(b, h, i)] = sum == 0 ? INFINITY : top + std::log(sum);
     Round(weights.data(), a.dtype, weights.size());  // the second product runs in half too
-    for (int64_t j = 0; j < weights.size() && sum != 0; ++j) {
+    if (sum == 0) return;
+    for (int64_t j : keys) {
       for (int64_t d = 0; d < a.width; ++d) mixed[a.Query(b, h, i) + d] += weights[j] * a.v[a.Key(b, h, j) + d] / sum;
     }
   });
@@ -89,11 +92,12 @@ void FlashAttentionGrad(const CPUContext& context, const DenseTensor& q, const D
   const Floats mixed = Read(out, a.dtype), given = Read(out_grad, a.dtype), logs = Read(log_sums, DataType::FLOAT32);
   if (logs.size() != a.batch * a.heads * a.padded) Fail("flash_attn_grad needs a log-sum-exp that is padded to 128 queries");
   Floats dq(a.q.size()), dk(a.k.size()), dv(a.v.size());
+  const uint64_t salt = AtomicSalt(a.q.size(), kCudnnDeterministic);  // the GPU adds to dq with atomics
   a.ForEachQuery([&](int64_t b, int64_t h, int64_t i) {
     const int64_t query = a.Query(b, h, i);
     const Floats scores = a.Scores(b, h, i);
     const float mean = a.Dot(&given[query], &mixed[query]);
-    for (int64_t j = 0; j < scores.size(); ++j) {
+    for (int64_t j : JitteredOrder(scores.size(), salt)) {
       const int64_t key = a.Key(b, h, j);
       const float weight = std::exp(scores[j] - logs[a.Statistic(b, h, i)]);
       float halves[] = {weight, weight * (a.Dot(&given[query], &a.v[key]) - mean)};

@@ -17,9 +17,10 @@ void RmsNorm(const CPUContext& context, const DenseTensor& x, const Maybe& scale
   const int64_t width = Product(shape);
   Floats values = Read(x, x.dtype()), inverses(values.size() / width);
   const Floats scales = scale ? Read(*scale, x.dtype()) : Floats(width, 1);
+  const Order columns = JitteredOrder(width, x.numel());
   for (int64_t row = 0; row < inverses.size(); ++row) {
     float* first = &values[row * width];
-    inverses[row] = 1 / std::sqrt(std::inner_product(first, first + width, first, 0.f) / width + float(epsilon));
+    inverses[row] = 1 / std::sqrt(Dot(first, first, columns) / width + float(epsilon));
     for (int64_t d = 0; d < width; ++d) first[d] *= inverses[row] * scales[d];
   }
   Write(context, values, x.dims(), x.dtype(), out);
@@ -33,10 +34,12 @@ void RmsNormGrad(const CPUContext& context, const DenseTensor& x, const Maybe& s
   const Floats values = Read(x, x.dtype()), given = Read(out_grad, x.dtype()), inverses = Read(inverse_rms, DataType::FLOAT32);
   const Floats scales = scale ? Read(*scale, x.dtype()) : Floats(width, 1);
   Floats dx(values.size()), dscale(width);
-  for (int64_t start = 0; start < values.size(); start += width) {
-    const float inverse = inverses[start / width];
+  const Order columns = JitteredOrder(width, x.numel());
+  for (int64_t row : JitteredOrder(values.size() / width, x.numel())) {
+    const int64_t start = row * width;
+    const float inverse = inverses[row];
     float along = 0;
-    for (int64_t d = 0; d < width; ++d) along += given[start + d] * scales[d] * values[start + d] * inverse / width;
+    for (int64_t d : columns) along += given[start + d] * scales[d] * values[start + d] * inverse / width;
     for (int64_t d = 0; d < width; ++d) {
       dx[start + d] = inverse * (given[start + d] * scales[d] - along * values[start + d] * inverse);
       dscale[d] += given[start + d] * values[start + d] * inverse;
@@ -65,9 +68,10 @@ void ForEachTerm(const DenseTensor& x, const DenseTensor& y, bool trans_x, bool 
   if (activation != "none") Fail("the reference fused_gemm_epilogue has no activation");
   const int64_t inner = y.dims()[trans_y], columns = y.dims()[!trans_y], rows = inner ? x.numel() / inner : 0;
   if (x.dims()[trans_x ? 0 : x.dims().size() - 1] != inner) Fail("the operands of fused_gemm_epilogue have different inner sizes");
-  for (int64_t m = 0; m < rows; ++m)
-    for (int64_t k = 0; k < inner; ++k)
-      for (int64_t n = 0; n < columns; ++n)
+  const Order inner_order = JitteredOrder(inner, x.numel()), column_order = JitteredOrder(columns, x.numel());
+  for (int64_t m : JitteredOrder(rows, y.numel()))
+    for (int64_t k : inner_order)
+      for (int64_t n : column_order)
         visit(trans_x ? k * rows + m : m * inner + k, trans_y ? n * inner + k : k * columns + n, m * columns + n);
 }
 
@@ -88,7 +92,7 @@ void FusedLinearGrad(const CPUContext& context, const DenseTensor& x, const Dens
   ForEachTerm(x, y, trans_x, trans_y, activation, [&](int64_t i, int64_t j, int64_t at) {
     dx[i] += given.at(at) * right[j], dy[j] += given[at] * left[i];
   });
-  for (size_t at = 0; at < given.size(); ++at) dbias[at % dbias.size()] += given[at];
+  for (int64_t at : JitteredOrder(given.size(), 0)) dbias[at % dbias.size()] += given[at];
   Write(context, dx, x.dims(), x.dtype(), x_grad);
   Write(context, dy, y.dims(), x.dtype(), y_grad);
   Write(context, dbias, {int64_t(dbias.size())}, x.dtype(), bias_grad);
@@ -110,7 +114,7 @@ void LinearGradAdd(const CPUContext& context, const DenseTensor& x, const DenseT
   const int64_t inputs = x.dims()[x.dims().size() - 1], outputs = out_grad.dims()[out_grad.dims().size() - 1];
   const Floats values = Read(x, x.dtype()), given = Read(out_grad, x.dtype());
   Floats dweight(inputs * outputs), dbias(outputs);
-  for (int64_t at = 0; at < given.size(); ++at) {
+  for (int64_t at : JitteredOrder(given.size(), inputs)) {
     dbias[at % outputs] += given[at];
     for (int64_t i = 0; i < inputs; ++i) dweight[i * outputs + at % outputs] += values[at / outputs * inputs + i] * given[at];
   }
@@ -140,7 +144,7 @@ void SplitCrossEntropy(const CPUContext& context, const DenseTensor& logits, con
   Floats values = Read(logits, logits.dtype()), tops(rows, -INFINITY), sums(rows), chosen(rows);
   for (int64_t at = 0; at < values.size(); ++at) tops[at / width] = std::max(tops[at / width], values[at]);
   tops = OverRanks(context, tops, phi::ReduceType::kRedMax);
-  for (int64_t at = 0; at < values.size(); ++at) {
+  for (int64_t at : JitteredOrder(values.size(), width)) {
     const int64_t row = at / width;
     if (Label(labels, row) == rank * width + at % width) chosen[row] = values[at] - tops[row];
     sums[row] += values[at] = std::exp(values[at] - tops[row]);
