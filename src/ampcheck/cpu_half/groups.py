@@ -4,12 +4,13 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import paddle
 from paddle.base import core
+from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from ampcheck.cpu_half import native
+from ampcheck.paddle_types import Group, PaddleObject, Tensor
 
 _NCCL_VERSION = 22105  # Paddle asks before it uses ReduceOp.AVG
 _ON_CALC_STREAM = (
@@ -18,13 +19,13 @@ _ON_CALC_STREAM = (
     *("reduce_scatter_tensor", "scatter", "scatter_tensor", "send"),
 )
 
-_ids: dict[Any, int] = {}  # by process group
+_ids: dict[Group, int] = {}  # by process group
 
 
 class FinishedTask:
     """The task of a call that has finished."""
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: Tensor = None) -> bool:
         return True
 
     def is_completed(self) -> bool:
@@ -44,7 +45,11 @@ def install() -> None:
     native.replace(gloo, "all_to_all_single", _all_to_all_single)
     for name in _ON_CALC_STREAM:
         setattr(gloo, f"{name}_on_calc_stream", _synchronous(name))
+    gloo.eager_connect_ring_exchange = lambda group, *_: None  # the ranks are connected already
     core.nccl_version = lambda: _NCCL_VERSION
+    # Tensor fusion aligns its buffers for the device, and then empties the GPU's cache.
+    tensor_fusion_helper.__current_device_type__ = "gpu"
+    paddle.device.cuda.empty_cache = lambda: None
     # load_state_dict moves what it sends and receives to the GPU.
     for move in ("cuda", "pin_memory"):
         native.replace(paddle.Tensor, move, lambda self, *_, **__: self)
@@ -57,8 +62,8 @@ def _pass_members_to_library() -> None:
     """
 
     def new_process_group(
-        backend: str, store: Any, rank: int, size: int, *more: Any, **named: Any
-    ) -> Any:
+        backend: str, store: PaddleObject, rank: int, size: int, *more: object, **named: int
+    ) -> Group:
         members = list(sys._getframe(1).f_locals.get("ranks", range(size)))
         native.library().cpu_half_name_members((ctypes.c_int * size)(*members), size)
         group = original(
@@ -72,7 +77,7 @@ def _pass_members_to_library() -> None:
         original = native.replace(module, "_new_process_group_impl", new_process_group)
 
 
-def _synchronous(name: str) -> Callable[..., Any]:
+def _synchronous(name: str) -> Callable[..., PaddleObject]:
     return lambda group, *arguments: getattr(group, name)(*arguments, True)
 
 
@@ -80,7 +85,7 @@ class _Memory(ctypes.Structure):
     _fields_ = (("dtype", ctypes.c_char_p), ("data", ctypes.c_void_p), ("count", ctypes.c_int64))
 
 
-def _parts(tensors: Any, count: int, rows: Sequence[int] = ()) -> Any:
+def _parts(tensors: Tensor, count: int, rows: Sequence[int] = ()) -> ctypes.Array[_Memory]:
     """Describe the memory of `count` tensors, or of one tensor split by `rows` (else evenly)."""
     if not isinstance(tensors, paddle.Tensor):
         parts = [_parts(tensor, 1)[0] for tensor in tensors]
@@ -108,21 +113,28 @@ def _finish(problem: bytes | None) -> FinishedTask:
     return FinishedTask()
 
 
-def call_with_peer(function: str, group: Any, peer: int) -> None:
+def call_with_peer(function: str, group: Group, peer: int) -> None:
     _finish(getattr(native.library(), f"cpu_half_{function}")(_ids[group], peer))
 
 
-def _reduce_scatter(group: Any, out: Any, x: Any, op: Any, sync_op: bool = True) -> FinishedTask:
+def _reduce_scatter(
+    group: Group, out: Tensor, x: Tensor, op: PaddleObject, sync_op: bool = True
+) -> FinishedTask:
     parts, result = _parts(x, group.size()), _parts(out, 1)
     return _finish(native.library().cpu_half_reduce_scatter(_ids[group], parts, result, int(op)))
 
 
-def _all_to_all(group: Any, out: Any, x: Any, sync_op: bool = True) -> FinishedTask:
+def _all_to_all(group: Group, out: Tensor, x: Tensor, sync_op: bool = True) -> FinishedTask:
     return _all_to_all_single(group, out, x, (), ())
 
 
 def _all_to_all_single(
-    group: Any, out: Any, x: Any, out_rows: Sequence[int], rows: Sequence[int], sync_op: bool = True
+    group: Group,
+    out: Tensor,
+    x: Tensor,
+    out_rows: Sequence[int],
+    rows: Sequence[int],
+    sync_op: bool = True,
 ) -> FinishedTask:
     parts, outs = _parts(x, group.size(), rows), _parts(out, group.size(), out_rows)
     return _finish(native.library().cpu_half_all_to_all(_ids[group], parts, outs))

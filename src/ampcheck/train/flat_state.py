@@ -1,16 +1,12 @@
 """Records a run under tensor fusion, where each rank updates one slice of a flat buffer."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import paddle
 import paddle.distributed as dist
-from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.layout import Layout
@@ -79,15 +75,3 @@ def data_parallel_peers(meshes: list[Any]) -> list[int]:
         mesh.process_ids, (mesh.get_dim_size("dp"), -1)
     ).T.tolist()
     return next(column for column in columns if rank in column)
-
-
-@contextlib.contextmanager
-def emulating_gpu_calls() -> Iterator[None]:
-    """On a CPU build, emulate the two GPU calls of tensor fusion: alignment and empty_cache."""
-    with contextlib.ExitStack() as stack:
-        if not paddle.is_compiled_with_cuda():
-            stack.enter_context(
-                mock.patch.object(tensor_fusion_helper, "__current_device_type__", "gpu")
-            )
-            stack.enter_context(mock.patch.object(paddle.device.cuda, "empty_cache"))
-        yield

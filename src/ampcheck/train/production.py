@@ -14,7 +14,7 @@ from ampcheck.paddle_internals.optimizers import enable_sharding_overlap, enable
 from ampcheck.paddle_internals.tensors import gradient_of
 from ampcheck.train import marks, memory
 from ampcheck.train.dygraph import DygraphTrainer
-from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, emulating_gpu_calls
+from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers
 
 
 class ProductionTrainer(DygraphTrainer):
@@ -36,7 +36,7 @@ class ProductionTrainer(DygraphTrainer):
             enable_sharding_overlap(self.optimizer, self.network)
 
     def run(self) -> None:
-        with marks.of_calls(self.seen), emulating_gpu_calls():
+        with marks.of_calls(self.seen):
             super().run()
         if isinstance(self.recorder, FlatRecorder):
             self.recorder.join(data_parallel_peers(self.meshes))

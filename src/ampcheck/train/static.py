@@ -23,7 +23,7 @@ from ampcheck.paddle_internals.static import add_fused_pass, loss_name
 from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.record.reading import update_rules
 from ampcheck.train import marks, memory
-from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers, emulating_gpu_calls
+from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers
 from ampcheck.train.static_observer import StaticObserver
 from ampcheck.train.static_overflow import OverflowPlanter
 from ampcheck.train.static_strategy import prepare_process, strategy_for
@@ -110,7 +110,7 @@ class StaticTrainer(Trainer):
         watching = self.observer.watching_compilation(
             self.partition.layers, lambda layer: matches(layer, self.model.fp32_layers)
         )
-        with _removing_converted_code(), emulating_gpu_calls(), watching:
+        with _removing_converted_code(), watching:
             self.program.train()
 
     def _recompute_blocks(self) -> None:

@@ -21,7 +21,6 @@ from paddle.io import DataLoader
 
 from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract
 from ampcheck.contracts.rank import contained
-from ampcheck.train.flat_state import emulating_gpu_calls
 
 _X, _TARGETS = numbers(30, 16, 4), numbers(31, 16, 4)
 
@@ -83,8 +82,7 @@ def _trains(
         clip = limit and nn.ClipGradByGlobalNorm(limit)
         wanted = _moves(bench, lambda network: (_adamw(network, clip), _loader()), count, bias)
         mesh_of(dp=2)
-        with emulating_gpu_calls():
-            actual = _moves(bench, wrap, count, bias)
+        actual = _moves(bench, wrap, count, bias)
         yield near(
             f"{subject} trains as one rank does", actual, wanted, 4 * ROUNDING[bench.case.dtype]
         )

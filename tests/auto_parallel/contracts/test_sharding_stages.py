@@ -7,7 +7,6 @@ import paddle.distributed as dist
 from ampcheck.contracts.bench import contract
 from ampcheck.paddle_internals.optimizers import enable_tensor_fusion
 from ampcheck.train import linear_probe
-from ampcheck.train.flat_state import emulating_gpu_calls
 
 _SHAPES = [[5, 3], [1, 4], [1]]
 """Dims that do not divide, a first dim that cannot be split, and no dim that can."""
@@ -78,13 +77,12 @@ def test_tensor_fusion(bench):
     enable_tensor_fusion(optimizer)
     by_rows = [dist.Shard(0), dist.Replicate()]
     inputs = [dist.shard_tensor(np.tile(g, (rows, 1)), bench.mesh, by_rows) for g in gradients]
-    with emulating_gpu_calls():
-        for size in (1.0, 0.25, 1.0):  # The clip halves the large ones, and leaves the small one.
-            for _ in range(2):
-                with paddle.amp.auto_cast(level="O2", dtype=bench.half):
-                    terms = [(x * w).sum() for x, w in zip(inputs, weights, strict=True)]
-                (size * sum(terms[1:], terms[0])).backward()
-            optimizer.step()
-            optimizer.clear_grad()
+    for size in (1.0, 0.25, 1.0):  # The clip halves the large ones, and leaves the small one.
+        for _ in range(2):
+            with paddle.amp.auto_cast(level="O2", dtype=bench.half):
+                terms = [(x * w).sum() for x, w in zip(inputs, weights, strict=True)]
+            (size * sum(terms[1:], terms[0])).backward()
+        optimizer.step()
+        optimizer.clear_grad()
     wanted = [-0.25 * (0.5 + 0.25 + 0.5) * 2 * rows * gradient for gradient in gradients]
     yield "fused gradients are accumulated, reduced, clipped and cleared", weights, wanted
