@@ -9,30 +9,30 @@ waits for a receipt, which the peer sends when it starts its receive.
 
 import importlib
 from collections import defaultdict, deque
-from typing import Any
 
 from paddle.base import core
 
 from ampcheck.cpu_half import native
 from ampcheck.cpu_half.groups import FinishedTask, call_with_peer
+from ampcheck.paddle_types import Group, Tensor
 
 _LARGE_BYTES = 4 << 20  # the default of NCCL_BUFFSIZE
 
 _native_send, _native_receive = core.ProcessGroupGloo.send, core.ProcessGroupGloo.recv
-_pending_receives: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # by group and peer
-_pending_sends: dict[tuple[Any, int], deque["_Task"]] = defaultdict(deque)  # the large ones
-_open_batches: dict[Any, list["_Task"]] = {}  # by group, the blocking calls that are yet to wait
+_pending_receives: dict[tuple[Group, int], deque["_Task"]] = defaultdict(deque)  # by group and peer
+_pending_sends: dict[tuple[Group, int], deque["_Task"]] = defaultdict(deque)  # the large ones
+_open_batches: dict[Group, list["_Task"]] = {}  # by group, the blocking calls that are yet to wait
 
 
 class _Task(FinishedTask):
-    def __init__(self, group: Any, peer: int, into: Any = None) -> None:
+    def __init__(self, group: Group, peer: int, into: Tensor = None) -> None:
         self._group, self._peer, self._into = group, peer, into
         self.batch: list[_Task] = []
         self._queue = _pending_receives[group, peer]
         if into is not None:
             self._queue.append(self)
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         for task in (*self.batch, self):
             while task._into is not None:
                 task._queue.popleft()._receive()
@@ -53,6 +53,11 @@ def install() -> None:
     gloo = core.ProcessGroupGloo
     native.replace(gloo, "send", _send)
     native.replace(gloo, "recv", _receive)
+    # Each tensor-parallel rank of a stage sends only a part of a tensor to the next stage.
+    partial = {"send": _send_part, "recv": _receive_part, "all_gather": _join_parts}
+    for name, call in partial.items():
+        native.replace(gloo, f"{name}_partial", call)
+        native.replace(gloo, f"{name}_partial_on_calc_stream", call)
     native.replace(gloo, "_start_coalescing", _start_batch)
     native.replace(gloo, "_end_coalescing", _end_batch)
     # These implement paddle.distributed.wait, whose kernels a CPU build lacks.
@@ -67,7 +72,7 @@ def finish_receives() -> None:
             queue[-1].wait()
 
 
-def _send(group: Any, tensor: Any, dst: int, sync_op: bool = True) -> _Task:
+def _send(group: Group, tensor: Tensor, dst: int, sync_op: bool = True) -> _Task:
     _native_send(group, _local(tensor), dst, True)
     task = _Task(group, dst)
     if _is_large(tensor):
@@ -77,7 +82,7 @@ def _send(group: Any, tensor: Any, dst: int, sync_op: bool = True) -> _Task:
     return task
 
 
-def _receive(group: Any, tensor: Any, src: int, sync_op: bool = True) -> _Task:
+def _receive(group: Group, tensor: Tensor, src: int, sync_op: bool = True) -> _Task:
     task = _Task(group, src, _local(tensor))
     if _is_large(tensor):
         call_with_peer("send_receipt", group, src)
@@ -86,7 +91,34 @@ def _receive(group: Any, tensor: Any, src: int, sync_op: bool = True) -> _Task:
     return task
 
 
-def _block(group: Any, task: _Task) -> None:
+def _send_part(
+    group: Group, tensor: Tensor, dst: int, parts: int, index: int, sync_op: bool = True
+) -> _Task:
+    return _send(group, _part(tensor, parts, index), dst, sync_op)
+
+
+def _receive_part(
+    group: Group, tensor: Tensor, src: int, parts: int, index: int, sync_op: bool = True
+) -> _Task:
+    return _receive(group, _part(tensor, parts, index), src, sync_op)
+
+
+def _join_parts(group: Group, out: Tensor, tensor: Tensor, parts: int, index: int) -> FinishedTask:
+    own = _part(tensor, parts, index)._copy_to(tensor.place, True)
+    group.all_gather_into_tensor(_part(out, 1, 0), own, True)
+    return FinishedTask()
+
+
+def _part(tensor: Tensor, parts: int, index: int) -> Tensor:
+    """Return one of equal, flat parts of the tensor. It shares the tensor's memory."""
+    if not tensor.is_contiguous():
+        raise ValueError("a collective needs contiguous tensors")
+    flat, size = tensor._slice(0, tensor.shape[0]), int(tensor.size)
+    flat.get_tensor()._set_dims([size])
+    return flat._slice(size // parts * index, size // parts * (index + 1))
+
+
+def _block(group: Group, task: _Task) -> None:
     """NCCL starts a batch's calls together, so one that blocks waits only at the batch's end."""
     if group in _open_batches:
         _open_batches[group].append(task)
@@ -94,11 +126,11 @@ def _block(group: Any, task: _Task) -> None:
         task.wait()
 
 
-def _start_batch(group: Any) -> None:
+def _start_batch(group: Group) -> None:
     _open_batches[group] = []
 
 
-def _end_batch(group: Any, tasks: list[_Task] | None = None) -> None:
+def _end_batch(group: Group, tasks: list[_Task] | None = None) -> None:
     """Make waiting for any task wait for its whole batch, as the pipeline schedules expect."""
     for task in tasks or ():
         task.batch = [other for other in tasks or () if other is not task]
@@ -106,9 +138,9 @@ def _end_batch(group: Any, tasks: list[_Task] | None = None) -> None:
         task.wait()
 
 
-def _is_large(tensor: Any) -> bool:
+def _is_large(tensor: Tensor) -> bool:
     return bool(_local(tensor).size * tensor.element_size() >= _LARGE_BYTES)
 
 
-def _local(tensor: Any) -> Any:
+def _local(tensor: Tensor) -> Tensor:
     return tensor._local_value() if tensor.is_dist() else tensor
