@@ -2,9 +2,8 @@
 
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import paddle
 from paddle import nn
@@ -12,6 +11,9 @@ from paddle.distributed import fleet
 
 from ampcheck.paddle_internals.lookup import Wrapper, private, setting, wrap
 from ampcheck.paddle_internals.optimizers import inner_optimizer, keep_parameter_groups
+from ampcheck.paddle_types import Group, Layer, Optimizer, PaddleObject, Scaler, Tensor
+
+Call = Callable[..., PaddleObject]
 
 _STAGE_1 = "meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer:DygraphShardingOptimizer"
 _SPLIT_STAGE_1 = f"{_STAGE_1}V2"
@@ -37,7 +39,7 @@ _UNFOLLOWED_OPTIONS = (
 _HYBRID_CLIP_EPSILON = 1e-6
 
 
-def _class(path: str) -> Any:
+def _class(path: str) -> PaddleObject:
     module, name = path.split(":")
     return private(importlib.import_module(f"paddle.distributed.fleet.{module}"), name)
 
@@ -47,15 +49,15 @@ class Sharding:
     """How one optimizer's state is divided. A rank owns a range of each flattened parameter."""
 
     stage: int
-    owner: Any
+    owner: PaddleObject
     """Paddle's object that does the sharding."""
-    group: Any
+    group: Group
     is_flat: bool = False
     """Whether the optimizer updates flat slices, and not whole parameters."""
     was_reduced: bool = False
     """Whether stage 1 has sent this step's gradients to their owners."""
 
-    def owned(self, parameter: Any) -> range | None:
+    def owned(self, parameter: Tensor) -> range | None:
         """Return the elements that this rank updates, or None if every rank updates them all."""
         size, name = math.prod(parameter.shape), parameter.name
         if self.stage == 3:
@@ -97,22 +99,22 @@ class Sharding:
         return [name.strip("_") for name in names if any(vars(own).get(name) for own in owners)]
 
 
-def sharding_of(optimizer: Any) -> Sharding | None:
+def sharding_of(optimizer: Optimizer) -> Sharding | None:
     return getattr(inner_optimizer(optimizer), "ampcheck_sharding", None)
 
 
 def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
     """Note each sharding that is set up from now on, and wrap every way of taking a step."""
 
-    def announced(construct: Any) -> Any:
-        def announce_and_construct(*arguments: Any, **options: Any) -> None:
+    def announced(construct: Call) -> Call:
+        def announce_and_construct(*arguments: object, **options: object) -> None:
             before_sharding()
             construct(*arguments, **options)
 
         return announce_and_construct
 
-    def stage_1(construct: Any) -> Any:
-        def construct_and_note(wrapper: Any, optimizer: Any, hcg: Any) -> None:
+    def stage_1(construct: Call) -> Call:
+        def construct_and_note(wrapper: Optimizer, optimizer: Optimizer, hcg: PaddleObject) -> None:
             keep_parameter_groups(optimizer)
             construct(wrapper, optimizer, hcg)
             is_flat = isinstance(wrapper, _class(_SPLIT_STAGE_1))
@@ -121,15 +123,15 @@ def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
 
         return construct_and_note
 
-    def reduction(reduce: Any) -> Any:
-        def reduce_and_note(wrapper: Any, *arguments: Any, **options: Any) -> None:
+    def reduction(reduce: Call) -> Call:
+        def reduce_and_note(wrapper: Optimizer, *arguments: object, **options: object) -> None:
             reduce(wrapper, *arguments, **options)
             inner_optimizer(wrapper).ampcheck_sharding.was_reduced = True
 
         return reduce_and_note
 
-    def later_stage(construct: Any) -> Any:
-        def construct_and_note(network: Any, *arguments: Any, **options: Any) -> None:
+    def later_stage(construct: Call) -> Call:
+        def construct_and_note(network: Layer, *arguments: object, **options: object) -> None:
             stage = 2 if isinstance(network, _class(_STAGE_2)) else 3
             construct(network, *arguments, **options)
             optimizers = setting(network, "sharding_optimizers" if stage == 2 else "optim")
@@ -154,42 +156,49 @@ def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
             wrap(kind, name, step_wrapper)
 
 
-def hybrid_groups() -> Any | None:
+def hybrid_groups() -> PaddleObject | None:
     """Return fleet's groups, if it uses any parallelism other than data parallelism."""
     groups = getattr(fleet.fleet, "_hcg", None)
     world = paddle.distributed.get_world_size()
     return groups if groups and groups.get_data_parallel_world_size() < world else None
 
 
-def unwrapped(layer: Any) -> Any:
+def unwrapped(layer: Layer) -> Layer:
     """Skip Paddle's wrappers, so that parameters keep the names that the script uses."""
     is_wrapper = isinstance(layer, (paddle.DataParallel, *map(_class, _NETWORK_WRAPPERS)))
     return unwrapped(next(layer.children())) if is_wrapper else layer
 
 
-def plain_clip(clip: Any) -> tuple[Any, float]:
+def plain_clip(clip: PaddleObject) -> tuple[PaddleObject, float]:
     """Return the clip that fleet has wrapped, and what the wrapper adds to the norm."""
     if type(clip) is _class(_HYBRID_CLIP):
         return plain_clip(setting(clip, "clip"))[0], _HYBRID_CLIP_EPSILON
     return (setting(clip, "clip") if type(clip) is _class(_SHARDED_CLIP) else clip), 0.0
 
 
-def clips_by_own_norm(optimizer: Any) -> bool:
+def clips_by_own_norm(optimizer: Optimizer) -> bool:
     return type(setting(inner_optimizer(optimizer), "grad_clip")) is nn.ClipGradByGlobalNorm
 
 
-def skips_on_own_overflow(scaler: Any) -> bool:
-    """Return whether the scaler looks for an overflow only in this rank's gradients."""
+def skips_on_own_overflow(scaler: Scaler) -> bool:
+    """Return whether the scaler looks for an overflow only in this rank's `grad`."""
     unscale = getattr(private(scaler, "_unscale"), "__func__", None)
     return bool(scaler.is_enable()) and unscale is private(paddle.amp.AmpScaler, "_unscale")
 
 
-def shared_weights(layer: Any) -> Iterator[tuple[Any, list[int]]]:
+def misses_main_grad(scaler: Scaler | None, parameters: Iterable[Tensor]) -> bool:
+    """Return whether the gradients are in `main_grad`, and the scaler reads only `grad`."""
+    dense = (parameter for parameter in parameters if not parameter.is_dist())
+    has_main_grad = any(getattr(parameter, "main_grad", None) is not None for parameter in dense)
+    return has_main_grad and scaler is not None and skips_on_own_overflow(scaler)
+
+
+def shared_weights(layer: Layer) -> Iterator[tuple[Tensor, list[int]]]:
     """Yield each weight that a PipelineLayer shares between stages, with the ranks that do."""
     for shared in layer.shared_comm.values() if isinstance(layer, pipeline_layer()) else ():
         for attribute in shared["weight_attr"]:
             yield getattr(shared["layer"], attribute), shared["ranks"]
 
 
-def pipeline_layer() -> Any:
+def pipeline_layer() -> PaddleObject:
     return _class("meta_parallel.parallel_layers.pp_layers:PipelineLayer")

@@ -3,18 +3,21 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from numpy.typing import NDArray
 
 from ampcheck.paddle_internals import fleet
 from ampcheck.paddle_internals.tensors import gradient_of, local_part
+from ampcheck.paddle_types import Optimizer, PaddleObject, Tensor
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import DISJOINT
 from ampcheck.record.recorder import Recorder, dtype_name
+
+_Array = NDArray[np.generic]
 
 _DATA_AXES = ("dp", "sharding")
 
@@ -22,7 +25,7 @@ _DATA_AXES = ("dp", "sharding")
 class FleetMesh:
     """The ranks of this rank's pipeline stage, and the axis over which an optimizer is sharded."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.sharding, self._hybrid = fleet.sharding_of(optimizer), fleet.hybrid_groups()
         if hybrid := self._hybrid:
             self.groups = {
@@ -43,7 +46,7 @@ class FleetMesh:
         self.sharded_axis = next(axes, None)
 
     @staticmethod
-    def is_needed(optimizer: Any) -> bool:
+    def is_needed(optimizer: Optimizer) -> bool:
         return bool(fleet.hybrid_groups() or fleet.sharding_of(optimizer))
 
     @property
@@ -59,7 +62,7 @@ class FleetMesh:
             return ""
         return f"stage{self._hybrid.topology().get_coord(rank).pipe}:"
 
-    def unfollowed(self, parameters: list[Any]) -> str:
+    def unfollowed(self, parameters: list[Tensor]) -> str:
         """Return what the script uses that these layouts cannot describe, or ""."""
         found = self.sharding.unfollowed_options() if self.sharding else []
         if self.sharding and self.sharded_axis not in _DATA_AXES:
@@ -75,7 +78,7 @@ class FleetMesh:
         return Layout.of(dtype, self.ranks, list(self.groups), words)
 
     @contextlib.contextmanager
-    def gathered(self, tensors: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def gathered(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """Yield the tensors with stage 3's slices joined, and keep any change to them."""
         whole, slices = dict(tensors), {}
         for name, tensor in tensors.items():
@@ -96,12 +99,14 @@ class FleetRecorder(Recorder):
     """A sharded tensor is recorded in its parameter's shape, with zeros for other ranks' parts."""
 
     def __init__(
-        self, sample_above: int | None, mesh: FleetMesh, parameters: Mapping[str, Any]
+        self, sample_above: int | None, mesh: FleetMesh, parameters: Mapping[str, Tensor]
     ) -> None:
         super().__init__(sample_above)
         self._mesh, self._parameters = mesh, parameters
 
-    def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
+    def add(
+        self, role: str, name: str, step: int, tensor: Tensor, owner: PaddleObject = None
+    ) -> _Array | None:
         if role.endswith("_pow_acc"):
             return super().add(role, name, step, tensor)
         # Nothing says how a layer's output is split.
@@ -110,12 +115,12 @@ class FleetRecorder(Recorder):
         self.add_array(role, name, step, *part)
         return part[0]
 
-    def samples(self, tensor: Any) -> bool:
+    def samples(self, tensor: Tensor) -> bool:
         """A flat slice does not show which of the parameter's elements it holds."""
         is_flat = self._mesh.sharding is not None and self._mesh.sharding.is_flat
         return not is_flat and super().samples(tensor)
 
-    def partial_norm(self, name: str, parameter: Any) -> float | None:
+    def partial_norm(self, name: str, parameter: Tensor) -> float | None:
         part = self._part("raw", name, gradient_of(parameter))
         if part is None or "Pavg" not in part[1].placements or not self._is_large(part[2]):
             return None
@@ -132,7 +137,9 @@ class FleetRecorder(Recorder):
             dist.all_reduce(squares, group=group)
         return math.sqrt(squares.item())
 
-    def _part(self, role: str, name: str, tensor: Any) -> tuple[Any, Layout, list[int]] | None:
+    def _part(
+        self, role: str, name: str, tensor: Tensor
+    ) -> tuple[_Array, Layout, list[int]] | None:
         """Return this rank's values, their layout, and the shape of the whole tensor."""
         mesh, sharding = self._mesh, self._mesh.sharding
         # An average is right both before and after the ranks have averaged their gradients.
@@ -164,18 +171,18 @@ class FleetRecorder(Recorder):
         return values, mesh.layout(dtype_name(tensor), placements), shape
 
 
-def _slice_of(parameter: Any) -> Any | None:
+def _slice_of(parameter: Tensor) -> Tensor | None:
     """Return all that stage 3 keeps of a parameter between its uses."""
     return getattr(parameter, "fw_storage", None) if local_part(parameter) is None else None
 
 
-def _zero_gradient(parameter: Any) -> Any:
+def _zero_gradient(parameter: Tensor) -> Tensor:
     """Sharding frees the gradients that a rank does not own, and takes a missing one as zero."""
     dtype = paddle.float32 if hasattr(parameter, "main_grad") else parameter.dtype
     return paddle.zeros(parameter.shape, dtype)
 
 
-def _padded(values: Any, owned: range, shape: list[int]) -> Any:
+def _padded(values: _Array, owned: range, shape: list[int]) -> _Array:
     """Return zeros, with the first of the flat `values` at the `owned` elements."""
     whole = np.zeros(math.prod(shape), values.dtype)
     whole[owned.start : owned.start + len(owned)] = values[: len(owned)]

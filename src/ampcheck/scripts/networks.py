@@ -2,21 +2,21 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import paddle.distributed as dist
 
 from ampcheck.paddle_internals import fleet
 from ampcheck.paddle_internals.optimizers import parameter_groups
+from ampcheck.paddle_types import Layer, Optimizer, Tensor
 from ampcheck.record.fleet import FleetMesh
 
 
-def parameters_of(optimizer: Any) -> list[Any]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     groups = parameter_groups(optimizer)
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def holds_any(layer: Any, parameters: Iterable[Any]) -> bool:
+def holds_any(layer: Layer, parameters: Iterable[Tensor]) -> bool:
     return not {id(parameter) for parameter in parameters}.isdisjoint(map(id, layer.parameters()))
 
 
@@ -27,7 +27,7 @@ class Networks:
     between ranks.
     """
 
-    def __init__(self, optimizer: Any, layers: Iterable[Any]) -> None:
+    def __init__(self, optimizer: Optimizer, layers: Iterable[Layer]) -> None:
         held, layers = parameters_of(optimizer), list(layers)
         inner = {id(child) for layer in layers for child in layer.children()}
         roots = [layer for layer in layers if id(layer) not in inner and holds_any(layer, held)]
@@ -40,8 +40,8 @@ class Networks:
         rank = dist.get_rank()
         self._prefix = self.mesh.prefix(rank) if self.mesh else f"rank{rank}:" * self.is_hybrid
         self.roots = list({id(root): root for root in map(fleet.unwrapped, roots)}.values())
-        self.layers: dict[str, Any] = {}
-        self.tensors: dict[str, Any] = {}
+        self.layers: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         """Every parameter and buffer, by name."""
         for index, root in enumerate(self.roots):
             start = f"{type(root).__name__}{index}" if len(self.roots) > 1 else ""
@@ -57,13 +57,13 @@ class Networks:
             name: tensor for name, tensor in self.tensors.items() if id(tensor) in identities
         }
         """The optimizer's parameters."""
-        self.trained: dict[str, Any] = {}
+        self.trained: dict[str, Tensor] = {}
         """The optimizer's parameters that have been trainable at some time."""
 
-    def unfrozen(self) -> dict[str, Any]:
+    def unfrozen(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.held.items() if not tensor.stop_gradient}
 
-    def whole_tensors(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+    def whole_tensors(self) -> contextlib.AbstractContextManager[dict[str, Tensor]]:
         """Return `tensors` for reading or writing. Ranks communicate if stage 3 has sliced them."""
         return (
             self.mesh.gathered(self.tensors) if self.mesh else contextlib.nullcontext(self.tensors)
@@ -79,11 +79,11 @@ class Networks:
             if self.mesh and ranks[0] != dist.get_rank() and (name := names.get(id(weight)))
         }
 
-    def named_parameters(self) -> Iterator[tuple[str, Any]]:
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         return iter(self.held.items())
 
-    def named_buffers(self) -> Iterator[tuple[str, Any]]:
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         return iter(())
 
-    def named_sublayers(self, include_self: bool = True) -> Iterator[tuple[str, Any]]:
+    def named_sublayers(self, include_self: bool = True) -> Iterator[tuple[str, Tensor]]:
         return iter(self.layers.items())

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import paddle
@@ -19,6 +18,7 @@ from ampcheck.paddle_internals.static import (
     training_programs,
 )
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import DistModel, Layer, Nested, Operation, Tensor
 from ampcheck.record import reading
 from ampcheck.record.recorder import DTYPE_NAMES, Recorder, is_float
 from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
@@ -39,14 +39,14 @@ _OPTIMIZERS = ("adamw", "adam", "sgd")
 class _StaticNetworks(Networks):
     observer: StaticObserver
 
-    def whole_tensors(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+    def whole_tensors(self) -> contextlib.AbstractContextManager[dict[str, Tensor]]:
         """The program trains copies of the parameters, of which this rank's parts are returned."""
         return contextlib.nullcontext(self.observer.weights())
 
 
 class StaticTraining:
     def __init__(
-        self, number: int, model: Any, layers: list[Any], reference_steps: ReferenceSteps
+        self, number: int, model: DistModel, layers: list[Layer], reference_steps: ReferenceSteps
     ) -> None:
         self._model, self._reference_steps = model, reference_steps
         _, _, self._optimizer = static_parts(model)
@@ -84,12 +84,15 @@ class StaticTraining:
                     self.notes.unfollowed = f"the random op {op.name()}"
 
     @contextlib.contextmanager
-    def stepping(self, facts: StepFacts, inputs: Any, steps_left: int) -> Iterator[None]:
+    def stepping(self, facts: StepFacts, inputs: Nested, steps_left: int) -> Iterator[None]:
         """Wraps one call of the model."""
         notes, step, observer = self.notes, len(self.steps), self._observer
         facts.auto_cast_line = facts.line if self._amp.enable else ""
         facts.backward_line, facts.backwards, facts.update_lines = facts.line, 1, [facts.line]
         facts.batch = batch_of(inputs)
+        facts.has_split_input = any(
+            map(fingerprints.has_split_rows, fingerprints.tensors_in(inputs))
+        )
         if not step:
             self._record_state()
         is_compared = not notes.unfollowed and self._reference_steps.save(
@@ -134,11 +137,11 @@ class StaticTraining:
             self._setup.parameters[name] = ParameterSpec([], None, weight.dtype == paddle.float32)
 
 
-def batch_of(inputs: Any) -> list[list[float]]:
+def batch_of(inputs: Nested) -> list[list[float]]:
     return [fingerprints.sample_of(tensor) for tensor in fingerprints.tensors_in(inputs)]
 
 
-def run_in_dygraph(model: Any, inputs: Sequence[Any]) -> Any:
+def run_in_dygraph(model: DistModel, inputs: Sequence[Nested]) -> Nested:
     """Return what the model's program would: the loss, or in predict mode the outputs."""
     network, loss, _ = static_parts(model)
     tensors, count = paddle.utils.flatten(inputs), static_input_count(model)
@@ -147,16 +150,16 @@ def run_in_dygraph(model: Any, inputs: Sequence[Any]) -> Any:
     return outputs if is_predicting(model) else loss(*outputs, *tensors[count:])
 
 
-def as_fetched(result: Any) -> Any:
+def as_fetched(result: Nested) -> Nested:
     """Return arrays, as a program does, or None on a rank that holds no result."""
     if isinstance(result, list):
         return [as_fetched(output) for output in result]
     if result.is_dist() and dist.get_rank() not in result.process_mesh.process_ids:
         return None
-    part: Any = local_part(result)
+    part: Tensor = local_part(result)
     return part.numpy()
 
 
-def _draws(op: Any) -> bool:
+def _draws(op: Operation) -> bool:
     """A dropout with a probability of 0 is not traced, and one in test mode draws nothing."""
     return not op.attrs().get("is_test", False)
