@@ -88,9 +88,10 @@ class TrainingReview:
         if evidence.replay:
             scope.add_coverage(verdict, observed)
         verdict.findings = consequences.marked(verdict.findings, self._mistakes)
-        for name, check in _SIDE_CHECKS.items() if not run.has("static") else ():
-            verdict.checks_run.append(name)
-            verdict.findings += check(observed)
+        for name, check in _SIDE_CHECKS.items():
+            if name == "rows" or not run.has("static"):
+                verdict.checks_run.append(name)
+                verdict.findings += check(observed)
         verdict.findings.sort(key=lambda finding: finding.inconclusive)
         return is_clear
 

@@ -10,7 +10,7 @@ from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts, Finding
 from ampcheck.record.trace import Trace
 from ampcheck.scripts.notes import DroppedLoss, StepFacts
-from ampcheck.scripts.observed import Observed
+from ampcheck.scripts.observed import Observed, StepTest
 
 Findings = Iterator[Finding]
 
@@ -49,27 +49,15 @@ def check_amp(observed: Observed) -> Findings:
                 "Call the network inside auto_cast"
             )
             yield finding("loop/amp-off", message, facts.auto_cast_line, step, ranks=ranks)
-    amp = trace.setup.amp
-    for name, weight in trace.role("weight").items():
-        if (
-            amp.level
-            and weight.steps
-            and (own := weight.layouts[0].dtype) in HALVES
-            and own != amp.dtype
-        ):
+    amp, line = trace.setup.amp, observed.steps[0][0].auto_cast_line
+    for name, weight in trace.role("weight").items() if amp.level else ():
+        if weight.steps and (own := weight.layouts[0].dtype) in HALVES and own != amp.dtype:
             message = (
                 f"the weights are {own}, and auto_cast computes in {amp.dtype}. Give decorate "
                 "and auto_cast one dtype"
             )
-            yield finding(
-                "loop/two-dtypes",
-                message,
-                observed.steps[0][0].auto_cast_line,
-                0,
-                name,
-                weight.ranks,
-            )
-            break
+            yield finding("loop/two-dtypes", message, line, 0, name, weight.ranks)
+            return
 
 
 def check_amp_stays_on(observed: Observed, replay: Trace) -> Findings:
@@ -80,14 +68,10 @@ def check_amp_stays_on(observed: Observed, replay: Trace) -> Findings:
         for step in shared_steps(raw, expected[name]) if name in expected else ():
             ours, theirs = raw.values_at([step]), expected[name].values_at([step])
             if ours.shape == theirs.shape and (size := norms(theirs)[0]):
-                is_exact[step] = (
-                    is_exact.get(step, True)
-                    and norms(ours - theirs)[0] < thresholds.FP32_MATCH_RTOL * size
-                )
+                matches = norms(ours - theirs)[0] < thresholds.FP32_MATCH_RTOL * size
+                is_exact[step] = is_exact.get(step, True) and matches
     facts = observed.steps[0]
-    if off := sorted(
-        step for step in is_exact if is_exact[step] and not facts[step].auto_cast_line
-    ):
+    if off := sorted(s for s in is_exact if is_exact[s] and not facts[s].auto_cast_line):
         message = (
             f"{len(off)} of {len(is_exact)} steps ran without auto_cast, and compare fp32 with "
             "fp32. Keep AMP on at every step"
@@ -114,9 +98,8 @@ def check_losses(observed: Observed) -> Findings:
             f"the loss is {by_step[step][ranks[0]]}. It is not finite at {len(found)} of the "
             f"{len(by_step) - step} steps from here on"
         )
-        yield finding(
-            "loss/not-finite", message, facts.backward_line or facts.line, step, ranks=ranks
-        )
+        line = facts.backward_line or facts.line
+        yield finding("loss/not-finite", message, line, step, ranks=ranks)
     if not found and not math.isfinite(observed.unstepped_loss or 0):
         message = f"the loss is {observed.unstepped_loss}, and the optimizer never stepped again"
         yield finding("loss/not-finite", message, observed.steps[0][-1].backward_line, len(by_step))
@@ -133,69 +116,76 @@ def dropped_loss_finding(dropped: Sequence[DroppedLoss], ranks: Sequence[int]) -
 
 def check_scaler(observed: Observed) -> Findings:
     """fp16 has a scaler, and the loop scales, unscales and updates once in each step."""
-
-    def scale(step: int, ranks: list[int]) -> float:
-        return observed.trace.ranks[ranks[0]].scales[step]
-
-    def is_still_scaled(facts: StepFacts) -> bool:
-        return bool(facts.scalings) and not (
-            facts.through_scaler or facts.unscales or facts.unscaled_line
-        )
-
-    for step, ranks, facts in observed.first_step(is_still_scaled):
-        if (factor := scale(step, ranks)) != 1:
-            message = (
-                f"the optimizer received gradients that are still {factor:g} times too large, and "
-                "would not skip an overflow. Call scaler.step(optimizer), not optimizer.step()"
-            )
-            name = next(iter(observed.trace.role("gradient")), None)
-            yield finding(
-                "loop/still-scaled", message, facts.line, step, name, ranks, {"factor": factor}
-            )
-    for step, ranks, facts in observed.first_step(
-        lambda facts: facts.unscaled_line and facts.through_scaler
-    ):
-        if (factor := scale(step, ranks)) != 1:
-            message = (
-                f"this loss was never scaled, so the scaler made its gradients {factor:g} times "
-                "too small. Call scaler.scale(loss).backward()"
-            )
-            yield finding("loop/loss-not-scaled", message, facts.unscaled_line, step, ranks=ranks)
-    for step, ranks, facts in observed.first_step(lambda facts: facts.scaled_clip):
-        line, limit = facts.scaled_clip or ("", 0.0)
-        if limit / (factor := scale(step, ranks)) < thresholds.LEAST_UNSCALED_CLIP and factor > 1:
-            message = (
-                f"the gradients were clipped while still {factor:g} times too large, so the limit "
-                f"is really {limit / factor:.3g}, not {limit:g}. Give the optimizer a "
-                "grad_clip, or call scaler.unscale_(optimizer) first"
-            )
-            yield finding("loop/clipped-while-scaled", message, line, step, ranks=ranks)
+    yield from _check_unscaling(observed)
     for step, ranks, facts in observed.first_step(lambda facts: len(facts.update_lines) > 1):
         message = "the scaler was updated twice for one step, so its scale moves twice as fast"
         message += ". scaler.minimize already updates it" * facts.minimizes
         yield finding("loop/updated-twice", message, facts.update_lines[-1], step, ranks=ranks)
+    for step, ranks, facts in observed.first_step(lambda facts: facts.through_scaler):
+        if observed.notes.scaler_misses_main_grad:
+            message = (
+                "MixPrecisionLayer keeps the gradients in main_grad, which a plain GradScaler "
+                "neither unscales nor tests for an overflow. Call fleet.init and scaler = "
+                "fleet.distributed_scaler(scaler), or use paddle.amp.decorate(master_grad=True)"
+            )
+            yield finding("loop/scaler-misses-main-grad", message, facts.line, step, ranks=ranks)
     for step, ranks, facts in observed.first_step(lambda facts: facts.new_scaler_line):
         message = "a new scaler reset the loss scale. Make the scaler once, before the loop"
         yield finding("loop/new-scaler", message, facts.new_scaler_line, step, ranks=ranks)
-    if observed.run.dtype == "fp16" and observed.trace.setup.scaler is None:
-        for step, ranks, facts in observed.first_step(lambda facts: facts.scaler_gave_up):
-            message = "Paddle switched the scaler off, since the last auto_cast named another dtype"
-            yield finding(
-                "scaling/schedule", message, facts.backward_line, step, None, ranks, {"found": 1}
+    if (scaler := observed.trace.setup.scaler) and scaler.is_dynamic:
+        for step, ranks, facts in observed.first_step(lambda facts: facts.mixes_scalers):
+            message = (
+                "one scaler scaled the loss and another unscales its gradients, which are wrong "
+                "as soon as either scale changes. Step with the scaler that scaled the loss"
             )
-            return
+            yield finding("loop/other-scaler", message, facts.line, step, ranks=ranks)
+    if observed.run.dtype == "fp16" and scaler is None:
+        yield _missing_scaler(observed)
+
+
+def _check_unscaling(observed: Observed) -> Findings:
+    def at_a_scale(holds: StepTest) -> Iterator[tuple[int, list[int], StepFacts, float]]:
+        for step, ranks, facts in observed.first_step(holds):
+            if (scale := observed.trace.ranks[ranks[0]].scales[step]) != 1:
+                yield step, ranks, facts, scale
+
+    for step, ranks, facts, scale in at_a_scale(
+        lambda f: f.scalings and not (f.through_scaler or f.unscales or f.unscaled_line)
+    ):
         message = (
-            "the script trains in fp16, auto_cast's default dtype, with no working GradScaler: "
-            "small gradients become zero, and no overflow is skipped. Add one, or use "
-            'dtype="bfloat16"'
+            f"the optimizer received gradients that are still {scale:g} times too large, and "
+            "would not skip an overflow. Call scaler.step(optimizer), not optimizer.step()"
         )
-        yield finding(
-            "loop/no-scaler",
-            message,
-            observed.steps[0][0].line,
-            0,
-            ranks=range(len(observed.steps)),
+        name, line = next(iter(observed.trace.role("gradient")), None), facts.line
+        yield finding("loop/still-scaled", message, line, step, name, ranks, {"factor": scale})
+    for step, ranks, facts, scale in at_a_scale(lambda f: f.unscaled_line and f.through_scaler):
+        message = (
+            f"this loss was never scaled, so the scaler made its gradients {scale:g} times "
+            "too small. Call scaler.scale(loss).backward()"
         )
+        yield finding("loop/loss-not-scaled", message, facts.unscaled_line, step, ranks=ranks)
+    for step, ranks, facts, scale in at_a_scale(lambda facts: facts.scaled_clip):
+        line, limit = facts.scaled_clip or ("", 0.0)
+        if scale > 1 and limit / scale < thresholds.LEAST_UNSCALED_CLIP:
+            message = (
+                f"the gradients were clipped while still {scale:g} times too large, so the limit "
+                f"is really {limit / scale:.3g}, not {limit:g}. Give the optimizer a "
+                "grad_clip, or call scaler.unscale_(optimizer) first"
+            )
+            yield finding("loop/clipped-while-scaled", message, line, step, ranks=ranks)
+
+
+def _missing_scaler(observed: Observed) -> Finding:
+    for step, ranks, facts in observed.first_step(lambda facts: facts.scaler_gave_up):
+        message = "Paddle switched the scaler off, since the last auto_cast named another dtype"
+        line = facts.backward_line
+        return finding("scaling/schedule", message, line, step, None, ranks, {"found": 1})
+    message = (
+        "the script trains in fp16, auto_cast's default dtype, with no working GradScaler: small "
+        'gradients become zero, and no overflow is skipped. Add one, or use dtype="bfloat16"'
+    )
+    line, all_ranks = observed.steps[0][0].line, range(len(observed.steps))
+    return finding("loop/no-scaler", message, line, 0, ranks=all_ranks)
 
 
 def check_gradients(observed: Observed) -> Findings:
@@ -232,14 +222,8 @@ def check_parameters(observed: Observed) -> Findings:
             "none of the optimizer's parameters ever had a gradient. Make the optimizer after the "
             "network that trains is built, replaced or sharded"
         )
-        yield finding(
-            "loop/no-gradients",
-            message,
-            line,
-            0,
-            next(iter(trace.setup.parameters), None),
-            all_ranks,
-        )
+        name = next(iter(trace.setup.parameters), None)
+        yield finding("loop/no-gradients", message, line, 0, name, all_ranks)
     elif left_out := observed.notes.left_out:
         message = (
             f"this parameter gets gradients, and no optimizer holds it{and_more(len(left_out))}. "
@@ -269,17 +253,17 @@ def check_rows(observed: Observed) -> Findings:
     """
     weights = [weight for weight in observed.trace.role("weight").values() if weight.steps]
     layout = weights[0].layouts[0] if weights else None
-    if observed.notes.is_dense:
-        is_split = layout and any(axis.name in ("dp", "sharding") for axis in layout.axes)
-    else:
-        is_split = observed.any_step(lambda facts: facts.has_split_input)
-    if not (layout and is_split):
+    if not layout or len(layout.ranks) == 1:
         return
-    first, *others = ([facts.batch for facts in observed.steps[rank]] for rank in layout.ranks)
-    if others and all(other == first for other in others) and first.count(first[0]) < len(first):
+    if observed.notes.is_dense:
+        parts = math.prod(axis.size for axis in layout.axes if axis.name in ("dp", "sharding"))
+    else:
+        parts = 1 + observed.any_step(lambda facts: facts.has_split_input)
+    batches = [[str(facts.batch) for facts in observed.steps[rank]] for rank in layout.ranks]
+    if len(set(map(tuple, batches))) < parts and len(set(batches[0])) > 1:
         message = (
-            f"all data-parallel ranks read the same rows at all {len(first)} steps, so they repeat "
-            "one rank's work. Use a DistributedBatchSampler, or seed the data with the rank"
+            f"data-parallel ranks read the same rows at all {len(batches[0])} steps, and repeat "
+            "each other's work. Use a DistributedBatchSampler, or seed the data with the rank"
         )
         line = observed.steps[layout.ranks[0]][0].backward_line
         yield finding("loader/not-a-partition", message, line, 0, ranks=layout.ranks)

@@ -30,6 +30,8 @@ class StepFacts:
     update_lines: list[str] = field(default_factory=list)
     """The lines that updated the scaler after the step."""
     new_scaler_line: str = ""
+    mixes_scalers: bool = False
+    """The scaler that stepped had scaled none of the step's losses, and another one had."""
     scaler_gave_up: bool = False
     """Paddle disabled the scaler while it scaled the loss."""
     scaled_clip: tuple[str, float] | None = None
@@ -97,6 +99,7 @@ class TrainingNotes:
     """The options of fleet under which ampcheck cannot join the ranks' tensors."""
     left_to_each_rank: list[str] = field(default_factory=list)
     """Which of "clip", "scaler" and "reduction" ignored the other ranks under fleet."""
+    scaler_misses_main_grad: bool = False
     is_dense: bool = False
     """No parameter is a distributed tensor."""
     began_late: bool = False

@@ -8,7 +8,7 @@ from ampcheck import thresholds
 from ampcheck.paddle_internals.amp import has_unscaled
 from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.paddle_types import Optimizer, Scaler
-from ampcheck.scripts.state import ScriptState
+from ampcheck.scripts.state import ScaledLoss, ScriptState
 from ampcheck.scripts.wrapping import Call, users_line, wrap
 
 
@@ -39,7 +39,9 @@ class ScalerCalls:
         was_on, scaled = scaler.is_enable(), call(scaler, *arguments, **options)
         if paddle.in_dynamic_mode():
             self._state.scaler = scaler
-            self._state.scaled.append(([*arguments, *options.values()][0], scaled))
+            self._state.scaled.append(
+                ScaledLoss([*arguments, *options.values()][0], scaled, scaler)
+            )
             for facts in self._state.open_facts():
                 facts.scaler_gave_up |= was_on and not scaler.is_enable()
                 facts.scalings += scaler.is_enable()

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import paddle.distributed as dist
 
@@ -31,6 +31,12 @@ Stop = Callable[[list[TrainingRecord]], None]
 """Ends the script at once, and returns the records to the command."""
 
 
+class ScaledLoss(NamedTuple):
+    plain: Tensor
+    scaled: Tensor
+    scaler: Scaler
+
+
 class ScriptState:
     def __init__(self, orders: ScriptOrders, log: InputLog, stop: Stop) -> None:
         self.orders, self._stop = orders, stop
@@ -48,8 +54,8 @@ class ScriptState:
         """The scaler that the script used last."""
         self.scaler_lines: dict[int, str] = {}
         """The line that made each scaler, by id."""
-        self.scaled: list[tuple[Tensor, Tensor]] = []
-        """The losses that await their backward pass, each with its scaled form."""
+        self.scaled: list[ScaledLoss] = []
+        """The losses that await their backward pass."""
         self.auto_cast_line = ""
         self.steps = self._dropped_since_step = 0
         self._audit = contextlib.ExitStack()

@@ -23,11 +23,12 @@ from ampcheck.record import reading
 from ampcheck.record.recorder import DTYPE_NAMES, Recorder, is_float
 from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
 from ampcheck.scripts import fingerprints
+from ampcheck.scripts.describing import with_layout
 from ampcheck.scripts.networks import Networks
 from ampcheck.scripts.notes import StepFacts, TrainingNotes
 from ampcheck.scripts.orders import UPDATE_STEPS
 from ampcheck.scripts.reference_steps import ReferenceSteps
-from ampcheck.scripts.training import TrainingRecord, sample_size, with_layout
+from ampcheck.scripts.training import TrainingRecord, sample_size
 from ampcheck.train.linear_probe import layers_that_gather_batch
 from ampcheck.train.static_observer import StaticObserver
 

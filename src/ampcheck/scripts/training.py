@@ -7,19 +7,16 @@ before that is noted in `StepFacts`.
 
 import contextlib
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import paddle.distributed as dist
 from paddle import nn
 
-from ampcheck.cases.description import ScriptRun
 from ampcheck.cases.features import Word
 from ampcheck.paddle_internals import fleet
-from ampcheck.paddle_internals.amp import amp_state, black_list, has_master_gradient
+from ampcheck.paddle_internals.amp import amp_state, black_list
 from ampcheck.paddle_internals.lookup import noting_missing
-from ampcheck.paddle_internals.optimizers import parameter_groups, sharding_stage
 from ampcheck.paddle_internals.tensors import gradient_of
 from ampcheck.paddle_types import Layer, Optimizer, Scaler, Tensor
 from ampcheck.record import reading
@@ -31,6 +28,7 @@ from ampcheck.record.recorder import Recorder, dtype_name, layout_of
 from ampcheck.record.trace import ParameterSpec, RankRecord, RankTrace, Setup
 from ampcheck.scripts import fingerprints
 from ampcheck.scripts.amp_off import cast_to_fp32
+from ampcheck.scripts.describing import described, initial_run
 from ampcheck.scripts.networks import Networks
 from ampcheck.scripts.notes import StepFacts, TrainingNotes
 from ampcheck.scripts.orders import OVERFLOW_STEP, UPDATE_STEPS, ScriptOrders
@@ -53,7 +51,7 @@ def sample_size(parameters: int) -> int:
 
 
 def _new_recorder(networks: Networks) -> Recorder:
-    """Outside hybrid parallelism, a dense tensor is meant to be the same on every rank."""
+    """Make the recorder. Outside fleet, it expects a dense tensor to be equal on all ranks."""
     if mesh := networks.mesh:
         # Stages hold different numbers of parameters, and must sample a shared weight alike.
         count = len(networks.held) if mesh.stages == 1 else _SAMPLED_ELEMENTS
@@ -82,24 +80,21 @@ class Training:
             self.networks, [optimizer], None, self.setup, self.seen, recorder, _is_meant_in_fp32
         )
         self.notes = TrainingNotes(
-            number, is_hybrid=self.networks.is_hybrid, unfollowed=self.networks.unfollowed
+            number,
+            initial_run(self.networks, optimizer),
+            is_hybrid=self.networks.is_hybrid,
+            unfollowed=self.networks.unfollowed,
         )
         self.steps = self.notes.steps
         self.facts: StepFacts | None = None
         """The facts of the current step, if one has begun."""
-        if len(parameter_groups(optimizer)) > 1:
-            self.add_feature("groups")
-        if mesh := self.networks.mesh:
-            self.add_feature("fleet")
-            if mesh.sharding and mesh.sharding.stage == 1 and mesh.sharding.is_flat:
-                self.add_feature("splitparam")
-            if any(any(fleet.shared_weights(layer)) for layer in self.networks.layers.values()):
-                self.add_feature("tied")
         self._small: dict[str, Tensor] = {}
         self._during_step = contextlib.ExitStack()
         self._gradients = self._stepped_on = self._weights = np.zeros(0)
         self._has_own_gradients = self._has_seen_other_step = False
         self._losses = 0
+        self._scalers: list[Scaler] = []
+        """Those that scaled the losses of the current gradients."""
 
     def add_feature(self, word: Word) -> None:
         self.notes.run = replace(self.notes.run, features=self.notes.run.features | {word})
@@ -134,11 +129,13 @@ class Training:
             modal = [child for child in layer.sublayers(include_self=True) if _has_modes(child)]
             self.facts.is_eval = bool(modal) and not any(child.training for child in modal)
 
-    def before_backward(self, line: str, is_scaled: bool) -> None:
+    def before_backward(self, line: str, is_scaled: bool, scaler: Scaler) -> None:
+        """`scaler` is the one that scaled the loss, or None if that is not known."""
         assert self.facts
         self._add_unfrozen()
         facts, sizes = self.facts, self.gradient_sizes()
         if not sizes.any():
+            self._scalers.clear()
             if self._has_own_gradients:
                 facts.lost_line = facts.backward_line
             elif self._has_seen_other_step:  # the earlier passes served another optimizer
@@ -146,6 +143,7 @@ class Training:
             facts.carried, self._has_own_gradients, self._has_seen_other_step = "", False, False
         elif not facts.backwards and self.steps:
             facts.carried = list(self._small)[int(np.flatnonzero(sizes)[0])]
+        self._scalers += [scaler] if scaler and is_scaled else []
         facts.backward_line, self.observer.micro_batch = line, facts.backwards
         if self._plants_overflow(is_scaled) and not self._has_layouts():
             self._plant_before_reduction()
@@ -159,18 +157,15 @@ class Training:
             self._losses += 1
             values = self.observer.recorder.add(role, f"{scale} {loss.shape}", step, loss)
             # A scale may have pushed a finite loss out of range.
-            if (
-                values is not None
-                and scale == 1
-                and not math.isfinite(own := widened(values).sum())
-            ):
-                self.facts.bad_loss = float(own)
+            own = float(widened(values).sum()) if values is not None and scale == 1 else 0
+            if not math.isfinite(own):
+                self.facts.bad_loss = own
         self.facts.backwards += 1
         self._gradients = self.gradient_sizes()
         self._has_own_gradients = bool(self._gradients.any())
 
     def see_other_step(self) -> None:
-        """Disown the gradients so far, which came from another optimizer's loss, as in a GAN."""
+        """Note that the gradients so far came from another optimizer's loss, as in a GAN."""
         self._has_own_gradients, self._has_seen_other_step = False, True
 
     def before_step(self, scaler: Scaler) -> None:
@@ -184,6 +179,9 @@ class Training:
         else:
             facts.repeats = bool(sizes.any()) and not fingerprints.differ(sizes, self._stepped_on)
         self.observer.scaler = scaler
+        if facts.through_scaler and self._scalers:
+            facts.mixes_scalers = scaler not in self._scalers
+        self._scalers.clear()
         if facts.is_edited and not facts.through_scaler and not facts.unscales:
             with np.errstate(all="ignore"):  # the script may divide by the scale itself
                 shrunk = self._gradients.sum() / sizes.sum()
@@ -191,7 +189,9 @@ class Training:
         if not step:
             with noting_missing(self.seen.missing, "scales"):
                 self.setup.scaler = reading.scaler_settings(scaler)
-        if step:
+            weights = self.networks.trained.values()
+            self.notes.scaler_misses_main_grad = fleet.misses_main_grad(scaler, weights)
+        else:
             facts.moved_weights = fingerprints.differ(self._weight_sizes(), self._weights)
         if len(self.setup.parameters) < len(self.networks.trained):
             self.setup.parameters = self._specs() | self.setup.parameters
@@ -219,21 +219,9 @@ class Training:
         self.facts = None
 
     def describe(self) -> None:
-        """Update the layout and precision in `notes`, by which known bugs are recognised."""
-        trained, amp = self.networks.trained.values(), self.setup.amp
-        halves = sorted({dtype_name(weight) for weight in trained} & {"fp16", "bf16"})
-        self.notes.is_dense = not any(weight.is_dist() for weight in trained)
-        run = with_layout(self.notes.run, self.networks.trained, self.optimizer)
-        if mesh := self.networks.mesh:
-            zero = mesh.sharding.stage if mesh.sharding else 0
-            dp, tp = mesh.size("dp", "sharding"), mesh.size("mp")
-            run = replace(run, dp=dp, tp=tp, pp=mesh.stages, zero=zero)
-        self.notes.run = replace(
-            run,
-            dtype=amp.dtype if amp.level or not halves else halves[0],
-            level="O2" if halves else amp.level and "O1",
-            mastergrad=bool(halves) and any(map(has_master_gradient, trained)),
-        )
+        """Update the layout and precision in `notes`."""
+        self.notes.is_dense = not self._is_auto_parallel()
+        self.notes.run = described(self.notes.run, self.networks, self.optimizer, self.setup.amp)
 
     def record(self) -> TrainingRecord:
         self.describe()
@@ -306,7 +294,7 @@ class Training:
     def _plants_overflow(self, has_scaler: bool) -> bool:
         assert self.facts
         is_due = len(self.steps) == OVERFLOW_STEP and not self.facts.backwards
-        is_due &= "scaler" not in self.notes.left_to_each_rank  # the ranks would part and hang
+        is_due &= "scaler" not in self.notes.left_to_each_rank  # the ranks would hang
         if is_wanted := is_due and has_scaler and self._orders.plants_overflow:
             self.notes.planted_overflow = True
         return is_wanted
@@ -325,17 +313,6 @@ class Training:
         for name, parameter in self.networks.trained.items():
             if (norm := self.observer.recorder.partial_norm(name, parameter)) is not None:
                 self.notes.partial_norms.setdefault(name, {})[step] = norm
-
-
-def with_layout(run: ScriptRun, weights: Mapping[str, Tensor], optimizer: Optimizer) -> ScriptRun:
-    """Return `run` with the layout that auto-parallel's weights show."""
-    layouts = [layout_of(weight) for weight in weights.values() if weight.is_dist()]
-    zero = sharding_stage(optimizer)
-    sizes = [axis.size for layout in layouts for axis in layout.axes if axis.placement != "R"]
-    tp = 1 if zero == 3 else max(sizes, default=1)
-    pp = len({layout.ranks for layout in layouts}) or 1
-    dp = max(dist.get_world_size() // tp // pp, 1) if layouts else 1
-    return replace(run, dp=dp, tp=tp, pp=pp, zero=zero)
 
 
 def _has_modes(layer: Layer) -> bool:

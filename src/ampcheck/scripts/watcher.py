@@ -118,26 +118,23 @@ class Watcher:
         start, *rest = inspect.signature(call).bind(*arguments, **options).arguments.values()
         has_gradient = bool(list(fingerprints.tensors_in(rest)))
         loss = None if has_gradient else next(fingerprints.tensors_in(start), None)
-        plain = next((plain for plain, scaled in state.scaled if scaled is loss), None)
-        is_dropped = plain is None and any(unscaled is loss for unscaled, _ in state.scaled)
-        has_scaler = state.scaler is not None and state.scaler.is_enable()
-        is_scaled = has_scaler and bool(state.scaled) and not is_dropped
-        state.scaled = (
-            [pair for pair in state.scaled if pair[1] is not loss]
-            if plain is not None
-            else state.scaled[1:]
-        )
+        known = next((entry for entry in state.scaled if entry.scaled is loss), None)
+        is_plain = not known and any(entry.plain is loss for entry in state.scaled)
+        # A script may compute further with a scaled loss before the backward pass.
+        is_scaled = bool(state.scaled) and not is_plain and state.scaler.is_enable()
+        rest = [entry for entry in state.scaled if entry is not known]
+        state.scaled = rest if known else rest[1:]
         trainings = [training for training in state.in_step() if not training.is_frozen()]
         line = users_line()
         for training in trainings:
-            training.before_backward(line, is_scaled)
+            training.before_backward(line, is_scaled, known and known.scaler)
             if training.facts and loss is not None and not is_scaled:
                 training.facts.unscaled_line = line
         with state.within("backward"):
             result = call(*arguments, **options)
-        scale = current_scale(state.scaler) if is_scaled and plain is None else 1.0
+        scale = current_scale(state.scaler) if is_scaled and not known else 1.0
         for training in trainings:
-            training.after_backward(loss if plain is None else plain, scale, is_scaled)
+            training.after_backward(known.plain if known else loss, scale, is_scaled)
         return result
 
     def _step(

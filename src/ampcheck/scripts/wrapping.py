@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,7 @@ Call = Callable[..., PaddleObject]
 """A function of Paddle's. Its replacement gets it as the argument `call`."""
 
 _LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_NEVER_A_SCRIPT = {"paddle", *sys.stdlib_module_names}
 _RECORDING = ("ampcheck.scripts.", "ampcheck.record.", "ampcheck.train.")
 _OP_WRAPPERS = ("ampcheck.record.op_watcher", "ampcheck.record.products")
 """Their frames are on the stack of any error that a watched op raises."""
@@ -55,11 +57,14 @@ def reporting_crashes(function: Call) -> Call:
 
 
 def users_line() -> str:
-    """Return the innermost line on the stack that belongs to no library, such as "train.py:12"."""
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if _is_users(frame):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-    return ""
+    """Return the innermost line of the script on the stack, such as "train.py:12".
+
+    A script that is itself an installed package has only frames that belong to a library.
+    """
+    frames = callers()
+    installed = (frame for frame in frames if _package_of(frame) not in _NEVER_A_SCRIPT)
+    frame = next(filter(_is_users, frames), None) or next(installed, None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 def callers() -> list[FrameType]:

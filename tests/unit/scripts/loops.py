@@ -12,6 +12,7 @@ import paddle
 import paddle.distributed as dist
 from other_styles import STYLES
 from paddle import nn
+from paddle.distributed.auto_parallel.api import dtensor_from_local
 
 STEPS = 8
 
@@ -28,7 +29,8 @@ def train(name):
     parameters = network[0].parameters() if name == "left-out" else network.parameters()
     if name == "pure-bf16":
         network.to(dtype="bfloat16")
-    mesh = dist.ProcessMesh([0, 1], dim_names=["dp"]) if name in ("seeds", "stage-2") else None
+    has_mesh = name in ("seeds", "stage-2", "same-local-rows")
+    mesh = dist.ProcessMesh([0, 1], dim_names=["dp"]) if has_mesh else None
     if mesh:
         parameters = dist.shard_layer(network, mesh).parameters()
     optimizer = paddle.optimizer.AdamW(0.0 if name == "zero-rate" else 1e-4, parameters=parameters)
@@ -67,7 +69,8 @@ def train(name):
             rows = data.normal(size=(16, 8)).astype("float32")
             x, y = paddle.to_tensor(rows), paddle.to_tensor(rows[:, :4].argmax(1))
             if mesh:
-                x, y = (dist.shard_tensor(data, mesh, [dist.Shard(0)]) for data in (x, y))
+                place = dtensor_from_local if name == "same-local-rows" else dist.shard_tensor
+                x, y = (place(data, mesh, [dist.Shard(0)]) for data in (x, y))
             is_outside = name == "forward-outside"
             with contextlib.nullcontext() if is_outside else paddle.amp.auto_cast(**options):
                 logits = (network if name == "dp-bypassed" else wrapper)(x)
@@ -83,7 +86,8 @@ def train(name):
                 loss = loss * 1e9
             if name == "exits-on-nan" and step == 4:
                 loss = loss * np.nan
-            (loss if name == "loss-unscaled" else scaler.scale(loss)).backward()
+            of_loss = paddle.amp.GradScaler(True, 1024) if name == "other-scaler" else scaler
+            (loss if name == "loss-unscaled" else of_loss.scale(loss)).backward()
 
         if name == "unscaled-then-clipped":
             scaler.unscale_(optimizer)

@@ -29,6 +29,7 @@ ON_ONE_RANK = {
     "cleared-in-accumulation": ("loop/cleared-while-accumulating", "backward()"),
     "double-update": ("loop/updated-twice", "scaler.update()"),
     "new-scaler": ("loop/new-scaler", "GradScaler("),
+    "other-scaler": ("loop/other-scaler", "scaler.step"),
     "step-twice": ("loop/stepped-twice", "optimizer.step()"),
     "pure-bf16": ("updates/rounded-away", "scaler.step"),
     "left-out": ("loop/not-in-optimizer", "scaler.step"),
@@ -45,6 +46,7 @@ ON_ONE_RANK = {
 ON_TWO_RANKS = {
     "dp-bypassed": ("loop/not-synchronised", "backward()"),
     "same-rows": ("loader/not-a-partition", "backward()"),
+    "same-local-rows": ("loader/not-a-partition", "backward()"),
     "seeds": ("loop/replicas-start-apart", "backward()"),
 }
 

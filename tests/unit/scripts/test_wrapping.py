@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ampcheck.errors import SetupError
 from ampcheck.launch.rank import describe_error
 from ampcheck.scripts.orders import OWN_CRASH
-from ampcheck.scripts.wrapping import wrapped
+from ampcheck.scripts.wrapping import users_line, wrapped
 
 
 def ours(body):
@@ -47,3 +49,11 @@ def test_wrong_arguments_get_the_wrapped_functions_own_message():
 def test_a_setup_error_stays_one():
     with pytest.raises(SetupError):
         wrapped(ours("raise SetupError(text)"), json.loads)("a name has gone")
+
+
+def test_a_script_that_is_an_installed_package_still_has_a_line():
+    names = {"__name__": "trainer.loop", "users_line": users_line}
+    file = f"{sysconfig.get_path('purelib')}/trainer/loop.py"
+    exec(compile("def step():\n    return users_line()", file, "exec"), names)
+    assert ThreadPoolExecutor().submit(names["step"]).result() == "loop.py:2"
+    assert names["step"]().startswith("test_wrapping.py:")
