@@ -93,6 +93,9 @@ MOVES = {
     ),
     "send_first": lambda given, rank: given[rank - 1],
     "receive_first_in_a_batch": lambda given, rank: given[rank - 1],
+    "send_in_parts": lambda given, rank: np.vstack(
+        [np.split(given[part - 1], len(given))[part] for part in range(len(given))]
+    ),
     "reshard/rows-whole": lambda given, rank: np.concatenate(given),
     "reshard/rows-columns": lambda given, rank: np.hsplit(np.vstack(given), len(given))[rank],
     "reshard/whole-columns": lambda given, rank: np.hsplit(given[rank], len(given))[rank],
@@ -120,6 +123,12 @@ def test_only_a_large_send_waits_for_its_receive(ranks):
     assert [rank["large_ring"] for rank in ranks[1:]] == [[rank] for rank in range(len(ranks) - 1)]
 
 
+@pytest.mark.parametrize("streams", ["compute", "shared", "own"])
+def test_a_large_send_in_a_static_graph_holds_up_only_its_own_stream(ranks, streams):
+    assert ranks[0][f"static_send_to_a_late_rank/large/{streams}"] == (streams != "own")
+    assert not ranks[0][f"static_send_to_a_late_rank/small/{streams}"]
+
+
 def test_small_sends_never_wait_and_keep_their_order(ranks):
     for sender, rank in enumerate(ranks[1:]):
         expected = [[100 * sender + number] * (number != 1) for number in range(34)]
@@ -128,7 +137,12 @@ def test_small_sends_never_wait_and_keep_their_order(ranks):
 
 def test_groups_do_not_get_each_others_messages(ranks):
     for number, rank in enumerate(ranks):
-        assert rank["groups_that_form_at_once"] == [10 * (number ^ 1), 10 * (number ^ 1) + 1]
+        assert rank["groups_with_the_same_ranks"] == [10 * (number ^ 1), 10 * (number ^ 1) + 1]
+
+
+def test_two_groups_may_not_share_an_id(ranks):
+    refused = ["must call new_group" in rank["groups_with_one_id"] for rank in ranks]
+    assert any(refused) == (len(ranks) > 2)
 
 
 def test_objects(ranks):

@@ -15,6 +15,8 @@ OPS = """
     slice softmax sqrt stack subtract sum swiglu take_along_axis tanh tile topk transpose triu where
 """.split()  # noqa: SIM905
 
+MIXED = "mixed dtypes|The type of data we are trying to retrieve"
+
 
 @pytest.fixture(scope="module")
 def ops(probe):
@@ -62,7 +64,14 @@ def test_nan_or_infinite_logits_give_nan_in_their_own_row(ops, dtype, axis):
 @pytest.mark.parametrize("op", ["matmul", "linear", "conv2d"])
 @pytest.mark.parametrize("second", ["float32", "other"])
 def test_mixed_dtypes_are_refused(ops, op, half, second):
-    assert "mixed dtypes" in ops.error(f"mixed/{op}/{half}/{second}")
+    assert re.search(MIXED, ops.error(f"mixed/{op}/{half}/{second}"))
+
+
+@pytest.mark.parametrize("op", ["prelu", "lerp", "scatter", "relu_grad"])
+def test_other_ops_refuse_mixed_dtypes_too(ops, op, half):
+    assert [bool(re.search(MIXED, error)) for error in ops[f"mixed_elsewhere/{op}/{half}"]] == [
+        True
+    ] * 2
 
 
 def test_the_squared_norm_squares_in_half(ops, rounded, half):

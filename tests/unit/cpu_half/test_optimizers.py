@@ -122,10 +122,10 @@ def test_a_skipped_step_touches_nothing(outcomes, rounded, half, mode):
 )
 def test_unscaling_covers_every_tensor_and_tests_the_rounded_result(outcomes, rounded, case, dtype):
     before, scale, after, found = outcomes[f"unscale/{case}/{dtype}"]
-    expected = [rounded(one * np.float32(1 / scale), dtype) for one in before]
-    for one, wanted in zip(after, expected, strict=True):
-        assert_array_equal(one, wanted)
-    assert found == any(not np.isfinite(one).all() for one in expected)
+    expected = [rounded(values * np.float32(1 / scale), dtype) for values in before]
+    for values, wanted in zip(after, expected, strict=True):
+        assert_array_equal(values, wanted)
+    assert found == any(not np.isfinite(values).all() for values in expected)
 
 
 def test_updating_the_scale_zeroes_gradients_only_after_an_overflow(outcomes, half):

@@ -6,6 +6,7 @@
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 #include "parts.h"
 #include "reference.h"
+#include "streams.h"
 
 namespace cpu_half {
 namespace {
@@ -119,9 +120,14 @@ void InstallCommunicationKernels() {
   static const auto cpu = [](Context* c) -> const CPUContext& { return c->GetDeviceContext<CPUContext>(); };
   static const auto input = [](Context* c) -> const DenseTensor& { return c->InputAt<DenseTensor>(0); };
   static const auto output = [](Context* c) { return c->MutableOutputAt<DenseTensor>(0); };
-  const phi::KernelFn send = [](Context* c) { SendTensor(cpu(c), input(c), c->AttrAt<int>(0), c->AttrAt<bool>(1)); };
+  const phi::KernelFn send = [](Context* c) {
+    SendTensor(cpu(c), input(c), c->AttrAt<int>(0), c->AttrAt<bool>(1));
+    AfterSend(cpu(c), Span::Of(input(c)), c->AttrAt<int>(0));
+  };
   const phi::KernelFn receive = [](Context* c) {
+    BeforeReceive(cpu(c));
     ReceiveTensor(cpu(c), c->AttrAt<int>(0), c->AttrAt<DataType>(1), {}, c->AttrAt<bool>(3), output(c));
+    AfterReceive(cpu(c), Span::Of(*output(c)), c->AttrAt<int>(0));
   };
   const phi::KernelFn reduce_scatter = [](Context* c) { ReduceScatterRows(cpu(c), input(c), c->AttrAt<int>(0), output(c)); };
   const phi::KernelFn all_to_all = [](Context* c) { AllToAllRows(cpu(c), input(c), output(c)); };

@@ -3,6 +3,7 @@
 // rendezvous keys.
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "errors.h"
 #include "group.h"
@@ -90,11 +91,11 @@ using phi::distributed::GlooCommContext;
 using phi::distributed::Store;
 
 thread_local std::optional<std::vector<int>> next_members;
+std::mutex store_mutex;  // the store's client has a single socket
 
 // Paddle's C++ tells a communicator only its size, so the members exchange their ranks through the
 // store.
 Group::GlobalRankOf AskTheStore(const std::shared_ptr<Store>& store, const std::string& key, int rank, int size) {
-  static std::mutex store_mutex;  // the store's client has a single socket
   const auto key_of = [key](int member) { return "cpu_half/" + key + "/" + std::to_string(member); };
   const std::string own = std::to_string(phi::distributed::GetCurGlobalRank());
   std::lock_guard lock(store_mutex);
@@ -109,6 +110,20 @@ Group::GlobalRankOf AskTheStore(const std::shared_ptr<Store>& store, const std::
   };
 }
 
+// On first use, an NCCL group publishes its address in the store under the group's id alone. So the
+// ranks of two groups with one id can read each other's address.
+auto RefuseSharedId(const std::shared_ptr<Store>& store, const std::string& id, const std::string& name) {
+  return [=, claimed = std::set<std::string>()](const std::string& communicator) mutable {
+    std::lock_guard lock(store_mutex);
+    if (!claimed.insert(communicator).second) return;
+    const std::string key = "cpu_half/users/" + id + "/" + communicator;
+    if (store->add(key + "/" + name, 1) == 1 && store->add(key, 1) > 1) {
+      Fail("Two groups with different ranks have the id " + id + ". On GPUs that can hang or connect the wrong ranks. "
+           "Every rank must call new_group for every group, in the same order.");
+    }
+  };
+}
+
 void FormGroup(const std::shared_ptr<Store>& store, const std::string& key, int rank, int size) {
   const auto members = std::exchange(next_members, std::nullopt);
   JoinWorld(store, phi::distributed::GetCurGlobalRank(), phi::distributed::GetGlobalWorldSize());
@@ -119,6 +134,7 @@ void FormGroup(const std::shared_ptr<Store>& store, const std::string& key, int 
     std::string name = key;
     for (int member : *members) name += " " + std::to_string(member);
     group->Form(rank, size, name, [ranks = *members](int member) { return ranks.at(member); });
+    group->on_message = RefuseSharedId(store, key, name);
   } else if (is_new) {
     group->Form(rank, size, key, AskTheStore(store, key, rank, size));
   } else if (group->GetRank() != rank || group->GetSize() != size) {

@@ -1,4 +1,6 @@
 // The ways in which Paddle's GPU kernels differ from its fp32 CPU kernels with rounded results.
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -179,15 +181,18 @@ std::map<std::string, int> gradient_like_parameter = {
     {"nadam", 1},    {"radam", 1},   {"rmsprop", 2}, {"rprop", 1}, {"sgd", 2},
 };
 
-const std::map<std::string, int> kInputsOfOneDtype = {
-    {"addmm", 3},       {"baddbmm", 3},         {"bmm", 2},          {"bmm_grad", 3},
-    {"check_finite_and_unscale", 1},            {"conv2d", 2},       {"conv2d_grad", 3},
-    {"conv2d_transpose", 2},                    {"conv3d", 2},       {"conv3d_grad", 3},
-    {"conv3d_transpose", 2},                    {"depthwise_conv2d", 2},
-    {"depthwise_conv2d_grad", 3},               {"dot", 2},          {"einsum", 1},
-    {"linear_v2", 3},   {"linear_v2_grad", 4},  {"matmul", 2},       {"matmul_grad", 3},
-    {"mv", 2},
+// A CUDA kernel reads all its float inputs as one type, except the optimizers' and those that match
+// these patterns. They take fp32 statistics or scales, or need an input only for its shape.
+const char* const kMayMixDtypes[] = {
+    "*abs_max*", "*fused*", "*interp*", "*momentum*", "*norm*", "*quant*", "*cumsum*_grad", "add", "add_*grad", "add_n", "arange*",
+    "cross_entropy*", "expand_as*", "histogram", "l*space", "mean_grad", "reduce_as*", "searchsorted", "sum_grad",
+    "update_loss_scaling",
 };
+
+bool MayMixDtypes(const std::string& op) {
+  const auto matches = [&](const char* pattern) { return fnmatch(pattern, op.c_str(), 0) == 0; };
+  return std::any_of(std::begin(kMayMixDtypes), std::end(kMayMixDtypes), matches);
+}
 
 // Paddle picks these kernels by one input, which can be fp32 beside half ones: a master gradient,
 // or the loss of a bf16 cross-entropy.
@@ -201,11 +206,12 @@ Traits TraitsOf(const std::string& op) {
   if (kAfterwards.count(op)) traits.afterwards = kAfterwards.at(op);
   if (gradient_like_parameter.count(op)) traits.gradient_like_parameter = gradient_like_parameter.at(op);
   if (kMasterWeights.count(op)) traits.master = kMasterWeights.at(op);
-  if (kInputsOfOneDtype.count(op)) traits.inputs_of_one_dtype = kInputsOfOneDtype.at(op);
+  if (kMasterWeights.count(op) || MayMixDtypes(op)) traits.inputs_of_one_dtype = 0;
+  if (op == "check_finite_and_unscale") traits.inputs_of_one_dtype = 1;
   traits.has_half_velocity = op == "momentum" || op == "merged_momentum";
   if (op == "momentum") traits.gradient_factor = 5;
   traits.has_fp32_statistics = op.find("norm") != std::string::npos;
-  traits.mixes_half_into_fp32 = kMixHalfIntoFp32.count(op);
+  traits.wraps_fp32 = kMixHalfIntoFp32.count(op) || traits.afterwards || op == "momentum" || op == "check_finite_and_unscale";
   return traits;
 }
 

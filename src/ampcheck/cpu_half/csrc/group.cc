@@ -131,17 +131,19 @@ uint64_t Group::ChannelOf(Call call) const {
   return (name_hash_ << 4 >> 2) | (call == Call::kSend ? 1 : call == Call::kReceipt ? 2 : 0);
 }
 
-int Group::PeerOf(int member) {
+int Group::PeerOf(int member, Call call) {
   if (member < 0 || member >= size_ || member == rank_) {
     Fail("member " + std::to_string(rank_) + " of a group of " + std::to_string(size_) +
            " cannot have " + std::to_string(member) + " as its peer");
   }
+  const bool is_pair = call == Call::kSend || call == Call::kReceipt;
+  if (on_message) on_message(is_pair ? std::to_string(std::min(member, rank_)) + "->" + std::to_string(std::max(member, rank_)) : "all");
   return global_rank_of_(member);
 }
 
-void Group::PostTo(int member, Call call, Span x) { Post(ChannelOf(call), PeerOf(member), EnvelopeOf(call, x), x.data); }
+void Group::PostTo(int member, Call call, Span x) { Post(ChannelOf(call), PeerOf(member, call), EnvelopeOf(call, x), x.data); }
 
-void Group::TakeFrom(int member, Call call, Span out) { Take(ChannelOf(call), PeerOf(member), EnvelopeOf(call, out), out.data); }
+void Group::TakeFrom(int member, Call call, Span out) { Take(ChannelOf(call), PeerOf(member, call), EnvelopeOf(call, out), out.data); }
 
 void Group::PostToOthers(Call call, const std::vector<Span>& parts) {
   for (int member = 0; member < size_; ++member) {

@@ -31,6 +31,9 @@ class Group : public phi::distributed::CommContext {
   Group(int rank, int size) : CommContext(rank, size) {}
   void Form(int rank, int size, const std::string& name, GlobalRankOf global_rank_of);
 
+  // If set, called before each message with the name of the communicator that NCCL would use for it.
+  std::function<void(const std::string& communicator)> on_message;
+
   void Send(Span x, int peer);
   void Receive(Span out, int peer);
   // Together these make a send wait until it has been received.
@@ -52,7 +55,7 @@ class Group : public phi::distributed::CommContext {
   void PostToOthers(Call call, const std::vector<Span>& parts);
   void TakeFromAll(Call call, Span own, const std::vector<Span>& outs);
   uint64_t ChannelOf(Call call) const;
-  int PeerOf(int member);
+  int PeerOf(int member, Call call);
 
   uint64_t name_hash_ = 0;
   GlobalRankOf global_rank_of_;

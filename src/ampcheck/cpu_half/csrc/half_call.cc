@@ -11,9 +11,9 @@ namespace {
 
 void RefuseMixedDtypes(const HalfOp& op, const Tensors<const DenseTensor>& inputs) {
   const DenseTensor* first = nullptr;
-  for (int at = 0; at < inputs.Start(op.traits.inputs_of_one_dtype); ++at) {
+  for (int at = 0; at < inputs.Start(std::min<int>(op.traits.inputs_of_one_dtype, inputs.ends.size())); ++at) {
     const DenseTensor* x = inputs.all[at];
-    if (!x || !x->initialized()) continue;
+    if (!x || !x->initialized() || !(IsHalf(x->dtype()) || x->dtype() == DataType::FLOAT32)) continue;
     if (!first) first = x;
     if (x->dtype() != first->dtype()) {
       Fail(op.name + " got mixed dtypes, " + phi::DataTypeToString(first->dtype()) + " and " +

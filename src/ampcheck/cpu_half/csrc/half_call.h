@@ -1,6 +1,7 @@
 // One call of a half kernel: widen the inputs, compute in fp32, round the results.
 #pragma once
 
+#include <climits>
 #include <functional>
 #include <string>
 
@@ -54,12 +55,12 @@ struct Traits {
   Formula formula = nullptr;
   Formula afterwards = nullptr;  // corrects what the CPU's kernel gave
   MasterWeights master;
-  int inputs_of_one_dtype = 0;  // how many of the leading arguments must agree
+  int inputs_of_one_dtype = INT_MAX;  // how many of the leading arguments must have the same float dtype
   int gradient_like_parameter = -1;  // an optimizer's input that must have the parameter's dtype
   int gradient_factor = -1;          // the attribute that multiplies input 1, and that the CPU ignores
   bool has_half_velocity = false;    // without master weights, though shape inference says fp32
   bool has_fp32_statistics = false;
-  bool mixes_half_into_fp32 = false;
+  bool wraps_fp32 = false;  // whether these traits apply to the fp32 kernel too
 };
 
 Traits TraitsOf(const std::string& op);

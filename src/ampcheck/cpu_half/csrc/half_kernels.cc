@@ -231,8 +231,7 @@ class Wrapper {
                             (master.skip_update < 0 || is_optional(master.skip_update));
     const int factor = op_.traits.gradient_factor;
     const bool has_factor = size_t(factor) < attributes_.size() && attributes_[factor] == phi::AttributeType::FLOAT32;
-    if ((master.input >= 0 && !has_master) || (factor >= 0 && !has_factor) ||
-        size_t(op_.traits.inputs_of_one_dtype) > inputs_.size())
+    if ((master.input >= 0 && !has_master) || (factor >= 0 && !has_factor))
       throw std::runtime_error("the arguments of the kernel " + op_.name + " have changed");
   }
 
@@ -285,9 +284,7 @@ void InstallHalfKernels() {
       else if (kIgnoreDtype.count(name)) Register(name, half, fp32, fp32.GetVariadicKernelFn<void*>());
       else if (!kOnlyMoveData.count(name) || !kernels.count(CpuKey(half))) Wrap({name, half, traits}, fp32);
     }
-    if (traits.mixes_half_into_fp32 || traits.inputs_of_one_dtype || traits.afterwards || traits.gradient_factor >= 0 ||
-        IsJittered(name))
-      Wrap({name, DataType::FLOAT32, traits}, fp32);
+    if (traits.wraps_fp32 || IsJittered(name)) Wrap({name, DataType::FLOAT32, traits}, fp32);
     missing.erase(name);
   }
   if (!missing.empty()) throw std::runtime_error("the kernel " + *missing.begin() + " cannot be wrapped");

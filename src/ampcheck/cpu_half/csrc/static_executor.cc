@@ -5,19 +5,42 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 #include "paddle/pir/include/core/builtin_attribute.h"
 #include "paddle/pir/include/core/operation.h"
+#include "streams.h"
 
 namespace {
 
+constexpr size_t kLargeBytes = 4 << 20;  // the default of NCCL_BUFFSIZE
+constexpr const char* kComputeStream = "DefaultStream";
+
+struct LargeSend {
+  cpu_half::Group* group;
+  int peer;
+};
+
 // Never destroyed: at exit the executor's threads may outlive this library's statics.
-std::map<int, phi::CPUContext*>& RingContexts() {
-  static auto* contexts = new std::map<int, phi::CPUContext*>;
-  return *contexts;
+auto& rings = *new std::map<int, phi::distributed::CommContext*>;
+auto& contexts = *new std::map<std::pair<phi::distributed::CommContext*, std::string>, phi::CPUContext*>;  // by ring and stream
+auto& unfinished_sends = *new std::map<std::string, std::vector<LargeSend>>;  // by stream
+
+std::string StreamOf(const phi::CPUContext& context) {
+  for (const auto& [key, known] : contexts) {
+    if (known == &context) return key.second;
+  }
+  return kComputeStream;
+}
+
+cpu_half::Group* RingOf(const phi::CPUContext& context) { return static_cast<cpu_half::Group*>(context.GetCommContext()); }
+
+void FinishSends(const std::string& stream) {
+  for (const LargeSend& send : std::exchange(unfinished_sends[stream], {})) send.group->AwaitReceipt(send.peer);
 }
 
 phi::CPUContext* NewContext(phi::distributed::CommContext* communicator) {
@@ -33,9 +56,20 @@ phi::CPUContext* NewContext(phi::distributed::CommContext* communicator) {
 
 }  // namespace
 
+void cpu_half::AfterSend(const phi::CPUContext& context, Span sent, int peer) {
+  if (sent.Bytes() >= kLargeBytes) unfinished_sends[StreamOf(context)].push_back({RingOf(context), peer});
+  FinishSends(kComputeStream);
+}
+
+void cpu_half::BeforeReceive(const phi::CPUContext& context) { FinishSends(StreamOf(context)); }
+
+void cpu_half::AfterReceive(const phi::CPUContext& context, Span received, int peer) {
+  if (received.Bytes() >= kLargeBytes) RingOf(context)->SendReceipt(peer);
+}
+
 // From now on, ops with this ring_id use the communicator that was created under `key`.
 extern "C" void cpu_half_add_ring(int ring_id, const char* key) {
-  RingContexts()[ring_id] = NewContext(phi::distributed::CommContextManager::GetInstance().Get(key));
+  rings[ring_id] = phi::distributed::CommContextManager::GetInstance().Get(key);
 }
 
 namespace paddle::platform {
@@ -56,12 +90,13 @@ namespace interpreter {
 void SetDeviceCommContext(pir::Operation* op, phi::DeviceContext* context);
 }
 
-// Overrides the wheel's version. A CPU has no streams, so only the ring matters.
+// Overrides the wheel's version. Each ring has a context for each stream that it is used on.
 phi::DeviceContext* ParseDeviceContext(pir::Operation* op, phi::DeviceContext* shared, const phi::Place&,
-                                       const std::string& /*stream*/, int /*priority*/) {
-  if (op->HasAttribute("ring_id")) {
-    const auto ring = RingContexts().find(op->attribute<pir::Int32Attribute>("ring_id").data());
-    if (ring != RingContexts().end()) return ring->second;
+                                       const std::string& stream, int /*priority*/) {
+  const auto ring = op->HasAttribute("ring_id") ? rings.find(op->attribute<pir::Int32Attribute>("ring_id").data()) : rings.end();
+  if (ring != rings.end()) {
+    phi::CPUContext*& context = contexts[{ring->second, stream}];
+    return context ? context : context = NewContext(ring->second);
   }
   if (shared) interpreter::SetDeviceCommContext(op, shared);
   return shared;

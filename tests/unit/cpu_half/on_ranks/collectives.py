@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.auto_parallel.static import process_group
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from probing import HALVES, Probes, array, dtype_of, normal, tensor
 
@@ -119,6 +120,16 @@ def receive_first_in_a_batch(dtype):
 
 
 @probes.add(DTYPES)
+def send_in_parts(dtype):
+    """Each rank receives its own part from the rank before it, and then gathers the others."""
+    out, group = paddle.empty([8, 12], dtype), dist.get_group(0).process_group
+    group.send_partial_on_calc_stream(mine(dtype), NEXT, SIZE, NEXT)
+    group.recv_partial(out, PREVIOUS, SIZE, RANK, False).wait()
+    group.all_gather_partial_on_calc_stream(out, out, SIZE, RANK)
+    return described(out)
+
+
+@probes.add(DTYPES)
 def on_calc_stream(dtype):
     x = mine(dtype)
     dist.stream.all_reduce(x, use_calc_stream=True)
@@ -189,6 +200,42 @@ def send_to_a_late_rank(size):
     return had_come
 
 
+@probes.add(["small", "large"], ["compute", "shared", "own"])
+def static_send_to_a_late_rank(size, streams):
+    """Rank 0 sends, then receives an earlier message. Return whether rank 1 had come by then."""
+    count, came = LARGE if size == "large" else 1, probes.folder / f"came-{size}-{streams}"
+    waits = size == "large" and streams != "own"
+    ring = process_group.new_process_group([0, 1], force_new_group=True)
+    ring.instantiate()
+
+    def run(*messages):
+        with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
+            block, received = paddle.static.default_main_program().global_block(), []
+            for kind, length in messages:
+                if kind == "send":
+                    paddle._C_ops.send_v2(paddle.ones([length]), ring.id, 1 - RANK, True, False)
+                else:
+                    options = 1 - RANK, ring.id, True, False
+                    received.append(paddle._C_ops.recv_v2([length], paddle.float32, *options))
+                if streams != "compute":
+                    block.ops[-1].set_execution_stream(kind if streams == "own" else "shared")
+            paddle.static.Executor(paddle.CPUPlace()).run(fetch_list=received)
+
+    if RANK == 1:
+        run(("send", 1))
+    dist.barrier()
+    if RANK == 0:
+        run(("send", count), ("recv", 1))
+    had_come = came.exists()
+    if not waits:
+        dist.barrier()
+    if RANK == 1:
+        time.sleep(0.2 * waits)
+        came.touch()
+        run(("recv", count))
+    return had_come
+
+
 @probes.add()
 def large_ring():
     """A posted receive lets a large send finish, though nothing has waited for it yet."""
@@ -200,10 +247,19 @@ def large_ring():
 
 
 @probes.add()
-def groups_that_form_at_once():
-    """Each rank makes only its own group, so all the groups get the same id."""
-    members = [RANK // 2 * 2, RANK // 2 * 2 + 1]
-    first, second = dist.new_group(members), dist.new_group(members)
+def groups_with_one_id():
+    """Each rank makes only its own group. Return the error of using it."""
+    try:
+        dist.isend(paddle.ones([1]), RANK ^ 1, dist.new_group([RANK // 2 * 2, RANK // 2 * 2 + 1]))
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+@probes.add()
+def groups_with_the_same_ranks():
+    pairs = [[first, first + 1] for first in range(0, SIZE, 2)]
+    first, second = ([dist.new_group(pair) for pair in pairs][RANK // 2] for _ in range(2))
     peer, outs = RANK ^ 1, [paddle.empty([1], "float16") for _ in range(2)]
     for value, group in enumerate((first, second)):
         dist.send(tensor([10 * RANK + value], "float16"), peer, group)
@@ -260,10 +316,10 @@ def own_tcp_addresses(listening):
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                with socket.socket(fileno=os.dup(descriptor)) as one:
-                    is_listening = one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                    if is_listening == listening and one.family != socket.AF_UNIX:
-                        addresses.append(one.getsockname()[0])
+                with socket.socket(fileno=os.dup(descriptor)) as own:
+                    is_listening = own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                    if is_listening == listening and own.family != socket.AF_UNIX:
+                        addresses.append(own.getsockname()[0])
     return addresses
 
 

@@ -114,7 +114,7 @@ def as_list(results):
 def both_ways(name, half):
     """Results and gradients in half, and the same from the fp32 kernels on the same values."""
     function, *descriptions = OPS[name]
-    inputs = [make_input(one, half, seed) for seed, one in enumerate(descriptions)]
+    inputs = [make_input(each, half, seed) for seed, each in enumerate(descriptions)]
     wide_inputs = [tensor(array(x), "float32", needs_grad=True) for x in inputs]
     results, wide_results = as_list(function(*inputs)), as_list(function(*wide_inputs))
     forward = [
@@ -147,6 +147,26 @@ def mixed(name, half, second):
     function(tensor(normal(first), half), *(tensor(normal(shape), second) for shape in rest))
 
 
+MIXED = {
+    "prelu": lambda x, y: F.prelu(x, y[0, :1]),
+    "lerp": lambda x, y: paddle.lerp(x, y, x),
+    "scatter": lambda x, y: paddle.scatter(x, ids(0, 1, 2, 3, 4, 5), y),
+    "relu_grad": paddle._C_ops.relu_grad,
+}
+
+
+@probes.add(MIXED, HALVES)
+def mixed_elsewhere(name, half):
+    """An op's inputs in half and in fp32, in both orders. Return the errors."""
+    errors, inputs = [], [tensor(normal(MATRIX), dtype) for dtype in (half, "float32")]
+    for x, y in (inputs, inputs[::-1]):
+        try:
+            MIXED[name](x, y)
+        except (RuntimeError, ValueError) as error:
+            errors.append(str(error))
+    return errors
+
+
 @probes.add([*HALVES, "float32"], [0, -1])
 def spoilt_logits(dtype, axis):
     """Rows: healthy, a NaN, an infinity, all masked, one masked, and a NaN that is ignored."""
@@ -163,7 +183,7 @@ def spoilt_logits(dtype, axis):
     loss = F.cross_entropy(logits, labels, reduction="none", axis=axis)
     loss.sum().backward()
     by_row = [
-        array(one) if axis else array(one).T for one in (F.softmax(logits, axis), logits.grad)
+        array(each) if axis else array(each).T for each in (F.softmax(logits, axis), logits.grad)
     ]
     return array(loss).ravel(), *by_row
 
@@ -237,7 +257,7 @@ def empty(half):
     x = tensor(np.zeros((0, 8)), half, needs_grad=True)
     y = F.relu(paddle.matmul(x, tensor(normal((8, 3)), half)))
     y.sum().backward()
-    return [(dtype_of(one), list(one.shape)) for one in (y, x.grad)]
+    return [(dtype_of(each), list(each.shape)) for each in (y, x.grad)]
 
 
 @probes.add(HALVES)
@@ -255,7 +275,7 @@ def auto_cast(half, level):
     x = tensor(np.eye(2), "float32")
     with paddle.amp.auto_cast(dtype=half, level=level):
         y = F.linear(x, x)
-        return [dtype_of(one) for one in (y, F.relu(y), y.exp(), paddle.inverse(y))]
+        return [dtype_of(each) for each in (y, F.relu(y), y.exp(), paddle.inverse(y))]
 
 
 @probes.add()

@@ -104,7 +104,7 @@ def skipping_static(half, skip):
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         weight, gradient, master, *rest = adam_inputs(half, skip)
         call_adam(weight, gradient, master, *rest)
-        fetches = [one.astype("float32") * 1.0 for one in (weight, master, rest[2])]
+        fetches = [each.astype("float32") * 1.0 for each in (weight, master, rest[2])]
         return paddle.static.Executor().run(fetch_list=fetches)
 
 
@@ -119,7 +119,7 @@ UNSCALED = {
 @probes.add(UNSCALED, [*HALVES, "float32"])
 def unscale(case, dtype):
     values, scale = UNSCALED[case]
-    gradients = [tensor(one, dtype) for one in values]
+    gradients = [tensor(each, dtype) for each in values]
     before, found = [*map(array, gradients)], paddle.to_tensor([True])
     paddle._legacy_C_ops.check_finite_and_unscale(
         gradients, paddle.full([1], scale), gradients, found

@@ -16,7 +16,7 @@ def both(fused, plain, shapes, dtype):
         inputs = [tensor(value, its_dtype, needs_grad=True) for value in values]
         output = function(*inputs)
         output.backward(tensor(np.round(normal(output.shape, 9), 0), its_dtype))
-        results.append([output, *(one.grad for one in inputs)])
+        results.append([output, *(each.grad for each in inputs)])
     return [
         [dtype_of(ours), array(ours), array(wanted)] for ours, wanted in zip(*results, strict=True)
     ]
