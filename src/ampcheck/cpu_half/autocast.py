@@ -2,12 +2,13 @@
 
 import functools
 import importlib
-from typing import Any
+from types import ModuleType
 
 import paddle
 from paddle.base import core
 
 from ampcheck.cpu_half import cuda_kernels, degradation, native
+from ampcheck.paddle_types import DType, PaddleObject, Tensor
 
 
 def install() -> None:
@@ -31,13 +32,13 @@ class _TracerOnAccelerator:
 
     _expected_place = _Accelerator()
 
-    def __init__(self, tracer: Any) -> None:
+    def __init__(self, tracer: PaddleObject) -> None:
         vars(self)["_tracer"] = tracer
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._tracer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._tracer, name, value)
 
 
@@ -56,8 +57,8 @@ def _keep_amp_enabled() -> None:
         native.replace(core, "is_float16_supported", lambda place: True)
 
 
-def _wrap_tracer(module: Any) -> None:
-    def tracer() -> Any:
+def _wrap_tracer(module: ModuleType) -> None:
+    def tracer() -> _TracerOnAccelerator | None:
         real = original()
         return None if real is None else _TracerOnAccelerator(real)
 
@@ -79,7 +80,7 @@ def _list_ops_without_half_kernel() -> None:
             for op in unsupported[dtype]:
                 native.library().cpu_half_keep_in_fp32(op.encode(), dtype == "bfloat16")
 
-    def op_supported_infos(device: str, dtype: Any) -> Any:
+    def op_supported_infos(device: str, dtype: DType) -> PaddleObject:
         if device.upper() != "GPU":
             return original(device, dtype)
         every_op, in_fp32, _ = on_cpu()
@@ -88,7 +89,7 @@ def _list_ops_without_half_kernel() -> None:
         return set(every_op), in_half, every_op - in_half
 
     @functools.cache  # it walks every kernel, and a static graph asks six times
-    def on_cpu() -> Any:
+    def on_cpu() -> PaddleObject:
         return original("CPU", core.VarDesc.VarType.FP32)
 
     with degradation.needed_for(degradation.STATIC):
@@ -101,7 +102,7 @@ def _fuse_linear() -> None:
         return
     flags = core.globals()
 
-    def linear(x: Any, weight: Any, bias: Any) -> Any:
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if bias is None or flags["FLAGS_use_legacy_linear"]:
             return unfused(x, weight, bias)
         return paddle._C_ops.linear_v2(x, weight, bias, False)

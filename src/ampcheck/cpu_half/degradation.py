@@ -9,7 +9,6 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import paddle
 
@@ -22,11 +21,11 @@ class Capability:
     name: str
     entry_points: tuple[str, ...]
     """The public functions and methods, under `paddle.`, through which it is used."""
-    is_used: Callable[[Mapping[str, Any]], bool] = lambda _: True
+    is_used: Callable[[Mapping[str, object]], bool] = lambda _: True
     """Whether a call with these arguments uses it."""
 
 
-def _is_enabled(arguments: Mapping[str, Any]) -> bool:
+def _is_enabled(arguments: Mapping[str, object]) -> bool:
     return bool(arguments["enable"]) and arguments.get("level") != "O0"
 
 
@@ -56,19 +55,19 @@ def needed_for(capability: Capability) -> Iterator[None]:
             f"{capability.name}, because {error}"
         )
         for entry_point in capability.entry_points:
-            _disable(entry_point, capability.is_used, message)
+            _disable(entry_point, capability, message)
 
 
-def _disable(entry_point: str, is_used: Callable[[Mapping[str, Any]], bool], message: str) -> None:
+def _disable(entry_point: str, capability: Capability, message: str) -> None:
     *path, name = entry_point.split(".")
     owner = functools.reduce(getattr, path, paddle)
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def refuse(*arguments: Any, **named: Any) -> Any:
+    def refuse(*arguments: object, **named: object) -> object:
         call = inspect.signature(original).bind(*arguments, **named)
         call.apply_defaults()
-        if is_used(call.arguments):
+        if capability.is_used(call.arguments):
             raise MissingName(message)
         return original(*arguments, **named)
 

@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import sys
-from typing import Any
 
 from ampcheck.cpu_half import cuda_kernels
 from ampcheck.cpu_half.build import build_library, paddle_root
 from ampcheck.errors import SetupError
+from ampcheck.paddle_types import PaddleObject
 from ampcheck.paddle_versions import sgd_takes_fp32_gradient
 
 
@@ -24,14 +24,8 @@ def library() -> ctypes.CDLL:
             f"cannot load the library for CPU ranks: {error}. If programs may not run from "
             f"{path.parent}, choose another folder: export AMPCHECK_CACHE_DIR=/some/folder"
         ) from error
-    for returns_error in (
-        "install",
-        "reduce_scatter",
-        "all_to_all",
-        "send_receipt",
-        "await_receipt",
-    ):
-        getattr(loaded, f"cpu_half_{returns_error}").restype = ctypes.c_char_p
+    for name in ("install", "reduce_scatter", "all_to_all", "send_receipt", "await_receipt"):
+        getattr(loaded, f"cpu_half_{name}").restype = ctypes.c_char_p  # an error, or None
     return loaded
 
 
@@ -47,14 +41,14 @@ def register_kernels(paddle_version: str) -> None:
         raise unsupported_paddle(problem.decode(errors="replace"))
 
 
-def replace(owner: Any, name: str, replacement: Any) -> Any:
+def replace(owner: object, name: str, replacement: object) -> PaddleObject:
     """Replace an attribute and return the old value. It must exist, or Paddle would not use it."""
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     return original
 
 
-def replace_in_all_modules(name: str, original: Any, replacement: Any) -> None:
+def replace_in_all_modules(name: str, original: object, replacement: object) -> None:
     """Replace `original` in every module of Paddle that has imported it as `name`."""
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] == "paddle" and vars(module).get(name) is original:

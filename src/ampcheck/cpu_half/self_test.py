@@ -4,7 +4,6 @@ They bypass Paddle's Python layer, so that a bug there fails a case and not the 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import paddle
@@ -12,6 +11,7 @@ from paddle import _C_ops
 from paddle.base import core
 
 from ampcheck.cpu_half import degradation, native
+from ampcheck.paddle_types import DType, Tensor
 
 
 def run() -> None:
@@ -24,11 +24,11 @@ def run() -> None:
             raise native.unsupported_paddle(f"the test that {claim} gave {problem}")
 
 
-def _tensor(value: float, dtype: Any) -> Any:
+def _tensor(value: float, dtype: DType) -> Tensor:
     return _C_ops.cast(paddle.Tensor(np.array([value], "float32"), core.CPUPlace()), dtype)
 
 
-def _value(x: Any) -> float:
+def _value(x: Tensor) -> float:
     return float(_C_ops.cast(x, paddle.float32).numpy()[0])
 
 

@@ -3,13 +3,12 @@
 The CPU kernel uses the wrong step for bias correction, and reads past the gradient's last row.
 """
 
-from typing import Any
-
 import numpy as np
 import paddle
 
 from ampcheck.cpu_half import native
 from ampcheck.paddle_internals.tensors import dense_gradient
+from ampcheck.paddle_types import PaddleObject
 
 _MOMENTS, _MASTER_WEIGHT, _LAZY_MODE = (3, 4, 5), 8, 13
 """Positions among the op's arguments."""
@@ -18,7 +17,7 @@ _MOMENTS, _MASTER_WEIGHT, _LAZY_MODE = (3, 4, 5), 8, 13
 def install() -> None:
     adam = paddle._C_ops.adam_
 
-    def update(*arguments: Any) -> Any:
+    def update(*arguments: PaddleObject) -> PaddleObject:
         weight, gradient, *rest = arguments
         if not isinstance(gradient, paddle.Tensor) or not gradient.is_selected_rows():
             return adam(*arguments)

@@ -4,12 +4,12 @@ import functools
 import importlib
 import itertools
 import os
-from typing import Any
 
 import paddle
 from paddle.base import core
 
 from ampcheck.cpu_half import native
+from ampcheck.paddle_types import Group, PaddleObject, Tensor, Value
 
 _HALVES = (core.DataType.FLOAT16, core.DataType.BFLOAT16)
 
@@ -24,7 +24,7 @@ def install() -> None:
     _fuse_linear()
 
 
-def _instantiate_ring(group: Any) -> None:
+def _instantiate_ring(group: Group) -> None:
     """Create a ring on Gloo. Disjoint groups can have the same id, so the key lists the ranks."""
     rank = paddle.distributed.get_rank()
     if not group._is_instantiate and group.nranks > 1 and rank in group.ranks:
@@ -41,7 +41,7 @@ def _route_world_barrier() -> None:
     """Implement the legacy barrier op for ring 0 (all ranks). On a CPU it has no communicator."""
     legacy, count = paddle._legacy_C_ops.barrier, itertools.count()
 
-    def barrier(x: Any, out: Any, *attributes: Any) -> Any:
+    def barrier(x: Tensor, out: Tensor, *attributes: object) -> Tensor:
         if attributes != ("ring_id", 0):
             return legacy(x, out, *attributes)
         # Through the store, because a script need not have called init_parallel_env.
@@ -55,15 +55,12 @@ def _route_world_barrier() -> None:
 
 
 def _drop_stream_events() -> None:
-    """Remove the stream events that 1F1B and VPP add.
-
-    A CPU has no streams and records no events.
-    """
+    """Remove the stream events that 1F1B and VPP add, as a CPU records none."""
     executor = importlib.import_module("paddle.base.executor")._StandaloneExecutor
     create = executor._create_new_executor
 
     @functools.wraps(create)
-    def drop_and_create(self: Any) -> Any:
+    def drop_and_create(self: PaddleObject) -> PaddleObject:
         jobs = self._plan.job_types()
         for job in jobs if len(jobs) > 1 and paddle.framework.in_pir_mode() else ():
             for op in self._plan.ir_program(job).global_block().ops:  # the executor's own copy
@@ -77,7 +74,7 @@ def _drop_stream_events() -> None:
 def _add_halves_directly() -> None:
     """Add a half tensor to an fp32 one without a cast, as a CUDA build does and passes expect."""
 
-    def add_without_cast(total: Any, part: Any, *more: Any, **named: Any) -> Any:
+    def add_without_cast(total: Value, part: Value, *more: object, **named: object) -> Value:
         result = add(total, part, *more, **named)
         is_traced = isinstance(part, paddle.pir.Value) and part.ndim and total.ndim
         if is_traced and total.dtype == core.DataType.FLOAT32 and part.dtype in _HALVES:
@@ -91,16 +88,13 @@ def _add_halves_directly() -> None:
 
 
 def _fuse_linear() -> None:
-    """Trace F.linear as linear_v2, as a CUDA build does.
-
-    The CPU's matmul + add gives fp32 at O1.
-    """
+    """Trace F.linear as linear_v2, as a CUDA build does. Matmul and add give fp32 at O1."""
     if not hasattr(paddle._C_ops, "linear_v2"):  # before Paddle 3.3 both are matmul + add
         return
     unfused = paddle.nn.functional.linear
 
     @functools.wraps(unfused)
-    def linear(x: Any, weight: Any, bias: Any = None, name: str | None = None) -> Any:
+    def linear(x: Value, weight: Value, bias: Value = None, name: str | None = None) -> Value:
         flag = "FLAGS_use_legacy_linear"
         if bias is None or not paddle.framework.in_pir_mode() or paddle.get_flags(flag)[flag]:
             return unfused(x, weight, bias, name)
