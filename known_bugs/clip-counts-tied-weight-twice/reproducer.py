@@ -6,12 +6,12 @@ from paddle.distributed.auto_parallel.pipelining.schedules import ScheduleFThenB
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
 dist.init_parallel_env()
-rank, one = dist.get_rank(), paddle.nn.initializer.Constant(1)
+rank, ones = dist.get_rank(), paddle.nn.initializer.Constant(1)
 dist.auto_parallel.set_mesh(dist.ProcessMesh([[0], [1]], ["pp", "x"]))
 group = dist.new_group([0, 1])
 meshes = [dist.ProcessMesh([index], ["x"]) for index in (0, 1)]
-layers = [dist.shard_layer(paddle.nn.Linear(1, 1, one, bias_attr=False), mesh) for mesh in meshes]
-other = dist.shard_layer(paddle.nn.Linear(1, 1, one, bias_attr=False), meshes[1])
+layers = [dist.shard_layer(paddle.nn.Linear(1, 1, ones, bias_attr=False), mesh) for mesh in meshes]
+other = dist.shard_layer(paddle.nn.Linear(1, 1, ones, bias_attr=False), meshes[1])
 tied = [layer.weight for layer in layers]
 own = [layers[0], paddle.nn.Sequential(other, layers[1])][rank]
 stage = PipelineStage(own, rank, 2, group=group, shared_parameters=[{"params": tied}])

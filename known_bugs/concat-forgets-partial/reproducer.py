@@ -1,4 +1,4 @@
-"""concat of partial tensors is called replicated."""
+"""concat of partial tensors is marked replicated."""
 
 # Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
 import numpy as np

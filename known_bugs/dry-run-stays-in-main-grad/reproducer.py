@@ -6,11 +6,11 @@ from paddle.distributed.auto_parallel.pipelining.schedules import ScheduleFThenB
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
 dist.init_parallel_env()
-rank, one = dist.get_rank(), paddle.nn.initializer.Constant(1)
+rank, ones = dist.get_rank(), paddle.nn.initializer.Constant(1)
 dist.auto_parallel.set_mesh(dist.ProcessMesh([[0], [1]], ["pp", "dp"]))
 group = dist.new_group([0, 1])
 mesh = dist.ProcessMesh([rank], ["dp"])
-layer = dist.shard_layer(paddle.nn.Linear(1, 1, one), mesh)
+layer = dist.shard_layer(paddle.nn.Linear(1, 1, ones), mesh)
 optimizer = paddle.optimizer.AdamW(parameters=layer.parameters())
 paddle.amp.decorate(layer, optimizer, "O2", master_grad=True)
 dist.shard_optimizer(optimizer, dist.ShardingStage2("dp", mesh))

@@ -1,4 +1,4 @@
-"""expand calls a partial tensor replicated."""
+"""expand marks a partial tensor replicated."""
 
 # Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
 import numpy as np

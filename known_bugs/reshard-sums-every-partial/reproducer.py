@@ -1,4 +1,4 @@
-"""Resharding takes any partial for a sum."""
+"""Resharding treats any partial as a sum."""
 
 # Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
 import numpy as np

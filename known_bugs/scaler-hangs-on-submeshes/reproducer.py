@@ -7,7 +7,7 @@ from paddle.distributed.auto_parallel.api import moe_global_mesh_tensor, moe_sub
 mesh = dist.ProcessMesh([[0, 1]], ["dp", "mp"])
 submeshes = [dist.ProcessMesh([[rank]], ["dp", "mp"]) for rank in (0, 1)]
 shared, *experts = (
-    dist.shard_layer(paddle.nn.Linear(2, 2, bias_attr=False), one) for one in (mesh, *submeshes)
+    dist.shard_layer(paddle.nn.Linear(2, 2, bias_attr=False), own) for own in (mesh, *submeshes)
 )
 weights = [layer.weight for layer in (shared, *experts)]
 optimizer = dist.shard_optimizer(paddle.optimizer.SGD(0.1, parameters=weights))

@@ -6,11 +6,11 @@ from paddle.distributed.auto_parallel.pipelining.schedules import ScheduleFThenB
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
 dist.init_parallel_env()
-rank, one = dist.get_rank(), paddle.nn.initializer.Constant(1)
+rank, ones = dist.get_rank(), paddle.nn.initializer.Constant(1)
 dist.auto_parallel.set_mesh(dist.ProcessMesh([[0], [1]], ["pp", "dp"]))
 group = dist.new_group([0, 1])
 meshes = [dist.ProcessMesh([index], ["dp"]) for index in (0, 1)]
-layers = [dist.shard_layer(paddle.nn.Linear(1, 1, one, bias_attr=False), mesh) for mesh in meshes]
+layers = [dist.shard_layer(paddle.nn.Linear(1, 1, ones, bias_attr=False), mesh) for mesh in meshes]
 tied = [layer.weight for layer in layers]
 optimizer = paddle.optimizer.AdamW(parameters=tied)
 paddle.amp.decorate(layers, optimizer, "O2", master_grad=True)

@@ -6,11 +6,11 @@ from paddle.distributed.auto_parallel.pipelining.schedules import ScheduleFThenB
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
 dist.init_parallel_env()
-rank, one = dist.get_rank(), paddle.nn.initializer.Constant(1)
+rank, ones = dist.get_rank(), paddle.nn.initializer.Constant(1)
 dist.auto_parallel.set_mesh(dist.ProcessMesh([[0, 1], [2, 3]], ["pp", "mp"]))
 group = [dist.new_group([index, index + 2]) for index in (0, 1)][rank % 2]
 meshes = [dist.ProcessMesh(ranks, ["mp"]) for ranks in ([0, 1], [2, 3])]
-layers = [dist.shard_layer(paddle.nn.Linear(1, 1, one, bias_attr=False), mesh) for mesh in meshes]
+layers = [dist.shard_layer(paddle.nn.Linear(1, 1, ones, bias_attr=False), mesh) for mesh in meshes]
 tied = [layer.weight for layer in layers]
 # As under sequence parallelism, the second stage splits its input, so its gradient is partial.
 layers[1].register_forward_pre_hook(lambda _, x: dist.reshard(x[0], meshes[1], [dist.Shard(1)]))

@@ -1,4 +1,4 @@
-"""unbind calls a partial tensor's slices replicated."""
+"""unbind marks a partial tensor's slices replicated."""
 
 # Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
 import numpy as np

@@ -1,4 +1,4 @@
-"""transpose and softmax call an uneven shard the whole tensor."""
+"""transpose and softmax mark an uneven shard as the whole tensor."""
 
 # Run on 2 ranks: ampcheck launch -n 2 THIS_FILE
 import numpy as np

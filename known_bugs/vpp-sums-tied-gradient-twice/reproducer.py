@@ -6,11 +6,11 @@ from paddle.distributed.auto_parallel.pipelining.schedules import ScheduleVPP
 from paddle.distributed.auto_parallel.pipelining.stage import PipelineStage
 
 dist.init_parallel_env()
-rank, one = dist.get_rank(), paddle.nn.initializer.Constant(1)
+rank, ones = dist.get_rank(), paddle.nn.initializer.Constant(1)
 dist.auto_parallel.set_mesh(dist.ProcessMesh([[0], [1]], ["pp", "x"]))
 group = dist.new_group([0, 1])
 meshes = [dist.ProcessMesh([index % 2], ["x"]) for index in range(4)]
-layers = [dist.shard_layer(paddle.nn.Linear(1, 1, one, bias_attr=False), mesh) for mesh in meshes]
+layers = [dist.shard_layer(paddle.nn.Linear(1, 1, ones, bias_attr=False), mesh) for mesh in meshes]
 tied = [layers[0].weight, layers[3].weight]
 shared = [{"params": tied}]
 stages = [
