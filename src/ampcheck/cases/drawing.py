@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -18,9 +19,9 @@ _LAYOUTS = (
 )
 _MAX_FEATURES = 5
 _CANDIDATES = 6
-"""The best of so many random cases is drawn."""
+"""Each draw is the best of this many random cases."""
 _ATTEMPTS = 2000
-"""After so many random cases without a usable one, none is taken to be left."""
+"""A feature is dropped after this many random cases without a usable one."""
 
 
 def triples(case: Case) -> set[tuple[str, ...]]:
@@ -33,27 +34,35 @@ def draw(
     seed: int,
     is_usable: Callable[[Case], bool],
 ) -> Iterator[Case]:
-    """Yield unlisted cases, each once. Prefer many new triples of words, for the cost."""
+    """Yield unlisted cases, each once. Prefer many new triples of words, for the cost.
+
+    The features take turns to be in the case. Otherwise the costly ones would never be drawn.
+    """
     rng, seen = random.Random(seed), set(listed)
     met = {triple for case in seen for triple in triples(case)}
-    while True:
-        attempts = (_random_case(models, rng) for _ in range(_ATTEMPTS))
+    turns = deque(rng.sample(list(FEATURES), len(FEATURES)))
+    while turns:
+        word = turns.popleft()
+        attempts = (_random_case(models, word, rng) for _ in range(_ATTEMPTS))
         usable = (case for case in attempts if case and case not in seen and is_usable(case))
-        if not (candidates := list(itertools.islice(usable, _CANDIDATES))):
-            return
-        case = max(candidates, key=lambda case: len(triples(case) - met) / matrix.cost(case))
-        seen.add(case)
-        met |= triples(case)
-        yield case
+        if candidates := list(itertools.islice(usable, _CANDIDATES)):
+            case = max(candidates, key=lambda case: len(triples(case) - met) / matrix.cost(case))
+            seen.add(case)
+            met |= triples(case)
+            turns.append(word)
+            yield case
 
 
-def _random_case(models: Mapping[str, ModelRef], rng: random.Random) -> Case | None:
+def _random_case(models: Mapping[str, ModelRef], word: str, rng: random.Random) -> Case | None:
+    """Return a valid case with this feature, or None if the random choices rule it out."""
     parts = (rng.choice(choices) for choices in (list(models), _LAYOUTS, matrix.PRECISIONS))
-    case = next(matrix.supported(["-".join(parts)], models), None)
+    name, others = "-".join([*parts, word]), rng.sample(list(FEATURES), len(FEATURES))
+    # Some features are valid only together with another.
+    case = next(matrix.supported([name, f"{name}-{others[0]}"], models), None)
     count = rng.randint(1, _MAX_FEATURES)
-    for word in rng.sample(list(FEATURES), len(FEATURES)):
+    for other in others:
         if case and len(case.features) < count:
-            case = next(matrix.supported([f"{case}-{word}"], models), case)
+            case = next(matrix.supported([f"{case}-{other}"], models), case)
     return case
 
 
