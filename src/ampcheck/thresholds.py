@@ -96,8 +96,6 @@ SETTING_RTOL = 1e-6
 """Paddle keeps an optimizer's settings in fp32."""
 OWN_STEP_ROUNDINGS = 32
 """Roundings in a move by an optimizer without a rule, whose state has its own from each step."""
-DROPOUT_MEAN_TOLERANCE = 0.15
-"""The mean of the probe's 1,024 dropout factors is 1, with a standard deviation of 0.018."""
 
 # Users' scripts
 

@@ -6,25 +6,13 @@ from ampcheck.checks.needs import Stage, declare, feature, probe
 
 @declare("loader", Stage.INPUTS, feature("loader"), probe("loader"))
 def check(evidence: Evidence) -> Results:
-    case = given(evidence.case)
-    probes = [given(rank.probes.loader) for rank in evidence.trace.ranks]
-    readings = {"in order": ([probe.read for probe in probes], probes[0].rows)}
-    for epoch in range(len(probes[0].shuffled)):
-        by_rank = [probe.shuffled[epoch] for probe in probes]
-        readings[f"shuffled, epoch {epoch}"] = by_rank, probes[0].shuffled_rows
-    for label, (by_rank, count) in readings.items():
-        parts: dict[int, list[int]] = {}
-        for rank, rows in enumerate(by_rank):
-            if parts.setdefault(rank // case.tp % case.dp, rows) != rows:
-                message = f"this rank read other rows than its tensor and pipeline peers ({label})"
-                yield evidence.finding("loader/peers-differ", message, ranks=[rank])
-                return
-        if sorted(row for rows in parts.values() for row in rows) != list(range(count)):
-            message = f"the data-parallel ranks did not read each of {count} rows once ({label})"
-            yield evidence.finding("loader/not-a-partition", message)
+    case, by_rank = given(evidence.case), [given(r.probes.loader) for r in evidence.trace.ranks]
+    parts: dict[int, list[int]] = {}
+    for rank, rows in enumerate(by_rank):
+        if parts.setdefault(rank // case.tp % case.dp, rows.read) != rows.read:
+            message = "this rank read other rows than its tensor and pipeline peers"
+            yield evidence.finding("loader/peers-differ", message, ranks=[rank])
             return
-    first, second = probes[0].shuffled
-    if first == second or first == sorted(first):
-        yield evidence.finding(
-            "loader/not-shuffled", "shuffling did not give each epoch a new order"
-        )
+    if sorted(row for part in parts.values() for row in part) != list(range(by_rank[0].rows)):
+        message = f"the data-parallel ranks did not read each of {by_rank[0].rows} rows once"
+        yield evidence.finding("loader/not-a-partition", message)

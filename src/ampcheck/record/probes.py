@@ -24,13 +24,8 @@ class LoaderRows:
     """The indices of the rows that this rank read through `dist.shard_dataloader`."""
 
     read: list[int]
-    """In training, which does not shuffle."""
     rows: int
-    """The length of the training data set."""
-    shuffled: list[list[int]]
-    """In each epoch of a second loader, which shuffles."""
-    shuffled_rows: int
-    """The length of the second loader's data set."""
+    """The length of the data set."""
 
 
 @dataclass
@@ -40,25 +35,6 @@ class MemoryBytes:
     before: int
     peak: int
     after: int
-
-
-@dataclass
-class Randomness:
-    """Whether each property of the random generators holds, measured with dropout masks."""
-
-    seed_repeats: bool
-    seeds_differ: bool
-    state_advances: bool
-    state_restores: bool
-    rate: bool
-    """Dropout keeps the expected share of the values, and scales them up."""
-    tracker_is_separate: bool
-    """A state of Paddle's RNG tracker neither changes nor repeats the global state."""
-    tracker_advances: bool
-    recompute_replays: bool
-    """Recompute draws the same numbers as the forward pass."""
-    recompute_leaves_no_trace: bool
-    """Recompute does not change the random state that follows it."""
 
 
 @dataclass
@@ -75,8 +51,6 @@ class ModelTraits:
 
 @dataclass
 class Probes:
-    autocast: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The dtype that each op returns under auto_cast, by situation and then by op."""
     checkpoint: list[Resume] = field(default_factory=list)
     """Each load of a checkpoint, oldest first."""
     copies: dict[str, str] = field(default_factory=dict)
@@ -91,8 +65,6 @@ class Probes:
     """Only in cases with the feature `memory`."""
     peaks: dict[str, tuple[float, int]] = field(default_factory=dict)
     """By layer, the largest magnitude in its fp16 results over all steps, with its step."""
-    randomness: Randomness | None = None
-    """Only in cases with the feature `dropout`."""
     traits: ModelTraits | None = None
     """Only in baselines."""
     whole_batch: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Training that saves Paddle's distributed checkpoints, and resumes from one in new ranks."""
 
 import hashlib
+import itertools
 import pickle
 import random
 import shutil
@@ -97,8 +98,7 @@ class CheckpointTrainer(DygraphTrainer):
         paddle.seed(self.recipe.seed + 1)  # so that a random state that is not restored differs
         state_dicts.load(self, folder / "tensors", own)
         self.scaler.load_state_dict(own["scaler"])
-        for _ in range(own["batches"] if self.loader else 0):
-            self.loader.next()  # type: ignore[union-attr]
+        for _ in itertools.islice(self.loader or (), own["batches"]):
             heartbeat()
         _set_random_state(own["random"])
 

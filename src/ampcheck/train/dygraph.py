@@ -18,8 +18,8 @@ from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.probes import ModelTraits
 from ampcheck.record.recorder import with_partials_summed
-from ampcheck.train import autocast_probe, calling, optimizers, random_probe
-from ampcheck.train.loader import ShardedLoader
+from ampcheck.train import calling, optimizers
+from ampcheck.train.loader import sharded_batches
 from ampcheck.train.trainer import Trainer
 
 
@@ -50,7 +50,7 @@ class DygraphTrainer(Trainer):
             block = self.partition.layers[name]
             reentrant = not case.has("nonreentrant")
             block.forward = functools.partial(_recomputed, block.forward, reentrant)
-        self.loader = ShardedLoader(self) if case.has("loader") else None
+        self.loader, self._rows_read = sharded_batches(self) if case.has("loader") else (None, None)
         if case.has("peek"):
             with self.observer.paused():  # this call may take a step, which is not step 0
                 self.optimizer.state_dict()
@@ -93,7 +93,7 @@ class DygraphTrainer(Trainer):
         losses = []
         for index, (part, share) in enumerate(micro_batches(batch, self.case.micro_batches)):
             self.observer.micro_batch = index
-            loss = self._loss(*(self.loader.next() if self.loader else self.to_tensors(part)))
+            loss = self._loss(*(next(self.loader) if self.loader else self.to_tensors(part)))
             weight = share * self.recipe.loss_weight(step)
             self.scaler.scale(loss if weight == 1 else loss * weight).backward()
             losses += [share * value for value in [loss_value(loss)] if value is not None]
@@ -107,12 +107,7 @@ class DygraphTrainer(Trainer):
         if self.spec.is_baseline:
             self.seen.probes.traits = self._traits()
         self.seen.validation_loss = self.validate()
-        if self.case.level:
-            self.seen.probes.autocast = autocast_probe.observe(self.case, self.meshes)
-        if self.case.has("dropout"):
-            self.seen.probes.randomness = random_probe.observe(self.recipe.seed)
-        if self.loader:
-            self.seen.probes.loader = self.loader.observe()
+        self.seen.probes.loader = self._rows_read
 
     def validate(self) -> float | None:
         self.network.eval()
@@ -125,7 +120,7 @@ class DygraphTrainer(Trainer):
         is_shardable = isinstance(self.inner_optimizer, optimizers.SHARDABLE)
         return ModelTraits(
             brings=[part for part in ("optimizer", "scaler") if getattr(self.model, part)],
-            is_random=random_probe.has_drawn(self.recipe.seed),
+            is_random=_has_drawn(self.recipe.seed),
             unshardable="" if is_shardable else type(self.inner_optimizer).__name__,
         )
 
@@ -147,6 +142,13 @@ class DygraphTrainer(Trainer):
             self.scaler.unscale_(self.optimizer)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+
+
+def _has_drawn(seed: int) -> bool:
+    """Return whether anything has drawn from Paddle's generator since `paddle.seed(seed)`."""
+    following = paddle.rand([8]).tolist()
+    paddle.seed(seed)
+    return bool(following != paddle.rand([8]).tolist())
 
 
 def _recomputed(forward: Any, reentrant: bool, *inputs: Any, **keywords: Any) -> Any:

@@ -2,7 +2,6 @@ import copy
 
 import pytest
 
-from ampcheck.checks import autocast
 from ampcheck.record.halves import rounded
 
 UP = "block0.up.weight"
@@ -73,20 +72,3 @@ def test_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
     for rank in sharded.ranks:  # as if each had computed only its own rows
         rank.probes.whole_batch = [n for n in rank.probes.whole_batch if n != "block0.up"]
     assert sharded.finding("dtypes/reduced-in-half").parameter == UP
-
-
-@pytest.mark.parametrize("fixture", ["split", "scaled"])
-def test_every_op_in_every_situation_of_auto_cast_is_judged(exhibit, fixture):
-    spoiled = exhibit(fixture)
-    situations = spoiled.ranks[1].probes.autocast
-    assert len(situations) > 5
-    for situation, dtypes in situations.items():
-        for op, dtype in dtypes.items():
-            dtypes[op] = "fp32" if dtype != "fp32" else spoiled.evidence.case.dtype
-            (finding,) = autocast.check(spoiled.evidence)
-            assert (finding.code, finding.ranks) == ("autocast/dtype", (1,))
-            assert op in finding.message
-            assert situation in finding.message
-            dtypes[op] = dtype
-    situations["outside"]["matmul"] = "bf16"
-    assert spoiled.codes() == ["autocast/dtype"]

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-from ampcheck.checks.randomness import PROPERTIES
-
 UP, BIAS = "block0.up.weight", "block1.down.bias"
 STATE = ["weight", "master", "moment1", "moment2"]
 
@@ -82,28 +80,12 @@ def test_lazy_shards_that_drew_the_same_numbers(split):
     assert split.place("initialisation/repeated") == (0, UP)
 
 
-@pytest.mark.parametrize("reading", ["read", "shuffled"])
-def test_data_parallel_ranks_that_read_the_same_rows(loaded, reading):
+def test_data_parallel_ranks_that_read_the_same_rows(loaded):
     first, second = (rank.probes.loader for rank in loaded.ranks)
-    setattr(second, reading, getattr(first, reading))
+    second.read = first.read
     assert loaded.codes() == ["loader/not-a-partition"]
 
 
 def test_tensor_parallel_peers_that_read_different_rows(loaded):
     loaded.claim(dp=1, tp=2)
     assert loaded.finding("loader/peers-differ").ranks == (1,)
-
-
-def test_every_epoch_in_the_same_order(loaded):
-    for rank in loaded.ranks:
-        epochs = rank.probes.loader.shuffled
-        epochs[1] = epochs[0]
-    assert loaded.codes() == ["loader/not-shuffled"]
-
-
-@pytest.mark.parametrize("name", PROPERTIES)
-def test_each_property_of_random_numbers_is_observed_and_judged(recomputed, name):
-    holds = recomputed.ranks[0].probes.randomness
-    assert getattr(holds, name) is True
-    setattr(holds, name, False)
-    assert recomputed.codes() == [f"randomness/{name.replace('_', '-')}"]

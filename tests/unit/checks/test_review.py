@@ -67,17 +67,11 @@ def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split)
     [
         ("split", lambda spoiled: spoiled.trace.tensors.pop("drawn"), "drawn tensors"),
         ("split", lambda spoiled: spoiled.trace.tensors.pop("raw"), "raw tensors"),
-        ("split", lambda spoiled: spoiled.ranks[1].probes.autocast.clear(), "autocast probe"),
         ("sharded", lambda spoiled: spoiled.trace.tensors.pop("micro3"), "micro-batch tensors"),
         (
             "loaded",
             lambda spoiled: setattr(spoiled.ranks[0].probes, "loader", None),
             "loader probe",
-        ),
-        (
-            "recomputed",
-            lambda spoiled: setattr(spoiled.ranks[0].probes, "randomness", None),
-            "randomness",
         ),
         (
             "recomputed",

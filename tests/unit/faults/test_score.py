@@ -78,7 +78,7 @@ class ScriptedRunner:
 
 LOSS, UPDATE = Finding("loss", "mismatch", "off"), Finding("updates", "weight", "off")
 CRASH = Finding("run", "raised", "ValueError")
-FAULT = msgspec.structs.replace(patching.lookup("seed-ignored"), cases=("mlp-fp32",))
+FAULT = msgspec.structs.replace(patching.lookup("seed-ignored"), cases=("mlp-fp32",), contracts=())
 
 
 @pytest.mark.parametrize(
