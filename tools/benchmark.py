@@ -28,6 +28,7 @@ from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.cases.support import checked_case
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.launch import Job, load_object, open_launcher, paddle_build, trial
+from ampcheck.record.trace import ReplayRecord
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs, payload_of
 from ampcheck.running.session import open_runner
@@ -47,7 +48,7 @@ _OUTPUT_SHOWN = 2000
 class TimedRuns(Runs):
     spent: ClassVar[dict[str, float]] = defaultdict(float)
 
-    def records(self, spec: RunSpec, log_dir: Path) -> list[dict[str, Any]]:
+    def records(self, spec: RunSpec, log_dir: Path) -> list[ReplayRecord]:
         started = time.perf_counter()
         records = super().records(spec, log_dir)
         kind = "replay" if spec.replay else "baseline" if spec.is_baseline else "ranks"

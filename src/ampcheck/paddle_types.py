@@ -4,7 +4,15 @@ mypy does not analyse Paddle, and the pytest process does not import it, so each
 of `Any`. It tells the reader what a value is. ampcheck's own values have real types.
 """
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array: TypeAlias = NDArray[Any]
+    """A tensor's values in NumPy, in any dtype."""
+else:  # importing NumPy here would delay the start of the ranks
+    Array = object
 
 Tensor: TypeAlias = Any
 """A dense or distributed tensor, or a parameter."""

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ampcheck.errors import UsageError
 from ampcheck.files import read_toml
@@ -37,7 +36,7 @@ class Tolerances:
         table = table_name(dtype, level)
         return {**self.tables[table], **self.tables.get(f"model.{model}.{table}", {})}
 
-    def overridden(self, document: Mapping[str, Any], origin: str) -> "Tolerances":
+    def overridden(self, document: Mapping[str, object], origin: str) -> "Tolerances":
         """Return these tolerances with those in `document` on top.
 
         A general bound also replaces the models' own. A user's bound turns its floor off, unless
@@ -68,7 +67,7 @@ def load_tolerances(path: Path | None = None) -> Tolerances:
     return tolerances
 
 
-def _entries(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, str, float]]:
+def _entries(document: Mapping[str, object], origin: str) -> Iterator[tuple[str, str, float]]:
     seen: dict[tuple[str, ...], str] = {}
     for keys, value in _leaves(document):
         if keys == ("version",):
@@ -87,7 +86,11 @@ def _entries(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, st
             )
         if bound not in BOUNDS:
             raise UsageError(f"{origin}: {name} is unknown. The bounds are {', '.join(BOUNDS)}.")
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not 0 <= value < math.inf
+        ):
             raise UsageError(f"{origin}: {name}={value!r} must be a finite number, 0 or more.")
         if table[0] == "model":  # a model's name, like a case's, may be typed in any letter case
             table[1] = table[1].lower()
@@ -101,7 +104,7 @@ def _entries(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, st
         yield ".".join(table), bound, float(value)
 
 
-def _leaves(table: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaves(table: Mapping[str, object]) -> Iterator[tuple[tuple[str, ...], object]]:
     for key, value in table.items():
         if isinstance(value, dict):
             yield from (((key, *keys), leaf) for keys, leaf in _leaves(value))

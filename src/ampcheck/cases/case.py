@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ampcheck.cases.axes import AXES
 from ampcheck.cases.description import RunDescription
@@ -99,8 +98,8 @@ class Case(RunDescription):
         return replace(self, dtype="fp32", level=None, mastergrad=False).with_what_can_run()
 
     def on_one_rank(self) -> "Case":
-        degrees: dict[str, Any] = {axis.word: 1 for axis in AXES}
-        return replace(self, **degrees, sp=False, zero=0).with_what_can_run()
+        case = Case(self.model, dtype=self.dtype, level=self.level, mastergrad=self.mastergrad)
+        return replace(case, features=self.features).with_what_can_run()
 
     def with_what_can_run(self) -> "Case":
         """Return this case without the features whose requirements it does not meet."""
@@ -125,14 +124,11 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
         raise UsageError(
             f"{text!r} is not a case: {unknown[0]!r} is unknown. {_suggest(words, models)}"
         )
-    fields: dict[str, Any] = {}
-    features: set[Word] = set()
-    for word in words:
-        parsed: tuple[str, Any] = _parse_word(word, models) or ("", "")
-        key, value = parsed
-        if key == "feature":
-            features |= {value, *FEATURES[value].brings}
-        elif fields.setdefault(key, value) != value:
+    features = {word for word in FEATURES if word in words and word not in models}
+    features.update(*(FEATURES[word].brings for word in features))
+    fields: dict[str, str | int] = {}
+    for key, value in filter(None, (_parse_word(word, models) for word in words)):
+        if key != "feature" and fields.setdefault(key, value) != value:
             raise UsageError(f"{text!r} gives {key} twice, as {fields[key]} and {value}: keep one.")
     if "model" not in fields:
         raise UsageError(
@@ -143,10 +139,11 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
         fields.setdefault("level", "O2" if fields.get("mastergrad") else "O1")
     if features & SCHEDULES:
         features.discard("accum")
-    return Case(**fields, features=frozenset(features.difference(models[fields["model"]].always)))
+    named = frozenset(features.difference(models[str(fields["model"])].always))
+    return Case(**fields, features=named)  # type: ignore[arg-type]
 
 
-def _parse_word(word: str, models: Mapping[str, ModelRef]) -> tuple[str, Any] | None:
+def _parse_word(word: str, models: Mapping[str, ModelRef]) -> tuple[str, str | int] | None:
     """Return the field that a word of a name sets, and its value. None if the word is unknown."""
     if word in models:
         return "model", word

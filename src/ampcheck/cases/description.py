@@ -2,13 +2,17 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ampcheck.cases.axes import Configuration
 from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.errors import UsageError
 
+OBSERVABLE_TRAITS = (
+    *("convolution", "rnn", "biased_linear", "fp32_norm"),
+    *("frozen_parameters", "one_row_parameter", "scalar_parameter"),
+)
 _Run = TypeVar("_Run", bound="RunDescription")
 
 
@@ -17,6 +21,8 @@ class RunDescription(Configuration):
     """A run's model, layout, precision and features."""
 
     features: frozenset[Word] = frozenset()
+    observed_traits: frozenset[str] | None = field(default=None, kw_only=True, repr=False)
+    """Those of `OBSERVABLE_TRAITS` that a user's model has. None until its layers are seen."""
 
     def __post_init__(self) -> None:
         _check_spelling(self.features)

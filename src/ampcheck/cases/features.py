@@ -3,9 +3,10 @@
 To add one, put its word in `Word` and its row in `FEATURES`, and act on it with `case.has(word)`.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from ampcheck.cases import terms
 from ampcheck.cases.terms import (
@@ -79,6 +80,12 @@ _TESTED_WITH_FLEET = (
 )  # fmt: skip
 
 
+_listed_only = functools.partial(Feature, host=None, is_rare=True)
+_fused = functools.partial(_listed_only, twin=terms.UNFUSED, extra_runs=1)
+"""An optimization, whose results must match those of the run without it."""
+_static_pass = functools.partial(_fused, needs=(SEVERAL_RANKS,), brings=("static",))
+
+
 def _schedule(meaning: str) -> Feature:
     return Feature(meaning, (PIPELINE,), one_of="schedule", host="mlp-pp2")
 
@@ -87,22 +94,9 @@ def _resumed(meaning: str, is_rare: bool = False) -> Feature:
     return Feature(meaning, brings=("resume",), one_of="checkpoint", is_rare=is_rare)
 
 
-def _listed_only(meaning: str, *marks: str, **fields: Any) -> Feature:
-    return Feature(meaning, marks=marks, host=None, is_rare=True, **fields)
-
-
-def _fused(meaning: str, mark: str, **fields: Any) -> Feature:
-    """Return an optimization, whose results must match those of the run without it."""
-    return _listed_only(meaning, mark, twin=terms.UNFUSED, extra_runs=1, **fields)
-
-
-def _static_pass(meaning: str, mark: str, *needs: Requirement, **fields: Any) -> Feature:
-    return _fused(meaning, mark, needs=(SEVERAL_RANKS, *needs), **{"brings": ("static",), **fields})
-
-
 def _zero_bubble(meaning: str) -> Feature:
     return _listed_only(
-        meaning, _SPLIT_JOBS, needs=(PIPELINE,), brings=("static",), one_of="schedule"
+        meaning, marks=(_SPLIT_JOBS,), needs=(PIPELINE,), brings=("static",), one_of="schedule"
     )
 
 
@@ -247,7 +241,7 @@ FEATURES: dict[Word, Feature] = {
     "ref64": Feature("judged against float64, which measures fp32's own error too"),
     "llmlists": _listed_only(
         "lookup_table on the white list and reduce_sum on the black one, as PaddleNLP has them",
-        *("embedding in half", "sum in fp32"),
+        marks=("embedding in half", "sum in fp32"),
         needs=(AMP,),
         excludes={"lists": "lists and llmlists both set the custom lists, so keep one"},
     ),
@@ -257,7 +251,7 @@ FEATURES: dict[Word, Feature] = {
     ),
     "alltoall": _listed_only(
         "tokens reach their experts through the all-to-all of FLAGS_enable_moe_utils",
-        "expert all-to-all",
+        marks=("expert all-to-all",),
         needs=(TENSOR_PARALLEL,),
         excludes={
             "submesh": "submesh and alltoall both place the experts, so keep one",
@@ -267,40 +261,40 @@ FEATURES: dict[Word, Feature] = {
     ),
     "ring": _listed_only(
         "ring attention, in place of context parallelism's all-to-all",
-        "ring attention",
+        marks=("ring attention",),
         needs=(AMP, Requirement(lambda case: case.cp == 2, "is sized for two ranks, so use cp2")),
         brings=("flashattn",),
     ),
     "refined": _listed_only(
         "static recompute that keeps the results of matmuls",
-        *("recomputed ops", "kept matmuls"),
+        marks=("recomputed ops", "kept matmuls"),
         brings=("static", "recompute"),
     ),
     "syncshared": _listed_only(
         "each stage of a static graph keeps its own copy of the tied weight",
-        "shared parameter",
+        marks=("shared parameter",),
         needs=(PIPELINE,),
         # Under 1F1B its all-reduce precedes the send that the peer waits for, which deadlocks
         # without a GPU's streams.
         brings=("static", "tied", "fthenb"),
     ),
-    "flashattn": _fused("flash attention", "flash_attn", needs=(AMP,)),
-    "fusedrope": _fused("fused rotary positions", "fused_rotary_position_embedding"),
-    "fusedffn": _fused("the fused SwiGLU of the feed-forward block", "swiglu"),
-    "fusedrms": _fused("the fused RMS norm", "rms_norm"),
+    "flashattn": _fused("flash attention", marks=("flash_attn",), needs=(AMP,)),
+    "fusedrope": _fused("fused rotary positions", marks=("fused_rotary_position_embedding",)),
+    "fusedffn": _fused("the fused SwiGLU of the feed-forward block", marks=("swiglu",)),
+    "fusedrms": _fused("the fused RMS norm", marks=("rms_norm",)),
     "gradadd": _static_pass(
         "one op computes a Linear's gradient and adds it to the sum so far",
-        "fused_linear_param_grad_add",
+        marks=("fused_linear_param_grad_add",),
         hides_micro_batches=True,
     ),
     "splitloss": _static_pass(
         "parallel cross-entropy, over logits that stay split",
-        "c_softmax_with_cross_entropy",
-        TENSOR_PARALLEL,
+        marks=("c_softmax_with_cross_entropy",),
+        needs=(SEVERAL_RANKS, TENSOR_PARALLEL),
     ),
     "tensorfusion": _fused(
         "sharding keeps the weights and the gradients in flat buffers",
-        "flat update",
+        marks=("flat update",),
         needs=(ZERO_1,),
         dygraph_needs=(
             Requirement(lambda case: case.mastergrad, "keeps fp32 gradients, so add mastergrad"),
@@ -314,26 +308,35 @@ FEATURES: dict[Word, Feature] = {
     ),
     "zerooverlap": _fused(
         "sharding's communication overlaps with the passes",
-        "overlapped reduce_scatter",
+        marks=("overlapped reduce_scatter",),
         brings=("tensorfusion",),
     ),
     "tpoverlap": _static_pass(
         "tensor parallelism's all-reduce overlaps with the backward pass",
-        "overlapped all_reduce",
-        TENSOR_PARALLEL,
+        marks=("overlapped all_reduce",),
+        needs=(SEVERAL_RANKS, TENSOR_PARALLEL),
     ),
     "sendoverlap": _static_pass(
-        "a pipeline's sends overlap with its passes", "overlapped send_v2", needs_schedule=True
+        "a pipeline's sends overlap with its passes",
+        marks=("overlapped send_v2",),
+        needs_schedule=True,
     ),
     "splitbackward": _static_pass(
         "the weights' gradients are computed after the activations', in jobs of their own",
-        _SPLIT_JOBS,
-        Requirement(lambda case: case.pp == 4, "needs as many stages as micro-batches, so use pp4"),
+        marks=(_SPLIT_JOBS,),
+        needs=(
+            SEVERAL_RANKS,
+            Requirement(
+                lambda case: case.pp == 4, "needs as many stages as micro-batches, so use pp4"
+            ),
+        ),
         brings=("static", "vpp"),
         hides_micro_batches=True,
     ),
     "cinn": _static_pass(
-        "compiled by CINN", "jit_kernel", gpu_only="needs a GPU, as CINN is built only for GPUs"
+        "compiled by CINN",
+        marks=("jit_kernel",),
+        gpu_only="needs a GPU, as CINN is built only for GPUs",
     ),
     "memory": _listed_only(
         "measures that the sharding stage, and recompute, lower the bytes that a rank holds",

@@ -55,15 +55,14 @@ _FUSED = "flashattn fusedrope fusedrms"
 _LLAMA = f"{_LANGUAGE} {_FUSED} fusedffn cp withlora"
 
 
-def _built_in(
-    name: str, supports: str, always: str = "", fixed: tuple[str, ...] = ()
-) -> tuple[str, ModelRef]:
+def _built_in(name: str, supports: str, always: str = "", fixed: tuple[str, ...] = ()) -> ModelRef:
     abilities, words = frozenset(supports.split()), frozenset(always.split())
-    return name, ModelRef(name, f"ampcheck.models.{name}:model", abilities, words, fixed)
+    return ModelRef(name, f"ampcheck.models.{name}:model", abilities, words, fixed)
 
 
-MODELS = dict(
-    [
+MODELS = {
+    model.name: model
+    for model in [
         _built_in("mlp", f"{_SEQUENCES} parallelize static fleet"),
         _built_in("llama", _LLAMA),
         _built_in("gpt", _LANGUAGE, always="tied"),
@@ -76,7 +75,8 @@ MODELS = dict(
         _built_in("finetune", "tp pp shardlayer accum", fixed=SETS_OPTIMIZER + SETS_SCALER),
         _built_in("longllama", "tp cp parallelize flashattn ring"),
     ]
-)
+}
+BUILT_IN_SOURCES = {model.source: name for name, model in MODELS.items()}
 UNDER_MOMENTUM = {"relunet"}
 """Models that use Momentum unless the case has `sgd`."""
 RARE_MODELS = {"longllama", "relunet", "hardroute", "finetune"}

@@ -1,15 +1,8 @@
 """What ranks are asked to do other than plain training: fp32 references, and checkpoints."""
 
-from typing import TYPE_CHECKING, Any
-
 from msgspec import Struct
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Array = NDArray[Any]
-else:  # importing NumPy here would delay the start of the ranks
-    Array = object
+from ampcheck.paddle_types import Array
 
 Arrays = dict[str, Array]
 """By the name of a parameter, buffer or layer."""

@@ -4,7 +4,6 @@ A case, its baseline and its twins share one Recipe: they differ only in their C
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
@@ -82,9 +81,11 @@ class Recipe:
     validation_fraction: float = 0.1
 
     @classmethod
-    def of(cls, case: Case, **settings: Any) -> "Recipe":
+    def of(cls, case: Case, seed: int = 0, steps: int = DEFAULT_STEPS) -> "Recipe":
         factor = 2.0**-24 if case.has("underflow") else 2.0**11 if case.has("biggrad") else 1.0
         return cls(
+            seed,
+            steps,
             optimizer="sgd" if case.has("sgd") else "adamw",
             tiny_lr=case.has("tinylr"),
             groups=case.has("groups"),
@@ -97,7 +98,6 @@ class Recipe:
             expert_groups=case.has("submesh"),
             lora=case.has("withlora"),
             planted_overflows=OVERFLOW_STEPS if case.has("overflow") else (),
-            **settings,
         )
 
     @property

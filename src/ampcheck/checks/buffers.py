@@ -3,8 +3,9 @@
 import numpy as np
 
 from ampcheck.checks import floors
-from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, norms, shared_steps
+from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, shared_steps
 from ampcheck.checks.needs import CASES, FLOOR, REPLAY, Scope, Stage, declare, tensors
+from ampcheck.record.series import norms
 from ampcheck.record.trace import Series, Trace, differing_rows
 
 _SCOPES = (

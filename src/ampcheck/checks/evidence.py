@@ -13,6 +13,7 @@ from ampcheck.cases.description import RunDescription
 from ampcheck.cases.features import Word
 from ampcheck.cases.recipe import Recipe
 from ampcheck.checks.verdict import Facts, Finding
+from ampcheck.record.series import norms
 from ampcheck.record.trace import STATE_ROLES, Floats, Series, Trace
 
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
@@ -243,12 +244,6 @@ def and_more(count: int) -> str:
 
 def share(error: float, limit: float) -> float:
     return error / limit if limit else float("inf") if error else 0.0
-
-
-def norms(values: Floats) -> Floats:
-    """The norm of each step's tensor."""
-    rows = values.reshape(len(values), int(np.prod(values.shape[1:])))
-    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)))
 
 
 def per_step(numbers: Sequence[float] | Floats, like: Floats) -> Floats:

@@ -17,12 +17,12 @@ from ampcheck.checks.evidence import (
     Results,
     and_more,
     given,
-    norms,
     shared_steps,
 )
 from ampcheck.checks.needs import FLOOR, REPLAY, Stage, declare, readable, tensors
 from ampcheck.checks.reduction import KNOWN_CLIP, as_received, received_in
 from ampcheck.record.halves import rounded
+from ampcheck.record.series import norms
 from ampcheck.record.trace import Series, Trace
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ampcheck.checks.evidence import norms, per_step, rounding
+from ampcheck.checks.evidence import per_step, rounding
 from ampcheck.record.hyperparameters import UpdateRule
+from ampcheck.record.series import norms
 from ampcheck.record.trace import Floats
 
 Expected = dict[str, tuple[Floats, Floats]]

@@ -10,10 +10,10 @@ from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Results, given
 from ampcheck.checks.needs import REPLAY, STEPS, Scope, Stage, declare, feature, readable
 from ampcheck.checks.verdict import Facts
+from ampcheck.record.halves import SMALLEST_FP16
 from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import Trace
 
-_SMALLEST_FP16 = 2.0**-24
 _SCALED = Scope("runs with a scaler", lambda evidence: evidence.trace.setup.scaler is not None)
 
 
@@ -167,7 +167,7 @@ def check_schedule(evidence: Evidence) -> Results:
 @declare("underflow", Stage.SCALING, feature("underflow"), REPLAY)
 def check_underflow(evidence: Evidence) -> Results:
     gradients = given(evidence.replay).role("raw").values()
-    if np.median(np.concatenate([abs(g.values).ravel() for g in gradients])) > _SMALLEST_FP16 / 2:
+    if np.median(np.concatenate([abs(g.values).ravel() for g in gradients])) > SMALLEST_FP16 / 2:
         message = "most gradients would survive in fp16 without scaling, so this proves nothing"
         yield evidence.no_proof("scaling/no-underflow", message)
 

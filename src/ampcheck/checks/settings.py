@@ -16,9 +16,9 @@ from ampcheck.record.trace import Trace
 
 
 def is_made_by_suite(evidence: Evidence, part: str) -> bool:
-    """Whether the suite made the "optimizer" or the "scaler", which a model may bring itself."""
-    traits = evidence.baseline.ranks[0].probes.traits if evidence.baseline else None
-    return evidence.recipe is not None and traits is not None and part not in traits.brings
+    """Return whether the suite made the "optimizer" or the "scaler". A model may make its own."""
+    facts = evidence.baseline.ranks[0].probes.model if evidence.baseline else None
+    return evidence.recipe is not None and facts is not None and part not in facts.own_parts
 
 
 _SUITE_OPTIMIZER = Scope("the suite's own optimizer", lambda e: is_made_by_suite(e, "optimizer"))

@@ -20,7 +20,6 @@ from ampcheck.checks.evidence import (
     Unchecked,
     and_more,
     given,
-    norms,
     per_step,
     shared_steps,
 )
@@ -28,6 +27,7 @@ from ampcheck.checks.gradients import ExpectedGradients
 from ampcheck.checks.needs import AMP, FLOOR, REPLAY, Stage, declare, readable, tensors
 from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts
+from ampcheck.record.series import norms
 from ampcheck.record.trace import Floats, Series, Trace
 
 _MESSAGE = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"

@@ -16,7 +16,7 @@ from ampcheck.launch import Nodes
 from ampcheck.patches import patching
 from ampcheck.report import digest, results, terminal
 from ampcheck.report.recording import Recording, record_run
-from ampcheck.running.session import DiagnosisInterrupted, blank_fields, notify, open_runner
+from ampcheck.running.session import DiagnosisInterrupted, blank_case_verdict, notify, open_runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     warnings = settings.unused_tolerances({*MODELS, *models})
     with record_run(settings, patches=list(patches), warnings=warnings) as recording:
         stored = recording.run
-        blanks = (blank_fields(case, models[case.model], settings, patches) for case in cases)
-        recording.expect(Verdict(verdict="skip", **blank) for blank in blanks)
+        recording.expect(
+            blank_case_verdict(case, models[case.model], settings, patches) for case in cases
+        )
         with open_runner(settings, recording.folder, nodes) as runner:
             runner.patches, runner.checkpoint = patches, checkpoint
             stored.device, stored.launcher = runner.runs.launcher.device, runner.runs.launcher.kind

@@ -12,14 +12,18 @@ from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
 from ampcheck.models.transformer import (
     LEARNING_RATE,
-    Block,
-    RMSNorm,
     language_model,
-    rotary_attention,
 )
 from ampcheck.paddle_internals.tensors import reshape_locally
+from ampcheck.paddle_types import Mesh, Tensor
 
 EXPERTS, EXPERT_GROUPS, TOP_K = 4, 2, 2
+
+
+def _python_mesh(tensor: Tensor) -> Mesh:
+    """Return the tensor's mesh as the Python class, which Paddle's helpers for experts need."""
+    mesh = tensor.process_mesh
+    return dist.ProcessMesh(np.reshape(mesh.process_ids, mesh.shape), mesh.dim_names)
 
 
 class Experts(nn.Layer):
@@ -40,10 +44,7 @@ class ExchangingExperts(Experts):
     """Each tensor-parallel rank starts with some of the tokens, and sends them to their experts."""
 
     def forward(self, tokens: Any) -> Any:
-        source_mesh = tokens.process_mesh
-        mesh = dist.ProcessMesh(
-            np.reshape(source_mesh.process_ids, source_mesh.shape), source_mesh.dim_names
-        )
+        mesh = _python_mesh(tokens)
         # Paddle exchanges only between neighbouring dims: [experts, positions, rows, width].
         by_token, by_expert = [dist.Shard(2), dist.Shard(1)], [dist.Shard(2), dist.Shard(0)]
         flat = [dist.Shard(1), dist.Shard(0)]
@@ -67,11 +68,7 @@ class SubmeshExperts(nn.Layer):
         if not self.is_distributed:
             parts = tokens.split(EXPERT_GROUPS)
             return paddle.concat([group(x) for group, x in zip(self.groups, parts, strict=True)])
-        # These need the Python ProcessMesh.
-        helpers, source_mesh = dist.auto_parallel.api, tokens.process_mesh
-        mesh = dist.ProcessMesh(
-            np.reshape(source_mesh.process_ids, source_mesh.shape), source_mesh.dim_names
-        )
+        helpers, mesh = dist.auto_parallel.api, _python_mesh(tokens)
         placements = [dist.Shard(1), dist.Shard(0)]
         tokens = dist.reshard(tokens, mesh, placements)
         parts = helpers.moe_sub_mesh_tensors(tokens, mesh, 1, placements)
@@ -102,15 +99,7 @@ class Mixture(nn.Layer):
         return mixed.reshape([-1, SEQUENCE, WIDTH])
 
 
-def build(options: BuildOptions) -> Any:
-    norm = functools.partial(RMSNorm, options)
-
-    def block() -> Any:
-        return Block(norm, rotary_attention(options), Mixture(options), options.dropout)
-
-    return language_model(options, norm, block)
-
-
+build = functools.partial(language_model, mlp=Mixture)
 PLAN = Plan(
     blocks="block*",
     columns=["*.attention.qkv"],

@@ -11,6 +11,7 @@ from paddle import nn
 from ampcheck.models import fused
 from ampcheck.models.api import BuildOptions
 from ampcheck.models.tasks import SEQUENCE, WIDTH, widened
+from ampcheck.paddle_types import Layer
 
 HEADS = 4
 LORA_RANK = 4
@@ -172,13 +173,22 @@ class Logits(nn.Layer):
         return paddle.matmul(x, self.weight, transpose_y=True)
 
 
-def language_model(options: BuildOptions, norm: Callable[[], Any], block: Callable[[], Any]) -> Any:
+def language_model(
+    options: BuildOptions,
+    attention: Callable[[BuildOptions], Layer] = rotary_attention,
+    mlp: Callable[[BuildOptions], Layer] = SwiGLU,
+) -> Layer:
+    """Build a Llama, or a variant of it with another attention or MLP."""
+
+    def block() -> Layer:
+        return Block(lambda: RMSNorm(options), attention(options), mlp(options), options.dropout)
+
     embed = nn.Embedding(options.vocab_size, WIDTH)
     shared = embed.weight if options.tied else None
     network = nn.Sequential(
         ("embed", embed),
         *[(f"block{i}", block()) for i in range(options.depth)],
-        ("norm", norm()),
+        ("norm", RMSNorm(options)),
         ("head", Logits(options.vocab_size, shared, "splitbackward" in options.features)),
     )
     for name, parameter in network.named_parameters() if "withlora" in options.features else ():

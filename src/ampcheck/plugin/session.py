@@ -31,7 +31,7 @@ from ampcheck.report.pytest_reports import (
 from ampcheck.report.recording import INTERRUPTED, Recording
 from ampcheck.report.shards import parse_shard
 from ampcheck.running.fixes import judge_for_pr
-from ampcheck.running.session import DiagnosisInterrupted, blank_fields, open_runner
+from ampcheck.running.session import DiagnosisInterrupted, blank_case_verdict, open_runner
 from ampcheck.settings import load_settings
 
 if TYPE_CHECKING:
@@ -140,8 +140,7 @@ class AmpSession:
 
     def _blank_verdict(self, item: pytest.Item) -> Verdict:
         if (case := case_of(item)) and case.model in self.models:
-            fields = blank_fields(case, self.models[case.model], self.settings, self.patches)
-            return Verdict(verdict="skip", **fields)
+            return blank_case_verdict(case, self.models[case.model], self.settings, self.patches)
         return blank_verdict(item)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

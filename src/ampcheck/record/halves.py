@@ -4,8 +4,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
-_HALVES: dict[str, Any] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+LARGEST_FP16, SMALLEST_FP16 = 65504.0, 2.0**-24
+_HALVES: dict[str, DTypeLike] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def from_bfloat16_bits(bits: Any) -> Any:

@@ -10,6 +10,7 @@ from paddle import nn
 from ampcheck.paddle_internals.amp import amp_state, uses_master_gradients, white_list
 from ampcheck.paddle_internals.lookup import noting_missing
 from ampcheck.paddle_internals.ops import wrapped_operation
+from ampcheck.paddle_types import Nested, PaddleObject, Tensor
 from ampcheck.record.hyperparameters import Amp
 from ampcheck.record.placements import placement_word
 from ampcheck.record.products import Product, watching_products
@@ -17,6 +18,8 @@ from ampcheck.record.recorder import DTYPE_NAMES, dtype_name, is_float
 from ampcheck.record.trace import RankTrace, Setup
 
 _MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D)
+FUSED_NORMS = ("rms_norm", "fused_rms_norm_ext")
+"""Ops that may gather the batch. Their layer may split it again, so its output shows nothing."""
 _KINDS = {"softmax": (nn.Softmax,), "activation": (nn.Silu, nn.GELU)}
 
 
@@ -47,6 +50,8 @@ class LayerWatcher:
                 stack.enter_context(
                     wrapped_operation("cross_entropy_with_softmax", self._wrap_cross_entropy)
                 )
+                for op in FUSED_NORMS:
+                    stack.enter_context(wrapped_operation(op, self._wrap_fused_norm))
             for name, layer in layers.items():
                 enter, leave = (
                     functools.partial(hook, name) for hook in (self._enter, self._leave)
@@ -85,12 +90,21 @@ class LayerWatcher:
 
         return call
 
+    def _wrap_fused_norm(self, norm: Callable[..., Nested]) -> Callable[..., Nested]:
+        def call(*arguments: PaddleObject) -> Nested:
+            results = norm(*arguments)
+            if self._running and _has_whole_batch(arguments, results[0]):
+                self._seen.probes.whole_batch.append(self._running[-1][0])
+            return results
+
+        return call
+
     def _leave(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
         self._running.pop()
         output = output[0] if isinstance(output, tuple | list) and output else output
         if not is_float(output):
             return
-        if output.is_dist() and not _keeps_batch_split(inputs, output):
+        if _has_whole_batch(inputs, output):
             self._seen.probes.whole_batch.append(name)
         # A subclass may use an op that is not watched. With no bias, its output has that dtype.
         is_unseen = isinstance(layer, _MATMUL_LAYERS) and name not in self._with_products
@@ -112,8 +126,10 @@ class LayerWatcher:
             self._seen.computed.append(entry)
 
 
-def _keeps_batch_split(inputs: Any, output: Any) -> bool:
-    """Return whether each data-parallel rank computed only its own rows of the batch."""
+def _has_whole_batch(inputs: Nested, output: Tensor) -> bool:
+    """Return whether each data-parallel rank computed more than its own rows of the batch."""
+    if not (is_float(output) and output.is_dist()):
+        return False
     tensors = [tensor for tensor in (*inputs[:1], output) if is_float(tensor) and tensor.is_dist()]
     splits = {placement_word(tensor.placements[0]) for tensor in tensors}
-    return output.placements[0].is_shard() and len(splits) == 1
+    return not output.placements[0].is_shard() or len(splits) > 1

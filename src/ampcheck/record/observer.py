@@ -18,11 +18,13 @@ from ampcheck.paddle_internals.optimizers import (
     name_in_optimizer,
 )
 from ampcheck.paddle_internals.tensors import dense_gradient, gradient_of, local_part
+from ampcheck.paddle_types import Tensor
 from ampcheck.record import largest, reading
 from ampcheck.record.layers import LayerWatcher
 from ampcheck.record.peaks import watching_peaks
 from ampcheck.record.recorder import Recorder, is_float, note_overflow
 from ampcheck.record.trace import RankRecord, RankTrace, Setup
+from ampcheck.record.traits import traits_of
 
 STEPS_CHECKED_FOR_CLEARING = 2
 """Reading every gradient again is slow, so later steps are checked only if they were skipped."""
@@ -56,6 +58,7 @@ class Observer:
         self._largest: dict[str, Any] = {}
         """By parameter, the indices of the elements whose update is recorded in this step."""
         self._buffer_shapes: dict[str, list[int]] = {}
+        setup.traits = traits_of(self.layers.values())
         with noting_missing(seen.missing, "rules"):
             setup.rules = reading.update_rules(self.optimizers, self.parameters)
         with noting_missing(seen.missing, "scales"):
@@ -113,14 +116,18 @@ class Observer:
                     self._record_optimizer_state(name, parameter, step)
         self.record_buffers(step)
 
+    def buffers(self) -> dict[str, Tensor]:
+        """Return the float buffers. One that has changed its shape is a cache, and is left out."""
+        shapes = self._buffer_shapes
+        return {
+            name: buffer
+            for name, buffer in self.network.named_buffers()
+            if is_float(buffer) and shapes.setdefault(name, buffer.shape) == buffer.shape
+        }
+
     def record_buffers(self, step: int) -> None:
-        for name, buffer in self.network.named_buffers():
-            # A buffer that changes its shape is a cache, and is left out.
-            if (
-                is_float(buffer)
-                and self._buffer_shapes.setdefault(name, buffer.shape) == buffer.shape
-            ):
-                self.recorder.add("buffer", name, step, buffer)
+        for name, buffer in self.buffers().items():
+            self.recorder.add("buffer", name, step, buffer)
 
     def record(self) -> RankRecord:
         """Return what `Trace.from_records` needs from this rank."""

@@ -38,14 +38,14 @@ class MemoryBytes:
 
 
 @dataclass
-class ModelTraits:
+class ModelFacts:
     """What the baseline's training shows about a model."""
 
-    brings: list[str] = field(default_factory=list)
+    own_parts: list[str]
     """Which of "optimizer" and "scaler" the model makes itself."""
-    is_random: bool = False
+    is_random: bool
     """Whether it draws from Paddle's random generator."""
-    unshardable: str = ""
+    unshardable: str
     """The class of its optimizer, if `dist.shard_optimizer` does not accept that class."""
 
 
@@ -65,7 +65,7 @@ class Probes:
     """Only in cases with the feature `memory`."""
     peaks: dict[str, tuple[float, int]] = field(default_factory=dict)
     """By layer, the largest magnitude in its fp16 results over all steps, with its step."""
-    traits: ModelTraits | None = None
+    model: ModelFacts | None = None
     """Only in baselines."""
     whole_batch: list[str] = field(default_factory=list)
     """Layers in which this rank computes the whole batch, so that no gradient is summed."""

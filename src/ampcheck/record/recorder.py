@@ -10,16 +10,16 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.paddle_internals.tensors import gradient_of, local_part
-from ampcheck.record.halves import widened
+from ampcheck.record.halves import LARGEST_FP16, widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_words
 from ampcheck.record.sampling import sample, sketch, sketch_role
 from ampcheck.record.series import Segment
 from ampcheck.record.trace import RankTrace, Tensors
 
-_LARGEST_FP16 = 65504
-DTYPE_NAMES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+DTYPE_NAMES = {long: short for short, long in PADDLE_DTYPES.items()}
 _NAMES_BY_DTYPE = {getattr(paddle, long): short for long, short in DTYPE_NAMES.items()}
 
 
@@ -70,7 +70,7 @@ def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: i
         wide = widened(values)
         peak = float(max(wide.max(initial=0), -wide.min(initial=0)))
         overflowed |= not math.isfinite(peak)
-        is_near |= values.dtype == np.float16 and peak * ranks > _LARGEST_FP16
+        is_near |= values.dtype == np.float16 and peak * ranks > LARGEST_FP16
     seen.overflowed.append(overflowed)
     if is_near:
         seen.near_overflow.append(step)
@@ -142,6 +142,7 @@ class Recorder:
         return values
 
     def samples(self, tensor: Any) -> bool:
+        """Return whether the tensor is too large to be kept whole."""
         return self._is_large(tensor.shape)
 
     def partial_norm(self, name: str, parameter: Any) -> float | None:

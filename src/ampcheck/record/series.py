@@ -57,7 +57,7 @@ class Series:
 
     def norms(self) -> Floats:
         """Return the norm of the whole tensor at each step."""
-        return _norms(self.values) if self.whole_norms is None else self.whole_norms
+        return norms(self.values) if self.whole_norms is None else self.whole_norms
 
     def values_at(self, steps: Sequence[int]) -> Floats:
         """Return the values at these steps. They are read-only, as they may not be a copy."""
@@ -112,7 +112,8 @@ def differing_rows(left: Floats, right: Floats) -> list[int]:
     return [int(row) for row in np.flatnonzero(differs.reshape(len(left), -1).any(axis=1))]
 
 
-def _norms(values: Floats) -> Floats:
+def norms(values: Floats) -> Floats:
+    """Return the norm of each step's tensor."""
     rows = values.reshape(len(values), int(np.prod(values.shape[1:])))
     return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)))
 
@@ -172,6 +173,6 @@ def _join_ranks(layout: Layout, by_rank: dict[int, list[Segment]]) -> Series:
     series = Series(steps, [layout] * len(steps), values, magnitudes, sorted(disagreements))
     series.terms = first.terms
     if first.whole_size:
-        estimates = _norms(values) * np.sqrt(first.whole_size / values[0].size)
+        estimates = norms(values) * np.sqrt(first.whole_size / values[0].size)
         series.whole_norms = np.where(np.isnan(squares), estimates, np.sqrt(squares))
     return series

@@ -72,12 +72,16 @@ class Setup:
     amp: Amp = field(default_factory=Amp)
     state_roles: list[str] = field(default_factory=list)
     """The kinds of state that the optimizers keep for each element of a parameter."""
+    traits: frozenset[str] | None = None
+    """What `traits_of` found in the layers, or None in a static graph."""
 
     @staticmethod
     def merged(setups: Sequence["Setup"]) -> "Setup":
         """Combine the ranks' setups. Under a pipeline schedule each knows only its own stage."""
+        traits = [setup.traits for setup in setups if setup.traits is not None]
         return replace(
             setups[0],
+            traits=frozenset().union(*traits) if traits else None,
             parameters={name: spec for setup in setups for name, spec in setup.parameters.items()},
             rules={name: rule for setup in setups for name, rule in setup.rules.items()},
             amp=next((setup.amp for setup in setups if setup.amp.level), setups[0].amp),
@@ -126,7 +130,7 @@ class RankRecord:
 
 @dataclass
 class ReplayRecord(RankRecord):
-    noisy: list[RankRecord | None]
+    noisy: list[RankRecord | None] = field(default_factory=list)
     """One for each draw of noise. A draw that another process made is None."""
 
 

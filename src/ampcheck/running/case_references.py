@@ -1,22 +1,33 @@
-"""The references of a case, which the suite's own loop trains."""
+"""Trains a case, its twins, and its fp32 baselines and replays."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from ampcheck import thresholds
 from ampcheck.cases.case import Case
-from ampcheck.cases.orders import ReferenceOrders
+from ampcheck.cases.features import FEATURES
+from ampcheck.cases.model_refs import BUILT_IN_SOURCES, MODELS
+from ampcheck.cases.orders import NoiseOrders, NoisyBaselineOrders, ReferenceOrders
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.checks.evidence import Evidence, Pinned, given
 from ampcheck.checks.optimizers import OPTIMIZERS
+from ampcheck.checks.scaling import skipped_steps
 from ampcheck.checks.verdict import Verdict
+from ampcheck.known_bugs import BUGS_BY_ID
+from ampcheck.launch import RankFailure, Unavailable
 from ampcheck.record.trace import Trace
 from ampcheck.running import replays
-from ampcheck.running.comparisons import Comparisons
 from ampcheck.running.references import References, SampleBudget
+from ampcheck.running.resume import train_with_checkpoints
+from ampcheck.running.runs import Runs
+
+BASELINE = "the baseline"
+"""The fact "run" of a crash in any fp32 reference."""
 
 
 class CaseReferences(References):
@@ -27,19 +38,30 @@ class CaseReferences(References):
         passes=thresholds.CASE_ROUNDS * thresholds.CASE_PASSES_PER_ROUND,
     )
 
-    def __init__(
-        self, comparisons: Comparisons, spec: RunSpec, bounds: Mapping[str, float]
-    ) -> None:
-        self.run = spec.case
-        self._comparisons, self._requested, self._bounds = comparisons, spec, bounds
+    def __init__(self, runs: Runs, logs: Path, spec: RunSpec, bounds: Mapping[str, float]) -> None:
+        self.run, self.runs, self.logs = spec.case, runs, logs
+        self._requested, self._bounds = spec, bounds
+        self.splits_batches = False
+        """Whether the fp32 references take the case's micro-batches, in place of whole batches."""
 
     @cached_property
-    def _spec(self) -> RunSpec:
-        return self._comparisons.with_baseline_weights(self._requested)
+    def spec(self) -> RunSpec:
+        """The requested run, with the initial weights and clip threshold of the baseline."""
+        first = self._first_baseline
+        # The ellipsis keeps a parameter without dims an array.
+        weights = {name: series.values[0, ...] for name, series in first.role("weight").items()}
+        spec = _adapted_to_model(self._requested, first)
+        return replace(spec, weights=weights, clip_norm=first.setup.clip_norm)
 
     def first_evidence(self) -> Evidence:
-        trace = self._comparisons.train(self._spec)
-        return self._evidence(trace, self._comparisons.twins(self._spec))
+        if self._requested.source not in BUILT_IN_SOURCES:
+            self.run = replace(self.run, observed_traits=self._first_baseline.setup.traits)
+        trace, twins = self._train(self.spec), {}
+        for kind, twin in self.spec.case.twins().items():
+            with _naming_failed_run(f"the twin {twin}"):
+                twin_spec = replace(self.spec, case=twin, checkpoint=None)
+                twins[kind.name] = self._train(twin_spec, f"twin-{kind.name}")
+        return self._evidence(trace, twins)
 
     def corrected(self, evidence: Evidence, verdict: Verdict) -> Evidence | None:
         """Give the references micro-batches, if in fp32 those do not add up to the whole batch.
@@ -50,12 +72,11 @@ class CaseReferences(References):
         differs = any(finding.check in ("gradients", "loss") for finding in verdict.findings)
         if not differs or self.run.micro_batches == 1:
             return None
-        splitting = replace(self._comparisons, splits_batches=True)
-        split, whole = splitting.replay(self._spec, evidence.trace), given(evidence.replay)
-        close = thresholds.FP32_MATCH_RTOL
+        self.splits_batches, close = True, thresholds.FP32_MATCH_RTOL
+        split, whole = self.replay(evidence.trace), given(evidence.replay)
         if np.allclose(split.losses, whole.losses, rtol=close, atol=close, equal_nan=True):
+            self.splits_batches = False
             return None
-        self._comparisons = splitting
         return self._evidence(evidence.trace, dict(evidence.twins))
 
     def noisy_replays(
@@ -65,10 +86,14 @@ class CaseReferences(References):
         noise = replays.extra_noise(trace, self.run, steps, seed, draws, strength)
         noise.is_detailed = True
         orders = replays.replay(trace, replays.replayed_steps(trace)[: steps[-1] + 1], noise)
-        return self._comparisons.replay_with_draws(self._spec, orders)[1:]
+        return self._replays(self._in_full_precision(self.spec), orders)[1:]
 
     def noisy_baseline(self, evidence: Evidence, draw: int, strength: float) -> Trace:
-        return self._comparisons.noisy_baseline(self._spec, evidence.trace, draw, strength)
+        dtype = self.run.dtype
+        orders = NoisyBaselineOrders(NoiseOrders(dtype, strength * thresholds.NOISE[dtype]), draw)
+        noisy = replace(self._baseline_spec(evidence.trace), replay=orders)
+        with _naming_failed_run(BASELINE):
+            return self.runs.shared(noisy, self.logs / "baseline-noisy")
 
     def pinned(self, evidence: Evidence) -> Pinned | None:
         """Pin the second update, when weights that start at zero are no longer zero."""
@@ -77,30 +102,115 @@ class CaseReferences(References):
         applied = [step for step in applied[:2] if step in replays.replayed_steps(trace)]
         if self.run.has("static") or self.run.micro_batches > 1 or not applied:
             return None  # a static graph runs no layer hooks, and micro-batches repeat them
-        spec, watched = self._comparisons.watched(self._spec, applied[-1])
+        watched = self.watched(applied[-1])
         orders = replays.pinned(watched, self.run)
-        replay, *noisy = self._comparisons.replay_with_draws(replace(spec, watch_step=None), orders)
+        replay, *noisy = self._replays(self._in_full_precision(self.spec), orders)
         return Pinned(watched, replay, noisy)
 
+    def watched(self, step: int) -> Trace:
+        """Train the case again, up to a step at which every layer's output is recorded."""
+        case = self.spec.case.without("resume")
+        spec = replace(self.spec, case=case, watch_step=step, checkpoint=None)
+        return self.runs.fresh(spec, self.logs / "layers")
+
+    def replay(self, trace: Trace, dtype: str = "fp32", watch_step: int | None = None) -> Trace:
+        """Compute the baseline's gradients at the weights that `trace` had at each step."""
+        spec = replace(self._in_full_precision(self.spec, dtype), watch_step=watch_step)
+        return self._replays(spec, replays.replay(trace, replays.replayed_steps(trace)))[0]
+
     def _evidence(self, trace: Trace, twins: dict[str, Trace]) -> Evidence:
-        spec, comparisons = self._spec, self._comparisons
-        steps = replays.replayed_steps(trace)
+        spec, steps = self.spec, replays.replayed_steps(trace)
         orders = replays.replay(trace, steps, replays.first_noise(self.run, steps))
-        replay, *noisy = comparisons.replay_with_draws(spec, orders)
-        baseline = comparisons.baseline(spec, trace)
+        replay, *noisy = self._replays(self._in_full_precision(spec), orders)
+        baseline = self._baseline(self._baseline_spec(trace), "baseline-fp32")
         if self.run.has("ref64"):
             twins |= {"fp32 baseline": baseline, "fp32 replay": replay}
-            baseline = comparisons.baseline(spec, trace, "fp64")
-            replay = comparisons.replay(spec, trace, "fp64")
+            baseline = self._baseline(self._baseline_spec(trace, "fp64"), "baseline-fp64")
+            replay = self.replay(trace, "fp64")
         evidence = Evidence(
             self.run, spec.recipe, self._bounds, trace, baseline, replay, twins, noisy
         )
-        if any(rule.kind not in OPTIMIZERS for rule in trace.setup.rules.values()):
-            return replace(evidence, own_steps=self._on_one_rank(replays.own_step(trace)))
-        return evidence
+        if all(rule.kind in OPTIMIZERS for rule in trace.setup.rules.values()):
+            return evidence
+        # The optimizer's steps do not depend on dropout masks, so one rank is always enough.
+        on_one_rank = self._in_full_precision(replace(spec, case=Case(self.run.model)))
+        return replace(evidence, own_steps=self._replays(on_one_rank, replays.own_step(trace))[0])
 
-    def _on_one_rank(self, orders: ReferenceOrders) -> Trace:
-        """For results that do not depend on each rank's dropout masks."""
-        return self._comparisons.replay_with_draws(
-            replace(self._spec, case=Case(self.run.model)), orders
-        )[0]
+    def _train(self, spec: RunSpec, log_name: str = "") -> Trace:
+        if spec.case.has("resume") or spec.checkpoint:
+            return train_with_checkpoints(self.runs, spec, self.logs / log_name)
+        return self.runs.fresh(spec, self.logs / log_name)
+
+    @cached_property
+    def _first_baseline(self) -> Trace:
+        return self._baseline(_plain_baseline(self._requested), "baseline")
+
+    def _baseline(self, spec: RunSpec, log_name: str) -> Trace:
+        with _naming_failed_run(BASELINE):
+            if checkpoint := self._requested.checkpoint:  # so that a restart need not repeat it
+                return self._train(replace(spec, checkpoint=checkpoint), log_name)
+            return self.runs.shared(spec, self.logs / log_name)
+
+    def _baseline_spec(self, trace: Trace, dtype: str = "fp32") -> RunSpec:
+        """The baseline skips the steps that overflowed in `trace`."""
+        spec = self.spec
+        if spec.case.dtype == "fp16":
+            skips = tuple(skipped_steps(trace))
+            spec = replace(spec, recipe=replace(spec.recipe, planted_overflows=skips))
+        reference = self._in_full_precision(spec, dtype)
+        is_plain = reference.case == Case(spec.case.model) and not spec.recipe.dropout
+        return _plain_baseline(spec) if is_plain else reference
+
+    def _replays(self, spec: RunSpec, orders: ReferenceOrders) -> list[Trace]:
+        """Return the replay without noise, and then each of its noisy draws."""
+        logs = self.logs / f"replay-{spec.case.dtype}"
+        with _naming_failed_run(BASELINE):
+            records = self.runs.records(replace(spec, replay=orders), logs)
+        noisy = zip(*(record.noisy for record in records), strict=True)
+        return [Trace.from_records(by_rank) for by_rank in (records, *noisy)]
+
+    def _in_full_precision(self, spec: RunSpec, dtype: str = "fp32") -> RunSpec:
+        """Return the same computation without AMP, on one rank where that is possible."""
+        case = Case(spec.case.model, dtype=dtype)
+        if spec.case.micro_batches > 1 and self.splits_batches:
+            case = replace(case, features=frozenset({"accum"}))
+        if spec.recipe.dropout or spec.is_random:  # each rank draws its own masks: keep the layout
+            kept = spec.case.features & {"accum", "parallelize", "submesh"}
+            case = replace(spec.case.in_fp32(), features=kept, zero=0)
+        return replace(spec, case=case, is_baseline=True, checkpoint=None)
+
+
+def _plain_baseline(spec: RunSpec) -> RunSpec:
+    """Return the one-rank fp32 run without dropout, which draws the initial weights.
+
+    A built-in model meets no known bug here, so cases with and without fixes share this run.
+    """
+    recipe, model = replace(spec.recipe, dropout=0.0), spec.case.model
+    patches = tuple(name for name in spec.patches if not (model in MODELS and name in BUGS_BY_ID))
+    return RunSpec(Case(model), recipe, spec.source, is_baseline=True, patches=patches)
+
+
+def _adapted_to_model(spec: RunSpec, baseline: Trace) -> RunSpec:
+    """Raise Unavailable for a case that this model's optimizer or dropout rules out."""
+    case, facts = spec.case, given(baseline.ranks[0].probes.model)
+    if (optimizer := facts.unshardable) and (case.zero or case.has("parallelize")):
+        raise Unavailable(
+            f"this case needs dist.shard_optimizer, which takes only AdamW and SGD, and "
+            f"{case.model}'s optimizer is {optimizer}"
+        )
+    if facts.is_random and (case.schedule or case.has("static", *FEATURES["dropout"].excludes)):
+        raise Unavailable(
+            f"{case.model} draws random numbers, as dropout does, and in this case no fp32 run "
+            "could draw the same ones"
+        )
+    return replace(spec, is_random=facts.is_random)
+
+
+@contextlib.contextmanager
+def _naming_failed_run(run: str) -> Iterator[None]:
+    try:
+        yield
+    except RankFailure as failure:
+        failure.summary = f"in {run}, {failure.summary}"
+        failure.facts = {**failure.facts, "run": run}
+        raise

@@ -15,8 +15,8 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import Job
 from ampcheck.record.trace import Trace
 from ampcheck.running import culprits, op_warnings
-from ampcheck.running.comparisons import BASELINE, Comparisons
-from ampcheck.running.runs import Runs, payload_of
+from ampcheck.running.case_references import BASELINE, CaseReferences
+from ampcheck.running.runs import TRAIN, Runs, payload_of
 
 Examine = Callable[[RunSpec, Path], Verdict]
 """Trains and judges another case, with its logs in a folder."""
@@ -44,7 +44,9 @@ def diagnose(
         return []
     if faults[0].facts.get("run") == BASELINE:
         return ["The fp32 reference itself fails, so the precision is not at fault."]
-    spec, comparisons = replace(spec, checkpoint=None), Comparisons(runs, logs, splits_batches=True)
+    spec = replace(spec, checkpoint=None)
+    references = CaseReferences(runs, logs, spec, {})
+    references.splits_batches = True
     notes: list[str] = []
     fp32_fails = False
     with _noting_errors(notes, "tell the layout from the precision"):
@@ -55,10 +57,9 @@ def diagnose(
         )
     if not spec.case.has("static"):
         with _noting_errors(notes, "search for the op at fault"):
-            _locate(comparisons, spec, verdict, fp32_fails)
+            _locate(references, verdict, fp32_fails)
     with _noting_errors(notes, "watch the ops"):
-        started = comparisons.with_baseline_weights(spec)
-        notes += op_warnings.notes_on(runs.launcher, started, logs / "ops")
+        notes += op_warnings.notes_on(runs.launcher, references.spec, logs / "ops")
     if verdict.culprit:
         return notes
     steps = [f.step for f in faults if f.check in ("gradients", "loss", "recompute")]
@@ -70,7 +71,7 @@ def diagnose(
         )
     elif step < TENSOR_STEPS and not spec.case.has("static"):  # a static graph has no layer hooks
         with _noting_errors(notes, "compare the layers"):
-            notes.append(_first_layer(comparisons, spec, step, verdict))
+            notes.append(_first_layer(references, step, verdict))
     return notes
 
 
@@ -105,24 +106,21 @@ def _variants(
     return outcome(case.in_fp32()), outcome(case.on_one_rank())
 
 
-def _locate(comparisons: Comparisons, spec: RunSpec, verdict: Verdict, fp32_fails: bool) -> None:
-    case, logs = spec.case.without("resume"), comparisons.logs / "culprit"
-    verdict.culprit = culprits.evident(verdict, case.dtype)
-    payload = payload_of(comparisons.with_baseline_weights(replace(spec, case=case)))
+def _locate(references: CaseReferences, verdict: Verdict, fp32_fails: bool) -> None:
+    verdict.culprit = culprits.evident(verdict, references.run.dtype)
+    case, logs = references.spec.case.without("resume"), references.logs / "culprit"
+    spec = replace(references.spec, case=case)
     with tempfile.TemporaryDirectory() as folder:
         for orders in culprits.audits(verdict, case.dtype, Path(folder)):
             # If fp32 is wrong too, and finite, then rounding explains nothing.
             if not verdict.culprit and not (orders.is_finite and fp32_fails):
-                job = Job(
-                    "ampcheck.running.rank:audit", payload | {"audit": orders}, case.ranks, logs
-                )
-                comparisons.runs.launcher.run(job)
+                references.runs.launcher.run(Job(TRAIN, payload_of(spec, orders), case.ranks, logs))
                 culprits.report(verdict, culprits.read(orders), fp32_fails)
 
 
-def _first_layer(comparisons: Comparisons, spec: RunSpec, step: int, verdict: Verdict) -> str:
-    spec, trace = comparisons.watched(comparisons.with_baseline_weights(spec), step)
-    replay = comparisons.replay(spec, trace)
+def _first_layer(references: CaseReferences, step: int, verdict: Verdict) -> str:
+    trace = references.watched(step)
+    replay = references.replay(trace, watch_step=step)
     # The worst gradient's bound already allows for the model's own noise.
     bound = verdict.bounds.get("gradient", ROUNDOFF["bf16"])
     is_slight = not any(finding.code in _LARGE_ERRORS for finding in verdict.findings)

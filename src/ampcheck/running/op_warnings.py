@@ -5,13 +5,12 @@ import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ampcheck import known_bugs
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import Job, Launcher, RankFailure, Unavailable, paddle_build
 from ampcheck.record.op_calls import OpCall
-from ampcheck.running.runs import payload_of
+from ampcheck.running.runs import TRAIN, payload_of
 
 
 def noting(file: Path) -> contextlib.AbstractContextManager[None]:
@@ -50,15 +49,8 @@ def notes_on(launcher: Launcher, spec: RunSpec, logs: Path) -> list[str]:
         return []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "calls")
-        payload = {"spec": payload_of(replace(spec, case=case, watch_step=0)), "file": str(file)}
-        job = Job(f"{__name__}:train", payload, case.ranks, logs, stall_seconds=spec.stall_seconds)
+        payload = payload_of(replace(spec, case=case, watch_step=0), op_calls_file=str(file))
+        job = Job(TRAIN, payload, case.ranks, logs, stall_seconds=spec.stall_seconds)
         with contextlib.suppress(RankFailure, Unavailable):  # as the case itself may have
             launcher.run(job)
         return notes_in(file)
-
-
-def train(payload: dict[str, Any]) -> None:
-    from ampcheck.running import rank
-
-    with noting(Path(payload["file"])):
-        rank.train(payload["spec"])

@@ -10,10 +10,8 @@ from ampcheck.cases.orders import Arrays, NoiseOrders, OwnStepOrders, ReplayOrde
 from ampcheck.checks.evidence import coarsest, shared_steps
 from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.updates import weights_at
-from ampcheck.record.halves import rounded
+from ampcheck.record.halves import SMALLEST_FP16, rounded
 from ampcheck.record.trace import Trace
-
-_SMALLEST_FP16 = 2.0**-24
 
 
 def replayed_steps(trace: Trace) -> list[int]:
@@ -53,7 +51,7 @@ def extra_noise(
     """Return noise that also imitates fp16's underflow and a loss computed in half precision."""
     scales = dict(zip(trace.steps, trace.ranks[-1].scales, strict=True))
     underflows = [step for step in steps if run.dtype == "fp16" and scales[step] > 0]
-    quantum = {step: strength * _SMALLEST_FP16 / scales[step] for step in underflows}
+    quantum = {step: strength * SMALLEST_FP16 / scales[step] for step in underflows}
     size, in_loss = strength * thresholds.NOISE[run.dtype], rounds_its_loss(trace, run.level)
     return NoiseOrders(run.dtype, size, seed, draws, list(steps), quantum, in_loss)
 

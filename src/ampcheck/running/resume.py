@@ -7,11 +7,10 @@ import tempfile
 import uuid
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from ampcheck import codec
 from ampcheck.cases.case import Case
-from ampcheck.cases.model_refs import MODELS
+from ampcheck.cases.model_refs import BUILT_IN_SOURCES, MODELS
 from ampcheck.cases.orders import CheckpointOrders, LongRun, Publication
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.errors import UsageError
@@ -25,7 +24,7 @@ SAVES_BY_DEFAULT = 10
 # Before each of these steps the loss scale has moved, and one of its counters is not at zero.
 _BETWEEN_TWO_OVERFLOWS, _AMID_GOOD_STEPS = 16, (12, 7)
 
-_BUILT_IN = {
+_CHECKPOINT_IDS = {
     "mlp": "eb37c32e863260a7",
     "llama": "7b8a71a29cca4f42",
     "gpt": "54073c06f06ae47e",
@@ -122,7 +121,7 @@ def _train_long_run(
         return runs.fresh(replace(spec, checkpoint=orders), logs)
 
 
-def _baseline_folder(root: Path, run: dict[str, Any]) -> Path:
+def _baseline_folder(root: Path, run: dict[str, object]) -> Path:
     """Name the folder after the run. Older checkpoints' recipes had no "lora" field."""
     older = {key: value for key, value in run.items() if (key, value) != ("lora", False)}
     folder = root / BASELINES / digest(older)[:16]
@@ -138,7 +137,7 @@ def _save_steps(spec: RunSpec, every: int | None, done: int) -> list[int]:
     return [step for step in [*range(every, steps, every), steps] if step > max(done, first_update)]
 
 
-def _identity(runs: Runs, spec: RunSpec) -> dict[str, Any]:
+def _identity(runs: Runs, spec: RunSpec) -> dict[str, object]:
     """Return everything that decides a run's numbers. The number of steps is left out."""
     recipe = asdict(spec.recipe)
     del recipe["steps"]
@@ -160,14 +159,14 @@ def _code_checksums(runs: Runs, spec: RunSpec, logs: Path) -> dict[str, str]:
     recipe = replace(spec.recipe, steps=1)
     trial = RunSpec(Case(spec.case.model), recipe, spec.source, is_baseline=True)
     job = Job("ampcheck.train.imports:checksums", trial, 1, logs / "imports")
-    (by_package,) = runs.launcher.run(job)
+    (by_package,) = codec.convert(runs.launcher.run(job), list[dict[str, str]])
     return {f"import {name}": checksum for name, checksum in by_package.items()}
 
 
 def _source_checksum(source: str) -> str:
     """Return a checksum of the file that defines the model, and of the model's name in it."""
-    if source in (built_in := {model.source: name for name, model in MODELS.items()}):
-        return _BUILT_IN.get(built_in[source], built_in[source])
+    if model := BUILT_IN_SOURCES.get(source):
+        return _CHECKPOINT_IDS.get(model, model)
     place, _, name = source.rpartition(":")
     with contextlib.suppress(ImportError, ValueError, OSError):
         if not place.endswith(".py") and (module := importlib.util.find_spec(place)):

@@ -17,10 +17,9 @@ from ampcheck.data import prepare_tokens
 from ampcheck.launch import Unavailable, paddle_build
 from ampcheck.running import diagnosis
 from ampcheck.running.case_references import CaseReferences
-from ampcheck.running.comparisons import Comparisons
 from ampcheck.running.judging import judge
 from ampcheck.running.runs import Runs
-from ampcheck.running.session import DiagnosisInterrupted, blank_fields
+from ampcheck.running.session import DiagnosisInterrupted, blank_case_verdict
 from ampcheck.settings import Settings
 
 _KNOWN_HANG_SECONDS = 3.0
@@ -39,7 +38,8 @@ class Runner:
     def judge(self, case: Case, model: ModelRef | None = None) -> Verdict:
         model = model or MODELS[case.model]
         started, logs = time.monotonic(), self.log_root / case.name
-        verdict = self._blank_verdict(case, model)
+        verdict = blank_case_verdict(case, model, self.settings, self.patches)
+        verdict.patches = list(self.patches)
         if case.gpu_only and self.runs.launcher.device == "cpu":
             return conclude(verdict, skip_reason=case.gpu_only)
         spec = RunSpec(
@@ -78,24 +78,20 @@ class Runner:
         """Train the case and its references, run every check, and conclude."""
         case = spec.case
         bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)
-        references = CaseReferences(Comparisons(self.runs, logs), spec, bounds)
+        references = CaseReferences(self.runs, logs, spec, bounds)
         blank = blank or Verdict(case.name, "inconclusive")
         return judge(references, review, blank, spec.patches, self.settings.fixed_bugs)
 
     def _recipe(self, case: Case, model: ModelRef) -> Recipe:
         settings = self.settings
-        text: dict[str, object] = {}
-        if settings.data and "text" in model.supports:
-            tokens = prepare_tokens(
-                settings.data,
-                tokenizer=settings.tokenizer,
-                dtype=settings.data_dtype,
-                cache=settings.data_cache,
-                notify=self.runs.notify,
-            )
-            text = {"tokens": tokens, "validation_fraction": settings.validation_fraction}
-        return Recipe.of(case, seed=settings.seed, steps=settings.steps, **text)
-
-    def _blank_verdict(self, case: Case, model: ModelRef) -> Verdict:
-        fields = blank_fields(case, model, self.settings, self.patches)
-        return Verdict(verdict="inconclusive", patches=list(self.patches), **fields)
+        recipe = Recipe.of(case, settings.seed, settings.steps)
+        if not settings.data or "text" not in model.supports:
+            return recipe
+        tokens = prepare_tokens(
+            settings.data,
+            tokenizer=settings.tokenizer,
+            dtype=settings.data_dtype,
+            cache=settings.data_cache,
+            notify=self.runs.notify,
+        )
+        return replace(recipe, tokens=tokens, validation_fraction=settings.validation_fraction)

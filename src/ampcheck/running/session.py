@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS, ModelRef
@@ -59,15 +59,15 @@ def open_runner(
         yield Runner(runs, settings, folder / "logs")
 
 
-def blank_fields(
+def blank_case_verdict(
     case: Case, model: ModelRef, settings: Settings, patches: Sequence[str]
-) -> dict[str, Any]:
-    """Return the fields of a case's Verdict that are known before it trains."""
+) -> Verdict:
+    """Return a case's Verdict, with the fields that are known before it trains."""
     source = "" if model == MODELS.get(model.name) else model.source
     command = settings.command(
         case.name, patches, source=source, reads_text="text" in model.supports
     )
-    return {**identity(case), "command": command}
+    return Verdict(verdict="skip", command=command, **identity(case))
 
 
 def drop_scratch(folder: Path) -> None:

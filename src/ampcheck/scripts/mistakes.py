@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ampcheck import thresholds
-from ampcheck.checks.evidence import and_more, norms, shared_steps
+from ampcheck.checks.evidence import and_more, shared_steps
 from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts, Finding
+from ampcheck.record.series import norms
 from ampcheck.record.trace import Trace
 from ampcheck.scripts.notes import DroppedLoss, StepFacts
 from ampcheck.scripts.observed import Observed, StepTest

@@ -36,7 +36,7 @@ class BaselineTrainer(DygraphTrainer):
 
 
 class NoisyBaselineTrainer(BaselineTrainer):
-    """Carries out `NoisyBaselineOrders`."""
+    """Trains in fp32 with noise at every step."""
 
     def forward_backward(self, step: int) -> float | None:
         orders = self.spec.replay
@@ -47,7 +47,7 @@ class NoisyBaselineTrainer(BaselineTrainer):
 
 
 class OwnStepTrainer(DygraphTrainer):
-    """Carries out `OwnStepOrders`."""
+    """Gives another run's gradients to the optimizer, at that run's weights."""
 
     def run(self) -> None:
         assert isinstance(self.spec.replay, OwnStepOrders)
@@ -75,13 +75,12 @@ class OwnStepTrainer(DygraphTrainer):
 
 
 class ReplayTrainer(DygraphTrainer):
-    """Carries out `ReplayOrders`."""
+    """Computes gradients at another run's weights, without noise and with each draw of it."""
 
     def run(self) -> None:
         assert isinstance(self.spec.replay, ReplayOrders)
         self._orders = orders = self.spec.replay
         self._noise = noise = orders.noise or NoiseOrders()
-        self._buffer_shapes: dict[str, list[int]] = {}
         steps, part = orders.steps, own_number() % orders.parts
         self.setup.first_step = steps[0]
         draws = [draw for draw in range(noise.draws) if (draw + 1) % orders.parts == part]
@@ -137,22 +136,14 @@ class ReplayTrainer(DygraphTrainer):
             parameter.clear_gradient(False)
         heartbeat()
 
-    def _buffers(self) -> dict[str, Any]:
-        shapes = self._buffer_shapes
-        return {
-            name: buffer
-            for name, buffer in self.network.named_buffers()
-            if is_float(buffer) and shapes.setdefault(name, buffer.shape) == buffer.shape
-        }
-
     def _record_buffers(self, recorder: Recorder, step: int) -> None:
         """Record the buffers, and the frozen parameters in which Paddle keeps statistics."""
         frozen = {name: p for name, p in self.parameters.items() if p.stop_gradient}
-        for name, tensor in (frozen | self._buffers()).items():
+        for name, tensor in (frozen | self.observer.buffers()).items():
             recorder.add("buffer", name, step, tensor)
 
     def _set_buffers(self, values: Arrays) -> None:
-        for name, buffer in self._buffers().items() if values else ():
+        for name, buffer in self.observer.buffers().items() if values else ():
             local: Any = local_part(buffer)
             fits = name in values and local is not None and list(values[name].shape) == local.shape
             # Masks and tables of positions never change, and comparing is quicker than assigning.
@@ -162,7 +153,7 @@ class ReplayTrainer(DygraphTrainer):
     @contextlib.contextmanager
     def _restoring_state(self) -> Iterator[None]:
         """Restore buffers and random state after the block, so that the next pass repeats it."""
-        parts = {name: local_part(buffer) for name, buffer in self._buffers().items()}
+        parts = {name: local_part(buffer) for name, buffer in self.observer.buffers().items()}
         buffers = {name: part.numpy().copy() for name, part in parts.items() if part is not None}
         states = paddle.get_rng_state(), np.random.get_state(), random.getstate()
         yield

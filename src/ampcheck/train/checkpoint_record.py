@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+
+from msgspec import Struct
 
 from ampcheck import codec
 from ampcheck.cases.recipe import LR_DECAY
+from ampcheck.paddle_types import Array
 from ampcheck.record.layout import Layout
 from ampcheck.record.probes import ScalarState
-from ampcheck.record.trace import RankRecord, Tensors
+from ampcheck.record.series import Segment
+from ampcheck.record.trace import RankRecord, RankTrace, Setup, Tensors
 from ampcheck.train.checkpoint_store import VERSION
 
 
@@ -19,30 +22,47 @@ class SavedRecord(RankRecord):
     version: int
 
 
+class _Versioned(Struct):
+    version: int = 1
+
+
+class _SegmentV1(Struct):
+    dtype: str
+    mesh: Array
+    placements: list[str]
+    steps: list[int]
+    values: Array
+    axes: tuple[str, ...] = ("dp", "mp")
+
+    def upgraded(self) -> Segment:
+        words = [f"P{word}" if word.islower() else word for word in self.placements]
+        return Segment(Layout.of(self.dtype, self.mesh, self.axes, words), self.steps, self.values)
+
+
+class _RecordV1(Struct):
+    setup: Setup
+    rank: RankTrace
+    tensors: dict[str, dict[str, list[_SegmentV1]]]
+    saved: ScalarState
+
+
 def read_record(data: bytes, initial_buffers: Callable[[], Tensors]) -> SavedRecord:
     """Decode a record of any version. `initial_buffers` supplies those that version 1 may lack."""
     stored = codec.decode(data)
-    if "version" not in stored:
-        _upgrade_from_version_1(stored)
-        stored["version"] = VERSION
-        if "buffer" not in stored["tensors"]:
-            stored["tensors"] |= initial_buffers()
-    return codec.convert(stored, SavedRecord)
-
-
-def _upgrade_from_version_1(stored: dict[str, Any]) -> None:
-    """Rewrite the layouts, and fill in what the earliest records of version 1 lack."""
-    for by_name in stored["tensors"].values():
-        for segment in (segment for segments in by_name.values() for segment in segments):
-            axes = segment.get("axes", ("dp", "mp"))
-            words = [f"P{word}" if word.islower() else word for word in segment["placements"]]
-            segment["layout"] = Layout.of(segment["dtype"], segment["mesh"], axes, words)
-
-    first_rate, steps = stored["setup"]["learning_rate"], range(len(stored["rank"]["stepped"]))
-    rates = {step: [first_rate / (1 + LR_DECAY * step)] for step in steps}
-    stored["rank"]["rates"] = rates | stored["rank"].get("rates", {})
-
+    if codec.convert(stored, _Versioned).version > 1:
+        return codec.convert(stored, SavedRecord)
+    old = codec.convert(stored, _RecordV1)
+    tensors = {
+        role: {name: [part.upgraded() for part in parts] for name, parts in by_name.items()}
+        for role, by_name in old.tensors.items()
+    }
+    # The earliest records have no buffers and no rates.
+    if "buffer" not in tensors:
+        tensors |= initial_buffers()
+    for step in range(len(old.rank.stepped)):
+        old.rank.rates.setdefault(step, [old.setup.learning_rate / (1 + LR_DECAY * step)])
     # The fields of a disabled scaler were saved too, and are no longer read after loading.
-    saved = stored["saved"]
+    saved = old.saved
     if saved.get("scaler's incr_count") is None:
-        stored["saved"] = {key: saved[key] for key in saved if not key.startswith("scaler's")}
+        saved = {key: value for key, value in saved.items() if not key.startswith("scaler's")}
+    return SavedRecord(old.setup, old.rank, tensors, saved, VERSION)

@@ -17,10 +17,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from ampcheck import codec
 from ampcheck.errors import SetupError
 from ampcheck.files import write_atomically
 
@@ -41,14 +42,17 @@ class _Unusable(Exception):
 class Checkpoint:
     folder: Path
     step: int
-    checksums: dict[str, str]
+    run: dict[str, object]
+    """What identifies the run that saved it."""
+    files: dict[str, str]
+    """The checksum of each file."""
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def publish(private: Path, folder: Path, run: dict[str, Any], step: int) -> None:
+def publish(private: Path, folder: Path, run: dict[str, object], step: int) -> None:
     """Copy what the ranks saved to a new checkpoint. `run` is plain data that identifies the run.
 
     The checksums come from the private files, so tampering with `folder` cannot affect them.
@@ -75,9 +79,9 @@ def publish(private: Path, folder: Path, run: dict[str, Any], step: int) -> None
 class CheckpointStore:
     """One run's view of a folder that other runs may share."""
 
-    def __init__(self, folder: Path, run: dict[str, Any], notify: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, run: dict[str, object], notify: Callable[[str], None]) -> None:
         self.folder, self.notify = folder, notify
-        self.run: dict[str, Any] = json.loads(json.dumps(run))
+        self.run: dict[str, object] = json.loads(json.dumps(run))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -128,20 +132,20 @@ class CheckpointStore:
         return found
 
     def _read(self, folder: Path, last_step: int) -> Checkpoint:
-        manifest = _read_manifest(folder)
-        theirs = manifest["run"]
+        checkpoint = _read_manifest(folder)
+        theirs = checkpoint.run
         # Compare the shared fields: older manifests have fewer, and a new import changes a file.
         compared = [key for key in self.run if key in theirs] or list(self.run)
         if key := next((k for k in compared if theirs.get(k) != self.run[k]), ""):
             raise _Unusable(
                 f"foreign, with {key}={theirs.get(key)!r} where this run has {self.run.get(key)!r}"
             )
-        if manifest["step"] > last_step:
+        if checkpoint.step > last_step:
             raise _Unusable(f"beyond the {last_step} steps that were asked for")
-        return Checkpoint(folder, manifest["step"], manifest["files"])
+        return checkpoint
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> Checkpoint:
     if not os.path.lexists(folder / MANIFEST) and os.access(folder, os.X_OK):
         raise _Unusable(f"half-written or no checkpoint, as there is no {MANIFEST}")
     with _opened(folder, MANIFEST) as file:
@@ -156,21 +160,17 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise _Unusable(f"foreign, as ampcheck did not write {MANIFEST}")
     if (version := manifest.get("version")) not in range(1, VERSION + 1):
         raise _Unusable(f"in format {version!r}, and this ampcheck reads 1 to {VERSION}")
-    if manifest.pop("sha256", None) != digest(manifest) or not _is_well_formed(manifest):
-        raise _Unusable(f"corrupt, as {MANIFEST} has been changed")
-    return manifest
-
-
-def _is_well_formed(manifest: dict[str, Any]) -> bool:
-    types = {"step": int, "run": dict, "files": dict}
-    if not all(isinstance(manifest.get(key), kind) for key, kind in types.items()):
-        return False
-    paths = [PurePosixPath(name) for name in manifest["files"]]
-    return bool(paths) and not any(path.is_absolute() or ".." in path.parts for path in paths)
+    if manifest.pop("sha256", None) == digest(manifest):
+        with contextlib.suppress(ValueError):
+            checkpoint = codec.convert({**manifest, "folder": folder}, Checkpoint)
+            paths = [PurePosixPath(name) for name in checkpoint.files]
+            if paths and not any(path.is_absolute() or ".." in path.parts for path in paths):
+                return checkpoint
+    raise _Unusable(f"corrupt, as {MANIFEST} has been changed")
 
 
 def _copy_verified(checkpoint: Checkpoint, copy: Path) -> None:
-    for name, expected in checkpoint.checksums.items():
+    for name, expected in checkpoint.files.items():
         with _opened(checkpoint.folder, name) as source:
             try:
                 (copy / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)

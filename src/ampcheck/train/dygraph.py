@@ -1,6 +1,7 @@
 """Training in dygraph mode."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -14,9 +15,10 @@ from ampcheck.data.batches import micro_batches, validation_batch
 from ampcheck.models.api import Model, matches
 from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Tensor
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
-from ampcheck.record.probes import ModelTraits
+from ampcheck.record.probes import LoaderRows, ModelFacts
 from ampcheck.record.recorder import with_partials_summed
 from ampcheck.train import calling, optimizers
 from ampcheck.train.loader import sharded_batches
@@ -24,6 +26,9 @@ from ampcheck.train.trainer import Trainer
 
 
 class DygraphTrainer(Trainer):
+    loader: Iterator[list[Tensor]] | None = None
+    _rows_read: LoaderRows | None = None
+
     def __init__(self, spec: RunSpec, model: Model) -> None:
         super().__init__(spec, model)
         case = self.case
@@ -50,7 +55,8 @@ class DygraphTrainer(Trainer):
             block = self.partition.layers[name]
             reentrant = not case.has("nonreentrant")
             block.forward = functools.partial(_recomputed, block.forward, reentrant)
-        self.loader, self._rows_read = sharded_batches(self) if case.has("loader") else (None, None)
+        if case.has("loader"):
+            self.loader, self._rows_read = sharded_batches(self)
         if case.has("peek"):
             with self.observer.paused():  # this call may take a step, which is not step 0
                 self.optimizer.state_dict()
@@ -105,7 +111,7 @@ class DygraphTrainer(Trainer):
     def finish(self) -> None:
         self.observer.close()
         if self.spec.is_baseline:
-            self.seen.probes.traits = self._traits()
+            self.seen.probes.model = self._model_facts()
         self.seen.validation_loss = self.validate()
         self.seen.probes.loader = self._rows_read
 
@@ -116,10 +122,10 @@ class DygraphTrainer(Trainer):
                 self._loss(*self.to_tensors(validation_batch(self.model, self.recipe)))
             )
 
-    def _traits(self) -> ModelTraits:
+    def _model_facts(self) -> ModelFacts:
         is_shardable = isinstance(self.inner_optimizer, optimizers.SHARDABLE)
-        return ModelTraits(
-            brings=[part for part in ("optimizer", "scaler") if getattr(self.model, part)],
+        return ModelFacts(
+            own_parts=[part for part in ("optimizer", "scaler") if getattr(self.model, part)],
             is_random=_has_drawn(self.recipe.seed),
             unshardable="" if is_shardable else type(self.inner_optimizer).__name__,
         )

@@ -7,9 +7,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.cases.orders import Array
 from ampcheck.data.batches import training_batch
-from ampcheck.paddle_types import Tensor
+from ampcheck.paddle_types import Array, Tensor
 from ampcheck.record.probes import LoaderRows
 from ampcheck.train.trainer import Trainer
 

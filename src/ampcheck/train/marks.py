@@ -11,11 +11,10 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ampcheck.cases.case import Case
-from ampcheck.models.transformer import RMSNorm
 from ampcheck.paddle_internals.ops import wrapped_operation
 from ampcheck.paddle_internals.static import job_types, training_programs
 from ampcheck.paddle_internals.tensors import wrapped_expert_all_to_all
+from ampcheck.paddle_types import Layer
 from ampcheck.record.trace import RankTrace
 
 _FUSED_OPS = ("flash_attn", "fused_rotary_position_embedding", "swiglu", "rms_norm")
@@ -50,15 +49,7 @@ def of_calls(seen: RankTrace) -> Iterator[None]:
         yield
 
 
-def of_layers(seen: RankTrace, case: Case, network: Any) -> None:
-    if case.has("llmlists"):
-        _of_lists(seen, network)
-    if case.has("fusedrms"):  # each rank computes every row, and then keeps its own
-        norms = [name for name, layer in network.named_sublayers() if isinstance(layer, RMSNorm)]
-        seen.probes.whole_batch.extend(norms)
-
-
-def _of_lists(seen: RankTrace, network: Any) -> None:
+def of_lists(seen: RankTrace, network: Layer) -> None:
     """Record whether each embedding returns half, and a sum under the same auto_cast fp32."""
 
     def hook(_layer: Any, _inputs: Any, output: Any) -> None:

@@ -22,7 +22,8 @@ class ProductionTrainer(DygraphTrainer):
         if spec.case.has("alltoall"):
             os.environ["FLAGS_enable_moe_utils"] = "true"  # noqa: SIM112
         super().__init__(spec, model)
-        marks.of_layers(self.seen, self.case, self.network)
+        if self.case.has("llmlists"):
+            marks.of_lists(self.seen, self.network)
 
     def shard_optimizer(self) -> None:
         super().shard_optimizer()

@@ -56,7 +56,8 @@ class StaticTrainer(Trainer):
         observer.record_amp(strategy.amp)
         if case.has("recompute"):
             self._recompute_blocks()
-        marks.of_layers(self.seen, case, self.network)
+        if case.has("llmlists"):
+            marks.of_lists(self.seen, self.network)
         if case.has("syncshared"):
             self._expect_copy_of_tied_weight()
         self.program = dist.to_static(

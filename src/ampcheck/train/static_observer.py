@@ -26,8 +26,10 @@ from ampcheck.paddle_internals.static import (
     training_programs,
     wrapped_dist_to_dense,
 )
+from ampcheck.paddle_types import Nested, Value
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.hyperparameters import Amp, ScalerSettings
+from ampcheck.record.layers import FUSED_NORMS
 from ampcheck.record.layout import Layout
 from ampcheck.record.observer import STEPS_CHECKED_FOR_CLEARING
 from ampcheck.record.recorder import DTYPE_NAMES, Recorder, note_overflow, whole_norm
@@ -213,12 +215,13 @@ class StaticObserver:
         self.recorder.add_array(role, name, step, values, like.layout, like.shape)
 
     def _label_layer(
-        self, name: str, is_exempt: bool, layer: Any, _inputs: Any, output: Any
+        self, name: str, is_exempt: bool, layer: Any, inputs: Any, output: Any
     ) -> None:
         """Label the layer's main op as it is traced. A bias or a reshard may follow that op."""
         if not isinstance(output, paddle.pir.Value):
             return
-        if output.is_dist() and not placements_of(output)[0].is_shard():
+        results = [output, *([] if layer.sublayers() else _fused_norms(inputs, output))]
+        if any(value.is_dist() and not placements_of(value)[0].is_shard() for value in results):
             self.seen.probes.whole_batch.append(name)
         for kind, (types, pattern) in _KINDS.items():
             if isinstance(layer, types) and not is_exempt:
@@ -291,6 +294,15 @@ class StaticObserver:
         # A value that is not persistable is kept separately for each micro-batch.
         edit = functools.partial(_copy, value, variable.name, before, phase, role != "micro")
         self._edits.append(edit)
+
+
+def _fused_norms(inputs: Nested, output: Value) -> Iterator[Value]:
+    """Yield the results of the fused norms that lie between a layer's inputs and its output."""
+    for value in lineage(output):
+        if any(isinstance(x, paddle.pir.Value) and value.is_same(x) for x in inputs):
+            return
+        if (op := value.get_defining_op()) and op.name().removeprefix("pd_op.") in FUSED_NORMS:
+            yield value
 
 
 def _master_gradients(ops: list[Any], gradients: dict[str, Any]) -> dict[str, Any]:

@@ -8,11 +8,9 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_word
-
-_DTYPE_NAMES = {long.upper(): short for short, long in PADDLE_DTYPES.items()}
+from ampcheck.record.recorder import DTYPE_NAMES
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def read(name: str) -> Any:
 
 
 def dtype_of(value: Any) -> str:
-    return _DTYPE_NAMES.get(value.dtype.name) or str(value.dtype)
+    return DTYPE_NAMES.get(value.dtype.name.lower()) or str(value.dtype)
 
 
 def placements_of(value: Any) -> list[Any]:

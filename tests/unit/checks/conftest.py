@@ -13,7 +13,6 @@ from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.review import review
 from ampcheck.checks.verdict import Verdict
 from ampcheck.running.case_references import CaseReferences
-from ampcheck.running.comparisons import Comparisons
 from ampcheck.running.references import add_requested_samples
 from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
@@ -85,14 +84,14 @@ class Exhibit:
 @pytest.fixture(scope="session")
 def exhibit(launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("evidence")
-    comparisons = Comparisons(Runs(launcher, folder / "scratch"), folder / "logs")
+    runs = Runs(launcher, folder / "scratch")
 
     @functools.cache
     def gather(key):
         case = parse_case(CASES[key])
         spec = RunSpec(case, Recipe.of(case), MODELS[case.model].source)
         bounds = load_tolerances().bounds(case.dtype, case.level, case.model)
-        references = CaseReferences(comparisons, spec, bounds)
+        references = CaseReferences(runs, folder / "logs", spec, bounds)
         return add_requested_samples(references.first_evidence(), references)
 
     return lambda key: Exhibit(gather(key))

@@ -10,7 +10,7 @@ from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.launch import locks
 from ampcheck.running import replays
-from ampcheck.running.comparisons import Comparisons
+from ampcheck.running.case_references import CaseReferences
 from ampcheck.running.runs import Runs
 
 
@@ -19,7 +19,7 @@ from ampcheck.running.runs import Runs
 def test_the_cores_change_no_bit(launcher, tmp_path, monkeypatch, name, draws, noisy_steps):
     case, runs = parse_case(name), Runs(launcher, tmp_path / "scratch")
     spec = RunSpec(case, Recipe.of(case, steps=5), MODELS[case.model].source)
-    spec = Comparisons(runs, tmp_path).with_baseline_weights(spec)
+    spec = CaseReferences(runs, tmp_path, spec, {}).spec
     trace = runs.fresh(spec, tmp_path)
     noise = replays.extra_noise(trace, case, noisy_steps, seed=1, draws=draws)
     orders = replays.replay(trace, replays.replayed_steps(trace), noise)
@@ -30,7 +30,7 @@ def test_the_cores_change_no_bit(launcher, tmp_path, monkeypatch, name, draws, n
         logs = tmp_path / f"with{idle_cores}"
         (record,) = runs.records(spec, logs)
         assert len(list(logs.glob("rank*.log"))) == 1 + min(idle_cores, draws)
-        assert all(draw["tensors"]["raw"] for draw in record["noisy"])
+        assert all(draw.tensors["raw"] for draw in record.noisy)
         return codec.encode(record)
 
     assert replayed(0) == replayed(2)

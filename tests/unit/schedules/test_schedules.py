@@ -15,7 +15,6 @@ from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError
 from ampcheck.record.copies import copy_role
 from ampcheck.running.case_references import CaseReferences
-from ampcheck.running.comparisons import Comparisons
 from ampcheck.running.references import add_requested_samples
 from ampcheck.running.runs import Runs
 from ampcheck.tolerances import load_tolerances
@@ -35,15 +34,16 @@ def findings(evidence):
 
 
 @pytest.fixture(scope="module")
-def comparisons(launcher, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("schedules")
-    return Comparisons(Runs(launcher, folder / "scratch"), folder / "logs")
+def runs(launcher, tmp_path_factory):
+    return Runs(launcher, tmp_path_factory.mktemp("schedules") / "scratch")
 
 
 @pytest.fixture(scope="module")
-def healthy(comparisons):
+def healthy(runs):
     spec = spec_of("gpt-pp2-bf16-O2-1f1b-excluded")
-    references = CaseReferences(comparisons, spec, load_tolerances().bounds("bf16", "O2", "gpt"))
+    references = CaseReferences(
+        runs, runs.scratch.parent / "logs", spec, load_tolerances().bounds("bf16", "O2", "gpt")
+    )
     return add_requested_samples(references.first_evidence(), references)
 
 
@@ -103,9 +103,9 @@ def test_a_copy_whose_own_replicas_differ_fails(tied):
 
 
 @pytest.fixture(scope="module")
-def interleaved_step(comparisons):
+def interleaved_step(runs):
     spec = spec_of("mlp-pp2-fp16-O2-mastergrad-vpp-nopromote-underflow", watch_step=0)
-    return comparisons.runs.fresh(spec, comparisons.logs)
+    return runs.fresh(spec, runs.scratch.parent / "logs")
 
 
 def test_vpp_deals_the_blocks_out_in_turn(interleaved_step):
@@ -128,7 +128,7 @@ def test_a_scale_beyond_fp16_leaves_the_loss_finite(interleaved_step):
     assert interleaved_step.overflow_steps == []
 
 
-def test_a_model_that_cannot_be_cut_is_refused_with_the_fix(comparisons, tmp_path):
+def test_a_model_that_cannot_be_cut_is_refused_with_the_fix(runs, tmp_path):
     file = tmp_path / "nested_blocks.py"
     file.write_text(
         "from dataclasses import replace\n"
@@ -140,4 +140,4 @@ def test_a_model_that_cannot_be_cut_is_refused_with_the_fix(comparisons, tmp_pat
     )
     spec = spec_of("mlp-pp2-fp32-fthenb", source=f"{file}:model")
     with pytest.raises(AmpcheckError, match=r"must return an nn\.Sequential whose children"):
-        comparisons.runs.fresh(spec, comparisons.logs)
+        runs.fresh(spec, runs.scratch.parent / "logs")
