@@ -4,6 +4,7 @@ mypy does not analyse Paddle, and the pytest process does not import it, so each
 of `Any`. It tells the reader what a value is. ampcheck's own values have real types.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -45,3 +46,5 @@ Nested: TypeAlias = Any
 """A tensor, or lists, tuples and dicts of tensors and other values: a batch or a layer's output."""
 PaddleObject: TypeAlias = Any
 """Any other object of Paddle's, or an argument or result that a wrapper passes on."""
+Function: TypeAlias = Callable[..., Any]
+"""A function or method of Paddle's, or a wrapper or hook that takes its arguments."""

@@ -3,11 +3,15 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ampcheck.cases.features import Word
 from ampcheck.cases.model_refs import ABILITIES, SETS_OPTIMIZER, SETS_SCALER, ModelRef
 from ampcheck.errors import UsageError
+from ampcheck.paddle_types import Layer, Nested, Optimizer, Scaler, Tensor
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 IGNORED_LABEL = -100
 
@@ -59,11 +63,11 @@ class Model:
 
     name: str
     """The first word of its cases' names."""
-    build: Callable[[BuildOptions], Any]
+    build: Callable[[BuildOptions], Layer]
     """Returns the fp32 nn.Layer. Its forward takes a tuple's items in order, a dict's by name."""
-    batch: Callable[[Any], Any]
+    batch: Callable[["Generator"], Nested]
     """Draws inputs and labels from a NumPy Generator: arrays, rows first, or tuples or dicts."""
-    loss: Callable[[Any, Any], Any] | None = None
+    loss: Callable[[Nested, Nested], Tensor] | None = None
     """The mean loss, from the output and the labels. Without it, the model returns its own."""
     plan: Plan = field(default_factory=Plan)
     learning_rate: float = 0.01
@@ -73,9 +77,9 @@ class Model:
     """Keys of ABILITIES, beyond those that follow from the plan."""
     fp32_layers: Sequence[str] = ()
     """Patterns of Linear or Conv2D layers that the model itself keeps out of auto_cast."""
-    optimizer: Callable[[Any], Any] | None = None
+    optimizer: Callable[[Layer], Optimizer] | None = None
     """Makes the optimizer for a network, with its schedule, groups and clip."""
-    scaler: Callable[[], Any] | None = None
+    scaler: Callable[[], Scaler] | None = None
     """Makes the GradScaler of fp16 cases."""
 
     def __post_init__(self) -> None:

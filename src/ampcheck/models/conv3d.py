@@ -1,13 +1,12 @@
 """A small volumetric network, which covers conv3d and pool3d."""
 
-from typing import Any
-
 import paddle
 from paddle import nn
 
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, cross_entropy, pattern_batch
 from ampcheck.paddle_internals.amp import amp_state
+from ampcheck.paddle_types import Layer, Tensor
 
 CHANNELS, SIDE = 4, 4
 
@@ -15,7 +14,7 @@ CHANNELS, SIDE = 4, 4
 class Convolution(nn.Conv3D):
     """conv3d is on none of Paddle's lists, so O1 would leave it in fp32."""
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         _, dtype = amp_state()
         if dtype == "float32":
             return super().forward(x)
@@ -29,11 +28,11 @@ class VolumeBlock(nn.Layer):
         self.convolution = Convolution(CHANNELS, CHANNELS, 3, padding=1, bias_attr=False)
         self.activation = nn.Silu()
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return x + self.activation(self.convolution(x))
 
 
-def build(options: BuildOptions) -> Any:
+def build(options: BuildOptions) -> Layer:
     return nn.Sequential(
         ("stem", Convolution(2, CHANNELS, 1, bias_attr=False)),
         *[(f"block{i}", VolumeBlock()) for i in range(options.depth)],

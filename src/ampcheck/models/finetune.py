@@ -4,14 +4,13 @@ It trains with AdamW at 3e-4, epsilon 1e-8, a warm-up and clipping. Some paramet
 unused, excluded from clipping, or have a lower learning rate.
 """
 
-from typing import Any
-
 import numpy as np
 import paddle
 from paddle import nn
 
 from ampcheck.models.api import IGNORED_LABEL, BuildOptions, Model, Plan
 from ampcheck.models.tasks import ROWS, SEQUENCE, VOCAB_SIZE, WIDTH, token_batch
+from ampcheck.paddle_types import Array, Layer, Optimizer, Scaler, Tensor
 
 
 class Tagger(nn.Layer):
@@ -26,7 +25,9 @@ class Tagger(nn.Layer):
         self.pooler = nn.Linear(WIDTH, WIDTH)  # never called, as in BERT for tagging
         self.head = nn.Linear(WIDTH, VOCAB_SIZE, bias_attr=paddle.ParamAttr(need_clip=False))
 
-    def forward(self, input_ids: Any, attention_mask: Any, labels: Any) -> dict[str, Any]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
         hidden = self.words(input_ids) + self.positions(paddle.arange(SEQUENCE))
         mask = (1 - attention_mask.unsqueeze([1, 2]).astype(hidden.dtype)) * -1e4
         for block in self.blocks:
@@ -35,7 +36,7 @@ class Tagger(nn.Layer):
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
-def batch(rng: np.random.Generator) -> dict[str, Any]:
+def batch(rng: np.random.Generator) -> dict[str, Array]:
     tokens, labels = token_batch(rng)
     mask = np.arange(SEQUENCE) < rng.integers(SEQUENCE // 2, SEQUENCE, (ROWS, 1), endpoint=True)
     return {
@@ -45,7 +46,7 @@ def batch(rng: np.random.Generator) -> dict[str, Any]:
     }
 
 
-def optimizer(network: Any) -> Any:
+def optimizer(network: Layer) -> Optimizer:
     matrices = {parameter.name for parameter in network.parameters() if parameter.ndim > 1}
     return paddle.optimizer.AdamW(
         paddle.optimizer.lr.LinearWarmup(3e-4, 4, 0.0, 3e-4),
@@ -56,7 +57,7 @@ def optimizer(network: Any) -> Any:
     )
 
 
-def scaler() -> Any:
+def scaler() -> Scaler:
     return paddle.amp.GradScaler(init_loss_scaling=2.0**12, incr_every_n_steps=8)
 
 

@@ -1,7 +1,5 @@
 """Fused versions of the language models' layers, with the same weights, as production runs use."""
 
-from typing import Any
-
 import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
@@ -9,12 +7,13 @@ from paddle import nn
 from paddle.incubate.nn.functional import fused_rms_norm_ext, fused_rotary_position_embedding
 
 from ampcheck.paddle_internals.ops import operation
+from ampcheck.paddle_types import Tensor
 
 FLASH_WIDTH = 8
 """The narrowest head that flash attention takes."""
 
 
-def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     x = x.astype(weight.dtype)
     if hasattr(F, "rms_norm"):
         normed = F.rms_norm(x, weight.shape, weight, epsilon)[0]
@@ -24,7 +23,7 @@ def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
     return dist.reshard(normed, x.process_mesh, x.placements) if x.is_dist() else normed
 
 
-def rotated(q: Any, k: Any, sin: Any, cos: Any) -> tuple[Any, Any]:
+def rotated(q: Tensor, k: Tensor, sin: Tensor, cos: Tensor) -> tuple[Tensor, Tensor]:
     """Apply rotary positions.
 
     The tables are [positions, width], and the first half of each row of `sin` is negated.
@@ -40,7 +39,7 @@ def rotated(q: Any, k: Any, sin: Any, cos: Any) -> tuple[Any, Any]:
 class FlashAttention(nn.Layer):
     """Causal flash attention, or ring attention if dist.ContextParallel passes a `backend`."""
 
-    def forward(self, q: Any, k: Any, v: Any, backend: str | None = None) -> Any:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, backend: str | None = None) -> Tensor:
         if backend:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, backend=backend)
         is_narrow = q.shape[-1] < FLASH_WIDTH
@@ -53,7 +52,7 @@ class FlashAttention(nn.Layer):
         return output[:, :, :, : FLASH_WIDTH // 2] if is_narrow else output
 
 
-def _with_zeros(x: Any) -> Any:
+def _with_zeros(x: Tensor) -> Tensor:
     return paddle.concat([x, paddle.zeros_like(x)], axis=-1)
 
 
@@ -64,7 +63,7 @@ class PlainAttention(nn.Layer):
         super().__init__()
         self.softmax = nn.Softmax()
 
-    def forward(self, q: Any, k: Any, v: Any, mask: Any) -> Any:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         length, width, group = q.shape[1], q.shape[3], q.shape[2] // k.shape[2]
         q, k, v = q.transpose([0, 2, 1, 3]), k.transpose([0, 2, 1, 3]), v.transpose([0, 2, 1, 3])
         if group > 1:  # stack a group's queries, which share their keys

@@ -1,12 +1,11 @@
 """A GPT: learned positions, LayerNorm, biases, GELU, dropout and tied embeddings."""
 
-from typing import Any
-
 from paddle import nn
 
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import SEQUENCE, WIDTH, cross_entropy, token_batch
 from ampcheck.models.transformer import Attention, Block, Logits
+from ampcheck.paddle_types import Layer, Tensor
 
 
 class Positions(nn.Layer):
@@ -15,15 +14,15 @@ class Positions(nn.Layer):
         small = nn.initializer.XavierNormal(gain=0.2)
         self.weight = self.create_parameter([SEQUENCE, WIDTH], default_initializer=small)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return x + self.weight
 
 
-def _norm() -> Any:
+def _norm() -> Layer:
     return nn.LayerNorm(WIDTH)
 
 
-def _block(options: BuildOptions) -> Any:
+def _block(options: BuildOptions) -> Layer:
     mlp = nn.Sequential(
         ("up", nn.Linear(WIDTH, 2 * WIDTH)),
         ("activation", nn.GELU()),
@@ -32,7 +31,7 @@ def _block(options: BuildOptions) -> Any:
     return Block(_norm, Attention(options, bias=True, rotary=False), mlp, options.dropout)
 
 
-def build(options: BuildOptions) -> Any:
+def build(options: BuildOptions) -> Layer:
     embed = nn.Embedding(options.vocab_size, WIDTH)
     return nn.Sequential(
         ("embed", embed),

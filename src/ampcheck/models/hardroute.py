@@ -3,18 +3,17 @@
 A rounding error can send a row to another expert.
 """
 
-from typing import Any
-
 import paddle
 from paddle import nn
 
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, WIDTH, pattern_batch
+from ampcheck.paddle_types import Layer, Tensor
 
 EXPERTS = 2
 
 
-def _expert() -> Any:
+def _expert() -> Layer:
     up, down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, CLASSES)
     return nn.Sequential(("up", up), ("activation", nn.ReLU()), ("down", down))
 
@@ -25,7 +24,7 @@ class TopOneMixture(nn.Layer):
         self.router = nn.Linear(WIDTH, EXPERTS)
         self.experts = nn.LayerList(_expert() for _ in range(EXPERTS))
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         gates = nn.functional.softmax(self.router(x).astype("float32"))
         chosen, mixed = gates.argmax(-1), paddle.zeros([x.shape[0], CLASSES])
         for index, expert in enumerate(self.experts):

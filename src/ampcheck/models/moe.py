@@ -1,7 +1,6 @@
 """A Llama whose MLPs are mixtures of experts. Tensor parallelism splits the experts."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import paddle
@@ -36,14 +35,14 @@ class Experts(nn.Layer):
         self.activation = nn.Silu()
         self.down = self.create_parameter([count, WIDTH, WIDTH], default_initializer=xavier)
 
-    def forward(self, tokens: Any) -> Any:
+    def forward(self, tokens: Tensor) -> Tensor:
         return paddle.matmul(self.activation(paddle.matmul(tokens, self.up)), self.down)
 
 
 class ExchangingExperts(Experts):
     """Each tensor-parallel rank starts with some of the tokens, and sends them to their experts."""
 
-    def forward(self, tokens: Any) -> Any:
+    def forward(self, tokens: Tensor) -> Tensor:
         mesh = _python_mesh(tokens)
         # Paddle exchanges only between neighbouring dims: [experts, positions, rows, width].
         by_token, by_expert = [dist.Shard(2), dist.Shard(1)], [dist.Shard(2), dist.Shard(0)]
@@ -64,7 +63,7 @@ class SubmeshExperts(nn.Layer):
         self.is_distributed = options.tp > 1
         self.groups = nn.LayerList(Experts(EXPERTS // EXPERT_GROUPS) for _ in range(EXPERT_GROUPS))
 
-    def forward(self, tokens: Any) -> Any:
+    def forward(self, tokens: Tensor) -> Tensor:
         if not self.is_distributed:
             parts = tokens.split(EXPERT_GROUPS)
             return paddle.concat([group(x) for group, x in zip(self.groups, parts, strict=True)])
@@ -84,7 +83,7 @@ class Mixture(nn.Layer):
         stacked = ExchangingExperts if "alltoall" in options.features else Experts
         self.experts = SubmeshExperts(options) if submeshes else stacked(EXPERTS)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         if x.is_dist() and x.placements[-1].is_shard():  # Paddle cannot flatten two split dims
             x = dist.reshard(x, x.process_mesh, [dist.Shard(0), dist.Replicate()])
         tokens = x.reshape([-1, WIDTH])

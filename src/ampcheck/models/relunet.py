@@ -3,18 +3,17 @@
 A rounding error can flip a ReLU or a pool's maximum, so correct runs have large, uneven errors.
 """
 
-from typing import Any
-
 import paddle
 from paddle import nn
 
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, pattern_batch
+from ampcheck.paddle_types import Layer, Optimizer
 
 CHANNELS, SIDE = 8, 8
 
 
-def build(options: BuildOptions) -> Any:
+def build(options: BuildOptions) -> Layer:
     return nn.Sequential(
         ("stem", nn.Conv2D(3, CHANNELS, 3, padding=1, bias_attr=False)),
         ("norm", nn.BatchNorm2D(CHANNELS)),
@@ -27,7 +26,7 @@ def build(options: BuildOptions) -> Any:
     )
 
 
-def optimizer(network: Any) -> Any:
+def optimizer(network: Layer) -> Optimizer:
     rate = paddle.optimizer.lr.StepDecay(0.01, step_size=8, gamma=0.5)
     return paddle.optimizer.Momentum(rate, 0.9, network.parameters(), weight_decay=1e-4)
 

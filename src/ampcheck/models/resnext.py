@@ -1,16 +1,15 @@
 """An SE-ResNeXt-style network: grouped convolutions, batch norm, and squeeze and excitation."""
 
-from typing import Any
-
 from paddle import nn
 
 from ampcheck.models.api import BuildOptions, Model, Plan
 from ampcheck.models.tasks import CLASSES, ROWS, cross_entropy, pattern_batch
+from ampcheck.paddle_types import Layer, Tensor
 
 CHANNELS, SIDE = 8, 8
 
 
-def _convolution(inputs: int, size: int, groups: int = 1) -> Any:
+def _convolution(inputs: int, size: int, groups: int = 1) -> Layer:
     convolution = nn.Conv2D(inputs, CHANNELS, size, 1, size // 2, groups=groups, bias_attr=False)
     # SiLU, not ReLU: in so small a network, one ReLU flipped by rounding would dominate the error.
     return nn.Sequential(
@@ -25,13 +24,13 @@ class ExcitationBlock(nn.Layer):
         self.squeeze, self.activation = nn.Linear(CHANNELS, 4, bias_attr=False), nn.Silu()
         self.excite = nn.Linear(4, CHANNELS, bias_attr=False)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         y = self.mix(self.grouped(x))
         gates = nn.functional.sigmoid(self.excite(self.activation(self.squeeze(y.mean([2, 3])))))
         return x + y * gates.unsqueeze([2, 3])
 
 
-def build(options: BuildOptions) -> Any:
+def build(options: BuildOptions) -> Layer:
     return nn.Sequential(
         ("stem", _convolution(3, 3)),
         ("pool", nn.AvgPool2D(2)),

@@ -1,22 +1,22 @@
 """The synthetic data and the loss of the built-in models. Each task is learnable in 20 steps."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 
 from ampcheck.models.api import IGNORED_LABEL
+from ampcheck.paddle_types import Array, Tensor
 
 ROWS, SEQUENCE, WIDTH, VOCAB_SIZE, CLASSES = 16, 8, 16, 32, 4
 
 
-def widened(x: Any) -> Any:
+def widened(x: Tensor) -> Tensor:
     return x.astype("float32") if x.dtype in (paddle.float16, paddle.bfloat16) else x
 
 
-def cross_entropy(logits: Any, labels: Any) -> Any:
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Return the mean loss over the labels that are not ignored, computed in fp32."""
     with paddle.amp.auto_cast(False):
         labels = labels.unsqueeze(-1)
@@ -26,7 +26,7 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
 
 def token_batch(
     rng: np.random.Generator, rows: int = ROWS, length: int = SEQUENCE
-) -> tuple[Any, Any]:
+) -> tuple[Array, Array]:
     """Draw sequences in which 90% of the tokens are a fixed function of the previous token."""
     tokens = rng.integers(VOCAB_SIZE, size=(rows, length + 1))
     follows = rng.random(tokens.shape) < 0.9
@@ -36,14 +36,16 @@ def token_batch(
     return tokens[:, :-1], tokens[:, 1:]
 
 
-def pattern_batch(rng: np.random.Generator, rows: tuple[int, ...], *shape: int) -> tuple[Any, Any]:
+def pattern_batch(
+    rng: np.random.Generator, rows: tuple[int, ...], *shape: int
+) -> tuple[Array, Array]:
     """Draw inputs that are their class's fixed pattern plus noise of the same variance."""
     labels = rng.integers(CLASSES, size=rows)
     return (_patterns(shape)[labels] + rng.normal(size=(*rows, *shape))).astype("float32"), labels
 
 
 @functools.cache
-def _patterns(shape: tuple[int, ...]) -> Any:
+def _patterns(shape: tuple[int, ...]) -> Array:
     rng = np.random.default_rng(0)
     by_channel = rng.normal(size=(CLASSES, shape[0], *[1] * len(shape[1:])))  # survives pooling
-    return (by_channel + rng.normal(size=(CLASSES, *shape))) / np.sqrt(2)
+    return np.asarray((by_channel + rng.normal(size=(CLASSES, *shape))) / np.sqrt(2))

@@ -1,7 +1,6 @@
 """The layers that the language models share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import paddle
@@ -11,7 +10,7 @@ from paddle import nn
 from ampcheck.models import fused
 from ampcheck.models.api import BuildOptions
 from ampcheck.models.tasks import SEQUENCE, WIDTH, widened
-from ampcheck.paddle_types import Layer
+from ampcheck.paddle_types import Layer, Tensor
 
 HEADS = 4
 LORA_RANK = 4
@@ -27,11 +26,11 @@ class LoraLinear(nn.Linear):
         self.lora_a = nn.Linear(inputs, LORA_RANK, bias_attr=False)
         self.lora_b = nn.Linear(LORA_RANK, outputs, bias_attr=False)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias) + self.lora_b(self.lora_a(x)) * 0.5
 
 
-def _linear_class(options: BuildOptions) -> Any:
+def _linear_class(options: BuildOptions) -> type[Layer]:
     return LoraLinear if "withlora" in options.features else nn.Linear
 
 
@@ -41,7 +40,7 @@ class RMSNorm(nn.Layer):
         self.is_fused = "fusedrms" in options.features
         self.weight = self.create_parameter([WIDTH], default_initializer=nn.initializer.Constant(1))
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         with paddle.amp.auto_cast(False):
             if self.is_fused:
                 return fused.rms_norm(x, self.weight, 1e-6)
@@ -85,7 +84,7 @@ class Attention(nn.Layer):
     def _add_core(self, options: BuildOptions) -> None:
         self.softmax = nn.Softmax()
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         length, width = self.length, self.width
         heads = self.qkv(x).reshape([0, 0, self.kv_heads, self.group + 2, width])
         heads = heads.transpose([0, 2, 3, 1, 4])
@@ -108,7 +107,7 @@ class HeadwiseAttention(Attention):
         self.is_flash = "flashattn" in options.features
         self.core = fused.FlashAttention() if self.is_flash else fused.PlainAttention()
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         heads = self.qkv(x).reshape([0, 0, self.kv_heads, (self.group + 2) * self.width])
         q, k, v = heads.split([self.group * self.width, self.width, self.width], axis=3)
         if self.group > 1:
@@ -122,12 +121,12 @@ class HeadwiseAttention(Attention):
         return self.out(mixed.reshape([0, 0, WIDTH]))
 
 
-def rotary_attention(options: BuildOptions, kv_heads: int = HEADS, bias: bool = False) -> Any:
+def rotary_attention(options: BuildOptions, kv_heads: int = HEADS, bias: bool = False) -> Layer:
     is_headwise = options.cp > 1 or options.features & {"flashattn", "fusedrope"}
     return (HeadwiseAttention if is_headwise else Attention)(options, kv_heads, bias)
 
 
-def _rotated(x: Any, sin: Any, cos: Any) -> Any:
+def _rotated(x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
     first, second = x.split(2, axis=-1)
     return x * cos + paddle.concat([second, first], axis=-1) * sin
 
@@ -141,20 +140,22 @@ class SwiGLU(nn.Layer):
         self.up = _linear_class(options)(WIDTH, 2 * WIDTH, bias_attr=False)
         self.down = nn.Linear(2 * WIDTH, WIDTH, bias_attr=False)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         if self.is_fused:
             return self.down(paddle.incubate.nn.functional.swiglu(self.gate(x), self.up(x)))
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
 class Block(nn.Layer):
-    def __init__(self, norm: Callable[[], Any], attention: Any, mlp: Any, dropout: float) -> None:
+    def __init__(
+        self, norm: Callable[[], Layer], attention: Layer, mlp: Layer, dropout: float
+    ) -> None:
         super().__init__()
         self.attention_norm, self.attention = norm(), attention
         self.mlp_norm, self.mlp = norm(), mlp
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x)))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
@@ -162,12 +163,14 @@ class Block(nn.Layer):
 class Logits(nn.Layer):
     """The output layer. Its weight has the embedding's shape, so that the two can be tied."""
 
-    def __init__(self, vocab_size: int, shared: Any | None, transposes_first: bool = False) -> None:
+    def __init__(
+        self, vocab_size: int, shared: Tensor | None, transposes_first: bool = False
+    ) -> None:
         super().__init__()
         self.transposes_first = transposes_first
         self.weight = self.create_parameter([vocab_size, WIDTH]) if shared is None else shared
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         if self.transposes_first:  # splitbackward matches only Linear-style matmuls
             return paddle.matmul(x, self.weight.transpose([1, 0]))
         return paddle.matmul(x, self.weight, transpose_y=True)

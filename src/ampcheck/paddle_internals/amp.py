@@ -2,11 +2,12 @@
 
 import contextlib
 import importlib
-from typing import Any
+from types import ModuleType
 
 import paddle
 
 from ampcheck.paddle_internals.lookup import Wrapper, private, wrap, wrapped
+from ampcheck.paddle_types import Optimizer, Scaler, Tensor
 
 
 def amp_state() -> tuple[str, str]:
@@ -30,7 +31,7 @@ def black_list() -> set[str]:
     return set(private(paddle, "base.core._get_amp_op_list")()[1])
 
 
-def _auto_cast_module() -> Any:
+def _auto_cast_module() -> ModuleType:
     return importlib.import_module("paddle.amp.auto_cast")  # a function of that name hides it
 
 
@@ -38,7 +39,7 @@ def uses_master_gradients() -> bool:
     return bool(private(_auto_cast_module(), "amp_global_state")().use_master_grad)
 
 
-def has_master_gradient(parameter: Any) -> bool:
+def has_master_gradient(parameter: Tensor) -> bool:
     """Return whether the parameter is set up to get a master gradient."""
     promised = private(private(_auto_cast_module(), "amp_global_state")(), "model_parameters")
     return hasattr(parameter, "main_grad") or any(other is parameter for other in promised)
@@ -55,21 +56,21 @@ def wrap_decorate(wrapper: Wrapper) -> None:
     paddle.amp.amp_decorate = _auto_cast_module().amp_decorate
 
 
-def _scaler_stages(scaler: Any, optimizer: Any) -> set[str]:
+def _scaler_stages(scaler: Scaler, optimizer: Optimizer) -> set[str]:
     """Return the scaler's states for that optimizer, or for all optimizers if it is None."""
     states = private(scaler, "_optimizer_states") if scaler.is_enable() else {}
     own = (state for key, state in states.items() if optimizer is None or key == id(optimizer))
     return {state["state"].name for state in own}
 
 
-def has_unscaled(scaler: Any, optimizer: Any = None) -> bool:
+def has_unscaled(scaler: Scaler, optimizer: Optimizer = None) -> bool:
     return "UNSCALED" in _scaler_stages(scaler, optimizer)
 
 
-def awaits_update(scaler: Any, optimizer: Any) -> bool:
+def awaits_update(scaler: Scaler, optimizer: Optimizer) -> bool:
     return "STEPPED" in _scaler_stages(scaler, optimizer)
 
 
-def scale_of(scaler: Any) -> Any:
+def scale_of(scaler: Scaler) -> Tensor:
     """Return the scale tensor. The scaler's `state_dict` would gather it, which communicates."""
     return private(scaler, "_scale")

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import paddle
 
 from ampcheck.errors import MissingName
+from ampcheck.paddle_types import PaddleObject
 
-_ABSENT: Any = object()
+_ABSENT: object = object()
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def noting_missing(missing: dict[str, str], evidence: str) -> Iterator[None]:
         missing[evidence] = str(error)
 
 
-def private(owner: Any, path: str) -> Any:
+def private(owner: object, path: str) -> PaddleObject:
     for name in path.split("."):
         if (found := getattr(owner, name, _ABSENT)) is _ABSENT:
             where = getattr(owner, "__name__", type(owner).__name__)
@@ -32,16 +32,16 @@ def private(owner: Any, path: str) -> Any:
     return owner
 
 
-Wrapper = Callable[[Any], Any]
+Wrapper = Callable[[PaddleObject], PaddleObject]
 """Takes a function, and returns its replacement."""
 
 
-def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+def wrap(owner: object, name: str, wrapper: Wrapper) -> None:
     setattr(owner, name, wrapper(private(owner, name)))
 
 
 @contextlib.contextmanager
-def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+def wrapped(owner: object, name: str, wrapper: Wrapper) -> Iterator[None]:
     original = private(owner, name)
     setattr(owner, name, wrapper(original))
     try:
@@ -50,6 +50,6 @@ def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def setting(owner: Any, name: str) -> Any:
+def setting(owner: object, name: str) -> PaddleObject:
     """Return the value that an optimizer, scaler or regularizer stored for its argument `name`."""
     return private(owner, f"_{name}")

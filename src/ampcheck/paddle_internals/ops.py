@@ -2,19 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import paddle
 
 from ampcheck.paddle_internals.lookup import Wrapper, private, wrapped
+from ampcheck.paddle_types import Function
 
 
-def operation(name: str) -> Any:
+def operation(name: str) -> Function:
     """Return an op from Paddle's generated bindings."""
-    return private(paddle, f"_C_ops.{name}")
+    function: Function = private(paddle, f"_C_ops.{name}")
+    return function
 
 
-def operations() -> dict[str, Any]:
+def operations() -> dict[str, Function]:
     """Return all of those ops by name."""
     return {name: operation(name) for name in private(paddle, "_C_ops.__all__")}
 

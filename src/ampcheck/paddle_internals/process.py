@@ -4,12 +4,12 @@ import contextlib
 import copy
 import importlib
 from collections.abc import Iterator
-from typing import Any
 
 import paddle
 
 from ampcheck.errors import MissingName
 from ampcheck.paddle_internals.lookup import private, wrapped
+from ampcheck.paddle_types import PaddleObject
 
 _GLOBAL_SWITCHES = {
     "paddle.distributed.auto_parallel.auto_dp_utils": "_enable_auto_dp_mode",
@@ -42,6 +42,6 @@ def forget_parallel_environment() -> None:
     paddle.distributed.parallel._global_parallel_env = None
 
 
-def host_memory(statistic: str) -> Any:
+def host_memory(statistic: str) -> PaddleObject:
     """Read or reset the bytes in tensors: "current_value", "peak_value" or "reset_peak_value"."""
     return private(paddle, f"base.core.host_memory_stat_{statistic}")("Allocated", 0)

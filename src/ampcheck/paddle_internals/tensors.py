@@ -2,22 +2,23 @@
 
 import contextlib
 import importlib
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import paddle
 
 from ampcheck.paddle_internals.lookup import Wrapper, private, wrapped
+from ampcheck.paddle_types import DType, Layer, Mesh, Placement, Tensor
 
 
-def local_part(tensor: Any) -> Any | None:
+def local_part(tensor: Tensor) -> Tensor | None:
     """Return the dense tensor that this rank holds, if any."""
     if tensor is None or not private(tensor, "_is_initialized")():
         return None
     return private(tensor, "_local_value")() if tensor.is_dist() else tensor
 
 
-def gradient_of(parameter: Any) -> Any | None:
+def gradient_of(parameter: Tensor) -> Tensor | None:
     """Return the gradient that the optimizer will read. It is empty on ranks outside its mesh."""
     if (sliced := getattr(parameter, "bw_storage", None)) is not None:  # fleet's stage 3
         return sliced
@@ -25,7 +26,7 @@ def gradient_of(parameter: Any) -> Any | None:
     return dense_gradient(private(parameter, "_grad_ivar")() if main is None else main, parameter)
 
 
-def dense_gradient(gradient: Any, parameter: Any) -> Any:
+def dense_gradient(gradient: Tensor, parameter: Tensor) -> Tensor:
     """Expand a sparse embedding's gradient, which lists only the used rows, perhaps repeatedly."""
     if not isinstance(gradient, paddle.Tensor) or not gradient.is_selected_rows():
         return gradient
@@ -37,13 +38,15 @@ def dense_gradient(gradient: Any, parameter: Any) -> Any:
     return paddle.to_tensor(whole).astype(gradient.dtype)
 
 
-def buffer_table(layer: Any) -> dict[str, Any]:
+def buffer_table(layer: Layer) -> dict[str, Tensor]:
     """Return the layer's own buffers by attribute. Writing here keeps a buffer persistable."""
-    table: dict[str, Any] = private(layer, "_buffers")
+    table: dict[str, Tensor] = private(layer, "_buffers")
     return table
 
 
-def reshape_locally(tensor: Any, shape: list[int], mesh: Any, placements: list[Any]) -> Any:
+def reshape_locally(
+    tensor: Tensor, shape: list[int], mesh: Mesh, placements: list[Placement]
+) -> Tensor:
     """Reshape each rank's own part, as mixtures of experts do with their tokens."""
     return private(_moe_utilities(), "_dist_reshape")(tensor, shape, mesh, placements)
 
@@ -52,9 +55,9 @@ def wrapped_expert_all_to_all(wrapper: Wrapper) -> contextlib.AbstractContextMan
     return wrapped(private(_moe_utilities(), "_NdMeshAlltoAll"), "apply", wrapper)
 
 
-def _moe_utilities() -> Any:
+def _moe_utilities() -> ModuleType:
     return importlib.import_module("paddle.distributed.auto_parallel.moe_utils")
 
 
-def size_of_dtype(dtype: Any) -> int:
+def size_of_dtype(dtype: DType) -> int:
     return int(private(paddle, "base.core.size_of_dtype")(dtype))

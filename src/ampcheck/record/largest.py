@@ -5,12 +5,12 @@ are used. An update is not linear, so a sketch cannot show it either.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
 
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Array, Tensor
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of, with_partials_summed
@@ -20,8 +20,8 @@ _ELEMENTS = 64
 
 
 def record_before(
-    recorder: Recorder, name: str, step: int, gradient: Any, state: Mapping[str, Any]
-) -> Any | None:
+    recorder: Recorder, name: str, step: int, gradient: Tensor, state: Mapping[str, Tensor]
+) -> Array | None:
     """Record the gradient and the old state, and return the elements' indices, a row for each dim.
 
     They are picked from the region of which this rank holds both the gradient and all the state.
@@ -41,13 +41,18 @@ def record_before(
     sizes = np.abs(widened(values[tuple(map(slice, starts - own, stops - own))]))
     count = min(_ELEMENTS, sizes.size)
     picked = np.argpartition(-sizes, count - 1, axis=None)[:count]
-    indices = np.array(np.unravel_index(picked, sizes.shape)) + starts[:, None]
+    indices: Array = np.array(np.unravel_index(picked, sizes.shape)) + starts[:, None]
     record(recorder, name, step, indices, "old", {"gradient": gradient, **state})
     return indices
 
 
 def record(
-    recorder: Recorder, name: str, step: int, indices: Any, when: str, tensors: Mapping[str, Any]
+    recorder: Recorder,
+    name: str,
+    step: int,
+    indices: Array,
+    when: str,
+    tensors: Mapping[str, Tensor],
 ) -> None:
     """Record these elements of each tensor that has them here. `when` is "old" or "new"."""
     rank = dist.get_rank()
@@ -61,7 +66,7 @@ def record(
                 recorder.add_array(role, name, step, values[tuple(own)], layout)
 
 
-def _part(tensor: Any) -> tuple[Any, list[range]] | None:
+def _part(tensor: Tensor) -> tuple[Array, list[range]] | None:
     """Return this rank's values, and the region of the whole tensor that they fill."""
     if (local := local_part(tensor)) is None:
         return None

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from paddle import nn
 
 from ampcheck.paddle_internals.amp import amp_state, uses_master_gradients, white_list
 from ampcheck.paddle_internals.lookup import noting_missing
 from ampcheck.paddle_internals.ops import wrapped_operation
-from ampcheck.paddle_types import Nested, PaddleObject, Tensor
+from ampcheck.paddle_types import Layer, Nested, PaddleObject, Tensor
 from ampcheck.record.hyperparameters import Amp
 from ampcheck.record.placements import placement_word
 from ampcheck.record.products import Product, watching_products
@@ -32,17 +31,17 @@ class LayerWatcher:
         seen: RankTrace,
         step: int,
         is_exempt: Callable[[str], bool],
-        on_output: Callable[[str, Any], None] | None = None,
+        on_output: Callable[[str, Tensor], None] | None = None,
     ) -> None:
         """`is_exempt` takes a layer's name, and says whether it is meant to stay in fp32."""
         self._setup, self._seen, self._step = setup, seen, step
         self._is_exempt, self._on_output = is_exempt, on_output
-        self._running: list[tuple[str, Any]] = []
+        self._running: list[tuple[str, Layer]] = []
         self._recorded: set[tuple[int, str, str, str]] = set()
         self._with_products: set[str] = set()
 
     @contextlib.contextmanager
-    def watching(self, layers: Mapping[str, Any]) -> Iterator[None]:
+    def watching(self, layers: Mapping[str, Layer]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with noting_missing(self._seen.missing, "amp"):
                 white_list()
@@ -60,7 +59,7 @@ class LayerWatcher:
                 stack.callback(layer.register_forward_post_hook(leave).remove)
             yield
 
-    def _enter(self, name: str, layer: Any, _inputs: Any) -> None:
+    def _enter(self, name: str, layer: Layer, _inputs: Nested) -> None:
         self._running.append((name, layer))
         self._record_amp()
 
@@ -80,10 +79,10 @@ class LayerWatcher:
             is_own = product.is_promised and isinstance(layer, _MATMUL_LAYERS)
             self._record_dtype("matmul" if is_own else "product", name, product.result)
 
-    def _wrap_cross_entropy(self, cross_entropy: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_cross_entropy(self, cross_entropy: Callable[..., Nested]) -> Callable[..., Nested]:
         """Wrap the op to note its dtype, which decides where noisy replays add noise."""
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: PaddleObject) -> Nested:
             softmax, loss = cross_entropy(*arguments)
             self._record_dtype("cross-entropy", "", softmax)
             return softmax, loss
@@ -99,7 +98,7 @@ class LayerWatcher:
 
         return call
 
-    def _leave(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
+    def _leave(self, name: str, layer: Layer, inputs: Nested, output: Nested) -> None:
         self._running.pop()
         output = output[0] if isinstance(output, tuple | list) and output else output
         if not is_float(output):
@@ -116,7 +115,7 @@ class LayerWatcher:
         if self._on_output and name:
             self._on_output(name, output)
 
-    def _record_dtype(self, kind: str, name: str, result: Any) -> None:
+    def _record_dtype(self, kind: str, name: str, result: Tensor) -> None:
         if self._is_exempt(name):
             if kind in _KINDS:
                 return

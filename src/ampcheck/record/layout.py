@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ampcheck.paddle_types import Array
 from ampcheck.record.placements import shard_dim
 
 
@@ -25,7 +27,9 @@ class Layout:
     """Axes of size 1 have no effect, and are left out."""
 
     @classmethod
-    def of(cls, dtype: str, mesh: Any, names: Sequence[str], placements: Sequence[str]) -> "Layout":
+    def of(
+        cls, dtype: str, mesh: ArrayLike, names: Sequence[str], placements: Sequence[str]
+    ) -> "Layout":
         """`mesh` is an array of ranks. Axes past the end of `placements` replicate."""
         mesh = np.asarray(mesh)
         padded = (*placements, *["R"] * mesh.ndim)
@@ -35,7 +39,7 @@ class Layout:
         )
 
     @property
-    def mesh(self) -> Any:
+    def mesh(self) -> Array:
         return np.reshape(self.ranks, [axis.size for axis in self.axes])
 
     @property

@@ -7,7 +7,6 @@ generator, so dropout keeps its masks, and replicas that share a seed stay equal
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import paddle
@@ -16,6 +15,7 @@ from paddle import nn
 from ampcheck.cases.orders import NoiseOrders
 from ampcheck.paddle_internals.ops import wrapped_operation
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Array, Function, Layer, Nested, PaddleObject, Tensor
 from ampcheck.record.halves import rounded
 from ampcheck.thresholds import NOISE
 
@@ -36,9 +36,9 @@ class Noise:
         """
         self._quantum, self._is_detailed = quantum, is_detailed
         self._size, self._generator = size, np.random.default_rng(seed)
-        self._latest: Any = None
+        self._latest: Tensor = None
 
-    def factors(self, shape: Sequence[int]) -> Any:
+    def factors(self, shape: Sequence[int]) -> Array:
         factors = np.asarray(self._generator.random(shape, np.float32))
         factors *= 2  # in place, since this runs for every layer of every pass
         factors -= 1
@@ -46,7 +46,7 @@ class Noise:
         factors += 1
         return factors
 
-    def on_weight(self, values: Any, dtype: str) -> Any:
+    def on_weight(self, values: Array, dtype: str) -> Array:
         """Return the weight with noise. Detailed noise follows the weight's real rounding error.
 
         Those errors are not independent: after Adam's first step, they follow the gradient.
@@ -60,7 +60,7 @@ class Noise:
         return values * self.factors(values.shape)
 
     @contextlib.contextmanager
-    def in_layers(self, network: Any) -> Iterator[None]:
+    def in_layers(self, network: Layer) -> Iterator[None]:
         """Add noise to the data and to each layer's output, and so to their gradients too."""
         with contextlib.ExitStack() as hooks:
             for _, layer in network.named_sublayers(include_self=True):
@@ -72,7 +72,7 @@ class Noise:
             yield
 
     @contextlib.contextmanager
-    def _in_repeated_calls(self, layer: Any) -> Iterator[None]:
+    def _in_repeated_calls(self, layer: Layer) -> Iterator[None]:
         """Add noise to the parameter gradients of each call of `layer` after the first.
 
         AMP rounds each call's gradient before they are summed, and the sum may nearly cancel, as
@@ -80,15 +80,15 @@ class Noise:
         """
         own, calls = dict(layer.named_parameters(include_sublayers=False)), itertools.count()
 
-        def shadow(*_: Any) -> None:
+        def shadow(*_: PaddleObject) -> None:
             for name, weight in own.items() if next(calls) else ():
                 if not (weight.stop_gradient or weight.is_dist()):
                     errors = paddle.to_tensor(self.factors(weight.shape) - 1)
-                    vars(layer)[name] = weight + (weight - weight.detach()) * errors
+                    layer.__dict__[name] = weight + (weight - weight.detach()) * errors
 
-        def restore(*_: Any) -> None:
+        def restore(*_: PaddleObject) -> None:
             for name in own:
-                vars(layer).pop(name, None)
+                layer.__dict__.pop(name, None)
 
         with contextlib.ExitStack() as hooks:
             hooks.callback(layer.register_forward_pre_hook(shadow).remove)
@@ -99,8 +99,8 @@ class Noise:
     def in_cross_entropy(self) -> Iterator[None]:
         """Add noise to the probabilities p. At a small loss, O2's p - 1 is mostly rounding."""
 
-        def noisy(op: Any) -> Any:
-            def call(logits: Any, *arguments: Any) -> Any:
+        def noisy(op: Function) -> Function:
+            def call(logits: Tensor, *arguments: PaddleObject) -> Nested:
                 softmax, loss = op(logits, *arguments)
                 if logits.stop_gradient or logits.dtype != paddle.float32:
                     return softmax, loss
@@ -114,12 +114,12 @@ class Noise:
         with wrapped_operation("cross_entropy_with_softmax", noisy):
             yield
 
-    def _on_inputs(self, _layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _on_inputs(self, _layer: Layer, inputs: tuple[Nested, ...]) -> tuple[Nested, ...]:
         if inputs and self._takes_noise(inputs[0]) and inputs[0].stop_gradient:
             return self._with_noise(inputs[0]), *inputs[1:]
         return inputs
 
-    def _on_output(self, layer: Any, inputs: Any, output: Any) -> Any:
+    def _on_output(self, layer: Layer, inputs: Nested, output: Nested) -> Nested:
         if type(output) is tuple and output:
             return self._on_output(layer, inputs, output[0]), *output[1:]
         # An output that depends on no parameter may be a mask or an index, and must stay exact.
@@ -129,12 +129,12 @@ class Noise:
             return self._with_noise(output)
         return output
 
-    def _takes_noise(self, value: Any) -> bool:
+    def _takes_noise(self, value: Nested) -> bool:
         """A container returns its last layer's output, which has noise already."""
         is_float = isinstance(value, paddle.Tensor) and value.dtype == paddle.float32
         return is_float and value is not self._latest
 
-    def _with_noise(self, tensor: Any) -> Any:
+    def _with_noise(self, tensor: Tensor) -> Tensor:
         factors = self.factors(tensor.shape)
         self._latest = tensor * paddle.to_tensor(factors)
         if self._is_detailed and not tensor.stop_gradient:
@@ -144,12 +144,12 @@ class Noise:
             self._latest.register_hook(self._quantized)
         return self._latest
 
-    def _quantized(self, gradient: Any) -> Any:
+    def _quantized(self, gradient: Tensor) -> Tensor:
         return paddle.round(gradient * (1 / self._quantum)) * self._quantum
 
 
 @contextlib.contextmanager
-def rounding_noise(network: Any, orders: NoiseOrders, seed: int, step: int) -> Iterator[None]:
+def rounding_noise(network: Layer, orders: NoiseOrders, seed: int, step: int) -> Iterator[None]:
     """Add noise to one forward and backward pass, and restore the weights afterwards."""
     kept = []
     for index, (_, parameter) in enumerate(network.named_parameters()):
@@ -169,6 +169,6 @@ def rounding_noise(network: Any, orders: NoiseOrders, seed: int, step: int) -> I
             _assign(values, local)
 
 
-def _assign(values: Any, local: Any) -> None:
+def _assign(values: Array, local: Tensor) -> None:
     with paddle.no_grad():
         paddle.assign(paddle.to_tensor(np.asarray(values)), local)

@@ -7,7 +7,6 @@ between steps.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import paddle.distributed as dist
 
@@ -18,7 +17,7 @@ from ampcheck.paddle_internals.optimizers import (
     name_in_optimizer,
 )
 from ampcheck.paddle_internals.tensors import dense_gradient, gradient_of, local_part
-from ampcheck.paddle_types import Tensor
+from ampcheck.paddle_types import Array, Layer, Optimizer, Scaler, Tensor
 from ampcheck.record import largest, reading
 from ampcheck.record.layers import LayerWatcher
 from ampcheck.record.peaks import watching_peaks
@@ -33,9 +32,9 @@ STEPS_CHECKED_FOR_CLEARING = 2
 class Observer:
     def __init__(
         self,
-        network: Any,
-        optimizers: Sequence[Any],
-        scaler: Any,
+        network: Layer,
+        optimizers: Sequence[Optimizer],
+        scaler: Scaler,
         setup: Setup,
         seen: RankTrace,
         recorder: Recorder,
@@ -55,7 +54,7 @@ class Observer:
             name_in_optimizer(parameter): name for name, parameter in self.parameters.items()
         }
         self._state_step: int | None = None
-        self._largest: dict[str, Any] = {}
+        self._largest: dict[str, Array] = {}
         """By parameter, the indices of the elements whose update is recorded in this step."""
         self._buffer_shapes: dict[str, list[int]] = {}
         setup.traits = traits_of(self.layers.values())
@@ -154,19 +153,19 @@ class Observer:
         finally:
             self._is_paused = was_paused
 
-    def _gradients(self) -> Iterator[tuple[str, Any]]:
+    def _gradients(self) -> Iterator[tuple[str, Tensor]]:
         with noting_missing(self.seen.missing, "raw"):
             for name, parameter in self.parameters.items():
                 yield name, gradient_of(parameter)
 
-    def _raw_gradients(self) -> Iterator[Any]:
+    def _raw_gradients(self) -> Iterator[Array]:
         for name, gradient in self._gradients():
             if not self.records:
                 yield from () if (local := local_part(gradient)) is None else [local.numpy()]
             elif (values := self.recorder.add("raw", name, self.step, gradient)) is not None:
                 yield values
 
-    def _record_optimizer_state(self, name: str, parameter: Any, step: int) -> None:
+    def _record_optimizer_state(self, name: str, parameter: Tensor, step: int) -> None:
         roles = self.setup.state_roles
         for optimizer in self.optimizers:
             for role, tensor in reading.state_of(optimizer, parameter).items():
@@ -176,11 +175,11 @@ class Observer:
                 elif step == self.setup.first_step:  # it tells how many updates came before
                     self.recorder.add(role, name, step, tensor)
 
-    def _add(self, role: str, name: str, row: int, tensor: Any, owner: Any = None) -> None:
+    def _add(self, role: str, name: str, row: int, tensor: Tensor, owner: Tensor = None) -> None:
         if self.records and not self._is_paused:
             self.recorder.add(role, name, row, tensor, owner)
 
-    def _record_update(self, parameter: Any, gradient: Any) -> None:
+    def _record_update(self, parameter: Tensor, gradient: Tensor) -> None:
         self.has_stepped = True
         if name := self._names.get(parameter.name):
             self._add("gradient", name, self.step, gradient, parameter)
@@ -190,7 +189,7 @@ class Observer:
                 indices = largest.record_before(self.recorder, name, self.step, gradient, state)
                 self._largest |= {} if indices is None else {name: indices}
 
-    def _state_of(self, name: str) -> dict[str, Any]:
+    def _state_of(self, name: str) -> dict[str, Tensor]:
         """Return the weight, and the state that the optimizers keep for each of its elements."""
         state = {"weight": self.parameters[name]}
         with noting_missing(self.seen.missing, "state"):
@@ -198,14 +197,14 @@ class Observer:
                 state |= reading.state_of(optimizer, self.parameters[name])
         return {role: tensor for role, tensor in state.items() if not role.endswith("_pow_acc")}
 
-    def _record_micro_batch(self, name: str, parameter: Any, gradient: Any) -> None:
+    def _record_micro_batch(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         gradient = dense_gradient(gradient, parameter)
         self._add(f"micro{self.micro_batch}", name, self.step, gradient)
 
-    def _record_output(self, name: str, output: Any) -> None:
+    def _record_output(self, name: str, output: Tensor) -> None:
         self.seen.probes.layer_order.append(name)
 
-        def add(role: str, row: int, tensor: Any) -> None:
+        def add(role: str, row: int, tensor: Tensor) -> None:
             if not self._is_paused:
                 self.recorder.add(role, name, row, tensor)
 

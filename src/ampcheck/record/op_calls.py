@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from ampcheck.paddle_types import PaddleObject
 from ampcheck.record.placements import format_placements, is_partial, shard_dim
 
 _PACKAGES = {"F": "paddle.nn.functional", "incubate": "paddle.incubate.nn.functional"}
@@ -49,8 +49,8 @@ class Placed:
 class OpCall:
     op: str
     """As the sweep names it, such as "linalg.norm" or "F.softmax"."""
-    arguments: Sequence[Any]
-    named: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Sequence[PaddleObject]
+    named: Mapping[str, PaddleObject] = field(default_factory=dict)
     gradient: tuple[str, ...] = ()
     """The placements of the incoming gradient, where they are not simply the output's."""
     expression: str = ""
@@ -64,7 +64,7 @@ class OpCall:
     def x(self) -> Placed:
         return self.tensors[0]
 
-    def argument(self, position: int, name: str, default: Any = None) -> Any:
+    def argument(self, position: int, name: str, default: PaddleObject = None) -> PaddleObject:
         is_given = position < len(self.arguments)
         return self.arguments[position] if is_given else self.named.get(name, default)
 
@@ -75,7 +75,7 @@ class OpCall:
         return f"{api_of(self.op)}({', '.join([*map(repr, self.arguments), *named])})"
 
 
-def _tensors_in(value: Any) -> Iterator[Placed]:
+def _tensors_in(value: PaddleObject) -> Iterator[Placed]:
     if isinstance(value, Placed):
         yield value
     elif isinstance(value, list | tuple):

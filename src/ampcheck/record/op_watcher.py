@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import ModuleType
-from typing import Any
 from unittest import mock
 
 import paddle
@@ -15,10 +14,11 @@ import paddle.incubate.nn.functional
 from ampcheck.errors import MissingName
 from ampcheck.paddle_internals.lookup import setting
 from ampcheck.paddle_internals.ops import operations, wrapped_operation
+from ampcheck.paddle_types import Function, Layer, PaddleObject, Tensor
 from ampcheck.record.op_calls import OpCall, Placed, api_of
 from ampcheck.record.placements import placement_words
 
-_CONVOLUTIONS: dict[Any, str] = {
+_CONVOLUTIONS: dict[type[Layer], str] = {
     paddle.nn.Conv2D: "F.conv2d",
     paddle.nn.Conv3D: "F.conv3d",
 }
@@ -42,10 +42,13 @@ _NOT_COMPUTING = re.compile(
 )
 _ENLARGING = ("multiply", "square", "pow", "exp", "sum")
 _ENLARGING_OPERATORS = ("__mul__", "__rmul__", "__pow__", "__matmul__")
-_on_enlarged: list[Callable[[Any], None]] = []
+_on_enlarged: list[Callable[[Tensor], None]] = []
 _enlarging_wrappers = contextlib.ExitStack()
 
-Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Interceptor = Callable[
+    [str, Callable[..., PaddleObject], tuple[PaddleObject, ...], dict[str, PaddleObject]],
+    PaddleObject,
+]
 """Takes an op's name, function, arguments and named arguments, and returns its result."""
 
 
@@ -53,24 +56,28 @@ Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]
 def intercepting(interceptor: Interceptor) -> Iterator[None]:
     """Route every op through `interceptor`. A PyLayer that is not Paddle's own counts as one op."""
 
-    def routed(op: str, function: Any) -> Any:
+    def routed(op: str, function: Function) -> Function:
         may_scale = any(function is getattr(paddle.Tensor, name) for name in _SCALING)
 
         @functools.wraps(function)
-        def call(*arguments: Any, **named: Any) -> Any:
+        def call(*arguments: PaddleObject, **named: PaddleObject) -> PaddleObject:
             is_scale = may_scale and isinstance(arguments[-1], int | float)
             return interceptor("scale" if is_scale else op, function, arguments, named)
 
         return call
 
-    def apply(kind: Any, *arguments: Any, **named: Any) -> Any:
+    def apply(kind: PaddleObject, *arguments: PaddleObject, **named: PaddleObject) -> PaddleObject:
         function = super(paddle.autograd.PyLayer, kind).apply
         if kind.__module__.startswith("paddle."):
             return function(*arguments, **named)
         return interceptor(kind.__name__, function, arguments, named)
 
     ops = [(op, function) for op, function in operations().items() if not _NOT_COMPUTING.match(op)]
-    ops += [(op, getattr(paddle.Tensor, name, None)) for name, op in _OPERATORS.items()]
+    ops += [
+        (op, getattr(paddle.Tensor, name))
+        for name, op in _OPERATORS.items()
+        if hasattr(paddle.Tensor, name)
+    ]
     watchers = {id(function): routed(op, function) for op, function in ops if callable(function)}
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
     with (
@@ -83,7 +90,7 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
 @contextlib.contextmanager
 def watching(ops: Collection[str], on_call: Callable[[OpCall], None]) -> Iterator[None]:
     """Report each call of these ops that has a distributed tensor, also as a tensor's method."""
-    watchers: dict[int, Any] = {}
+    watchers: dict[int, Function] = {}
     for op in ops:
         with contextlib.suppress(AttributeError):  # this Paddle has no such op to call
             function = functools.reduce(getattr, api_of(op).split(".")[1:], paddle)
@@ -100,7 +107,7 @@ def watching(ops: Collection[str], on_call: Callable[[OpCall], None]) -> Iterato
 
 
 @contextlib.contextmanager
-def _replacing(watchers: Mapping[int, Any], owners: list[Any]) -> Iterator[None]:
+def _replacing(watchers: Mapping[int, Function], owners: list[object]) -> Iterator[None]:
     """Replace functions, given by their ids, under every name that these owners have for them."""
     found = [
         (owner, name, value)
@@ -117,9 +124,9 @@ def _replacing(watchers: Mapping[int, Any], owners: list[Any]) -> Iterator[None]
             setattr(owner, name, value)
 
 
-def _watcher(op: str, function: Any, on_call: Callable[[OpCall], None]) -> Any:
+def _watcher(op: str, function: Function, on_call: Callable[[OpCall], None]) -> Function:
     @functools.wraps(function)
-    def watched(*arguments: Any, **named: Any) -> Any:
+    def watched(*arguments: PaddleObject, **named: PaddleObject) -> PaddleObject:
         # Test this first: paddle.jit.to_static traces into here, and cannot build an OpCall.
         if _has_distributed_tensor([*arguments, *named.values()]):
             on_call(OpCall(op, _described(arguments), {k: _described(v) for k, v in named.items()}))
@@ -128,11 +135,11 @@ def _watcher(op: str, function: Any, on_call: Callable[[OpCall], None]) -> Any:
     return watched
 
 
-def _layer_watcher(kind: Any, on_call: Callable[[OpCall], None]) -> Any:
+def _layer_watcher(kind: type[Layer], on_call: Callable[[OpCall], None]) -> Function:
     forward, report = kind.forward, _watcher(_CONVOLUTIONS[kind], lambda *_, **__: None, on_call)
 
     @functools.wraps(forward)
-    def watched(layer: Any, x: Any) -> Any:
+    def watched(layer: Layer, x: Tensor) -> PaddleObject:
         with contextlib.suppress(MissingName):
             options = {name: setting(layer, name) for name in ("groups", "data_format")}
             report(x, layer.weight, **options)
@@ -141,13 +148,13 @@ def _layer_watcher(kind: Any, on_call: Callable[[OpCall], None]) -> Any:
     return watched
 
 
-def _has_distributed_tensor(value: Any) -> bool:
+def _has_distributed_tensor(value: PaddleObject) -> bool:
     if isinstance(value, (list, tuple)):
         return any([_has_distributed_tensor(item) for item in value])  # noqa: C419
     return isinstance(value, paddle.Tensor) and bool(value.is_dist())
 
 
-def _described(value: Any) -> Any:
+def _described(value: PaddleObject) -> PaddleObject:
     if isinstance(value, list | tuple):
         return [_described(item) for item in value]
     if not isinstance(value, paddle.Tensor):
@@ -158,7 +165,7 @@ def _described(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def watching_enlarging_ops(on_result: Callable[[Any], None]) -> Iterator[None]:
+def watching_enlarging_ops(on_result: Callable[[Tensor], None]) -> Iterator[None]:
     """Report the results of products, powers and sums. Blocks may overlap, and end in any order."""
     if not _on_enlarged:
         for op in _ENLARGING:
@@ -177,8 +184,8 @@ def watching_enlarging_ops(on_result: Callable[[Any], None]) -> Iterator[None]:
             _enlarging_wrappers.close()
 
 
-def _reporting(op: Any) -> Any:
-    def watched(*arguments: Any, **options: Any) -> Any:
+def _reporting(op: Function) -> Function:
+    def watched(*arguments: PaddleObject, **options: PaddleObject) -> PaddleObject:
         result = op(*arguments, **options)
         for on_result in _on_enlarged:
             on_result(result)

@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from numpy.typing import NDArray
 
 from ampcheck.paddle_internals.tensors import gradient_of, local_part
+from ampcheck.paddle_types import Array, Tensor
 from ampcheck.record.recorder import layout_of
 from ampcheck.record.trace import ParameterSpec
 
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 
 def plant_overflow(
-    parameters: Mapping[str, Any], specs: Mapping[str, ParameterSpec], turn: int
+    parameters: Mapping[str, Tensor], specs: Mapping[str, ParameterSpec], turn: int
 ) -> None:
     """Plant the run's overflow number `turn`. Turns cycle through stages, dtypes and ranks."""
     kinds: dict[object, list[str]] = {}
@@ -33,7 +33,7 @@ def plant_overflow(
         return
     gradient = choose_gradient(gradients, visit, lambda grad: _replicas(grad, chosen_rank))
     if dist.get_rank() in _replicas(gradient, chosen_rank):
-        local: Any = local_part(gradient)
+        local: Tensor = local_part(gradient)
         addend = np.zeros(local.shape, np.float32)
         set_non_finite(addend, turn)
         with paddle.no_grad():
@@ -46,11 +46,11 @@ def choose_gradient(gradients: Sequence[_T], visit: int, replicas: Callable[[_T]
     return [least_replicated, gradients[-1], gradients[len(gradients) // 2]][visit % 3]
 
 
-def set_non_finite(values: NDArray[Any], turn: int) -> None:
+def set_non_finite(values: Array, turn: int) -> None:
     """Set the first or the last element to inf, NaN or -inf, depending on `turn`."""
     values.flat[-(turn % 2)] = (np.inf, np.nan, -np.inf)[turn % 3]
 
 
-def _replicas(gradient: Any, rank: int) -> list[int]:
+def _replicas(gradient: Tensor, rank: int) -> list[int]:
     """Return the ranks that a real overflow on `rank` would reach too."""
     return layout_of(gradient).replicas(rank) if gradient.is_dist() else [rank]

@@ -7,10 +7,8 @@ each element comes from one rank, as under fleet's sharding.
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from ampcheck.paddle_types import Array, Placement, Tensor
 
 DISJOINT = "Pdisjoint"
 _REDUCING_UFUNCS = {
@@ -25,7 +23,7 @@ _REDUCING_UFUNCS = {
 }
 
 
-def placement_word(placement: Any) -> str:
+def placement_word(placement: Placement) -> str:
     """Return the word for one of Paddle's placement objects."""
     if placement.is_shard():  # if two axes split one dim, the placement has no get_dim
         return f"S{next(filter(placement.is_shard, itertools.count()))}"
@@ -34,7 +32,7 @@ def placement_word(placement: Any) -> str:
     return "R"
 
 
-def placement_words(tensor: Any) -> tuple[str, ...]:
+def placement_words(tensor: Tensor) -> tuple[str, ...]:
     return tuple(map(placement_word, tensor.placements))
 
 
@@ -47,7 +45,7 @@ def is_partial(word: str) -> bool:
     return word.startswith("P")
 
 
-def join_parts(parts: "Sequence[NDArray[Any]]", word: str, leading_dims: int = 0) -> "NDArray[Any]":
+def join_parts(parts: Sequence[Array], word: str, leading_dims: int = 0) -> Array:
     """Join the shards or partial values along one mesh axis. The caller compares replicas.
 
     `leading_dims` counts the arrays' dims that come before the tensor's own, such as the step.

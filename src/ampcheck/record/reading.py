@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import paddle
 from paddle import nn
@@ -19,6 +18,7 @@ from ampcheck.paddle_internals.optimizers import (
     parameter_groups,
 )
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Optimizer, PaddleObject, Scaler, Tensor
 from ampcheck.record.hyperparameters import Clip, ScalerSettings, UpdateRule
 
 _ADAM = ("beta1", "beta2", "epsilon")
@@ -34,7 +34,9 @@ _SETTINGS = {
 }
 
 
-def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> dict[str, UpdateRule]:
+def update_rules(
+    optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor]
+) -> dict[str, UpdateRule]:
     """Return the update rule of each of the `parameters` that an optimizer holds."""
     names = {parameter.name: name for name, parameter in parameters.items()}
     rules, numbers = {}, itertools.count()
@@ -49,7 +51,7 @@ def update_rules(optimizers: Sequence[Any], parameters: Mapping[str, Any]) -> di
     return rules
 
 
-def state_of(optimizer: Any, parameter: Any) -> dict[str, Any]:
+def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
     """Return the parameter's "master" weight and its accumulators, by kind, where they exist."""
     name = name_in_optimizer(parameter)
     master = master_weights(optimizer).get(name)
@@ -59,7 +61,7 @@ def state_of(optimizer: Any, parameter: Any) -> dict[str, Any]:
     return {kind: tensor for kind, tensor in state.items() if tensor is not None}
 
 
-def scaler_settings(scaler: Any) -> ScalerSettings | None:
+def scaler_settings(scaler: Scaler) -> ScalerSettings | None:
     if scaler is None or not scaler.is_enable():
         return None
     return ScalerSettings(
@@ -74,19 +76,19 @@ def scaler_settings(scaler: Any) -> ScalerSettings | None:
     )
 
 
-def current_scale(scaler: Any) -> float:
+def current_scale(scaler: Scaler) -> float:
     """Return the loss scale, or 1 without an enabled scaler."""
     if scaler is None or not scaler.is_enable():
         return 1.0
-    scale: Any = local_part(scale_of(scaler))
+    scale: Tensor = local_part(scale_of(scaler))
     return float(scale.numpy().item())
 
 
-def _option(optimizer: Any, group: dict[str, Any], name: str) -> Any:
+def _option(optimizer: Optimizer, group: dict[str, PaddleObject], name: str) -> PaddleObject:
     return group[name] if name in group else setting(optimizer, name)
 
 
-def _rule(optimizer: Any, group: dict[str, Any], parameter: Any) -> UpdateRule:
+def _rule(optimizer: Optimizer, group: dict[str, PaddleObject], parameter: Tensor) -> UpdateRule:
     kind = _kind(optimizer)
     settings = {name: float(_option(optimizer, group, name)) for name in _SETTINGS.get(kind, ())}
     own_factor = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
@@ -118,14 +120,14 @@ def _rule(optimizer: Any, group: dict[str, Any], parameter: Any) -> UpdateRule:
     return rule
 
 
-def _kind(optimizer: Any) -> str:
+def _kind(optimizer: Optimizer) -> str:
     """Name the optimizer. A subclass may update differently, so it does not get Paddle's name."""
     kind = type(optimizer)
     is_paddles = getattr(paddle.optimizer, kind.__name__, None) is kind
     return (kind.__name__ if is_paddles else f"{kind.__module__}.{kind.__name__}").lower()
 
 
-def _clip(clip: Any, group: int) -> Clip | None:
+def _clip(clip: PaddleObject, group: int) -> Clip | None:
     if clip is None:
         return None
     clip, epsilon = fleet.plain_clip(clip)

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import paddle
@@ -12,6 +11,7 @@ import paddle.distributed as dist
 
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.paddle_internals.tensors import gradient_of, local_part
+from ampcheck.paddle_types import Array, Tensor
 from ampcheck.record.halves import LARGEST_FP16, widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_words
@@ -23,21 +23,21 @@ DTYPE_NAMES = {long: short for short, long in PADDLE_DTYPES.items()}
 _NAMES_BY_DTYPE = {getattr(paddle, long): short for long, short in DTYPE_NAMES.items()}
 
 
-def dtype_name(tensor: Any) -> str:
+def dtype_name(tensor: Tensor) -> str:
     return _NAMES_BY_DTYPE.get(tensor.dtype) or str(tensor.dtype)
 
 
-def is_float(tensor: Any) -> bool:
+def is_float(tensor: object) -> bool:
     return isinstance(tensor, paddle.Tensor) and tensor.dtype in _NAMES_BY_DTYPE
 
 
-def _mesh_ranks(tensor: Any) -> Any:
+def _mesh_ranks(tensor: Tensor) -> Array:
     """Return the ranks of a distributed tensor's mesh, as an array."""
     mesh = tensor.process_mesh
     return np.array(mesh.process_ids).reshape(mesh.shape)
 
 
-def layout_of(tensor: Any, owner: Any = None, data_parallel: int = 1) -> Layout:
+def layout_of(tensor: Tensor, owner: Tensor = None, data_parallel: int = 1) -> Layout:
     """Return the tensor's layout. `owner` is the parameter whose state or gradient it is.
 
     A dense tensor belongs to this rank alone, unless `data_parallel` ranks each hold a copy.
@@ -54,7 +54,7 @@ def layout_of(tensor: Any, owner: Any = None, data_parallel: int = 1) -> Layout:
     return Layout(dtype, (dist.get_rank(),))
 
 
-def with_partials_summed(tensor: Any) -> Any:
+def with_partials_summed(tensor: Tensor) -> Tensor:
     """Reduce a partial tensor into a copy, which communicates. Return any other as it is."""
     if not tensor.is_dist() or not any(kind.is_partial() for kind in tensor.placements):
         return tensor
@@ -63,7 +63,7 @@ def with_partials_summed(tensor: Any) -> Any:
         return dist.reshard(tensor.detach(), tensor.process_mesh, whole)
 
 
-def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: int) -> None:
+def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Array], ranks: int) -> None:
     """Record whether this rank's parts of a step's gradients overflowed, or nearly did."""
     overflowed = is_near = False
     for values in gradients:
@@ -76,15 +76,15 @@ def note_overflow(seen: RankTrace, step: int, gradients: Iterable[Any], ranks: i
         seen.near_overflow.append(step)
 
 
-def whole_norm(tensor: Any) -> float:
+def whole_norm(tensor: Tensor) -> float:
     """Return a distributed tensor's norm. The ranks communicate."""
     replicated = [dist.Replicate()] * len(tensor.placements)
     with paddle.no_grad():
-        whole: Any = local_part(dist.reshard(tensor.detach(), tensor.process_mesh, replicated))
+        whole: Tensor = local_part(dist.reshard(tensor.detach(), tensor.process_mesh, replicated))
     return math.sqrt(_sum_of_squares(widened(whole.numpy())))
 
 
-def _sum_of_squares(values: Any) -> float:
+def _sum_of_squares(values: Array) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
         return float(np.einsum("i,i", values.ravel(), values.ravel(), dtype=np.float64))
 
@@ -97,12 +97,12 @@ class _SegmentBuilder:
     steps: list[int] = field(default_factory=list)
     content: bytearray = field(default_factory=bytearray)
     """The values are copied here, because each Paddle tensor that is kept holds a whole page."""
-    dtype_and_shape: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+    dtype_and_shape: tuple[np.dtype[np.generic], tuple[int, ...]] | None = None
     whole_size: int = 0
     squares: list[float] = field(default_factory=list)
     terms: int = 0
 
-    def append(self, step: int, values: Any) -> None:
+    def append(self, step: int, values: Array) -> None:
         self.dtype_and_shape = self.dtype_and_shape or (values.dtype, values.shape)
         if values.shape != (shape := self.dtype_and_shape[1]):
             raise ValueError(f"a tensor of shape {shape} has become one of {values.shape}")
@@ -121,16 +121,18 @@ class Recorder:
         """A tensor with more than `sample_above` elements is kept as a sample and a sketch."""
         self.sample_above, self.data_parallel = sample_above, data_parallel
         self._segments: dict[tuple[str, str], dict[Layout, _SegmentBuilder]] = defaultdict(dict)
-        self._segment_cache: dict[Any, _SegmentBuilder] = {}
+        self._segment_cache: dict[object, _SegmentBuilder] = {}
 
-    def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
+    def add(
+        self, role: str, name: str, step: int, tensor: Tensor, owner: Tensor = None
+    ) -> Array | None:
         """Record this rank's part of a dygraph tensor, and return all of that part.
 
         `owner` is the parameter whose state or gradient it is.
         """
         if (local := local_part(tensor)) is None:
             return None
-        values = local.numpy()
+        values: Array = local.numpy()
         if owner is not None and not owner.ndim:  # clipping gives its gradient the shape [1]
             values = values.reshape(())
         # Reading the layout is slow, and a tensor keeps its mesh from step to step.
@@ -141,13 +143,13 @@ class Recorder:
         self._append(role, name, step, segment, values, tensor.shape)
         return values
 
-    def samples(self, tensor: Any) -> bool:
+    def samples(self, tensor: Tensor) -> bool:
         """Return whether the tensor is too large to be kept whole."""
         return self._is_large(tensor.shape)
 
-    def partial_norm(self, name: str, parameter: Any) -> float | None:
+    def partial_norm(self, name: str, parameter: Tensor) -> float | None:
         """Return the gradient's norm if a sample of partial sums cannot give it. Communicates."""
-        gradient: Any = gradient_of(parameter)
+        gradient: Tensor = gradient_of(parameter)
         if not self.samples(parameter) or local_part(gradient) is None or not gradient.is_dist():
             return None
         is_partial = any(axis.is_partial() for axis in gradient.placements)
@@ -158,7 +160,7 @@ class Recorder:
         role: str,
         name: str,
         step: int,
-        values: Any,
+        values: Array,
         layout: Layout,
         shape: Sequence[int] = (),
     ) -> None:
@@ -183,7 +185,7 @@ class Recorder:
         name: str,
         step: int,
         segment: _SegmentBuilder,
-        values: Any,
+        values: Array,
         shape: list[int],
     ) -> None:
         if segment.steps[-1:] == [step]:

@@ -7,9 +7,10 @@ results of any two runs and layouts can be compared.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+
+from ampcheck.paddle_types import Array
 
 _SUMS = 509
 """A prime, so that the sums do not line up with a tensor's rows."""
@@ -23,7 +24,7 @@ def largest_role(rank: int, when: str, role: str) -> str:
     return f"{when} {role} where the gradient of rank {rank} is largest"
 
 
-def sketch(part: Any, shape: Sequence[int], region: Sequence[range]) -> tuple[Any, int]:
+def sketch(part: Array, shape: Sequence[int], region: Sequence[range]) -> tuple[Array, int]:
     """Return randomly weighted sums that cover each element once, and the terms in each sum.
 
     A sketch is linear and roughly keeps norms. So the sketches of shards add up to that of the
@@ -39,14 +40,14 @@ def sketch(part: Any, shape: Sequence[int], region: Sequence[range]) -> tuple[An
 
 
 @functools.cache
-def _weights(terms: int) -> Any:
+def _weights(terms: int) -> Array:
     """Return distinct weights whose sum is about their norm, so equal elements do not cancel."""
     random = np.random.default_rng(0)
     signs = np.where(random.permutation(terms) < (terms + math.sqrt(terms)) / 2, 1, -1)
-    return (signs * random.uniform(0.75, 1.25, terms)).astype(np.float32)
+    return np.asarray(signs * random.uniform(0.75, 1.25, terms), np.float32)
 
 
-def sample(part: Any, shape: Sequence[int], region: Sequence[range], limit: int) -> Any:
+def sample(part: Array, shape: Sequence[int], region: Sequence[range], limit: int) -> Array:
     """Return this part's share of a sample of at most `limit` elements of the whole tensor.
 
     `part` is the `region` of a tensor of `shape`. The sampled elements form a grid, so the ranks'
@@ -56,11 +57,11 @@ def sample(part: Any, shape: Sequence[int], region: Sequence[range], limit: int)
         picked[(picked >= held.start) & (picked < held.stop)] - held.start
         for picked, held in zip(_grid(tuple(shape), limit), region, strict=True)
     ]
-    return part[np.ix_(*own)]
+    return np.asarray(part[np.ix_(*own)])
 
 
 @functools.cache
-def _grid(shape: tuple[int, ...], limit: int) -> list[Any]:
+def _grid(shape: tuple[int, ...], limit: int) -> list[Array]:
     counts = list(shape)
     while math.prod(counts) > limit:
         counts[counts.index(max(counts))] //= 2

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ampcheck.paddle_types import Array, Mesh
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import DISJOINT, is_partial, join_parts
@@ -21,7 +21,7 @@ class Segment:
 
     layout: Layout
     steps: list[int]
-    values: NDArray[Any]
+    values: Array
     """A row for each step, in the tensor's own dtype."""
     whole_size: int = 0
     """If `values` is a sample, the number of elements in the whole tensor."""
@@ -150,7 +150,7 @@ def _join_ranks(layout: Layout, by_rank: dict[int, list[Segment]]) -> Series:
             stored = stored[[own_steps[rank].index(step) for step in steps]]
         return np.asarray(stored, np.float64)
 
-    def join_axes(mesh: NDArray[Any], words: tuple[str, ...]) -> tuple[Floats, Floats, ArrayLike]:
+    def join_axes(mesh: NDArray[Mesh], words: tuple[str, ...]) -> tuple[Floats, Floats, ArrayLike]:
         """Return the values, their magnitudes, and for a sample the whole sums of squares."""
         if not words:
             segments = by_rank[rank := int(mesh)]

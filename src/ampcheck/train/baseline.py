@@ -4,7 +4,6 @@ import contextlib
 import functools
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import paddle
@@ -21,6 +20,7 @@ from ampcheck.launch import heartbeat
 from ampcheck.launch.rank import own_number
 from ampcheck.paddle_internals.optimizers import before_each_update
 from ampcheck.paddle_internals.tensors import gradient_of, local_part
+from ampcheck.paddle_types import Layer, Nested, Tensor
 from ampcheck.record.noise import Noise, rounding_noise
 from ampcheck.record.recorder import Recorder, is_float
 from ampcheck.record.trace import RankRecord, RankTrace, ReplayRecord
@@ -69,7 +69,7 @@ class OwnStepTrainer(DygraphTrainer):
         self.optimizer.clear_grad(set_to_zero=False)
         self.observer.end()
 
-    def _undo_clipping(self, parameter: Any, gradient: Any) -> None:
+    def _undo_clipping(self, parameter: Tensor, gradient: Tensor) -> None:
         """Restore the given gradient, which the case has clipped and regularized already."""
         paddle.assign(paddle.to_tensor(self._given[parameter.name]), gradient)
 
@@ -144,7 +144,7 @@ class ReplayTrainer(DygraphTrainer):
 
     def _set_buffers(self, values: Arrays) -> None:
         for name, buffer in self.observer.buffers().items() if values else ():
-            local: Any = local_part(buffer)
+            local: Tensor = local_part(buffer)
             fits = name in values and local is not None and list(values[name].shape) == local.shape
             # Masks and tables of positions never change, and comparing is quicker than assigning.
             if fits and not np.array_equal(values[name], local.numpy()):
@@ -167,7 +167,7 @@ class ReplayTrainer(DygraphTrainer):
         """Replace the values of each layer's first output with the pins. Gradients still flow."""
         pins = dict(self._orders.pins if step == self._orders.steps[-1] else {})
 
-        def pin(name: str, layer: Any, inputs: Any, output: Any) -> Any:
+        def pin(name: str, layer: Layer, inputs: Nested, output: Nested) -> Nested:
             if type(output) is tuple and output:
                 return pin(name, layer, inputs, output[0]), *output[1:]
             values = pins.pop(name, None) if is_float(output) else None

@@ -1,7 +1,6 @@
 """Passes a batch to a model in the form that the model takes, and computes the loss."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import paddle
@@ -10,14 +9,15 @@ import paddle.distributed as dist
 from ampcheck.data.batches import Batch, has_rows, mapped, row_count
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
+from ampcheck.paddle_types import Array, Layer, Mesh, Nested, Tensor
 
 
-def to_tensors(batch: Batch, meshes: list[Any], widen: bool) -> Batch:
+def to_tensors(batch: Batch, meshes: list[Mesh], widen: bool) -> Batch:
     """Put the inputs on the first stage's mesh and the labels on the last's, split by rows."""
     inputs, labels = batch
     rows = row_count(batch)
 
-    def convert(array: Any, is_label: bool) -> Any:
+    def convert(array: Array, is_label: bool) -> Tensor:
         tensor = paddle.to_tensor(array, "float64" if widen and array.dtype == np.float32 else None)
         if not meshes:
             return tensor
@@ -26,7 +26,7 @@ def to_tensors(batch: Batch, meshes: list[Any], widen: bool) -> Batch:
         placements = [over_dp if axis == "dp" else dist.Replicate() for axis in mesh.dim_names]
         return dist.shard_tensor(tensor, mesh, placements)
 
-    def convert_all(tree: Any, is_label: bool) -> Any:
+    def convert_all(tree: Nested, is_label: bool) -> Nested:
         return mapped(lambda array: convert(array, is_label), tree)
 
     if isinstance(inputs, Mapping):  # a model that computes its own loss takes labels here
@@ -35,7 +35,7 @@ def to_tensors(batch: Batch, meshes: list[Any], widen: bool) -> Batch:
     return convert_all(inputs, False), convert_all(labels, True)
 
 
-def loss_of(model: Model, network: Any, inputs: Any, labels: Any) -> Any:
+def loss_of(model: Model, network: Layer, inputs: Nested, labels: Nested) -> Tensor:
     if isinstance(inputs, Mapping):
         output = network(**inputs)
     else:
@@ -43,7 +43,7 @@ def loss_of(model: Model, network: Any, inputs: Any, labels: Any) -> Any:
     return output_loss(model, output, labels)
 
 
-def output_loss(model: Model, output: Any, labels: Any) -> Any:
+def output_loss(model: Model, output: Nested, labels: Nested) -> Tensor:
     if model.loss:
         loss = model.loss(output, labels)
     elif isinstance(output, Mapping):

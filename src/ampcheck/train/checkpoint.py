@@ -7,7 +7,6 @@ import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import paddle
@@ -19,6 +18,7 @@ from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import Model
 from ampcheck.paddle_internals.lookup import setting
+from ampcheck.paddle_types import PaddleObject
 from ampcheck.record.probes import Resume, ScalarState
 from ampcheck.record.reading import state_of
 from ampcheck.record.recorder import Recorder
@@ -141,7 +141,7 @@ def _own_file(folder: Path, kind: str) -> Path:
     return folder / f"rank{dist.get_rank()}.{kind}"
 
 
-def _random_state() -> dict[str, Any]:
+def _random_state() -> dict[str, PaddleObject]:
     return {
         "paddle": [paddle.get_rng_state("cpu"), paddle.get_rng_state()],
         "numpy": np.random.get_state(),
@@ -149,7 +149,7 @@ def _random_state() -> dict[str, Any]:
     }
 
 
-def _set_random_state(state: dict[str, Any]) -> None:
+def _set_random_state(state: dict[str, PaddleObject]) -> None:
     of_host, of_device = state["paddle"]
     device = paddle.get_device()
     paddle.set_device("cpu")  # before 3.3, set_rng_state cannot be told the device

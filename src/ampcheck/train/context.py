@@ -1,16 +1,15 @@
 """Context parallelism: Paddle's plans split the positions, and attention exchanges them."""
 
-from typing import Any
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
 from ampcheck.cases.axes import CP
+from ampcheck.paddle_types import Layer, Nested, PaddleObject, Tensor
 from ampcheck.train.partition import Partition
 
 
-def plans(partition: Partition) -> dict[str, Any]:
+def plans(partition: Partition) -> dict[str, PaddleObject]:
     """Return Paddle's plans by layer: for the first layer, and for each attention's core."""
     if partition.case.cp == 1:
         return {}
@@ -29,7 +28,7 @@ def restore_order(partition: Partition) -> None:
     parts = 2 * partition.case.cp
     held_order = [part for rank in range(parts // 2) for part in (rank, parts - 1 - rank)]
 
-    def in_order(_layer: Any, _inputs: Any, output: Any) -> Any:
+    def in_order(_layer: Layer, _inputs: Nested, output: Tensor) -> Tensor:
         mesh, placements = output.process_mesh, output.placements
         placements[mesh.dim_names.index(CP.mesh_name)] = dist.Replicate()
         pieces = dist.reshard(output, mesh, placements).split(parts, axis=1)

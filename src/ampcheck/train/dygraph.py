@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -15,7 +14,7 @@ from ampcheck.data.batches import micro_batches, validation_batch
 from ampcheck.models.api import Model, matches
 from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.paddle_internals.tensors import local_part
-from ampcheck.paddle_types import Tensor
+from ampcheck.paddle_types import Function, Nested, PaddleObject, Tensor
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
 from ampcheck.record.probes import LoaderRows, ModelFacts
@@ -61,7 +60,7 @@ class DygraphTrainer(Trainer):
             with self.observer.paused():  # this call may take a step, which is not step 0
                 self.optimizer.state_dict()
 
-    def auto_cast(self) -> Any:
+    def auto_cast(self) -> PaddleObject:
         case = self.case
         white, black = constants.custom_lists(case)
         return paddle.amp.auto_cast(
@@ -130,7 +129,7 @@ class DygraphTrainer(Trainer):
             unshardable="" if is_shardable else type(self.inner_optimizer).__name__,
         )
 
-    def _loss(self, inputs: Any, labels: Any) -> Any:
+    def _loss(self, inputs: Nested, labels: Nested) -> Tensor:
         with self.auto_cast():
             loss = calling.loss_of(self.model, self.network, inputs, labels)
             if not self.case.has("nested"):
@@ -157,15 +156,17 @@ def _has_drawn(seed: int) -> bool:
     return bool(following != paddle.rand([8]).tolist())
 
 
-def _recomputed(forward: Any, reentrant: bool, *inputs: Any, **keywords: Any) -> Any:
+def _recomputed(
+    forward: Function, reentrant: bool, *inputs: Nested, **keywords: PaddleObject
+) -> Nested:
     """Recompute a block. Reentrant recompute gives no gradients unless an input needs one."""
     has_gradient = any(isinstance(x, paddle.Tensor) and not x.stop_gradient for x in inputs)
     return recompute(forward, *inputs, use_reentrant=reentrant and has_gradient, **keywords)
 
 
-def loss_value(loss: Any) -> float | None:
+def loss_value(loss: Tensor) -> float | None:
     """Return the whole loss as a number, or None on a rank that does not hold it."""
     if local_part(loss) is None:
         return None
-    whole: Any = local_part(with_partials_summed(loss.detach()))
+    whole: Tensor = local_part(with_partials_summed(loss.detach()))
     return float(whole)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
 
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Array, Mesh, Tensor
 from ampcheck.record.layout import Layout
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of
 from ampcheck.record.trace import RankTrace
@@ -26,10 +26,12 @@ class FlatRecorder(Recorder):
     def __init__(self, seen: RankTrace) -> None:
         super().__init__()
         self._seen = seen
-        self._slices: dict[tuple[str, str, int], tuple[str, Any]] = {}
+        self._slices: dict[tuple[str, str, int], tuple[str, Array]] = {}
         self._weights: dict[str, tuple[Layout, tuple[int, ...]]] = {}
 
-    def add(self, role: str, name: str, step: int, tensor: Any, owner: Any = None) -> Any | None:
+    def add(
+        self, role: str, name: str, step: int, tensor: Tensor, owner: Tensor = None
+    ) -> Array | None:
         if (local := local_part(tensor)) is not None and role in _FLAT_ROLES:
             self._slices[role, name, step] = dtype_name(tensor), local.numpy()
             return None
@@ -42,7 +44,7 @@ class FlatRecorder(Recorder):
         role: str,
         name: str,
         step: int,
-        values: Any,
+        values: Array,
         layout: Layout,
         shape: Sequence[int] = (),
     ) -> None:
@@ -55,7 +57,7 @@ class FlatRecorder(Recorder):
 
     def join(self, peers: list[int]) -> None:
         """Join the slices of `peers`, the ranks that share this rank's buffer, in its order."""
-        by_rank: list[Any] = []
+        by_rank: list[dict[tuple[str, str, int], tuple[str, Array]]] = []
         dist.all_gather_object(by_rank, self._slices)
         shared = [by_rank[rank] for rank in peers]
         for key in sorted({key for slices in shared for key in slices}):
@@ -68,7 +70,7 @@ class FlatRecorder(Recorder):
                 mark(self._seen, "flat update")
 
 
-def data_parallel_peers(meshes: list[Any]) -> list[int]:
+def data_parallel_peers(meshes: list[Mesh]) -> list[int]:
     rank = dist.get_rank()
     mesh = next(mesh for mesh in meshes if rank in mesh.process_ids)
     columns: list[list[int]] = np.reshape(

@@ -1,7 +1,6 @@
 """Measures whether the backward pass of a Linear with a bias gathers the batch."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import paddle
@@ -9,9 +8,10 @@ import paddle.distributed as dist
 from paddle import nn
 
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Layer, Tensor
 
 
-def layers_that_gather_batch(layers: Mapping[str, Any]) -> list[str]:
+def layers_that_gather_batch(layers: Mapping[str, Layer]) -> list[str]:
     """Return the Linear layers that have a bias, if this Paddle gathers the batch for those."""
     linear = {name: layer for name, layer in layers.items() if isinstance(layer, nn.Linear)}
     biased = [name for name, layer in linear.items() if layer.bias is not None]
@@ -37,5 +37,5 @@ def gathers_batch() -> bool:
     )
     weight.stop_gradient = False
     paddle.nn.functional.linear(x, weight, bias).backward()
-    own: Any = local_part(weight.grad)
+    own: Tensor = local_part(weight.grad)
     return bool(own.item() == 2050)

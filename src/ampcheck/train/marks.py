@@ -6,7 +6,6 @@ Paddle silently ignores many options, and such a run would trivially equal its t
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import paddle
 from paddle import nn
@@ -14,7 +13,15 @@ from paddle import nn
 from ampcheck.paddle_internals.ops import wrapped_operation
 from ampcheck.paddle_internals.static import job_types, training_programs
 from ampcheck.paddle_internals.tensors import wrapped_expert_all_to_all
-from ampcheck.paddle_types import Layer
+from ampcheck.paddle_types import (
+    DistModel,
+    Function,
+    Layer,
+    Nested,
+    Operation,
+    PaddleObject,
+    Tensor,
+)
 from ampcheck.record.trace import RankTrace
 
 _FUSED_OPS = ("flash_attn", "fused_rotary_position_embedding", "swiglu", "rms_norm")
@@ -26,8 +33,8 @@ def mark(seen: RankTrace, label: str) -> None:
         seen.probes.marks.append(label)
 
 
-def marking(seen: RankTrace, label: str, function: Any) -> Any:
-    def call(*arguments: Any, **keywords: Any) -> Any:
+def marking(seen: RankTrace, label: str, function: Function) -> Function:
+    def call(*arguments: PaddleObject, **keywords: PaddleObject) -> PaddleObject:
         mark(seen, label)
         return function(*arguments, **keywords)
 
@@ -52,7 +59,7 @@ def of_calls(seen: RankTrace) -> Iterator[None]:
 def of_lists(seen: RankTrace, network: Layer) -> None:
     """Record whether each embedding returns half, and a sum under the same auto_cast fp32."""
 
-    def hook(_layer: Any, _inputs: Any, output: Any) -> None:
+    def hook(_layer: Layer, _inputs: Nested, output: Tensor) -> None:
         if output.dtype != paddle.float32 and output.dtype != paddle.pir.core.DataType.FLOAT32:
             mark(seen, "embedding in half")
             if output.detach().sum(-1).dtype != output.dtype:
@@ -63,7 +70,7 @@ def of_lists(seen: RankTrace, network: Layer) -> None:
             layer.register_forward_post_hook(hook)
 
 
-def of_programs(seen: RankTrace, model: Any) -> None:
+def of_programs(seen: RankTrace, model: DistModel) -> None:
     """Record marks for the ops and jobs that Paddle's passes have left in a static graph."""
     ops = [op for job in training_programs(model) for op in job.global_block().ops]
     recomputed = set()
@@ -84,5 +91,5 @@ def of_programs(seen: RankTrace, model: Any) -> None:
         mark(seen, "jobs for the weights' gradients")
 
 
-def _text(op: Any, attribute: str) -> str:
+def _text(op: Operation, attribute: str) -> str:
     return str(op.str_attr(attribute)) if op.has_attr(attribute) else ""

@@ -5,13 +5,13 @@ import gc
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import paddle
 
 from ampcheck.paddle_internals.process import host_memory
 from ampcheck.paddle_internals.static import training_programs
 from ampcheck.paddle_internals.tensors import size_of_dtype
+from ampcheck.paddle_types import DistModel, Layer, Program
 from ampcheck.record.probes import MemoryBytes
 from ampcheck.record.trace import RankTrace
 
@@ -26,7 +26,7 @@ def _allocated_bytes() -> int:
 
 
 @contextlib.contextmanager
-def measuring(seen: RankTrace, model: Any) -> Iterator[None]:
+def measuring(seen: RankTrace, model: Layer | DistModel) -> Iterator[None]:
     """Record the bytes held before the block, at most between its ops, and after it.
 
     The allocator's own peak would include the workspaces inside ops: 1 MiB for a Linear on CUDA.
@@ -46,7 +46,7 @@ def measuring(seen: RankTrace, model: Any) -> Iterator[None]:
     seen.probes.memory = MemoryBytes(held[0], max(held), held[-1])
 
 
-def _most_live_bytes(program: Any) -> int:
+def _most_live_bytes(program: Program) -> int:
     """Return the most bytes that lie between an op that has run and one that is still to run."""
     ops = program.global_block().ops
     # A shadow output is kept for a later job.

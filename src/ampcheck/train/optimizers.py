@@ -1,7 +1,6 @@
 """Creates a run's optimizer and scaler: the suite's own, or those that the model defines."""
 
 from collections.abc import Callable
-from typing import Any
 
 import paddle
 from paddle import nn
@@ -12,6 +11,7 @@ from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
 from ampcheck.paddle_internals.lookup import setting
 from ampcheck.paddle_internals.optimizers import inner_optimizer
+from ampcheck.paddle_types import Layer, Optimizer, Scaler, Scheduler
 from ampcheck.record.trace import Setup
 
 SHARDABLE = (paddle.optimizer.AdamW, paddle.optimizer.SGD)
@@ -19,8 +19,8 @@ SHARDABLE = (paddle.optimizer.AdamW, paddle.optimizer.SGD)
 
 
 def new_optimizer(
-    model: Model, recipe: Recipe, network: Any, setup: Setup, is_decayed: Callable[[str], bool]
-) -> Any:
+    model: Model, recipe: Recipe, network: Layer, setup: Setup, is_decayed: Callable[[str], bool]
+) -> Optimizer:
     if model.optimizer and recipe.optimizer != "sgd":
         optimizer = model.optimizer(network)
         _require(isinstance(optimizer, paddle.optimizer.Optimizer), model, "optimizer", optimizer)
@@ -46,7 +46,7 @@ def new_optimizer(
     )
 
 
-def schedule_of(optimizer: Any) -> Any | None:
+def schedule_of(optimizer: Optimizer) -> Scheduler | None:
     """Return the scheduler to step after each batch, if there is one."""
     rate = setting(inner_optimizer(optimizer), "learning_rate")
     # ReduceOnPlateau is stepped with a validation result, which a run has only at its end.
@@ -54,7 +54,7 @@ def schedule_of(optimizer: Any) -> Any | None:
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) and not is_plateau else None
 
 
-def new_scaler(model: Model, recipe: Recipe, is_needed: bool) -> Any:
+def new_scaler(model: Model, recipe: Recipe, is_needed: bool) -> Scaler:
     if model.scaler and is_needed:
         scaler = model.scaler()
         _require(isinstance(scaler, paddle.amp.GradScaler), model, "scaler", scaler)
@@ -69,7 +69,7 @@ def new_scaler(model: Model, recipe: Recipe, is_needed: bool) -> Any:
     )
 
 
-def _require(holds: bool, model: Model, field: str, made: Any) -> None:
+def _require(holds: bool, model: Model, field: str, made: object) -> None:
     if not holds:
         raise UsageError(
             f"{model.name}'s {field} function returned a {type(made).__name__}. Return one of "

@@ -1,7 +1,6 @@
 """Applies a plan to a network and a layout, giving each parameter its stage and its split."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
@@ -11,9 +10,10 @@ from ampcheck.cases.axes import TP, Axis
 from ampcheck.cases.case import Case
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Plan, matches
+from ampcheck.paddle_types import Layer, Mesh, Placement
 
 
-def stage_meshes(case: Case) -> list[Any]:
+def stage_meshes(case: Case) -> list[Mesh]:
     """Set the global mesh, as PaddleNLP does, and return each pipeline stage's."""
     names = list(case.mesh_shape)
     ranks = np.arange(case.ranks).reshape(*case.mesh_shape.values())
@@ -22,9 +22,9 @@ def stage_meshes(case: Case) -> list[Any]:
 
 
 class Partition:
-    def __init__(self, network: Any, plan: Plan, case: Case, meshes: list[Any]) -> None:
+    def __init__(self, network: Layer, plan: Plan, case: Case, meshes: list[Mesh]) -> None:
         self.plan, self.case, self.meshes = plan, case, meshes
-        self.layers: dict[str, Any] = dict(network.named_sublayers(include_self=True))
+        self.layers: dict[str, Layer] = dict(network.named_sublayers(include_self=True))
         self.blocks = [name for name in self.layers if plan.blocks and matches(name, [plan.blocks])]
         chunks = case.chunks
         if 0 < len(self.blocks) < chunks:
@@ -40,7 +40,7 @@ class Partition:
                 chunk = self.blocks.index(name) * chunks // len(self.blocks)
             self.chunks[name] = chunk
 
-    def mesh(self, layer: str) -> Any:
+    def mesh(self, layer: str) -> Mesh:
         mesh = self.meshes[self.chunks[layer] % self.case.pp]
         for name in self.layers if self.plan.submeshes and self.case.tp > 1 else ():
             if f"{layer}.".startswith(f"{name}.") and matches(name, [str(self.plan.submeshes)]):
@@ -60,11 +60,11 @@ class Partition:
         name = dotted(layer, attribute)
         return next((dim for key, dim in self.plan.dims.items() if matches(name, [key])), None)
 
-    def placements(self, layer: str, attribute: str) -> list[Any]:
+    def placements(self, layer: str, attribute: str) -> list[Placement]:
         dim = self.tp_dim(layer, attribute)
         return self.by_axis({} if dim is None else {TP: dim})
 
-    def by_axis(self, dims: Mapping[Axis, int]) -> list[Any]:
+    def by_axis(self, dims: Mapping[Axis, int]) -> list[Placement]:
         """Return the placements in which each of these axes splits the given dim."""
         axes = self.case.stage_axes
         return [dist.Shard(dims[axis]) if axis in dims else dist.Replicate() for axis in axes]

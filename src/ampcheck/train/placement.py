@@ -2,7 +2,6 @@
 
 import functools
 import re
-from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -10,13 +9,23 @@ import paddle.distributed as dist
 from ampcheck.cases.axes import CP, DP, TP
 from ampcheck.models.api import matches
 from ampcheck.paddle_internals.tensors import buffer_table
+from ampcheck.paddle_types import (
+    Function,
+    Layer,
+    Mesh,
+    Nested,
+    Optimizer,
+    PaddleObject,
+    Placement,
+    Tensor,
+)
 from ampcheck.train import context
 from ampcheck.train.partition import Partition
 
 
 def place_by_hand(partition: Partition) -> None:
     """Place with shard_tensor and reshard, or with shard_layer for replicated parameters."""
-    placed: dict[str, Any] = {}
+    placed: dict[str, Tensor] = {}
     for name, layer in partition.layers.items():
         mesh = partition.mesh(name)
         originals = dict(layer.named_parameters(include_sublayers=False))
@@ -37,10 +46,10 @@ def place_by_hand(partition: Partition) -> None:
 def _shard_parameters(
     partition: Partition,
     name: str,
-    placed: dict[str, Any],
+    placed: dict[str, Tensor],
     _: str,
-    layer: Any,
-    mesh: Any,
+    layer: Layer,
+    mesh: Mesh,
     replicas: bool = True,
 ) -> None:
     for attribute, parameter in list(layer.named_parameters(include_sublayers=False)):
@@ -51,14 +60,14 @@ def _shard_parameters(
             setattr(layer, attribute, dist.shard_tensor(parameter, mesh, placements))
 
 
-def shard_buffers(layer: Any, mesh: Any) -> None:
+def shard_buffers(layer: Layer, mesh: Mesh) -> None:
     buffers = buffer_table(layer)
     for attribute, buffer in list(buffers.items()):
         if buffer is not None and not buffer.is_dist():
             buffers[attribute] = dist.shard_tensor(buffer, mesh, [dist.Replicate()] * mesh.ndim)
 
 
-def _reshard_tied_parameters(layer: Any, mesh: Any) -> None:
+def _reshard_tied_parameters(layer: Layer, mesh: Mesh) -> None:
     """For each forward pass, reshard parameters that another stage owns onto this mesh."""
     own = layer.named_parameters(include_sublayers=False)
     foreign = [name for name, p in own if p.process_mesh.process_ids != mesh.process_ids]
@@ -66,14 +75,14 @@ def _reshard_tied_parameters(layer: Any, mesh: Any) -> None:
         return
     placements = {name: getattr(layer, name).placements for name in foreign}
 
-    def reshard(layer: Any, _: Any) -> None:
+    def reshard(layer: Layer, _: Layer) -> None:
         parameters = dict(layer.named_parameters(include_sublayers=False))
         for name in foreign:
-            vars(layer)[name] = dist.reshard(parameters[name], mesh, placements[name])
+            layer.__dict__[name] = dist.reshard(parameters[name], mesh, placements[name])
 
-    def restore(layer: Any, *_: Any) -> None:
+    def restore(layer: Layer, *_: PaddleObject) -> None:
         for name in foreign:
-            del vars(layer)[name]
+            del layer.__dict__[name]
 
     layer.register_forward_pre_hook(reshard)
     layer.register_forward_post_hook(restore)
@@ -98,28 +107,30 @@ def _reshard_activations(partition: Partition) -> None:
             layer.register_forward_post_hook(_output_hook(mesh, between))
 
 
-def _input_hook(mesh: Any, placements: list[Any]) -> Any:
-    def move(value: Any) -> Any:
+def _input_hook(mesh: Mesh, placements: list[Placement]) -> Function:
+    def move(value: Nested) -> Nested:
         is_elsewhere = isinstance(value, paddle.Tensor) and value.process_mesh not in (None, mesh)
         return dist.reshard(value, mesh, value.placements) if is_elsewhere else value
 
-    def hook(_: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def hook(_: Layer, inputs: tuple[Nested, ...], keywords: dict[str, PaddleObject]) -> Nested:
         moved = (dist.reshard(inputs[0], mesh, placements), *map(move, inputs[1:]))
         return moved, {key: move(value) for key, value in keywords.items()}
 
     return hook
 
 
-def _output_hook(mesh: Any, placements: list[Any]) -> Any:
+def _output_hook(mesh: Mesh, placements: list[Placement]) -> Function:
     return lambda _layer, _inputs, output: dist.reshard(output, mesh, placements)
 
 
-def parallelize(partition: Partition, network: Any, optimizer: Any) -> tuple[Any, Any]:
+def parallelize(
+    partition: Partition, network: Layer, optimizer: Optimizer
+) -> tuple[Layer, Optimizer]:
     """Place with dist.parallelize, which shards the optimizer too."""
     case, plan = partition.case, partition.plan
-    config: dict[str, Any] = {"dp_config": {"sharding_level": case.zero}}
+    config: dict[str, object] = {"dp_config": {"sharding_level": case.zero}}
     if case.tp > 1:
-        steps: dict[str, list[Any]] = {name: [] for name in partition.layers}
+        steps: dict[str, list[PaddleObject]] = {name: [] for name in partition.layers}
         for name, layer_steps in steps.items():
             layer_steps += [dist.ColWiseParallel()] * matches(name, plan.columns)
             layer_steps += [dist.RowWiseParallel()] * matches(name, plan.rows)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-from typing import Any
 from unittest import mock
 
 import paddle.distributed as dist
@@ -12,6 +11,7 @@ from ampcheck.cases.recipe import RunSpec
 from ampcheck.models.api import Model
 from ampcheck.paddle_internals.optimizers import enable_sharding_overlap, enable_tensor_fusion
 from ampcheck.paddle_internals.tensors import gradient_of
+from ampcheck.paddle_types import Function, PaddleObject
 from ampcheck.train import marks, memory
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers
@@ -51,7 +51,9 @@ class ProductionTrainer(DygraphTrainer):
                 stack.enter_context(mock.patch.object(dist, "reduce_scatter", early))
             return super().forward_backward(step)
 
-    def _reduce_early(self, reduce: Any, step: int, *arguments: Any, **keywords: Any) -> Any:
+    def _reduce_early(
+        self, reduce: Function, step: int, *arguments: PaddleObject, **keywords: PaddleObject
+    ) -> PaddleObject:
         """Record the gradients before reduce_scatter, which overwrites them in place."""
         marks.mark(self.seen, "overlapped reduce_scatter")
         for name, parameter in self.parameters.items() if self.records(step) else ():

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import paddle
@@ -17,6 +16,7 @@ from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
+from ampcheck.paddle_types import Array, Layer, Nested, Optimizer, PaddleObject, Tensor
 from ampcheck.record.observer import Observer
 from ampcheck.train.calling import output_loss
 from ampcheck.train.dygraph import DygraphTrainer, loss_value
@@ -31,11 +31,15 @@ class ObservedStage(PipelineStage):
 
     observer: Observer
 
-    def forward_one_chunk(self, index: int, *arguments: Any, **keywords: Any) -> Any:
+    def forward_one_chunk(
+        self, index: int, *arguments: PaddleObject, **keywords: PaddleObject
+    ) -> PaddleObject:
         with self._observing(index):
             return super().forward_one_chunk(index, *arguments, **keywords)
 
-    def backward_one_chunk(self, index: int, *arguments: Any, **keywords: Any) -> Any:
+    def backward_one_chunk(
+        self, index: int, *arguments: PaddleObject, **keywords: PaddleObject
+    ) -> PaddleObject:
         with self._observing(index):
             return super().backward_one_chunk(index, *arguments, **keywords)
 
@@ -73,7 +77,7 @@ class ScheduleTrainer(DygraphTrainer):
         with paddle.no_grad(), self.auto_cast():
             return loss_value(output_loss(self.model, output, labels))
 
-    def excluded_layers(self) -> list[Any]:
+    def excluded_layers(self) -> list[Layer]:
         """Leave out layers with a tied weight, because its copies need the same dtype."""
         excluded = super().excluded_layers()
         if not (excluded and self.copies):
@@ -82,7 +86,9 @@ class ScheduleTrainer(DygraphTrainer):
         untied = (layer for path, layer in self.partition.layers.items() if path not in owners)
         return [excluded[0], *(layer for layer in untied if isinstance(layer, excluded[1]))]
 
-    def _run(self, batch: Batch, weight: float, **options: Any) -> tuple[list[Any], Any, Any]:
+    def _run(
+        self, batch: Batch, weight: float, **options: PaddleObject
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
         """Run a batch. The last stage gets the scaled losses, the output and the labels."""
         count, rank = self.case.micro_batches, dist.get_rank()
         self._weights = [weight * share for _, share in micro_batches(batch, count)]
@@ -91,24 +97,24 @@ class ScheduleTrainer(DygraphTrainer):
         )
         arguments = [inputs] if rank in self.meshes[0].process_ids else []
         target = labels if rank in self.meshes[-1].process_ids else None
-        losses: list[Any] = []
+        losses: list[Tensor] = []
         with self.observer.paused(), self.auto_cast():
             output = self.pipeline.step(*arguments, target=target, losses=losses, **options)
         return losses, output, labels
 
-    def _in_rank_order(self, rows: Any) -> Any:
+    def _in_rank_order(self, rows: Array) -> Array:
         """Reorder rows so that the micro-batches that each rank cuts match the baseline's."""
         by_micro_batch = rows.reshape(self.case.micro_batches, self.case.dp, -1, *rows.shape[1:])
         return by_micro_batch.swapaxes(0, 1).reshape(rows.shape)
 
-    def _scaled_loss(self, output: Any, labels: Any) -> Any:
+    def _scaled_loss(self, output: Nested, labels: Nested) -> Tensor:
         weight = self._weights[self.observer.micro_batch]
         loss = output_loss(self.model, output, labels)
         # The whole step runs under auto_cast, which at O2 may multiply by the scale in fp16.
         with paddle.amp.auto_cast(enable=False):
             return self.scaler.scale(loss * weight)
 
-    def _new_pipeline(self) -> Any:
+    def _new_pipeline(self) -> PaddleObject:
         case = self.case
         columns = np.arange(case.ranks).reshape(case.pp, -1).T.tolist()
         groups = [dist.new_group(ranks) for ranks in columns]  # every rank must make every group
@@ -129,19 +135,19 @@ class ScheduleTrainer(DygraphTrainer):
         schedule = schedules.Schedule1F1B if case.schedule == "1f1b" else schedules.ScheduleFThenB
         return schedule(stages[0], case.micro_batches, self._scaled_loss)
 
-    def _chunks(self) -> list[Any]:
+    def _chunks(self) -> list[Layer]:
         children, blocks = dict(self.network.named_children()), self.partition.blocks
         if not (isinstance(self.network, nn.Sequential) and blocks and set(blocks) <= {*children}):
             raise UsageError(
                 f"{self.case} cuts {self.model.name} between its blocks, so `build` must return "
                 "an nn.Sequential whose children include the layers that the plan's blocks names."
             )
-        chunks: dict[int, list[Any]] = {}
+        chunks: dict[int, list[Layer]] = {}
         for name, child in children.items():
             chunks.setdefault(self.partition.chunks[name], []).append(child)
         return [nn.Sequential(*layers) for layers in chunks.values()]
 
-    def _place(self) -> Any:
+    def _place(self) -> Optimizer:
         self._copy_tied_parameters()
         return super()._place()
 

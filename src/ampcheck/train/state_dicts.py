@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
 from ampcheck.paddle_internals.optimizers import create_accumulators
+from ampcheck.paddle_types import DType, Nested, Tensor
 from ampcheck.train.dygraph import DygraphTrainer
 
 _SCHEDULER = "LR_Scheduler"
 
 
-def save(trainer: DygraphTrainer, path: Path) -> dict[str, Any]:
+def save(trainer: DygraphTrainer, path: Path) -> dict[str, Nested]:
     """Save the tensors, and return the rest of what `load` needs, which is not tensors."""
     optimizer = dict(trainer.optimizer.state_dict())
     scheduler = optimizer.pop(_SCHEDULER, None)
@@ -23,7 +23,7 @@ def save(trainer: DygraphTrainer, path: Path) -> dict[str, Any]:
     return {"scheduler": scheduler, "optimizer": forms}
 
 
-def load(trainer: DygraphTrainer, path: Path, contents: dict[str, Any]) -> None:
+def load(trainer: DygraphTrainer, path: Path, contents: dict[str, Nested]) -> None:
     if trainer.case.has("setstate"):
         _load_through_set_state_dict(trainer, path, contents)
         return
@@ -34,7 +34,7 @@ def load(trainer: DygraphTrainer, path: Path, contents: dict[str, Any]) -> None:
 
 
 def _load_through_set_state_dict(
-    trainer: DygraphTrainer, path: Path, contents: dict[str, Any]
+    trainer: DygraphTrainer, path: Path, contents: dict[str, Nested]
 ) -> None:
     """Load into new tensors, so that the live ones can be changed only by set_state_dict."""
     if _is_sharded(trainer) and contents["optimizer"]:
@@ -53,9 +53,9 @@ def _load_through_set_state_dict(
 def _fill(
     trainer: DygraphTrainer,
     path: Path,
-    contents: dict[str, Any],
-    model: dict[str, Any],
-    optimizer: dict[str, Any],
+    contents: dict[str, Nested],
+    model: dict[str, Nested],
+    optimizer: dict[str, Nested],
 ) -> None:
     """Load the saved tensors. A parameter that never had a gradient has no optimizer state."""
     saved = _mapped(optimizer, lambda tensor: tensor, contents["optimizer"])
@@ -67,7 +67,7 @@ def _is_sharded(trainer: DygraphTrainer) -> bool:
     return trainer.optimizer is not trainer.inner_optimizer
 
 
-def _optimizer_tensors(trainer: DygraphTrainer) -> dict[str, Any]:
+def _optimizer_tensors(trainer: DygraphTrainer) -> dict[str, Nested]:
     """Return the optimizer's tensors. Only a sharded optimizer creates them on request."""
     if not _is_sharded(trainer):
         _create_optimizer_state(trainer)
@@ -82,11 +82,11 @@ def _create_optimizer_state(trainer: DygraphTrainer) -> None:
     create_accumulators(trainer.optimizer, trained)
 
 
-def _as_stored(trainer: DygraphTrainer, state: dict[str, Any]) -> dict[str, Any]:
+def _as_stored(trainer: DygraphTrainer, state: dict[str, Nested]) -> dict[str, Nested]:
     return state if trainer.case.has("onedict") else _flattened(state)
 
 
-def _flattened(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flattened(state: dict[str, Nested], prefix: str = "") -> dict[str, Nested]:
     flat = {}
     for key, value in state.items():
         is_nested = isinstance(value, dict)
@@ -95,11 +95,11 @@ def _flattened(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _mapped(
-    state: dict[str, Any],
-    change: Callable[[Any], Any],
-    among: dict[str, Any] | None = None,
+    state: dict[str, Nested],
+    change: Callable[[Nested], Nested],
+    among: dict[str, Nested] | None = None,
     keeps_rest: bool = False,
-) -> dict[str, Any]:
+) -> dict[str, Nested]:
     """Change the entries that `among` has too, or all. The rest are dropped, or kept."""
     among = state if among is None else among
     changed = {
@@ -112,13 +112,13 @@ def _mapped(
     return state | changed if keeps_rest else changed
 
 
-def _zeros(name: str, shape: list[int], dtype: Any) -> Any:
+def _zeros(name: str, shape: list[int], dtype: DType) -> Tensor:
     tensor = paddle.zeros(shape, dtype)
     tensor.name = name  # the optimizer finds a master weight's moments by its name
     return tensor
 
 
-def _zeros_like(tensor: Any) -> Any:
+def _zeros_like(tensor: Tensor) -> Tensor:
     zeros = paddle.zeros(tensor.shape, tensor.dtype)
     if tensor.is_dist():
         zeros = dist.shard_tensor(zeros, tensor.process_mesh, tensor.placements)

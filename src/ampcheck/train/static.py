@@ -4,7 +4,6 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import paddle
@@ -21,6 +20,7 @@ from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.models.api import Model, matches
 from ampcheck.paddle_internals.static import add_fused_pass, loss_name
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Array, Function, Nested, PaddleObject, Placement, Tensor
 from ampcheck.record.reading import update_rules
 from ampcheck.train import marks, memory
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers
@@ -127,7 +127,7 @@ class StaticTrainer(Trainer):
         self.seen.probes.copies = {copy: original}
         self.observer.names[f"shared_{self.parameters[original].name}"] = copy
 
-    def _input_specs(self) -> list[list[Any]]:
+    def _input_specs(self) -> list[list[PaddleObject]]:
         """Describe the inputs of one micro-batch, for which the program is compiled."""
         batch = self.batch(0)
         inputs, labels = self.to_tensors(micro_batches(batch, self.case.micro_batches)[0][0])
@@ -135,7 +135,7 @@ class StaticTrainer(Trainer):
         weight = describe(self._weights([1.0]), "loss_weight")
         return [[describe(inputs, "inputs")], [describe(labels, "labels"), weight]]
 
-    def _feeds(self, batch: Batch, weight: float) -> list[Any]:
+    def _feeds(self, batch: Batch, weight: float) -> list[Tensor]:
         """Return the inputs, ordered so that each rank's micro-batches match the twin's."""
         count, dp = self.case.micro_batches, self.case.dp
         order = np.arange(len(batch[0])).reshape(count, dp, -1).swapaxes(0, 1).ravel()
@@ -143,32 +143,32 @@ class StaticTrainer(Trainer):
         weights = [share * count * weight for _, share in micro_batches(batch, count)]
         return [*self.to_tensors((batch[0][order], batch[1][order])), self._weights(weights)]
 
-    def _weights(self, weights: list[float]) -> Any:
+    def _weights(self, weights: list[float]) -> Tensor:
         tensor = paddle.to_tensor(weights, "float32")
         return dist.shard_tensor(tensor, self.meshes[-1], [dist.Replicate()] * 2)
 
-    def _find_loss_placements(self) -> list[Any]:
+    def _find_loss_placements(self) -> list[Placement]:
         """Return the loss's placements, or [] on a pipeline stage that does not hold it."""
         name = loss_name(self.program)
         loss = self.program.dist_main_program().get_output_value_by_name(name)
         return [] if paddle.pir.is_fake_value(loss) else placements_of(loss)
 
-    def _whole_loss(self, local: Any) -> float:
+    def _whole_loss(self, local: Array) -> float:
         """Compute the whole loss from this rank's part of each micro-batch's loss."""
         mean, placements = np.mean(local, dtype=float), self._loss_placements
         if not any(placement.is_partial() for placement in placements):
             return float(mean)
         mesh = self.meshes[-1]
         partial = dtensor_from_local(paddle.to_tensor(mean, "float32"), mesh, placements)
-        whole: Any = local_part(dist.reshard(partial, mesh, [dist.Replicate()] * 2))
+        whole: Tensor = local_part(dist.reshard(partial, mesh, [dist.Replicate()] * 2))
         return float(whole)
 
 
 class _Recomputed:
-    def __init__(self, forward: Any) -> None:
+    def __init__(self, forward: Function) -> None:
         self.inner = forward
 
-    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+    def forward(self, *inputs: Nested, **keywords: PaddleObject) -> Nested:
         return recompute(self.inner, *inputs, **keywords)
 
 
@@ -177,9 +177,9 @@ class _WeightedLoss(paddle.nn.Layer):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.loss: Any = model.loss
+        self.loss: PaddleObject = model.loss
 
-    def forward(self, output: Any, labels: Any, weight: Any) -> Any:
+    def forward(self, output: Nested, labels: Nested, weight: Tensor) -> Nested:
         loss = self.loss(output, labels)
         with paddle.amp.auto_cast(False):
             return loss.astype("float32") * weight.sum()

@@ -10,7 +10,6 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -26,7 +25,19 @@ from ampcheck.paddle_internals.static import (
     training_programs,
     wrapped_dist_to_dense,
 )
-from ampcheck.paddle_types import Nested, Value
+from ampcheck.paddle_types import (
+    Array,
+    DistModel,
+    Function,
+    Layer,
+    Nested,
+    Operation,
+    PaddleObject,
+    Program,
+    Strategy,
+    Tensor,
+    Value,
+)
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.hyperparameters import Amp, ScalerSettings
 from ampcheck.record.layers import FUSED_NORMS
@@ -81,7 +92,7 @@ class _WatchedParameter:
 class StaticObserver:
     def __init__(
         self,
-        parameters: Mapping[str, Any],
+        parameters: Mapping[str, Tensor],
         setup: Setup,
         seen: RankTrace,
         recorder: Recorder,
@@ -98,7 +109,7 @@ class StaticObserver:
 
     @contextlib.contextmanager
     def watching_compilation(
-        self, layers: Mapping[str, Any], is_exempt: Callable[[str], bool]
+        self, layers: Mapping[str, Layer], is_exempt: Callable[[str], bool]
     ) -> Iterator[None]:
         """Add the copying ops during compilation, by wrapping two of Paddle's passes.
 
@@ -107,11 +118,13 @@ class StaticObserver:
         remove = RemovePasses.apply_all
         pending = []
 
-        def note_and_remove(program: Any, startup: Any, pairs: list[Any]) -> None:
+        def note_and_remove(
+            program: Program, startup: Program, pairs: list[tuple[Value, Value]]
+        ) -> None:
             pending.append((program, pairs))
             remove(program, startup, pairs)
 
-        def capture_and_make_dense(make_dense: Any, program: Any) -> None:
+        def capture_and_make_dense(make_dense: Function, program: Program) -> None:
             if pending:  # or else it is the startup program
                 self._plan_edits(program, *pending.pop())
             make_dense(program)
@@ -128,7 +141,7 @@ class StaticObserver:
                 stack.callback(layer.register_forward_post_hook(label).remove)
             yield
 
-    def attach(self, program: Any) -> None:
+    def attach(self, program: DistModel) -> None:
         """Read the dtypes off the programs that will run, and fetch the micro-batch gradients."""
         for job in training_programs(program):
             for op in job.global_block().ops:
@@ -142,7 +155,7 @@ class StaticObserver:
     def scale(self) -> float:
         return float(read(self._scale).item()) if self._scale else 1.0
 
-    def record_amp(self, amp: Any) -> None:
+    def record_amp(self, amp: Strategy) -> None:
         if amp.enable:
             self.setup.amp = Amp(DTYPE_NAMES[amp.dtype], amp.level.upper(), amp.use_master_grad)
         if amp.enable and amp.dtype == "float16":
@@ -165,12 +178,12 @@ class StaticObserver:
                 if not roles or role in roles:
                     self._record(role, name, step, variable, variable.read())
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, Tensor]:
         """Return copies of this rank's parts of the weights."""
         variables = {name: watched.state["weight"] for name, watched in self._watched.items()}
         return {name: paddle.to_tensor(variable.read()) for name, variable in variables.items()}
 
-    def loss_layout(self, model: Any) -> Layout:
+    def loss_layout(self, model: DistModel) -> Layout:
         name = loss_name(model)
         return Variable.like(model.dist_main_program().get_output_value_by_name(name), name).layout
 
@@ -182,7 +195,7 @@ class StaticObserver:
                 part = paddle.to_tensor(raw.read()).astype("float32")
                 yield name, whole_norm(dtensor_from_local(part, raw.mesh, raw.placements))
 
-    def after_step(self, step: int, fetched: dict[str, Any], records: bool) -> None:
+    def after_step(self, step: int, fetched: dict[str, Array], records: bool) -> None:
         count, raws = self.micro_batches, []
         updated = {name: watched for name, watched in self._watched.items() if watched.captured}
         # Under tensor fusion a rank updates only some of the parameters that it holds.
@@ -211,11 +224,11 @@ class StaticObserver:
         note_overflow(self.seen, step, raws, self._ranks)
         self.seen.stepped.append(stepped)
 
-    def _record(self, role: str, name: str, step: int, like: Variable, values: Any) -> None:
+    def _record(self, role: str, name: str, step: int, like: Variable, values: Array) -> None:
         self.recorder.add_array(role, name, step, values, like.layout, like.shape)
 
     def _label_layer(
-        self, name: str, is_exempt: bool, layer: Any, inputs: Any, output: Any
+        self, name: str, is_exempt: bool, layer: Layer, inputs: Nested, output: Nested
     ) -> None:
         """Label the layer's main op as it is traced. A bias or a reshard may follow that op."""
         if not isinstance(output, paddle.pir.Value):
@@ -231,7 +244,9 @@ class StaticObserver:
                         op.set_str_attr(_LAYER_MARK, f"{label} {name}")
                         break
 
-    def _plan_edits(self, program: Any, original: Any, pairs: list[Any]) -> None:
+    def _plan_edits(
+        self, program: Program, original: Program, pairs: list[tuple[Value, Value]]
+    ) -> None:
         """`program` is a copy of `original`, whose parameters and gradients are the `pairs`."""
         ops = program.global_block().ops
         copies = {old.id(): new for old, new in zip(original.global_block().ops, ops, strict=True)}
@@ -247,7 +262,7 @@ class StaticObserver:
                 variable = planter.declare(self.names[key], gradient)
                 self._edits.append(functools.partial(planter.insert, variable, gradient))
 
-    def _watch_updates(self, ops: list[Any]) -> None:
+    def _watch_updates(self, ops: list[Operation]) -> None:
         for op in ops:
             if op.name() == "builtin.parameter":
                 if name := self.names.get(op.str_attr("parameter_name")):
@@ -267,7 +282,7 @@ class StaticObserver:
                 if (skip := operand(op, "skip_update")) is not None:
                     self._capture("skip", name, skip, op, _OPTIMIZE)
 
-    def _watch_backward(self, block: Any, gradients: dict[str, Any]) -> None:
+    def _watch_backward(self, block: PaddleObject, gradients: dict[str, Value]) -> None:
         ops, merged = block.ops, block.kwargs()
         following = {op.id(): after for op, after in itertools.pairwise(ops)}
         last_backward = [op for op in ops if op.op_role == _BACKWARD][-1]
@@ -287,7 +302,7 @@ class StaticObserver:
                     self._capture("micro", name, add.operand_source(1), add, _BACKWARD)
                 self._capture("raw", name, total, following[last_backward.id()], _OPTIMIZE)
 
-    def _capture(self, role: str, name: str, value: Any, before: Any, phase: int) -> None:
+    def _capture(self, role: str, name: str, value: Value, before: Operation, phase: int) -> None:
         variable = self._watched[name].captured[role] = Variable.like(
             value, f"ampcheck.{role}.{name}"
         )
@@ -305,7 +320,7 @@ def _fused_norms(inputs: Nested, output: Value) -> Iterator[Value]:
             yield value
 
 
-def _master_gradients(ops: list[Any], gradients: dict[str, Any]) -> dict[str, Any]:
+def _master_gradients(ops: list[Operation], gradients: dict[str, Value]) -> dict[str, Value]:
     """Return each gradient after its cast to fp32. A reshard may come before the cast."""
     masters = {}
     for cast in (op.result(0) for op in ops if op.has_attr("master_grad_cast")):
@@ -314,7 +329,7 @@ def _master_gradients(ops: list[Any], gradients: dict[str, Any]) -> dict[str, An
     return masters
 
 
-def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> None:
+def _copy(value: Value, name: str, before: Operation, phase: int, persistable: bool) -> None:
     """Insert an op that copies the value, as unscaling, averaging and clearing work in place."""
     paddle.pir.set_insertion_point(before)
     copy = operation("assign")(value)
@@ -324,7 +339,7 @@ def _copy(value: Any, name: str, before: Any, phase: int, persistable: bool) -> 
         join_job(op, phase, before)
 
 
-def _divided(values: Any, count: int) -> Any:
+def _divided(values: Array, count: int) -> Array:
     """Average what gradient merge has summed. Dividing by a power of two is exact."""
     if count == 1:
         return values

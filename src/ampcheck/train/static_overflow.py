@@ -1,13 +1,12 @@
 """Puts an overflow into one element of a static graph's gradients, on the ranks that hold it."""
 
-from typing import Any
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
 from ampcheck.paddle_internals.ops import operation
 from ampcheck.paddle_internals.static import current_place, local_shape, undefined_place
+from ampcheck.paddle_types import Array, Value
 from ampcheck.record.overflow import choose_gradient, set_non_finite
 from ampcheck.record.trace import ParameterSpec
 from ampcheck.train.static_values import Variable, join_job
@@ -21,11 +20,11 @@ class OverflowPlanter:
         self._stages = list(
             dict.fromkeys(tuple(spec.ranks) for spec in specs.values() if spec.ranks)
         )
-        self._zeros: dict[str, Any] = {}
+        self._zeros: dict[str, Array] = {}
         self._variables: list[Variable] = []
         self._place = current_place()
 
-    def declare(self, name: str, gradient: Any) -> Variable:
+    def declare(self, name: str, gradient: Value) -> Variable:
         """Create the variable for a gradient. Call it while the gradient has its placements."""
         variable = Variable.like(gradient, f"ampcheck.overflow.{name}")
         dtype = np.float16 if variable.layout.dtype == "fp16" else np.float32
@@ -33,7 +32,7 @@ class OverflowPlanter:
         self._variables.append(variable)
         return variable
 
-    def insert(self, variable: Variable, gradient: Any) -> None:
+    def insert(self, variable: Variable, gradient: Value) -> None:
         source = gradient.get_defining_op()
         paddle.pir.set_insertion_point_after(source)
         anywhere = undefined_place()

@@ -1,7 +1,5 @@
 """Translates a case's features into the options of dist.to_static."""
 
-from typing import Any
-
 import paddle
 import paddle.distributed as dist
 
@@ -9,6 +7,7 @@ from ampcheck.cases import recipe as constants
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.case import Case
 from ampcheck.paddle_internals.lookup import setting
+from ampcheck.paddle_types import Strategy
 
 _SCHEDULE_MODES = {
     "fthenb": "FThenB", "1f1b": "1F1B", "vpp": "VPP", "zbh1": "ZBH1", "zbvpp": "ZBVPP"
@@ -16,7 +15,7 @@ _SCHEDULE_MODES = {
 _KEEP_MATMULS = {"main_ops": ["matmul"], "num": -1, "pre_ops": [], "suf_ops": []}
 
 
-def strategy_for(case: Case, initial_scale: float, block_type: str) -> Any:
+def strategy_for(case: Case, initial_scale: float, block_type: str) -> Strategy:
     strategy = dist.Strategy()
     if case.level:
         amp = strategy.amp

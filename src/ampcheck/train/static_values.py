@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from ampcheck.paddle_types import Array, Mesh, Operation, Placement, Value
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_word
 from ampcheck.record.recorder import DTYPE_NAMES
@@ -21,31 +21,31 @@ class Variable:
     layout: Layout
     shape: list[int]
     """That of the whole tensor."""
-    mesh: Any
-    placements: list[Any]
+    mesh: Mesh
+    placements: list[Placement]
 
     @classmethod
-    def like(cls, value: Any, name: str) -> "Variable":
+    def like(cls, value: Value, name: str) -> "Variable":
         mesh, placements = value.dist_attr().process_mesh, placements_of(value)
         ranks, names = np.reshape(mesh.process_ids, mesh.shape), [*map(placement_word, placements)]
         layout = Layout.of(dtype_of(value), ranks, mesh.dim_names, names)
         return cls(name, layout, value.shape, dist.ProcessMesh(ranks, mesh.dim_names), placements)
 
-    def read(self) -> Any:
+    def read(self) -> Array:
         return read(self.name)
 
 
-def read(name: str) -> Any:
+def read(name: str) -> Array:
     return np.array(paddle.static.global_scope().find_var(name).get_tensor())
 
 
-def dtype_of(value: Any) -> str:
+def dtype_of(value: Value) -> str:
     return DTYPE_NAMES.get(value.dtype.name.lower()) or str(value.dtype)
 
 
-def placements_of(value: Any) -> list[Any]:
+def placements_of(value: Value) -> list[Placement]:
     attribute = value.dist_attr()
-    placements: list[Any] = [dist.Replicate() for _ in attribute.process_mesh.shape]
+    placements: list[Placement] = [dist.Replicate() for _ in attribute.process_mesh.shape]
     for dim, axis in enumerate(attribute.dims_mapping):
         if axis >= 0:
             placements[axis] = dist.Shard(dim)
@@ -54,14 +54,14 @@ def placements_of(value: Any) -> list[Any]:
     return placements
 
 
-def operand(op: Any, name: str) -> Any | None:
+def operand(op: Operation, name: str) -> Value | None:
     """Return the op's input of that name, or None if it has none or it is absent."""
     names = op.get_input_names()
     value = op.operand_source(names.index(name)) if name in names else None
     return value if value is not None and value.initialized() else None
 
 
-def lineage(value: Any) -> Iterator[Any]:
+def lineage(value: Value) -> Iterator[Value]:
     """Yield `value`, the first input of the op that made it, and so on back to a variable."""
     yield value
     while (op := value.get_defining_op()) and op.num_operands():
@@ -69,14 +69,14 @@ def lineage(value: Any) -> Iterator[Any]:
         yield value
 
 
-def stored_source(value: Any) -> Variable:
+def stored_source(value: Value) -> Variable:
     """Return the variable that `value` is, or from which it was resharded."""
     *_, value = lineage(value)
     attributes = value.get_defining_op().attrs()
     return Variable.like(value, attributes.get("parameter_name") or attributes["name"])
 
 
-def join_job(op: Any, phase: int, neighbour: Any) -> None:
+def join_job(op: Operation, phase: int, neighbour: Operation) -> None:
     """Put the op in its neighbour's job. Paddle forms jobs by phase and, under VPP, by chunk."""
     op.op_role = phase
     if neighbour.has_attr("chunk_id"):

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import random
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import paddle
@@ -18,6 +17,7 @@ from ampcheck.data.batches import Batch, require_two_arrays, row_count, training
 from ampcheck.errors import UsageError
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import BuildOptions, Model
+from ampcheck.paddle_types import Layer, Optimizer, Tensor
 from ampcheck.record.recorder import Recorder
 from ampcheck.record.trace import ParameterSpec, RankRecord, RankTrace, Setup
 from ampcheck.train import calling, linear_probe, optimizers, placement
@@ -54,7 +54,7 @@ class Trainer(abc.ABC):
         owners = _first_names(self.network)
         self.optimizer = self._place()
         self.schedule = optimizers.schedule_of(self.optimizer)
-        self.parameters: dict[str, Any] = dict(self.network.named_parameters())
+        self.parameters: dict[str, Tensor] = dict(self.network.named_parameters())
         self._record_untied_copies(owners)
         # Placing a parameter renames it, and dist.parallelize does so after the optimizer is made.
         specs = self.setup.parameters
@@ -118,7 +118,7 @@ class Trainer(abc.ABC):
             sharding = stage and stage("dp", self.meshes[0])
             self.optimizer = dist.shard_optimizer(self.optimizer, sharding)
 
-    def excluded_layers(self) -> list[Any]:
+    def excluded_layers(self) -> list[Layer]:
         """Return amp.decorate's excluded_layers: one layer with sublayers, and one type."""
         if not self.case.has("excluded"):
             return []
@@ -149,7 +149,7 @@ class Trainer(abc.ABC):
                 f"{rows} rows. Use a smaller dp, or a multiple of {parts} rows."
             )
 
-    def _build(self) -> Any:
+    def _build(self) -> Layer:
         case, recipe = self.case, self.recipe
         vocab_size = recipe.tokens.vocab_size if recipe.tokens else BuildOptions.vocab_size
         options = BuildOptions(
@@ -199,7 +199,7 @@ class Trainer(abc.ABC):
         return specs
 
     def _expected_placement(
-        self, path: str, attribute: str, parameter: Any
+        self, path: str, attribute: str, parameter: Tensor
     ) -> tuple[list[int], int | None]:
         if not self.is_distributed:
             return [0], None
@@ -221,7 +221,7 @@ class Trainer(abc.ABC):
         self.network.set_state_dict(statistics)
         return float(f"{norm / 2:.2g}") * self.recipe.loss_factor
 
-    def _place(self) -> Any:
+    def _place(self) -> Optimizer:
         if self.case.has("parallelize"):
             optimizer = self._new_optimizer()
             self.network, optimizer = placement.parallelize(self.partition, self.network, optimizer)
@@ -230,7 +230,7 @@ class Trainer(abc.ABC):
             placement.place_by_hand(self.partition)
         return self._new_optimizer()
 
-    def _new_optimizer(self) -> Any:
+    def _new_optimizer(self) -> Optimizer:
         return optimizers.new_optimizer(
             self.model, self.recipe, self.network, self.setup, lambda name: name in self._decayed
         )
@@ -243,7 +243,7 @@ class Trainer(abc.ABC):
         set_weights(self.network, self.spec.weights)
 
 
-def _first_names(network: Any) -> dict[str, str]:
+def _first_names(network: Layer) -> dict[str, str]:
     """Map every name of every parameter to that parameter's first name."""
     first: dict[int, str] = {}
     every = network.named_parameters(remove_duplicate=False)

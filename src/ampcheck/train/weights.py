@@ -1,18 +1,17 @@
 """Gives every run of a case the same initial weights."""
 
-from typing import Any
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
 from ampcheck.errors import UsageError
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Array, Layer, Tensor
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import layout_of
 
 
-def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
+def set_weights(network: Layer, weights: dict[str, Array] | None) -> None:
     """Set the weights. With None, round the network's own so that both half dtypes hold them."""
     for name, parameter in network.named_parameters():
         if (local := local_part(parameter)) is None:
@@ -33,6 +32,6 @@ def set_weights(network: Any, weights: dict[str, Any] | None) -> None:
             paddle.assign(paddle.to_tensor(values).astype(local.dtype), local)
 
 
-def _own_shard(whole: Any, parameter: Any) -> Any:
+def _own_shard(whole: Array, parameter: Tensor) -> Array:
     region = layout_of(parameter).region(whole.shape, dist.get_rank())
     return whole[tuple(slice(held.start, held.stop) for held in region)]
