@@ -30,6 +30,8 @@ Trial = tuple[Case, int]
 
 @dataclass(frozen=True)
 class JudgedTrial:
+    """A case that was trained on one seed, and its verdict."""
+
     case: Case
     seed: int
     verdict: Verdict
@@ -49,7 +51,7 @@ def healthy(cases: Iterable[Case], version: str) -> list[Case]:
 
 
 def calibration_trials(cases: Sequence[Case], seeds: int, offset: int = 0) -> list[Trial]:
-    """Every case, and at least `seeds` runs for each model in each table. No seed is used twice."""
+    """Return every case, and at least `seeds` runs for each model and table, each on a new seed."""
     groups: dict[tuple[str, str], list[Case]] = defaultdict(list)
     for case in cases:
         groups[case.model, table_name(case.dtype, case.level)].append(case)

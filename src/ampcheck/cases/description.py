@@ -1,11 +1,12 @@
 """What checks and known bugs know of a run, whether it is a case or a user's script."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ampcheck.cases.axes import Configuration
+from ampcheck.cases.axes import AXES, CP, DP, PP, TP, Axis
 from ampcheck.cases.features import FEATURES, SCHEDULES, Word
 from ampcheck.errors import UsageError
 
@@ -17,15 +18,51 @@ _Run = TypeVar("_Run", bound="RunDescription")
 
 
 @dataclass(frozen=True)
-class RunDescription(Configuration):
+class RunDescription:
     """A run's model, layout, precision and features."""
 
+    model: str
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    sp: bool = False
+    zero: int = 0
+    dtype: str = "fp32"
+    level: str | None = None
+    mastergrad: bool = False
+    cp: int = field(default=1, kw_only=True)
     features: frozenset[Word] = frozenset()
     observed_traits: frozenset[str] | None = field(default=None, kw_only=True, repr=False)
     """Those of `OBSERVABLE_TRAITS` that a user's model has. None until its layers are seen."""
 
     def __post_init__(self) -> None:
         _check_spelling(self.features)
+
+    def degree(self, axis: Axis) -> int:
+        return int(getattr(self, axis.word))
+
+    @property
+    def mesh_shape(self) -> dict[str, int]:
+        """The degree of each axis by its Paddle name, outermost first, in PaddleNLP's order."""
+        return {axis.mesh_name: self.degree(axis) for axis in (PP, *self.stage_axes)}
+
+    @property
+    def stage_axes(self) -> tuple[Axis, ...]:
+        """The axes of one pipeline stage's mesh, in the order of a tensor's placements."""
+        return (DP, TP, CP) if self.cp > 1 else (DP, TP)
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(map(self.degree, AXES))
+
+    @property
+    def layout(self) -> str:
+        words = [f"{axis.word}{self.degree(axis)}" for axis in AXES if self.degree(axis) > 1]
+        return "-".join(words + ["sp"] * self.sp + [f"zero{self.zero}"] * bool(self.zero))
+
+    @property
+    def precision(self) -> str:
+        return "-".join(filter(None, [self.dtype, self.level, "mastergrad" * self.mastergrad]))
 
     @property
     def feature_words(self) -> list[str]:

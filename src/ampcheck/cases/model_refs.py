@@ -48,8 +48,8 @@ class ModelRef:
     """Features that its cases cannot have, because it defines its own optimizer or scaler."""
 
 
-_ANY = "tp pp shardlayer ref64"
-_SEQUENCES = f"{_ANY} lazy sp accum recompute ragged dropout schedules"
+_EVERY_MODEL = "tp pp shardlayer ref64"
+_SEQUENCES = f"{_EVERY_MODEL} lazy sp accum recompute ragged dropout schedules"
 _LANGUAGE = f"{_SEQUENCES} parallelize static text tied llmlists splitloss"
 _FUSED = "flashattn fusedrope fusedrms"
 _LLAMA = f"{_LANGUAGE} {_FUSED} fusedffn cp withlora"
@@ -68,8 +68,8 @@ MODELS = {
         _built_in("gpt", _LANGUAGE, always="tied"),
         _built_in("qwen", _LLAMA),
         _built_in("moe", f"{_SEQUENCES} text submesh alltoall {_FUSED}"),
-        _built_in("resnext", _ANY),
-        _built_in("conv3d", f"{_ANY} accum recompute"),
+        _built_in("resnext", _EVERY_MODEL),
+        _built_in("conv3d", f"{_EVERY_MODEL} accum recompute"),
         _built_in("relunet", "tp shardlayer", fixed=(*_TUNES_OPTIMIZER, "zero")),
         _built_in("hardroute", "tp shardlayer accum"),
         _built_in("finetune", "tp pp shardlayer accum", fixed=SETS_OPTIMIZER + SETS_SCALER),

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ampcheck.cases.axes import Configuration
+if TYPE_CHECKING:
+    from ampcheck.cases.description import RunDescription
 
 
 @dataclass(frozen=True)
 class Requirement:
     """A condition on the layout or the precision that a feature requires."""
 
-    holds: Callable[[Configuration], object]
+    holds: Callable[["RunDescription"], object]
     otherwise: str
     """The error if it does not hold, as the rest of a sentence that starts with the feature."""
 

@@ -10,7 +10,7 @@ from ampcheck.checks.evidence import (
     shared_steps,
 )
 from ampcheck.checks.factors import with_factor
-from ampcheck.checks.needs import STEPS, Need, Scope, Stage, declare, holds, readable, tensors
+from ampcheck.checks.needs import STEPS, Need, Scope, Stage, declare, has_tensors, readable, tensors
 
 
 @declare("clearing", Stage.REDUCTION, STEPS, readable("raw"))
@@ -33,7 +33,9 @@ def _micro_roles(evidence: Evidence) -> list[str]:
         lambda e: not (e.case and e.case.hides_micro_batches),
     ),
     tensors("raw"),
-    Need("micro-batch tensors", lambda e: all(holds(e.trace, role) for role in _micro_roles(e))),
+    Need(
+        "micro-batch tensors", lambda e: all(has_tensors(e.trace, role) for role in _micro_roles(e))
+    ),
 )
 def check(evidence: Evidence) -> Results:
     trace = evidence.trace.sketched()

@@ -2,6 +2,7 @@
 
 from ampcheck.checks.evidence import Evidence, Found, Results
 from ampcheck.checks.needs import Scope, Stage, declare, probe
+from ampcheck.checks.verdict import Facts
 from ampcheck.record.trace import Series, differing_rows
 
 _RESUMED = Scope(
@@ -37,14 +38,8 @@ def check(evidence: Evidence) -> Results:
             if ranks := [rank for rank, (new, old) in enumerate(pairs) if new != old]:
                 new, old = pairs[ranks[0]]
                 message = f"after loading, the {key} is {new}, and {old} was saved"
-                step = by_rank[0].step
-                yield evidence.finding(
-                    "checkpoint/state-not-restored",
-                    message,
-                    step,
-                    ranks=ranks,
-                    facts={"state": key},
-                )
+                code, facts = "checkpoint/state-not-restored", Facts(state=key)
+                yield evidence.finding(code, message, by_rank[0].step, ranks=ranks, facts=facts)
                 return
 
 

@@ -5,20 +5,21 @@ import numpy as np
 from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Found, Results, state_roles
 from ampcheck.checks.needs import Scope, Stage, declare, readable, tensors
+from ampcheck.checks.verdict import Facts
 from ampcheck.record.halves import rounded
 from ampcheck.record.trace import ParameterSpec
 
 _ROLE_NAMES = {"raw": "accumulated gradient", "master": "master weight"}
 
 
-def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str | None]:
+def _stored_dtypes(evidence: Evidence, spec: ParameterSpec) -> dict[str, str]:
     run = evidence.run
     is_half = run.level == "O2" and not spec.keeps_fp32
     weight = run.dtype if is_half else "fp32"
     gradient = "fp32" if run.mastergrad else weight
     return {
         "weight": weight,
-        "master": "fp32" if is_half else None,
+        "master": "fp32" if is_half else "absent",
         **dict.fromkeys(state_roles(evidence.trace)[2:], "fp32"),
         "raw": gradient,
         "gradient": gradient,
@@ -34,17 +35,13 @@ def check_stored(evidence: Evidence) -> Results:
             series, label = trace.role(role).get(name), _ROLE_NAMES.get(role, role)
             found = wrong.setdefault(role, [])
             if series:
-                found += [
-                    (
-                        step,
-                        name,
-                        f"its {label} is {layout.dtype}, not {wanted or 'absent'}",
-                        {"found": layout.dtype, "wanted": wanted or "absent"},
-                    )
-                    for step, layout in zip(series.steps, series.layouts, strict=True)
-                    if layout.dtype != wanted
-                ]
-            elif role == "master" and wanted and name in trace.role("gradient"):
+                for step, layout in zip(series.steps, series.layouts, strict=True):
+                    if layout.dtype != wanted:
+                        facts: Facts = {"found": layout.dtype, "wanted": wanted}
+                        found.append(
+                            (step, name, f"its {label} is {layout.dtype}, not {wanted}", facts)
+                        )
+            elif role == "master" and wanted == "fp32" and name in trace.role("gradient"):
                 found.append((trace.steps[0], name, "it has no master weight"))
     for role, found in wrong.items():
         yield from evidence.first_of(f"dtypes/{role}", found)
@@ -63,16 +60,11 @@ def check_computed(evidence: Evidence) -> Results:
         message = f"no Linear or convolution layer ran, so nothing shows a matmul in {run.dtype}"
         yield evidence.no_proof("dtypes/no-matmul", f"{message}. Give the model such a layer")
     for kind, dtype in wanted.items():
-        found: list[Found] = [
-            (
-                step,
-                name,
-                f"this {kind} ran in {seen}, not {dtype}",
-                {"found": seen, "wanted": dtype},
-            )
-            for step, seen_kind, name, seen in computed
-            if seen_kind == kind and seen != dtype
-        ]
+        found: list[Found] = []
+        for step, seen_kind, name, seen in computed:
+            if seen_kind == kind and seen != dtype:
+                facts: Facts = {"found": seen, "wanted": dtype}
+                found.append((step, name, f"this {kind} ran in {seen}, not {dtype}", facts))
         yield from evidence.first_of(f"dtypes/{kind}", found)
 
 
@@ -91,7 +83,7 @@ def _sums_master_gradients(evidence: Evidence) -> bool:
 def check_reduced_in_fp32(evidence: Evidence) -> Results:
     """Find fp32 sums whose values all fit the half dtype, and so were rounded to it."""
     trace, found = evidence.trace, []
-    # After an op with no SPMD rule, such as batch norm, each rank has the whole batch to itself.
+    # After an op with no SPMD rule, such as batch norm, each rank computes the whole batch.
     unsplit = {layer for rank in trace.ranks for layer in rank.probes.whole_batch}
     for name, raw in trace.role("raw").items():
         if trace.setup.parameters[name].keeps_fp32 or name.rpartition(".")[0] in unsplit:

@@ -40,7 +40,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Unchecked:
-    """A part of a check that had nothing to measure, and that no verdict rests on."""
+    """A part of a check that had nothing to measure. It does not affect the verdict."""
 
     name: str
     reason: str
@@ -126,9 +126,11 @@ class Evidence:
         message = f"the {check} check lacks evidence, so a pass would prove too little: {reason}"
         return self.no_proof(code, message, {"check": check})
 
-    def no_proof(self, code: str, message: str, facts: Facts | None = None) -> Finding:
+    def no_proof(
+        self, code: str, message: str, facts: Facts | None = None, step: int | None = None
+    ) -> Finding:
         """Return an inconclusive finding. Its message says what would settle it."""
-        return replace(self.finding(code, message, facts=facts), inconclusive=True)
+        return replace(self.finding(code, message, step, facts=facts), inconclusive=True)
 
     def judge(
         self,
@@ -235,6 +237,7 @@ def limit_text(facts: Facts) -> str:
 
 
 def state_roles(trace: Trace) -> tuple[str, ...]:
+    """Return the roles of the weights and the optimizer's state, always including Adam's."""
     return tuple(dict.fromkeys([*STATE_ROLES, *trace.state_roles]))
 
 
@@ -243,6 +246,7 @@ def and_more(count: int) -> str:
 
 
 def share(error: float, limit: float) -> float:
+    """Return the error as a share of its limit, which may be 0."""
     return error / limit if limit else float("inf") if error else 0.0
 
 
@@ -252,16 +256,17 @@ def per_step(numbers: Sequence[float] | Floats, like: Floats) -> Floats:
 
 
 def rounding(magnitudes: Floats, dtype: str, terms: int = 0) -> Floats:
-    """The most that one rounding to `dtype` can change numbers of these sizes, or their sketch."""
+    """Return the largest error of one rounding to `dtype` for these magnitudes, or their sketch."""
     return ROUNDOFF[dtype] * magnitudes + _SUBNORMAL_ROUNDOFF[dtype] * math.sqrt(terms or 1)
 
 
 def in_roundings(actual: Floats, expected: Floats, unit: Floats) -> Floats:
-    """Each step's error as a multiple of what rounding explains: about 1 in any dtype."""
+    """Return each step's error in units of one rounding. A correct result gives about 1."""
     return norms(actual - expected) / norms(unit)
 
 
 def coarsest(*series: Series) -> str:
+    """Return the least precise dtype that any of these tensors had."""
     dtypes = {layout.dtype for rows in series for layout in rows.layouts}
     return max(dtypes, key=ROUNDOFF.__getitem__, default="fp32")
 

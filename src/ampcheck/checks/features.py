@@ -1,4 +1,4 @@
-"""Each feature of a case was really on. A run that ignored one would still equal its twin."""
+"""Each feature of a case had an effect. A run that ignored one would still equal its twin."""
 
 from ampcheck.checks.evidence import Evidence, Results, given
 from ampcheck.checks.needs import Scope, Stage, declare

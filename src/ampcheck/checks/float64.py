@@ -1,4 +1,4 @@
-"""Against a float64 reference, fp32's own error can be measured too."""
+"""Measures fp32's own error in cases that have a float64 reference."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
 """Each gradient, as the optimizer receives it, matches the baseline's by relative norm.
 
-The baseline computes its gradients at the case's own weights of each step. Two independent
-runs drift so far apart in 20 steps of bf16 that no useful bound would hold.
+The expected gradients come from the replay, which runs in fp32 at the run's own weights. Two
+independent runs drift so far apart in 20 steps of bf16 that no useful bound would hold.
 """
 
 from collections.abc import Mapping

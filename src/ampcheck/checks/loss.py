@@ -27,14 +27,14 @@ _LOSSES = Need(
 
 
 def loss_band(baseline: Sequence[float] | Floats, rtol: float, atol: float) -> Floats:
-    """How far each step's loss may lie from the baseline's."""
+    """Return how far each step's loss may lie from the baseline's."""
     return np.asarray(atol + rtol * np.abs(np.asarray(baseline, np.float64)))
 
 
 def first_outside(
     losses: Sequence[float] | Floats, baseline: Sequence[float] | Floats, band: Floats
 ) -> int | None:
-    """The index of the first loss outside the band. A loss that is not finite is outside."""
+    """Return the index of the first loss outside the band. A loss that is not finite is outside."""
     with np.errstate(invalid="ignore"):
         gaps = np.abs(np.subtract(losses, baseline))
         outside = np.flatnonzero(~(np.isfinite(gaps) & (gaps <= band)))
@@ -120,7 +120,7 @@ def check(evidence: Evidence) -> Results:
 
 @declare("learning", Stage.LOSS, CASES, BASELINE)
 def check_learning(evidence: Evidence) -> Results:
-    """Require that some weight moves. A slow fall gets a note, as each step is checked too."""
+    """Require that some weight moves. A loss that falls slowly only gets a note."""
     trace, losses, bounds = evidence.trace, given(evidence.baseline).losses, evidence.bounds
     if given(evidence.recipe).tiny_lr or skips_too_many(trace):
         return  # the first is meant to be slow, and the scaling check reports the second
@@ -136,7 +136,7 @@ def check_learning(evidence: Evidence) -> Results:
     yield (
         f"The baseline's loss falls by {fall:.3g}, less than {thresholds.LEAST_FALL_IN_BANDS} "
         f"times the allowed gap of {band:.3g}, so a match of the curves proves little. The verdict "
-        "rests on the checks of each step."
+        "depends on the checks of each step."
     )
 
 
@@ -153,7 +153,7 @@ def _gaps(run: Trace, replay: Trace | None) -> dict[int, float]:
 
 
 def _drift(run: Trace, exact: Trace, steps: int) -> Floats:
-    """The largest gap between the two curves up to each step."""
+    """Return the largest gap between the two curves up to each step."""
     gaps = abs(np.subtract(_with_validation(run), _with_validation(exact)))[:steps]
     return np.maximum.accumulate(np.pad(np.nan_to_num(gaps, posinf=0), (0, steps - len(gaps))))
 

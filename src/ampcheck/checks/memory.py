@@ -1,4 +1,4 @@
-"""Each sharding stage, and recompute, really lowers the bytes that a rank holds."""
+"""Each sharding stage, and recompute, lowers the bytes that a rank holds."""
 
 from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Results, given
@@ -29,13 +29,13 @@ def check_sharding(evidence: Evidence) -> Results:
     what, roles, moment = _SHARDED_BY_STAGE[case.zero]
     for rank, (ours, theirs) in enumerate(zip(_bytes(evidence.trace), _bytes(twin), strict=True)):
         saved = getattr(theirs, moment) - getattr(ours, moment)
-        needless = _size(twin, roles, rank) * (1 - 1 / case.dp)
-        if saved < thresholds.LEAST_SHARDING_SAVING * needless or saved <= 0:
+        redundant = _size(twin, roles, rank) * (1 - 1 / case.dp)
+        if saved < thresholds.LEAST_SHARDING_SAVING * redundant or saved <= 0:
             message = (
                 f"stage {case.zero} saves {saved} bytes over stage {case.zero - 1}, and sharding "
-                f"{what} should free {needless:.0f}"
+                f"{what} should free {redundant:.0f}"
             )
-            facts = {"saved": saved, "needless": needless}
+            facts = {"saved": saved, "needless": redundant}
             yield evidence.finding("memory/sharding", message, ranks=[rank], facts={**facts})
             return
 
@@ -61,7 +61,7 @@ def _bytes(trace: Trace) -> list[MemoryBytes]:
 
 
 def _size(trace: Trace, roles: tuple[str, ...], rank: int) -> int:
-    """The bytes of this rank's parts of the tensors in these roles."""
+    """Return the bytes of this rank's parts of the tensors in these roles."""
     total = 0
     for series in (series for role in roles for series in trace.role(role).values()):
         if series.steps and rank in (layout := series.layouts[-1]).ranks:

@@ -12,7 +12,7 @@ Judge = Callable[[Evidence], Results]
 
 
 class Stage(IntEnum):
-    """The order of findings. Causes come before their effects, so the first is the best lead."""
+    """The order of findings. Causes come before their effects, so read the first one first."""
 
     PLACEMENT = auto()
     INPUTS = auto()
@@ -93,21 +93,21 @@ def declare(
     return lambda judge: Check(name, judge, needs, scopes, stage, absent)
 
 
-def holds(trace: Trace, role: str) -> bool:
+def has_tensors(trace: Trace, role: str) -> bool:
     return any(series.steps for series in trace.role(role).values())
 
 
 def tensors(role: str) -> Need:
-    return Need(f"{role} tensors", lambda evidence: holds(evidence.trace, role), role)
+    return Need(f"{role} tensors", lambda evidence: has_tensors(evidence.trace, role), role)
 
 
 def readable(key: str) -> Need:
-    """The recorder reads `key` through private names, which a new Paddle may lack."""
+    """Require evidence that is read through private names, which a new Paddle may lack."""
     return Need(f"readable {key}", lambda evidence: key not in evidence.trace.missing, key)
 
 
 def probe(name: str) -> Need:
-    """Every rank must have this field of `Probes`."""
+    """Require this field of `Probes` from every rank."""
 
     def is_met(evidence: Evidence) -> bool:
         return all(getattr(rank.probes, name) for rank in evidence.trace.ranks)
@@ -127,7 +127,7 @@ CASES = Scope("the suite's cases", lambda evidence: evidence.case is not None)
 AMP = Scope("runs with AMP", lambda evidence: evidence.run.level is not None)
 STEPS = Need("steps", lambda evidence: bool(evidence.trace.steps))
 BASELINE = Need("baseline", lambda e: e.baseline is not None and bool(e.baseline.losses))
-REPLAY = Need("replay", lambda e: e.replay is not None and holds(e.replay, "raw"))
+REPLAY = Need("replay", lambda e: e.replay is not None and has_tensors(e.replay, "raw"))
 FLOOR = Need(
     "noisy replay", lambda e: e.run.dtype == "fp32" or any(run.role("raw") for run in e.noisy)
 )

@@ -1,4 +1,4 @@
-"""Parameters, gradients and optimizer state really lie where the layout asks."""
+"""Parameters, gradients and optimizer state are placed as the layout requires."""
 
 from ampcheck.checks.evidence import Evidence, Found, Results, given
 from ampcheck.checks.needs import BASELINE, CASES, Scope, Stage, declare, tensors
@@ -8,7 +8,7 @@ from ampcheck.record.trace import STATE_ROLES, Layout, ParameterSpec, differing_
 _SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
 _SHARDABLE_OPTIMIZERS = ("adamw", "sgd")
 """dist.shard_optimizer takes only these. Paddle promises no placement for the others' state."""
-_CARRIED = Scope("tensors that carry their placements", lambda evidence: not evidence.has("fleet"))
+_HAS_PLACEMENTS = Scope("auto-parallel tensors", lambda evidence: not evidence.has("fleet"))
 
 
 @declare("plan", Stage.PLACEMENT, CASES)
@@ -27,7 +27,7 @@ def check_plan(evidence: Evidence) -> Results:
         yield evidence.finding("placements/nothing-sharded", message, ranks=idle)
 
 
-@declare("placements", Stage.PLACEMENT, _CARRIED, tensors("weight"))
+@declare("placements", Stage.PLACEMENT, _HAS_PLACEMENTS, tensors("weight"))
 def check(evidence: Evidence) -> Results:
     trace, stage = evidence.trace, evidence.run.zero
     if evidence.has("tensorfusion"):  # it shards flat buffers, which are recorded whole
@@ -61,30 +61,26 @@ def check(evidence: Evidence) -> Results:
 def _misplacement(
     stage: int, role: str, spec: ParameterSpec, layout: Layout, shape: tuple[int, ...]
 ) -> tuple[str, Facts] | None:
+    """Return how the tensor's layout differs from the planned one, as a message and its facts."""
     if not spec.ranks:
         return None
     if sorted(layout.ranks) != sorted(spec.ranks):
-        return f"is on ranks {list(layout.ranks)}, not {spec.ranks}", {
-            "axis": "ranks",
-            "found": len(layout.ranks),
-            "wanted": len(spec.ranks),
-        }
+        facts: Facts = {"axis": "ranks", "found": len(layout.ranks), "wanted": len(spec.ranks)}
+        return f"is on ranks {list(layout.ranks)}, not {spec.ranks}", facts
     over_dp, over_tp = layout.over("dp"), layout.over("mp")
     if shape[:1] == (1,) and role.startswith("moment") and over_dp == over_tp == "R":
         return None  # Paddle does not split the moments of a single row
     if over_tp != (wanted := "R" if spec.tp_dim is None else f"S{spec.tp_dim}"):
-        return f"is {over_tp} over the tensor-parallel axis, not {wanted}", {
-            "axis": "tp",
-            "found": over_tp,
-            "wanted": wanted,
-        }
-    is_sharded = stage >= _SHARDED_FROM_STAGE[role]
-    has_free_dim = len(shape) > (spec.tp_dim is not None) and shape[0] > 1
-    if has_free_dim and not over_dp.startswith("S") if is_sharded else over_dp != "R":
-        demand = f"and stage {stage} must shard it" if is_sharded else "not R"
-        facts: Facts = {"axis": "dp", "found": over_dp, "wanted": "S" if is_sharded else "R"}
-        return f"is {over_dp} over the data-parallel axis, {demand}", facts
-    return None
+        facts = {"axis": "tp", "found": over_tp, "wanted": wanted}
+        return f"is {over_tp} over the tensor-parallel axis, not {wanted}", facts
+    if stage < _SHARDED_FROM_STAGE[role]:
+        is_wrong, wanted, demand = over_dp != "R", "R", "not R"
+    else:
+        has_free_dim = len(shape) > (spec.tp_dim is not None) and shape[0] > 1
+        is_wrong = has_free_dim and not over_dp.startswith("S")
+        wanted, demand = "S", f"and stage {stage} must shard it"
+    facts = {"axis": "dp", "found": over_dp, "wanted": wanted}
+    return (f"is {over_dp} over the data-parallel axis, {demand}", facts) if is_wrong else None
 
 
 @declare("initial weights", Stage.PLACEMENT, CASES, BASELINE)

@@ -1,7 +1,7 @@
 """The optimizer receives the backward pass's gradients: summed, unscaled, clipped and regularized.
 
-This needs no baseline, so it is exact to rounding at every step, and sees a fault that the
-baseline shares.
+This check uses no fp32 run. So it is exact to rounding at every step, and finds faults that
+affect fp32 too.
 """
 
 from collections import defaultdict
@@ -115,10 +115,10 @@ def as_received(source: Trace, run: Trace) -> dict[str, Series]:
 
 
 def received_in(trace: Trace) -> dict[str, Series]:
-    """The optimizers' gradients, in the form that `as_received` gives."""
+    """Return the optimizers' gradients, in the form that `as_received` gives."""
     received = trace.role("gradient")
     if names := [n for n, g in received.items() if g.terms and not _is_linear(trace, n)]:
-        # Their raw gradients stand in. The reduction check compares samples of the two.
+        # Use their raw gradients instead. The reduction check compares samples of the two.
         linear = as_received(trace, trace)
         return received | {
             name: linear[name].at(shared_steps(linear[name], received[name]))
@@ -129,13 +129,13 @@ def received_in(trace: Trace) -> dict[str, Series]:
 
 
 def _is_linear(trace: Trace, name: str) -> bool:
-    """Whether the optimizer's gradient is a multiple of the backward pass's."""
+    """Return whether the optimizer's gradient is a multiple of the backward pass's."""
     rule = trace.setup.rules.get(name, _NO_RULE)
     return not (rule.l1 or rule.l2 or (rule.clip and rule.clip.kind == "value"))
 
 
 def unscaled(trace: Trace) -> dict[str, Series]:
-    """The raw gradients, as they are before any clip."""
+    """Return the raw gradients divided by the loss scale, without any clip."""
     return {
         name: replace(raw, values=raw.values / per_step(_scales(trace, raw), raw.values))
         for name, raw in trace.role("raw").items()
@@ -144,7 +144,7 @@ def unscaled(trace: Trace) -> dict[str, Series]:
 
 
 def _clipped_norms(source: Trace, run: Trace) -> dict[Clip | str, dict[int, float]]:
-    """By step, the unscaled norm of each set of gradients that is clipped as one."""
+    """Return, by step, the unscaled norm of each set of gradients that is clipped together."""
     squares: dict[Clip | str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for name, raw in source.role("raw").items():
         clip = run.setup.rules.get(name, _NO_RULE).clip

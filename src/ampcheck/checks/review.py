@@ -41,13 +41,14 @@ def sample_requests(evidence: Evidence) -> dict[str, list[int]]:
 
 
 def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | None = None) -> bool:
-    """Add findings, measures, notes and curves to `verdict`, and return whether there is no doubt.
+    """Add findings, measures, notes and curves to `verdict`, and return whether they are final.
 
+    They are not if a check requests more noise samples.
     `waived` gives the reason for each check that is to be left out.
     """
     verdict.not_checked |= waived or {}
     chosen = [check for check in CHECKS if check.name not in (waived or ())]
-    is_settled = run_checks(chosen, evidence, verdict)
+    is_final = run_checks(chosen, evidence, verdict)
     verdict.losses, verdict.digests = evidence.trace.losses, digests.of(evidence.trace)
     if evidence.baseline:
         verdict.baseline_losses = evidence.baseline.losses
@@ -56,11 +57,11 @@ def review(evidence: Evidence, verdict: Verdict, waived: Mapping[str, str] | Non
     if evidence.run.dtype == "fp16":
         verdict.loss_scales = evidence.trace.ranks[-1].scales
         headroom.add_peaks(evidence.trace, verdict)
-    return is_settled
+    return is_final
 
 
 def run_checks(chosen: Sequence[Check], evidence: Evidence, verdict: Verdict) -> bool:
-    """Add these checks' results to `verdict`, and return whether none of them has doubts."""
+    """Add these checks' results to `verdict`, and return whether they are final."""
     results: list[Result] = []
     for check in chosen:
         if reason := check.out_of_scope(evidence) or check.why_absent(evidence):

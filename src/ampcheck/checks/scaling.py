@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +13,11 @@ from ampcheck.record.halves import SMALLEST_FP16
 from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import Trace
 
+_NEEDS = (STEPS, readable("raw"), readable("gradient"), readable("scales"))
 _SCALED = Scope("runs with a scaler", lambda evidence: evidence.trace.setup.scaler is not None)
 
 
-@declare("scaling", Stage.SCALING, STEPS, readable("raw"), readable("gradient"), readable("scales"))
+@declare("scaling", Stage.SCALING, *_NEEDS)
 def check(evidence: Evidence) -> Results:
     trace, scaler = evidence.trace, evidence.trace.setup.scaler
     planted = evidence.recipe.planted_overflows if evidence.recipe else ()
@@ -30,18 +30,15 @@ def check(evidence: Evidence) -> Results:
         if ranks := [r for r, rank in enumerate(trace.ranks) if rank.stepped[index] == must_skip]:
             wrong.setdefault("not-skipped" if must_skip else "not-applied", (step, ranks))
     for kind, (step, ranks) in wrong.items():
-        where = [r for r, rank in enumerate(trace.ranks) if rank.overflowed[step - trace.steps[0]]]
+        index = step - trace.steps[0]
+        where = ",".join(str(r) for r, rank in enumerate(trace.ranks) if rank.overflowed[index])
         message = (
-            f"a gradient overflowed on ranks {','.join(map(str, where))}, and these ranks stepped"
+            f"a gradient overflowed on ranks {where}, and these ranks stepped"
             if kind == "not-skipped"
             else "every gradient was finite, and these ranks did not step"
         )
         yield evidence.finding(
-            f"scaling/{kind}",
-            message,
-            step,
-            ranks=ranks,
-            facts={"overflowed_on": ",".join(map(str, where))},
+            f"scaling/{kind}", message, step, None, ranks, {"overflowed_on": where}
         )
     if not has_scaler:
         if trace.overflow_steps:
@@ -53,8 +50,7 @@ def check(evidence: Evidence) -> Results:
     yield from _check_recovery(evidence, skips, planted)
     if unseen := sorted(set(planted).intersection(trace.steps).difference(skips)):
         message = "the overflow that was planted at this step did not reach the scaler"
-        finding = evidence.finding("scaling/no-overflow", message, unseen[0])
-        yield replace(finding, inconclusive=True)
+        yield evidence.no_proof("scaling/no-overflow", message, step=unseen[0])
 
 
 def _check_recovery(evidence: Evidence, skips: Sequence[int], planted: Sequence[int]) -> Results:
@@ -93,7 +89,7 @@ def _check_recovery(evidence: Evidence, skips: Sequence[int], planted: Sequence[
         message = "every step from here on overflowed. More --steps show whether the run recovers"
     else:
         return
-    yield replace(evidence.finding("scaling/too-few-steps", message, start), inconclusive=True)
+    yield evidence.no_proof("scaling/too-few-steps", message, step=start)
 
 
 def _why_stuck(
@@ -143,15 +139,7 @@ def _gradient_norms(replay: Trace | None) -> dict[int, float]:
     return norms
 
 
-@declare(
-    "scale schedule",
-    Stage.SCALING,
-    _SCALED,
-    STEPS,
-    readable("raw"),
-    readable("gradient"),
-    readable("scales"),
-)
+@declare("scale schedule", Stage.SCALING, _SCALED, *_NEEDS)
 def check_schedule(evidence: Evidence) -> Results:
     trace, skips = evidence.trace, skipped_steps(evidence.trace)
     expected = scale_schedule(given(trace.setup.scaler), [step in skips for step in trace.steps])

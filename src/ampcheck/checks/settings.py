@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from ampcheck import thresholds
-from ampcheck.cases import recipe as asked
+from ampcheck.cases import recipe as requested
 from ampcheck.checks.evidence import Evidence, Found, Results, given
 from ampcheck.checks.needs import Scope, Stage, declare, readable
 from ampcheck.record.hyperparameters import ScalerSettings
@@ -31,7 +31,7 @@ _SUITE_SCALER = Scope(
 def check_scaler(evidence: Evidence) -> Results:
     wanted = ScalerSettings(
         given(evidence.recipe).initial_scale, True,
-        asked.GROW_AFTER, asked.GROW_BY, asked.BACK_OFF_AFTER, asked.BACK_OFF_BY,
+        requested.GROW_AFTER, requested.GROW_BY, requested.BACK_OFF_AFTER, requested.BACK_OFF_BY,
     )  # fmt: skip
     actual = evidence.trace.setup.scaler or ScalerSettings(1.0, False, 0, 1.0, 0, 1.0)
     for setting, value in asdict(wanted).items():
@@ -55,15 +55,15 @@ def check_optimizer(evidence: Evidence) -> Results:
 
 
 def _rate(trace: Trace, step: int) -> float:
-    return trace.setup.learning_rate / (1 + asked.LR_DECAY * step)
+    return trace.setup.learning_rate / (1 + requested.LR_DECAY * step)
 
 
 def _settings(evidence: Evidence) -> Iterator[tuple[int, str, str, float, float]]:
-    """Yield the step, the parameter, the setting's name, its value, and the value asked for."""
+    """Yield the step, the parameter, the setting's name, its value, and the requested value."""
     trace, recipe = evidence.trace, given(evidence.recipe)
     for step, (rate, *_) in trace.ranks[0].rates.items():
         yield step, "", "learning rate", rate, _rate(trace, step)
-    adam = {"beta1": asked.BETA1, "beta2": asked.BETA2, "epsilon": recipe.epsilon}
+    adam = {"beta1": requested.BETA1, "beta2": requested.BETA2, "epsilon": recipe.epsilon}
     for name, spec in trace.setup.parameters.items():
         if not spec.trainable or not (rule := trace.setup.rules.get(name)):
             continue

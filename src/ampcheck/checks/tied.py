@@ -20,7 +20,7 @@ def check(evidence: Evidence) -> Results:
             if differences := _differences(ours, theirs):
                 step, difference = min(differences)
                 if role in STATE_ROLES:
-                    step = max(step - 1, 0)  # the step that made it
+                    step = max(step - 1, 0)  # state is recorded one step after its update
                 ranks = sorted({rank for side in (ours, theirs) if side for rank in side.ranks})
                 message = f"its {role} and that of its copy {copy} {difference}"
                 yield evidence.finding(f"tied/{role}", message, step, original, ranks)

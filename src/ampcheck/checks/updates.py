@@ -1,6 +1,6 @@
 """Each step moves weights and state as a float64 optimizer would, given the same gradients.
 
-A regression in Paddle's optimizer moves the baseline too, and only this check sees it.
+A regression in Paddle's optimizer changes the baseline too, so only this check finds it.
 """
 
 from collections import defaultdict

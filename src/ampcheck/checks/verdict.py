@@ -14,7 +14,7 @@ Facts = dict[str, str | float | int]
 
 @dataclass(frozen=True)
 class Finding:
-    """One broken property of correct training."""
+    """A problem that a check found."""
 
     check: str
     """The check that found it, such as "gradients"."""
@@ -87,7 +87,7 @@ class LayerError:
 
 @dataclass(frozen=True)
 class Peak:
-    """The largest magnitude that a layer put out in half precision."""
+    """The largest magnitude in a layer's half-precision results."""
 
     layer: str
     value: float
@@ -105,7 +105,7 @@ class Cure:
     half_share: float = 0.0
     """The share of the matmul and convolution work that stays in half precision."""
     rejected: dict[str, str] = field(default_factory=dict)
-    """Why each other change that was tried is no cure."""
+    """Why each other change that was tried did not work."""
     runs: int = 0
     """How often the script ran in all."""
 
@@ -133,7 +133,7 @@ class Verdict:
     errors: dict[str, float] = field(default_factory=dict)
     """The error that came nearest to its bound, by the name of the bound."""
     usage: dict[str, float] = field(default_factory=dict)
-    """The same errors as shares of their bounds: above 1 is a failure."""
+    """The same errors as shares of their bounds. Above 1 is a failure."""
     layer_errors: dict[str, float] = field(default_factory=dict)
     """Each parameter's largest relative gradient error, in the model's order."""
     culprit: Culprit | None = None
@@ -146,7 +146,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     """The diagnosis, the reason for a skip, and other remarks for the reader."""
     command: str = ""
-    """Repeats this case."""
+    """The command that repeats this case."""
     log_dir: str = ""
     seconds: float = 0.0
     kind: Kind = "case"

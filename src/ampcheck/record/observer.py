@@ -146,7 +146,7 @@ class Observer:
 
     @contextlib.contextmanager
     def paused(self, is_paused: bool = True) -> Iterator[None]:
-        """Record no tensors in this block, whose passes and updates belong to no step."""
+        """Record no tensors in this block, for passes and updates that are not part of a step."""
         was_paused, self._is_paused = self._is_paused, is_paused
         try:
             yield

@@ -60,7 +60,7 @@ class Probes:
     loader: LoaderRows | None = None
     """Only in cases with the feature `loader`."""
     marks: list[str] = field(default_factory=list)
-    """Evidence that features were really on, such as the names of fused ops that ran."""
+    """Evidence that features had an effect, such as the names of fused ops that ran."""
     memory: MemoryBytes | None = None
     """Only in cases with the feature `memory`."""
     peaks: dict[str, tuple[float, int]] = field(default_factory=dict)

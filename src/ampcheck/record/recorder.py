@@ -1,4 +1,4 @@
-"""Copies this rank's part of tensors. Recording never communicates, so it changes no training."""
+"""Copies this rank's part of tensors. Recording does not change the training."""
 
 import math
 from collections import defaultdict

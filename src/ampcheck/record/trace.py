@@ -67,7 +67,7 @@ class Setup:
     unmatched_patterns: list[str] = field(default_factory=list)
     first_step: int = 0
     rules: dict[str, UpdateRule] = field(default_factory=dict)
-    """This field and the following ones are read from the live objects."""
+    """By parameter. This field and the following ones are read from the live objects."""
     scaler: ScalerSettings | None = None
     amp: Amp = field(default_factory=Amp)
     state_roles: list[str] = field(default_factory=list)

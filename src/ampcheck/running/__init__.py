@@ -1,1 +1,1 @@
-"""Orders a case's runs, judges them, and diagnoses a failure."""
+"""Trains a case and its references, judges it, and diagnoses a failure."""

@@ -27,7 +27,7 @@ _UNKNOWN = "The cause is unknown"
 _CAUSES = {
     ("fails", "passes"): "The layout is at fault",
     ("passes", "fails"): "The precision is at fault",
-    ("passes", "passes"): "Only the pair is at fault",
+    ("passes", "passes"): "Only the combination is at fault",
     ("fails", "fails"): "The cause is neither AMP nor the layout",
 }
 
@@ -51,9 +51,9 @@ def diagnose(
     fp32_fails = False
     with _noting_errors(notes, "tell the layout from the precision"):
         in_fp32, on_one_rank = _variants(examine, spec, faults, logs)
-        blame, fp32_fails = _CAUSES.get((in_fp32, on_one_rank), _UNKNOWN), in_fp32 == "fails"
+        cause, fp32_fails = _CAUSES.get((in_fp32, on_one_rank), _UNKNOWN), in_fp32 == "fails"
         notes.append(
-            f"{blame}: this layout in fp32 {in_fp32}, and this precision on one rank {on_one_rank}."
+            f"{cause}: this layout in fp32 {in_fp32}, and this precision on one rank {on_one_rank}."
         )
     if not spec.case.has("static"):
         with _noting_errors(notes, "search for the op at fault"):
@@ -84,7 +84,7 @@ def _noting_errors(notes: list[str], task: str) -> Iterator[None]:
 
 
 def _faults(verdict: Verdict) -> list[Finding]:
-    """Leave out missing evidence, which points to no cause."""
+    """Return the findings other than missing evidence, which has no cause to search for."""
     return [finding for finding in verdict.findings if not finding.inconclusive]
 
 
@@ -149,7 +149,9 @@ def first_diverging_layer(
                     f"by {error:.3g} of the baseline's norm."
                 )
     if is_slight:
-        return f"At step {step} no layer stands out: the error is smaller than one step's noise."
+        return (
+            f"At step {step} no layer is clearly wrong: the error is smaller than one step's noise."
+        )
     return (
         f"At step {step} every layer's output and its gradient match the baseline's: the fault "
         "lies in a parameter's own gradient, or comes after the backward pass."

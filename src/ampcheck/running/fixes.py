@@ -25,10 +25,10 @@ def judge_for_pr(runner: "Runner", case: Case) -> Verdict:
 def judge_with_fixes(
     runner: "Runner", case: Case, unfixed: Collection[str] = (), model: ModelRef | None = None
 ) -> Verdict:
-    """Apply the fixes of the bugs that the case must meet, and then of those that it shows."""
+    """Apply the fixes of the bugs that the case is sure to show, then of any others it shows."""
     version = paddle_build().version
-    settled = {*unfixed, *runner.patches, *runner.settings.fixed_bugs}
-    untried = [name for name in known_bugs.fixes_for(case, version) if name not in settled]
+    left_out = {*unfixed, *runner.patches, *runner.settings.fixed_bugs}
+    untried = [name for name in known_bugs.fixes_for(case, version) if name not in left_out]
     wanted = {bug.id for bug in known_bugs.due_in(case, version)}
     patches, stale, seconds = runner.patches, {}, 0.0
     verdict = None
@@ -72,7 +72,7 @@ def with_fix(runner: "Runner", name: str) -> "Runner":
 
 
 def _report_stale(verdict: Verdict, name: str, reason: str, is_strict: bool) -> None:
-    message = f"the known bug {name} still shows, and nothing behind it was tested. {reason}"
+    message = f"the known bug {name} still shows, so the rest of the case was not tested. {reason}"
     if not is_strict:
         verdict.notes.append(message[0].upper() + message[1:])
         return

@@ -22,7 +22,7 @@ from ampcheck.train.checkpoint_store import BASELINES, CheckpointStore, digest
 SAVES_BY_DEFAULT = 10
 
 # Before each of these steps the loss scale has moved, and one of its counters is not at zero.
-_BETWEEN_TWO_OVERFLOWS, _AMID_GOOD_STEPS = 16, (12, 7)
+_BETWEEN_TWO_OVERFLOWS, _AFTER_GOOD_STEPS = 16, (12, 7)
 
 _CHECKPOINT_IDS = {
     "mlp": "eb37c32e863260a7",
@@ -57,7 +57,7 @@ def break_step(spec: RunSpec) -> int:
     """Return the step before which a `resume` case saves, and starts new ranks."""
     # After a relayout, the case's own layout must still meet a pair of overflows.
     between = spec.case.has("overflow") and not spec.case.has("relayout")
-    choices = (_BETWEEN_TWO_OVERFLOWS,) * between + _AMID_GOOD_STEPS
+    choices = (_BETWEEN_TWO_OVERFLOWS,) * between + _AFTER_GOOD_STEPS
     steps = spec.recipe.steps
     return next((step for step in choices if step < steps), (steps + 1) // 2)
 
@@ -155,7 +155,7 @@ def _identity(runs: Runs, spec: RunSpec) -> dict[str, object]:
 
 
 def _code_checksums(runs: Runs, spec: RunSpec, logs: Path) -> dict[str, str]:
-    """Only training shows all that a model imports, so one rank trains one step."""
+    """Return checksums of the code that the model imports, found by training one step."""
     recipe = replace(spec.recipe, steps=1)
     trial = RunSpec(Case(spec.case.model), recipe, spec.source, is_baseline=True)
     job = Job("ampcheck.train.imports:checksums", trial, 1, logs / "imports")

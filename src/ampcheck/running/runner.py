@@ -53,7 +53,7 @@ class Runner:
         if known_bugs.expects_hang(case, version, (*self.patches, *self.settings.fixed_bugs)):
             spec = replace(spec, stall_seconds=_KNOWN_HANG_SECONDS)
         try:
-            verdict = self._examine(spec, logs, verdict)
+            verdict = self._train_and_judge(spec, logs, verdict)
         except Unavailable as reason:
             if self.settings.strict:
                 verdict.findings.append(Finding("run", "unavailable", str(reason)))
@@ -65,7 +65,7 @@ class Runner:
         try:
             if self.diagnose and verdict.verdict in ("fail", "error"):
                 verdict.notes[:0] = diagnosis.diagnose(
-                    self.runs, self._examine, spec, verdict, logs / "diagnosis"
+                    self.runs, self._train_and_judge, spec, verdict, logs / "diagnosis"
                 )
         except KeyboardInterrupt as interrupt:
             verdict.notes.insert(0, "The diagnosis was interrupted.")
@@ -74,7 +74,7 @@ class Runner:
             verdict.seconds = time.monotonic() - started
         return verdict
 
-    def _examine(self, spec: RunSpec, logs: Path, blank: Verdict | None = None) -> Verdict:
+    def _train_and_judge(self, spec: RunSpec, logs: Path, blank: Verdict | None = None) -> Verdict:
         """Train the case and its references, run every check, and conclude."""
         case = spec.case
         bounds = self.settings.tolerances.bounds(case.dtype, case.level, case.model)

@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_PROGRESS = 2.0
 
 
 class DiagnosisInterrupted(KeyboardInterrupt):
-    """Ctrl-C came after a case had been judged. Whoever stores verdicts must still store it."""
+    """Ctrl-C came after a case had been judged. The caller must still store the verdict."""
 
     def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict

@@ -34,7 +34,7 @@ _SCALER_FIELDS = (
 
 
 class CheckpointTrainer(DygraphTrainer):
-    """Carries out `CheckpointOrders`.
+    """Loads and saves checkpoints as its `CheckpointOrders` say.
 
     A checkpoint holds each rank's record so far, so the last launch reports the whole run.
     """
@@ -116,7 +116,7 @@ class CheckpointTrainer(DygraphTrainer):
         return self.recorder.export()
 
     def _observe_state(self, when: str) -> tuple[Tensors, ScalarState]:
-        """Read the state from the live objects, so that a gap in a state dict is noticed."""
+        """Read the state from the live objects, so that what a state dict lacks is noticed."""
         recorder, step, optimizer = Recorder(), len(self.seen.stepped), self.inner_optimizer
         for name, parameter in self.parameters.items():
             if recorder.add(f"{when} weight", name, step, parameter) is not None:

@@ -15,6 +15,8 @@ from ampcheck.record.trace import RankTrace
 from ampcheck.train.marks import mark
 
 _FLAT_ROLES = ("gradient", "master", "moment1", "moment2")
+_Slices = dict[tuple[str, str, int], tuple[str, Array]]
+"""The dtype and the values of each slice, by role, parameter and step."""
 
 
 class FlatRecorder(Recorder):
@@ -26,7 +28,7 @@ class FlatRecorder(Recorder):
     def __init__(self, seen: RankTrace) -> None:
         super().__init__()
         self._seen = seen
-        self._slices: dict[tuple[str, str, int], tuple[str, Array]] = {}
+        self._slices: _Slices = {}
         self._weights: dict[str, tuple[Layout, tuple[int, ...]]] = {}
 
     def add(
@@ -57,7 +59,7 @@ class FlatRecorder(Recorder):
 
     def join(self, peers: list[int]) -> None:
         """Join the slices of `peers`, the ranks that share this rank's buffer, in its order."""
-        by_rank: list[dict[tuple[str, str, int], tuple[str, Array]]] = []
+        by_rank: list[_Slices] = []
         dist.all_gather_object(by_rank, self._slices)
         shared = [by_rank[rank] for rank in peers]
         for key in sorted({key for slices in shared for key in slices}):

@@ -1,4 +1,4 @@
-"""Records marks, which show that a feature was on. The feature table lists the required ones.
+"""Records marks, which show that a feature had an effect. `FEATURES` lists the required ones.
 
 Paddle silently ignores many options, and such a run would trivially equal its twin.
 """

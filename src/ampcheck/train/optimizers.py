@@ -69,8 +69,8 @@ def new_scaler(model: Model, recipe: Recipe, is_needed: bool) -> Scaler:
     )
 
 
-def _require(holds: bool, model: Model, field: str, made: object) -> None:
-    if not holds:
+def _require(is_right: bool, model: Model, field: str, made: object) -> None:
+    if not is_right:
         raise UsageError(
             f"{model.name}'s {field} function returned a {type(made).__name__}. Return one of "
             f"Paddle's {field}s alone, neither sharded nor decorated: the case does that."

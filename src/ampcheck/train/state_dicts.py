@@ -10,10 +10,11 @@ from ampcheck.paddle_internals.optimizers import create_accumulators
 from ampcheck.paddle_types import DType, Nested, Tensor
 from ampcheck.train.dygraph import DygraphTrainer
 
+StateDict = dict[str, Nested]
 _SCHEDULER = "LR_Scheduler"
 
 
-def save(trainer: DygraphTrainer, path: Path) -> dict[str, Nested]:
+def save(trainer: DygraphTrainer, path: Path) -> StateDict:
     """Save the tensors, and return the rest of what `load` needs, which is not tensors."""
     optimizer = dict(trainer.optimizer.state_dict())
     scheduler = optimizer.pop(_SCHEDULER, None)
@@ -23,7 +24,7 @@ def save(trainer: DygraphTrainer, path: Path) -> dict[str, Nested]:
     return {"scheduler": scheduler, "optimizer": forms}
 
 
-def load(trainer: DygraphTrainer, path: Path, contents: dict[str, Nested]) -> None:
+def load(trainer: DygraphTrainer, path: Path, contents: StateDict) -> None:
     if trainer.case.has("setstate"):
         _load_through_set_state_dict(trainer, path, contents)
         return
@@ -33,14 +34,12 @@ def load(trainer: DygraphTrainer, path: Path, contents: dict[str, Nested]) -> No
         trainer.schedule.set_state_dict(contents["scheduler"])
 
 
-def _load_through_set_state_dict(
-    trainer: DygraphTrainer, path: Path, contents: dict[str, Nested]
-) -> None:
+def _load_through_set_state_dict(trainer: DygraphTrainer, path: Path, contents: StateDict) -> None:
     """Load into new tensors, so that the live ones can be changed only by set_state_dict."""
     if _is_sharded(trainer) and contents["optimizer"]:
         live = _optimizer_tensors(trainer)
         optimizer = _mapped(live, _zeros_like, contents["optimizer"], keeps_rest=True)
-    else:  # a plain optimizer holds the values back until it creates its state
+    else:  # a plain optimizer keeps the values aside until it creates its state
         optimizer = _mapped(contents["optimizer"], lambda form: _zeros(*form))
     model = _mapped(trainer.network.state_dict(), _zeros_like)
     _fill(trainer, path, contents, model, optimizer)
@@ -53,9 +52,9 @@ def _load_through_set_state_dict(
 def _fill(
     trainer: DygraphTrainer,
     path: Path,
-    contents: dict[str, Nested],
-    model: dict[str, Nested],
-    optimizer: dict[str, Nested],
+    contents: StateDict,
+    model: StateDict,
+    optimizer: StateDict,
 ) -> None:
     """Load the saved tensors. A parameter that never had a gradient has no optimizer state."""
     saved = _mapped(optimizer, lambda tensor: tensor, contents["optimizer"])
@@ -67,7 +66,7 @@ def _is_sharded(trainer: DygraphTrainer) -> bool:
     return trainer.optimizer is not trainer.inner_optimizer
 
 
-def _optimizer_tensors(trainer: DygraphTrainer) -> dict[str, Nested]:
+def _optimizer_tensors(trainer: DygraphTrainer) -> StateDict:
     """Return the optimizer's tensors. Only a sharded optimizer creates them on request."""
     if not _is_sharded(trainer):
         _create_optimizer_state(trainer)
@@ -82,11 +81,11 @@ def _create_optimizer_state(trainer: DygraphTrainer) -> None:
     create_accumulators(trainer.optimizer, trained)
 
 
-def _as_stored(trainer: DygraphTrainer, state: dict[str, Nested]) -> dict[str, Nested]:
+def _as_stored(trainer: DygraphTrainer, state: StateDict) -> StateDict:
     return state if trainer.case.has("onedict") else _flattened(state)
 
 
-def _flattened(state: dict[str, Nested], prefix: str = "") -> dict[str, Nested]:
+def _flattened(state: StateDict, prefix: str = "") -> StateDict:
     flat = {}
     for key, value in state.items():
         is_nested = isinstance(value, dict)
@@ -95,11 +94,11 @@ def _flattened(state: dict[str, Nested], prefix: str = "") -> dict[str, Nested]:
 
 
 def _mapped(
-    state: dict[str, Nested],
+    state: StateDict,
     change: Callable[[Nested], Nested],
-    among: dict[str, Nested] | None = None,
+    among: StateDict | None = None,
     keeps_rest: bool = False,
-) -> dict[str, Nested]:
+) -> StateDict:
     """Change the entries that `among` has too, or all. The rest are dropped, or kept."""
     among = state if among is None else among
     changed = {

@@ -286,11 +286,11 @@ class StaticObserver:
         ops, merged = block.ops, block.kwargs()
         following = {op.id(): after for op, after in itertools.pairwise(ops)}
         last_backward = [op for op in ops if op.op_role == _BACKWARD][-1]
-        masters = _master_gradients(ops, gradients)
-        for key, gradient in gradients.items():
+        complete = gradients | _master_gradients(ops, gradients)
+        for key in gradients:
             name, total = self.names[key], merged.get(f"{key}@GRAD@MERGE")
             if total is None:
-                value = masters.get(key, gradient)
+                value = complete[key]
                 source = value.get_defining_op()
                 self._capture("raw", name, value, following[source.id()], source.op_role)
             else:

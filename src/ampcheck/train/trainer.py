@@ -30,7 +30,7 @@ _FP16_NORMS = (nn.LayerNorm, nn.InstanceNorm1D, nn.InstanceNorm2D, nn.InstanceNo
 
 
 class Trainer(abc.ABC):
-    """After construction the network is placed, in fp32, and has the baseline's weights."""
+    """Builds the network in fp32, places it on its meshes, and gives it the baseline's weights."""
 
     def __init__(self, spec: RunSpec, model: Model) -> None:
         self.spec, self.case, self.recipe, self.model = spec, spec.case, spec.recipe, model

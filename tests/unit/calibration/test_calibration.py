@@ -51,14 +51,14 @@ def test_no_bound_is_proposed_that_a_zero_gradient_would_pass(tmp_path):
     assert proposed.bounds("bf16", "O1", "mlp") == load_tolerances().bounds("bf16", "O1", "mlp")
 
 
-def test_a_wider_bound_and_a_vacuous_one_are_pointed_out(tmp_path):
+def test_a_wider_bound_and_a_useless_one_get_warnings(tmp_path):
     proposal = Proposal([measured("mlp-bf16", gradient=0.9, loss=0.1)], 3)
     warnings = " ".join(proposal.warnings(load_tolerances(), loaded(proposal, tmp_path)))
     assert "gradient error of 0.9, above the bound in force" in warnings
     assert "learns too little" in warnings
 
 
-def test_no_seed_serves_twice():
+def test_no_seed_is_used_twice():
     cases = [parse_case(name) for name in ("mlp-fp16", "mlp-dp2-fp16", "mlp-tp2-fp16", "llama")]
     trials = calibration.calibration_trials(cases, seeds=2)
     assert [case for case, _ in trials] == [*cases, cases[-1]]
@@ -71,7 +71,7 @@ def test_a_case_that_a_known_bug_hits_is_not_healthy():
     assert calibration.healthy(cases, "3.3.1") == cases[1:]
 
 
-def test_it_proposes_and_changes_nothing(tmp_path, capsys):
+def test_calibrate_proposes_bounds_and_changes_none(tmp_path, capsys):
     before, output = DEFAULT_FILE.read_bytes(), tmp_path / "new.toml"
     words = ["mlp-bf16-O1", "--seeds=2", "--holdout=1", "--jobs=1", f"--results={tmp_path}"]
     assert main(["calibrate", *words, f"--output={output}"]) == 0

@@ -29,7 +29,7 @@ def findings(spec, trace, twin=None):
         ("mlp-fp16-O2-dropout-overflow-setstate", "decr_count"),
     ],
 )
-def test_new_ranks_go_on_bit_for_bit(bench, name, counter):
+def test_resumed_training_is_bit_identical(bench, name, counter):
     spec = bench.spec(name)
     trace, twin = bench.train(spec), bench.unbroken(spec)
 
@@ -112,7 +112,7 @@ def test_a_model_of_unknown_abilities_is_only_sharded_differently(bench):
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, 1), (4, 2), (12, 7), (20, 12), (5000, 12)])
-def test_a_run_of_any_length_is_broken(steps, expected):
+def test_a_run_of_any_length_has_a_step_to_resume_at(steps, expected):
     assert break_step(RunSpec(parse_case("mlp-resume"), Recipe(steps=steps), "")) == expected
 
 

@@ -20,7 +20,7 @@ UP = "block0.up.weight"
         ("sharded", "gradient", "bf16"),
     ],
 )
-def test_a_tensor_that_changes_its_dtype_midway(exhibit, fixture, role, dtype):
+def test_reports_a_tensor_that_changes_its_dtype_midway(exhibit, fixture, role, dtype):
     spoiled = exhibit(fixture)
     spoiled.relabel(role, UP, since=9, dtype=dtype)
     finding = spoiled.finding(f"dtypes/{role}")
@@ -28,17 +28,17 @@ def test_a_tensor_that_changes_its_dtype_midway(exhibit, fixture, role, dtype):
     assert f"is {dtype}" in finding.message
 
 
-def test_a_half_weight_without_a_master(split):
+def test_reports_a_half_weight_without_a_master(split):
     split.drop("master", UP)
     assert "no master weight" in split.finding("dtypes/master").message
 
 
-def test_a_master_weight_at_o1(scaled):
+def test_reports_a_master_weight_at_o1(scaled):
     scaled.trace.tensors["master"] = {UP: copy.deepcopy(scaled.trace.role("weight")[UP])}
     assert scaled.finding("dtypes/master").parameter == UP
 
 
-def test_an_excluded_layer_that_was_cast(split):
+def test_reports_an_excluded_layer_that_was_cast(split):
     split.trace.setup.parameters[UP].keeps_fp32 = True
     assert split.place("dtypes/weight") == (0, UP)
 
@@ -54,19 +54,19 @@ def test_an_excluded_layer_that_was_cast(split):
         ("recomputed", "activation", "fp16"),
     ],
 )
-def test_one_layer_that_computes_in_another_dtype(exhibit, fixture, kind, dtype):
+def test_reports_one_layer_that_computes_in_another_dtype(exhibit, fixture, kind, dtype):
     spoiled = exhibit(fixture)
     spoiled.ranks[-1].computed.append((19, kind, "block1.some", dtype))
     assert spoiled.place(f"dtypes/{kind}") == (19, "block1.some")
 
 
-def test_a_run_that_shows_no_matmul_proves_nothing(split):
+def test_a_run_without_a_matmul_is_inconclusive(split):
     for rank in split.ranks:
         rank.computed.clear()
     assert split.codes() == ["dtypes/no-matmul"]
 
 
-def test_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
+def test_reports_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
     values = sharded.trace.role("raw")[UP].values
     values[:] = rounded(values, "bf16")
     for rank in sharded.ranks:  # as if each had computed only its own rows

@@ -64,7 +64,7 @@ def test_recompute_must_lower_the_peak():
     assert found(29_000) == ["memory/recompute"]
 
 
-def test_memory_that_was_not_measured_is_no_pass():
+def test_unmeasured_memory_is_inconclusive():
     name, measured = "mlp-dp2-zero1-memory", trace(memory=HELD)
     assert codes(memory.check_sharding, name, trace(), stage=measured) == ["run/no-evidence"]
     assert codes(memory.check_sharding, name, measured, stage=trace()) == ["run/no-evidence"]

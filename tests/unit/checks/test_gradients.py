@@ -31,12 +31,12 @@ def test_the_earliest_of_several_is_named_and_the_rest_counted(split):
 
 
 @pytest.mark.parametrize("step", [None, 7])
-def test_a_gradient_that_never_reaches_the_optimizer(split, step):
+def test_reports_a_gradient_that_never_reaches_the_optimizer(split, step):
     split.drop("gradient", BIAS, step)
     assert split.place("gradients/missing") == (step or 0, BIAS)
 
 
-def test_zeros_that_match_zeros_are_refused(split):
+def test_all_zero_gradients_are_inconclusive(split):
     for series in (
         *split.trace.role("gradient").values(),
         *split.evidence.replay.role("raw").values(),
@@ -56,24 +56,24 @@ def test_one_near_zero_gradient_is_not_compared_by_ratio_but_must_stay_small(spl
     assert any(BIAS in note and "near zero" in note for note in split.verdict().notes)
 
 
-def test_a_reduction_is_held_to_rounding_where_the_baseline_sees_nothing(sharded):
+def test_a_reduction_error_too_small_for_the_baseline_fails(sharded):
     sharded.values("gradient", UP, 8)[:] *= 1.001
     assert sharded.place("reduction/mismatch") == (8, UP)
     assert "gradients/mismatch" not in sharded.codes()
 
 
-def test_a_gradient_that_is_still_scaled(recomputed):
+def test_reports_a_gradient_that_is_still_scaled(recomputed):
     recomputed.values("gradient", UP, 3)[:] *= recomputed.ranks[0].scales[3]
     assert recomputed.place("reduction/mismatch") == (3, UP)
 
 
-def test_a_clip_that_does_nothing(scaled):
+def test_reports_a_clip_that_does_nothing(scaled):
     unclipped = scaled.values("raw", UP, 1) / scaled.ranks[0].scales[1]
     scaled.values("gradient", UP, 1)[:] = unclipped
     assert scaled.place("clipping/mismatch") == (1, UP)
 
 
-def test_a_clip_that_scales_a_small_gradient_up(scaled):
+def test_reports_a_clip_that_scales_a_small_gradient_up(scaled):
     received = [scaled.values("gradient", name, 3) for name in scaled.trace.role("gradient")]
     norm = np.sqrt(sum(np.sum(values**2) for values in received))
     assert norm < 0.9 * scaled.trace.setup.clip_norm
@@ -82,21 +82,21 @@ def test_a_clip_that_scales_a_small_gradient_up(scaled):
     assert scaled.finding("clipping/mismatch").step == 3
 
 
-def test_a_clip_that_never_had_to_act_proves_nothing(scaled):
+def test_a_clip_that_never_fired_is_inconclusive(scaled):
     scaled.trace.setup.clip_norm = 1e9
     assert "clipping/never-fired" in scaled.codes()
 
 
-def test_a_lost_micro_batch(sharded):
+def test_reports_a_lost_micro_batch(sharded):
     sharded.values("raw", UP, 4)[:] -= sharded.values("micro2", UP, 4)
     assert sharded.place("accumulation/mismatch") == (4, UP)
 
 
-def test_master_gradients_that_are_added_with_the_precision_of_bf16(sharded):
+def test_reports_master_gradients_that_are_added_with_the_precision_of_bf16(sharded):
     sharded.values("raw", UP, 4)[:] *= 1 + 2.0**-9
     assert sharded.place("accumulation/mismatch") == (4, UP)
 
 
-def test_a_gradient_that_outlives_clear_grad(sharded):
+def test_reports_a_gradient_that_outlives_clear_grad(sharded):
     sharded.ranks[1].uncleared.append((1, BIAS))
     assert sharded.place("accumulation/uncleared") == (1, BIAS)

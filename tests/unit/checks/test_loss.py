@@ -12,7 +12,7 @@ def set_loss(exhibit, step, value):
 
 
 @pytest.mark.parametrize("side", [-1, 1])
-def test_the_band_is_the_line_between_passing_and_failing(sharded, side):
+def test_a_loss_passes_inside_the_band_and_fails_outside(sharded, side):
     verdict = sharded.verdict()
     expected, band = verdict.baseline_losses[12], verdict.loss_band[12]
     set_loss(sharded, 12, expected + side * 0.99 * band)
@@ -32,7 +32,7 @@ def test_a_mismatch_gives_the_first_step_both_values_and_the_bound(sharded):
 
 @pytest.mark.parametrize("loss", [math.nan, math.inf, None])
 @pytest.mark.parametrize("baseline_too", [False, True])
-def test_a_loss_that_is_no_number_never_passes(sharded, loss, baseline_too):
+def test_a_loss_that_is_not_finite_fails(sharded, loss, baseline_too):
     set_loss(sharded, 9, loss)
     if baseline_too:
         sharded.evidence.baseline.ranks[0].losses[9] = loss
@@ -64,7 +64,7 @@ def test_a_flat_loss_gets_a_note_and_unmoved_weights_are_inconclusive(sharded, m
     assert sharded.finding("loss/no-learning").inconclusive
 
 
-def test_a_loss_is_held_to_fp32_at_the_same_weights_however_wide_the_curve_s_band(sharded):
+def test_each_loss_is_compared_at_the_same_weights_whatever_the_band(sharded):
     sharded.swap(bounds={**sharded.evidence.bounds, "loss_atol": 9.0})
     set_loss(sharded, 4, sharded.trace.losses[4] + 0.1)
     assert "loss/mismatch" not in sharded.codes()
@@ -108,7 +108,7 @@ def test_a_fused_run_may_drift_from_the_unfused_one_only_as_far_as_noise_does(sh
     assert "fusion/loss" not in sharded.codes()
 
 
-def test_a_run_that_only_overflows_is_not_told_to_learn_faster(scaled):
+def test_a_run_that_only_overflows_gets_no_advice_on_learning(scaled):
     for rank in scaled.ranks:
         rank.overflowed[:], rank.stepped[:] = [True] * 20, [False] * 20
     scaled.evidence.baseline.ranks[0].losses[:] = [1.386] * 20

@@ -86,7 +86,7 @@ def test_the_rule_fits_paddle_and_sees_a_step_that_is_five_percent_too_long(reco
 
 
 @pytest.mark.parametrize("name", ["sgd", "momentum", "adamw"])
-def test_a_clip_that_ignores_need_clip(records, name):
+def test_reports_a_clip_that_ignores_need_clip(records, name):
     trace = Trace.from_records([records[name]])
     trace.setup.rules["0.weight"].clip = trace.setup.rules["2.weight"].clip
     assert "clipping/mismatch" in dict(findings(trace))

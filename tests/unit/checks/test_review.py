@@ -14,7 +14,7 @@ UP = "block0.up.weight"
 ROOT = Path(__file__).parents[3]
 
 
-def test_healthy_training_passes_and_was_really_measured(each):
+def test_healthy_training_passes_with_measured_errors(each):
     verdict = each.verdict()
     assert [str(finding) for finding in verdict.findings] == []
     assert {"loss", "gradient", "reduction", "update"} <= set(verdict.usage)
@@ -33,7 +33,7 @@ def test_one_number_that_is_not_finite_never_passes(split, role, number):
     assert UP in {finding.parameter for finding in split.verdict().findings}
 
 
-def test_the_same_nan_in_the_baseline_is_no_excuse(split):
+def test_a_nan_fails_even_if_the_baseline_has_it_too(split):
     split.values("gradient", UP, 11)[:] = math.nan
     split.values("raw", UP, 11, split.evidence.replay)[:] = math.nan
     verdict = split.verdict()
@@ -96,7 +96,7 @@ def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split)
         ("loaded", lambda spoiled: spoiled.swap(twins={}), "fp32 replay twin"),
     ],
 )
-def test_evidence_that_is_absent_is_no_pass(exhibit, key, lose, named):
+def test_missing_evidence_is_inconclusive(exhibit, key, lose, named):
     lose(spoiled := exhibit(key))
     finding = spoiled.finding("run/no-evidence")
     assert (named in finding.message, finding.inconclusive) == (True, True)
@@ -112,7 +112,7 @@ def test_every_check_either_ran_or_says_why_not(split):
 
 
 @pytest.mark.parametrize(("role", "first"), [("gradient", "7 gradients"), ("master", "6 weights")])
-def test_digests_part_where_the_numbers_do(split, role, first):
+def test_digests_differ_from_the_step_where_the_numbers_do(split, role, first):
     before = split.verdict().digests
     split.values(role, UP, 7).flat[0] *= 1 + 2.0**-23
     after = split.verdict().digests
@@ -159,7 +159,7 @@ def test_a_script_without_references_is_inconclusive_and_gets_the_other_checks(s
     assert "clipping/mismatch" in scaled.codes()
 
 
-def test_a_name_that_paddle_lost_costs_only_the_checks_that_need_it(split):
+def test_a_missing_private_name_stops_only_the_checks_that_need_it(split):
     split.ranks[0].missing["state"] = "ampcheck needs updating: no _master_weights"
     verdict = split.verdict()
     assert {finding.code for finding in verdict.findings} == {"run/no-evidence"}

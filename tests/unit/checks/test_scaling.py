@@ -13,7 +13,7 @@ from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import RankTrace, Setup, Trace
 
 
-def test_the_healthy_run_met_its_overflows_and_moved_its_scale_both_ways(scaled):
+def test_the_healthy_run_overflows_and_moves_its_scale_both_ways(scaled):
     assert tuple(scaled.trace.overflow_steps) == scaled.evidence.recipe.planted_overflows
     moves = {new / old for old, new in pairwise(scaled.ranks[0].scales)}
     assert moves == {BACK_OFF_BY, 1, GROW_BY}
@@ -28,14 +28,14 @@ def test_the_schedule_counts_only_unbroken_streaks():
     assert set(scale_schedule(replace(scaler, is_dynamic=False), [*bad, *good, False])) == {8}
 
 
-def test_one_rank_that_steps_through_an_overflow(scaled):
+def test_reports_one_rank_that_steps_through_an_overflow(scaled):
     step = scaled.trace.overflow_steps[1]
     scaled.ranks[1].stepped[step] = True
     finding = scaled.finding("scaling/not-skipped")
     assert (finding.step, finding.ranks) == (step, (1,))
 
 
-def test_a_rank_that_skips_without_cause(each):
+def test_reports_a_rank_that_skips_without_cause(each):
     each.ranks[0].stepped[2] = False
     finding = each.finding("scaling/not-applied")
     assert (finding.step, finding.ranks) == (2, (0,))
@@ -49,7 +49,7 @@ def test_a_sum_that_may_have_overflowed_excuses_a_skip_only_on_every_rank(scaled
     assert "scaling/not-applied" not in scaled.codes()
 
 
-def test_a_scale_that_never_moves(scaled):
+def test_reports_a_scale_that_never_moves(scaled):
     healthy = scaled.ranks[0].scales
     first_change = next(step for step, scale in enumerate(healthy) if scale != healthy[0])
     for rank in scaled.ranks:
@@ -57,34 +57,34 @@ def test_a_scale_that_never_moves(scaled):
     assert scaled.finding("scaling/schedule").step == first_change
 
 
-def test_a_scaler_that_is_silently_off(recomputed):
+def test_reports_a_scaler_that_is_silently_off(recomputed):
     recomputed.ranks[0].scales = [1.0] * 20
     assert recomputed.finding("scaling/schedule").step == 0
 
 
-def test_a_run_that_mostly_overflows_proves_nothing(scaled):
+def test_a_run_that_mostly_overflows_is_inconclusive(scaled):
     for rank in scaled.ranks:
         rank.overflowed[5:], rank.stepped[5:] = [True] * 15, [False] * 15
     assert scaled.finding("scaling/too-few-steps").inconclusive
 
 
-def test_an_overflow_without_a_scaler(split):
+def test_reports_an_overflow_without_a_scaler(split):
     split.ranks[1].overflowed[6] = True
     assert split.finding("scaling/not-finite").step == 6
 
 
-def test_a_planted_overflow_that_never_arrived(scaled):
+def test_reports_a_planted_overflow_that_never_arrived(scaled):
     recipe = scaled.evidence.recipe
     scaled.swap(recipe=replace(recipe, planted_overflows=(2, *recipe.planted_overflows)))
     assert scaled.finding("scaling/no-overflow").step == 2
 
 
-def test_an_underflow_case_whose_gradients_are_large(scaled):
+def test_reports_an_underflow_case_whose_gradients_are_large(scaled):
     scaled.claim(features=scaled.evidence.case.features | {"underflow"})
     assert scaled.codes() == ["scaling/no-underflow"]
 
 
-def test_a_scaler_that_lost_a_setting(scaled):
+def test_reports_a_scaler_that_lost_a_setting(scaled):
     scaled.trace.setup.scaler = replace(scaled.trace.setup.scaler, back_off_by=0.5)
     assert scaled.finding("scaling/schedule").facts["setting"] == "back_off_by"
 
@@ -153,7 +153,7 @@ def test_a_run_that_ends_before_its_scale_settles_is_inconclusive(pattern, scale
     assert recovery(pattern, scale) == [("too-few-steps", step, True)]
 
 
-def test_gradients_that_unscaling_turns_into_zero(recomputed):
+def test_reports_gradients_that_unscaling_turns_into_zero(recomputed):
     recomputed.claim(level="O2")
     assert "reduction/underflow" not in recomputed.codes()
     for received in recomputed.trace.role("gradient").values():

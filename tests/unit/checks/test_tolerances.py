@@ -20,7 +20,7 @@ def test_a_table_that_no_model_can_have_or_that_comes_twice_is_refused():
         written(Mine=7, mine=8)
 
 
-def test_a_written_bound_binds_as_it_stands_unless_its_floors_come_too():
+def test_a_user_s_bound_is_exact_unless_its_floors_are_given():
     assert written(mine=7).bounds("fp32", None, "mine")["gradient_floors"] == 0
     assert written(mine=7).bounds("fp32", None, "mine")["loss_floors"] > 0
     both = load_tolerances().overridden({"fp32": {"gradient_floors": 9, "gradient": 7}}, "")

@@ -19,7 +19,7 @@ def test_a_batch_follows_from_the_seed_and_the_step_alone():
     np.testing.assert_array_equal(again, drawn[3])
 
 
-def test_ragged_micro_batches_weigh_in_by_their_labels():
+def test_ragged_micro_batches_are_weighted_by_their_labels():
     inputs, labels = training_batch(MODEL, Recipe(ragged=True), 0)
     assert (labels[:, 0] != IGNORED_LABEL).all()
     parts = micro_batches((inputs, labels), 4)

@@ -57,7 +57,7 @@ def test_any_text_is_a_case_or_a_usage_error(text):
         ("gpt-tied", "gpt-fp32"),
     ],
 )
-def test_input_is_forgiving_and_defaults_leave_no_trace(text, name):
+def test_other_spellings_are_accepted_and_defaults_left_out(text, name):
     assert checked_case(text).name == name
 
 
@@ -119,7 +119,7 @@ def test_a_case_that_cannot_run_is_refused_with_the_reason(name, reason):
         checked_case(name)
 
 
-def test_the_halves_of_a_case_keep_what_each_can_run():
+def test_the_fp32_and_one_rank_variants_keep_the_features_that_can_run():
     case = checked_case("mlp-dp2-pp2-zero1-bf16-O2-mastergrad-1f1b-clip-lists")
     assert case.in_fp32().name == "mlp-dp2-pp2-zero1-fp32-1f1b-clip"
     assert case.on_one_rank().name == "mlp-bf16-O2-mastergrad-clip-accum-lists"
@@ -135,7 +135,7 @@ def test_whatever_a_case_is_compared_with_can_run(half):
             assert refusal(other, MODELS[case.model]) is None, case
 
 
-def test_a_twin_lacks_its_feature_and_all_that_bring_it():
+def test_a_twin_lacks_its_feature_and_those_that_imply_it():
     twins = checked_case("mlp-dp2-clip-nonreentrant-setstate").twins()
     assert {twin.name: case.name for twin, case in twins.items()} == {
         "recompute": "mlp-dp2-fp32-clip-resume-setstate",

@@ -25,7 +25,9 @@ def test_a_wrong_backward_pass_on_a_mesh_is_the_layouts(runner, own):
 
 def test_a_reduction_in_half_needs_the_pair(runner):
     case = "mlp-dp2-zero2-bf16-O2-mastergrad"
-    assert "Only the pair is at fault" in diagnosis(runner, case, "master-gradient-reduced-in-half")
+    assert "Only the combination is at fault" in diagnosis(
+        runner, case, "master-gradient-reduced-in-half"
+    )
 
 
 def test_every_part_of_the_diagnosis_runs_under_a_pipeline_schedule(runner, own):

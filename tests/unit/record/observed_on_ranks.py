@@ -7,9 +7,11 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
+from ampcheck.models.fused import rms_norm
 from ampcheck.record.observer import Observer
 from ampcheck.record.recorder import Recorder
 from ampcheck.record.trace import RankTrace, Setup
+from ampcheck.record.traits import traits_of
 
 WHOLE = np.random.default_rng(0).normal(size=(67, 45)).astype("float32")
 
@@ -81,3 +83,29 @@ def samples(_):
     }.items():
         recorder.add("weight", name, 0, dist.shard_tensor(WHOLE, mesh, [placement]))
     return {"setup": {"parameters": {}}, "rank": {}, "tensors": recorder.export()}
+
+
+def traits(_):
+    scaled, frozen = nn.Linear(4, 4, bias_attr=False), nn.Conv1D(2, 2, 1, bias_attr=False)
+    scaled.scale, frozen.weight.trainable = scaled.create_parameter([]), False
+    layers = [nn.Linear(1, 4), nn.LayerNorm(4), nn.GRU(2, 2), scaled, frozen, nn.ReLU()]
+    return [sorted(traits_of(layer.sublayers(include_self=True))) for layer in layers]
+
+
+class Norm(nn.Layer):
+    def __init__(self, is_fused):
+        super().__init__()
+        self.is_fused, self.weight = is_fused, self.create_parameter([8])
+
+    def forward(self, x):
+        return rms_norm(x, self.weight, 1e-6) if self.is_fused else x * self.weight
+
+
+def norms(_):
+    mesh = dist.ProcessMesh([0, 1], dim_names=["dp"])
+    network = dist.shard_layer(nn.Sequential(("plain", Norm(False)), ("fused", Norm(True))), mesh)
+    observer = Observer(network, [], None, Setup({}), RankTrace(), Recorder())
+    observer.begin(0, records=True, dtypes=True)
+    network(dist.shard_tensor(paddle.ones([4, 8]), mesh, [dist.Shard(0)]))
+    observer.close()
+    return observer.seen.probes.whole_batch

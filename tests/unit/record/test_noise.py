@@ -1,4 +1,4 @@
-"""A closer look's noise has two traits of real rounding that the first look's lacks."""
+"""Detailed noise has two properties of real rounding that the cheap noise lacks."""
 
 from pathlib import Path
 

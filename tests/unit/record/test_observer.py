@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ampcheck.cases.description import OBSERVABLE_TRAITS
 from ampcheck.launch import Job
 from ampcheck.record.hyperparameters import Amp, Clip, ScalerSettings
 from ampcheck.record.trace import Trace
@@ -25,14 +26,14 @@ def test_state_of_any_name_and_buffers_are_recorded(traces):
     assert trace.role("buffer")["calls"].values.ravel().tolist() == [0, 1, 2]
 
 
-def test_the_scaler_and_the_casting_state_travel_in_the_trace(traces):
+def test_the_scaler_and_the_casting_state_are_recorded(traces):
     trace = traces["momentum"]
     assert trace.setup.scaler == ScalerSettings(8, True, 1, 4, 1, 0.5)
     assert (trace.ranks[0].scales, trace.setup.amp) == ([8, 32], Amp("fp16", "O1"))
     assert traces["adamw"].setup.scaler is None
 
 
-def test_a_parameter_s_own_options_win(traces):
+def test_a_parameter_s_own_options_take_priority(traces):
     trace = traces["momentum"]
     plain, own = trace.setup.rules["1.weight"], trace.setup.rules["1.bias"]
     assert plain.settings == {"momentum": 0.7, "use_nesterov": 1, "rescale_grad": 1, "l2": 0.01}
@@ -49,7 +50,7 @@ def test_groups_have_their_own_settings_and_norms(traces):
     assert first.clip != second.clip
 
 
-def test_a_missing_private_name_costs_only_its_evidence(traces):
+def test_a_missing_private_name_loses_only_its_evidence(traces):
     trace = traces["renamed"]
     assert list(trace.missing) == ["state"]
     assert "ampcheck needs updating" in trace.missing["state"]
@@ -67,3 +68,21 @@ def test_a_subgrid_is_the_same_under_any_layout_and_keeps_the_whole_norm(launche
     for series in weights.values():
         np.testing.assert_array_equal(series.values, weights["R"].values)
         np.testing.assert_allclose(series.norms(), np.linalg.norm(whole), rtol=1e-6)
+
+
+def test_a_model_s_traits_are_observed(launcher, tmp_path, traces):
+    assert traces["momentum"].setup.traits == {"biased_linear"}
+    (by_layer,) = launcher.run(Job(f"{LOOPS}:traits", {}, 1, tmp_path))
+    assert by_layer == [
+        ["biased_linear", "one_row_parameter"],
+        ["fp32_norm"],
+        ["biased_linear", "rnn"],
+        ["scalar_parameter"],
+        ["convolution", "frozen_parameters"],
+        [],
+    ]
+    assert set().union(*by_layer) == set(OBSERVABLE_TRAITS)
+
+
+def test_any_layer_whose_fused_norm_gathers_the_batch_is_noted(launcher, tmp_path):
+    assert launcher.run(Job(f"{LOOPS}:norms", {}, 2, tmp_path)) == [["fused"]] * 2

@@ -1,4 +1,4 @@
-"""A replay that shares its passes among idle cores gives the bits of one that does not."""
+"""A replay that shares its passes among idle cores gives the same bits as one process."""
 
 from dataclasses import replace
 
@@ -16,7 +16,9 @@ from ampcheck.running.runs import Runs
 
 @pytest.mark.parametrize("name", ["relunet-fp16-O1", "mlp-bf16-O2-dropout"])
 @pytest.mark.parametrize(("draws", "noisy_steps"), [(1, range(5)), (4, [1, 3])])
-def test_the_cores_change_no_bit(launcher, tmp_path, monkeypatch, name, draws, noisy_steps):
+def test_the_number_of_cores_does_not_change_the_result(
+    launcher, tmp_path, monkeypatch, name, draws, noisy_steps
+):
     case, runs = parse_case(name), Runs(launcher, tmp_path / "scratch")
     spec = RunSpec(case, Recipe.of(case, steps=5), MODELS[case.model].source)
     spec = CaseReferences(runs, tmp_path, spec, {}).spec

@@ -100,7 +100,7 @@ def test_bfloat16_arrives_as_bits():
     np.testing.assert_array_equal(join([segment(bits, ((0,),), dtype="bf16")]).values, WHOLE)
 
 
-def test_the_loss_is_the_last_stage_s_and_an_overflow_is_anyone_s():
+def test_the_loss_comes_from_the_last_stage_and_an_overflow_from_any_rank():
     first = record({}, losses=[None, None], stepped=[True] * 2, overflowed=[False, True])
     last = record({}, losses=[2.0, None], stepped=[True] * 2, overflowed=[False, False])
     trace = Trace.from_records([first, last])

@@ -108,7 +108,7 @@ def interleaved_step(runs):
     return runs.fresh(spec, runs.scratch.parent / "logs")
 
 
-def test_vpp_deals_the_blocks_out_in_turn(interleaved_step):
+def test_vpp_assigns_the_blocks_to_stages_in_turn(interleaved_step):
     ran = [
         {name for name in rank.probes.layer_order if "." not in name}
         for rank in interleaved_step.ranks
