@@ -4,7 +4,6 @@
 # mypy: disable-error-code="misc, import-not-found"
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import paddle
@@ -13,9 +12,10 @@ from paddle.vision import models as vision
 from paddle.vision.models.resnet import BasicBlock, BottleneckBlock
 
 import ampcheck
+from ampcheck.paddle_types import Array, Layer, Nested, PaddleObject, Tensor
 
 CLASSES, VOCABULARY, WIDTH = 10, 32, 32
-Batch = Callable[[Any], tuple[Any, Any]]
+Batch = Callable[[np.random.Generator], tuple[Array, Array]]
 
 
 def images(channels: int, side: int, rows: int = 16) -> Batch:
@@ -23,7 +23,7 @@ def images(channels: int, side: int, rows: int = 16) -> Batch:
     templates = fixed.normal(size=(CLASSES, channels, side, side))
     templates += fixed.normal(size=(CLASSES, channels, 1, 1))
 
-    def batch(rng: Any) -> tuple[Any, Any]:
+    def batch(rng: np.random.Generator) -> tuple[Array, Array]:
         labels = rng.integers(CLASSES, size=rows)
         noise = rng.normal(size=(rows, channels, side, side))
         return (0.5 * (templates[labels] + noise)).astype("float32"), labels
@@ -31,22 +31,29 @@ def images(channels: int, side: int, rows: int = 16) -> Batch:
     return batch
 
 
-def tokens(rng: Any) -> tuple[Any, Any]:
+def tokens(rng: np.random.Generator) -> tuple[Array, Array]:
     inputs = rng.integers(1, VOCABULARY, size=(16, 12))
     return inputs, (7 * inputs + 3) % VOCABULARY
 
 
 class NarrowResNet(vision.ResNet):
-    def _make_layer(self, block: Any, planes: int, blocks: int, *more: Any, **options: Any) -> Any:
+    def _make_layer(
+        self,
+        block: type[Layer],
+        planes: int,
+        blocks: int,
+        *more: PaddleObject,
+        **options: PaddleObject,
+    ) -> Layer:
         return super()._make_layer(block, planes // 16, min(blocks, 2), *more, **options)
 
 
-def resnet(block: Any, depth: int) -> Any:
+def resnet(block: type[Layer], depth: int) -> Layer:
     body = NarrowResNet(block, depth, num_classes=0)
     return nn.Sequential(body, nn.Flatten(), nn.Linear(32 * block.expansion, CLASSES))
 
 
-def shallow(network: Any, blocks: int, features: int) -> Any:
+def shallow(network: Layer, blocks: int, features: int) -> Layer:
     """The first blocks of a network's `features`, under a head."""
     body = network.features.children() if hasattr(network, "features") else ()
     kept = list(body or [network.conv1, *network.dwsl])[:blocks]
@@ -59,7 +66,7 @@ class Translator(nn.Layer):
         self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
         self.body = nn.Transformer(WIDTH, 4, 1, 1, 2 * WIDTH)
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Tensor) -> Tensor:
         hidden = self.embed(inputs)
         mask = self.body.generate_square_subsequent_mask(inputs.shape[1])
         return self.head(self.body(hidden, hidden, tgt_mask=mask))
@@ -78,7 +85,7 @@ class Switch(nn.Layer):
             for _ in range(experts)
         )
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Tensor) -> Tensor:
         hidden = self.mix(self.embed(inputs)).reshape([-1, WIDTH])
         gates = nn.functional.softmax(self.router(hidden).astype("float32"))
         output = hidden.astype("float32")
@@ -91,12 +98,12 @@ class Switch(nn.Layer):
         return self.head(output).reshape([*inputs.shape, VOCABULARY])
 
 
-def encoder() -> Any:
+def encoder() -> Layer:
     body = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH), 2)
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), body, nn.Linear(WIDTH, VOCABULARY))
 
 
-def language_model(family: str, head: str) -> Any:
+def language_model(family: str, head: str) -> Layer:
     from paddlenlp import transformers  # slow to import, and in an environment of its own
 
     config = getattr(transformers, f"{family}Config")(
@@ -107,7 +114,7 @@ def language_model(family: str, head: str) -> Any:
     return getattr(transformers, family + head)(config)
 
 
-def low_rank() -> Any:
+def low_rank() -> Layer:
     from paddlenlp.peft import LoRAConfig, LoRAModel
 
     config = LoRAConfig(target_modules=[".*[qv]_proj.*"], r=4, dtype="float32")
@@ -116,12 +123,12 @@ def low_rank() -> Any:
     return network
 
 
-def loss(output: Any, labels: Any) -> Any:
+def loss(output: Nested, labels: Nested) -> Tensor:
     logits = output[0] if isinstance(output, tuple) else output
     return nn.functional.cross_entropy(logits, labels)
 
 
-def _model(name: str, build: Callable[[], Any], batch: Batch, rate: float) -> ampcheck.Model:
+def _model(name: str, build: Callable[[], Layer], batch: Batch, rate: float) -> ampcheck.Model:
     return ampcheck.Model(name, lambda _: build(), batch, loss, learning_rate=rate, supports=())
 
 

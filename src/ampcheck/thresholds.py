@@ -9,7 +9,7 @@ thresholds were measured. A "rounding" is the largest relative error of one roun
 NOISE = {"fp16": 2.0**-11, "bf16": 2.0**-8, "fp32": 2.0**-22}
 """The relative noise of a noisy replay: one rounding, or four in fp32, whose sums round often."""
 EXTRA_STRENGTH = 2.0
-"""The noise of a closer look, in roundings. It must flip every unit that real rounding can."""
+"""The noise of extra samples, in roundings. It must flip every unit that real rounding can."""
 JUMP_RATIO = 2.5
 """A noise sample this many times the median is a flipped unit. Smooth noise varies much less."""
 DRAWS_AT_ALL_STEPS = 2
@@ -21,9 +21,9 @@ EXTRA_BASELINES = 16
 PINNED_DRAWS = 8
 """Noise samples in a pinned replay. They give its floor to within about a quarter."""
 CASE_ROUNDS, CASE_PASSES_PER_ROUND, CASE_STEPS_PER_ROUND = 4, 32, 4
-"""A case's closer looks at steps above their bound. A flip can need dozens of passes to recur."""
+"""A case's extra samples at steps above their bound. A flip can need dozens of passes to recur."""
 SCRIPT_ROUNDS, SCRIPT_PASSES = 32, 64
-"""The same for a script, where each look costs a whole rerun and has one pass at each step."""
+"""The same for a script, where each round costs a whole rerun and has one pass at each step."""
 
 # Gradients
 
@@ -62,28 +62,26 @@ SATURATED_MARGIN = 2
 """An error must then be this many times its bound to count as a fault."""
 LEAST_FALL_IN_BANDS = 10
 """A loss that falls by fewer widths of its band would match a run that learns 10% slower."""
-CLIP_FIRED_SHARE = 0.9
-"""A clip has clearly fired if its limit is at most this share of fp32's norm."""
 MOST_SKIPPED_SHARE = 0.5
 """A run that skips more of its steps leaves too few to test."""
 
 # Overflows in a row, at loss scales no higher than the last one that worked
 
 STUCK_STREAK = 10
-"""A scaler that halves has by then gone down 512 times, more than gradients jump in one step."""
+"""By then a scale that halves is 512 times lower. Gradients do not grow that much in a step."""
 SUSPECT_STREAK = 3
-"""Paddle's scaler backs off after one or two overflows, so a third has met a lower scale."""
+"""Paddle's scaler backs off after one or two overflows, so the third is at a lower scale."""
 STUCK_SCALE_RATIO = 16
-"""A scale this many times lower than one that worked is no longer the cause of an overflow..."""
+"""The scale is not the cause of an overflow if it is this many times lower than one that worked."""
 STUCK_SIZE_RATIO = 8
-"""...if the scaled gradients are this many times smaller too. So they may have doubled."""
+"""The scaled gradients must then be this many times smaller too. So they may have doubled."""
 SAFE_GRADIENT_NORM = 1024
 """Unscaled gradients under this norm are 64 times below fp16's largest number."""
 
 # Dtypes, initialisation, memory and the optimizer
 
 LEAST_SAMPLE = 64
-"""So many fp32 sums never all fit a half dtype by chance, nor do draws halve their spread."""
+"""The fewest values from which a dtype or a spread is inferred. Fewer could match by chance."""
 INIT_SPREAD_RATIO = 2.0
 """Lazy and eager draws of at least LEAST_SAMPLE numbers differ far less in spread by chance."""
 INIT_CONSTANT_RTOL = 0.01
@@ -95,7 +93,7 @@ MOST_RECOMPUTE_PEAK = 0.75
 SETTING_RTOL = 1e-6
 """Paddle keeps an optimizer's settings in fp32."""
 OWN_STEP_ROUNDINGS = 32
-"""Roundings in a move by an optimizer without a rule, whose state has its own from each step."""
+"""The roundings allowed in an update without a rule. Its state accumulates them over steps."""
 
 # Users' scripts
 
@@ -134,9 +132,9 @@ CONTRACT_RTOL, CONTRACT_ATOL = 1e-5, 2e-5
 # The culprit of a failure, and headroom
 
 CULPRIT_ROUNDINGS = 16
-"""A result is wrong beyond this many roundings. Sound layers stay within a few."""
+"""A result is wrong beyond this many roundings. Correct layers stay within a few."""
 CULPRIT_GROWTH = 4.0
-"""A layer that multiplies its inputs' error by more than this does not merely inherit it."""
+"""A layer that multiplies its inputs' error by more than this is a cause of the error."""
 CULPRIT_FLUSHED_SHARE = 0.05
 """An underflow in fewer of a result's elements is blamed only for a NaN or an infinity."""
 MOST_FLUSHED = 0.1

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ampcheck import thresholds
 from ampcheck.checks.evidence import (
     Errors,
     Evidence,
@@ -80,10 +79,8 @@ def check(evidence: Evidence) -> Results:
     ):
         seen = _clipped_norms(evidence.replay, trace).values()
         norms = [norm for by_step in seen for norm in by_step.values()]
-        if norms and not any(threshold <= thresholds.CLIP_FIRED_SHARE * norm for norm in norms):
-            message = (
-                f"the gradient norm never clearly passed {threshold:.3g}, so no step was clipped"
-            )
+        if norms and not any(threshold < norm for norm in norms):
+            message = f"the gradient norm never passed {threshold:.3g}, so no step was clipped"
             yield evidence.no_proof("clipping/never-fired", f"{message}. Lower the threshold")
 
 
