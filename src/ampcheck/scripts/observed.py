@@ -70,7 +70,8 @@ class Observed:
             "peek": self.notes.peek_line,
         }
         features = run.features | {word for word, is_used in uses.items() if is_used}
-        return replace(run, features=features, backward_passes=passes)
+        traits = self.trace.setup.traits
+        return replace(run, features=features, backward_passes=passes, observed_traits=traits)
 
     def any_step(self, holds: StepTest) -> bool:
         return any(holds(facts) for steps in self.steps for facts in steps)
