@@ -29,6 +29,7 @@ def judge(
 
     A ReLU or a router that rounding flips is a rare, large event, which one noisy pass a step
     does not show. So a step above its bound gets a closer look: many more passes at that step.
+    An error at most steps is no such event, and gets only the few passes of a systematic error.
     """
     errors, multiple = measure(evidence.trace), evidence.bounds[f"{bound}_floors"]
     first, extra = (
@@ -36,6 +37,7 @@ def judge(
     )
     floors: dict[str, Floats] = {}
     excess: dict[int, float] = {}
+    is_lasting = False
     for name, (steps, sizes) in errors.items():
         draws, more = ([run[name] for run in runs if name in run] for runs in (first, extra))
         floor = _floor(steps, draws)
@@ -44,9 +46,13 @@ def judge(
             floor = np.maximum(floor, extra_floor(np.concatenate([own for _, own in more]), usual))
         shares = sizes / np.maximum(evidence.bounds[bound], multiple * floor)
         floors[name] = floor
-        for row in np.flatnonzero(np.isfinite(sizes) & (shares > 1)):
+        above = np.flatnonzero(np.isfinite(sizes) & (shares > 1))
+        is_lasting |= len(above) > max(len(steps), thresholds.SYSTEMATIC_LEAST_STEPS) / 2
+        for row in above:
             excess[steps[row]] = max(shares[row], excess.get(steps[row], 0))
-    if multiple and excess:
+    if multiple and is_lasting:
+        yield SampleRequest("all steps")
+    elif multiple and excess:
         yield SampleRequest("steps", tuple(sorted(excess, key=lambda step: -excess[step])))
     yield from evidence.judge(code, bound, errors, message, floors if first or extra else None)
 

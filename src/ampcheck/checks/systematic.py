@@ -58,9 +58,12 @@ def check(evidence: Evidence) -> Results:
     multiple = evidence.bounds["systematic_floors"]
     expected = ExpectedGradients(unscaled(given(evidence.replay)))
     noisy = [unscaled(run) for run in evidence.noisy]
-    extra_weight = thresholds.SYSTEMATIC_EXTRA_MARGIN / thresholds.EXTRA_STRENGTH
     samples = [(run, 1.0) for run in noisy]
-    samples += [(unscaled(run), extra_weight) for run in evidence.extra_noisy if _is_long(run)]
+    samples += [
+        (unscaled(run), 1 / thresholds.EXTRA_STRENGTH)
+        for run in evidence.extra_noisy
+        if _is_long(run)
+    ]
     errors: Errors = {}
     floors: dict[str, Floats] = {}
     for name, raw in unscaled(trace).items():
@@ -105,7 +108,7 @@ def _floor(noise: _SizeError, steps: int, multiple: float) -> float:
     errors that do not average out, but only once: the noise's own bias, and the ambiguity.
     """
     random = noise.standard_error * max(1, thresholds.SYSTEMATIC_FULL_STEPS / steps)
-    constant = thresholds.SYSTEMATIC_BIAS_MARGIN * abs(noise.mean) + noise.ambiguity
+    constant = abs(noise.mean) + noise.ambiguity
     floor = random + constant / (multiple or 1)
     return floor if np.isfinite(floor) else 0.0
 
@@ -136,11 +139,7 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
             for projection in _projections(run[name].values_at(steps), exact.values_at(steps))
             if np.isfinite(projection)
         ]
-        is_comparable = (
-            across[0] < thresholds.PINNED_MOST_ERROR
-            and wanted.size >= thresholds.PINNED_LEAST_ELEMENTS
-        )
-        if draws and is_comparable:
+        if draws and np.isfinite(across[0]):
             unexplained = thresholds.PINNED_ACROSS_SHARE * across / multiple
             floors[name] = np.maximum(np.sqrt(np.mean(np.square(draws))), unexplained)
             errors[name] = [step], abs(along - 1)
@@ -176,7 +175,7 @@ def _check_noise_is_low(
     hidden = [name for name in bounds if bounds[name] > thresholds.WIDEST_USEFUL_BOUND]
     large = [name for name in hidden if expected.typical[name] > thresholds.CANCELLED_GRADIENT]
     facts: Facts = {"floor": floor, "bound": bound}
-    if bound > thresholds.WIDEST_USEFUL_BOUND or floor > thresholds.UNRELATED_GRADIENTS:
+    if bound > thresholds.WIDEST_USEFUL_BOUND:
         message = (
             f"the noise of one {evidence.run.dtype} rounding moves a typical fp32 gradient by "
             f"{floor:.3g} of its norm, and an error of {bound:.0%} in its size would pass, so a "

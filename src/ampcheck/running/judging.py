@@ -16,6 +16,7 @@ Review = Callable[[Evidence, Verdict], bool]
 """Adds the checks' results to the verdict, and returns whether they need no more references."""
 
 _HARMLESS_SEVERITIES = ("slower", "limitation")
+_COMPARED_WITH_FP32 = ("gradients", "loss", "buffers")
 
 
 def judge(
@@ -69,11 +70,26 @@ def _reviewed(
     if known_bugs.has_spoiled(verdict, references.run, paddle_build().version, absent_bugs):
         return verdict
     corrected = references.corrected(evidence, verdict)
-    if is_clear and not corrected:
+    if not corrected and (is_clear or _has_failed_anyway(verdict, references.run, absent_bugs)):
         return verdict
     verdict = copy.deepcopy(blank)
     review(add_requested_samples(corrected or evidence, references), verdict)
     return verdict
+
+
+def _has_failed_anyway(verdict: Verdict, run: RunDescription, absent_bugs: Collection[str]) -> bool:
+    """Return whether a script has a fault that no noise explains, before any that noise might.
+
+    Each further reference would cost a whole run, and could only remove that fault's consequences.
+    """
+    if not isinstance(run, ScriptRun) or not verdict.findings:
+        return False
+    first = verdict.findings[0]
+    unsure = [finding for finding in verdict.findings if finding.check in _COMPARED_WITH_FP32]
+    if first in unsure or any(f.step is not None and f.step < (first.step or 0) for f in unsure):
+        return False
+    alone = replace(verdict, findings=[copy.deepcopy(first)], notes=[])
+    return conclude_with_known_bugs(alone, run, (), absent_bugs).verdict == "fail"
 
 
 def _is_harmless(finding: Finding) -> bool:
