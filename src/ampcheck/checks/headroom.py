@@ -4,9 +4,10 @@ import math
 
 from ampcheck import thresholds
 from ampcheck.checks.verdict import Peak, Verdict
+from ampcheck.record.halves import LARGEST_FP16
 from ampcheck.record.trace import Trace
 
-_LARGEST, _SMALLEST_NORMAL = 65504.0, 2.0**-14
+_SMALLEST_NORMAL = 2.0**-14
 _KEPT = 3
 HELP = "show the layers that came nearest to an fp16 overflow, however far"
 
@@ -19,9 +20,9 @@ def add_peaks(trace: Trace, verdict: Verdict) -> None:
         highest.setdefault(peak.layer, peak)
     peaks = list(highest.values())
     verdict.peaks = peaks[:_KEPT]
-    # An infinity is a finding's matter, or belongs to a mask.
-    high = [p for p in peaks if _LARGEST / thresholds.NEAR_OVERFLOW_ROOM < p.value <= _LARGEST]
-    if high:
+    # An infinity is reported by a finding, or belongs to a mask.
+    near = LARGEST_FP16 / thresholds.NEAR_OVERFLOW_ROOM
+    if high := [peak for peak in peaks if near < peak.value <= LARGEST_FP16]:
         verdict.notes.append(_describe(high[:_KEPT]))
     if low := [peak for peak in reversed(peaks) if peak.value < _SMALLEST_NORMAL]:
         sizes = "; ".join(f"{_name(peak)} stays under {peak.value:.3g}" for peak in low[:_KEPT])
@@ -41,7 +42,7 @@ def _describe(peaks: list[Peak]) -> str:
         f"{_name(peak)} overflows at step {peak.step}"
         if math.isinf(peak.value)
         else f"{_name(peak)} reaches {peak.value:.3g} at step {peak.step}, "
-        f"with room for {_LARGEST / peak.value:.3g}x"
+        f"with room for {LARGEST_FP16 / peak.value:.3g}x"
         for peak in peaks
     )
     return f"fp16 headroom over all steps: {'; '.join(rooms)}."

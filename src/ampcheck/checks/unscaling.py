@@ -6,8 +6,8 @@ from ampcheck import thresholds
 from ampcheck.checks.evidence import Evidence, Results, shared_steps
 from ampcheck.checks.needs import Scope, Stage, declare
 from ampcheck.checks.reduction import unscaled
+from ampcheck.record.halves import SMALLEST_FP16
 
-_SMALLEST_FP16 = 2.0**-24
 _IN_FP16 = Scope(
     "fp16 at O2 without master gradients",
     lambda e: (e.run.dtype, e.run.level, e.run.mastergrad) == ("fp16", "O2", False),
@@ -26,12 +26,12 @@ def check(evidence: Evidence) -> Results:
             values, zeros = wanted.values_at(steps), received.values_at(steps) == 0
             if values.shape == zeros.shape:
                 whole += float(np.sum(values**2))
-                lost[name] = float(np.sum(values[zeros & (abs(values) < _SMALLEST_FP16)] ** 2))
+                lost[name] = float(np.sum(values[zeros & (abs(values) < SMALLEST_FP16)] ** 2))
                 first_steps[name] = steps[0]
     if whole and (share := (sum(lost.values()) / whole) ** 0.5) > thresholds.MOST_FLUSHED:
         name = max(lost, key=lost.__getitem__)
         message = (
             f"unscaling turns {share:.0%} of the gradients' norm into zero, since fp16 ends at "
-            f"{_SMALLEST_FP16:.0g}. Pass master_grad=True to paddle.amp.decorate"
+            f"{SMALLEST_FP16:.0g}. Pass master_grad=True to paddle.amp.decorate"
         )
         yield evidence.finding("reduction/underflow", message, first_steps[name], name)

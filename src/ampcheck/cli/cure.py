@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="stop searching once the script has run N times in all (default: 60)",
     )
     check.add_script_arguments(parser)
+    parser.set_defaults(default_ranks=parser.get_default("ranks"), ranks=None)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"and {curing.RUNS_OF_A_PROOF} prove a cure."
         )
     script = _as_script(arguments) if arguments.model else arguments
+    if script.ranks is None:
+        script.ranks = arguments.default_ranks
     with check.script_check(script) as (script_check, recording):
         trials = Trials(script_check)
         unchanged = trials.run("unchanged", Change())
@@ -46,16 +49,16 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.model:
                 words = ["ampcheck", "run", "--model", arguments.model, arguments.script]
                 flags = script_check.settings.flags(reads_text=False)
-                verdict.case, verdict.command = (
-                    arguments.script,
-                    " ".join([shlex.join(words), *flags]),
-                )
+                verdict.case = arguments.script
+                verdict.command = " ".join([shlex.join(words), *flags])
             recording.add(verdict)
             if not arguments.json:
                 print(terminal.describe_script(verdict), end="\n\n", flush=True)
         cure = None
         if not unchanged.failures:
-            outcome, status = "There is nothing to cure: every check passes.", 0
+            has_bug = any(verdict.verdict == "known-bug" for verdict in unchanged.verdicts)
+            why = "only known bugs that do no harm show" if has_bug else "every check passes"
+            outcome, status = f"There is nothing to cure: {why}.", 0
         elif reason := curing.why_incurable(unchanged):
             outcome = f"No cure was sought: {reason}."
             status = 1 if unchanged.has_failed else results.EXIT_STATUSES["incomplete"]
@@ -80,6 +83,11 @@ def _as_script(arguments: argparse.Namespace) -> argparse.Namespace:
     models = options.models_from(arguments)
     case = checked_case(arguments.script, models)
     model = models[case.model]
+    if arguments.ranks not in (None, case.ranks):
+        raise UsageError(
+            f"{case} needs -n {case.ranks}, not -n {arguments.ranks}. Drop -n, "
+            "and name the layout in the case, as in dp2."
+        )
     if not case.level:
         raise UsageError(f"{case} does not use AMP. Name a precision too, such as fp16-O1.")
     if others := sorted(case.features - _PLAIN_FEATURES - model.always):
@@ -94,10 +102,9 @@ def _describe(cure: Cure) -> str:
     if not cure.change:
         listed = f"The candidates were:\n{tried}" if tried else "No change of AMP applies."
         return f"No cure was found in {cure.runs} runs. {listed}".rstrip()
+    before = f"These are no cure:\n{tried}\n" if tried else ""
     return (
-        f"These are no cure:\n{tried}\n"
-        * bool(tried)
-        + f"Cure: {cure.change}. With it, every check passes ({cure.runs} runs in all).\n"
+        f"{before}Cure: {cure.change}. With it, the check passes ({cure.runs} runs in all).\n"
         f"{cure.half_share:.1%} of the matmul and convolution work stays in half precision.\n"
         f"Paste these lines:\n\n{cure.lines}"
     )

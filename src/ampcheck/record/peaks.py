@@ -3,12 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import paddle
 
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Layer, Nested
 from ampcheck.record.op_watcher import watching_enlarging_ops
 from ampcheck.record.products import watching_products
 
@@ -17,32 +17,28 @@ _MAGNITUDE_BITS = 0x7FFF
 
 @contextlib.contextmanager
 def watching_peaks(
-    layers: Mapping[str, Any], step: int, peaks: dict[str, tuple[float, int]]
+    layers: Mapping[str, Layer], step: int, peaks: dict[str, tuple[float, int]]
 ) -> Iterator[None]:
     """Watch one step, and raise each layer's entry in `peaks`."""
     running: list[str] = []
     latest = None
 
-    def measure(result: Any) -> None:
+    def measure(result: Nested) -> None:
         nonlocal latest
         is_half = isinstance(result, paddle.Tensor) and result.dtype == paddle.float16
         # A container returns the very tensor that its last layer made.
-        if (
-            running
-            and is_half
-            and result is not latest
-            and (part := local_part(result)) is not None
-        ):
+        is_new = running and is_half and result is not latest
+        if is_new and (part := local_part(result)) is not None:
             # Magnitudes sort like their bits, which NumPy compares many times faster than fp16.
             bits = (part.numpy().view(np.uint16) & _MAGNITUDE_BITS).max(initial=0)
             peak, latest = float(np.uint16(bits).view(np.float16)), result
             if peak > peaks.get(running[-1], (0.0, 0))[0]:
                 peaks[running[-1]] = peak, step
 
-    def enter(name: str, _layer: Any, _inputs: Any) -> None:
+    def enter(name: str, _layer: Layer, _inputs: Nested) -> None:
         running.append(name)
 
-    def leave(_layer: Any, _inputs: Any, output: Any) -> None:
+    def leave(_layer: Layer, _inputs: Nested, output: Nested) -> None:
         measure(output[0] if isinstance(output, tuple | list) and output else output)
         running.pop()
 

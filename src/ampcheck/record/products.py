@@ -7,13 +7,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import paddle
 
 from ampcheck.paddle_internals.amp import amp_state, black_list, white_list
 from ampcheck.paddle_internals.ops import operation, wrapped_operation
+from ampcheck.paddle_types import PaddleObject, Tensor
 from ampcheck.record.recorder import dtype_name, is_float
 
 _ALWAYS_HALF = ("matmul", "linear_v2", "conv2d")
@@ -25,7 +26,7 @@ _HALF_ON_REQUEST = (
 
 class Product(NamedTuple):
     op: str
-    result: Any
+    result: Tensor
     is_promised: bool
     """Whether AMP promises to compute it in half precision."""
     work: int
@@ -57,8 +58,8 @@ def watching_products(on_product: OnProduct) -> Iterator[None]:
 def _wrapped_products() -> Iterator[None]:
     count = linear_work = 0
 
-    def watch(name: str, op: Any) -> Any:
-        def watched(*arguments: Any, **options: Any) -> Any:
+    def watch(name: str, op: PaddleObject) -> PaddleObject:
+        def watched(*arguments: PaddleObject, **options: PaddleObject) -> PaddleObject:
             nonlocal count
             before, result = count, op(*arguments, **options)
             if count != before:  # paddle.matmul has called the op, which is watched too
@@ -73,10 +74,10 @@ def _wrapped_products() -> Iterator[None]:
 
         return watched
 
-    def watch_linear(linear: Any) -> Any:
+    def watch_linear(linear: PaddleObject) -> PaddleObject:
         """Run a tiny matmul to learn the dtype, since `linear` calls its own from C++."""
 
-        def watched(x: Any, weight: Any, bias: Any) -> Any:
+        def watched(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
             nonlocal linear_work
             before, result = count, linear(x, weight, bias)
             if count == before and paddle.in_dynamic_mode():
@@ -98,7 +99,7 @@ def _wrapped_products() -> Iterator[None]:
         yield
 
 
-def _work(op: str, operands: list[Any], output: Any) -> int:
+def _work(op: str, operands: list[PaddleObject], output: Tensor) -> int:
     shapes = [operand.shape for operand in operands if is_float(operand)]
     if len(shapes) < 2:
         return 0
@@ -116,7 +117,7 @@ def _work(op: str, operands: list[Any], output: Any) -> int:
     return int(math.prod(output.shape) * shapes[0][-2 if is_transposed else -1])
 
 
-def _is_promised(op: str, operands: list[Any]) -> bool:
+def _is_promised(op: str, operands: list[PaddleObject]) -> bool:
     """Return whether AMP must run the op in half precision.
 
     At O2, an op on neither list runs in half only if none of its operands is fp32.

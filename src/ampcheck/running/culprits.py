@@ -17,13 +17,14 @@ _SYMPTOMS = (
     *("loss/validation", "loop/no-scaler"),
 )
 """The findings that one op's precision can cause."""
-_DOUBTS = ("gradients/mismatch", "gradients/no-proof")
+_UNPROVED = ("gradients/mismatch", "gradients/no-proof")
 """In fp16, these may be inconclusive because an op left the range. The noise imitates that too."""
-_SELF_EXPLAINING: dict[str, tuple[CulpritKind, str]] = {
+_NEEDING_NO_AUDIT: dict[str, tuple[CulpritKind, str]] = {
     "updates/rounded-away": ("precision", "update"),
     "reduction/underflow": ("underflow", "check_finite_and_unscale"),
 }
-"""The findings that need no audit, each with its culprit's kind and op."""
+"""Each finding with its culprit's kind and op."""
+_OP_NAMES = {"scale": "scale (arithmetic with a number)", "decorate": "decorate's cast of a buffer"}
 _PASSES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
 
 
@@ -37,10 +38,10 @@ class RankAudit:
 
 def evident(verdict: Verdict, dtype: str) -> Culprit | None:
     """Return the culprit that the first finding names by itself."""
-    if not verdict.findings or (first := verdict.findings[0]).code not in _SELF_EXPLAINING:
+    if not verdict.findings or (first := verdict.findings[0]).code not in _NEEDING_NO_AUDIT:
         return None
     return Culprit(
-        *_SELF_EXPLAINING[first.code],
+        *_NEEDING_NO_AUDIT[first.code],
         direction="update",
         layer=str(first.parameter).rpartition(".")[0],
         line=str(first.facts.get("line", "")),
@@ -57,13 +58,13 @@ def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
         if finding.code == "clipping/mismatch" and dtype != "fp32":
             return [AuditOrders(finding.step or 0, True, dtype, str(folder), is_update=True)]
     if not faults and dtype == "fp16":
-        faults = [finding for finding in verdict.findings if finding.code in _DOUBTS][:1]
+        faults = [finding for finding in verdict.findings if finding.code in _UNPROVED][:1]
     elif not faults or faults[0].code not in _SYMPTOMS:
         return []
     first: dict[bool, int] = {}
     for fault in faults:
         is_finite = _is_finite(fault)
-        if fault.code in _SYMPTOMS + _DOUBTS and not (is_finite and dtype == "fp32"):
+        if fault.code in _SYMPTOMS + _UNPROVED and not (is_finite and dtype == "fp32"):
             step = _step_of(fault, verdict)
             first[is_finite] = min(step, first.get(is_finite, step))
     order = sorted((step, is_finite) for is_finite, step in first.items())
@@ -142,5 +143,5 @@ def _describe(culprit: Culprit) -> str:
         ),
     }[culprit.kind]
     then = f". Then {culprit.shown_by}" * bool(culprit.shown_by)
-    op = "scale (arithmetic with a number)" if culprit.op == "scale" else culprit.op
+    op = _OP_NAMES.get(culprit.op, culprit.op)
     return f"{op} {where} {what} in {_PASSES[culprit.direction]}: {why}{then}"

@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -21,8 +20,9 @@ from ampcheck import codec
 from ampcheck.cases.orders import AuditOrders
 from ampcheck.checks.verdict import Culprit, LayerError
 from ampcheck.launch import heartbeat
-from ampcheck.paddle_internals.amp import amp_suspended
+from ampcheck.paddle_internals.amp import amp_suspended, wrap_decorate
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Layer, Nested, PaddleObject, Tensor
 from ampcheck.record.halves import widened
 from ampcheck.record.op_watcher import intercepting
 from ampcheck.record.recorder import dtype_name, is_float
@@ -36,13 +36,37 @@ _KEEP_THEIR_INPUTS = ("slice", "embedding")
 """A copy of the input would detach a view from its base, or meet a sparse gradient."""
 
 
+def watch_buffers(orders: AuditOrders) -> None:
+    """Treat decorate's cast of each buffer as an op, so that a later audit can blame it."""
+
+    def watched(decorate: PaddleObject, *arguments: PaddleObject, **named: PaddleObject) -> Nested:
+        before = [
+            (layer, buffer, buffer.detach().clone())
+            for network in paddle.utils.flatten(arguments[0] if arguments else named["models"])
+            for layer in network.sublayers(include_self=True)
+            for buffer in layer.buffers(include_sublayers=False)
+            if buffer.dtype == paddle.float32 and local_part(buffer) is not None
+        ]
+        result, culprit = decorate(*arguments, **named), _site("decorate", orders.step, 0).culprit
+        for layer, buffer, fp32 in before:
+            site = Fault(replace(culprit, layer_class=type(layer).__name__), 0, id(layer))
+            if buffer.dtype in _HALVES and (
+                cast := _result(site, [], orders.dtype, buffer, fp32, fp32)
+            ):
+                buffer.ampcheck_fp32, buffer.ampcheck_hash = fp32, _hash(buffer)
+                buffer.ampcheck_history = cast.forward()
+        return result
+
+    wrap_decorate(lambda call: functools.wraps(call)(functools.partial(watched, call)))
+
+
 @contextlib.contextmanager
-def auditing(orders: AuditOrders, layers: Callable[[], Iterable[Any]]) -> Iterator[None]:
+def auditing(orders: AuditOrders, layers: Callable[[], Iterable[Layer]]) -> Iterator[None]:
     """Audit the ops of the block, and write this rank's result. `layers` includes the networks."""
     audit, backward = _Audit(orders, layers), paddle.Tensor.backward
 
     @functools.wraps(backward)
-    def watched_backward(*arguments: Any, **named: Any) -> Any:
+    def watched_backward(*arguments: PaddleObject, **named: PaddleObject) -> PaddleObject:
         with mock.patch.object(audit, "is_in_backward", True):
             return backward(*arguments, **named)
 
@@ -57,24 +81,28 @@ def auditing(orders: AuditOrders, layers: Callable[[], Iterable[Any]]) -> Iterat
 @dataclass
 class _Call:
     site: Fault
-    function: Callable[..., Any]
-    arguments: Any
+    function: Callable[..., PaddleObject]
+    arguments: Nested
     """The positional and the named ones."""
-    random_state: Any
+    random_state: PaddleObject
     operands: list[Operand]
-    incoming: dict[int, Any] = field(default_factory=dict)
+    infinite_results: list[Operand] = field(default_factory=list)
+    """A gradient may be computed from the result, as exp's is."""
+    incoming: dict[int, Tensor] = field(default_factory=dict)
     """The gradient of each result, by its position among the float results."""
-    outgoing: dict[int, Any] = field(default_factory=dict)
+    outgoing: dict[int, Tensor] = field(default_factory=dict)
     """The gradient that the op gave each input, by its position among the float inputs."""
 
-    def in_fp32(self, is_chain: bool, with_graph: bool = False) -> tuple[list[Any], list[Any]]:
+    def in_fp32(
+        self, is_chain: bool, with_graph: bool = False
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Return the float inputs and results of the op on fp32 copies, which it may change."""
 
-        def widen(value: Any) -> Any:
+        def widen(value: Nested) -> Nested:
             if not isinstance(value, paddle.Tensor):
                 is_half = isinstance(value, type(paddle.float16)) and value in _HALVES
                 return paddle.float32 if is_half else value
-            source = getattr(value, "ampcheck_fp32", value) if is_chain else value
+            source: Tensor = getattr(value, "ampcheck_fp32", value) if is_chain else value
             copy = source.detach().astype("float32") if source.dtype in _HALVES else source.detach()
             copy = copy.clone()
             copy.stop_gradient = not (with_graph and is_float(copy))
@@ -88,7 +116,7 @@ class _Call:
             return _floats([arguments, named]), _floats(arguments[:1] if result is None else result)
         return [], []
 
-    def fp32_gradients(self, is_chain: bool) -> dict[int, Any]:
+    def fp32_gradients(self, is_chain: bool) -> dict[int, Tensor]:
         inputs, results = self.in_fp32(is_chain, with_graph=True)
         with contextlib.suppress(Exception):  # as above
             outputs = [results[index] for index in self.incoming]
@@ -99,7 +127,7 @@ class _Call:
 
 
 class _Audit:
-    def __init__(self, orders: AuditOrders, layers: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, orders: AuditOrders, layers: Callable[[], Iterable[Layer]]) -> None:
         self._layers, self._has_written = layers, False
         self._orders, self.is_in_backward, self.is_in_op = orders, False, False
         self._calls: list[_Call] = []
@@ -108,7 +136,13 @@ class _Audit:
         """By layer, the error of its last result, and the largest own error of its ops."""
         self._count = 0
 
-    def run(self, op: str, function: Any, arguments: tuple[Any, ...], named: Any) -> Any:
+    def run(
+        self,
+        op: str,
+        function: PaddleObject,
+        arguments: tuple[PaddleObject, ...],
+        named: PaddleObject,
+    ) -> PaddleObject:
         is_other_thread = threading.current_thread() is not threading.main_thread()
         # In a backward pass, only recompute builds a graph.
         is_gradient = self.is_in_backward and not paddle.is_grad_enabled()
@@ -121,7 +155,7 @@ class _Audit:
         finally:
             self.is_in_op = False
 
-    def _audited(self, op: str, function: Any, given: Any) -> Any:
+    def _audited(self, op: str, function: PaddleObject, given: Nested) -> PaddleObject:
         """Each rank makes the same calls whatever the values are, since an op may communicate."""
         self._count += 1
         heartbeat()
@@ -129,12 +163,14 @@ class _Audit:
             # A collective writes into its tensor unseen, which leaves the fp32 value stale.
             if hasattr(tensor, "ampcheck_fp32") and tensor.ampcheck_hash != _hash(tensor):
                 del tensor.ampcheck_fp32
+                tensor.ampcheck_history = History()
         operands = [
             Operand.of(values, getattr(tensor, "ampcheck_history", History()))
             for tensor in _floats(given)
             if (values := _values(tensor)) is not None
         ]
-        call = _Call(self._site(op), function, given, paddle.get_rng_state(), operands)
+        site = _site(op, self._orders.step, self._count)
+        call = _Call(site, function, given, paddle.get_rng_state(), operands)
         has_graph = paddle.is_grad_enabled() and not op.endswith("_")
         with amp_suspended():
             (_, own), (_, chain) = call.in_fp32(is_chain=False), call.in_fp32(is_chain=True)
@@ -155,19 +191,21 @@ class _Audit:
                         tensor.register_hook(functools.partial(self._keep, kept, index))
         return result
 
-    def _keep(self, kept: dict[int, Any], index: int, gradient: Any) -> None:
+    def _keep(self, kept: dict[int, Tensor], index: int, gradient: Tensor) -> None:
         if gradient is not None and (gradient.is_dist() or local_part(gradient) is not None):
             kept[index] = gradient.detach().clone()
 
-    def _judge(self, call: _Call, actual: Any, own: Any, chain: Any) -> None:
+    def _judge(self, call: _Call, actual: Tensor, own: Tensor, chain: Tensor) -> None:
         if not _is_placed_like(actual, own, chain):
             return
         # A parameter is changed in ways that no op shows, which would leave its fp32 value stale.
         is_kept = not hasattr(actual, "trainable")
         if is_kept:
             actual.ampcheck_fp32, actual.ampcheck_hash = chain, _hash(actual)
-        if result := self._result(call.site, call.operands, actual, own, chain):
+        if result := _result(call.site, call.operands, self._orders.dtype, actual, own, chain):
             history = result.forward()
+            if not (output := Operand.of(result.actual, history)).is_finite:
+                call.infinite_results.append(output)
             if is_kept:
                 actual.ampcheck_history = history
             if history.cause:
@@ -194,46 +232,13 @@ class _Audit:
             site = replace(call.site, culprit=culprit, order=order)
             if culprit.op == "cast" and not site.layer and call.operands:
                 site.layer = call.operands[0].history.layer  # it makes that output's gradient
-            operands = [*call.operands, *(Operand.of(values, History()) for values in incoming)]
+            operands = [*call.operands, *call.infinite_results]
+            operands += [Operand.of(values, History()) for values in incoming]
             for index, actual in call.outgoing.items():
                 tensors = actual, own.get(index), chain.get(index)
-                result = _is_placed_like(*tensors) and self._result(site, operands, *tensors)
+                result = _result(site, operands, self._orders.dtype, *tensors)
                 if result and (fault := result.backward()):
                     self._faults[id(fault)] = fault
-
-    def _result(self, site: Fault, operands: list[Operand], *tensors: Any) -> Result | None:
-        actual, own, chain = map(_values, tensors)
-        if (
-            actual is None
-            or not actual.size
-            or not actual.shape == np.shape(own) == np.shape(chain)
-        ):
-            return None
-        # At O1, a half op's gradient is cast back to the dtype of its fp32 input.
-        dtype = (
-            self._orders.dtype if site.culprit.direction == "backward" else dtype_name(tensors[0])
-        )
-        site = replace(site, culprit=replace(site.culprit, dtype=dtype))
-        return Result(site, operands, actual, own, chain, self._orders.dtype)
-
-    def _site(self, op: str) -> Fault:
-        """Read the innermost layer and the user's innermost line from the stack."""
-        culprit, layer = Culprit("precision", op, step=self._orders.step, rank=dist.get_rank()), 0
-        for frame, number in traceback.walk_stack(inspect.currentframe()):
-            module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
-            is_harness = module.startswith("ampcheck.") and not module.startswith(
-                "ampcheck.models."
-            )
-            is_library = is_harness or module.startswith("paddle.") or file.startswith(_LIBRARIES)
-            if not culprit.line and not is_library:
-                culprit = replace(culprit, line=f"{os.path.basename(file)}:{number}")
-            if module.startswith(_UPDATING):
-                culprit = replace(culprit, direction="update")
-            if not layer and frame.f_code.co_name in ("forward", "__call__"):
-                owner = frame.f_locals.get("self")
-                if isinstance(owner, paddle.nn.Layer):
-                    culprit, layer = replace(culprit, layer_class=type(owner).__name__), id(owner)
-        return Fault(culprit, self._count, layer)
 
     def write(self) -> None:
         self._has_written, file = True, Path(self._orders.folder, f"rank{dist.get_rank()}")
@@ -245,7 +250,8 @@ class _Audit:
             for fault in self._faults.values()
             if not fault.is_harmless
             if (fault.culprit.direction == "update") == self._orders.is_update
-            if (fault.culprit.is_amp if self._orders.is_finite else not fault.is_finite)
+            if fault.culprit.is_amp or not self._orders.is_finite
+            if self._orders.is_finite or fault.spoils_loss or not fault.is_finite
         ]
         layers = [
             LayerError(names[layer], *errors)
@@ -259,7 +265,37 @@ class _Audit:
         return RankAudit(layers, culprit, (int(fault.reach), fault.order))
 
 
-def _names(layers: list[Any]) -> dict[int, str]:
+def _result(site: Fault, operands: list[Operand], half: str, *tensors: Tensor) -> Result | None:
+    """`tensors` are the actual result and its two fp32 versions. `half` is the run's precision."""
+    if not _is_placed_like(*tensors):
+        return None
+    actual, own, chain = map(_values, tensors)
+    if actual is None or not actual.size or not actual.shape == np.shape(own) == np.shape(chain):
+        return None
+    # At O1, a half op's gradient is cast back to the dtype of its fp32 input.
+    dtype = half if site.culprit.direction == "backward" else dtype_name(tensors[0])
+    site = replace(site, culprit=replace(site.culprit, dtype=dtype))
+    return Result(site, operands, actual, own, chain, half)
+
+
+def _site(op: str, step: int, order: int) -> Fault:
+    """Read the innermost layer and the user's innermost line from the stack."""
+    culprit, layer = Culprit("precision", op, step=step, rank=dist.get_rank()), 0
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        is_library = module.startswith(("ampcheck.", "paddle.")) or file.startswith(_LIBRARIES)
+        if not culprit.line and (not is_library or module.startswith("ampcheck.models.")):
+            culprit = replace(culprit, line=f"{os.path.basename(file)}:{number}")
+        if module.startswith(_UPDATING):
+            culprit = replace(culprit, direction="update")
+        if not layer and frame.f_code.co_name in ("forward", "__call__"):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, paddle.nn.Layer):
+                culprit, layer = replace(culprit, layer_class=type(owner).__name__), id(owner)
+    return Fault(culprit, order, layer)
+
+
+def _names(layers: list[Layer]) -> dict[int, str]:
     """Name each layer by its id, as its outermost network does, without a DataParallel wrapper."""
     layers = [layer for layer in layers if not isinstance(layer, paddle.DataParallel)]
     inner = {id(child) for layer in layers for child in layer.children()}
@@ -271,7 +307,7 @@ def _names(layers: list[Any]) -> dict[int, str]:
     }
 
 
-def _watchable(value: Any) -> Any:
+def _watchable(value: Nested) -> Nested:
     """Copy an input, so that a hook sees this op's gradient before others are added to it."""
     if not is_float(value) or value.stop_gradient:
         return value
@@ -281,7 +317,7 @@ def _watchable(value: Any) -> Any:
     return copy
 
 
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+def _mapped(change: Callable[[Nested], Nested], value: Nested) -> Nested:
     if type(value) in (list, tuple):
         return type(value)(_mapped(change, item) for item in value)
     if type(value) is dict:
@@ -289,24 +325,24 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def _floats(value: Any) -> list[Any]:
-    found: list[Any] = []
+def _floats(value: Nested) -> list[Tensor]:
+    found: list[Tensor] = []
     _mapped(lambda item: found.append(item) if is_float(item) else None, value)
     return found
 
 
-def _values(tensor: Any) -> Any:
+def _values(tensor: Tensor) -> PaddleObject:
     part = local_part(tensor)
     return None if part is None or not part.is_dense() else np.atleast_1d(widened(part.numpy()))
 
 
-def _hash(tensor: Any) -> int:
+def _hash(tensor: Tensor) -> int:
     """A distributed tensor gets none, since a reshard changes its part and not its value."""
     values = None if tensor.is_dist() else _values(tensor)
     return 0 if values is None else hash(values.tobytes())
 
 
-def _is_placed_like(*tensors: Any) -> bool:
+def _is_placed_like(*tensors: Tensor) -> bool:
     if any(tensor is None for tensor in tensors):
         return False
     return len({str(tensor.placements) if tensor.is_dist() else "" for tensor in tensors}) == 1

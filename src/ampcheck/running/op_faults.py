@@ -27,7 +27,7 @@ RANGES = {
 
 
 class Reach(enum.IntEnum):
-    """How far a fault's effect went. The lowest is the likeliest cause of the failure."""
+    """How far a fault's error spread. The lowest is the likeliest cause of the failure."""
 
     LOSS = enum.auto()
     OTHER_LAYER = enum.auto()
@@ -47,6 +47,8 @@ class Fault:
     reach: Reach = Reach.OWN_LAYER
     is_finite: bool = True
     """Whether all results that it made wrong are finite."""
+    spoils_loss: bool = False
+    """It leaves a loss that is finite but far off, which can make the gradients overflow."""
     is_harmless: bool = False
     """Its infinities vanished and left a right result, as a mask's do in a softmax."""
 
@@ -64,7 +66,7 @@ class History:
     suspect: Fault | None = None
     """A loss that is still small: a few elements that became zero, or rounded whole numbers."""
     rounding: Fault | None = None
-    """The op of its layer whose rounding makes most of its error."""
+    """The op whose rounding makes most of its error."""
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,8 @@ class Result:
 
     def forward(self) -> History:
         """Return the history of this result, and extend the reach of the fault behind it."""
-        layer, pasts = self.site.layer, [operand.history for operand in self.operands]
-        before = [past.inherited if past.layer == layer else past.error for past in pasts]
+        layer, histories = self.site.layer, [operand.history for operand in self.operands]
+        before = [h.inherited if h.layer == layer else h.error for h in histories]
         history = History(layer, distance(self.actual, self.chain), max(before, default=0.0))
         is_finite = bool(np.isfinite(self.actual).all())
         if not is_finite:
@@ -118,8 +120,9 @@ class Result:
                 fault.reach = _raised(fault, Reach.OTHER_LAYER)
         if fault := history.cause:
             fault.is_finite, fault.is_harmless = fault.is_finite and is_finite, False
-            if not is_finite and self.actual.size == 1 and self.operands:
-                fault.reach = _raised(fault, Reach.LOSS)
+            if self.actual.size == 1 and self.operands:
+                fault.spoils_loss = history.error > thresholds.WIDEST_USEFUL_BOUND
+                fault.reach = _raised(fault, Reach.OTHER_LAYER if is_finite else Reach.LOSS)
         return history
 
     def backward(self) -> Fault | None:
@@ -179,14 +182,14 @@ class Result:
     def _rounding(self, history: History) -> Fault | None:
         if 2 * distance(self.actual, self.own) > history.error > 0:
             return self._fault("precision", self.own)
-        pasts = [operand.history for operand in self.operands]
-        worst = max(pasts, key=lambda past: past.error, default=History())
-        return worst.rounding if worst.layer == history.layer else None
+        histories = [operand.history for operand in self.operands]
+        return max(histories, key=lambda other: other.error, default=History()).rounding
 
     def _own_imprecision(self) -> Fault:
         fault = self._fault("precision", self.own)
         if 0 < abs(fault.culprit.fp32_value) < float(RANGES[fault.culprit.dtype].smallest_normal):
-            return replace(fault, culprit=replace(fault.culprit, kind="underflow"))
+            flushed = (self.actual == 0) & (self.own != 0)
+            return self._fault("underflow", self.own, flushed if flushed.any() else None)
         return fault
 
     def _small_loss(self) -> Fault | None:

@@ -1,11 +1,15 @@
 """Gives a loss scaler to a script that has none, so that it can be tried in fp16."""
 
-from typing import Any
+from unittest import mock
 
 import paddle
 import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 
 from ampcheck.paddle_internals.amp import has_unscaled
+from ampcheck.paddle_internals.fleet import hybrid_groups
+from ampcheck.paddle_types import Optimizer, PaddleObject, Scaler, Tensor
 from ampcheck.scripts.networks import parameters_of
 from ampcheck.scripts.wrapping import wrap
 
@@ -16,12 +20,12 @@ _INITIAL_SCALE = 2.0**12
 class AddedScaler:
     """A method that takes `call` replaces a function of Paddle's. `call` is that function."""
 
-    def __init__(self, optimizers: list[Any]) -> None:
+    def __init__(self, optimizers: list[Optimizer]) -> None:
         """`optimizers` grows as the script makes them."""
         self._optimizers = optimizers
-        self._scaler: Any = None
+        self._scaler: Scaler = None
         self._wrapped: set[type] = set()
-        self._script_scales = self._is_busy = False
+        self._script_scales = self.is_busy = False
 
     def install(self) -> None:
         wrap(paddle.amp.AmpScaler, "scale", self._scale)
@@ -29,27 +33,37 @@ class AddedScaler:
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             wrap(paddle.nn.utils, name, self._clip)
 
-    def _scale(self, call: Any, scaler: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _scale(
+        self,
+        call: PaddleObject,
+        scaler: Scaler,
+        /,
+        *arguments: PaddleObject,
+        **options: PaddleObject,
+    ) -> PaddleObject:
         self._script_scales |= scaler is not self._scaler
         return call(scaler, *arguments, **options)
 
-    def _backward(self, call: Any, loss: Any, /, *arguments: Any, **options: Any) -> Any:
-        if self._script_scales or self._is_busy:
+    def _backward(
+        self, call: PaddleObject, loss: Tensor, /, *arguments: PaddleObject, **options: PaddleObject
+    ) -> PaddleObject:
+        if self._script_scales or self.is_busy:
             return call(loss, *arguments, **options)
-        if self._scaler is None:
-            scaler = paddle.amp.GradScaler(init_loss_scaling=_INITIAL_SCALE)
-            self._scaler = dist.shard_scaler(scaler) if loss.is_dist() else scaler
-        for kind in set(map(type, self._optimizers)) - self._wrapped:
+        for kind in {HybridParallelOptimizer, *map(type, self._optimizers)} - self._wrapped:
             self._wrapped.add(kind)
             wrap(kind, "step", self._step)
             wrap(kind, "minimize", self._step)
-        self._is_busy = True
-        try:
+        with mock.patch.object(self, "is_busy", True):
+            self._scaler = self._scaler or _new_scaler(loss)
             return call(self._scaler.scale(loss), *arguments, **options)
-        finally:
-            self._is_busy = False
 
-    def _clip(self, call: Any, parameters: Any, *arguments: Any, **options: Any) -> Any:
+    def _clip(
+        self,
+        call: PaddleObject,
+        parameters: PaddleObject,
+        *arguments: PaddleObject,
+        **options: PaddleObject,
+    ) -> PaddleObject:
         clipped = [parameters] if paddle.is_tensor(parameters) else list(parameters)
         for optimizer in self._optimizers if self._scaler else ():
             is_clipped = not set(map(id, clipped)).isdisjoint(map(id, parameters_of(optimizer)))
@@ -57,12 +71,23 @@ class AddedScaler:
                 self._scaler.unscale_(optimizer)
         return call(clipped, *arguments, **options)
 
-    def _step(self, call: Any, optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
-        if self._is_busy:
+    def _step(
+        self,
+        call: PaddleObject,
+        optimizer: Optimizer,
+        /,
+        *arguments: PaddleObject,
+        **options: PaddleObject,
+    ) -> PaddleObject:
+        if self.is_busy:
             return call(optimizer, *arguments, **options)
-        self._is_busy = True
-        try:
+        with mock.patch.object(self, "is_busy", True):
             self._scaler.step(optimizer)
             return self._scaler.update()
-        finally:
-            self._is_busy = False
+
+
+def _new_scaler(loss: Tensor) -> Scaler:
+    scaler = paddle.amp.GradScaler(init_loss_scaling=_INITIAL_SCALE)
+    if loss.is_dist():
+        return dist.shard_scaler(scaler)
+    return fleet.distributed_scaler(scaler) if hybrid_groups() else scaler

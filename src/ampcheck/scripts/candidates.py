@@ -1,16 +1,18 @@
 """Lists the changes that may cure a failure, smallest first."""
 
+import math
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ampcheck.checks.verdict import Culprit
-from ampcheck.scripts.changes import Change, ChangeReport
+from ampcheck.record.halves import LARGEST_FP16
+from ampcheck.scripts.changes import Change
 from ampcheck.scripts.trials import Trial
 
 _LIST_NAMES = {
     "matmul": "matmul_v2",
     "add": "elementwise_add",
+    "add_n": "sum",
     "subtract": "elementwise_sub",
     "multiply": "elementwise_mul",
     "divide": "elementwise_div",
@@ -28,19 +30,64 @@ _PRODUCTS = ("matmul", "linear_v2", "conv2d", "einsum")
 _MOST_WORK_LISTED = 0.5
 """Listing an op that does more of the half work than this is a larger change than one layer."""
 _HIGHER_SCALES = (2.0**16, 2.0**24)
-_LOWER_SCALE_BY = 2.0**8
+_ROOM = 16
+"""A lowered loss scale leaves this factor for gradients above the one that overflowed."""
+_USUAL_SCALE = 1024
 
 
-def near(culprit: Culprit, base: Change, script: ChangeReport) -> list[Change]:
+def first(failed: Trial) -> list[Change]:
+    """Return every candidate for the unchanged script."""
+    is_fp16, is_o2 = failed.report.dtype == "float16", failed.report.level == "O2"
+    base = Change(master_weight=failed.lacks_master_weights)  # O2 cannot be checked without them
+    is_in_update = not failed.culprit or failed.culprit.direction == "update"
+    changes = [base] if base.master_weight and is_in_update else []
+    changes += treating(failed, base)
+    changes += [Change(level="O1")] * is_o2
+    changes += [replace(base, dtype="bfloat16")] * is_fp16
+    changes += [Change(dtype="bfloat16", level="O1")] * (is_fp16 and is_o2)
+    return list(dict.fromkeys(changes))
+
+
+def treating(failed: Trial, base: Change) -> list[Change]:
+    """Return the additions to `base` that treat the failure which the script had under it."""
+    culprit, script = failed.culprit, failed.report
+    scale = 0.0
+    if (base.dtype or script.dtype) == "float16":
+        scale = base.loss_scale or script.loss_scale
+    higher = [replace(base, loss_scale=other) for other in _HIGHER_SCALES if other > scale > 0]
+    master_grad = [replace(base, master_grad=True)] * ((base.level or script.level) == "O2")
+    if "loop/no-scaler" in failed.codes:
+        return [replace(base, dtype="bfloat16")]
+    if not culprit or culprit.direction == "update":
+        is_too_high = scale > 1 and any(code.startswith("scaling/") for code in failed.codes)
+        lower = _with_scale(base, min(min(failed.loss_scales or [scale]) / 4, _USUAL_SCALE))
+        return [lower, *master_grad] if is_too_high else [*master_grad, *higher[:1]]
+    local = _local(failed, culprit, base)
+    if culprit.direction == "forward":
+        return local
+    if culprit.kind == "underflow":
+        return [*higher, *local]
+    if culprit.kind == "overflow" and scale > 1:
+        used = dict(enumerate(failed.loss_scales)).get(culprit.step, scale)
+        fitting = used * LARGEST_FP16 / abs(culprit.fp32_value) / _ROOM
+        lower = _with_scale(base, min(fitting, _USUAL_SCALE))
+        return [lower, *local] if fitting >= _ROOM else [*local, lower]
+    return [*local, *master_grad]
+
+
+def _with_scale(base: Change, at_most: float) -> Change:
+    return replace(base, loss_scale=2.0 ** math.floor(math.log2(max(at_most, 1))))
+
+
+def _local(failed: Trial, culprit: Culprit, base: Change) -> list[Change]:
     """Return `base` with the culprit's op on the black list, or with its layer in fp32."""
-    if culprit.direction == "update":
-        return []
-    layers = [_with_layer(base, layer) for layer in _enclosing_layers(culprit, script)]
-    name = _LIST_NAMES.get(culprit.op, culprit.op)
+    if culprit.op == "linear":  # the function calls this op
+        culprit = replace(culprit, op="linear_v2")
+    layers, script = _in_fp32(failed, culprit, base), failed.report
     # The lists do not reach a cast, an op in place or a PyLayer.
-    if name == "cast" or name.endswith("_") or not name.islower() or name in base.black_list:
+    if culprit.op in ("cast", "decorate") or culprit.op.endswith("_") or not culprit.op.islower():
         return layers
-    listed = replace(base, black_list=(*base.black_list, name))
+    listed = _with_listed(base, culprit.op)
     if script.half_share(culprit.op) > _MOST_WORK_LISTED * script.half_share():
         return [*layers, listed]
     # A NaN, or the error of an op that is no product, mostly comes from inputs already rounded.
@@ -49,47 +96,37 @@ def near(culprit: Culprit, base: Change, script: ChangeReport) -> list[Change]:
     return [*layers[:1], listed, *layers[1:]]
 
 
-def first(failed: Trial) -> list[Change]:
-    """Return every candidate for the unchanged script."""
-    culprit, codes, script = failed.culprit, failed.codes, failed.report
-    is_fp16, is_o2 = script.dtype == "float16", script.level == "O2"
-    scale = script.loss_scale if is_fp16 else 0.0
-    bf16, master_grad = [Change(dtype="bfloat16")] * is_fp16, [Change(master_grad=True)] * is_o2
-    higher = [Change(loss_scale=other) for other in _HIGHER_SCALES if other > scale > 0]
-    lower = [Change(loss_scale=max(scale / _LOWER_SCALE_BY, 1.0))] * (scale > 1)
-    local = near(culprit, Change(), script) if culprit else []
-    if "loop/no-scaler" in codes:
-        likely = bf16
-    elif culprit and culprit.direction == "forward":
-        likely = local
-    elif culprit and culprit.direction == "backward":
-        likely = [*higher, *local] if culprit.kind == "underflow" else [*local, *lower]
-    elif any(code.startswith("scaling/") for code in codes):
-        likely = [*lower, *master_grad]
-    else:
-        likely = [*master_grad, *higher]
-    both = [Change(dtype="bfloat16", level="O1")] * (is_fp16 and is_o2)
-    if failed.lacks_master_weights:  # without them, updates cannot be checked at O2
-        own = [Change()] * (culprit is None)
-        likely = [replace(change, master_weight=True) for change in (*own, *likely, *bf16)]
-        bf16 = []
-    return list(dict.fromkeys([*likely, *[Change(level="O1")] * is_o2, *bf16, *both]))
+def _in_fp32(failed: Trial, culprit: Culprit, base: Change) -> list[Change]:
+    """Return the ways to run the code around the culprit in fp32, other than the whole network."""
+    layer = culprit.layer or culprit.layer_class
+    own_code = replace(base, fp32_code=_with_layer(base.fp32_code, layer))
+    if not layer:
+        own_code = replace(base, fp32_outputs=True)
+    # auto_cast computes a matmul in half precision even from fp32 inputs.
+    partly = [own_code] * (culprit.op not in _PRODUCTS)
+    partly += [_with_listed(own_code, "matmul")] * bool(failed.report.half_share("matmul"))
+    if not layer or layer in failed.report.networks:
+        return partly
+    whole, *parent = (
+        replace(base, fp32_layers=_with_layer(base.fp32_layers, name))
+        for name in (layer, layer.rpartition(".")[0])
+        if name
+    )
+    return [whole, *partly * failed.has_sublayers(layer), *parent]
 
 
-def _enclosing_layers(culprit: Culprit, script: ChangeReport) -> Iterator[str]:
-    """Yield the culprit's layer and its parent. A whole network in fp32 is no cure."""
-    if not culprit.layer and culprit.layer_class not in ("", *script.networks):
-        yield culprit.layer_class  # an outermost layer without parameters, such as a loss
-    yield from filter(None, [culprit.layer, culprit.layer.rpartition(".")[0]])
+def _with_listed(base: Change, op: str) -> Change:
+    ops = dict.fromkeys([*base.black_list, _LIST_NAMES.get(op, op)])
+    return replace(base, black_list=tuple(ops))
 
 
-def _with_layer(base: Change, layer: str) -> Change:
-    """Once a second of several numbered layers fails, keep them all in fp32."""
+def _with_layer(kept: tuple[str, ...], layer: str) -> tuple[str, ...]:
+    """Add a layer's name. Once a second of several numbered layers fails, add them all."""
     pattern = _any_number(layer)
-    others = tuple(kept for kept in base.fp32_layers if _any_number(kept) != pattern)
-    is_repeated = others != base.fp32_layers and pattern != "*"
-    layers = (*others, pattern) if is_repeated else (*base.fp32_layers, layer)
-    return replace(base, fp32_layers=tuple(dict.fromkeys(layers)))
+    others = tuple(name for name in kept if _any_number(name) != pattern)
+    if layer in kept:
+        return kept
+    return (*others, pattern) if others != kept and pattern != "*" else (*kept, layer)
 
 
 def _any_number(layer: str) -> str:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 REPORT = "change-rank{rank}"
 """The file in the scratch folder that holds a rank's `ChangeReport`."""
 
-KEEP_IN_FP32 = '''\
+HELPERS = {
+    "to_fp32": """\
 import fnmatch
 import types
 
@@ -18,9 +19,8 @@ def to_fp32(value):
     if type(value) is dict:
         return {key: to_fp32(item) for key, item in value.items()}
     is_half = paddle.is_tensor(value) and value.dtype in (paddle.float16, paddle.bfloat16)
-    return value.astype("float32") if is_half else value
-
-
+    return value.astype("float32") if is_half else value""",
+    "keep_in_fp32": '''\
 def keep_in_fp32(network, patterns):
     """Make the layers whose names match compute in fp32, and return them."""
 
@@ -33,8 +33,22 @@ def keep_in_fp32(network, patterns):
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
             layer.forward = types.MethodType(forward, layer)
             layers.append(layer)
-    return layers
-'''
+    return layers''',
+    "return_fp32": '''\
+def return_fp32(*layers):
+    """Cast these layers' outputs to fp32."""
+    for layer in layers:
+        if isinstance(layer, (paddle.nn.LayerList, paddle.nn.LayerDict)):
+            return_fp32(*layer.children())
+        layer.register_forward_post_hook(lambda layer, inputs, output: to_fp32(output))''',
+    "keep_own_code_in_fp32": '''\
+def keep_own_code_in_fp32(network, patterns):
+    """Give fp32 values to the layers whose names match. Their sublayers keep using AMP."""
+    for name, layer in network.named_sublayers(include_self=True):
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+            layer.register_forward_pre_hook(lambda layer, inputs: to_fp32(inputs))
+            return_fp32(*layer.children())''',
+}
 """Source text, so that the ranks run the very lines that the user is told to paste."""
 
 
@@ -45,6 +59,10 @@ class Change:
     black_list: tuple[str, ...] = ()
     fp32_layers: tuple[str, ...] = ()
     """Patterns of layers' names. An outermost layer, which has no name, goes by its class."""
+    fp32_code: tuple[str, ...] = ()
+    """The same for layers whose own code gets fp32 values, while their sublayers keep using AMP."""
+    fp32_outputs: bool = False
+    """Cast the networks' outputs, for the code outside any layer."""
     master_weight: bool = False
     master_grad: bool = False
     loss_scale: float = 0.0
@@ -58,6 +76,8 @@ class Change:
         parts = [
             self.black_list and f"{', '.join(self.black_list)} on the black list",
             self.fp32_layers and f"layer {', '.join(self.fp32_layers)} kept in fp32",
+            self.fp32_code and f"the own code of {', '.join(self.fp32_code)} kept in fp32",
+            self.fp32_outputs and "the network's outputs cast to fp32",
             self.master_weight and "master weights",
             self.master_grad and "master gradients",
             self.loss_scale and f"a loss scale of {self.loss_scale:.0f}",
@@ -74,6 +94,7 @@ class ChangeReport:
     dtype: str = ""
     level: str = ""
     loss_scale: float = 0.0
+    """The initial scale of the script's own scaler, or 0 if it has none."""
     networks: set[str] = field(default_factory=set)
     """The classes of the outermost layers that have parameters."""
     half_work: dict[str, int] = field(default_factory=dict)
@@ -81,6 +102,10 @@ class ChangeReport:
     all_work: int = 0
     edits: dict[str, str] = field(default_factory=dict)
     """The code that makes the same change in the script, by the place where it goes."""
+
+    def add_edit(self, place: str, code: str, separator: str = "\n") -> None:
+        if code not in (before := self.edits.get(place, "")):
+            self.edits[place] = (before + separator + code).lstrip()
 
     def half_share(self, *ops: str) -> float:
         """Return the share of all work that these ops, or any op, did in half precision."""

@@ -31,13 +31,11 @@ def locate(
                 verdict.notes.append(f"The search for the op at fault failed: {failure.summary}.")
                 return
         audit = culprits.read(orders)
-        # At step 0, and for an op that fails in fp32 too, the audit has the whole answer.
-        is_open = (culprit := audit.culprit) and (
-            not culprit.op or (culprit.is_amp and orders.step)
-        )
-        fp32_fails = (
-            bool(is_open) and not orders.is_finite and _fails_in_fp32(launcher, first, notes)
-        )
+        # Before any update, and for an op that fails in fp32 too, the audit has the whole answer.
+        is_stuck = any(f.code == "scaling/stuck" and f.step == 0 for f in verdict.findings)
+        culprit, has_trained = audit.culprit, orders.step > 0 and not is_stuck
+        is_open = culprit is not None and (not culprit.op or (culprit.is_amp and has_trained))
+        fp32_fails = is_open and not orders.is_finite and _fails_in_fp32(launcher, first, notes)
         culprits.report(verdict, audit, fp32_fails)
         if verdict.culprit:
             return

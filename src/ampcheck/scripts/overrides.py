@@ -4,12 +4,13 @@ These wrappers lie outside the watcher's, so the checks see what an edited scrip
 """
 
 import contextlib
+import fnmatch
 import inspect
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import paddle
 import paddle.distributed as dist
@@ -18,16 +19,17 @@ from paddle import nn
 from ampcheck import codec
 from ampcheck.paddle_internals.amp import amp_state, wrap_auto_cast, wrap_decorate
 from ampcheck.paddle_internals.optimizers import inner_optimizer
+from ampcheck.paddle_types import Layer, Optimizer, PaddleObject, Tensor
 from ampcheck.record.products import Product, watching_products
 from ampcheck.record.recorder import dtype_name, is_float
 from ampcheck.scripts.added_scaler import AddedScaler
-from ampcheck.scripts.changes import KEEP_IN_FP32, REPORT, Change, ChangeReport
+from ampcheck.scripts.changes import HELPERS, REPORT, Change, ChangeReport
 from ampcheck.scripts.networks import holds_any, parameters_of
 from ampcheck.scripts.orders import ScriptOrders
 from ampcheck.scripts.wrapping import callers, users_line, wrap, wrapped
 
-_PASTED: dict[str, Any] = {}
-exec(KEEP_IN_FP32, _PASTED)
+_PASTED: dict[str, PaddleObject] = {}
+exec("\n".join(HELPERS.values()), _PASTED)
 
 
 class Overrides:
@@ -37,12 +39,12 @@ class Overrides:
         self._change, self._report = change, ChangeReport()
         self._file = Path(orders.scratch, REPORT.format(rank=dist.get_rank()))
         self._reports = not orders.is_rerun
-        self._optimizers: list[Any] = []
-        self._fp32_layers: dict[Any, list[Any]] = {}
+        self._optimizers: list[Optimizer] = []
+        self._fp32_layers: dict[Layer, list[Layer]] = {}
         """Each outermost layer that has been seen, with those of its layers that stay in fp32."""
-        self._decorated: set[Any] = set()
+        self._decorated: set[Layer] = set()
         """The networks that the script itself has given to decorate at O2."""
-        self._completed: set[tuple[Any, Any]] = set()
+        self._completed: set[tuple[Layer, Optimizer]] = set()
         self._running = ""
         self._casts = self._is_own_call = False
         self._added_scaler = AddedScaler(self._optimizers)
@@ -63,7 +65,9 @@ class Overrides:
             for method in ("__matmul__", "matmul"):
                 wrap(paddle.Tensor, method, self._matmul)
 
-    def _auto_cast(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _auto_cast(
+        self, call: PaddleObject, /, *arguments: PaddleObject, **options: PaddleObject
+    ) -> PaddleObject:
         change, bound = self._change, _bind(call, arguments, options)
         given = bound.arguments
         if self._is_own_call or self._running == "backward":  # recompute restores the AMP state
@@ -73,7 +77,7 @@ class Overrides:
             self._report.level = self._report.level or given["level"].upper()
             self._report.dtype = self._report.dtype or str(given["dtype"]).lower().split(".")[-1]
             black, white = (set(given[f"custom_{kind}_list"] or ()) for kind in ("black", "white"))
-            forced: dict[str, Any] = {"level": change.level, "dtype": change.dtype}
+            forced: dict[str, PaddleObject] = {"level": change.level, "dtype": change.dtype}
             if added := set(change.black_list):
                 forced["custom_black_list"] = sorted(black | added)
             if white & added:
@@ -83,7 +87,9 @@ class Overrides:
             given["dtype"] = change.dtype
         return call(*bound.args, **bound.kwargs)
 
-    def _decorate(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _decorate(
+        self, call: PaddleObject, /, *arguments: PaddleObject, **options: PaddleObject
+    ) -> PaddleObject:
         if self._is_own_call:
             return call(*arguments, **options)
         change, bound = self._change, _bind(call, arguments, options)
@@ -95,30 +101,41 @@ class Overrides:
             own = _as_list(given["excluded_layers"])
             given["excluded_layers"] = [*own, *kept]
             line = "excluded_layers=fp32_layers," + "  # and those that it has now" * bool(own)
-            self._report.edits[place] = f"{self._report.edits.get(place, '')}\n{line}".strip()
+            self._report.add_edit(place, line)
         if given["level"] == "O2":
             self._decorated.update(networks)
         return call(*bound.args, **bound.kwargs)
 
-    def _new_scaler(self, call: Any, /, *arguments: Any, **options: Any) -> None:
+    def _new_scaler(
+        self, call: PaddleObject, /, *arguments: PaddleObject, **options: PaddleObject
+    ) -> None:
         change, bound = self._change, _bind(call, arguments, options)
-        if bound.arguments["enable"]:
+        if not self._added_scaler.is_busy:
             self._report.loss_scale = float(bound.arguments["init_loss_scaling"])
         forced = {"init_loss_scaling": change.loss_scale, "enable": change.dtype == "float16"}
         self._force("GradScaler", bound.arguments, forced)
         call(*bound.args, **bound.kwargs)
 
-    def _new_optimizer(self, kind: Any, *_: Any, **__: Any) -> Any:
+    def _new_optimizer(
+        self, kind: PaddleObject, *_: PaddleObject, **__: PaddleObject
+    ) -> PaddleObject:
         self._optimizers.append(optimizer := object.__new__(kind))
         return optimizer
 
     def _new_data_parallel(
-        self, call: Any, wrapper: Any, layers: Any, *rest: Any, **options: Any
+        self,
+        call: PaddleObject,
+        wrapper: Layer,
+        layers: Layer,
+        *rest: PaddleObject,
+        **options: PaddleObject,
     ) -> None:
         self._prepare(layers)  # DataParallel groups the weights by the dtype that they have now
         call(wrapper, layers, *rest, **options)
 
-    def _forward(self, call: Any, layer: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _forward(
+        self, call: PaddleObject, layer: Layer, /, *arguments: PaddleObject, **options: PaddleObject
+    ) -> PaddleObject:
         if self._running or not paddle.in_dynamic_mode():
             return call(layer, *arguments, **options)
         network = next(layer.children()) if isinstance(layer, paddle.DataParallel) else layer
@@ -131,18 +148,20 @@ class Overrides:
             with auto_cast:
                 return _PASTED["to_fp32"](call(layer, *arguments, **options))
 
-    def _backward(self, call: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _backward(
+        self, call: PaddleObject, /, *arguments: PaddleObject, **options: PaddleObject
+    ) -> PaddleObject:
         with self._within("backward"):
             return call(*arguments, **options)
 
-    def _needs_auto_cast(self, network: Any) -> bool:
+    def _needs_auto_cast(self, network: Layer) -> bool:
         """What a script with AMP leaves outside auto_cast stays there, if its weights are fp32."""
         if not self._change.completes_amp or amp_state()[0] != "O0":
             return False
         has_new_dtype = self._change.level == "O2" and network not in self._decorated
         return bool(network.parameters()) and (has_new_dtype or not self._casts)
 
-    def _prepare(self, network: Any) -> None:
+    def _prepare(self, network: Layer) -> None:
         """Make the changes for which the script has no call of decorate."""
         change = self._change
         self._keep_in_fp32(network)
@@ -159,23 +178,39 @@ class Overrides:
         if not any("master_weight" in code for code in self._report.edits.values()):
             self._report.edits["In the call that makes the optimizer"] = "multi_precision=True,"
 
-    def _keep_in_fp32(self, network: Any) -> list[Any]:
-        if network not in self._fp32_layers:
-            kind = type(network).__name__
-            if network.parameters():
-                self._report.networks.add(kind)
-            patterns = ["" if name == kind else name for name in self._change.fp32_layers]
-            self._fp32_layers[network] = _PASTED["keep_in_fp32"](network, patterns)
-            if self._fp32_layers[network]:
-                edits, top = self._report.edits, "At the top of the script"
-                name, sign = _variable_of(network), "+=" if top in edits else "="
-                edits[top] = KEEP_IN_FP32.rstrip()
-                edits[f"Once {name}, the {kind}, is built, and before any decorate"] = (
-                    f"fp32_layers {sign} keep_in_fp32({name}, {json.dumps(patterns)})"
-                )
+    def _keep_in_fp32(self, network: Layer) -> list[Layer]:
+        """Change the network's layers once, and return those whose weights stay in fp32."""
+        if network in self._fp32_layers:
+            return self._fp32_layers[network]
+        change = self._change
+        whole, code = _patterns(network, change.fp32_layers), _patterns(network, change.fp32_code)
+        self._fp32_layers[network] = _PASTED["keep_in_fp32"](network, whole)
+        if whole:
+            sign = "+=" if sum(map(bool, self._fp32_layers.values())) > 1 else "="
+            line = f"fp32_layers {sign} keep_in_fp32({{}}, {json.dumps(whole)})"
+            self._note_line(network, line, "keep_in_fp32")
+        if code:
+            _PASTED["keep_own_code_in_fp32"](network, code)
+            line = f"keep_own_code_in_fp32({{}}, {json.dumps(code)})"
+            self._note_line(network, line, "return_fp32", "keep_own_code_in_fp32")
+        if network.parameters():
+            self._report.networks.add(type(network).__name__)
+            if change.fp32_outputs:
+                _PASTED["return_fp32"](network)
+                self._note_line(network, "return_fp32({})", "return_fp32")
         return self._fp32_layers[network]
 
-    def _force(self, function: str, given: dict[str, Any], forced: dict[str, Any]) -> str:
+    def _note_line(self, network: Layer, line: str, *helpers: str) -> None:
+        """Note a line that changes the network, whose variable goes in place of its {}."""
+        name, kind = _variable_of(network), type(network).__name__
+        for helper in ("to_fp32", *helpers):
+            self._report.add_edit("At the top of the script", HELPERS[helper], "\n\n\n")
+        place = f"Once {name}, the {kind}, is built, and before any decorate"
+        self._report.add_edit(place, line.replace("{}", name, 1))
+
+    def _force(
+        self, function: str, given: dict[str, PaddleObject], forced: dict[str, PaddleObject]
+    ) -> str:
         """Set the arguments that are not empty, note the edit, and return its place."""
         changed = {
             name: value
@@ -185,12 +220,13 @@ class Overrides:
         given.update(changed)
         line = users_line()
         place = f"In the call of {function}" + f" at {line}" * bool(line)
-        if changed:
-            lines = (f"{name}={value!r},".replace("'", '"') for name, value in changed.items())
-            self._report.edits[place] = "\n".join(lines)
+        for name, value in changed.items():
+            self._report.add_edit(place, f"{name}={value!r},".replace("'", '"'))
         return place
 
-    def _matmul(self, call: Any, x: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _matmul(
+        self, call: PaddleObject, x: Tensor, /, *arguments: PaddleObject, **options: PaddleObject
+    ) -> PaddleObject:
         """Count a tensor's own method, which reaches the op from C++ in newer versions."""
         before, result = self._report.all_work, call(x, *arguments, **options)
         if self._report.all_work == before and is_float(result):
@@ -215,26 +251,30 @@ class Overrides:
             if self._reports:
                 self._file.write_bytes(codec.encode(self._report))
 
-    @contextlib.contextmanager
-    def _own_call(self) -> Iterator[None]:
-        self._is_own_call = True
-        try:
-            yield
-        finally:
-            self._is_own_call = False
+    def _own_call(self) -> contextlib.AbstractContextManager[object]:
+        return mock.patch.object(self, "_is_own_call", True)
 
 
-def _bind(call: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> inspect.BoundArguments:
+def _bind(
+    call: PaddleObject, arguments: tuple[PaddleObject, ...], options: dict[str, PaddleObject]
+) -> inspect.BoundArguments:
     bound = inspect.signature(call).bind(*arguments, **options)
     bound.apply_defaults()
     return bound
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: PaddleObject) -> list[PaddleObject]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _variable_of(network: Any) -> str:
+def _patterns(network: Layer, wanted: tuple[str, ...]) -> list[str]:
+    """Return the patterns that match a layer. The network's class stands for its empty name."""
+    patterns = ("" if name == type(network).__name__ else name for name in wanted)
+    names = [name for name, _ in network.named_sublayers(include_self=True)]
+    return [p for p in patterns if any(fnmatch.fnmatchcase(name, p) for name in names)]
+
+
+def _variable_of(network: Layer) -> str:
     """Return the name under which the script's outermost code knows the network."""
     names = (
         name

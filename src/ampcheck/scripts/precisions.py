@@ -7,13 +7,14 @@ from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
+from ampcheck.record.halves import LARGEST_FP16
 from ampcheck.scripts.changes import Change
-from ampcheck.scripts.trials import Trials
+from ampcheck.scripts.trials import STATIC_ADVICE, Trial, Trials
 
 Row = tuple[str, ...]
 
 _HEADINGS = ("precision", "verdict", "gradient error", "loss error", "in half", "nearest overflow")
-_LARGEST_FP16 = 65504.0
+_SCALER_MISTAKES = ("no-scaler", "scaler-not-distributed", "still-scaled", "loss-not-scaled")
 
 
 def parse(text: str) -> dict[str, Change]:
@@ -35,21 +36,35 @@ def tried(trials: Trials, precision: str, change: Change) -> Iterator[tuple[Verd
     """Yield the verdict on each of the script's trainings, with its row of the table."""
     trials.check.launcher.notify(f"trying {precision}")
     trial = trials.run(precision, change)
-    for verdict in trial.verdicts:
-        if verdict not in trial.failures and not verdict.precision.startswith(precision):
-            message = (
-                f"the script trained in {verdict.precision}, not in {precision}. Remove its own "
-                "casts of the weights"
-            )
-            verdict.findings.append(Finding("run", "no-evidence", message, inconclusive=True))
-            conclude(verdict)
     for number, verdict in enumerate(trial.verdicts, 1):
+        if reason := _why_not_tried(trial, verdict, precision):
+            verdict.findings = [Finding("run", "no-evidence", reason, inconclusive=True)]
+            verdict.culprit, verdict.errors = None, {}
+            conclude(verdict)
         verdict.case += f"@{precision}"
         name = precision + f" #{number}" * (len(trial.verdicts) > 1)
         errors = (verdict.errors.get(name) for name in ("gradient", "forward_loss"))
         shown = ("-" if error is None else f"{error:.2g}" for error in errors)
         share = f"{trial.report.half_share():.0%}"
         yield verdict, (name, verdict.verdict, *shown, share, _nearest_overflow(verdict))
+
+
+def _why_not_tried(trial: Trial, verdict: Verdict, precision: str) -> str:
+    """Return why the verdict says nothing about the script in this precision, or ""."""
+    if not verdict.precision.startswith(precision):
+        if "static" in verdict.features:
+            return STATIC_ADVICE
+        if verdict not in trial.failures:
+            return (
+                f"the script trained in {verdict.precision}, not in {precision}. Remove its own "
+                "casts of the weights"
+            )
+    if not trial.report.loss_scale and any(f.kind in _SCALER_MISTAKES for f in verdict.findings):
+        return (
+            "fp16 needs a scaler, and ampcheck cannot add one to this loop. Give the script a "
+            "GradScaler with enable=False, which --try turns on"
+        )
+    return ""
 
 
 def table(rows: list[Row]) -> str:
@@ -66,4 +81,4 @@ def _nearest_overflow(verdict: Verdict) -> str:
         return "-"
     if verdict.precision.startswith("bf16"):
         return f"{peak.layer}: {peak.value:.3g}, and bf16 has fp32's range"
-    return f"{peak.layer}: {peak.value:.3g}, room for {_LARGEST_FP16 / peak.value:.3g}x"
+    return f"{peak.layer}: {peak.value:.3g}, room for {LARGEST_FP16 / peak.value:.3g}x"

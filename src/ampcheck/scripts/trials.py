@@ -16,6 +16,11 @@ from ampcheck.scripts.orders import ScriptOrders
 
 Trainings = dict[int, Observed] | None
 
+STATIC_ADVICE = (
+    "a dist.to_static program takes its precision from `strategy.amp`, which ampcheck does not "
+    "change. Set the level, dtype and lists there, and check the script again"
+)
+
 
 class Rejected(Exception):
     """A trial was stopped before its verdict. The message says why."""
@@ -51,6 +56,14 @@ class Trial:
     def codes(self) -> list[str]:
         return [finding.code for verdict in self.failures for finding in verdict.findings]
 
+    @property
+    def loss_scales(self) -> list[float]:
+        return next((verdict.loss_scales for verdict in self.failures), [])
+
+    def has_sublayers(self, layer: str) -> bool:
+        names = (error.layer for verdict in self.failures for error in verdict.layers)
+        return any(name.startswith(f"{layer}.") for name in names)
+
 
 @dataclass
 class Trials:
@@ -60,11 +73,7 @@ class Trials:
     most_runs: int | None = None
 
     def run(
-        self,
-        name: str,
-        change: Change,
-        locates: bool = True,
-        screen: Callable[[Trial], None] = lambda _: None,
+        self, name: str, change: Change, screen: Callable[[Trial], None] | None = None
     ) -> Trial:
         """`screen` sees the trial after its first run, and may raise Rejected to save the rest."""
         trial, plain = Trial(), self.check.launcher
@@ -80,7 +89,7 @@ class Trials:
             finally:
                 if not orders.is_rerun:
                     trial.report = _read_reports(scratch)
-            if trainings and not orders.is_rerun:
+            if screen and trainings and not orders.is_rerun:
                 trial.digest = _digest(trainings)
                 screen(trial)
             return trainings
@@ -90,9 +99,7 @@ class Trials:
         launcher = _Intercepted(**vars(changed), run_once=run_once)
         orders = replace(self.check.orders, scratch=str(scratch))
         try:
-            trial.verdicts += replace(
-                self.check, launcher=launcher, orders=orders, locates=locates
-            ).verdicts()
+            trial.verdicts += replace(self.check, launcher=launcher, orders=orders).verdicts()
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         return trial

@@ -1,12 +1,12 @@
 """`ampcheck cure` and `check --try` on real scripts.
 
-Each test starts Paddle many times, so only one runs by default. With ALL_CURES=1, all do.
+Each test starts Paddle many times, so most run only with `-m nightly`.
 """
 
 import ast
 import json
-import os
 import re
+import statistics
 import sys
 from pathlib import Path
 
@@ -19,10 +19,14 @@ else:
 
 FOLDER = Path(__file__).with_name("failures")
 FAILURES = tomllib.loads((FOLDER / "failures.toml").read_text())
-RUNS_ALL = bool(os.environ.get("ALL_CURES"))
+OTHER_FAILURES = {
+    "buffer": ("decorate", "layer middle kept in fp32"),
+    "own-cast": ("cast", "the own code of Network kept in fp32"),
+    "plain-function": ("square", "the network's outputs cast to fp32"),
+    "high-scale": ("cast", "a loss scale of 1024"),
+    "low-scale": ("cast", "master gradients and a loss scale of 65536"),
+}
 ON_ONE_RANK = ("-n", 1, "--device", "cpu")
-
-slow = pytest.mark.skipif(not RUNS_ALL, reason="it runs nightly, with ALL_CURES=1")
 
 IN_FP32 = """
 import paddle
@@ -93,21 +97,61 @@ def pasted(script, lines):
     return ast.unparse(tree)
 
 
-@pytest.mark.parametrize("name", FAILURES if RUNS_ALL else ["mask_constant"])
-def test_a_script_passes_once_its_printed_cure_is_pasted(command, name):
-    script = FOLDER / f"{name}.py"
-    done = command("cure", *ON_ONE_RANK, script)
+def cured(command, script, *words):
+    """Return the verdict of `cure`, once the script has passed with the printed lines pasted in."""
+    done = command("cure", *ON_ONE_RANK, script, *words)
     assert done.returncode == 0, done.stdout
     (verdict,) = json.loads(Path("amp-results/latest/results.json").read_text())["cases"]
     assert verdict["verdict"] == "fail"
-    assert 0 < verdict["cure"]["half_share"] <= 1
+    assert 0.1 < verdict["cure"]["half_share"] <= 1
     assert verdict["cure"]["lines"] in done.stdout
     Path(script.name).write_text(pasted(script.read_text(), verdict["cure"]["lines"]))
-    done = command("check", *ON_ONE_RANK, script.name)
+    done = command("check", *ON_ONE_RANK, script.name, *words)
     assert done.returncode == 0, done.stdout
+    return verdict
 
 
-@slow
+@pytest.fixture(scope="module")
+def verdicts():
+    return {}
+
+
+@pytest.fixture
+def verdict_of(command, verdicts):
+    """Cures each listed failure only once for all tests."""
+
+    def get(name):
+        if name not in verdicts:
+            verdicts[name] = cured(command, FOLDER / f"{name}.py")
+        return verdicts[name]
+
+    return get
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.nightly] * (n != "mask_constant")) for n in FAILURES],
+)
+def test_the_culprit_is_named_and_the_pasted_cure_passes(verdict_of, name):
+    culprit, wanted = verdict_of(name)["culprit"], FAILURES[name]
+    assert (culprit["kind"], culprit["direction"]) == (wanted["kind"], wanted["direction"])
+    assert culprit["op"] in wanted["ops"] or not wanted["ops"]
+    assert culprit["layer"] == wanted["layer"] or not wanted["layer"]
+
+
+@pytest.mark.nightly
+def test_the_median_cure_takes_at_most_six_runs(verdict_of):
+    assert statistics.median(verdict_of(name)["cure"]["runs"] for name in FAILURES) <= 6
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("kind", OTHER_FAILURES)
+def test_each_kind_of_change_cures_a_script(command, kind):
+    verdict = cured(command, FOLDER.with_name("other_failures.py"), kind)
+    assert (verdict["culprit"]["op"], verdict["cure"]["change"]) == OTHER_FAILURES[kind]
+
+
+@pytest.mark.nightly
 def test_a_script_in_fp32_is_tried_in_each_precision(command):
     Path("train.py").write_text(IN_FP32)
     done = command("check", "--device", "cpu", "--json", "--try", "bf16-O2,fp16-O1", "train.py")
@@ -115,13 +159,19 @@ def test_a_script_in_fp32_is_tried_in_each_precision(command):
     assert shown == [(f"train.py@{name}", name, "pass") for name in ("bf16-O2", "fp16-O1")]
 
 
-@slow
+@pytest.mark.nightly
 def test_a_model_is_cured_in_its_own_layout(command):
     Path("model.py").write_text(MODEL)
     done = command("cure", "--device", "cpu", "--json", "--model", "model.py", "scores-dp2-fp16-O1")
     (verdict,) = json.loads(done.stdout)
     assert (done.returncode, verdict["layout"]) == (0, "dp2")
     assert 'keep_in_fp32(network, ["1"])' in verdict["cure"]["lines"]
+
+
+def test_a_model_is_not_cured_on_other_ranks_than_its_case_has(command):
+    Path("model.py").write_text(MODEL)
+    done = command("cure", "-n", 4, "--model", "model.py", "scores-dp2-fp16-O1")
+    assert (done.returncode, "needs -n 2, not -n 4" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

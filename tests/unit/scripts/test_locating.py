@@ -32,13 +32,13 @@ with auditing(AuditOrders(0, True, "fp16", sys.argv[1]), list):
 """
 
 
-def through(values, *ops, dtype="fp16"):
-    """Run (name, function) pairs in half precision, in one layer, and return the last history."""
+def through(values, *ops, dtype="fp16", is_one_layer=True):
+    """Run (name, function) pairs in half precision, and return the last history."""
     actual = chain = np.array(values, np.float32)
     history = History()
     with np.errstate(all="ignore"):
         for order, (name, function) in enumerate(ops):
-            site = Fault(Culprit("precision", name, dtype=dtype), order, layer=1)
+            site = Fault(Culprit("precision", name, dtype=dtype), order, is_one_layer or order)
             operands, own, chain = [Operand.of(actual, history)], function(actual), function(chain)
             actual = rounded(own, dtype)
             history = Result(site, operands, actual, own, chain, dtype).forward()
@@ -68,6 +68,11 @@ CAST, SCALE = ("cast", np.copy), ("scale", lambda x: 0.37 * x)
 def test_the_culprit_is_the_op_where_the_error_began(values, ops, kind, op):
     culprit = through(list(values), *ops).cause.culprit
     assert (culprit.kind, culprit.op, culprit.is_amp) == (kind, op, True)
+
+
+def test_a_layer_that_only_enlarges_an_earlier_rounding_is_not_the_culprit():
+    culprit = through(list(range(1000, 1100)), SCALE, SIN, is_one_layer=False).cause.culprit
+    assert (culprit.op, culprit.shown_by.split()[0]) == ("scale", "sin")
 
 
 def test_ordinary_rounding_has_no_culprit():
