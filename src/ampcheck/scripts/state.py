@@ -44,7 +44,8 @@ class ScriptState:
         self.guard = LossGuard(lambda: bool(self.running), self._count_dropped_loss)
         self.reference_steps = ReferenceSteps(orders)
         self.layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
-        self.optimizers: dict[int, Optimizer] = {}
+        self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        """By id. One that the script has discarded holds no parameter, and is not followed."""
         self.trainings: dict[int, Training] = {}
         self.static: dict[int, StaticTraining] = {}
         self.stepped: list[Training] = []
