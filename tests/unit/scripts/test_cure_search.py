@@ -25,7 +25,7 @@ def overflow(op, layer="blocks.0.attention"):
 def search(failed, result_of, most_runs=40):
     """A trial takes one run, and two more if it gets past the screen."""
 
-    def run(name, change, locates, screen):
+    def run(name, change, screen):
         trials.runs += 1
         screen(result := result_of(change))
         trials.runs += 2
@@ -43,7 +43,10 @@ def search(failed, result_of, most_runs=40):
         (overflow("linear_v2"), "layer blocks.0.attention kept in fp32"),
         (overflow("cast"), "layer blocks.0.attention kept in fp32"),
         (Culprit("overflow", "cast", layer_class="Loss"), "layer Loss kept in fp32"),
-        (Culprit("overflow", "cast", layer_class="Net"), "level O1"),
+        (Culprit("overflow", "cast", layer_class="Net"), "the own code of Net kept in fp32"),
+        (Culprit("overflow", "cast"), "the network's outputs cast to fp32"),
+        (Culprit("overflow", "cast", "backward", fp32_value=1e5), "a loss scale of 32"),
+        (Culprit("overflow", "rsqrt", "backward", fp32_value=1e8), "rsqrt on the black list"),
         (Culprit("underflow", "cast", "backward"), "a loss scale of 65536"),
         (None, "master gradients"),
     ],
@@ -56,7 +59,8 @@ def test_the_smallest_candidate_comes_first(culprit, smallest):
     ("result", "reason", "runs_each"),
     [
         (trial("inconclusive"), "it is wrong", 3),
-        (trial("pass", half_work={}), "no matmul or convolution in half precision", 1),
+        (trial("pass", half_work={}), "only 0.0% of the matmul", 1),
+        (trial("pass", half_work={"matmul": 9}), "only 9.0% of the matmul", 1),
         (trial("pass", digest="same"), "the same numbers", 1),
     ],
 )
@@ -80,6 +84,22 @@ def test_a_failure_that_moves_to_the_next_block_is_cured_in_all_blocks():
     )
 
 
+def test_a_higher_scale_whose_gradients_vanish_in_unscaling_gets_master_gradients_too():
+    in_unscaling = Culprit("underflow", "check_finite_and_unscale", "update")
+
+    def result_of(change):
+        return trial("pass") if change.master_grad else trial("fail", in_unscaling)
+
+    cure = search(trial("fail", Culprit("underflow", "cast", "backward")), result_of)
+    assert cure.change == "master gradients and a loss scale of 65536"
+
+
+def test_missing_master_weights_are_first_tried_alone():
+    failed = trial("fail", Culprit("precision", "update", "update"), "updates/rounded-away")
+    failed.verdicts[0].not_checked["updates"] = "the half weights have no master weights"
+    assert str(candidates.first(failed)[0]) == "master weights"
+
+
 def test_the_search_stops_at_its_limit_and_lists_what_is_left():
     cure = search(trial("fail", overflow("matmul")), lambda _: trial("fail"), most_runs=8)
     assert cure.runs == 7
@@ -98,12 +118,31 @@ def test_no_cure_is_sought_where_precision_is_not_the_cause(failed, reason):
     assert reason in curing.why_incurable(failed)
 
 
+def tried(precision, *verdicts):
+    check = SimpleNamespace(launcher=SimpleNamespace(notify=print))
+    trials = SimpleNamespace(run=lambda *_: Trial(list(verdicts)), check=check)
+    return [verdict for verdict, _ in precisions.tried(trials, precision, None)]
+
+
 def test_a_training_in_another_precision_does_not_pass_as_the_one_tried():
     verdicts = [
         Verdict("a.py", "pass", precision=precision, checks_run=["gradients"])
         for precision in ("fp32", "bf16-O2", "bf16-O1")
     ]
-    check = SimpleNamespace(launcher=SimpleNamespace(notify=print))
-    trials = SimpleNamespace(run=lambda *_: Trial(verdicts), check=check)
-    outcomes = [verdict.verdict for verdict, _ in precisions.tried(trials, "bf16-O2", None)]
+    outcomes = [verdict.verdict for verdict in tried("bf16-O2", *verdicts)]
     assert outcomes == ["inconclusive", "pass", "inconclusive"]
+
+
+def test_a_static_graph_is_told_where_its_precision_is_set():
+    static = Verdict("a.py", "fail", precision="bf16-O1", features=["static"])
+    assert "strategy.amp" in curing.why_incurable(Trial([static]))
+    (verdict,) = tried("fp16-O1", static)
+    assert verdict.verdict == "inconclusive"
+    assert "strategy.amp" in verdict.findings[0].message
+
+
+def test_a_script_is_not_blamed_for_a_scaler_that_could_not_be_added():
+    findings = [Finding("loop", "no-scaler", "")]
+    (verdict,) = tried("fp16-O1", Verdict("a.py", "fail", precision="fp16-O1", findings=findings))
+    assert verdict.verdict == "inconclusive"
+    assert "enable=False" in verdict.findings[0].message
