@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DISTRIBUTIONS = ("paddlepaddle", "paddlepaddle-gpu")
+# This runs before ampcheck is installed, so it cannot ask paddle_versions. A test compares the two.
+TOO_OLD = ("1.", "2.", "3.0.", "3.1.")
 _INDEX = "https://www.paddlepaddle.org.cn/packages/stable/cu{}{}/"
 # Each build's CUDA, and the lowest and highest compute capability that it has kernels for.
 _CUDA_BUILDS = {
@@ -26,7 +28,7 @@ import importlib.metadata, json
 found = [d for name in {DISTRIBUTIONS} for d in importlib.metadata.distributions(name=name)]
 folders = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
 print(json.dumps([
-    found[0].version if found else "0.0.0",
+    found[0].version if found else "(built from source)",
     "%d.%d" % sys.version_info[:2],
     list(dict.fromkeys([os.path.dirname(package), *folders])),
 ]))
@@ -35,12 +37,12 @@ print(json.dumps([
 
 @dataclass(frozen=True)
 class InstalledPaddle:
-    version: str  # 0.0.0 for a build from source
+    version: str
     python_version: str
     folders: list[str]  # hold Paddle, which is in the first, and its dependencies
 
     def why_unusable(self) -> str | None:
-        if self.version.startswith(("1.", "2.", "3.0.", "3.1.")):
+        if self.version.startswith(TOO_OLD):
             return f"version {self.version} is too old"
         if self.python_version != "{}.{}".format(*sys.version_info):
             return f"it was installed for Python {self.python_version}"
@@ -48,13 +50,13 @@ class InstalledPaddle:
 
 
 def paddle_of(python: str) -> InstalledPaddle | None:
-    """The Paddle that `python` would import. It is not imported, so a broken one counts too."""
+    """Find the Paddle that `python` would import. It is not imported, so a broken one counts."""
     output = _output_of(python, "-c", _PROBE)
     return InstalledPaddle(*json.loads(output.splitlines()[-1])) if output else None
 
 
 def paddle_outside_venv() -> InstalledPaddle | None:
-    """A usable Paddle of the Python that the user would get without this environment."""
+    """Find a usable Paddle of the Python that the user would get without this environment."""
     own_bin = Path(sys.prefix, "bin")
     path = os.pathsep.join(folder for folder in os.get_exec_path() if Path(folder) != own_bin)
     chosen = os.environ.get("PYTHON")
@@ -67,7 +69,7 @@ def paddle_outside_venv() -> InstalledPaddle | None:
 
 
 def gpu_index() -> str | None:
-    """Paddle's index for this machine's cards and driver, or None without a usable GPU."""
+    """Return Paddle's index for this machine's cards and driver, or None without a usable GPU."""
     banner = re.search(r"CUDA (?:UMD )?Version\s*:\s*(\d+)\.(\d+)", _output_of("nvidia-smi"))
     if banner is None:
         return None
@@ -105,7 +107,7 @@ def say(message: str) -> None:
 
 
 def _output_of(*command: str) -> str:
-    """Empty if the command is missing, fails or hangs, as nvidia-smi does with a broken driver."""
+    """Return "" if the command is missing, fails or hangs, as nvidia-smi may with a bad driver."""
     try:
         return subprocess.run(
             command, capture_output=True, text=True, errors="replace", check=True, timeout=60

@@ -2,32 +2,33 @@
 """Times the same cases in four ways in one run. docs/speed.md describes each way."""
 
 import argparse
+import contextlib
 import functools
 import json
 import os
-import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import benchmark_gate
-from soak import process_tree
+import psutil
+from benchmark_gate import ROOT, timed
 
 from ampcheck import codec
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.cases.support import checked_case
-from ampcheck.errors import AmpcheckError, SetupError, UsageError
-from ampcheck.launch import Job, load_object, open_launcher, paddle_build, trial
+from ampcheck.cli import exit_status
+from ampcheck.errors import SetupError, UsageError
+from ampcheck.launch import Job, open_launcher, paddle_build, trial
 from ampcheck.record.trace import ReplayRecord
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs, payload_of
@@ -41,8 +42,51 @@ CASES = (
 )
 WAYS = ("default", "launch", "floor", "bare")
 WIDEST_CASE = "llama-dp4-tp2-pp2-bf16-O2"
-ROOT = Path(__file__).parents[1]
-_OUTPUT_SHOWN = 2000
+
+
+@dataclass
+class CaseTimes:
+    case: str
+    ranks: int
+    default: float
+    launch: float
+    floor: float
+    bare: float
+    speedup: float
+    over_floor: float
+    peak_mb: float
+    time: dict[str, float]
+    """The parts of `default`."""
+
+
+@dataclass
+class Figures:
+    paddle: str
+    device: str
+    cores: int
+    speedup: float
+    over_floor: float
+    over_bare: float
+    bare_speedup: float
+    bare_over_floor: float
+    peak_mb: float
+    cases: list[CaseTimes]
+    scale: dict[str, float]
+
+    def __str__(self) -> str:
+        columns = (*WAYS, "speedup", "over_floor", "peak_mb")
+        lines = [" " * 28 + "".join(f"{name:>11}" for name in (*columns, *self.cases[0].time))]
+        for row in self.cases:
+            numbers = [*(getattr(row, name) for name in columns), *row.time.values()]
+            lines.append(f"{row.case:28}" + "".join(f"{number:11.2f}" for number in numbers))
+        lines += [
+            f"\nspeedup {self.speedup:.1f}, over the floor {self.over_floor:.1f} "
+            f"(Paddle {self.paddle}, {self.device}, {self.cores} cores; times in seconds)",
+            f"the bare steps would give {self.bare_speedup:.1f} and {self.bare_over_floor:.1f}",
+            f"a case takes {self.over_bare:.1f} times its bare steps",
+            *(f"{name.replace('_', ' ')}: {value:.2f}" for name, value in self.scale.items()),
+        ]
+        return "\n".join(lines)
 
 
 class TimedRuns(Runs):
@@ -56,21 +100,26 @@ class TimedRuns(Runs):
         return records
 
 
-def train_warm(payload: dict[str, Any]) -> float:
+def train_warm(payload: object) -> float:
     """Runs on a rank. The first training warms the process, and the second is timed."""
-    train = load_object("ampcheck.running.rank:train")
+    from ampcheck.running.rank import train
+
     train(payload)
     return seconds(lambda: train(payload))
 
 
-def step_warm(payload: dict[str, Any]) -> float:
+def step_warm(payload: object) -> float:
     """Runs on a rank. Times the steps alone of a second training, which records no tensor."""
+    import paddle.distributed as dist
+
+    from ampcheck.train.choice import new_trainer
+
     spec, times = codec.convert(payload, RunSpec), []
     for _ in range(2):
-        trainer = load_object("ampcheck.train.choice:new_trainer")(spec)
-        trainer.records = lambda _step: False
+        trainer = new_trainer(spec)
+        vars(trainer)["records"] = lambda _step: False
         if spec.case.ranks > 1:
-            load_object("paddle.distributed:barrier")()
+            dist.barrier()
         times.append(seconds(functools.partial(trainer.run_steps, spec.recipe.steps)))
     return times[-1]
 
@@ -90,13 +139,9 @@ def peak_megabytes(action: Callable[[], object], period: float = 0.05) -> float:
 
     def watch() -> None:
         while not done.wait(period):
-            try:
-                rollups = [
-                    Path(f"/proc/{p}/smaps_rollup").read_text() for p in process_tree(os.getpid())
-                ]
-            except OSError:  # a rank ended meanwhile
-                continue
-            sizes.append(sum(int((s.partition("\nPss:")[2] or "0").split()[0]) for s in rollups))
+            with contextlib.suppress(psutil.Error):  # a rank ended meanwhile
+                processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                sizes.append(sum(process.memory_full_info().pss for process in processes))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -105,7 +150,7 @@ def peak_megabytes(action: Callable[[], object], period: float = 0.05) -> float:
     finally:
         done.set()
         watcher.join()
-    return max(sizes) / 1024
+    return max(sizes) / 2**20
 
 
 def judge(runner: Runner, case: Case, times: int = 1) -> None:
@@ -119,7 +164,11 @@ def spec_of(case: Case) -> RunSpec:
     return RunSpec(case, Recipe.of(case), MODELS[case.model].source)
 
 
-def compare(runner: Runner, case: Case, repeats: int, logs: Path) -> dict[str, Any]:
+def compare(runner: Runner, case: Case, repeats: int, logs: Path) -> CaseTimes:
+    def median_seconds(job: Job) -> float:
+        runs = [codec.convert(launcher.run(job), list[float]) for _ in range(repeats)]
+        return statistics.median(map(max, runs))
+
     launcher = runner.runs.launcher
     # This first verdict also trains the baseline, which a whole run of the suite shares.
     memory = peak_megabytes(lambda: judge(runner, case))
@@ -128,23 +177,14 @@ def compare(runner: Runner, case: Case, repeats: int, logs: Path) -> dict[str, A
     ranks, replay = (TimedRuns.spent[kind] / repeats for kind in ("ranks", "replay"))
     start = seconds(lambda: launcher.run(Job(trial.TARGET, None, case.ranks, logs)), repeats)
     alone = Job(f"{__file__}:train_warm", payload_of(spec_of(case.on_one_rank())), 1, logs)
-    floor = statistics.median(launcher.run(alone)[0] for _ in range(repeats))
-    on_ranks = Job(f"{__file__}:step_warm", spec_of(case), case.ranks, logs)
-    bare = statistics.median(max(launcher.run(on_ranks)) for _ in range(repeats))
+    floor = median_seconds(alone)
+    bare = median_seconds(Job(f"{__file__}:step_warm", spec_of(case), case.ranks, logs))
     with open_launcher(launcher.device, "paddle") as paddle_launcher:
         launch = seconds(lambda: Runs(paddle_launcher, logs).records(spec_of(case), logs))
-    return {
-        "case": case.name,
-        "ranks": case.ranks,
-        **{"default": default, "launch": launch, "floor": floor, "bare": bare},
-        **{"speedup": launch / default, "over_floor": default / floor, "peak_mb": memory},
-        "time": {
-            "starting": start,
-            "training": ranks - start,
-            "replay": replay,
-            "checks": default - ranks - replay,
-        },
-    }
+    parts = {"starting": start, "training": ranks - start, "replay": replay}
+    parts["checks"] = default - ranks - replay
+    ways, ratios = (default, launch, floor, bare), (launch / default, default / floor)
+    return CaseTimes(case.name, case.ranks, *ways, *ratios, memory, parts)
 
 
 def scale_up(runner: Runner, case: Case, folder: Path) -> dict[str, float]:
@@ -160,8 +200,8 @@ def scale_up(runner: Runner, case: Case, folder: Path) -> dict[str, float]:
     figures["16_ranks_peak_mb"] = peak_megabytes(lambda: judge(runner, widest))
     figures["16_ranks_seconds"] = seconds(lambda: judge(runner, widest))
     one_case = ("ampcheck", "run", case.name, f"--results={folder}")
-    figures["cold_start_seconds"] = seconds(lambda: command(*one_case), 5)
-    figures["collection_seconds"] = seconds(lambda: command("pytest", "-q", "--co", "-k", "amp"), 5)
+    figures["cold_start_seconds"] = seconds(lambda: timed(one_case), 5)
+    figures["collection_seconds"] = seconds(lambda: timed(["pytest", "-q", "--co", "-k", "amp"]), 5)
     return figures
 
 
@@ -169,67 +209,52 @@ def run_pr_tier() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         words = ("pytest", "-k", "amp", "-n", "auto", "--amp-tier=pr", f"--amp-results={folder}")
         started = time.perf_counter()
-        memory = peak_megabytes(
-            lambda: command(*words), period=0.5
-        )  # sampled rarely, to add no time
+        memory = peak_megabytes(lambda: timed(words), period=0.5)  # rarely, so as to add no time
         return {"pr_tier_seconds": time.perf_counter() - started, "pr_tier_peak_mb": memory}
 
 
-def tier_against(other: Path, keyword: str) -> dict[str, Any]:
+def tier_against(other: Path, keyword: str) -> dict[str, float]:
     if not (other / "tests" / "auto_parallel").is_dir():
         raise UsageError(f"{other} is not a checkout of ampcheck.")
     here, there = (benchmark_gate.time_tier(root.resolve(), keyword) for root in (ROOT, other))
     return {"version": 1, "seconds": here, "other_seconds": there, "ratio": here / there}
 
 
-def command(*words: str) -> None:
-    done = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, cwd=ROOT)
-    if done.returncode:
-        output = (done.stdout + done.stderr).strip()[-_OUTPUT_SHOWN:]
-        raise SetupError(f"`{shlex.join(words)}` fails, so its time would mean nothing:\n{output}")
-
-
-def measure(
-    cases: Sequence[Case], repeats: int, with_scale: bool, with_tier: bool = False
-) -> dict[str, Any]:
+def measure(cases: Sequence[Case], repeats: int, with_scale: bool, with_tier: bool) -> Figures:
     with tempfile.TemporaryDirectory() as name, open_runner(Settings(), Path(name)) as runner:
         folder, launcher = Path(name), runner.runs.launcher
         runner.runs, runner.diagnose = TimedRuns(launcher, runner.runs.scratch), False
         rows = [compare(runner, case, repeats, folder / "logs") for case in cases]
         scale = scale_up(runner, cases[0], folder) if with_scale else {}
     scale |= run_pr_tier() if with_tier else {}
-    default, launch, floor, bare = (sum(row[way] for row in rows) for way in WAYS)
-    return {
-        "version": 1,
-        "paddle": paddle_build().version,
-        "device": launcher.device,
-        "cores": len(os.sched_getaffinity(0)),
-        "speedup": launch / default,
-        "over_floor": default / floor,
-        "over_bare": default / bare,
-        "bare_speedup": launch / bare,
-        "bare_over_floor": bare / floor,
-        "peak_mb": max(row["peak_mb"] for row in rows),
-        "cases": rows,
-        "scale": scale,
-    }
-
-
-def show(figures: dict[str, Any]) -> None:
-    columns = (*WAYS, "speedup", "over_floor", "peak_mb")
-    parts = list(figures["cases"][0]["time"])
-    print(f"{'case':28}", *(f"{name:>10}" for name in (*columns, *parts)))
-    for row in figures["cases"]:
-        numbers = [*(row[name] for name in columns), *row["time"].values()]
-        print(f"{row['case']:28}", *(f"{number:10.2f}" for number in numbers))
-    print("\nspeedup {speedup:.1f}, over the floor {over_floor:.1f}".format(**figures), end=" ")
-    print("(Paddle {paddle}, {device}, {cores} cores; times in seconds)".format(**figures))
-    print(
-        "the bare steps would give {bare_speedup:.1f} and {bare_over_floor:.1f}".format(**figures)
+    default, launch, floor, bare = (sum(getattr(row, way) for row in rows) for way in WAYS)
+    return Figures(
+        paddle=paddle_build().version,
+        device=launcher.device,
+        cores=len(os.sched_getaffinity(0)),
+        speedup=launch / default,
+        over_floor=default / floor,
+        over_bare=default / bare,
+        bare_speedup=launch / bare,
+        bare_over_floor=bare / floor,
+        peak_mb=max(row.peak_mb for row in rows),
+        cases=rows,
+        scale=scale,
     )
-    print("a case takes {over_bare:.1f} times its bare steps".format(**figures))
-    for name, value in figures["scale"].items():
-        print(f"{name.replace('_', ' ')}: {value:.2f}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    figures: Figures | benchmark_gate.GateTimes
+    if arguments.gate is not None:
+        figures = benchmark_gate.measure(arguments.gate, arguments.k)
+    elif arguments.against:
+        print(json.dumps(tier_against(arguments.against, arguments.k), indent=2))
+        return 0
+    else:
+        cases = [checked_case(text) for text in arguments.cases]
+        figures = measure(cases, arguments.repeats, arguments.scale, arguments.tier)
+    print(json.dumps({"version": 1, **asdict(figures)}, indent=2) if arguments.json else figures)
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -254,23 +279,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
-    try:
-        if arguments.gate is not None:
-            figures = benchmark_gate.measure(arguments.gate, arguments.k)
-        elif arguments.against:
-            figures = tier_against(arguments.against, arguments.k)
-        else:
-            cases = [checked_case(text) for text in arguments.cases]
-            figures = measure(cases, arguments.repeats, arguments.scale, arguments.tier)
-    except AmpcheckError as error:
-        parser.exit(2, f"{error}\n")
-    if arguments.json or arguments.against:
-        print(json.dumps(figures, indent=2))
-    elif arguments.gate is not None:
-        benchmark_gate.show(figures)
-    else:
-        show(figures)
-    return 0
+    return exit_status("benchmark", lambda: run(arguments))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ampcheck.errors import SetupError
 from ampcheck.gate.checkout import PACKAGE, git
@@ -17,12 +17,42 @@ from ampcheck.launch import paddle_build
 from ampcheck.patches import patching
 from ampcheck.report import digest
 from ampcheck.report.results import read_results
+from ampcheck.text import notify
 
 ROOT = Path(__file__).parents[1]
 _OUTPUT_SHOWN = 2000
 
 
-def measure(names: Sequence[str], keyword: str = "") -> dict[str, Any]:
+@dataclass
+class TimeToRed:
+    fault: str
+    seconds: float
+    case: str
+    """The first test that failed, or "" if none did."""
+    tests: int
+
+    def __str__(self) -> str:
+        found = f"{self.case}, after {self.tests} tests" if self.case else "NOT CAUGHT"
+        return f"{self.fault:40}{self.seconds:8.1f}  {found}"
+
+
+@dataclass
+class GateTimes:
+    map_seconds: float
+    tier_seconds: float
+    caught: int
+    median_share_of_tier: float
+    faults: list[TimeToRed]
+
+    def __str__(self) -> str:
+        return (
+            f"caught {self.caught} of {len(self.faults)}; the median time to red is "
+            f"{self.median_share_of_tier:.2f} of the tier's {self.tier_seconds:.0f} s; "
+            f"finding or building the map took {self.map_seconds:.0f} s"
+        )
+
+
+def measure(names: Sequence[str], keyword: str = "") -> GateTimes:
     """Time the named faults, or all of them. `keyword` narrows the tier, as -k does."""
     faults = [patching.lookup(name) for name in names]
     faults = faults or [patch for patch in patching.catalogue().values() if patch.is_fault]
@@ -31,43 +61,24 @@ def measure(names: Sequence[str], keyword: str = "") -> dict[str, Any]:
         _commit_installed_paddle(checkout)
         gate = ["ampcheck", "pr", str(checkout), "--base=HEAD", "-x", f"-k={keyword}"]
         gate += [f"--results={results}", "--tier=pr"]
-        map_seconds = _timed([*gate, "--map-only"])[0]
+        map_seconds = timed([*gate, "--map-only"])[0]
         tier_seconds = time_tier(ROOT, keyword)
-        print(f"the tier takes {tier_seconds:.0f} s", file=sys.stderr)
+        notify(f"the tier takes {tier_seconds:.0f} s")
         rows = []
         for fault in faults:
             rows.append(_time_to_red(fault, checkout, gate, results))
-            print(_line(rows[-1]), file=sys.stderr)
+            notify(str(rows[-1]))
     # A fault that is never caught has no time to red, and must not shorten the median.
-    median = statistics.median(row["seconds"] if row["case"] else float("inf") for row in rows)
-    return {
-        "version": 1,
-        "map_seconds": map_seconds,
-        "tier_seconds": tier_seconds,
-        "caught": sum(bool(row["case"]) for row in rows),
-        "median_share_of_tier": median / tier_seconds,
-        "faults": rows,
-    }
+    median = statistics.median(row.seconds if row.case else float("inf") for row in rows)
+    caught = sum(bool(row.case) for row in rows)
+    return GateTimes(map_seconds, tier_seconds, caught, median / tier_seconds, rows)
 
 
 def time_tier(checkout: Path, keyword: str = "") -> float:
     """Time the tier with the ampcheck in `checkout`, not the installed one."""
     with tempfile.TemporaryDirectory() as results:
         words = ["pytest", "tests/auto_parallel", f"-k={keyword}", "-nauto", "--amp-tier=pr"]
-        return _timed([*words, f"--amp-results={results}"], checkout)[0]
-
-
-def show(figures: dict[str, Any]) -> None:
-    print(
-        f"caught {figures['caught']} of {len(figures['faults'])}; the median time to red is "
-        "{median_share_of_tier:.2f} of the tier's {tier_seconds:.0f} s; "
-        "finding or building the map took {map_seconds:.0f} s".format(**figures)
-    )
-
-
-def _line(row: dict[str, Any]) -> str:
-    found = f"{row['case']}, after {row['tests']} tests" if row["case"] else "NOT CAUGHT"
-    return f"{row['fault']:40}{row['seconds']:8.1f}  {found}"
+        return timed([*words, f"--amp-results={results}"], checkout)[0]
 
 
 def _commit_installed_paddle(checkout: Path) -> None:
@@ -83,23 +94,20 @@ def _commit_installed_paddle(checkout: Path) -> None:
 
 def _time_to_red(
     fault: patching.Patch, checkout: Path, gate: Sequence[str], results: Path
-) -> dict[str, Any]:
+) -> TimeToRed:
     git(checkout, "checkout", "--", ".")
     for module, source in patching.edited_sources([fault]).items():
         stem = checkout.joinpath("python", *module.split("."))
         file = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
         file.write_text(source, encoding="utf-8")
-    seconds, status = _timed(gate, may_fail=True)
+    seconds, status = timed(gate, may_fail=True)
     cases = read_results(results).cases
-    return {
-        "fault": fault.name,
-        "seconds": seconds,
-        "case": digest.failures(cases)[0].case if status == 1 else "",
-        "tests": sum(case.verdict != "skip" for case in cases),
-    }
+    first = digest.failures(cases)[0].case if status == 1 else ""
+    return TimeToRed(fault.name, seconds, first, sum(case.verdict != "skip" for case in cases))
 
 
-def _timed(words: Sequence[str], cwd: Path = ROOT, may_fail: bool = False) -> tuple[float, int]:
+def timed(words: Sequence[str], cwd: Path = ROOT, may_fail: bool = False) -> tuple[float, int]:
+    """Run `python -m WORDS` with the ampcheck in `cwd`, and return its seconds and status."""
     path = os.pathsep.join(filter(None, [str(cwd / "src"), os.getenv("PYTHONPATH")]))
     command, variables = [sys.executable, "-m", *words], os.environ | {"PYTHONPATH": path}
     started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Time `ampcheck report` and its page on synthetic results, at an everyday size and a large one."""
+"""Times `ampcheck report` and its page on synthetic results, at a usual size and a large one."""
 
 import argparse
 import itertools

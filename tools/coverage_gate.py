@@ -4,26 +4,42 @@ Exits with 1 below a target of codecov.yml. Whatever has not been measured yet i
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-from cobertura import Lines, percent, read_lines
 from diff_cover.diff_reporter import GitDiffReporter
 from diff_cover.git_diff import GitDiffTool
 from diff_cover.report_generator import TemplateReportGenerator
 from ruamel.yaml import YAML
 
-from ampcheck.errors import AmpcheckError, SetupError, UsageError
+from ampcheck.cli import exit_status
+from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
+from ampcheck.gate import checkout
+from ampcheck.report.cobertura import Statements, read_cobertura
+from ampcheck.report.documents import dump_document, read_document
+from ampcheck.text import notify
 
 _STORE = Path("amp-history/coverage")
-_STORE_FORMAT = {"format": "ampcheck-project-coverage", "version": 1}
+
+
+@dataclass
+class _StoredFigure:
+    percent: float | None
+
+
+class _Target(TypedDict, total=False):
+    """A status of codecov.yml."""
+
+    target: str | float
+    threshold: str | float
+    informational: bool
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,24 +50,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--no-measure", action="store_true", help="never run the base's tests")
     parser.add_argument("--keep", action="store_true", help=f"keep HEAD's figure in {_STORE}")
     arguments = parser.parse_args(argv)
-    try:
-        markdown, passed = _judge(arguments)
-    except AmpcheckError as error:
-        print(f"gate: {error}", file=sys.stderr)
-        return 2
-    print(markdown)
-    return 0 if passed else 1
+    return exit_status("gate", lambda: _judge(arguments))
 
 
-def _judge(arguments: argparse.Namespace) -> tuple[str, bool]:
+def _judge(arguments: argparse.Namespace) -> int:
     root = Path(_git(Path(), "rev-parse", "--show-toplevel"))
-    settings = _settings(root / "codecov.yml")
+    statuses = _statuses(root / "codecov.yml")
     base = _merge_base(root, arguments.base)
-    lines = read_lines(arguments.report or _current_report(root))
+    lines = read_cobertura(arguments.report or _current_report(root))
     if not any((root / name).is_file() for name in lines):
         raise UsageError("the report names no file of this repository. Run ci/coverage.sh here.")
     if arguments.base_report:
-        before = percent(read_lines(arguments.base_report))
+        before = percent(read_cobertura(arguments.base_report))
     elif (before := _stored_percent(root, base)) is None and not arguments.no_measure:
         before = _measure_commit(root, base)
     if arguments.keep:
@@ -61,7 +71,7 @@ def _judge(arguments: argparse.Namespace) -> tuple[str, bool]:
     figures = {"project": percent(lines), "patch": percent(patch)}
     rows, passed = [], True
     for kind, figure in figures.items():
-        for name, status in settings.get("coverage", {}).get("status", {}).get(kind, {}).items():
+        for name, status in statuses.get(kind, {}).items():
             target, result = _judge_status(status, figure, before)
             passed &= result != "**fail**"
             rows.append(f"| {kind}/{name} | {_show(figure)} | {_show(target)} | {result} |")
@@ -76,17 +86,22 @@ def _judge(arguments: argparse.Namespace) -> tuple[str, bool]:
         "|---|--:|--:|---|",
         *rows,
     ]
-    if uncovered := [
-        f"- `{n}`: {_uncovered_ranges(file)}" for n, file in patch.items() if False in file.values()
-    ]:
-        markdown += ["", "Changed lines not covered, or with a branch not taken:", "", *uncovered]
-    return "\n".join(markdown), passed
+    if uncovered := {name: ranges for name in patch if (ranges := _uncovered(patch, name))}:
+        markdown += ["", "Changed lines not covered, or with a branch not taken:", ""]
+        markdown += [f"- `{name}`: {ranges}" for name, ranges in uncovered.items()]
+    print(*markdown, sep="\n")
+    return 0 if passed else 1
+
+
+def percent(lines: Statements) -> float | None:
+    covered = [statement.is_covered for file in lines.values() for statement in file.values()]
+    return 100 * sum(covered) / len(covered) if covered else None
 
 
 def _judge_status(
-    status: dict[str, Any], figure: float | None, before: float | None
+    status: _Target, figure: float | None, before: float | None
 ) -> tuple[float | None, str]:
-    """The lowest coverage that a status of codecov.yml allows, and its result."""
+    """Return the lowest coverage that a status of codecov.yml allows, and its result."""
     if status.keys() & {"flags", "paths", "branches"}:
         return None, "left to Codecov"
     wanted = status.get("target", "auto")
@@ -99,8 +114,8 @@ def _judge_status(
     return least, "below, informational" if status.get("informational") else "**fail**"
 
 
-def changed_lines(root: Path, base: str, lines: Lines) -> Lines:
-    """The measured lines that differ from `base`, committed or not."""
+def changed_lines(root: Path, base: str, lines: Statements) -> Statements:
+    """Return the measured lines that differ from `base`, committed or not."""
     untracked = _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
     changed = {name: lines[name] for name in untracked if name in lines}
     diff = GitDiffReporter(base, GitDiffTool("...", ignore_whitespace=False))
@@ -109,19 +124,20 @@ def changed_lines(root: Path, base: str, lines: Lines) -> Lines:
     return dict(sorted(changed.items()))
 
 
-def _settings(path: Path) -> Any:
+def _statuses(path: Path) -> dict[str, dict[str, _Target]]:
+    """Check codecov.yml, and return its statuses by kind ("project" or "patch") and name."""
     schema = Path(__file__).with_name("codecov.schema.yml")
     command = [sys.executable, "-m", "check_jsonschema", "--schemafile", str(schema), str(path)]
     if (check := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise UsageError(f"correct {path}: {(check.stdout + check.stderr).strip()}")
-    return YAML(typ="safe").load(path)
+    return dict(YAML(typ="safe").load(path).get("coverage", {}).get("status", {}))
 
 
 def _merge_base(root: Path, chosen: str | None) -> str:
     for name in [chosen] if chosen else ["origin/main", "main"]:
         try:
             return _git(root, "merge-base", "--end-of-options", name, "HEAD")
-        except SetupError:
+        except UsageError:
             continue
     raise UsageError(
         f"HEAD shares no commit with {chosen or 'main'}. Name another in --base, "
@@ -145,13 +161,13 @@ def _measure_commit(root: Path, commit: str) -> float | None:
         if not Path(folder, "ci/coverage.sh").exists():
             return None
         # An environment of its own: this one has the working tree installed.
-        figure = percent(read_lines(_run_tests(Path(folder), commit[:12], AMPCHECK_VENV="")))
+        figure = percent(read_cobertura(_run_tests(Path(folder), commit[:12], AMPCHECK_VENV="")))
     _store_percent(root, commit, figure)
     return figure
 
 
 def _run_tests(root: Path, what: str, **variables: str) -> Path:
-    print(f"gate: measuring {what}, which runs every test", file=sys.stderr, flush=True)
+    notify(f"gate: measuring {what}, which runs every test")
     command = [str(root / "ci/coverage.sh"), "-n", "auto"]
     if subprocess.run(command, stdout=2, env={**os.environ, **variables}).returncode > 1:
         raise SetupError(f"ci/coverage.sh did not finish on {what}: see its output above.")
@@ -160,25 +176,19 @@ def _run_tests(root: Path, what: str, **variables: str) -> Path:
 
 def _stored_percent(root: Path, commit: str) -> float | None:
     try:
-        stored = json.loads((root / _STORE / f"{commit}.json").read_bytes())
-        return float(stored["percent"]) if _STORE_FORMAT.items() <= stored.items() else None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return None  # only a cache
+        file = root / _STORE / f"{commit}.json"
+        return read_document(file, "project-coverage", _StoredFigure).percent
+    except UsageError:
+        return None  # it is only a cache
 
 
 def _store_percent(root: Path, commit: str, figure: float | None) -> None:
-    write_atomically(
-        root / _STORE / f"{commit}.json", json.dumps({**_STORE_FORMAT, "percent": figure})
-    )
+    document = dump_document("project-coverage", _StoredFigure(figure))
+    write_atomically(root / _STORE / f"{commit}.json", document)
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    run = subprocess.run(
-        ["git", "-C", folder, *arguments], capture_output=True, text=True, errors="replace"
-    )
-    if run.returncode:
-        raise SetupError(f"git {arguments[0]} failed: {' '.join(run.stderr.split())}")
-    return run.stdout.removesuffix("\n")
+    return os.fsdecode(checkout.git(folder, *arguments)).removesuffix("\n")
 
 
 def _parse_percent(percentage: str | float) -> float:
@@ -189,9 +199,9 @@ def _show(figure: float | None, otherwise: str = "") -> str:
     return otherwise if figure is None else f"{figure:.2f}%"
 
 
-def _uncovered_ranges(file: dict[int, bool]) -> str:
-    """The lines that are not covered, such as "3, 7-9"."""
-    missed = sorted(number for number, covered in file.items() if not covered)
+def _uncovered(lines: Statements, name: str) -> str:
+    """Return the lines of a file that are not covered, such as "3, 7-9"."""
+    missed = sorted(number for number, line in lines[name].items() if not line.is_covered)
     return ", ".join(TemplateReportGenerator.combine_adjacent_lines(missed))
 
 

@@ -4,7 +4,6 @@ ci/coverage.sh gives it the data files of one run, and ci/report.sh the folders 
 """
 
 import argparse
-import json
 import sys
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from coverage_guard import MARKER_PREFIX
 
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.files import write_atomically
+from ampcheck.report.documents import dump_document
 from ampcheck.report.results import RESULTS_FILE, read_results
 from ampcheck.report.shards import missing_shards
 
@@ -105,9 +105,9 @@ def _report_on_paddle(measured: coverage.Coverage, paddle: Path) -> None:
         print("Paddle: these tests never imported it")
         return
     report = paddle_coverage.measure(measured, paddle)
-    write_atomically(Path("paddle-coverage.json"), json.dumps(report, indent=1))
+    write_atomically(Path("paddle-coverage.json"), dump_document("paddle-coverage", report))
     write_atomically(Path("paddle-coverage.md"), paddle_coverage.to_markdown(report))
-    print(f"Paddle: {report['percent']:.1f}% of the measured statements (paddle-coverage.md)")
+    print(f"Paddle: {report.percent:.1f}% of the measured statements (paddle-coverage.md)")
 
 
 if __name__ == "__main__":

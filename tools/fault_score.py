@@ -15,9 +15,10 @@ from ampcheck.cases import matrix
 from ampcheck.cases.case import Case
 from ampcheck.cases.support import checked_case
 from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.cli import exit_status
 from ampcheck.contracts.catalogue import SETUPS, all_contracts
 from ampcheck.contracts.judging import judge_contracts
-from ampcheck.errors import AmpcheckError, SetupError, UsageError
+from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
 from ampcheck.launch import paddle_build
 from ampcheck.options import add_options
@@ -183,15 +184,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--search", action="store_true", help="try the whole pr tier when a fault's tests miss it"
     )
-    add_options(parser.add_argument, ["device", "jitter"])
-    parser.add_argument("--seed", type=int, help="of the weights and the batches; default: 0")
-    try:
-        return run(parser.parse_args(argv))
-    except AmpcheckError as error:
-        print(f"fault_score: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    add_options(parser.add_argument, ["device", "seed", "jitter"])
+    return exit_status("fault_score", lambda: run(parser.parse_args(argv)))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""How much of Paddle's AMP and auto-parallel source ran: by file, with the unreached functions."""
+"""Reports how much of Paddle's AMP and auto-parallel source ran, and the unreached functions."""
 
-import ast
-import fnmatch
-from collections.abc import Iterator, Sequence
+import json
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
 
 import coverage
+
+from ampcheck.report.scores import FileCoverage, PaddleCoverage
 
 # Only the old IR runs the others, and matmul raises there. docs/ci.md shows that.
 _LIVE_PASSES = (
@@ -33,88 +34,50 @@ _SUBTOTALS = {
 }
 
 
-class FileReport(TypedDict):
-    path: str
-    percent: float
-    statements: int
-    covered: int
-    unreached_lines: list[int]
-    unreached_functions: list[str]
-
-
-class Report(TypedDict):
-    format: str
-    version: int
-    percent: float
-    files: list[FileReport]
-
-
-def measure(measured: coverage.Coverage, paddle: Path) -> Report:
-    """Covers each file that the run's settings include, whether or not it was imported."""
+def measure(measured: coverage.Coverage, paddle: Path) -> PaddleCoverage:
+    """Report on each file that the run's settings include, whether or not it was imported."""
     patterns = [p for p in measured.config.run_include if p.startswith("*/paddle/")]
+    with tempfile.NamedTemporaryFile() as output:
+        sources = [str(path) for path in paddle.rglob("*.py")]
+        measured.json_report(sources, output.name, include=patterns)
+        reports = json.loads(Path(output.name).read_bytes())["files"]
     files = []
-    for path in sorted(paddle.rglob("*.py")):
-        name = f"paddle/{path.relative_to(paddle)}"
-        if not any(fnmatch.fnmatch(f"/{name}", pattern) for pattern in patterns):
-            continue
-        _, statements, _, missing, _ = measured.analysis2(str(path))
-        if not statements:
-            continue
-        ran = set(statements) - set(missing)
-        files.append(
-            FileReport(
-                path=name,
-                percent=round(100 * len(ran) / len(statements), 2),
-                statements=len(statements),
-                covered=len(ran),
-                unreached_lines=list(missing),
-                unreached_functions=[
-                    function
-                    for function, body in _function_bodies(ast.parse(path.read_bytes()))
-                    if ran.isdisjoint(body) and not set(body).isdisjoint(missing)
-                ],
-            )
-        )
-    return Report(
-        format="ampcheck-paddle-coverage", version=1, percent=_percent(files), files=files
-    )
+    for path, report in sorted(reports.items()):
+        statements, ran = report["summary"]["num_statements"], report["summary"]["covered_lines"]
+        if statements:
+            name = f"paddle/{Path(path).resolve().relative_to(paddle)}"
+            unreached = [
+                function
+                for function, lines in report["functions"].items()
+                if function and lines["missing_lines"] and not lines["executed_lines"]
+            ]
+            percent, missing = round(100 * ran / statements, 2), report["missing_lines"]
+            files.append(FileCoverage(name, percent, statements, ran, unreached, missing))
+    return PaddleCoverage(_percent(files), files)
 
 
-def to_markdown(report: Report) -> str:
-    areas: dict[str, list[FileReport]] = {}
-    for file in report["files"]:
-        title = next((t for start, t in _AREAS.items() if file["path"].startswith(start)), "Other")
+def to_markdown(report: PaddleCoverage) -> str:
+    areas: dict[str, list[FileCoverage]] = {}
+    for file in report.files:
+        title = next((t for start, t in _AREAS.items() if file.path.startswith(start)), "Other")
         areas.setdefault(title, []).append(file)
     lines = ["# Coverage of Paddle's source", "", "| area | statements | run |", "|---|--:|--:|"]
     totals = {
         total: [file for title in titles for file in areas.get(title, [])]
         for total, titles in _SUBTOTALS.items()
     }
-    for title, files in (areas | totals | {"All": report["files"]}).items():
-        lines.append(
-            f"| {title} | {sum(f['statements'] for f in files)} | {_percent(files):.1f}% |"
-        )
+    for title, files in (areas | totals | {"All": report.files}).items():
+        lines.append(f"| {title} | {sum(f.statements for f in files)} | {_percent(files):.1f}% |")
     for title, files in areas.items():
         lines += ["", f"## {title}", "", "| file | statements | run | unreached functions |"]
         lines.append("|---|--:|--:|---|")
         for file in files:
-            unreached = ", ".join(f"`{name}`" for name in file["unreached_functions"])
-            figures = f"{file['statements']} | {file['percent']:.1f}%"
-            lines.append(f"| `{file['path']}` | {figures} | {unreached} |")
+            unreached = ", ".join(f"`{name}`" for name in file.unreached_functions)
+            figures = f"{file.statements} | {file.percent:.1f}%"
+            lines.append(f"| `{file.path}` | {figures} | {unreached} |")
     return "\n".join(lines) + "\n"
 
 
-def _function_bodies(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, range]]:
-    """Each function's dotted name and its body's lines. Its `def` line runs on import."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield prefix + child.name, range(child.body[0].lineno, (child.end_lineno or 0) + 1)
-        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield from _function_bodies(child, f"{prefix}{child.name}.")
-        elif not isinstance(child, ast.expr):
-            yield from _function_bodies(child, prefix)
-
-
-def _percent(files: Sequence[FileReport]) -> float:
-    statements = sum(file["statements"] for file in files)
-    return round(100 * sum(file["covered"] for file in files) / max(statements, 1), 2)
+def _percent(files: Sequence[FileCoverage]) -> float:
+    statements = sum(file.statements for file in files)
+    return round(100 * sum(file.covered for file in files) / max(statements, 1), 2)

@@ -78,7 +78,7 @@ def _write_missing_reproducer(name: str, finding: Finding) -> None:
         print(f"Wrote {bug.reproducer}. Tidy it with `ruff format` and `ruff check --fix`.")
 
 
-def dumped(record: observed.Record) -> str:
+def dumped(record: observed.Observations) -> str:
     """Return JSON with one line for each fingerprint."""
     subjects = []
     for subject, results in sorted(record.items()):

@@ -1,4 +1,4 @@
-"""Make the README's picture from a page that `ampcheck report` wrote."""
+"""Takes the README's picture from a page that `ampcheck report` wrote."""
 
 import argparse
 import shutil

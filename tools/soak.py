@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Launch a small job many times; fail on any hang, flake, or growth in what a launch uses."""
+"""Launches a small job many times, and fails on a hang, a wrong result or a resource leak."""
 
 import argparse
 import dataclasses
@@ -11,8 +11,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 from ampcheck.errors import AmpcheckError
-from ampcheck.launch import DEVICES, LAUNCHERS, Job, Launcher, open_launcher, trial
+from ampcheck.launch import Job, Launcher, open_launcher, trial
+from ampcheck.options import add_options
 
 WARM_UP_LAUNCHES = 10
 # Python takes memory a megabyte at a time. Over 2,000 launches this is a kilobyte each.
@@ -30,20 +33,14 @@ class Usage:
 
 
 def measure(temporary: Path) -> Usage:
-    folders = [Path("/proc", str(pid)) for pid in process_tree(os.getpid())]
-    statuses = [(folder / "status").read_text() for folder in folders]
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    memories = [process.memory_info() for process in processes]
     return Usage(
-        sum(int((s.partition("RssAnon:")[2] or "0").split()[0]) for s in statuses),
-        sum(len(os.listdir(folder / "fd")) for folder in folders),
-        len(folders),
+        sum(memory.rss - memory.shared for memory in memories) // 1024,
+        sum(process.num_fds() for process in processes),
+        len(processes),
         len(list(temporary.rglob("*"))),
     )
-
-
-def process_tree(pid: int) -> list[int]:
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
-    return [pid, *(member for child in children for member in process_tree(child))]
 
 
 def growth(before: Usage, after: Usage) -> list[str]:
@@ -79,8 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=2000)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--device", choices=DEVICES, default="auto")
-    parser.add_argument("--launcher", choices=LAUNCHERS)
+    add_options(parser.add_argument, ["device", "launcher"])
     arguments = parser.parse_args(argv)
     if arguments.launches < 1:
         parser.error("--launches must be at least 1")
@@ -88,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ["TMPDIR"] = folder  # so that the ranks' files are counted, and only theirs
         job = Job(trial.TARGET, None, arguments.ranks, Path(folder, "logs"))
         try:
-            with open_launcher(arguments.device, arguments.launcher) as launcher:
+            with open_launcher(arguments.device or "auto", arguments.launcher) as launcher:
                 problems = soak(launcher, job, arguments.launches, Path(folder))
         except AmpcheckError as error:
             parser.exit(2, f"{error}\n")

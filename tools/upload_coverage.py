@@ -4,7 +4,6 @@ Reads CODECOV_TOKEN, CODECOV_SLUG and CODECOV_URL, and otherwise asks GitHub Act
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
@@ -13,11 +12,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from cobertura import read_lines
+import msgspec
 
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
+from ampcheck.report.cobertura import read_cobertura
 
 _REMOTE = re.compile(r"(?:\w+://(?:[^/]*@)?|[^/]*@)([^/:]+)(?::\d+/|[:/])(.+?)(?:\.git)?/?")
 
@@ -29,6 +28,21 @@ class Commit:
     sha: str
     branch: str
     pull_request: str
+
+
+class _Head(msgspec.Struct):
+    sha: str = ""
+    ref: str = ""
+    label: str = ""
+
+
+class _PullRequest(msgspec.Struct):
+    number: int = 0
+    head: _Head = msgspec.field(default_factory=_Head)
+
+
+class _GitHubEvent(msgspec.Struct):
+    pull_request: _PullRequest | None = None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _upload(arguments: argparse.Namespace) -> None:
-    read_lines(arguments.report)  # validates it, which the CLI does not
+    read_cobertura(arguments.report)  # validates it, which the CLI does not
     token, url = _setting("CODECOV_TOKEN"), _setting("CODECOV_URL").rstrip("/")
     if not re.fullmatch(r"[!-~]*", token):
         raise UsageError("CODECOV_TOKEN holds spaces or odd characters. Copy the token again.")
@@ -94,21 +108,21 @@ def find_commit(sha: str | None, branch: str | None, *, has_token: bool) -> Comm
         remote[1] if remote else ""
     )
     pull_request = _github_pull_request()
-    head = pull_request.get("head", {})
+    head = pull_request.head
     # The CLI's own guess would give a merge on the main branch to the merged commit.
-    sha = sha or head.get("sha") or _git("rev-parse", "--verify", "HEAD") or _setting("GITHUB_SHA")
+    sha = sha or head.sha or _git("rev-parse", "--verify", "HEAD") or _setting("GITHUB_SHA")
     if not re.fullmatch(r"[0-9a-f]{40}", sha):
         raise UsageError("cannot tell which commit this is. Give all 40 digits in --sha.")
     # Codecov asks for no token on a branch named OWNER:BRANCH, which is GitHub's label for it.
-    branch = branch or head.get("ref" if has_token else "label") or ""
-    return Commit(service or "github", slug, sha, branch, str(pull_request.get("number", "")))
+    branch = branch or (head.ref if has_token else head.label)
+    return Commit(service or "github", slug, sha, branch, str(pull_request.number or ""))
 
 
-def _github_pull_request() -> dict[str, Any]:
-    if not (path := _setting("GITHUB_EVENT_PATH")):
-        return {}
+def _github_pull_request() -> _PullRequest:
+    path = _setting("GITHUB_EVENT_PATH")
     try:
-        return dict(json.loads(Path(path).read_bytes()).get("pull_request") or {})
+        event = Path(path).read_bytes() if path else b"{}"
+        return msgspec.json.decode(event, type=_GitHubEvent).pull_request or _PullRequest()
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read GITHUB_EVENT_PATH={path}: {error}") from error
 

@@ -4,7 +4,7 @@ pytest imports this package in every project that has it installed, so nothing l
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ampcheck.errors import AmpcheckError
@@ -16,7 +16,7 @@ __all__ = ["AmpcheckError", "BuildOptions", "Model", "Plan", "suite"]
 _HOMES = {"AmpcheckError": "errors", "suite": "models.user_suite"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'ampcheck' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ampcheck.{_HOMES.get(name, 'models.api')}"), name)

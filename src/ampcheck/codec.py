@@ -3,7 +3,7 @@
 NumPy is imported only when an array is met, so that a launcher can start its fork server first.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgpack
 import msgspec
@@ -12,12 +12,12 @@ _ARRAY = 1
 _T = TypeVar("_T")
 
 
-def encode(value: Any) -> bytes:
+def encode(value: object) -> bytes:
     """Encode None, bools, numbers, text, bytes, arrays, and containers and dataclasses of them."""
     return msgspec.msgpack.encode(value, enc_hook=_encode_numpy)
 
 
-def decode(data: bytes) -> Any:
+def decode(data: bytes) -> object:
     """Decode to lists, dicts and read-only arrays. Raises ValueError on damaged data."""
     return msgpack.unpackb(data, ext_hook=_decode_array, strict_map_key=False)
 
@@ -34,17 +34,12 @@ def decode_all(data: bytes) -> list[object]:
     return list(unpacker)
 
 
-def canonical(value: object) -> bytes:
-    """Encode with dicts and sets sorted, so that equal values give equal bytes in any process."""
-    return msgspec.msgpack.encode(value, enc_hook=_encode_numpy, order="deterministic")
-
-
 def convert(decoded: object, into: type[_T]) -> _T:
     """Build dataclasses from decoded data. Raises ValueError if it does not fit their types."""
     return msgspec.convert(decoded, into, from_attributes=True)
 
 
-def _encode_numpy(value: Any) -> Any:
+def _encode_numpy(value: object) -> object:
     import numpy as np
 
     if isinstance(value, np.generic):
@@ -54,7 +49,7 @@ def _encode_numpy(value: Any) -> Any:
     raise TypeError(f"cannot encode a {type(value).__name__}")
 
 
-def _decode_array(_code: int, data: bytes) -> Any:
+def _decode_array(_code: int, data: bytes) -> object:
     import numpy as np
 
     dtype, shape, content = msgpack.unpackb(data)

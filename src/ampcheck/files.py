@@ -8,11 +8,13 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
 from ampcheck.errors import SetupError, UsageError
+
+_T = TypeVar("_T")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -22,7 +24,7 @@ def read_bytes(path: Path) -> bytes:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, object]:
     """Read a TOML file in UTF-8, or with the byte order mark that Windows tools write."""
     content = read_bytes(path)
     try:
@@ -31,6 +33,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
     except msgspec.DecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from error
+
+
+def read_toml_as(path: Path, shape: type[_T]) -> _T:
+    """Read a TOML file into a type that msgspec can check."""
+    try:
+        return msgspec.convert(read_toml(path), shape)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}: {error}. Correct that entry.") from None
 
 
 @contextlib.contextmanager

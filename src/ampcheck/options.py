@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+DEVICES = ("auto", "gpu", "cpu")
+LAUNCHERS = ("fork", "paddle")
 MIN_STEPS = 20
 _MAX_STEPS = 1_000_000
 _MAX_SEED = 2**31 - 1
@@ -47,6 +49,7 @@ def _between(low: float, high: float) -> ValueType:
     return ValueType(
         f"between {low} and {high}",
         lambda value: (type(value) is int or type(value) is float) and low < value < high,
+        {"type": float, "metavar": "X"},
     )
 
 
@@ -68,9 +71,9 @@ _BUG_IDS = ValueType(
 )
 
 OPTIONS = {
-    "device": Option(_choice("auto", "gpu", "cpu"), "where the ranks run; default: auto"),
+    "device": Option(_choice(*DEVICES), "where the ranks run; default: auto"),
     "launcher": Option(
-        _choice("fork", "paddle"), "how the ranks start; default: fork on CPU, paddle on GPUs"
+        _choice(*LAUNCHERS), "how the ranks start; default: fork on CPU, paddle on GPUs"
     ),
     "tier": Option(_choice("pr", "full"), "which set of cases; default: pr"),
     "strict": Option(_FLAG, "fail a case that this machine cannot run, rather than skip it"),
@@ -94,6 +97,17 @@ OPTIONS = {
 """Each key is also a field of `Settings`, which holds the default."""
 
 
+SCRIPT_OPTIONS = {
+    "device": "auto, the default, uses GPUs where there is one for each rank",
+    "launcher": "paddle goes through paddle.distributed.launch; default: fork",
+    "steps": "stop after N optimizer steps; default: 20",
+    "seed": "for what the script leaves unseeded; default: 0",
+    "stall_seconds": "show every rank's stack and stop, once all have been idle this long; "
+    "default: only once all wait for one another",
+}
+"""The help of the options that mean something else for a user's script."""
+
+
 def flag(name: str, prefix: str = "") -> str:
     return f"--{prefix}{name.replace('_', '-')}"
 
@@ -103,3 +117,9 @@ def add_options(add: Callable[..., object], names: Iterable[str], prefix: str = 
     for name in names:
         option = OPTIONS[name]
         add(flag(name, prefix), default=None, help=option.help, **option.type.argparse_keywords)
+
+
+def add_script_option(add: Callable[..., object], name: str, default: object = None) -> None:
+    """Define one of SCRIPT_OPTIONS with argparse's `add_argument`."""
+    keywords = OPTIONS[name].type.argparse_keywords
+    add(flag(name), default=default, help=SCRIPT_OPTIONS[name], **keywords)

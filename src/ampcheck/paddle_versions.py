@@ -32,6 +32,10 @@ def is_supported(version: str) -> bool:
     return is_within(version, f">={OLDEST_SUPPORTED}")
 
 
+def scaler_works_with_numpy_2_4(version: str) -> bool:
+    return is_within(version, ">3.3.1")
+
+
 def sgd_takes_fp32_gradient(version: str) -> bool:
     """Return whether CUDA's SGD kernel accepts an fp32 gradient for a half parameter."""
     return is_within(version, ">=3.4")

@@ -1,17 +1,16 @@
 """Loads the settings. The command line overrides pyproject.toml, which overrides the defaults."""
 
-import difflib
 import os
 import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from ampcheck.errors import UsageError
 from ampcheck.files import read_toml
 from ampcheck.options import MIN_STEPS, OPTIONS, flag, is_path
+from ampcheck.text import did_you_mean
 from ampcheck.tolerances import Tolerances, load_tolerances
 
 DEFAULT_STEPS = MIN_STEPS
@@ -66,14 +65,11 @@ class Settings:
     def unused_tolerances(self, models: Collection[str]) -> list[str]:
         """Return a warning for each model that has its own bounds and is not among `models`."""
         tables = (name.split(".") for name in self.tolerances.tables)
-        warnings = []
-        for name in sorted({keys[1] for keys in tables if keys[0] == "model"} - set(models)):
-            close = difflib.get_close_matches(name.lower(), models, n=1)
-            warnings.append(
-                f"The tolerances for model.{name} were not used: this run knows no such model."
-                + (f" Did you mean {close[0]}?" if close else "")
-            )
-        return warnings
+        return [
+            f"The tolerances for model.{name} were not used: this run knows no such model."
+            + did_you_mean(name, models)
+            for name in sorted({keys[1] for keys in tables if keys[0] == "model"} - set(models))
+        ]
 
 
 def load_settings(folder: Path, options: Mapping[str, object] | None = None) -> Settings:
@@ -109,7 +105,7 @@ def _ampcheck_table(project: Path) -> dict[str, object]:
 
 def _updated(settings: Settings, values: Mapping[str, object], base: Path, origin: str) -> Settings:
     """Apply `values`. Their paths are relative to `base`, and errors name their `origin`."""
-    changes: dict[str, Any] = {}
+    updated = replace(settings, chosen=settings.chosen.union(values))
     for key, given in values.items():
         value = _validated(key, given, origin)
         if key in _PATHS and is_path(value):
@@ -118,15 +114,14 @@ def _updated(settings: Settings, values: Mapping[str, object], base: Path, origi
             value = settings.tolerances.overridden(value, origin)
         elif key == "tolerances" and isinstance(value, Path):
             value = settings.tolerances.overridden(read_toml(value), str(value))
-        changes[key] = tuple(value) if isinstance(value, list) else value
-    return replace(settings, chosen=settings.chosen.union(changes), **changes)
+        vars(updated)[key] = tuple(value) if isinstance(value, list) else value
+    return updated
 
 
 def _validated(key: str, value: object, origin: str) -> object:
     if key not in OPTIONS:
-        close = difflib.get_close_matches(key.lower(), OPTIONS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(OPTIONS)}."
-        raise UsageError(f"{origin}: {key} is not a setting. {hint}")
+        hint = did_you_mean(key, OPTIONS) or f" The keys are {', '.join(OPTIONS)}."
+        raise UsageError(f"{origin}: {key} is not a setting.{hint}")
     expected = OPTIONS[key].type
     is_choice = "choices" in expected.argparse_keywords
     if is_choice and isinstance(value, str):

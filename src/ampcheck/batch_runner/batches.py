@@ -1,14 +1,15 @@
 """Divides a session's tests into batches, and judges each batch once for all xdist workers."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ampcheck import once
+from ampcheck import codec, once
 from ampcheck.checks.verdict import Verdict
-from ampcheck.report.results import verdict_from_json, verdict_to_json
+
+_FIRST_ALONE = 2
+"""So many tests run alone, so that `-x` need not wait for a batch in which every test hangs."""
 
 
 @dataclass
@@ -25,18 +26,16 @@ class BatchJudge:
     def verdict_of(self, test: str) -> Verdict:
         if test not in self._verdicts:
             batch = self._batch_of(test)
-
-            def judged() -> bytes:
-                return json.dumps([*map(verdict_to_json, self.judge(batch))]).encode()
-
-            file = once.compute_once(self.scratch, [self.kind, *batch], judged)
-            verdicts = map(verdict_from_json, json.loads(file.read_bytes()))
+            key = [self.kind, *batch]
+            file = once.compute_once(self.scratch, key, lambda: codec.encode(self.judge(batch)))
+            verdicts = codec.convert(codec.decode(file.read_bytes()), list[Verdict])
             self._verdicts.update(zip(batch, verdicts, strict=True))
         return self._verdicts[test]
 
     def _batch_of(self, test: str) -> Sequence[str]:
-        if once.mapped_test():
+        shared = self.tests[_FIRST_ALONE:]
+        if once.mapped_test() or test not in shared:
             return [test]
         # Neighbours go to different batches, so that xdist's workers need not wait for each other.
-        count = math.ceil(len(self.tests) / self.size)
-        return self.tests[self.tests.index(test) % count :: count]
+        count = math.ceil(len(shared) / self.size)
+        return shared[shared.index(test) % count :: count]

@@ -1,7 +1,6 @@
 """A rank's file of results, with one entry for each task. A crash loses no finished entry."""
 
 from pathlib import Path
-from typing import BinaryIO
 
 from ampcheck import codec
 
@@ -13,11 +12,6 @@ def file_of(folder: Path, rank: int) -> Path:
 def inbox_of(folder: Path, rank: int) -> Path:
     """Return the pipe through which the other ranks say that they have written an entry."""
     return folder / f"inbox{rank}"
-
-
-def append(file: BinaryIO, entry: object) -> None:
-    file.write(codec.encode(entry))
-    file.flush()
 
 
 def read(path: Path) -> list[object]:

@@ -3,24 +3,30 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import paddle.distributed as dist
 
+from ampcheck import codec
 from ampcheck.batch_runner import journal
+from ampcheck.batch_runner.runner import BatchPayload
 from ampcheck.launch import heartbeat
 from ampcheck.launch.stalls import waiting_for_ranks
 from ampcheck.patches import patching
 
+_T = TypeVar("_T")
 
-def run_tasks(payload: dict[str, Any], run_task: Callable[[Any], object]) -> None:
-    """Call `run_task` with the `to_payload()` of each task of a `BatchRunner`'s launch."""
-    patching.install(payload["patches"])
-    folder, rank = Path(payload["folder"]), dist.get_rank()
+
+def run_tasks(payload: object, task_type: type[_T], run_task: Callable[[_T], object]) -> None:
+    """Call `run_task` with each task's `to_payload()`, which must have the type `task_type`."""
+    batch = codec.convert(payload, BatchPayload)
+    patching.install(batch.patches)
+    folder, rank = Path(batch.folder), dist.get_rank()
     wait_for_peers = _barrier(folder, rank, dist.get_world_size())
     with journal.file_of(folder, rank).open("wb") as file:
-        for task in payload["tasks"]:
-            journal.append(file, run_task(task))
+        for task in batch.tasks:
+            file.write(codec.encode(run_task(codec.convert(task, task_type))))
+            file.flush()
             wait_for_peers()
             heartbeat()
 

@@ -35,6 +35,14 @@ _Task = TypeVar("_Task", bound=Task)
 
 
 @dataclass(frozen=True)
+class BatchPayload:
+    folder: str
+    """Holds the ranks' journals and pipes."""
+    patches: patching.Compiled
+    tasks: list[object]
+
+
+@dataclass(frozen=True)
 class TaskResult:
     entries: list[object]
     """What each rank wrote, or None for a rank that did not finish the task."""
@@ -98,11 +106,8 @@ class BatchRunner:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             for rank in ranks:
                 os.mkfifo(journal.inbox_of(Path(folder), rank))
-            payload = {
-                "folder": folder,
-                "patches": patching.compiled(self.patches),
-                "tasks": [task.to_payload() for task in tasks],
-            }
+            payloads = [task.to_payload() for task in tasks]
+            payload = BatchPayload(folder, patching.compiled(self.patches), payloads)
             job = Job(target, payload, len(ranks), logs, tasks[0].needs, stall_seconds)
             try:
                 self.launcher.run(job)

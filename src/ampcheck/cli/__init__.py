@@ -4,9 +4,10 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ampcheck.errors import AmpcheckError
+from ampcheck.text import notify
 
 _COMMANDS = {
     "test": "run the AMP suite; every argument goes to pytest",
@@ -34,7 +35,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if name in words[:1]:  # only the chosen command pays for its imports
+        if name in words[:1]:  # import only the chosen command, to start quickly
             module = importlib.import_module(f"ampcheck.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
@@ -47,13 +48,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("ampcheck", importlib.import_module("importlib.metadata").version("ampcheck"))
         return 0
     arguments = parse(words)
+    return exit_status("ampcheck", lambda: arguments.run(arguments))
+
+
+def exit_status(program: str, run: Callable[[], int]) -> int:
+    """Run a command or a tool. Its expected errors are printed without a traceback."""
     try:
-        status: int = arguments.run(arguments)
+        status = run()
         sys.stdout.flush()
     except AmpcheckError as error:
-        print(f"ampcheck: {error}", file=sys.stderr)
+        notify(f"{program}: {error}")
         return 2
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:

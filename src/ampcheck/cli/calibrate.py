@@ -20,8 +20,9 @@ from ampcheck.launch import paddle_build
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.options import add_options
 from ampcheck.report import results
-from ampcheck.running.session import drop_scratch, notify
+from ampcheck.running.session import drop_scratch
 from ampcheck.settings import Settings
+from ampcheck.text import notify
 
 _MOST_RUNS = 100_000
 _MOST_WARNINGS = 20

@@ -11,8 +11,9 @@ from ampcheck.checks import headroom
 from ampcheck.checks.verdict import Verdict
 from ampcheck.cli import launch
 from ampcheck.errors import UsageError
-from ampcheck.options import add_options
+from ampcheck.options import add_options, add_script_option
 from ampcheck.report import results, terminal
+from ampcheck.report.documents import to_json
 from ampcheck.report.recording import Recording, record_run
 from ampcheck.scripts import precisions
 from ampcheck.scripts.checking import ScriptCheck
@@ -36,18 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--steps",
-        type=int,
-        default=20,
-        metavar="N",
-        help="stop after N optimizer steps (default: 20)",
-    )
+    add_script_option(parser.add_argument, "steps", default=20)
     parser.add_argument(
         "--overflow", action="store_true", help="plant an overflow on one rank, which all must skip"
     )
     parser.add_argument("--json", action="store_true", help="print only the verdicts, as JSON")
-    parser.add_argument("--seed", type=int, help="for what the script leaves unseeded; default: 0")
+    add_script_option(parser.add_argument, "seed")
     add_options(parser.add_argument, ("tolerances", "fixed_bugs", "results"))
     launch.add_arguments(parser)
 
@@ -109,7 +104,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 
 def print_json(verdicts: list[Verdict]) -> None:
-    print(json.dumps([results.verdict_to_json(verdict) for verdict in verdicts]))
+    print(json.dumps(to_json(verdicts)))
 
 
 def _command(arguments: argparse.Namespace, flags: list[str]) -> str:

@@ -1,9 +1,8 @@
-"""`ampcheck compare`: the suite's loss verdict on two training logs."""
+"""`ampcheck compare`: says whether the losses of two training logs agree within the tolerance."""
 
 import argparse
 import json
 import math
-import sys
 from pathlib import Path
 
 from ampcheck.cases.case import parse_dtype
@@ -16,6 +15,7 @@ from ampcheck.logs.source import STANDARD_INPUT
 from ampcheck.report.documents import to_json
 from ampcheck.report.terminal import plot_curves
 from ampcheck.settings import load_settings
+from ampcheck.text import notify, plural
 
 _LEVELS = ("O1", "O2")
 _DEFAULT_DTYPE, _DEFAULT_LEVEL = "bf16", "O1"
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
         }
         title = f"{verdict}: {result.steps_compared} steps compared ({tolerance})"
         write_plot(arguments.plot, curves, result, title)
-        print(f"wrote {arguments.plot}", file=sys.stderr)
+        notify(f"wrote {arguments.plot}")
     return 1 if result.findings else 0
 
 
@@ -97,7 +97,7 @@ def _tolerance(text: str) -> float:
 
 
 def _precision(arguments: argparse.Namespace, recorded: str) -> tuple[str, str | None]:
-    """The options win over what the suite's own results record."""
+    """Return the dtype and the level. The options override those `recorded` in a results file."""
     dtype, level, *_ = [*recorded.split("-"), ""]
     dtype = parse_dtype(arguments.dtype or dtype or _DEFAULT_DTYPE)
     level = (arguments.level or level or _DEFAULT_LEVEL).strip().upper()
@@ -122,16 +122,7 @@ def _read(arguments: argparse.Namespace, side: int) -> Curve:
         return curve
     if abs(shift) >= 1 << 62:
         raise UsageError(f"--shift {shift} is beyond any step. Give a smaller one.")
-    kept = Curve()
-    kept.notices, kept.ambiguities, kept.precision = (
-        curve.notices,
-        curve.ambiguities,
-        curve.precision,
-    )
-    for step, loss in curve:
-        if first <= step + shift <= last:
-            kept.append(step + shift, loss)
-    if not kept:
+    if not (kept := curve.within(first, last, shift)):
         raise UsageError(f"{path} has no step from {first} to {last}. Check --from and --until.")
     return kept
 
@@ -148,7 +139,7 @@ def _about(path: Path, curve: Curve) -> dict[str, object]:
 
 def _describe(result: Comparison, baseline: Curve, candidate: Curve, tolerance: str) -> str:
     count = result.steps_compared
-    lines = [f"compared {count} step{'s' * (count != 1)} ({tolerance})"]
+    lines = [f"compared {plural(count, 'step')} ({tolerance})"]
     if worst := result.worst:
         lines.append(
             f"{result.steps_outside} outside the tolerance from step {result.first_step} to "

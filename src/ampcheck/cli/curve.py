@@ -1,4 +1,4 @@
-"""`ampcheck curve`: print the loss curve of a training log."""
+"""`ampcheck curve`: prints the loss curve of a training log."""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 from ampcheck.logs.curve import Curve
 from ampcheck.logs.names import Selection
 from ampcheck.logs.reader import read_curve
+from ampcheck.text import notify
 
 SELECTION_OPTIONS = {
     "column": ("NAME", "the column, key, tag or W&B run that holds the loss"),
@@ -36,5 +37,5 @@ def run(arguments: argparse.Namespace) -> int:
 def read_with_notices(path: Path, selection: Selection) -> Curve:
     curve = read_curve(path, selection)
     for notice in curve.notices:
-        print(f"notice: {path}: {notice}", file=sys.stderr)
+        notify(f"notice: {path}: {notice}")
     return curve

@@ -12,23 +12,24 @@ from packaging.version import Version
 from ampcheck import cpu_half, files
 from ampcheck.cpu_half.build import install_command
 from ampcheck.errors import AmpcheckError, SetupError
-from ampcheck.launch import DEVICES, Job, open_launcher, paddle_build, trial
+from ampcheck.launch import Job, open_launcher, paddle_build, trial
 from ampcheck.launch.allocator import find_tcmalloc
 from ampcheck.launch.choice import choose_gpus, require_linux
 from ampcheck.launch.gpus import Gpu, visible_gpus
 from ampcheck.launch.limits import usable_memory
+from ampcheck.options import add_options
+from ampcheck.paddle_versions import scaler_works_with_numpy_2_4
+from ampcheck.text import plural
 
 _NAME_WIDTH = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", choices=DEVICES, default="auto", help="the device to check (default: auto)"
-    )
+    add_options(parser.add_argument, ["device"])
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = arguments.device
+    device = arguments.device or "auto"
     if not _report("Machine", _machine):
         return 2
     has_paddle = _report("Paddle", _paddle)
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     if has_paddle:
         passed.append(_report("NumPy", _numpy))
     problems = passed.count(False)
-    print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
+    print(f"\n{plural(problems, 'problem') if problems else 'No problems'} found.")
     return 2 if problems else 0
 
 
@@ -98,17 +99,13 @@ def _allocator() -> str:
 
 
 def _numpy() -> str:
-    if Version(np.__version__).release >= (2, 4) and _is_paddle_before_numpy_fix():
+    is_new = Version(np.__version__).release >= (2, 4)
+    if is_new and not scaler_works_with_numpy_2_4(paddle_build().version):
         raise SetupError(
             f"with NumPy {np.__version__}, this Paddle's GradScaler raises when it lowers the "
             "loss scale. Run: pip install 'numpy<2.4'"
         )
     return np.__version__
-
-
-def _is_paddle_before_numpy_fix() -> bool:
-    release = paddle_build().version
-    return release.startswith(("3.0.", "3.1.", "3.2.", "3.3.0", "3.3.1"))
 
 
 def _trial(device: str) -> str:
@@ -120,10 +117,8 @@ def _trial(device: str) -> str:
             f"an fp16 matmul and all-reduce gave {results}, not {trial.expected_results(ranks)}. "
             "Try a released Paddle."
         )
-    return (
-        f"an fp16 matmul and all-reduce are right on {ranks} {launcher.device.upper()} rank"
-        + "s" * (ranks != 1)
-    )
+    where = plural(ranks, f"{launcher.device.upper()} rank")
+    return f"an fp16 matmul and all-reduce are right on {where}"
 
 
 def _missing_dtypes_note(gpu: Gpu) -> str:

@@ -1,4 +1,4 @@
-"""`ampcheck launch`: run a script written for GPUs, on CPU ranks if need be."""
+"""`ampcheck launch`: runs a script written for GPUs, on CPU ranks if need be."""
 
 import argparse
 import contextlib
@@ -11,11 +11,13 @@ from pathlib import Path
 
 from ampcheck import cpu_half
 from ampcheck.errors import UsageError
-from ampcheck.launch import DEVICES, LAUNCHERS, Job, Launcher, RankFailure, open_launcher
+from ampcheck.launch import Job, Launcher, RankFailure, open_launcher
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.launch.limits import check_job
-from ampcheck.options import add_options
+from ampcheck.launch.spawn_search import may_spawn
+from ampcheck.options import add_options, add_script_option
 from ampcheck.settings import load_settings
+from ampcheck.text import notify, plural
 
 _LONGEST_LINE = 1 << 16
 
@@ -24,27 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n", "--ranks", type=int, default=2, metavar="N", help="how many ranks (default: 2)"
     )
-    parser.add_argument(
-        "--device",
-        choices=DEVICES,
-        default="auto",
-        help="auto, the default, uses GPUs where there is one for each rank",
-    )
-    parser.add_argument(
-        "--launcher",
-        choices=LAUNCHERS,
-        default="fork",
-        help="paddle goes through paddle.distributed.launch (default: fork)",
-    )
+    add_script_option(parser.add_argument, "device", default="auto")
+    add_script_option(parser.add_argument, "launcher", default="fork")
+    add_script_option(parser.add_argument, "stall_seconds")
     parser.add_argument(
         "--log-dir", type=Path, metavar="FOLDER", help="also save each rank's output here"
-    )
-    parser.add_argument(
-        "--stall-seconds",
-        type=float,
-        metavar="S",
-        help="show every rank's stack and stop, once all have been idle this long "
-        "(default: only once all wait for one another)",
     )
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
@@ -62,10 +48,8 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
         )
     if not (arguments.is_module or os.path.isfile(arguments.script)):
         raise UsageError(f"there is no script {arguments.script}")
-    device, jitter = (
-        arguments.device,
-        load_settings(Path.cwd(), {"jitter": arguments.jitter}).jitter,
-    )
+    device = arguments.device
+    jitter = load_settings(Path.cwd(), {"jitter": arguments.jitter}).jitter
     if device == "auto" and jitter:
         device = "cpu"
     elif device == "auto":
@@ -73,7 +57,12 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
     argv = [os.fsencode(argument) for argument in (arguments.script, *arguments.arguments)]
     job = Job(
         "ampcheck.launch.script:run_script",
-        {"argv": argv, "is_module": arguments.is_module, "emulate": device == "cpu"},
+        {
+            "argv": argv,
+            "is_module": arguments.is_module,
+            "emulate": device == "cpu",
+            "may_spawn": may_spawn(arguments.script, arguments.is_module),
+        },
         arguments.ranks,
         arguments.log_dir,
         stall_seconds=arguments.stall_seconds,
@@ -85,7 +74,7 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
     with open_launcher(device, arguments.launcher, jitter=jitter) as launcher:
         if device == "cpu":
             cpu_half.build_library()  # so that a build error is reported once, not by each rank
-            say(f"emulating {job.ranks} GPU{'s' * (job.ranks != 1)} on CPU ranks")
+            say(f"emulating {plural(job.ranks, 'GPU')} on CPU ranks")
         yield launcher, job
 
 
@@ -108,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def say(notice: str) -> None:
-    print(f"ampcheck: {notice}", file=sys.stderr, flush=True)
+    notify(f"ampcheck: {notice}")
 
 
 class _LinePrinter:

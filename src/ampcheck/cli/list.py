@@ -1,4 +1,4 @@
-"""`ampcheck list`: the names of the cases, one a line."""
+"""`ampcheck list`: prints the name of each case on a line."""
 
 import argparse
 
@@ -23,7 +23,6 @@ def run(arguments: argparse.Namespace) -> int:
     elif models is MODELS:
         print(*matrix.tier(tier), sep="\n")
     else:
-        print(
-            *(case for model in models.values() for case in matrix.for_model(model, tier)), sep="\n"
-        )
+        (model,) = models.values()
+        print(*matrix.for_model(model, tier), sep="\n")
     return 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ampcheck.checks.verdict import Verdict
+from ampcheck.cli.launch import say
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.gate import answer, outputs, trees
 from ampcheck.gate.checkout import read_checkout
@@ -76,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
             return _decide(arguments, Path(scratch))
     except Exception as error:
         if isinstance(error, AmpcheckError | OSError):
-            _notify(str(error))
+            say(str(error))
         else:  # an uncaught exception would exit with 1, which blames the change
             traceback.print_exc()
         return _CANNOT_BE_TESTED if arguments.bisect else 2
@@ -111,7 +112,7 @@ def _decide(arguments: argparse.Namespace, scratch: Path) -> int:
                 f"The base differs from the Paddle under test in {digest.abridge(others)}. "
                 "Those files run as that Paddle has them."
             )
-        gate = Gate(checkout, options, recording, _notify)
+        gate = Gate(checkout, options, recording, say)
         gate.run(built_base, base, head, scratch)
         conclusion = gate.conclusion()
     if conclusion.verdict == "inconclusive":
@@ -155,7 +156,7 @@ def _base_runner(arguments: argparse.Namespace, scratch: Path) -> BaseRunner:
     suite = SuiteConfig(path.resolve(), arguments.k, settings, gpus, workers)
     wheel = arguments.base_wheel
     built = trees.unpacked(wheel) if wheel else trees.Tree(paddle_build().location)
-    return BaseRunner(suite, built, scratch / "map", _notify)
+    return BaseRunner(suite, built, scratch / "map", say)
 
 
 def _command(arguments: argparse.Namespace) -> str:
@@ -164,7 +165,3 @@ def _command(arguments: argparse.Namespace) -> str:
         if value := getattr(arguments, name):
             words += [flag(name), str(value)]
     return shlex.join(words + ["--same-numbers"] * arguments.same_numbers)
-
-
-def _notify(notice: str) -> None:
-    print(f"ampcheck: {notice}", file=sys.stderr, flush=True)

@@ -17,6 +17,7 @@ from ampcheck.report.results import read_results
 from ampcheck.report.scores import read_scores
 from ampcheck.report.shards import find_results
 from ampcheck.settings import load_settings
+from ampcheck.text import notify
 
 _STDOUT = Path("-")
 
@@ -69,23 +70,23 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.history,
         record=not arguments.no_record,
     )
-    _say(f"read {abridge([str(path) for path in results])}, started {report.run.started}")
-    _say(f"{report.run.status}: {count_outcomes(report.run.cases)}")
+    notify(f"read {abridge([str(path) for path in results])}, started {report.run.started}")
+    notify(f"{report.run.status}: {count_outcomes(report.run.cases)}")
     for warning in report.warnings:
-        _say(f"warning: {warning}")
+        notify(f"warning: {warning}")
     for name in dict.fromkeys(jump.case for jump in report.jumps):
-        _say(f"error jumped: {name}")
+        notify(f"error jumped: {name}")
     for path, render in ((markdown, render_markdown), (html, render_page)):
         if path == _STDOUT:
             sys.stdout.buffer.write(render(report).encode(errors="replace"))
         elif path:
             write_atomically(path, render(report))
-            _say(f"wrote {path}")
+            notify(f"wrote {path}")
     return int(arguments.check and report.run.status != "passed")
 
 
 def _refuse_foreign(path: Path, signature: bytes) -> None:
-    """A file that the user did not name is replaced only if ampcheck wrote it."""
+    """Refuse to replace a file that the user did not name, unless ampcheck wrote it."""
     if path.is_file() and not re.search(signature, read_bytes(path)):
         raise UsageError(
             f"{path} exists, and ampcheck did not write it. Move it away, or name the files to "
@@ -101,7 +102,3 @@ def _refuse_to_overwrite(inputs: list[Path | None], outputs: list[Path | None]) 
         if os.path.exists(path) and not os.path.isfile(path):
             raise UsageError(f"{path} is not a plain file. Name a file to write, or - to print.")
         taken.add(os.path.realpath(path))
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)

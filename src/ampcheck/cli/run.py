@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from ampcheck.cases.case import Case
@@ -15,8 +16,10 @@ from ampcheck.errors import SetupError, UsageError
 from ampcheck.launch import Nodes
 from ampcheck.patches import patching
 from ampcheck.report import digest, results, terminal
+from ampcheck.report.documents import to_json
 from ampcheck.report.recording import Recording, record_run
-from ampcheck.running.session import DiagnosisInterrupted, blank_case_verdict, notify, open_runner
+from ampcheck.running.session import DiagnosisInterrupted, blank_case_verdict, open_runner
+from ampcheck.text import notify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
     verdicts = stored.cases
     skipped = [verdict for verdict in verdicts if verdict.verdict == "skip"]
     if arguments.json:
-        shown = [results.verdict_to_json(verdict) for verdict in verdicts]
         # A named case that could not run is a set-up error, not a skip.
-        print(json.dumps([{**v, "verdict": v["verdict"].replace("skip", "error")} for v in shown]))
+        shown = [replace(v, verdict="error") if v.verdict == "skip" else v for v in verdicts]
+        print(json.dumps(to_json(shown)))
         for warning in warnings:
             notify(f"warning: {warning}")
     else:

@@ -30,7 +30,7 @@ _MESSAGE_LENGTH = 300
 
 
 def run(payload: dict[str, Any]) -> None:
-    run_tasks(payload, _run_contract)
+    run_tasks(payload, list[str], _run_contract)
     shutil.rmtree(get_temp_dir(), ignore_errors=True)  # to_static's, which forked ranks would leave
 
 

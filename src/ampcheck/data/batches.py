@@ -1,16 +1,17 @@
 """The batches of a run. Each depends only on the seed and the step, so all ranks agree."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ampcheck.cases.recipe import Recipe
-from ampcheck.data import token_windows
+from ampcheck.data.tokens import Split, token_windows
 from ampcheck.errors import UsageError
 from ampcheck.models.api import IGNORED_LABEL, Model
+from ampcheck.paddle_types import Nested
 
-Batch = tuple[Any, Any]
+Batch = tuple[Nested, Nested]
 """Inputs and labels. Each is an array, or tuples and dicts of arrays and constants."""
 
 _CONSTANTS = (bool, int, float, str, type(None))
@@ -24,7 +25,7 @@ def validation_batch(model: Model, recipe: Recipe) -> Batch:
     return _draw(model, recipe, "validation", np.random.default_rng([recipe.seed, 1]))
 
 
-def arrays(tree: Any) -> Iterator[Any]:
+def arrays(tree: object) -> Iterator[NDArray[np.number]]:
     if isinstance(tree, np.ndarray):
         yield tree
     elif isinstance(tree, Mapping | tuple | list):
@@ -32,7 +33,7 @@ def arrays(tree: Any) -> Iterator[Any]:
             yield from arrays(branch)
 
 
-def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(change: Callable[[NDArray[np.number]], object], tree: object) -> Nested:
     """Return a copy of the nested tuples and dicts, with `change` applied to each array."""
     if isinstance(tree, Mapping):
         return {key: mapped(change, branch) for key, branch in tree.items()}
@@ -45,16 +46,13 @@ def row_count(batch: Batch) -> int:
     return len(next(arrays(batch)))
 
 
-def has_rows(array: Any, rows: int) -> bool:
+def has_rows(array: NDArray[np.number], rows: int) -> bool:
     """Return whether the array has one entry for each row. A causal mask, for example, does not."""
-    return bool(array.shape[:1] == (rows,))
+    return array.shape[:1] == (rows,)
 
 
 def micro_batches(batch: Batch, count: int) -> list[tuple[Batch, float]]:
-    """Split a batch.
-
-    Each part has its share of the labels, which is its weight in the mean loss.
-    """
+    """Split a batch. Each part comes with its share of the labels, its weight in the mean loss."""
     if count == 1:
         return [(batch, 1.0)]
     rows = row_count(batch)
@@ -74,14 +72,12 @@ def require_two_arrays(model: Model, batch: Batch, feature: str) -> None:
         )
 
 
-def _rows_of(batch: Batch, chosen: slice) -> Any:
+def _rows_of(batch: Batch, chosen: slice) -> Nested:
     rows = row_count(batch)
     return mapped(lambda array: array[chosen] if has_rows(array, rows) else array, batch)
 
 
-def _draw(
-    model: Model, recipe: Recipe, split: Literal["train", "validation"], rng: np.random.Generator
-) -> Batch:
+def _draw(model: Model, recipe: Recipe, split: Split, rng: np.random.Generator) -> Batch:
     inputs, labels = _inputs_and_labels(model, model.batch(rng))
     if tokens := recipe.tokens:
         require_two_arrays(model, (inputs, labels), "--data")
@@ -99,7 +95,7 @@ def _draw(
     return inputs, labels
 
 
-def _inputs_and_labels(model: Model, batch: Any) -> Batch:
+def _inputs_and_labels(model: Model, batch: Nested) -> Batch:
     if problem := next(_type_problems(batch, "the batch"), None):
         raise UsageError(
             f"{model.name}'s batch must return NumPy arrays, alone or in tuples and dicts, and "
@@ -115,7 +111,7 @@ def _inputs_and_labels(model: Model, batch: Any) -> Batch:
     return batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
 
 
-def _type_problems(tree: Any, place: str) -> Iterator[str]:
+def _type_problems(tree: object, place: str) -> Iterator[str]:
     if isinstance(tree, Mapping | tuple | list):
         for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from _type_problems(branch, f"{place}[{key!r}]")

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from ampcheck.cases.recipe import TokenFile
 from ampcheck.data.record import file_digest, load_verified, write_record
-from ampcheck.data.tokenizing import ByteTokenizer, JsonTokenizer, Tokenizer, read_blocks
+from ampcheck.data.tokenizing import ByteTokenizer, JsonTokenizer, read_blocks
 from ampcheck.data.tokens import stored_dtype
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import atomic_file, cache_dir
@@ -97,7 +97,7 @@ def _key(*parts: object) -> str:
 
 
 def _tokenize(path: Path, tokenizer: Path | None, dtype: str | None, target: Path) -> TokenFile:
-    encoder: Tokenizer = ByteTokenizer() if tokenizer is None else JsonTokenizer(tokenizer)
+    encoder = ByteTokenizer() if tokenizer is None else JsonTokenizer(tokenizer)
     narrowest = np.min_scalar_type(encoder.vocab_size - 1).name
     dtype = dtype or narrowest
     if np.iinfo(dtype).max < encoder.vocab_size - 1:

@@ -5,6 +5,7 @@ import hashlib
 import json
 from pathlib import Path
 
+from ampcheck import codec
 from ampcheck.cases.recipe import TokenFile
 from ampcheck.data.tokenizing import read_blocks
 from ampcheck.files import write_atomically
@@ -31,14 +32,8 @@ def load_verified(token_path: Path) -> TokenFile | None:
     """Return the token file, or None if it or its record is damaged or of another version."""
     try:
         record = json.loads(record_path(token_path).read_bytes())
-        tokens = TokenFile(
-            str(token_path),
-            record["dtype"],
-            record["vocab_size"],
-            record["count"],
-            record["digest"],
-        )
-    except (OSError, ValueError, KeyError, TypeError):
+        tokens = codec.convert({**record, "path": str(token_path)}, TokenFile)
+    except (OSError, ValueError, TypeError):
         return None
     if record == _record(tokens) and token_path.is_file():
         return tokens if file_digest(token_path) == tokens.digest else None

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +17,6 @@ PIECE_CHARACTERS = 1 << 15
 _PIECES_AT_ONCE = 16
 # Tokenizers do not merge across the space between two words, so a cut there changes no token.
 _UP_TO_LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
-
-
-class Tokenizer(Protocol):
-    vocab_size: int
-
-    def tokenize(self, path: Path) -> Iterator[NDArray[np.integer]]: ...
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:

@@ -15,13 +15,6 @@ def stored_dtype(name: str) -> np.dtype[np.integer]:
     return np.dtype(name).newbyteorder("<")
 
 
-def check_size(tokens: TokenFile, validation_fraction: float, length: int) -> None:
-    """Raise UsageError unless each split holds a window. A fraction of 0 means no validation."""
-    _split_range(tokens, "train", validation_fraction, length)
-    if validation_fraction:
-        _split_range(tokens, "validation", validation_fraction, length)
-
-
 def token_windows(
     tokens: TokenFile,
     split: Split,
@@ -45,8 +38,6 @@ def token_windows(
 
 
 def _split_range(tokens: TokenFile, split: Split, fraction: float, length: int) -> tuple[int, int]:
-    if not 0 <= fraction < 1:
-        raise UsageError(f"validation_fraction={fraction} must be at least 0 and below 1.")
     boundary = tokens.count - round(tokens.count * fraction)
     begin, end = {"train": (0, boundary), "validation": (boundary, tokens.count)}[split]
     if end - begin < length:

@@ -79,10 +79,9 @@ def read_checkout(folder: Path, base: str) -> Checkout:
     for name in sorted({*tracked, *new}):
         if name.startswith(PACKAGE) and name.endswith(".py"):
             old = git(root, "cat-file", "blob", f"{fork}:{name}") if name in in_base else None
-            change = ChangedFile(
-                name.removeprefix(PACKAGE), _with_unix_newlines(old), read(root / name)
-            )
-            changes += [change] * (change.base != change.head)
+            old, head = _with_unix_newlines(old), read(root / name)
+            if old != head:
+                changes.append(ChangedFile(name.removeprefix(PACKAGE), old, head))
         elif _needs_a_build(name):
             compiled.append(name)
     is_dirty = bool(new or git(root, "diff", "--name-only", "HEAD", "--"))

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from xml.etree import ElementTree
 
 from coverage import CoverageData
 
@@ -16,6 +15,7 @@ from ampcheck.files import write_atomically
 from ampcheck.gate.checkout import PACKAGE, ChangedFile
 from ampcheck.gate.trees import Tree
 from ampcheck.launch.lines import Lines
+from ampcheck.report.cobertura import parse_cobertura
 
 # The empty exclude_lines keeps a "pragma: no cover" in the change from hiding its lines.
 _CONFIGURATION = "[run]\nrelative_files = true\nsource = .\n[report]\nexclude_lines =\n"
@@ -88,7 +88,7 @@ def lines_run(text: bytes, version: bytes | None, ran: int) -> set[int]:
 
 
 def _cobertura(lines: Mapping[str, set[int]], data_file: Path) -> bytes:
-    """coverage.py runs in its own process, since it keeps the root folder in a global."""
+    """Return coverage.py's report. It gets its own process, as it keeps its root in a global."""
     data = CoverageData(data_file)
     data.add_lines(lines)
     data.close()
@@ -103,10 +103,8 @@ def _cobertura(lines: Mapping[str, set[int]], data_file: Path) -> bytes:
 
 def _hits(report: bytes) -> dict[str, _Statements]:
     return {
-        file.attrib["filename"]: {
-            int(line.attrib["number"]): line.attrib["hits"] != "0" for line in file.iter("line")
-        }
-        for file in ElementTree.fromstring(report).iter("class")
+        path: {number: statement.has_run for number, statement in statements.items()}
+        for path, statements in parse_cobertura(report).items()
     }
 
 

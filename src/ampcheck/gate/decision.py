@@ -201,7 +201,9 @@ class Gate:
         base_tree: Tree,
         head: SuiteRunner,
     ) -> None:
+        """Run the tests on the head, and on the base where the cache lacks them, and judge them."""
         self.selected += tests
+        head.limit_pauses(known.values())
         self._recording.expect(
             Verdict(v.case, "skip", v.model, v.layout, v.precision, v.features, kind=v.kind)
             for test in tests

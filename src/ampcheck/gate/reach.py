@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
 
 from ampcheck.patches.patching import code_objects
 
 _BLOCKS = ("body", "handlers", "orelse", "finalbody")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Definition = _Function | ast.ClassDef
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -38,7 +38,7 @@ class _Module:
         functions = [code for code in named if code.co_flags & inspect.CO_OPTIMIZED]
         self.in_functions = _lines_of(functions) & ~_lines_of({whole, *named}.difference(functions))
 
-    def code_of(self, definition: Any) -> CodeType | None:
+    def code_of(self, definition: _Definition) -> CodeType | None:
         """Return a definition's code, or None if the compiler dropped it as unreachable."""
         return self._scopes.get((definition.name, _span(definition).start))
 
@@ -89,7 +89,7 @@ def mask(lines: range) -> int:
 
 
 def _edits(
-    modules: tuple[_Module, _Module], old: Any, new: Any, function: range | None
+    modules: tuple[_Module, _Module], old: ast.AST, new: ast.AST, function: range | None
 ) -> Iterator[tuple[range, range | None]]:
     """Yield (lines, enclosing function) for each edit between nodes with equal headers."""
     around = [_span(old)]
@@ -101,7 +101,7 @@ def _edits(
         """Return the first range with bytecode. A statement such as `global x` has none."""
         return next((lines for lines in choices if mask(lines) & modules[0].traced), choices[-1])
 
-    if function and isinstance(old, _Function | ast.ClassDef):
+    if function and isinstance(old, _Definition) and isinstance(new, _Definition):
         code, new_code = modules[0].code_of(old), modules[1].code_of(new)
         if code and new_code and _changes_whole_scope(code, new_code):
             # Calling a generator runs none of its lines, so its callers are not known.
@@ -148,7 +148,7 @@ def _headers(statements: Sequence[ast.AST]) -> list[str]:
     ]
 
 
-def _span(node: Any) -> range:
+def _span(node: ast.AST) -> range:
     first = min(getattr(part, "lineno", 1) for part in (node, *getattr(node, "decorator_list", ())))
     return range(first, getattr(node, "end_lineno", 0) + 1)
 

@@ -3,17 +3,16 @@
 import hashlib
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ampcheck import codec
 from ampcheck.checks.verdict import Verdict
 from ampcheck.files import write_atomically
 from ampcheck.launch.lines import Lines
-from ampcheck.report.results import verdict_from_json, verdict_to_json
 
-FORMAT_VERSION = 1
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Record:
     """Whether it is marked `amp_together`, so that another test of its file may run its ranks."""
     stopped_the_run: bool = False
     """Whether it met a set-up error that every other test would meet too."""
+    pauses: dict[str, float] = field(default_factory=dict)
+    """The longest time between the heartbeats of each of its jobs."""
 
 
 def file_of(folder: Path, test: str) -> Path:
@@ -36,32 +37,26 @@ def file_of(folder: Path, test: str) -> Path:
 
 
 def write_record(record: Record, folder: Path) -> None:
-    lines = {
-        path: mask.to_bytes(mask.bit_length() // 8 + 1, "little")
-        for path, mask in record.lines.items()
-    }
-    fields = vars(record) | {"lines": lines, "verdicts": [*map(verdict_to_json, record.verdicts)]}
-    store(file_of(folder, record.test), fields)
+    # The masks are too large for msgpack's integers.
+    masks = {path: hex(mask) for path, mask in record.lines.items()}
+    store(file_of(folder, record.test), [replace(record, lines={}), masks])
 
 
 def read_record(folder: Path, test: str) -> Record | None:
-    fields = load(file_of(folder, test))
-    if fields is None or fields["test"] != test:
+    if not (stored := load(file_of(folder, test), tuple[Record, dict[str, str]])):
         return None
-    lines = {path: int.from_bytes(mask, "little") for path, mask in fields["lines"].items()}
-    verdicts = [verdict_from_json(verdict) for verdict in fields["verdicts"]]
-    return Record(**fields | {"lines": lines, "verdicts": verdicts})
+    record, masks = stored
+    return replace(record, lines={path: int(mask, 16) for path, mask in masks.items()})
 
 
 def store(file: Path, value: object) -> None:
-    """Write a value, compressed. zlib's checksum lets `load` detect damage."""
-    write_atomically(file, zlib.compress(codec.encode([FORMAT_VERSION, value])))
+    """Write a value, compressed. It needs no version, as each ampcheck has its own cache folder."""
+    write_atomically(file, zlib.compress(codec.encode(value)))
 
 
-def load(file: Path) -> Any:
-    """Return the stored value, or None if the file is absent, damaged or of another version."""
+def load(file: Path, shape: type[_T]) -> _T | None:
+    """Return the stored value, or None if the file is absent or fails zlib's checksum."""
     try:
-        version, value = codec.decode(zlib.decompress(file.read_bytes()))
+        return codec.convert(codec.decode(zlib.decompress(file.read_bytes())), shape)
     except (OSError, ValueError, zlib.error):
         return None
-    return value if version == FORMAT_VERSION else None

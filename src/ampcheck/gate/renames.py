@@ -51,9 +51,8 @@ def adapted_edit(edit: Edit, old: str, new: str) -> Edit | None:
     names = _names(old_functions[path])
 
     def similarity(other: str) -> tuple[bool, float]:
-        return other == path, difflib.SequenceMatcher(
-            None, names, _names(new_functions[other])
-        ).ratio()
+        matcher = difflib.SequenceMatcher(None, names, _names(new_functions[other]))
+        return other == path, matcher.ratio()
 
     candidates = [other for other in new_functions if other == path or other not in old_functions]
     for other in sorted(candidates, key=similarity, reverse=True):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
-import json
 import os
 import re
 import shutil
@@ -100,6 +99,7 @@ class SuiteRunner:
         is_installed = self._package == paddle_build().location
         self._site = "" if is_installed else str(self._package.parent)
         self._imports, self._fixes = scratch / "imports", scratch / "fixes"
+        self.base_pauses: dict[str, float] = {}
         self.moved_fixes = adapted_fixes(Tree(origin), tree)
         write_atomically(self._fixes, msgspec.json.encode(self.moved_fixes))
 
@@ -112,7 +112,18 @@ class SuiteRunner:
     def on(self, tree: Tree) -> Iterator["SuiteRunner"]:
         """Yield a runner of the same suite on another Paddle, which records no lines."""
         with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
-            yield SuiteRunner(self.suite, tree, self._origin, Path(scratch), ())
+            runner = SuiteRunner(self.suite, tree, self._origin, Path(scratch), ())
+            runner.base_pauses = self.base_pauses
+            yield runner
+
+    def limit_pauses(self, base: Iterable[Record]) -> None:
+        """Count a job as hung once it pauses far longer than it did in these records.
+
+        GPUs keep the usual limits, since the first use of a kernel may compile it.
+        """
+        for record in () if self.suite.gpus else base:
+            for job, seconds in record.pauses.items():
+                self.base_pauses[job] = max(self.base_pauses.get(job, 0.0), seconds)
 
     def list_tests(self) -> list[str]:
         with self._pytest(None, ["--collect-only"]) as (process, folder):
@@ -120,7 +131,7 @@ class SuiteRunner:
                 raise UsageError(f"no test in {self.suite.path} matches -k {self.suite.keyword!r}.")
             if process.returncode:
                 raise _failure("cannot collect the suite", folder)
-            return list(json.loads((folder / watcher.LISTING).read_bytes()))
+            return load(folder / watcher.LISTING, list[str]) or []
 
     def run(self, tests: Sequence[str]) -> Generator[Record, None, None]:
         """Yield each record as its test ends. Closing the generator ends the run."""
@@ -128,7 +139,10 @@ class SuiteRunner:
             return
         workers = min(self.suite.workers, len(tests) // _TESTS_PER_WORKER)
         waiting = list(tests)
-        with self._pytest(tests, [f"-n{workers}"] if workers > 1 else []) as (process, folder):
+        with self._pytest(list(tests), [f"-n{workers}"] if workers > 1 else []) as (
+            process,
+            folder,
+        ):
             while waiting:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_POLL_SECONDS)
@@ -149,11 +163,11 @@ class SuiteRunner:
 
     @contextlib.contextmanager
     def _pytest(
-        self, tests: Sequence[str] | None, options: Sequence[str]
+        self, tests: list[str] | None, options: Sequence[str]
     ) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
         suite = self.suite
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        write_atomically(folder / "plan", json.dumps({"tests": tests, "machine": suite.machine}))
+        store(folder / "plan", watcher.WatcherPlan(tests, suite.machine, self.base_pauses))
         variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {
             watcher.PLAN: str(folder / "plan"),
             lines.PACKAGE: str(self._package),
@@ -161,7 +175,8 @@ class SuiteRunner:
             lines.OF_IMPORTS: str(self._imports),
             "PYTHONPATH": os.pathsep.join(filter(None, [self._site, os.getenv("PYTHONPATH")])),
         }
-        variables |= {} if self._watched is None else {lines.ONLY: "\n".join(self._watched)}
+        if self._watched is not None:
+            variables[lines.ONLY] = "\n".join(self._watched)
         command = [
             *python_command(watcher.__name__, str(os.getpid()), self._site),
             *(str(suite.path), "-q", "-pno:cacheprovider", f"-k={suite.keyword}", *options),
@@ -206,9 +221,9 @@ class BaseRunner(SuiteRunner):
     def list_tests(self) -> list[str]:
         suite = self.suite
         file = self._cache / _digest([suite.path.name, suite.keyword, suite.settings.tier])
-        if not (tests := load(file)):
+        if not (tests := load(file, list[str])):
             store(file, tests := super().list_tests())
-        return list(tests)
+        return tests
 
     def cached(self, tests: Iterable[str]) -> dict[str, Record]:
         return {test: record for test in tests if (record := read_record(self._cache, test))}

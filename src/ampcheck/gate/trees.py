@@ -62,8 +62,10 @@ def overlaid(checkout: Checkout, package: Path) -> tuple[Tree, Tree]:
         except _Conflict:
             conflicts.append(PACKAGE + change.path)
             continue
-        bases |= {change.path: base} if base != installed else {}
-        heads |= {change.path: head} if head != installed else {}
+        if base != installed:
+            bases[change.path] = base
+        if head != installed:
+            heads[change.path] = head
     if conflicts:
         raise UsageError(
             f"the change does not apply to the Paddle in {package}, which has other code in "

@@ -1,24 +1,31 @@
 """The gate's pytest plugin. It runs the planned tests in order, and writes a record of each."""
 
-import json
 import os
 import signal
 import sys
 from collections.abc import Generator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 import pytest
 
-from ampcheck.files import write_atomically
-from ampcheck.gate.records import Record, file_of, write_record
-from ampcheck.launch import lines
+from ampcheck.gate.records import Record, file_of, load, store, write_record
+from ampcheck.launch import lines, pauses
 from ampcheck.launch.processes import die_with_parent
 from ampcheck.report.pytest_reports import VerdictCollector, blank_verdict
 
 PLAN = "AMPCHECK_GATE_PLAN"
-"""Names a JSON file with "tests" (the ids in order, or null to list them) and "machine"."""
-LISTING = "tests.json"
+"""Names the file of the WatcherPlan. The records are written beside it."""
+LISTING = "tests"
+
+
+@dataclass(frozen=True)
+class WatcherPlan:
+    tests: list[str] | None
+    """Their ids, in the order in which to run them. None lists all ids in the file LISTING."""
+    machine: str
+    base_pauses: dict[str, float]
 
 
 def main(parent: str, site: str, *arguments: str) -> NoReturn:
@@ -34,8 +41,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Watcher:
-    def __init__(self, plan: Path) -> None:
-        self._folder, self._plan = plan.parent, json.loads(plan.read_bytes())
+    def __init__(self, file: Path) -> None:
+        plan = load(file, WatcherPlan)
+        assert plan is not None
+        self._folder, self._plan, pauses.on_base = file.parent, plan, plan.base_pauses
         self._collector, self._seconds = VerdictCollector(), 0.0
 
     @pytest.hookimpl(wrapper=True)
@@ -44,10 +53,10 @@ class _Watcher:
     ) -> Generator[None, object, object]:
         result = yield
         by_id = {item.nodeid: item for item in items}
-        if self._plan["tests"] is None:
-            write_atomically(self._folder / LISTING, json.dumps(list(by_id)))
+        if self._plan.tests is None:
+            store(self._folder / LISTING, list(by_id))
         else:
-            items[:] = [by_id[test] for test in self._plan["tests"] if test in by_id]
+            items[:] = [by_id[test] for test in self._plan.tests if test in by_id]
         return result
 
     @pytest.hookimpl(wrapper=True)
@@ -67,6 +76,7 @@ class _Watcher:
         name = str(item.path) if shares_ranks else item.nodeid
         os.environ[lines.OF_JOBS], self._seconds = str(self._lines_file(name)), 0.0
         self._collector.selected.setdefault(item.nodeid, blank_verdict(item))
+        pauses.measured.clear()
         result = yield
         files = map(self._lines_file, (name, *getattr(item, "fixturenames", ())))
         record = Record(
@@ -74,9 +84,10 @@ class _Watcher:
             self._collector.verdicts_of(item.nodeid, has_ended=True),
             lines.joined(map(lines.read_lines, files)),
             self._seconds,
-            self._plan["machine"],
+            self._plan.machine,
             shares_ranks,
             stopped_the_run=bool(item.session.shouldfail),
+            pauses=pauses.measured,
         )
         write_record(record, self._folder)
         self._lines_file(item.nodeid).unlink(missing_ok=True)

@@ -1,35 +1,19 @@
 """Loads the folders in known_bugs/, and labels the findings that those bugs explain."""
 
-import difflib
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ampcheck.cases.description import RunDescription
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
-from ampcheck.known_bugs.entry import SEVERITIES, KnownBug, read_bug
+from ampcheck.known_bugs.entry import SEVERITIES as SEVERITIES
+from ampcheck.known_bugs.entry import KnownBug as KnownBug
+from ampcheck.known_bugs.entry import read_bug
 from ampcheck.known_bugs.ops import OpSign
 from ampcheck.known_bugs.signs import Sign
 from ampcheck.own_suite import known_bugs_folder
 from ampcheck.paddle_versions import RELEASES, is_within
-
-__all__ = [
-    "BUGS_BY_ID",
-    "KNOWN_BUGS",
-    "OP_BUGS",
-    "SEVERITIES",
-    "KnownBug",
-    "check_ids",
-    "due_in",
-    "expects_hang",
-    "explain",
-    "fixed_bug_notes",
-    "fixes_for",
-    "has_spoiled",
-    "is_spoiled",
-    "meets_a_bug",
-    "op_signs",
-]
+from ampcheck.text import did_you_mean
 
 BUGS_BY_ID = {bug.id: bug for bug in map(read_bug, sorted(known_bugs_folder().glob("*/bug.toml")))}
 OP_BUGS = tuple(bug for bug in BUGS_BY_ID.values() if bug.op_signs and not bug.signs)
@@ -80,10 +64,8 @@ def check_ids(fixed: Iterable[str]) -> None:
     """Refuse an unknown id in `fixed_bugs`, since the bug that was meant would stay excused."""
     for name in fixed:
         if name not in BUGS_BY_ID:
-            nearest = difflib.get_close_matches(name, BUGS_BY_ID, 1, 0.4)
-            hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
             raise UsageError(
-                f"fixed_bugs has {name!r}, which is no known bug. {hint}"
+                f"fixed_bugs has {name!r}, which is no known bug.{did_you_mean(name, BUGS_BY_ID)} "
                 "docs/paddle-bugs.md lists the ids."
             )
 
@@ -126,11 +108,11 @@ def has_spoiled(
     return is_spoiled and all(finding in explained for finding in verdict.findings)
 
 
-def op_signs(version: str, absent: Collection[str] = ()) -> list[tuple[str, OpSign]]:
-    """Return the ops' signs in this Paddle, each with its bug's id. Those for any op come last."""
+def op_signs(version: str, absent: Collection[str] = ()) -> list[OpSign]:
+    """Return the signs of the ops' bugs in this Paddle. Those for any op come last."""
     bugs = [bug for bug in BUGS_BY_ID.values() if bug.id not in absent and bug.is_in(version)]
     signs = [sign for bug in bugs for sign in bug.op_signs if is_within(version, sign.versions)]
-    return [(sign.bug, sign) for sign in sorted(signs, key=lambda sign: not sign.ops)]
+    return sorted(signs, key=lambda sign: not sign.ops)
 
 
 def _signs(run: RunDescription, version: str, absent: Collection[str] = ()) -> list[Sign]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ampcheck.own_suite import known_bugs_folder
 
-Record = dict[str, dict[str, list[str]]]
+Observations = dict[str, dict[str, list[str]]]
 
 RELEASE = "3.3.1"
 """The Paddle release on which the ops were recorded."""
@@ -24,7 +24,7 @@ def file_of(bug: str) -> Path:
 
 
 @functools.cache
-def record_of(bug: str) -> Record:
+def record_of(bug: str) -> Observations:
     file = file_of(bug)
     return dict(json.loads(file.read_bytes())) if file.exists() else {}
 

@@ -12,13 +12,13 @@ from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
-from ampcheck.files import read_toml
+from ampcheck.files import read_toml_as
 from ampcheck.own_suite import known_bugs_folder
 
 Traits = Mapping[str, object]
 """None stands for a trait that the run may or may not have."""
 
-MODEL_TRAITS: dict[str, list[str]] = read_toml(known_bugs_folder() / "model_traits.toml")
+MODEL_TRAITS = read_toml_as(known_bugs_folder() / "model_traits.toml", dict[str, list[str]])
 _NUMBERS = ("dp", "tp", "cp", "pp", "ranks", "zero", "micro_batches")
 _BUILTINS = {"__builtins__": {}, "min": min, "max": max, "inf": math.inf}
 

@@ -1,16 +1,14 @@
 """Starts, monitors and stops ranks, and reserves their GPUs. Only the ranks import Paddle."""
 
 from ampcheck.launch.build import PaddleBuild, paddle_build
-from ampcheck.launch.choice import DEVICES, LAUNCHERS, open_launcher
+from ampcheck.launch.choice import open_launcher
 from ampcheck.launch.job import Job, Nodes, RankFailure, Unavailable
 from ampcheck.launch.launcher import Launcher
 from ampcheck.launch.limits import MAX_RANKS
-from ampcheck.launch.loading import load_object
+from ampcheck.launch.loading import load_function, load_object
 from ampcheck.launch.rank import heartbeat
 
 __all__ = [
-    "DEVICES",
-    "LAUNCHERS",
     "MAX_RANKS",
     "Job",
     "Launcher",
@@ -19,6 +17,7 @@ __all__ = [
     "RankFailure",
     "Unavailable",
     "heartbeat",
+    "load_function",
     "load_object",
     "open_launcher",
     "paddle_build",

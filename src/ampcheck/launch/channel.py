@@ -5,17 +5,16 @@ import os
 import socket
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 from ampcheck import codec
 
-Message = tuple[str, Any]
+Message = tuple[str, object]
 
 _READ_BYTES = 1 << 18
 _MAX_FILES = 8
 
 
-def encode_message(kind: str, value: Any = None) -> bytes:
+def encode_message(kind: str, value: object = None) -> bytes:
     return codec.encode([kind, value])
 
 
@@ -32,7 +31,7 @@ class Channel:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, kind: str, value: Any = None, files: Sequence[int] = ()) -> None:
+    def send(self, kind: str, value: object = None, files: Sequence[int] = ()) -> None:
         self.send_bytes(encode_message(kind, value), files)
 
     def send_bytes(self, data: bytes, files: Sequence[int] = ()) -> None:

@@ -10,9 +10,7 @@ from ampcheck.launch.gpus import Gpu, visible_gpus
 from ampcheck.launch.job import Nodes
 from ampcheck.launch.launcher import Launcher
 from ampcheck.launch.paddle_launch import PaddleLauncher
-
-DEVICES = ("auto", "gpu", "cpu")
-LAUNCHERS = ("fork", "paddle")
+from ampcheck.options import DEVICES, LAUNCHERS
 
 
 def open_launcher(
@@ -34,7 +32,7 @@ def open_launcher(
     if nodes and launcher == "fork":
         raise UsageError("launcher='fork' cannot span machines: use the launcher paddle")
     if jitter and device == "gpu":
-        raise UsageError("a jitter changes only CPU ranks: drop it, or use the device cpu.")
+        raise UsageError("jitter changes only CPU ranks: drop it, or use the device cpu.")
     gpus = choose_gpus("cpu" if jitter and device == "auto" else device)
     uses_paddle = launcher == "paddle" or (launcher is None and (gpus or nodes))
     opened = PaddleLauncher(gpus, nodes) if uses_paddle else ForkLauncher(gpus, preload)

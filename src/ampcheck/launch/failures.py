@@ -99,7 +99,7 @@ def merge_hangs(first: RankFailure, second: RankFailure) -> RankFailure:
 
 
 def format_ranks(numbers: Sequence[int]) -> str:
-    return f"rank{'s' * (len(numbers) != 1)} {', '.join(map(str, sorted(numbers)))}"
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(map(str, sorted(numbers)))}"
 
 
 def _state_in_hang(rank: RankHandle) -> str:

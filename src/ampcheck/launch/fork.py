@@ -1,14 +1,15 @@
 """The launcher that forks ranks from a server process, which has already imported Paddle."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from ampcheck import codec
 from ampcheck.errors import AmpcheckError, SetupError
 from ampcheck.launch import allocator, environment, failures, limits, locks
 from ampcheck.launch.child import SECONDS_TO_END, Child
 from ampcheck.launch.gpus import Gpu
 from ampcheck.launch.job import Job
 from ampcheck.launch.launcher import Launcher
+from ampcheck.launch.messages import ErrorReport
 from ampcheck.launch.processes import reserved_port
 from ampcheck.launch.watch import Watch
 
@@ -34,7 +35,7 @@ class ForkLauncher(Launcher):
         if server:
             server.close()
 
-    def _run(self, job: Job, payload: bytes) -> list[Any]:
+    def _run(self, job: Job, payload: bytes) -> list[object]:
         imports_once = self._imports_once(job.is_script)
         paddle_bytes = limits.FORKED_RANK_BYTES if imports_once else limits.FRESH_RANK_BYTES
         with self._reserve(job, job.ranks, paddle_bytes) as common:
@@ -49,7 +50,7 @@ class ForkLauncher(Launcher):
 
     def _fork_ranks(
         self, job: Job, payload: bytes, server: "_ServerProcess", common: dict[str, str]
-    ) -> list[Any] | AmpcheckError:
+    ) -> list[object] | AmpcheckError:
         with reserved_port() as port, Watch(job) as watch:
             for rank in range(job.ranks):
                 rank_and_size = (0, 1) if job.apart else (rank, job.ranks)
@@ -109,8 +110,8 @@ class _ServerProcess:
         answer = self.channel.receive()
         if answer is None:
             raise self._child.failure()
-        kind, error = answer
-        if kind == "raised":
+        if answer[0] == "raised":
+            error = codec.convert(answer[1], ErrorReport)
             raise failures.as_ampcheck_error(error) or SetupError(
                 f"Paddle cannot be imported: {error['name']}: {error['message']}\n"
                 "Fix that, or reinstall Paddle, until `python -c 'import paddle'` works."
@@ -118,6 +119,5 @@ class _ServerProcess:
         self.has_been_ready = True
 
     def close(self) -> None:
-        # A server that is still importing has no ranks and reads no messages, so it is killed at
-        # once.
+        # A server that is still importing reads no messages and has no ranks, so kill it at once.
         self._child.close(SECONDS_TO_END if self.has_been_ready else 0)

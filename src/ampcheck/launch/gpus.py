@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ampcheck.errors import SetupError
 from ampcheck.launch.job import Unavailable
+from ampcheck.text import plural
 
 # Below these, auto_cast warns and runs in fp32, and flash attention raises.
 _MIN_CAPABILITY = {"fp16": (7, 0), "bf16": (8, 0), "flash attention": (8, 0)}
@@ -51,7 +52,7 @@ def visible_gpus() -> list[Gpu]:
 def usable_gpus(gpus: Sequence[Gpu], ranks: int, needs: Collection[str]) -> list[Gpu]:
     """Return the GPUs that meet `needs`. Raise Unavailable if there are fewer than `ranks`."""
     need = max(sorted(needs), key=lambda need: _MIN_CAPABILITY.get(need, ()), default="")
-    needed = f"{ranks} GPU{'s' * (ranks != 1)}"
+    needed = plural(ranks, "GPU")
     if len(gpus) < ranks:
         raise Unavailable(f"needs {needed}, and this machine shows {len(gpus)}")
     usable = [gpu for gpu in gpus if gpu.has(need)]

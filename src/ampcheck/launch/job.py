@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ampcheck.errors import AmpcheckError, UsageError
 
@@ -16,7 +16,8 @@ class Job:
 
     target: str
     """"package.module:function" or "/path/file.py:function"."""
-    payload: Any
+    payload: object
+    """Anything that `codec.encode` takes. The target gets it as lists, dicts and arrays."""
     ranks: int
     log_dir: Path | None
     """Each rank's stdout and stderr go to rank{N}.log here."""
@@ -28,8 +29,6 @@ class Job:
     """Called with each note that a rank passes to `heartbeat`."""
     on_output: Callable[[int, bytes], None] | None = None
     """Called with a rank's number and its output, as that arrives."""
-    bytes_per_rank: int = 0
-    """The memory that the target needs beyond Paddle's own, where the caller knows it."""
     name: str = ""
     """Machines that share a job refuse to start unless they agree on this."""
     is_script: bool = False

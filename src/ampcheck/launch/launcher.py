@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ampcheck.errors import UsageError
 from ampcheck.launch import contain, environment, limits, locks
@@ -33,7 +33,7 @@ class Launcher(abc.ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, job: Job) -> list[Any]:
+    def run(self, job: Job) -> list[object]:
         """Run the job and return the target's results by rank. No rank outlives this call."""
         limits.check_job(job)
         if job.apart and job.ranks > 1 + self.idle_cores:
@@ -57,11 +57,11 @@ class Launcher(abc.ABC):
         """End the processes kept between jobs. Another job starts them again."""
 
     @abc.abstractmethod
-    def _run(self, job: Job, payload: bytes) -> list[Any]: ...
+    def _run(self, job: Job, payload: bytes) -> list[object]: ...
 
     @contextlib.contextmanager
     def _reserve(
-        self, job: Job, ranks: int, paddle_bytes: int, share_cores: bool = True
+        self, job: Job, ranks: int, bytes_per_rank: int, share_cores: bool = True
     ) -> Iterator[dict[str, str]]:
         """Reserve GPUs or cores for `ranks` ranks, and yield the ranks' environment."""
 
@@ -70,8 +70,8 @@ class Launcher(abc.ABC):
                 job.on_progress("waiting for GPUs that another job is using")
 
         variables = environment.rank_environment(self.device, self.jitter)
-        # CPU ranks obey these under a jitter.
-        variables |= {} if job.is_script else environment.REPEATABLE_ON_GPU
+        if not job.is_script:  # with jitter, CPU ranks obey these too
+            variables |= environment.REPEATABLE_ON_GPU
         with contextlib.ExitStack() as stack:
             if self.gpus:
                 labels = {gpu.uuid: gpu.label for gpu in usable_gpus(self.gpus, ranks, job.needs)}
@@ -79,7 +79,7 @@ class Launcher(abc.ABC):
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(labels[uuid] for uuid in reserved)
             elif share_cores:
                 stack.enter_context(locks.borrow_cores(ranks))
-            limits.check_memory(ranks, paddle_bytes + job.bytes_per_rank)
+            limits.check_memory(ranks, bytes_per_rank)
             yield variables
 
     def _rank_spec(

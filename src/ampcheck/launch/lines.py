@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 OF_JOBS = "AMPCHECK_JOB_LINES"
 """A file to which every rank appends the lines of its job."""
@@ -23,6 +22,7 @@ ONLY = "AMPCHECK_LINES_ONLY"
 
 Lines = dict[str, int]
 """Maps each file's path within Paddle to a bit mask, in which bit N is set if line N ran."""
+_Tracer = Callable[[FrameType, str, object], "_Tracer | None"]
 
 
 def recording_job() -> contextlib.AbstractContextManager[None]:
@@ -42,12 +42,12 @@ def recording_import() -> Iterator[None]:
     os.replace(partial, path)
 
 
-def joined(many: Iterable[Lines]) -> Lines:
-    together: Lines = {}
-    for lines in many:
+def joined(records: Iterable[Lines]) -> Lines:
+    union: Lines = {}
+    for lines in records:
         for path, mask in lines.items():
-            together[path] = together.get(path, 0) | mask
-    return together
+            union[path] = union.get(path, 0) | mask
+    return union
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ def _recording(path: str, buffering: int = 0) -> Iterator[None]:
     with open(path, "ab", buffering=buffering) as file:
         tracers = _Tracers(file.write)
 
-        def on_call(frame: FrameType, *_: object) -> Any:
+        def on_call(frame: FrameType, *_: object) -> "_Tracer | None":
             return tracers[frame.f_code.co_filename]
 
         threading.settrace(on_call)
@@ -76,7 +76,7 @@ def read_lines(file: Path) -> Lines:
     return lines
 
 
-class _Tracers(dict[str, Any]):
+class _Tracers(dict[str, "_Tracer | None"]):
     """Maps a file name to its function for `sys.settrace`, or to None if it is not traced."""
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
@@ -84,16 +84,16 @@ class _Tracers(dict[str, Any]):
         self._package = os.path.join(os.environ[PACKAGE], "")
         self._only = os.environ[ONLY].splitlines() if ONLY in os.environ else None
 
-    def __missing__(self, file: str) -> Any:
+    def __missing__(self, file: str) -> "_Tracer | None":
         path = file.removeprefix(self._package)
         is_watched = path != file and (self._only is None or path in self._only)
         self[file] = self._tracer_of(os.fsencode(path)) if is_watched else None
         return self[file]
 
-    def _tracer_of(self, path: bytes) -> Any:
+    def _tracer_of(self, path: bytes) -> _Tracer:
         seen: set[int | None] = {None}
 
-        def on_line(frame: FrameType, event: str, _: object) -> Any:
+        def on_line(frame: FrameType, event: str, _: object) -> _Tracer:
             if (line := frame.f_lineno) not in seen:
                 seen.add(line)
                 with contextlib.suppress(ValueError):  # a thread that outlived the job

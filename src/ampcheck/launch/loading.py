@@ -5,24 +5,31 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from ampcheck.errors import UsageError
 
 
-def load_object(spec: str) -> Any:
+def load_object(spec: str) -> object:
     """Return the object. A file is loaded only once, and its folder is added to `sys.path`."""
     location, _, name = spec.rpartition(":")
     if not location or not name or (location.startswith(".") and not location.endswith(".py")):
         raise UsageError(f"{spec!r} must be package.module:name or path/to/file.py:name")
-    found: Any = _load_file(Path(location)) if location.endswith(".py") else _load_module(location)
+    is_file = location.endswith(".py")
+    found: object = _load_file(Path(location)) if is_file else _load_module(location)
     for part in name.split("."):
         if not hasattr(found, part):
             raise UsageError(f"{location} defines no {name!r}")
         found = getattr(found, part)
     return found
+
+
+def load_function(spec: str) -> Callable[..., object]:
+    if not callable(function := load_object(spec)):
+        raise UsageError(f"{spec} is a {type(function).__name__}. Name a function.")
+    return function
 
 
 def _load_module(name: str) -> ModuleType:

@@ -8,8 +8,8 @@ import sys
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ampcheck import codec
 from ampcheck.errors import AmpcheckError
 from ampcheck.launch import limits
 from ampcheck.launch.channel import Channel
@@ -87,7 +87,7 @@ class PaddleLauncher(Launcher):
         while self._pools:
             self._pools.popitem()[1].close()
 
-    def _run(self, job: Job, payload: bytes) -> list[Any]:
+    def _run(self, job: Job, payload: bytes) -> list[object]:
         nodes = self._nodes
         if nodes is None or job.ranks == 1:  # each machine computes its own baseline
             with reserved_port() as port:
@@ -106,14 +106,13 @@ class PaddleLauncher(Launcher):
             rendezvous = _Rendezvous(job.ranks // nodes.nnodes, store, options, peers)
             return peers.gather(self._launch(job, payload, rendezvous))
 
-    def _launch(self, job: Job, payload: bytes, rendezvous: _Rendezvous) -> list[Any]:
+    def _launch(self, job: Job, payload: bytes, rendezvous: _Rendezvous) -> list[object]:
         ranks, peers = rendezvous.local_ranks, rendezvous.peers
         keeps_pool = self._is_warm and not peers
         # Two launchers of one job on one machine must not wait for each other's cores.
         with self._reserve(job, ranks, limits.FRESH_RANK_BYTES, share_cores=not peers) as variables:
-            pool = (self._reusable_pool(ranks) if keeps_pool else None) or _WorkerPool(
-                rendezvous, variables
-            )
+            pool = self._reusable_pool(ranks) if keeps_pool else None
+            pool = pool or _WorkerPool(rendezvous, variables)
             # Paddle picks a port seconds before rank 0 opens it, and another process can take it
             # meanwhile. Ours is reserved.
             variables["PADDLE_MASTER"] = rendezvous.store
@@ -145,7 +144,7 @@ class PaddleLauncher(Launcher):
 
 
 def _launch_environment(rank_variables: dict[str, str], ranks: int) -> dict[str, str]:
-    # It connects machines over HTTP, which must not go through a proxy. Ranks get these back.
+    # Paddle's launcher connects machines over HTTP, which must not go through a proxy.
     variables = {k: v for k, v in rank_variables.items() if not k.lower().endswith("_proxy")}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     if not variables["CUDA_VISIBLE_DEVICES"]:  # it needs an entry for each rank, even to hide all
@@ -165,7 +164,7 @@ def _next_worker(
             continue
         worker = Channel(listener.accept()[0])
         if is_same_user(worker.socket) and (greeting := worker.receive()):
-            return greeting[1], worker
+            return codec.convert(greeting[1], int), worker
         worker.close()
 
 

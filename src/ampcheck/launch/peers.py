@@ -9,11 +9,11 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from typing import Any
 
+from ampcheck import codec
 from ampcheck.errors import AmpcheckError, SetupError, UsageError
 from ampcheck.launch.channel import Channel
-from ampcheck.launch.job import Job, Nodes, RankFailure, Unavailable
+from ampcheck.launch.job import FailureKind, Job, Nodes, RankFailure, Unavailable
 from ampcheck.launch.processes import reserved_port
 
 SECONDS_TO_CONNECT = 900.0
@@ -22,6 +22,7 @@ _SECONDS_TO_ANSWER = 120.0
 _SECONDS_BETWEEN_TRIES = 0.2
 _SECONDS_BETWEEN_BUSY = 0.1
 _LONGEST_TEXT = 30_000  # two machines that fail at once must not block each other's sends
+_FailureArguments = tuple[FailureKind, list[int], str, str, int, dict[str, str]]
 _ERRORS = {kind.__name__: kind for kind in (UsageError, SetupError, Unavailable)}
 
 
@@ -37,7 +38,7 @@ class Peers:
         """The first failure that another machine reported."""
         self._started = {nodes.rank}
         self._returned: set[int] = set()
-        self._results: dict[int, list[Any]] = {}
+        self._results: dict[int, list[object]] = {}
         self._has_sent_failure = False
         self._last_busy = 0.0
 
@@ -69,30 +70,28 @@ class Peers:
             self._broadcast("failed", [self._nodes.rank, type(error).__name__, fields])
 
     def read(self, channel: Channel) -> bool:
-        """Handle a readable channel's messages.
-
-        Return True if there were any, which shows progress.
-        """
+        """Handle a readable channel's messages, and return whether there were any."""
         messages = channel.receive_ready()
         for kind, value in messages:
-            if kind == "results":
-                self._results |= value
-                continue
-            if kind == "busy":
-                self._started.add(value)
-            elif kind == "returned":
-                self._returned.add(value)
-            elif kind == "failed":
-                self.failure = self.failure or _rebuild_error(*value)
+            match kind, value:
+                case "results", dict(results):
+                    self._results |= results
+                    continue
+                case "busy", int(machine):
+                    self._started.add(machine)
+                case "returned", int(machine):
+                    self._returned.add(machine)
+                case "failed", [int(machine), str(name), list(fields)]:
+                    self.failure = self.failure or _rebuild_error(machine, name, fields)
             self._broadcast(kind, value, skip=channel)
-        if channel.ended and not self._has_all_results():
+        if channel.ended and len(self._results) < self._nodes.nnodes:
             machine = next(n for n, known in self._channels.items() if known is channel)
             lost = RankFailure("died", [], f"the launcher on machine {machine} has disconnected")
             self.send_failure(lost)
             self.failure = self.failure or lost
         return bool(messages)
 
-    def gather(self, own: list[Any]) -> list[Any]:
+    def gather(self, own: list[object]) -> list[object]:
         """Exchange results, and return those of all machines by rank.
 
         Results can fill the sockets' buffers, so machine 0 receives all of them before it sends.
@@ -121,10 +120,7 @@ class Peers:
             while channel.receive():
                 pass
 
-    def _has_all_results(self) -> bool:
-        return len(self._results) == self._nodes.nnodes
-
-    def _broadcast(self, kind: str, value: Any, skip: Channel | None = None) -> None:
+    def _broadcast(self, kind: str, value: object, skip: Channel | None = None) -> None:
         for channel in self.open_channels():
             if channel is not skip:
                 channel.send(kind, value)
@@ -187,9 +183,8 @@ def _read_greeting(channel: Channel) -> tuple[int, str] | None:
     channel.socket.settimeout(_SECONDS_TO_GREET)
     with contextlib.suppress(ValueError, TypeError):
         if message := channel.receive():
-            machine, description = message[1]
             channel.socket.settimeout(_SECONDS_TO_ANSWER)
-            return int(machine), str(description)
+            return codec.convert(message[1], tuple[int, str])
     return None
 
 
@@ -214,7 +209,7 @@ def _join(nodes: Nodes, description: str, stack: contextlib.ExitStack) -> Peers:
         if kind != "ports":
             raise SetupError(f"machine 0 at master={nodes.master} ended before the job began")
         connection.settimeout(_SECONDS_TO_ANSWER)
-        return Peers(nodes, {0: channel}, value)
+        return Peers(nodes, {0: channel}, codec.convert(value, list[int]))
     raise _timeout_error(nodes, [0])
 
 
@@ -235,7 +230,7 @@ def _timeout_error(nodes: Nodes, machines: list[int]) -> SetupError:
     )
 
 
-def _rebuild_error(machine: int, name: str, fields: list[Any]) -> AmpcheckError:
+def _rebuild_error(machine: int, name: str, fields: list[object]) -> AmpcheckError:
     if name == RankFailure.__name__:
-        return RankFailure(*fields)
+        return RankFailure(*codec.convert(fields, _FailureArguments))
     return _ERRORS.get(name, SetupError)(f"on machine {machine}: {fields[0]}")

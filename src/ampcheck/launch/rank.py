@@ -16,12 +16,12 @@ from collections.abc import Iterable
 from ampcheck.errors import AmpcheckError, UsageError
 from ampcheck.launch import contain, lines
 from ampcheck.launch.channel import Channel, encode_message
-from ampcheck.launch.loading import load_object
+from ampcheck.launch.loading import load_function
 from ampcheck.launch.messages import ErrorReport, RankSpec
 
 STACK_SIGNAL = signal.SIGUSR2
 _HEARTBEAT_SECONDS = 0.05
-_OUR_FRAMES = (__name__, "ampcheck.launch.script", "runpy")
+_OUR_FRAMES = (__name__, "ampcheck.launch.script", "ampcheck.launch.spawning", "runpy")
 
 
 class _Connection:
@@ -51,11 +51,13 @@ def heartbeat(note: str | None = None) -> None:
 
 
 def own_number() -> int:
-    """Return this rank's number in its job.
-
-    Unlike Paddle's rank, it also differs with `Job.apart`.
-    """
+    """Return this rank's number in its job. Unlike Paddle's rank, it differs with `Job.apart`."""
     return _connection.number
+
+
+def continue_in(pid: int) -> None:
+    """Tell the launcher which of this rank's processes to watch for stalls, and to signal."""
+    _connection.send(encode_message("moved", pid))
 
 
 def leave(result: object) -> None:
@@ -76,8 +78,7 @@ def import_paddle(device: str, loopback_only: bool, preload: Iterable[str] = ())
         import paddle.distributed  # noqa: F401
 
         for module in preload:
-            # Ignore errors here: a rank that needs the module raises again, and fails only its own
-            # job.
+            # A rank that needs a broken module raises again, which fails only its own job.
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
 
@@ -118,7 +119,7 @@ def run_job(descriptor: int, output: int, spec: RankSpec) -> None:
     try:
         message = channel.receive()
         if message and message[0] == "contain":
-            address, message = message[1], channel.receive()
+            address, message = str(message[1]), channel.receive()
             contain.enter(address)
         if message is None:
             return
@@ -130,7 +131,7 @@ def run_job(descriptor: int, output: int, spec: RankSpec) -> None:
         with lines.recording_job():
             if not spec["is_script"]:
                 _prepare_paddle(spec)
-            result = load_object(os.fsdecode(spec["target"]))(message[1])
+            result = load_function(os.fsdecode(spec["target"]))(message[1])
         report = encode_message("returned", result)
     except BaseException as error:
         described = describe_error(error)

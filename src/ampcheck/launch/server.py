@@ -15,8 +15,9 @@ import signal
 import socket
 import sys
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from ampcheck import codec
 from ampcheck.launch import rank
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.messages import RankSpec
@@ -73,16 +74,16 @@ class _Server:
         for pid in self._ranks:
             os.waitpid(pid, 0)
 
-    def _handle_message(self, kind: str, value: Any) -> None:
+    def _handle_message(self, kind: str, value: object) -> None:
         if kind == "warm":
             try:
-                _preload(value)
+                _preload(codec.convert(value, list[str]))
             except Exception as error:
                 self._launcher.send("raised", rank.describe_error(error))
         elif kind == "ping":
             self._launcher.send("ready")
         else:
-            self._start(value)
+            self._start(codec.convert(value, RankSpec))
 
     def _start(self, spec: RankSpec) -> None:
         files = self._launcher.files.popleft(), self._launcher.files.popleft()
@@ -121,7 +122,7 @@ class _Server:
 
 def _preload(preload: list[str]) -> None:
     """Import once what every rank needs. Nothing here may start a thread, as forks lose threads."""
-    gc.disable()  # imports make next to no garbage, and collecting slows them by a tenth
+    gc.disable()  # imports make little garbage, and collecting slows them by a tenth
     # Paddle imports httpx, which imports its optional command line: an eighth of the whole wait.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
     rank.import_paddle("cpu", loopback_only=True, preload=[*_IMPORTED_ON_FIRST_USE, *preload])

@@ -47,13 +47,15 @@ class StallDetector:
     def __init__(self, stall_seconds: float | None) -> None:
         self._limit = DEFAULT_STALL_SECONDS if stall_seconds is None else stall_seconds
         self._period = min(max(self._limit / 4, 0.05), 1.0)
+        self.pause_limit = math.inf
+        """The most time between heartbeats, not counting the wait for a core. See `pauses`."""
         self.progress()
 
     def progress(self) -> None:
         self._due = time.monotonic() + self._period
         self._threads: dict[int, ThreadState] = {}
         self._at_last_progress: dict[int, ThreadState] = {}
-        self._idle = self._silent = self._blocked = 0.0
+        self._idle = self._idle_in_all = self._silent = self._blocked = 0.0
 
     def reset_idle_time(self) -> None:
         self._idle = 0.0
@@ -78,6 +80,7 @@ class StallDetector:
             tid not in before or now.worked_since(before[tid]) for tid, now in threads.items()
         )
         self._idle = 0.0 if busy else self._idle + self._period
+        self._idle_in_all += 0.0 if busy else self._period
         has_woken = any(
             now.is_runnable or (now.waits_for_rank and now != before.get(tid))
             for tid, now in threads.items()
@@ -87,10 +90,12 @@ class StallDetector:
             return "every rank is waiting for another"
         if self._idle >= self._limit:
             return f"no rank made progress or used the CPU for {self._limit:g} s"
-        spent = (
+        spent = [
             now.cpu_seconds - self._at_last_progress[tid].cpu_seconds
             for tid, now in threads.items()
-        )
+        ]
+        if max(spent, default=0.0) + self._idle_in_all >= self.pause_limit:
+            return f"no progress for {self.pause_limit:.0f} s, far longer than on the base"
         if max(spent, default=0.0) >= SPIN_FACTOR * self._limit:
             return f"no progress in {SPIN_FACTOR * self._limit:g} s of CPU time"
         if self._silent >= max(_SILENCE_FACTOR * self._limit, _LEAST_SILENCE_SECONDS):

@@ -1,9 +1,9 @@
 """A minimal job that exercises AMP and a collective, for `ampcheck doctor` and the soak test."""
 
-from typing import Any
+TARGET = f"{__name__}:add_ranks_in_fp16"
 
 
-def add_ranks_in_fp16(_: object) -> dict[str, Any]:
+def add_ranks_in_fp16(_: object) -> dict[str, float | bool]:
     import paddle
     import paddle.distributed as dist
 
@@ -15,8 +15,5 @@ def add_ranks_in_fp16(_: object) -> dict[str, Any]:
     return {"total": total.astype("float32").item(), "is_fp16": total.dtype == paddle.float16}
 
 
-def expected_results(ranks: int) -> list[dict[str, Any]]:
+def expected_results(ranks: int) -> list[object]:
     return [{"total": ranks * (ranks + 1) / 2, "is_fp16": True}] * ranks
-
-
-TARGET = f"{__name__}:{add_ranks_in_fp16.__name__}"

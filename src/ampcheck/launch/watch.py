@@ -6,14 +6,14 @@ import selectors
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
 
+from ampcheck import codec
 from ampcheck.errors import AmpcheckError
-from ampcheck.launch import failures
+from ampcheck.launch import failures, pauses
 from ampcheck.launch.channel import Channel, encode_message
 from ampcheck.launch.handle import RankHandle
 from ampcheck.launch.job import Job, RankFailure
-from ampcheck.launch.messages import RankSpec
+from ampcheck.launch.messages import ErrorReport, RankSpec
 from ampcheck.launch.peers import Peers
 from ampcheck.launch.processes import send_signal
 from ampcheck.launch.rank import STACK_SIGNAL
@@ -33,6 +33,7 @@ class Watch:
         self._stalls = StallDetector(job.stall_seconds)
         self._selector = selectors.PollSelector()
         self._server_died = False
+        self._last_heartbeat: float | None = None
 
     def __enter__(self) -> "Watch":
         return self
@@ -49,7 +50,7 @@ class Watch:
         if server not in self._selector.get_map():
             self._register(server, functools.partial(self._on_server_message, server))
 
-    def finish(self, payload: bytes) -> list[Any] | AmpcheckError:
+    def finish(self, payload: bytes) -> list[object] | AmpcheckError:
         """Send the payload, and return the local results by rank or the failure.
 
         All ranks have exited when this returns.
@@ -134,8 +135,7 @@ class Watch:
         for rank in stuck:
             rank.read_output()
             rank.tail, rank.on_output = b"", None  # the stacks go in the failure's details
-        # Stop all ranks first. The dump kills a rank, which would unblock the ranks that wait for
-        # it.
+        # Stop all ranks first: the dump kills a rank, which would unblock those that wait for it.
         for number in (signal.SIGSTOP, STACK_SIGNAL, signal.SIGCONT):
             for rank in stuck:
                 rank.signal(number)
@@ -143,10 +143,7 @@ class Watch:
         return failures.hang_failure(list(self._ranks.values()), reason)
 
     def _stop_ranks(self) -> None:
-        """Stop all ranks.
-
-        Those that have reported exit by themselves, to save their coverage data.
-        """
+        """Stop all ranks. Those that have reported exit by themselves, to save coverage data."""
 
         def all_ended() -> bool:
             return all(rank.exit_code is not None for rank in self._ranks.values())
@@ -191,18 +188,21 @@ class Watch:
 
     def _on_rank_message(self, rank: RankHandle) -> bool:
         for kind, value in rank.channel.receive_ready():
-            self._note_progress()
+            self._note_heartbeat()
             if kind == "returned":
                 rank.result, rank.has_returned = value, True
             elif kind == "raised":
-                rank.error = value
+                rank.error = codec.convert(value, ErrorReport)
                 self._failed.append(rank)
+            elif kind == "moved":
+                rank.pid = codec.convert(value, int)
             elif value is not None and self._job.on_progress:
-                self._job.on_progress(value)
+                self._job.on_progress(str(value))
         return not rank.channel.ended
 
     def _on_server_message(self, server: Channel) -> bool:
-        for kind, (number, value) in server.receive_ready():
+        for kind, message in server.receive_ready():
+            number, value = codec.convert(message, tuple[int, int])
             rank = self._ranks[number]
             if kind == "started":
                 rank.pid = value
@@ -216,6 +216,13 @@ class Watch:
                         send_signal(-rank.pid, signal.SIGKILL)
                     self._note_exit(rank, -signal.SIGKILL)
         return not server.ended
+
+    def _note_heartbeat(self) -> None:
+        """Pauses count only from the first heartbeat, since a rank may first have to compile."""
+        now = time.monotonic()
+        pauses.note(self._job, now - (self._last_heartbeat or now))
+        self._last_heartbeat, self._stalls.pause_limit = now, pauses.limit_of(self._job)
+        self._note_progress()
 
     def _note_progress(self) -> None:
         self._stalls.progress()

@@ -12,6 +12,7 @@ from ampcheck.checks.verdict import Finding
 from ampcheck.errors import UsageError
 from ampcheck.files import atomic_file
 from ampcheck.logs.curve import Curve
+from ampcheck.text import plural
 
 MIN_STEPS = 3
 OUTLINE_POINTS = 1000
@@ -114,7 +115,7 @@ def _require_evidence(result: Comparison, baseline: Curve, candidate: Curve) -> 
     possible = min((last - first) // max(intervals) + 1, longest)
     if compared < (needed := max(2, min(MIN_STEPS, longest), math.ceil(possible / 2))):
         raise UsageError(
-            f"too little overlap: {compared} step{'s' * (compared != 1)} compared, and a verdict "
+            f"too little overlap: {plural(compared, 'step')} compared, and a verdict "
             f"needs {needed}; {_advice(baseline, candidate)}"
         )
     if baseline[-1][0] + intervals[0] <= candidate[-1][0]:
@@ -153,7 +154,7 @@ def _advice(baseline: Curve, candidate: Curve) -> str:
 
 
 def _interval(curve: Curve) -> tuple[int, bool]:
-    """The median distance between logged steps, and whether most steps lie that far apart."""
+    """Return the median distance between logged steps, and whether most lie that far apart."""
     gaps = Counter(after[0] - before[0] for before, after in itertools.pairwise(curve))
     in_order = (gap for gap in sorted(gaps) for _ in range(gaps[gap]))
     median = next(itertools.islice(in_order, max(len(curve) - 2, 0) // 2, None), 1)
@@ -174,7 +175,7 @@ def plot_format(path: Path) -> str:
 
 
 def write_plot(path: Path, curves: dict[str, Curve], comparison: Comparison, title: str) -> None:
-    """`curves` holds the baseline and then the candidate, by their labels."""
+    """Plot the losses and their gap. `curves` has the baseline and then the candidate, by label."""
     from matplotlib.figure import Figure  # slow to load, so only for a plot
 
     figure = Figure(figsize=(9, 6), layout="constrained")
@@ -206,5 +207,5 @@ def _drawable(value: float) -> float:
 
 
 def _as_text(label: str) -> str:
-    """Between dollar signs, matplotlib would read a formula."""
+    """Escape a label, since matplotlib reads a formula between dollar signs."""
     return "".join(c if c.isprintable() else "?" for c in label).replace("$", r"\$")

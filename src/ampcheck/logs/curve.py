@@ -55,6 +55,16 @@ class Curve:
     def truncate(self, length: int) -> None:
         self._length = length
 
+    def within(self, first: float, last: float, shift: int) -> "Curve":
+        """Return a copy with `shift` added to its steps, and cut to those from first to last."""
+        kept = Curve()
+        kept.notices, kept.ambiguities = self.notices, self.ambiguities
+        kept.precision = self.precision
+        for step, loss in self:
+            if first <= step + shift <= last:
+                kept.append(step + shift, loss)
+        return kept
+
     def first_not_finite(self) -> tuple[int, float] | None:
         return next((point for point in self if not math.isfinite(point[1])), None)
 

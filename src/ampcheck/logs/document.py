@@ -1,9 +1,8 @@
-"""JSON documents: trainer_state.json, exports of rows or columns, and the suite's own results."""
+"""Reads JSON documents: trainer_state.json, exports of rows or columns, and our own results."""
 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import json_stream
 from json_stream.base import StreamingJSONList, StreamingJSONObject
@@ -25,7 +24,7 @@ _MAX_FIELDS = 1000
 
 
 def find_opening(head: Sequence[Line]) -> int | None:
-    """The index of the line on which a document opens, if only titles come before it."""
+    """Return the index of the line on which a document opens, if only titles come before it."""
     lines = [without_ci_prefix(undecorated(text[:400])) for _, text in head[: _TITLE_LINES + 5]]
     for index, line in enumerate(lines[:_TITLE_LINES]):
         if line.strip() and _OPENING.match("".join(lines[index : index + 5])):
@@ -88,7 +87,7 @@ class DocumentReader:
         except UsageError as error:  # the parser would wrap it in an error of its own
             self._failure = error
 
-    def _read_item(self, item: Any, key: str) -> None:
+    def _read_item(self, item: object, key: str) -> None:
         self._unparsed = 0
         if isinstance(item, StreamingJSONObject):
             self._read_object(item, key)
@@ -102,7 +101,7 @@ class DocumentReader:
                 place = Place(self._line, numbers[1])
                 self._collector.add("value", Match.LIKELY, numbers[2], place)
 
-    def _read_object(self, fields: Any, parent: str) -> None:
+    def _read_object(self, fields: StreamingJSONObject, parent: str) -> None:
         collector, line = self._collector, self._line
         step_names = collector.selection.step_names
         scalars: dict[str, object] = {}
@@ -139,7 +138,7 @@ class DocumentReader:
                 step = steps[index][1] if steps else index if is_case else None
                 collector.add(key, match, loss, Place(line, step))
 
-    def _read_column(self, key: str, values: Any) -> Curve:
+    def _read_column(self, key: str, values: StreamingJSONList) -> Curve:
         column = Curve()
         for index, value in enumerate(values):
             self._unparsed = 0

@@ -49,7 +49,7 @@ class Match(IntEnum):
 
 @functools.lru_cache(4096)
 def words(name: str) -> str:
-    """ "Train/Loss", "train_loss" and "trainLoss" are all "train loss"."""
+    """Normalize a name: Train/Loss, train_loss and trainLoss all become `train loss`."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})", " ", unicodedata.normalize("NFKC", name))
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
 

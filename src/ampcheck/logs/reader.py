@@ -26,7 +26,7 @@ class NoLossError(UsageError):
 
 
 def read_curve(path: Path, selection: Selection | None = None) -> Curve:
-    """The curve of a file, a folder or "-". It has at least one point, and its steps rise."""
+    """Read a file, a folder or "-". The curve has at least one point, and its steps rise."""
     chosen = selection or Selection()
     if chosen.pattern and (chosen.column or chosen.step):
         raise UsageError("--pattern says what --column and --step do. Give one of them.")
@@ -103,7 +103,7 @@ def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 
 def _read_ranks(folder: Path, logs: list[Path], read_file: Callable[[Path], Curve]) -> Curve:
-    """The lowest rank that has a loss, unless another rank's loss is not finite."""
+    """Read the lowest rank that has a loss, unless another rank's loss is not finite."""
     found: dict[Path, Curve] = {}
     for log in logs:
         with contextlib.suppress(NoLossError):

@@ -114,7 +114,7 @@ class Header(NamedTuple):
 
 
 def find_header(head: Sequence[Line], collector: Collector) -> Header | None:
-    """The row of names that has a loss among them and numbers below."""
+    """Find the row of names that has a loss among them and numbers below."""
     lines = [(index, text) for index, (_, text) in enumerate(head) if text.strip()]
     best: Header | None = None
     for place, (index, text) in enumerate(lines):

@@ -58,7 +58,7 @@ class _Epochs:
 
 
 class Timeline:
-    """Where steps go back, the later lines win. A rank that only lags is not going back."""
+    """Orders losses by step. After a restart the later lines count; a lagging rank is none."""
 
     def __init__(self, flag_restarts: bool) -> None:
         self.notices = Notices()

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, cast
 
 from charset_normalizer import from_bytes
 from xopen import xopen
@@ -58,9 +58,8 @@ def read_pieces(path: Path) -> Iterator[Line]:
         raise UsageError(f"cannot be read: {reason}{fix}") from error
 
 
-def _as_text(raw: Any) -> io.TextIOWrapper:
-    plain: Any = xopen(raw, "rb", threads=0)
-    stream = io.BufferedReader(plain, _SAMPLE_BYTES)
+def _as_text(raw: BinaryIO) -> io.TextIOWrapper:
+    stream = io.BufferedReader(cast(io.RawIOBase, xopen(raw, "rb", threads=0)), _SAMPLE_BYTES)
     sample = stream.peek()
     for magic, description in _BINARY_FORMATS.items():
         if re.match(magic, sample):
@@ -84,5 +83,5 @@ def undecorated(line: str) -> str:
 
 
 def without_ci_prefix(line: str) -> str:
-    """The line without the time that a CI wrote before it."""
+    """Return the line without the time that a CI wrote before it."""
     return _CI_PREFIX.sub("", line)

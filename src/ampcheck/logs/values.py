@@ -26,7 +26,7 @@ def is_blank(value: object) -> bool:
 
 
 def parse_number(value: object) -> tuple[float, str] | None:
-    """The number, and the mark that it holds if that could be a decimal or a thousands mark.
+    """Return the number, and its comma or point if that could mark either decimals or thousands.
 
     A lone comma or point is read as a decimal mark.
     """
@@ -44,7 +44,7 @@ def parse_number(value: object) -> tuple[float, str] | None:
 
 
 def parse_step(value: object, decimal_mark: str) -> int | None:
-    """A whole number. The losses' decimal mark says whether 1.000 is one or a thousand."""
+    """Parse a whole number. The losses' decimal mark says whether 1.000 is one or a thousand."""
     if isinstance(value, str) and not value.isdigit():
         grouped = _GROUPED.fullmatch(_plain(value))
         if grouped and not grouped[3] and grouped[2] != decimal_mark:

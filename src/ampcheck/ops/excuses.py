@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from ampcheck.cpu_half.cuda_kernels import OTHER_ON_CUDA
 from ampcheck.known_bugs import observed
 from ampcheck.known_bugs.ops import OpSign
 from ampcheck.ops.property import TrialFailure
-from ampcheck.ops.table import OTHER_ON_CUDA
 from ampcheck.ops.trials import OpTrial
 from ampcheck.paddle_versions import is_within
 from ampcheck.thresholds import KNOWN_OP_LEAST_RTOL, OP_RTOL
@@ -25,35 +25,34 @@ class Excuses:
     and an exception must come from C++.
     """
 
-    signs: list[tuple[str, OpSign]]
-    """Each with the id of its bug."""
+    signs: list[OpSign]
     version: str = observed.RELEASE
     is_gpu: bool = False
 
-    def bug_behind(self, trial: OpTrial, fault: TrialFailure) -> tuple[str, OpSign] | None:
+    def bug_behind(self, trial: OpTrial, fault: TrialFailure) -> OpSign | None:
         if self.is_gpu and (found := self.overrun_by(trial)):
             return found if fault.kind != "reference" else None
-        for bug, sign in self.signs:
+        for sign in self.signs:
             if self.is_gpu and sign.ops and trial.test in OTHER_ON_CUDA:
                 continue
             if sign.explains(trial.call, fault.kind, fault.where) and (
                 sign.varies_in(fault.kind, fault.where)
-                or _is_recorded(bug, trial, fault)
+                or _is_recorded(sign.bug, trial, fault)
                 or self._was_not_recorded(fault)
             ):
-                return bug, sign
+                return sign
         return None
 
-    def overrun_by(self, trial: OpTrial) -> tuple[str, OpSign] | None:
+    def overrun_by(self, trial: OpTrial) -> OpSign | None:
         """Return the bug that gives this trial's kernel shapes that do not fit, if any.
 
         A CPU kernel may notice, and raise. A CUDA kernel goes out of bounds, with any result.
         """
-        for bug, sign in self.signs:
-            recorded = observed.record_of(bug).get(f"{trial.test}|{trial.sample.text}", ())
+        for sign in self.signs:
+            recorded = observed.record_of(sign.bug).get(f"{trial.test}|{trial.sample.text}", ())
             overruns = sign.is_fatal or any("(OutOfRange)" in result for result in recorded)
             if overruns and sign.hits(trial.call):
-                return bug, sign
+                return sign
         return None
 
     def is_unsupported(self, trial: OpTrial, fault: TrialFailure) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from ampcheck import codec
 from ampcheck.batch_runner.runner import TaskResult
@@ -25,7 +25,7 @@ def outcomes_of(results: Mapping[OpTrial, TaskResult]) -> dict[OpTrial, TrialOut
     outcomes: dict[OpTrial, TrialOutcome] = {}
     references: dict[tuple[Sample, str], TrialEntry] = {}
     for trial, result in results.items():
-        entries = [cast(TrialEntry, entry or {}) for entry in result.entries]
+        entries = [codec.convert(entry or {}, TrialEntry) for entry in result.entries]
         if failure := result.failure:
             message = str(failure) if failure.kind == "raised" else failure.summary
             # If only some ranks raised, that is why the others hung.

@@ -1,7 +1,6 @@
 """Cuts an array into what each rank holds, and joins that again. Every mesh axis has two ranks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from ampcheck.record.placements import is_partial, join_parts, shard_dim
 
 
-def piece(values: NDArray[Any], placements: Sequence[str], rank: int) -> NDArray[Any]:
+def piece(values: NDArray[np.number], placements: Sequence[str], rank: int) -> NDArray[np.number]:
     for word, side in zip(placements, np.unravel_index(rank, [2] * len(placements)), strict=True):
         if (dim := shard_dim(word)) is not None:
             values = np.array_split(values, 2, dim)[side]
@@ -27,7 +26,9 @@ def local_shape(shape: Sequence[int], placements: Sequence[str], rank: int) -> t
     return tuple(local)
 
 
-def joined(pieces: Sequence[NDArray[Any]], placements: Sequence[str]) -> list[NDArray[Any]]:
+def joined(
+    pieces: Sequence[NDArray[np.float64]], placements: Sequence[str]
+) -> list[NDArray[np.float64]]:
     """Return the whole array, once for each set of replicas."""
     if not placements:
         return list(pieces)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ampcheck.checks import fingerprints
 from ampcheck.ops import pieces
@@ -45,11 +45,9 @@ class TrialFailure:
     def fingerprint(self) -> str:
         if self.kind in ("value", "replicas"):
             return f"{self.kind} of {self.tensor}: {self.values}"
-        text = (
-            self.message
-            if self.tensor
-            else fingerprints.of_error(_MESSAGE_PREFIX.sub("", self.message))
-        )
+        text = self.message
+        if not self.tensor:
+            text = fingerprints.of_error(_MESSAGE_PREFIX.sub("", text))
         # A gradient of the wrong shape is read out of bounds, so its values do not repeat.
         return f"{text}: {self.values}" if self.values and self.where == "forward" else text
 
@@ -62,27 +60,25 @@ def compare(
     if raised and raised.where == "forward":
         return raised, usage
     if not any(reference["tensors"].values()):
-        return TrialFailure(
-            "empty", "forward", "it gives no tensor, so nothing was compared"
-        ), usage
+        message = "it gives no tensor, so nothing was compared"
+        return TrialFailure("empty", "forward", message), usage
     for name, expected in reference["tensors"].items():
         stage = "backward" if name.endswith(".grad") else "forward"
         if raised and stage == "backward":
             break
-        views = [entry["tensors"].get(name) for entry in entries]
         if expected is None:
             continue
-        if any(view is None for view in views):
+        parts = [part for entry in entries if (part := entry["tensors"].get(name))]
+        if len(parts) < len(entries):
             message = f"{name} has no values, and on one rank it has"
             return TrialFailure("missing", stage, message, tensor=name), usage
-        ranks = [TensorPart(*view) for view in views if view]
-        bound, error = _bound(ranks, TensorPart(*expected).local, precision), 0.0
-        if problem := _wrong_declaration(ranks, TensorPart(*expected)):
+        bound, error = _bound(parts, expected.local, precision), 0.0
+        if problem := _wrong_declaration(parts, expected):
             kind, message = problem
         else:
-            kind, message, error = _compare_values(ranks, TensorPart(*expected).local, bound)
+            kind, message, error = _compare_values(parts, expected.local, bound)
         if kind:
-            values = fingerprints.of_values(np.concatenate([np.ravel(r.local) for r in ranks]))
+            values = fingerprints.of_values(np.concatenate([np.ravel(p.local) for p in parts]))
             return TrialFailure(kind, stage, f"{name} {message}", "", name, values, bound), usage
         usage = max(usage, error)
     return raised, usage
@@ -98,71 +94,59 @@ def raised_in(entries: Sequence[TrialEntry]) -> TrialFailure | None:
     return TrialFailure("refused" if is_refusal else "raised", stage, text, exception)
 
 
-def _wrong_declaration(ranks: Sequence[TensorPart], expected: TensorPart) -> tuple[str, str] | None:
-    for rank, seen in enumerate(ranks):
-        if seen.dtype != expected.dtype:
-            return "dtype", f"is {seen.dtype}, and on one rank {expected.dtype}"
-        if seen.shape != expected.shape:
-            return "shape", f"has the shape {seen.shape}, and on one rank {expected.shape}"
-        if seen.placements != ranks[0].placements:
-            return (
-                "shape",
-                f"is placed {ranks[0].placements} on rank 0, {seen.placements} on {rank}",
-            )
-        has_dims = all(
-            dim is None or dim < len(seen.shape) for dim in map(shard_dim, seen.placements)
-        )
-        if not has_dims or seen.local.shape != pieces.local_shape(
-            seen.shape, seen.placements, rank
-        ):
+def _wrong_declaration(parts: Sequence[TensorPart], expected: TensorPart) -> tuple[str, str] | None:
+    """Return the kind and description of a wrong dtype, shape or placement, if there is one."""
+    for rank, (dtype, shape, placements, local) in enumerate(parts):
+        if dtype != expected.dtype:
+            return "dtype", f"is {dtype}, and on one rank {expected.dtype}"
+        if shape != expected.shape:
+            return "shape", f"has the shape {shape}, and on one rank {expected.shape}"
+        if placements != parts[0].placements:
+            return "shape", f"is placed {parts[0].placements} on rank 0, {placements} on {rank}"
+        has_dims = all(dim is None or dim < len(shape) for dim in map(shard_dim, placements))
+        if not has_dims or local.shape != pieces.local_shape(shape, placements, rank):
             return "shape", (
-                f"declares the shape {seen.shape} and {format_placements(seen.placements)}, "
-                f"but rank {rank} holds {list(seen.local.shape)}"
+                f"declares the shape {shape} and {format_placements(placements)}, "
+                f"but rank {rank} holds {list(local.shape)}"
             )
     return None
 
 
-def _bound(ranks: Sequence[TensorPart], expected: Any, precision: str) -> float:
-    if "float" not in ranks[0].dtype:
+def _bound(parts: Sequence[TensorPart], expected: NDArray[np.number], precision: str) -> float:
+    if "float" not in parts[0].dtype:
         return 0.0
-    is_summed = "Psum" in ranks[0].placements or "Pavg" in ranks[0].placements
-    terms = map(np.ravel, [expected, *(seen.local for seen in ranks if is_summed)])
+    is_summed = "Psum" in parts[0].placements or "Pavg" in parts[0].placements
+    terms = map(np.ravel, [expected, *(part.local for part in parts if is_summed)])
     largest = max(np.abs(term[np.isfinite(term)].astype(float)).max(initial=0) for term in terms)
     return float(OP_RTOL[precision[:4]] * max(largest, expected.size <= OP_FEW_VALUES))
 
 
+@np.errstate(all="ignore")
 def _compare_values(
-    ranks: Sequence[TensorPart], expected: Any, bound: float
+    parts: Sequence[TensorPart], expected: NDArray[np.number], bound: float
 ) -> tuple[str, str, float]:
     """Return the kind of fault or "", its description, and the error as a share of the bound."""
-    placements, expected = ranks[0].placements, expected.astype(float)
-    parts = [seen.local.astype(float) for seen in ranks]
-    with np.errstate(all="ignore"):
-        whole, *replicas = pieces.joined(parts, placements)
-        if ranks[0].dtype == "bool":  # a sum of bools is their `or`
-            whole, *replicas = (np.minimum(part, 1) for part in (whole, *replicas))
-        error = 0.0
-        for kind, got, other, words in (
-            ("value", whole, expected, "and on one rank"),
-            *(("replicas", whole, replica, "but on another replica") for replica in replicas),
-        ):
-            is_same = (got == other) | (np.isnan(got) & np.isnan(other))
-            if is_same.all():
-                continue
-            gaps = np.where(is_same, 0, np.nan_to_num(np.abs(got - other), nan=np.inf))
-            error = max(error, float(np.float64(gaps.max()) / bound))
-            if error > 1:
-                start = int(gaps.argmax()) // _VALUES_SHOWN * _VALUES_SHOWN
-                shown = [_shown(values, start) for values in (got, other)]
-                return (
-                    kind,
-                    f"({format_placements(placements)}) is {shown[0]}, {words} {shown[1]}",
-                    error,
-                )
+    placements, error = parts[0].placements, 0.0
+    whole, *replicas = pieces.joined([part.local.astype(float) for part in parts], placements)
+    if parts[0].dtype == "bool":  # a sum of bools is their `or`
+        whole, *replicas = (np.minimum(copy, 1) for copy in (whole, *replicas))
+    for kind, other, words in (
+        ("value", expected.astype(float), "and on one rank"),
+        *(("replicas", replica, "but on another replica") for replica in replicas),
+    ):
+        is_same = (whole == other) | (np.isnan(whole) & np.isnan(other))
+        if is_same.all():
+            continue
+        gaps = np.where(is_same, 0, np.nan_to_num(np.abs(whole - other), nan=np.inf))
+        error = max(error, float(np.float64(gaps.max()) / bound))
+        if error > 1:
+            start = int(gaps.argmax()) // _VALUES_SHOWN * _VALUES_SHOWN
+            got, wanted = _shown(whole, start), _shown(other, start)
+            return kind, f"({format_placements(placements)}) is {got}, {words} {wanted}", error
     return "", "", error
 
 
-def _shown(values: Any, start: int) -> str:
+def _shown(values: NDArray[np.float64], start: int) -> str:
     numbers = [f"{value:.4g}" for value in np.ravel(values)[start : start + _VALUES_SHOWN]]
     more = ["..."] * bool(start + _VALUES_SHOWN < np.size(values))
     return f"[{', '.join(['...'] * bool(start) + numbers + more)}]"

@@ -1,10 +1,10 @@
-"""Runs trials on the ranks, and writes down their tensors. It judges nothing."""
+"""Runs trials on the ranks, and records their tensors for `outcomes` to compare."""
 
 import functools
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from types import CodeType
 
 import numpy as np
 import paddle
@@ -16,6 +16,7 @@ from ampcheck.ops import pieces, table
 from ampcheck.ops.entries import TensorPart, TrialEntry
 from ampcheck.ops.trials import OpTrial, gradient_placements
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Mesh, Placement, Tensor
 from ampcheck.record.halves import from_bfloat16_bits
 from ampcheck.record.placements import placement_source, placement_words
 
@@ -24,12 +25,13 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _MESSAGE_LENGTH = 1500
 
 
-def run(payload: dict[str, Any]) -> None:
+def run(payload: object) -> None:
     warnings.simplefilter("ignore")
     references: dict[tuple[table.Sample, str], TrialEntry] = {}
 
-    def run_trial(task: Sequence[Any]) -> TrialEntry:
-        trial, entry = OpTrial.from_payload(task), TrialEntry()
+    def run_trial(task: OpTrial) -> TrialEntry:
+        sample = table.sample(task.sample.op, task.sample.text, task.sample.is_uneven)
+        trial, entry = OpTrial(sample, task.axes, task.precision), TrialEntry()
         key = trial.sample, trial.precision
         if key not in references:
             references[key] = attempt(trial, is_placed=False)
@@ -39,18 +41,18 @@ def run(payload: dict[str, Any]) -> None:
             entry |= attempt(trial, is_placed=True)
         return entry
 
-    run_tasks(payload, run_trial)
+    run_tasks(payload, OpTrial, run_trial)
 
 
 def attempt(trial: OpTrial, is_placed: bool) -> TrialEntry:
+    """Run the forward and backward pass, on distributed tensors or else on dense ones."""
     inputs = {}
     for tensor, words in zip(trial.sample.inputs, trial.placements.values(), strict=True):
-        inputs[tensor.name] = _tensor(
-            tensor.source, tensor.dtype(trial.precision), words * is_placed
-        )
+        dtype = tensor.dtype(trial.precision)
+        inputs[tensor.name] = _tensor(tensor.source, dtype, words if is_placed else ())
         inputs[tensor.name].stop_gradient = not tensor.needs_gradient
-    stage, axes = "forward", len(trial.axes) * is_placed
-    tensors: dict[str, Any] = {}
+    stage, axes = "forward", len(trial.axes) if is_placed else 0
+    tensors: dict[str, TensorPart | None] = {}
     try:
         outputs = _call(trial, inputs)
         tensors |= {name: _part_of(output, axes) for name, output in outputs.items()}
@@ -72,7 +74,7 @@ def attempt(trial: OpTrial, is_placed: bool) -> TrialEntry:
     return {"tensors": tensors}
 
 
-def _call(trial: OpTrial, inputs: dict[str, Any]) -> dict[str, Any]:
+def _call(trial: OpTrial, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     code = _compiled(trial.sample.source)
     if trial.precision == "fp32":
         result = eval(code, _NAMES, inputs)
@@ -80,18 +82,16 @@ def _call(trial: OpTrial, inputs: dict[str, Any]) -> dict[str, Any]:
         with paddle.amp.auto_cast(**table.amp_options(trial.precision)):
             result = eval(code, _NAMES, inputs)
     if isinstance(result, list | tuple):
-        return {
-            f"out[{index}]": output for index, output in enumerate(result) if output is not None
-        }
+        return {f"out[{index}]": out for index, out in enumerate(result) if out is not None}
     return {"out": result}
 
 
 @functools.cache
-def _compiled(source: str) -> Any:
+def _compiled(source: str) -> CodeType:
     return compile(source, "<sample>", "eval")
 
 
-def _tensor(source: str, dtype: str, words: tuple[str, ...]) -> Any:
+def _tensor(source: str, dtype: str, words: tuple[str, ...]) -> Tensor:
     """Make an input with these placements, or a dense one if there are none."""
     local = _local(source, dtype, words).clone()
     if not words:
@@ -103,18 +103,18 @@ def _tensor(source: str, dtype: str, words: tuple[str, ...]) -> Any:
 
 
 @functools.cache
-def _local(source: str, dtype: str, words: tuple[str, ...]) -> Any:
+def _local(source: str, dtype: str, words: tuple[str, ...]) -> Tensor:
     values = pieces.piece(table.values_of(source), words, dist.get_rank() if words else 0)
     return paddle.to_tensor(np.array(values)).astype(dtype)
 
 
 @functools.cache
-def _layout(words: Sequence[str]) -> tuple[Any, list[Any]]:
+def _layout(words: Sequence[str]) -> tuple[Mesh, list[Placement]]:
     ranks = np.arange(1 << len(words)).reshape([2] * len(words))
     return dist.ProcessMesh(ranks), [eval(placement_source(word), {"dist": dist}) for word in words]
 
 
-def _part_of(tensor: Any, axes: int) -> TensorPart | None:
+def _part_of(tensor: Tensor, axes: int) -> TensorPart | None:
     if (local := local_part(tensor)) is None:
         return None
     dtype, values = str(tensor.dtype).removeprefix("paddle."), local.numpy()

@@ -2,6 +2,7 @@
 
 import warnings
 
+from ampcheck.cpu_half.cuda_kernels import OTHER_ON_CUDA
 from ampcheck.ops import rank, table
 from ampcheck.ops.trials import OpTrial
 from ampcheck.paddle_internals.ops import (
@@ -17,7 +18,7 @@ def measure(_: object) -> dict[str, list[str]]:
     warnings.simplefilter("ignore")
     with counting_kernels() as reached:
         for op, texts in table.OPS.items():
-            for text in () if op in table.OTHER_ON_CUDA else texts:
+            for text in () if op in OTHER_ON_CUDA else texts:
                 sample = table.sample(op, text)
                 for precision in ("fp32", "fp16-O2"):
                     plain = ("R",) * (len(sample.inputs) + 1)

@@ -55,7 +55,7 @@ class Sweep:
     def _plan(self, op: str) -> tuple[list[OpTrial], list[OpTrial]]:
         """Return the trials that can share a launch, and those that a known bug would end."""
         trials = trials_of(op, self.settings.tier)
-        signs = [sign for _, sign in self._signs if op in sign.ops]
+        signs = [sign for sign in self._signs if op in sign.ops]
         # A bug that only fp32 trials meet would leave the other precisions looking right.
         for sign in signs:
             met = [trial for trial in trials if trial.precision == "fp32" and sign.hits(trial.call)]
@@ -73,7 +73,7 @@ class Sweep:
         return self._excuses.is_gpu and bool(self._excuses.overrun_by(trial))
 
     def _fatal_bug(self, trial: OpTrial) -> str | None:
-        hits = (bug for bug, sign in self._signs if sign.is_fatal and sign.hits(trial.call))
+        hits = (sign.bug for sign in self._signs if sign.is_fatal and sign.hits(trial.call))
         return next(hits, None)
 
     def _conclude(
@@ -129,11 +129,11 @@ class Sweep:
     def _trials_of_fatal_bugs(self, op: str, fatal: Sequence[OpTrial]) -> list[OpTrial]:
         """Choose one trial for each bug, as each costs a launch; in `full`, one per precision."""
         chosen: dict[tuple[str, str], OpTrial] = {}
-        for (bug, sign), trial in itertools.product(self._signs, fatal):
+        for sign, trial in itertools.product(self._signs, fatal):
             is_wanted = trial.precision == "fp32" or self.settings.tier == "full"
             is_own = op in sign.ops or op == RESHARD
             if is_wanted and is_own and sign.is_fatal and sign.hits(trial.call):
-                chosen.setdefault((bug, trial.precision), trial)
+                chosen.setdefault((sign.bug, trial.precision), trial)
         return list(dict.fromkeys(chosen.values()))
 
     def _command(self, op: str) -> str:

@@ -6,12 +6,28 @@ import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict, cast
 
-from ampcheck.files import read_toml
+from ampcheck.files import read_toml_as
 from ampcheck.record.op_calls import api_of
 
-_TABLE = read_toml(Path(__file__).with_suffix(".toml"))
+if TYPE_CHECKING:  # collecting the tests must not load NumPy
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class _Table(TypedDict):
+    """table.toml explains each part."""
+
+    sizes: dict[str, dict[str, int]]
+    inputs: dict[str, str]
+    constant: dict[str, list[str]]
+    fp32: dict[str, list[str]]
+    ops: dict[str, list[str]]
+    out_of_reach: dict[str, list[str]]
+
+
+_TABLE = read_toml_as(Path(__file__).with_suffix(".toml"), _Table)
 
 GENERATORS = {
     "real": """\
@@ -31,12 +47,12 @@ class Input:
     source: str
 
     @property
-    def values(self) -> Any:
+    def values(self) -> "NDArray[np.number]":
         return values_of(self.source)
 
     @property
     def is_float(self) -> bool:
-        return bool(self.values.dtype.kind == "f")
+        return self.values.dtype.kind == "f"
 
     @property
     def needs_gradient(self) -> bool:
@@ -83,37 +99,29 @@ class Sample:
         return re.sub(r"\b[ABC]\b", lambda letter: str(sizes[letter[0]]), text)
 
 
-OPS: dict[str, list[str]] = _TABLE["ops"]
+OPS = _TABLE["ops"]
 """The texts of each op's samples."""
-OTHER_ON_CUDA: list[str] = _TABLE["other_on_cuda"]["ops"]
-"""Ops that run other kernels on CUDA, where neither their CPU bugs nor their reach apply."""
 OUT_OF_REACH = {op: why for why, ops in _TABLE["out_of_reach"].items() for op in ops}
 """Kernels with a rule or on an AMP list that no sample runs, and why."""
 
 
-@functools.cache
-def sample(op: str, text: str, is_uneven: bool = False) -> Sample:
-    return Sample(op, text, is_uneven)
+sample = functools.cache(Sample)
+"""Returns the same object for the same arguments, so that each sample is parsed once."""
 
 
-def amp_options(precision: str) -> dict[str, Any]:
+def amp_options(precision: str) -> dict[str, str]:
     """Return the arguments of `auto_cast` for a precision such as "bf16-O2"."""
-    dtype, _, level = precision.partition("-")
-    if not level:
-        return {"enable": False}
+    dtype, level = precision.split("-")
     return {"dtype": {"fp16": "float16", "bf16": "bfloat16"}[dtype], "level": level}
 
 
 @functools.cache
-def values_of(source: str) -> Any:
-    return _generators()["np"].asarray(eval(source, _generators()))
+def values_of(source: str) -> "NDArray[np.number]":
+    import numpy as np
 
-
-@functools.cache
-def _generators() -> dict[str, Any]:
-    names: dict[str, Any] = {}
-    exec("\n".join(["import numpy as np", *GENERATORS.values()]), names)
-    return names
+    names: dict[str, object] = {"np": np}
+    exec("\n".join(GENERATORS.values()), names)
+    return np.asarray(eval(source, names))
 
 
 def gradient_source(index: int, shape: tuple[int, ...]) -> str:

@@ -5,7 +5,8 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import NamedTuple
 
 from ampcheck.ops import table
 from ampcheck.ops.table import Input, Sample
@@ -53,12 +54,9 @@ class OpTrial:
 
     @property
     def needs(self) -> tuple[str, ...]:
-        source, dtype = self.sample.source, self.precision.partition("-")[0]
-        return (
-            dtype,
-            *["bf16"] * ("bfloat16" in source),
-            *["flash attention"] * ("flash_" in source),
-        )
+        words = {"bfloat16": "bf16", "flash_": "flash attention"}
+        extras = (need for word, need in words.items() if word in self.sample.source)
+        return self.precision.partition("-")[0], *extras
 
     @property
     def ranks(self) -> int:
@@ -92,18 +90,13 @@ class OpTrial:
         placed = sum(word not in ("R", LIKE_OUTPUT) for axis in self.axes for word in axis)
         return self.ranks, self.sample.is_uneven, placed, PRECISIONS.index(self.precision)
 
-    def to_payload(self) -> list[Any]:
-        sample = self.sample
-        return [sample.op, sample.text, sample.is_uneven, self.axes, self.precision]
-
-    @staticmethod
-    def from_payload(payload: Sequence[Any]) -> "OpTrial":
-        op, text, is_uneven, axes, precision = payload
-        return OpTrial(table.sample(op, text, is_uneven), tuple(map(tuple, axes)), precision)
+    def to_payload(self) -> "OpTrial":
+        return self
 
 
 @functools.cache
-def _capturing(arguments: str) -> Any:
+def _capturing(arguments: str) -> CodeType:
+    """Compile an expression that returns a call's positional and named arguments."""
     return compile(f"(lambda *given, **named: (given, named))({arguments})", "<sample>", "eval")
 
 
@@ -116,7 +109,7 @@ def trials_of(op: str, tier: str) -> list[OpTrial]:
 def _of_sample(op: str, text: str, counts: TrialCounts) -> Iterator[OpTrial]:
     even, uneven = table.sample(op, text), table.sample(op, text, True)
 
-    def some(items: Sequence[Any], count: int, purpose: str) -> list[Any]:
+    def some(items: Sequence[Axis], count: int, purpose: str) -> list[Axis]:
         order = list(items)
         random.Random(f"{op} {text} {purpose}").shuffle(order)
         return order[:count]

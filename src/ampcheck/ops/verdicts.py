@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ampcheck.checks.outcome import conclude
-from ampcheck.checks.verdict import Finding, OpResult, Verdict
+from ampcheck.checks.verdict import Facts, Finding, OpResult, Verdict
 from ampcheck.known_bugs.observed import UNSUPPORTED
 from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.outcomes import TrialOutcome
@@ -38,16 +38,15 @@ def verdict_of(
     for trial, fault, *_ in sorted(outcomes, key=lambda outcome: outcome.trial.size):
         known = excuses.bug_behind(trial, fault) if fault else None
         result = _result(trial, fault, excuses)
-        verdict.results[trial.name] = _described(
-            trial, fault, result, known[0] if known else None, excuses
-        )
-        if known and not known[1].ops and op != RESHARD:  # any op would meet it
-            in_reshard[known[0]] += 1
+        bug = known.bug if known else None
+        verdict.results[trial.name] = _described(trial, fault, result, bug, excuses)
+        if known and not known.ops and op != RESHARD:  # any op would meet it
+            in_reshard[known.bug] += 1
             continue
         by_precision.setdefault(trial.precision, set()).add(result)
         if fault:
             kind = UNSUPPORTED if result == "unsupported" else fault.kind
-            groups.setdefault((known[0], "") if known else (None, kind), []).append((trial, fault))
+            groups.setdefault((bug, "" if bug else kind), []).append((trial, fault))
     verdict.by_precision = {
         precision: min(by_precision[precision], key=_WORST_FIRST.index)
         for precision in PRECISIONS
@@ -68,16 +67,17 @@ def verdict_of(
     verdict.checks_run = ["op"] if healthy or verdict.findings else []
     verdict.usage = {"op": max((outcome.usage for outcome in healthy), default=0.0)}
     # Trials that meet a known bug may read out of bounds, so they are left out of the digest.
-    signs = [sign for _, sign in excuses.signs]
-    repeatable = [o.digest for o in healthy if not any(sign.hits(o.trial.call) for sign in signs)]
-    verdict.digests = {
-        "outputs and gradients": hashlib.sha256(b"".join(repeatable)).hexdigest()[:16]
-    }
-    if not all(outcome.fault and outcome.fault.kind == "reference" for outcome in outcomes):
-        return conclude(verdict)
-    return conclude(
-        verdict, skip_reason="This Paddle or device lacks the op." if outcomes else unavailable
-    )
+    repeatable = [
+        outcome.digest
+        for outcome in healthy
+        if not any(sign.hits(outcome.trial.call) for sign in excuses.signs)
+    ]
+    verdict.digests["outputs and gradients"] = hashlib.sha256(b"".join(repeatable)).hexdigest()[:16]
+    if not outcomes:
+        return conclude(verdict, skip_reason=unavailable)
+    if all(outcome.fault and outcome.fault.kind == "reference" for outcome in outcomes):
+        return conclude(verdict, skip_reason="This Paddle or device lacks the op.")
+    return conclude(verdict)
 
 
 def _result(trial: OpTrial, fault: TrialFailure | None, excuses: Excuses) -> OpResult:
@@ -92,10 +92,10 @@ def _described(
     trial: OpTrial, fault: TrialFailure | None, result: OpResult, bug: str | None, excuses: Excuses
 ) -> str:
     """Return an entry of `Verdict.results`, which must be the same on every run."""
-    for name, sign in excuses.signs if bug or not fault else ():
+    for sign in excuses.signs if bug or not fault else ():
         can_vary = not fault or sign.is_fatal or sign.varies_in(fault.kind, fault.where)
         if (sign.is_fatal or sign.reads_stray_memory) and can_vary and sign.hits(trial.call):
-            return f"varies {name}"
+            return f"varies {sign.bug}"
     if fault is None:
         return result
     return f"{result} {bug}: {fault.fingerprint}" if bug else f"{result}: {fault.fingerprint}"
@@ -103,7 +103,7 @@ def _described(
 
 def _finding(op: str, group: Sequence[tuple[OpTrial, TrialFailure]], bug: str | None) -> Finding:
     trial, fault = group[0]
-    facts: dict[str, str | float | int] = {"op": op, "call": str(trial.call), "trials": len(group)}
+    facts: Facts = {"op": op, "call": str(trial.call), "trials": len(group)}
     facts |= {"precision": trial.precision, "pass": fault.where}
     facts |= {"exception": fault.exception} if fault.exception else {}
     message = f"{_summary(group)}\n\n{reproducer(trial, fault)}"

@@ -1,11 +1,10 @@
-"""Small edits to Paddle's Python functions, made in one process's memory: faults and fixes.
+"""Applies faults and fixes to Paddle's Python functions, in one process's memory.
 
 Faults are in patches/*.toml, and fixes in known_bugs/*/fix.toml. docs/faults.md has the format.
 Only `install` imports Paddle.
 """
 
 import ast
-import difflib
 import functools
 import gc
 import importlib
@@ -18,13 +17,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import read_toml
 from ampcheck.own_suite import known_bugs_folder
+from ampcheck.text import did_you_mean
 
 FOLDER = Path(__file__).parent
 FORMAT_VERSION = 1
@@ -46,7 +46,7 @@ class NotApplicable(SetupError):
 class Edit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     module: str
     function: str
-    """Dotted, through classes and enclosing functions. A `*` bridges a renaming."""
+    """Its dotted name, with classes and enclosing functions. A `*` matches any text."""
     old: str
     new: str
 
@@ -88,15 +88,14 @@ def catalogue(folder: Path = FOLDER) -> dict[str, Patch]:
 
 
 def lookup(name: str) -> Patch:
-    """A name of the catalogue, or FILE.toml:NAME for a patch of the user's own."""
+    """Return a patch of the catalogue, or the user's own if `name` is FILE.toml:NAME."""
     file = name.rpartition(":")[0]
     patches = own_patches(file) if file else catalogue()
     if name in patches:
         return patches[name]
-    nearest = difflib.get_close_matches(name, patches, 1, 0.4)
-    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    hint = did_you_mean(name, patches)
     place = file or f"{FOLDER} and {known_bugs_folder()}"
-    raise UsageError(f"There is no patch {name!r}. {hint}They are listed in {place}.")
+    raise UsageError(f"There is no patch {name!r}.{hint} They are listed in {place}.")
 
 
 def own_patches(file: str) -> dict[str, Patch]:
@@ -109,7 +108,7 @@ def check_names(names: Iterable[str]) -> None:
 
 
 def compiled(names: Iterable[str]) -> Compiled:
-    """The launching process does this once, or every rank would parse and compile the modules."""
+    """Compile the edited modules for `install`, so that each rank need not do so itself."""
     return compile_patches([lookup(name) for name in dict.fromkeys(names)])
 
 
@@ -128,11 +127,12 @@ def install(modules: Compiled) -> None:
 
 
 def edited_sources(patches: Iterable[Patch]) -> dict[str, str]:
-    """The new text of each module that the patches touch."""
+    """Return the new text of each module that the patches touch."""
     return {module: source.text for module, source in _edit_all(patches).items()}
 
 
 def fits(edit: Edit, source: str) -> bool:
+    """Return whether the edit's old text occurs exactly once in its function."""
     return len(_matches(source, edit)) == 1
 
 
@@ -162,7 +162,7 @@ def _read(file: Path, prefix: str = "") -> Iterator[Patch]:
 
 
 def _without_contract_cases(patch: Patch) -> Patch:
-    """Older files name cases such as mlp-fp16-O1-contracts, which ran every contract."""
+    """Migrate an older file's cases such as mlp-fp16-O1-contracts, which ran every contract."""
     cases = tuple(case for case in patch.cases if "contracts" not in case.lower().split("-"))
     if cases == patch.cases:
         return patch
@@ -170,7 +170,7 @@ def _without_contract_cases(patch: Patch) -> Patch:
 
 
 def _converted(file: Path, name: str, table: object, is_fault: bool) -> Patch:
-    """A patch with one edit may have that edit's keys in its own table."""
+    """Build a patch from its table. One with a single edit may hold that edit's keys itself."""
     try:
         fields = msgspec.convert(table, dict[str, object])
         if "edits" not in fields:
@@ -215,7 +215,7 @@ def _edited(current: _Source, edit: Edit) -> _Source:
     matches = _matches(source, edit)
     if len(matches) != 1:
         raise NotApplicable(
-            f"{edit.old.strip()!r} stands {len(matches)} times in {edit.module}.{edit.function}"
+            f"{edit.old.strip()!r} occurs {len(matches)} times in {edit.module}.{edit.function}"
         )
     before, after = source[: matches[0].start()], source[matches[0].end() :]
     line = _line_before(matches[0])
@@ -232,7 +232,7 @@ def _line_before(match: re.Match[str]) -> str:
 
 
 def _pattern(old: str) -> re.Pattern[str]:
-    """Matches the same tokens however a formatter has wrapped, quoted or commented them."""
+    """Return a regex for the same tokens, whatever their wrapping, quotes and comments."""
 
     def token(text: str) -> str:
         if text in "'\"":
@@ -266,7 +266,7 @@ def _swap_code(name: str, edited: CodeType, functions: Iterable[str]) -> None:
     if was_frozen:
         gc.freeze()
     for target in functions:
-        # A nested function is reached through whatever encloses it, unless it already exists.
+        # Swap the enclosing functions too, since they hold a nested function's code as a constant.
         swaps = [
             (function, place[1])
             for function in live
@@ -291,22 +291,18 @@ def _encloses(path: list[str], target: list[str]) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def _compiled(source: _Source) -> bytes:
-    """With the installed file's line numbers, so that tracebacks and coverage stay true."""
+    """Compile with the installed file's line numbers, so that tracebacks and coverage are right."""
     tree = ast.parse(source.text)
-    nodes: Iterator[Any] = ast.walk(tree)
-    for node in nodes:
-        if hasattr(node, "lineno"):
-            span = node.end_lineno - node.lineno
-            node.lineno, node.end_lineno = (
-                source.origins[line - 1] for line in (node.lineno, node.end_lineno)
-            )
-            if span and node.lineno == node.end_lineno:
-                node.col_offset = node.end_col_offset = 0
+    for fields in (vars(node) for node in ast.walk(tree) if hasattr(node, "lineno")):
+        first, last = fields["lineno"], fields["end_lineno"]
+        fields.update(lineno=source.origins[first - 1], end_lineno=source.origins[last - 1])
+        if first < last and fields["lineno"] == fields["end_lineno"]:
+            fields.update(col_offset=0, end_col_offset=0)  # or it could end before it starts
     return marshal.dumps(compile(tree, source.file, "exec", dont_inherit=True))
 
 
 def code_objects(scope: CodeType, prefix: str = "") -> Iterator[tuple[str, CodeType]]:
-    """Each with its dotted name."""
+    """Yield the code objects that are nested in `scope`, each with its dotted name."""
     for code in scope.co_consts:
         if isinstance(code, CodeType):
             yield prefix + code.co_name, code

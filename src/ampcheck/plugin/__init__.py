@@ -6,14 +6,15 @@ import re
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 from ampcheck.options import OPTIONS, add_options
 
 if TYPE_CHECKING:
-    from ampcheck.checks.verdict import Verdict
+    from xdist.workermanage import WorkerController
+
     from ampcheck.plugin.session import AmpSession
     from ampcheck.report.pytest_reports import PytestReport
     from ampcheck.running.runner import Runner
@@ -69,7 +70,7 @@ class _LazySessionStarter:
         self._early_failures: list[PytestReport] = []
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
+    def pytest_configure_node(self, node: "WorkerController") -> None:
         node.workerinput["amp"] = self.start
 
     def pytest_sessionstart(self) -> None:
@@ -160,11 +161,7 @@ def amp_runner(request: pytest.FixtureRequest) -> Iterator["Runner"]:
 def amp_record(request: pytest.FixtureRequest) -> Callable[..., None]:
     """A function that stores verdicts, and fails, skips or xfails the test accordingly."""
     session = _session(request.config)
-
-    def record(*verdicts: "Verdict") -> None:
-        session.record(verdicts, request.node)
-
-    return record
+    return lambda *verdicts: session.record(verdicts, request.node)
 
 
 @pytest.fixture

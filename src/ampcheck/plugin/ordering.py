@@ -1,4 +1,4 @@
-"""Which tests a shard gets, and the order in which xdist hands them out."""
+"""Divides the tests among shards, and orders them for xdist."""
 
 from collections.abc import Mapping
 from typing import TypeVar

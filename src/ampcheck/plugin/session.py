@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -20,14 +20,8 @@ from ampcheck.models.api import Model
 from ampcheck.models.loading import find_model_ref
 from ampcheck.plugin import ordering, project_folder, uses_ampcheck
 from ampcheck.plugin.ordering import case_of
-from ampcheck.report import digest, results, terminal
-from ampcheck.report.pytest_reports import (
-    Attachment,
-    PytestReport,
-    VerdictCollector,
-    attachment_of,
-    blank_verdict,
-)
+from ampcheck.report import digest, pytest_reports, results, terminal
+from ampcheck.report.pytest_reports import Attachment, PytestReport, attachment_of
 from ampcheck.report.recording import INTERRUPTED, Recording
 from ampcheck.report.shards import parse_shard
 from ampcheck.running.fixes import judge_for_pr
@@ -37,7 +31,9 @@ from ampcheck.settings import load_settings
 if TYPE_CHECKING:
     from ampcheck.running.runner import Runner
 
-_VERDICTS = pytest.StashKey[list[dict[str, object]]]()
+_VERDICTS = pytest.StashKey[list[Verdict]]()
+_KNOWN_TO_WORKERS = ("selection", "warnings", "device", "launcher")
+"""The fields of the Run that xdist's controller must take from its workers' reports."""
 
 
 class AmpSession:
@@ -70,11 +66,10 @@ class AmpSession:
         self._should_store = self.shard is not None
         """Whether to store this run. A shard is stored even if it has no amp test."""
         self._has_only_other_tests = False
-        self._run_fields: dict[str, Any] = {}
         self._storage_error: AmpcheckError | None = None
         self._session: pytest.Session | None = None
         self.models: dict[str, ModelRef] = dict(MODELS)
-        self._collector = VerdictCollector()
+        self._collector = pytest_reports.VerdictCollector()
         self._own_models: dict[str, Model] = {}
         self._has_sent_selection = False
         self._summary: list[str] = []
@@ -115,7 +110,7 @@ class AmpSession:
     ) -> None:
         if self.shard:
             selection = "\n".join(sorted(item.nodeid for item in items)).encode(errors="replace")
-            self._run_fields["selection"] = hashlib.sha256(selection).hexdigest()[:12]
+            self.recording.run.selection = hashlib.sha256(selection).hexdigest()[:12]
             ordering.keep_shard(config, items, *self.shard)
         if self.is_worker:
             ordering.put_big_cases_first(items)
@@ -129,10 +124,10 @@ class AmpSession:
         """Start storing the run, once its tests are selected. xdist's controller never calls it."""
         amp_tests = filter(uses_ampcheck, session.items)
         self._collector.selected = {item.nodeid: self._blank_verdict(item) for item in amp_tests}
-        self._run_fields["warnings"] = self.settings.unused_tolerances(self.models)
+        self.recording.run.warnings = self.settings.unused_tolerances(self.models)
         self._should_store |= bool(self._collector.selected)
         if self._should_store and not self._is_dry_run:
-            self._update_run(self._collector.verdicts(has_ended=False))
+            self.recording.run.cases = self._collector.verdicts(has_ended=False)
             try:
                 self.recording.begin()
             except AmpcheckError as error:
@@ -141,7 +136,7 @@ class AmpSession:
     def _blank_verdict(self, item: pytest.Item) -> Verdict:
         if (case := case_of(item)) and case.model in self.models:
             return blank_case_verdict(case, self.models[case.model], self.settings, self.patches)
-        return blank_verdict(item)
+        return pytest_reports.blank_verdict(item)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if self._storage_error and uses_ampcheck(item):
@@ -152,7 +147,7 @@ class AmpSession:
     def open_runner(self, session: pytest.Session) -> Iterator["Runner"]:
         with _as_failure(session), open_runner(self.settings, self.recording.folder) as runner:
             runner.patches, launcher = self.patches, runner.runs.launcher
-            self._run_fields |= {"device": launcher.device, "launcher": launcher.kind}
+            self.recording.run.device, self.recording.run.launcher = launcher.device, launcher.kind
             yield runner
 
     def check(self, runner: "Runner", case: Case, item: pytest.Item) -> None:
@@ -171,7 +166,7 @@ class AmpSession:
     def record(self, verdicts: Sequence[Verdict], item: pytest.Item) -> None:
         if not verdicts:
             pytest.fail("ampcheck: this test gave no verdict.", pytrace=False)
-        item.stash.setdefault(_VERDICTS, []).extend(map(results.verdict_to_json, verdicts))
+        item.stash.setdefault(_VERDICTS, []).extend(verdicts)
         if problems := digest.problems(verdicts):
             pytest.fail("\n\n".join(map(terminal.describe_failure, problems)), pytrace=False)
         worst = max(verdicts, key=digest.severity)
@@ -186,22 +181,19 @@ class AmpSession:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        # xdist carries a report's attributes to its controller.
+        run = replace(self.recording.run, cases=[])
         if not self._has_sent_selection:
             self._has_sent_selection = True
-            blanks = self._collector.selected.items()
-            selected = {test: results.verdict_to_json(blank) for test, blank in blanks}
-            vars(report)["amp"] = Attachment(run_fields=self._run_fields, selected=selected)
+            pytest_reports.attach(report, Attachment(run, selected=self._collector.selected))
         elif report.when == "call" and _VERDICTS in item.stash:
-            verdicts = item.stash[_VERDICTS]
-            vars(report)["amp"] = Attachment(run_fields=self._run_fields, verdicts=verdicts)
+            pytest_reports.attach(report, Attachment(run, verdicts=item.stash[_VERDICTS]))
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         """Label an inconclusive test as such. pytest has no such outcome, so it still fails."""
-        outcomes = {case["verdict"] for case in attachment_of(report).get("verdicts", ())}
-        if report.failed and "inconclusive" in outcomes and outcomes.isdisjoint(("fail", "error")):
+        verdicts = attachment_of(report).verdicts if report.failed else []
+        if digest.inconclusive(verdicts) and not digest.failures(verdicts):
             return "failed", "?", "INCONCLUSIVE"
         return None
 
@@ -209,22 +201,20 @@ class AmpSession:
         if self.is_worker or self._is_dry_run:
             return
         self._collector.add(report)
-        self._run_fields |= attachment_of(report).get("run_fields", {})
+        run, workers_run = self.recording.run, attachment_of(report).run
+        for name in _KNOWN_TO_WORKERS if workers_run else ():
+            setattr(run, name, getattr(workers_run, name) or getattr(run, name))
         # A file that cannot be collected may hold amp tests, so the last run must not stay latest.
-        self._should_store |= bool(self._collector.selected) or isinstance(
-            report, pytest.CollectReport
-        )
+        if self._collector.selected or isinstance(report, pytest.CollectReport):
+            self._should_store = True
         if not self._should_store:
             self._has_only_other_tests = True
             self.recording.restore_latest()
         if self._collector.selected and (report.failed or hasattr(report, "amp")):
-            self._update_run(self._collector.verdicts(has_ended=False))
+            run.cases = self._collector.verdicts(has_ended=False)
             with contextlib.suppress(AmpcheckError):  # reported when the final write fails
                 self.recording.begin()
                 self.recording.save(is_urgent=report.failed)
-
-    def _update_run(self, verdicts: list[Verdict]) -> None:
-        self.recording.run = replace(self.recording.run, cases=verdicts, **self._run_fields)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -235,19 +225,16 @@ class AmpSession:
             self.recording.restore_latest()
             return
         was_stopped = was_interrupted or bool(session.shouldfail or session.shouldstop)
-        self._update_run(self._collector.verdicts(has_ended=True, was_stopped=was_stopped))
-        self._session, run = session, self.recording.run
+        run = self.recording.run
+        run.cases = self._collector.verdicts(has_ended=True, was_stopped=was_stopped)
         try:
             self.recording.finish(self._why_unfinished(session))
+            self._session = session
             self._summary = [*fixed_bug_notes(run.cases), *terminal.summary_lines(run)]
             self._summary.append(f"results: {self.recording.folder}")
             should_fail = run.status != "passed" and not self._may_judge_nothing(run)
         except AmpcheckError as error:
-            self._summary, should_fail, self._session = (
-                [f"no results were stored: {error}"],
-                True,
-                None,
-            )
+            self._summary, should_fail = [f"no results were stored: {error}"], True
         if should_fail and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

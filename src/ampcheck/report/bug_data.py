@@ -2,7 +2,6 @@
 
 import ast
 import re
-from typing import Any
 
 from ampcheck.cases import terms
 from ampcheck.cases.axes import AXES
@@ -11,7 +10,7 @@ from ampcheck.cases.model_refs import MODELS
 from ampcheck.known_bugs import BUGS_BY_ID, KnownBug, traits
 from ampcheck.patches import patching
 
-Condition = dict[str, list[Any]]
+Condition = dict[str, list[str] | list["Condition"]]
 """`all` or `any` of other conditions; or a setup `has` one of some words, or `lacks` them all."""
 
 _TEXTS = ("id", "title", "severity", "effect", "workaround", "cause", "fix", "needs", "releases")
@@ -47,7 +46,8 @@ IMPLIED_WORDS = {
 }
 
 
-def bug_data(bug: KnownBug, paddle_version: str) -> dict[str, Any]:
+def bug_data(bug: KnownBug, paddle_version: str) -> dict[str, object]:
+    """Return a bug as assets/bugs.js reads it."""
     setups = [_condition(ast.parse(setup, mode="eval").body) for setup in bug.setups]
     return {name: getattr(bug, name) for name in _TEXTS} | {
         "is_in_this_paddle": bug.is_in(paddle_version),

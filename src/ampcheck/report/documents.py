@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import operator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -16,20 +17,16 @@ _NON_FINITE = {"NaN": "nan", "Infinity": "inf", "-Infinity": "-inf"}
 T = TypeVar("T")
 
 
-class _Header(msgspec.Struct):
-    version: Literal[1]
-
-
-def to_json(value: object) -> Any:
+def to_json(value: object) -> object:
     """Return plain data for `json.dumps`. Non-finite numbers, which JSON lacks, become strings."""
     return json.loads(json.dumps(value, default=_plain), parse_constant=_NON_FINITE.get)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Convert dataclasses, and NumPy's numbers and arrays."""
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.tolist()
+    return operator.methodcaller("tolist")(value)
 
 
 def from_json(shape: type[T], value: object) -> T:
@@ -38,8 +35,8 @@ def from_json(shape: type[T], value: object) -> T:
 
 
 def dump_document(kind: str, content: object, **derived: str) -> str:
-    document = {"format": f"ampcheck-{kind}", "version": VERSION, **derived, **to_json(content)}
-    return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+    header = {"format": f"ampcheck-{kind}", "version": VERSION, **derived}
+    return json.dumps(to_json(header | vars(content)), separators=(",", ":")) + "\n"
 
 
 def read_document(path: Path, kind: str, shape: type[T]) -> T:
@@ -67,7 +64,8 @@ def read_document(path: Path, kind: str, shape: type[T]) -> T:
             "Upgrade ampcheck."
         )
     try:
-        from_json(_Header, document)
+        if version != VERSION:
+            raise ValueError(f'its "version" is {json.dumps(version)[:60]}')
         value = from_json(shape, document)
         for key, stored in document.items():
             if isinstance(getattr(shape, key, None), property) and stored != getattr(value, key):

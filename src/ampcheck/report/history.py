@@ -51,6 +51,7 @@ class HistoryEntry:
     unfinished: str = ""
     has_judged: bool = False
     paddle_commit: str = ""
+    jitter: int = 0
     reports: list[list[str]] = field(default_factory=list)
     """For each report that merged it with other entries, the file names of them all."""
 
@@ -139,6 +140,7 @@ def make_entry(run: Run, scores: dict[str, float]) -> HistoryEntry:
         unfinished=run.unfinished,
         has_judged=run.has_judged,
         paddle_commit=run.paddle_commit,
+        jitter=run.jitter,
     )
 
 
@@ -171,7 +173,10 @@ def record(store: Path, entry: HistoryEntry) -> None:
 def read_earlier(
     store: Path, current: Sequence[HistoryEntry], limit: int
 ) -> tuple[list[Point], list[str]]:
-    """Return up to `limit` earlier runs on the same device, oldest first, and any warnings."""
+    """Return up to `limit` earlier runs on the same device, oldest first, and any warnings.
+
+    Runs with a jitter count as a device of their own.
+    """
     ours = {_file_name(entry) for entry in current}
     cutoff = max(_stamp(entry) for entry in current)
     paths = {path.name: path for path in store.glob("*/[0-9]*.json")}
@@ -184,7 +189,7 @@ def read_earlier(
         except UsageError as error:
             warnings.append(f"Left out of the history: {error}")
             continue
-        if entry.device == current[0].device:
+        if (entry.device, bool(entry.jitter)) == (current[0].device, bool(current[0].jitter)):
             entries.append(entry)
             shards = parse_shard(entry.shard)[1] if entry.shard else 1
             runs_read += 1 / max([shards, *map(len, entry.reports)])
@@ -240,7 +245,8 @@ def _last_name(point: Point) -> str:
 
 
 def _run_key(entry: HistoryEntry) -> tuple[object, ...]:
-    return entry.commit, entry.paddle_version, entry.tier, entry.seed, entry.shard.partition("/")[2]
+    shards = entry.shard.partition("/")[2]
+    return entry.commit, entry.paddle_version, entry.tier, entry.seed, entry.jitter, shards
 
 
 def _stamp(entry: HistoryEntry) -> str:

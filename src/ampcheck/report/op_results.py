@@ -47,7 +47,7 @@ def cells_of_op(case: Verdict, bugs: Iterable[str], precisions: Sequence[str]) -
     """A bug marks every precision. Only trials that ran, and were all right, make an op right."""
     op, trials = case.case.removeprefix("op-"), _trials(case)
     faults = {(t.precision, t.result) for t in trials if t.result in _FAULTS and not t.bug}
-    if not trials and case.verdict in ("fail", "error"):  # a71bd55 stored no trials
+    if not trials and case.verdict in ("fail", "error"):  # an early release stored no trials
         faults = {pair for pair in case.by_precision.items() if pair[1] in _FAULTS}
     worst_bug = min((_cell_of_bug(name, op) for name in bugs), key=_order, default=None)
     cells = {}

@@ -5,7 +5,6 @@ import json
 import re
 from importlib import resources
 from statistics import median
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +24,7 @@ from ampcheck.report.shards import start_time
 from ampcheck.report.terminal import describe_commits, describe_setting
 from ampcheck.report.trends import Trends
 
+_NOT_SHOWN = ("digests", "results", "by_precision")
 _SCRIPTS = (
     *("common.js", "address.js", "words.js", "bugs.js", "setups.js", "charts.js"),
     *("grid.js", "ops.js", "detail.js", "coverage.js", "tabs.js", "main.js"),
@@ -33,7 +33,7 @@ _SCRIPTS = (
 
 def render_page(report: Report) -> str:
     assets = resources.files("ampcheck.report") / "assets"
-    data = json.dumps(page_data(report), allow_nan=False, separators=(",", ":"))
+    data = json.dumps(to_json(page_data(report)), separators=(",", ":"))
     parts = {
         "style": (assets / "page.css").read_text("utf-8"),
         "data": data.replace("<", r"\u003c"),  # so that no text can end the script element
@@ -44,24 +44,10 @@ def render_page(report: Report) -> str:
     return re.sub(r"/\*(\w+)\*/", lambda match: parts[match[1]], template)
 
 
-def page_data(report: Report) -> dict[str, Any]:
+def page_data(report: Report) -> dict[str, object]:
+    """Return what the scripts in assets/ read."""
     run, trends = report.run, report.trends
-    cases = to_json(run.cases)
     precisions = list(dict.fromkeys(name for case in run.cases for name in case.by_precision))
-    for row, (case, verdict) in enumerate(zip(cases, run.cases, strict=True)):
-        case["worst"] = to_json(digest.worst_bound(verdict)[1]) if verdict.usage else None
-        case["layer_errors"] = list(case["layer_errors"].items())  # JavaScript reorders "0", "1"
-        case["failing"] = to_json(trends.failing(row))
-        del case["digests"], case["results"], case["by_precision"]
-        case["findings"] = to_json(digest.ordered_findings(verdict))
-        case["leading_count"] = len(digest.leading_findings(verdict))
-        case["notes"], case["remarks"] = digest.diagnosis_and_remarks(verdict)
-        case["op_bugs"], case["cells"] = {}, {}
-        if verdict.kind == "op":
-            case["op_bugs"] = bugs_of_op(verdict, run.paddle_version)
-            case["cells"] = cells_of_op(verdict, case["op_bugs"], precisions)
-        case["former_names"] = trends.former_names[row]
-        case["history"] = _case_history(trends, row) if len(trends.points) > 1 else None
     return {
         "status": run.status,
         "counts": digest.count_outcomes(run.cases),
@@ -70,12 +56,12 @@ def page_data(report: Report) -> dict[str, Any]:
         "paddle_commit": run.paddle_commit,
         "is_patched": bool(run.patches),
         "started": f"{start_time(run.started):%Y-%m-%d %H:%M} UTC",
-        "seconds": to_json(run.seconds),
+        "seconds": run.seconds,
         "warnings": report.warnings,
-        "cases": cases,
-        "jumps": to_json(trends.jumps),
-        "scores": to_json(report.scores),
-        "runs": to_json([*map(_run_summary, trends.points, history.are_typical(trends.points))]),
+        "cases": [_case_data(report, row, precisions) for row in range(len(run.cases))],
+        "jumps": trends.jumps,
+        "scores": report.scores,
+        "runs": [*map(_run_summary, trends.points, history.are_typical(trends.points))],
         "meanings": MEANINGS,
         "aliases": ALIASES,
         "severities": SEVERITIES,
@@ -87,7 +73,26 @@ def page_data(report: Report) -> dict[str, Any]:
     }
 
 
-def _case_history(trends: Trends, row: int) -> dict[str, Any]:
+def _case_data(report: Report, row: int, precisions: list[str]) -> dict[str, object]:
+    case, trends = report.run.cases[row], report.trends
+    notes, remarks = digest.diagnosis_and_remarks(case)
+    op_bugs = bugs_of_op(case, report.run.paddle_version) if case.kind == "op" else {}
+    return {name: value for name, value in vars(case).items() if name not in _NOT_SHOWN} | {
+        "worst": digest.worst_bound(case)[1] if case.usage else None,
+        "layer_errors": list(case.layer_errors.items()),  # JavaScript reorders the keys "0", "1"
+        "failing": trends.failing(row),
+        "findings": digest.ordered_findings(case),
+        "leading_count": len(digest.leading_findings(case)),
+        "notes": notes,
+        "remarks": remarks,
+        "op_bugs": op_bugs,
+        "cells": cells_of_op(case, op_bugs, precisions) if case.kind == "op" else {},
+        "former_names": trends.former_names[row],
+        "history": _case_history(trends, row) if len(trends.points) > 1 else None,
+    }
+
+
+def _case_history(trends: Trends, row: int) -> dict[str, object]:
     return {
         "outcomes": trends.outcomes[row].tobytes().decode(),
         "seconds": _pack(trends.seconds[row]),
@@ -106,7 +111,7 @@ def _pack(values: NDArray[np.float64]) -> str:
     return base64.b64encode(bits.astype("<u2").tobytes()).decode()
 
 
-def _run_summary(point: Point, is_typical: bool) -> dict[str, Any]:
+def _run_summary(point: Point, is_typical: bool) -> dict[str, object]:
     outcomes, tries = list(history.outcomes_by_case(point).values()), history.last_tries(point)
     usage = [
         share

@@ -1,34 +1,38 @@
 """Turns pytest's reports into verdicts, for the plugin and for the gate."""
 
 import shlex
-from dataclasses import replace
-from typing import TypedDict
+from dataclasses import dataclass, field, replace
 
 import pytest
 
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.report import digest
+from ampcheck.report.documents import from_json, to_json
 from ampcheck.report.recording import NOT_REACHED
-from ampcheck.report.results import verdict_from_json
+from ampcheck.report.results import Run
 
 PytestReport = pytest.TestReport | pytest.CollectReport
 
 
-class Attachment(TypedDict, total=False):
-    """What the plugin sets as a report's `amp`. It is plain data, so that xdist can send it."""
+@dataclass
+class Attachment:
+    """What the plugin adds to a test's report, which xdist carries to its controller."""
 
-    run_fields: dict[str, object]
-    """Fields of the Run that only a worker knows, such as the device."""
-    selected: dict[str, dict[str, object]]
+    run: Run | None = None
+    """The worker's run without its cases. Only a worker knows the device, for example."""
+    selected: dict[str, Verdict] = field(default_factory=dict)
     """A blank verdict for each selected amp test, by the test's id."""
-    verdicts: list[dict[str, object]]
+    verdicts: list[Verdict] = field(default_factory=list)
     """The verdicts that this test recorded."""
 
 
+def attach(report: PytestReport, attachment: Attachment) -> None:
+    vars(report)["amp"] = to_json(attachment)
+
+
 def attachment_of(report: PytestReport) -> Attachment:
-    attachment: Attachment = getattr(report, "amp", Attachment())
-    return attachment
+    return from_json(Attachment, getattr(report, "amp", {}))
 
 
 def blank_verdict(item: pytest.Item) -> Verdict:
@@ -47,14 +51,13 @@ class VerdictCollector:
 
     def add(self, report: PytestReport) -> None:
         attachment, test = attachment_of(report), report.nodeid
-        for selected, blank in attachment.get("selected", {}).items():
-            self.selected[selected] = verdict_from_json(blank)
+        self.selected |= attachment.selected
         self._started.add(test)
-        if has_verdicts := "verdicts" in attachment:
-            self._verdicts[test] = list(map(verdict_from_json, attachment["verdicts"]))
+        if attachment.verdicts:
+            self._verdicts[test] = attachment.verdicts
         recorded = self._verdicts.get(test, [])
         # An inconclusive verdict explains the failure of the report that carries it, and no other.
-        causes = digest.problems(recorded) if has_verdicts else digest.failures(recorded)
+        causes = digest.problems(recorded) if attachment.verdicts else digest.failures(recorded)
         if report.failed and not causes:
             own = None if recorded else self.selected.get(test)
             self._verdicts[test] = [*recorded, _failed(own or _blank_verdict(test, test), report)]
@@ -98,7 +101,7 @@ def _blank_verdict(name: str, test: str) -> Verdict:
 
 
 def _failed(blank: Verdict, report: PytestReport) -> Verdict:
-    """Only the body of a plain test can fail. Anything else has broken down without a verdict."""
+    """Only the body of a plain test can fail. Any other failure is an error."""
     message = str(report.longrepr)
     crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
     headline = crash.partition("\n")[0]

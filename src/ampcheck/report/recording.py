@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import AmpcheckError, SetupError
@@ -27,24 +26,25 @@ class Recording:
     """Writes one run to its folder. `facts` are fields of the Run; more may be set on `run`."""
 
     def __init__(
-        self, settings: Settings, run_id: str = "", started: float = 0.0, **facts: Any
+        self, settings: Settings, run_id: str, started: float, **facts: str | list[str]
     ) -> None:
-        self._started, self._next_write = started or time.time(), 0.0
-        self.folder = settings.results.absolute() / "runs" / (run_id or results.new_run_id())
+        self._started, self._next_write = started, 0.0
+        self.folder = settings.results.absolute() / "runs" / run_id
         self._latest = settings.results.absolute() / "latest"
         self._previous_latest: Path | None = None
-        known: dict[str, Any] = {"commit": results.current_commit(), "seed": settings.seed}
-        known["jitter"] = settings.jitter
-        with contextlib.suppress(SetupError):  # reported when the ranks start
-            build = paddle_build()
-            known |= {"paddle_version": build.version, "paddle_commit": build.commit}
         self.run = results.Run(
             run_id=self.folder.name,
             started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
+            commit=results.current_commit(),
+            seed=settings.seed,
+            jitter=settings.jitter,
             unfinished=_STILL_GOING,
             cases=[],
-            **(known | facts),
         )
+        vars(self.run).update(facts)
+        with contextlib.suppress(SetupError):  # reported when the ranks start
+            build = paddle_build()
+            self.run.paddle_version, self.run.paddle_commit = build.version, build.commit
 
     def begin(self) -> None:
         """Store the run and point `latest` at it. Calling it again does nothing."""
@@ -96,9 +96,9 @@ class Recording:
 
 
 @contextlib.contextmanager
-def record_run(settings: Settings, **facts: Any) -> Iterator[Recording]:
+def record_run(settings: Settings, **facts: str | list[str]) -> Iterator[Recording]:
     """Record a run, which counts as finished only if the block raises no exception."""
-    recording = Recording(settings, **facts)
+    recording = Recording(settings, results.new_run_id(), time.time(), **facts)
     recording.begin()
     try:
         yield recording

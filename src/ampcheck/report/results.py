@@ -8,24 +8,16 @@ import re
 import subprocess
 import time
 import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import write_atomically
-from ampcheck.report.digest import (
-    abridge,
-    failures,
-    inconclusive,
-    known_bugs,
-    was_judged,
-    worst_bound,
-)
-from ampcheck.report.documents import dump_document, from_json, read_document, to_json
+from ampcheck.report import digest
+from ampcheck.report.documents import dump_document, read_document
 
 RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.csv"
@@ -45,17 +37,15 @@ def status_of(*, has_failed: bool, is_whole: bool) -> Status:
     return "passed" if is_whole else "incomplete"
 
 
-def utc_now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
-
-
 @dataclass(kw_only=True)
 class Run:
     """One invocation of the suite, or one shard of it."""
 
     run_id: str
     """The name of the run's folder."""
-    started: str = field(default_factory=utc_now)
+    started: str = field(
+        default_factory=lambda: datetime.now(timezone.utc).isoformat("T", "seconds")
+    )
     commit: str = ""
     device: str = ""
     launcher: str = ""
@@ -78,20 +68,20 @@ class Run:
 
     @property
     def has_judged(self) -> bool:
-        return any(map(was_judged, self.cases))
+        return any(map(digest.was_judged, self.cases))
 
     @property
     def status(self) -> Status:
-        return status_of(has_failed=bool(failures(self.cases)), is_whole=not self.gap)
+        return status_of(has_failed=bool(digest.failures(self.cases)), is_whole=not self.gap)
 
     @property
     def gap(self) -> str:
         """Why the run is incomplete, apart from any failure, or ""."""
         if self.unfinished:
             return self.unfinished
-        if names := [case.case for case in inconclusive(self.cases)]:
-            return f"{abridge(names)} {'is' if len(names) == 1 else 'are'} inconclusive"
-        if self.has_judged or failures(self.cases):
+        if names := [case.case for case in digest.inconclusive(self.cases)]:
+            return f"{digest.abridge(names)} {'is' if len(names) == 1 else 'are'} inconclusive"
+        if self.has_judged or digest.failures(self.cases):
             return ""
         if any(case.verdict == "known-bug" for case in self.cases):
             return "nothing was judged, as known bugs stopped every case that started"
@@ -111,15 +101,6 @@ def current_commit() -> str:
         ).strip()
     except (OSError, subprocess.SubprocessError):
         return os.environ.get("GITHUB_SHA", "")
-
-
-def verdict_to_json(verdict: Verdict) -> dict[str, Any]:
-    """Return strict JSON data: non-finite numbers become the strings "nan", "inf" and "-inf"."""
-    return dict(to_json(verdict))
-
-
-def verdict_from_json(data: Mapping[str, object]) -> Verdict:
-    return from_json(Verdict, data)
 
 
 def write_results(run: Run, folder: Path) -> None:
@@ -199,6 +180,7 @@ def _metrics_csv(run: Run) -> str:
             *("format_version", "run_id", "started", "commit", "device", "paddle_version", "seed"),
             *("case", "model", "layout", "precision", "features", "verdict", "seconds", "steps"),
             *("final_loss", "baseline_final_loss", "worst_usage", "findings", "known_bugs"),
+            "jitter",
             *(f"{name}_{measure}" for name in bounds for measure in ("error", "usage")),
         ]
     )
@@ -209,9 +191,10 @@ def _metrics_csv(run: Run) -> str:
             *(case.verdict, round(case.seconds, 3), len(case.losses)),
             case.losses[-1] if case.losses else None,
             case.baseline_losses[-1] if case.baseline_losses else None,
-            worst_bound(case)[1] if case.usage else None,
+            digest.worst_bound(case)[1] if case.usage else None,
             " ".join(dict.fromkeys(finding.code for finding in case.findings)),
-            " ".join(known_bugs(case)),
+            " ".join(digest.known_bugs(case)),
+            run.jitter,
             *(measure.get(name) for name in bounds for measure in (case.errors, case.usage)),
         ]
         writer.writerow(map(_escape_formula, row))

@@ -2,14 +2,12 @@
 
 import linecache
 import os
-import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
-from xml.etree import ElementTree
 
-from ampcheck.errors import UsageError
-from ampcheck.files import read_bytes
+from ampcheck.report.cobertura import Statement, read_cobertura
 from ampcheck.report.documents import read_document
 
 
@@ -78,46 +76,29 @@ class Scores:
 
 
 def read_scores(coverage: Path | None, paddle: Path | None, faults: Path | None) -> Scores:
-    percent, files = _read_coverage_xml(coverage) if coverage else (None, [])
-    return Scores(
-        percent,
-        read_document(paddle, "paddle-coverage", PaddleCoverage) if paddle else None,
-        read_document(faults, "fault-score", FaultScore) if faults else None,
-        files,
-    )
+    scores = Scores()
+    if coverage:
+        files = {name: lines for name, lines in read_cobertura(coverage).items() if lines}
+        scores.coverage = _percent([line for lines in files.values() for line in lines.values()])
+        scores.coverage_files = [_file_coverage(*file, coverage.parent) for file in files.items()]
+    if paddle:
+        scores.paddle_coverage = read_document(paddle, "paddle-coverage", PaddleCoverage)
+    if faults:
+        scores.fault_score = read_document(faults, "fault-score", FaultScore)
+    return scores
 
 
-def _read_coverage_xml(path: Path) -> tuple[float, list[FileCoverage]]:
-    """Count lines and branches together, as coverage.py does in its own totals."""
-    content = read_bytes(path)
-    advice = "Give the coverage.xml that ci/coverage.sh writes."
-    try:
-        root = ElementTree.fromstring(content)
-        totals = root.attrib
-        files = [_file_coverage(file, path.parent) for file in root.iter("class")]
-        covered, valid = (
-            int(totals[f"lines-{word}"]) + int(totals.get(f"branches-{word}", 0))
-            for word in ("covered", "valid")
-        )
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise UsageError(f"{path} is damaged or is not a coverage report. {advice}") from error
-    if valid <= 0 or not 0 <= covered <= valid:
-        raise UsageError(f"{path} counts {covered} of {valid} lines and branches. {advice}")
-    return 100 * covered / valid, [file for file in files if file.statements]
+def _percent(statements: Collection[Statement]) -> float:
+    """Count statements and branches together, as coverage.py does in its own totals."""
+    covered = sum(statement.has_run + statement.branches_taken for statement in statements)
+    return 100 * covered / sum(1 + statement.branches for statement in statements)
 
 
-def _file_coverage(element: ElementTree.Element, folder: Path) -> FileCoverage:
-    file, lines = FileCoverage(element.attrib["filename"], 0.0, 0, 0), element.findall("lines/line")
-    branches = taken = 0
-    for line in lines:
-        counts = re.search(r"\((\d+)/(\d+)\)", line.get("condition-coverage", "")) or ("", 0, 0)
-        taken, branches = taken + int(counts[1]), branches + int(counts[2])
-        if not int(line.attrib["hits"]):
-            file.unreached_lines.append(int(line.attrib["number"]))
-        elif counts[1] != counts[2]:
-            file.partial_lines.append(int(line.attrib["number"]))
-    file.statements, file.covered = len(lines), len(lines) - len(file.unreached_lines)
-    file.percent = 100 * (file.covered + taken) / max(file.statements + branches, 1)
+def _file_coverage(path: str, lines: Mapping[int, Statement], folder: Path) -> FileCoverage:
+    ran = {number: line for number, line in lines.items() if line.has_run}
+    file = FileCoverage(path, _percent(lines.values()), len(lines), len(ran))
+    file.unreached_lines = [number for number in lines if number not in ran]
+    file.partial_lines = [number for number, line in ran.items() if not line.is_covered]
     # The report may come from a fork's job: it must not copy any other file into the page.
     source = os.path.realpath(folder / file.path)
     if source.endswith(".py") and Path(source).is_relative_to(folder.resolve()):

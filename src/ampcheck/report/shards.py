@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ampcheck.errors import UsageError
 from ampcheck.report.digest import abridge, failures
@@ -70,7 +70,8 @@ def final_results(tries: Iterable[tuple[Key, bool, Value]]) -> dict[Key, Value]:
 
 def merge_shards(shards: Sequence[Run]) -> Run:
     """Merge runs that are `in_order`. A missing or unfinished shard makes the run unfinished."""
-    facts = {fact: _agreed(fact, shards) for fact in _MUST_AGREE}
+    first = dataclasses.replace(shards[0])
+    vars(first).update({fact: _agreed(fact, shards) for fact in _MUST_AGREE})
     for fact in _MUST_AGREE_IF_SHARDED:
         _agreed(fact, [shard for shard in shards if shard.shard])
     tries = [case for shard in shards for case in shard.cases]
@@ -83,8 +84,7 @@ def merge_shards(shards: Sequence[Run]) -> Run:
     if failed := failures(superseded):
         warnings.append(f"Failed in an earlier try: {abridge([case.case for case in failed])}.")
     return dataclasses.replace(
-        shards[0],
-        **facts,
+        first,
         tier=_distinct(shard.tier for shard in shards),
         launcher=_distinct(shard.launcher for shard in shards),
         shard=_distinct(sorted(shard.shard for shard in shards)),
@@ -95,7 +95,7 @@ def merge_shards(shards: Sequence[Run]) -> Run:
     )
 
 
-def _agreed(fact: str, shards: Sequence[Run]) -> Any:
+def _agreed(fact: str, shards: Sequence[Run]) -> object:
     known = [shard for shard in shards if getattr(shard, fact) or fact not in _MAY_BE_UNKNOWN]
     values = {repr(getattr(shard, fact)): shard.run_id for shard in known}
     if len(values) > 1:

@@ -108,7 +108,7 @@ class Trends:
     @cached_property
     def jumps(self) -> list[Jump]:
         """The jumps in raw error, which a changed tolerance neither causes nor hides."""
-        seeds = [point[0].seed for point in self.points]
+        seeds = [(point[0].seed, point[0].jitter) for point in self.points]
         same_seed = np.array([seed == seeds[-1] for seed in seeds[:-1]], bool)
         found = []
         for row, case in enumerate(self._cases):

@@ -17,19 +17,19 @@ def noting(file: Path) -> contextlib.AbstractContextManager[None]:
     """On a rank, append each bug's first call to `file` before making it, since it may crash."""
     from ampcheck.record.op_watcher import watching
 
-    signs = [pair for pair in known_bugs.op_signs(paddle_build().version) if pair[1].ops]
+    signs = [sign for sign in known_bugs.op_signs(paddle_build().version) if sign.ops]
     noted: set[str] = set()
 
     def see(call: OpCall) -> None:
-        for bug, sign in signs:
+        for sign in signs:
             # A sign may not expect these arguments, or the op itself may be about to refuse them.
             with contextlib.suppress(TypeError, IndexError, ValueError, ZeroDivisionError):
-                if bug not in noted and sign.hits(call):
-                    noted.add(bug)
+                if sign.bug not in noted and sign.hits(call):
+                    noted.add(sign.bug)
                     with file.open("a") as lines:
-                        lines.write(json.dumps([bug, str(call)]) + "\n")
+                        lines.write(json.dumps([sign.bug, str(call)]) + "\n")
 
-    return watching({op for _, sign in signs for op in sign.ops}, see)
+    return watching({op for sign in signs for op in sign.ops}, see)
 
 
 def notes_in(file: Path, fixed: tuple[str, ...] = ()) -> list[str]:

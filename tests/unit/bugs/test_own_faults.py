@@ -98,7 +98,7 @@ def test_no_op_is_excused_for_another_exception_or_value():
             subject, _, values = own.partition(": ")
             kind, _, tensor = subject.split()
             fault = TrialFailure(kind, where, "", tensor=tensor, values=values)
-            excused.add(EXCUSES.bug_behind(trial, fault)[0])
+            excused.add(EXCUSES.bug_behind(trial, fault).bug)
             for other in other_values(values):
                 assert not EXCUSES.bug_behind(trial, replace(fault, values=other)), (bug, trial)
     assert len(excused) > 15

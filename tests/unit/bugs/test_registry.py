@@ -52,7 +52,7 @@ def test_a_bug_that_the_pr_tier_meets_keeps_one_case_there():
 
 def test_a_misspelt_fixed_bug_is_refused():
     known_bugs.check_ids(IDS)
-    with pytest.raises(UsageError, match="Did you mean 'overflow-stays-on-stage'"):
+    with pytest.raises(UsageError, match="Did you mean overflow-stays-on-stage"):
         known_bugs.check_ids(["overflow-stays-on-stages"])
 
 

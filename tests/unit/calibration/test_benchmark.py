@@ -14,16 +14,16 @@ def test_the_ratios_follow_from_the_three_times(capsys):
     assert figures["over_floor"] == row["default"] / row["floor"]
     assert figures["bare_speedup"] == row["launch"] / row["bare"]
     assert sum(row["time"].values()) == pytest.approx(row["default"])
-    benchmark.show(figures)
-    assert "mlp-dp2-fp32" in capsys.readouterr().out
+    del figures["version"]
+    figures["cases"] = [benchmark.CaseTimes(**row)]
+    assert "mlp-dp2-fp32" in str(benchmark.Figures(**figures))
 
 
 def test_a_wrong_name_is_refused(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        benchmark.main(["lama-dp2"])
+    assert benchmark.main(["lama-dp2"]) == 2
     assert "Did you mean llama-dp2-fp32?" in capsys.readouterr().err
 
 
 def test_a_command_that_fails_is_not_timed():
     with pytest.raises(SetupError, match=r"(?s)its time would mean nothing.*Did you mean"):
-        benchmark.command("ampcheck", "run", "lama-dp2")
+        benchmark.timed(["ampcheck", "run", "lama-dp2"])

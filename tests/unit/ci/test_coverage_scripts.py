@@ -6,14 +6,15 @@ import xml.etree.ElementTree as ET
 from importlib.util import find_spec
 from pathlib import Path
 
-import cobertura
 import coverage
 import paddle_coverage
 import pytest
 
 from ampcheck.checks.verdict import Verdict
 from ampcheck.files import read_toml
+from ampcheck.report.cobertura import Statement, read_cobertura
 from ampcheck.report.results import Run, write_results
+from ampcheck.report.scores import FileCoverage, PaddleCoverage
 
 PADDLE = '''
 def cast(half):
@@ -75,10 +76,10 @@ def toy(checkout, root, tmp_path, write, monkeypatch):
 
 def test_one_run_reports_on_the_project_and_paddle_from_inside_ranks(toy, run):
     run(toy / "ci/coverage.sh", "-p", "xdist", "-n", "1", "-k", "True or coverage_object")
-    lines = cobertura.read_lines(toy / "coverage.xml")
-    assert lines["src/ampcheck/toy_rank.py"][8] is True  # runs in the forked rank alone
-    assert lines["src/ampcheck/unused.py"] == {1: False}
-    assert lines["src/ampcheck/in_worker.py"] == {1: True}
+    lines = read_cobertura(toy / "coverage.xml")
+    assert lines["src/ampcheck/toy_rank.py"][8].is_covered  # runs in the forked rank alone
+    assert lines["src/ampcheck/unused.py"] == {1: Statement(False)}
+    assert lines["src/ampcheck/in_worker.py"] == {1: Statement(True)}
     assert (toy / "htmlcov/index.html").is_file()
     assert len(ET.parse(toy / "junit.xml").findall(".//testcase")) == 2
 
@@ -94,7 +95,7 @@ def test_one_run_reports_on_the_project_and_paddle_from_inside_ranks(toy, run):
 
 def test_failed_test_fails_the_script_and_still_leaves_reports(toy, run):
     run(toy / "ci/coverage.sh", "-k", "False", status=1)
-    assert cobertura.read_lines(toy / "coverage.xml")
+    assert read_cobertura(toy / "coverage.xml")
     assert ET.parse(toy / "junit.xml").find(".//failure") is not None
 
 
@@ -123,7 +124,7 @@ def test_shards_from_other_machines_merge_and_a_lost_one_fails(toy, run, write, 
         write_results(results, shard / "amp-results/runs/one")
 
     run(toy / "ci/report.sh", "shards", cwd=toy, GITHUB_STEP_SUMMARY=tmp_path / "summary")
-    assert cobertura.read_lines(toy / "coverage.xml")["src/ampcheck/unused.py"] == {1: True}
+    assert read_cobertura(toy / "coverage.xml")["src/ampcheck/unused.py"] == {1: Statement(True)}
     assert json.loads((toy / "paddle-coverage.json").read_text())["files"][1]["covered"] == 3
     assert [suite.get("name") for suite in ET.parse(toy / "junit.xml").getroot()] == ["1", "2"]
     assert "2 passed" in (tmp_path / "summary").read_text()
@@ -144,8 +145,8 @@ def test_the_list_of_paddles_files_is_whole_and_each_has_an_area(root):
     paddle = Path(find_spec("paddle").origin).parent
     # Releases have one or the other of the checkpoint folders.
     assert all(any(paddle.parent.glob(name)) for name in names if "checkpoint" not in name)
-    file = {"statements": 2, "covered": 1, "percent": 50, "unreached_functions": []}
-    page = paddle_coverage.to_markdown({"files": [{**file, "path": name} for name in names]})
+    files = [FileCoverage(name, 50, statements=2, covered=1) for name in names]
+    page = paddle_coverage.to_markdown(PaddleCoverage(50, files))
     assert "Other" not in page
     assert "| Clipping and optimizers | 4 | 50.0% |" in page
     assert "| Dygraph AMP and auto-parallel together | 4 | 50.0% |" in page

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ampcheck.data import TokenFile, tokenizing
+from ampcheck.cases.recipe import TokenFile
+from ampcheck.data import tokenizing
 from ampcheck.errors import SetupError, UsageError
 
 

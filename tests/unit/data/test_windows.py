@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from ampcheck.data import check_size, token_windows
+from ampcheck.data.tokens import token_windows
 from ampcheck.errors import UsageError
 
 
@@ -36,15 +36,10 @@ def test_the_generator_alone_decides_the_windows(tokens):
     [(0.2, 20, "validation"), (0.9, 10, "train"), (0, 100, "train")],
 )
 def test_each_split_must_hold_a_sequence(tokens, fraction, longest, split):
-    check_size(tokens, fraction, longest)
+    rng = np.random.default_rng(0)
+    assert token_windows(tokens, split, fraction, rng, 1, longest).shape == (1, longest)
     with pytest.raises(UsageError, match=f"leave {longest} for the {split} split"):
-        check_size(tokens, fraction, longest + 1)
-
-
-@pytest.mark.parametrize("fraction", [-0.1, 1, float("nan")])
-def test_the_fraction_is_checked(tokens, fraction):
-    with pytest.raises(UsageError, match="must be at least 0 and below 1"):
-        check_size(tokens, fraction, 1)
+        token_windows(tokens, split, fraction, rng, 1, longest + 1)
 
 
 def test_a_file_cut_short_during_a_run_is_named(tokens):

@@ -134,10 +134,10 @@ def test_patches_add_up_and_none_applies_twice(subject):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (("plain", "x - 1", ""), "stands 0 times"),
-        (("plain", "x=1", "x=2"), "stands 0 times"),
-        (("factory", "return", ""), "stands 3 times"),
-        (("gone", "x", ""), "stands 0 times"),
+        (("plain", "x - 1", ""), "occurs 0 times"),
+        (("plain", "x=1", "x=2"), "occurs 0 times"),
+        (("factory", "return", ""), "occurs 3 times"),
+        (("gone", "x", ""), "occurs 0 times"),
         (("plain", "x", "", "subject.gone"), "no module subject.gone"),
         (("factory.inner", "n + 1", "1"), "closure"),
     ],
@@ -154,7 +154,7 @@ def test_a_name_that_is_given_twice_applies_once():
 
 def test_names_are_checked(own):
     patching.check_names(["seed-ignored", "seed-ignored"])
-    with pytest.raises(UsageError, match="Did you mean 'seed-ignored'"):
+    with pytest.raises(UsageError, match="Did you mean seed-ignored"):
         patching.check_names(["seed-ignore"])
     with pytest.raises(NotApplicable, match="no longer applies"):
         patching.check_names([own("stale")])

@@ -49,7 +49,7 @@ def test_a_score_of_nothing_is_no_success(score, own):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["seed-ignord"], "Did you mean 'seed-ignored'?"),
+        (["seed-ignord"], "Did you mean seed-ignored?"),
         (["absent.toml"], "cannot read absent.toml"),
         (["--json", "absent/score.json"], "a folder that exists"),
     ],

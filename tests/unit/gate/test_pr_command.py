@@ -58,6 +58,13 @@ def gate(repository, command, tmp_path, monkeypatch):
     return lambda *more: command("pr", repository.root, "--base=main", "--suite", suite, *more)
 
 
+def test_an_endless_loop_is_found_by_the_pauses_on_the_base(repository, gate):
+    repository.edit("    return scale * 2", "    while True:\n        pass")
+    done = gate("-x", "--device=cpu", "-k", "grow")
+    assert done.returncode == 1, done.stderr
+    assert "far longer than on the base" in done.stdout
+
+
 def test_one_map_serves_a_series_of_changes(repository, gate, tmp_path):
     results = tmp_path / "amp-results"
     repository.edit("value / scale", "value * scale")

@@ -96,10 +96,13 @@ def test_a_missing_target_is_the_users_error(launcher, job):
         ({"ranks": 0}, UsageError, "ranks=0 must be from 1 to"),
         ({"ranks": MAX_RANKS + 1}, UsageError, f"from 1 to {MAX_RANKS}"),
         ({"stall_seconds": float("nan")}, UsageError, "stall_seconds=nan"),
-        ({"bytes_per_rank": 1 << 50}, SetupError, "GB of memory"),
+        ({}, SetupError, "GB of memory"),
     ],
 )
-def test_oversized_jobs_are_refused_before_anything_starts(job, options, error, message):
+def test_oversized_jobs_are_refused_before_anything_starts(
+    job, monkeypatch, options, error, message
+):
+    monkeypatch.setattr("ampcheck.launch.limits.FORKED_RANK_BYTES", 1 << 50)
     unused = open_launcher("cpu")
     with pytest.raises(error, match=message):
         unused.run(job("echo", **options))

@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
-from soak import process_tree
 
 from ampcheck.launch import open_launcher
 
@@ -18,6 +18,10 @@ device, kind, target = sys.argv[1:]
 with open_launcher(device, kind) as launcher:
     launcher.run(Job(target, "sleep", 2, None, stall_seconds=3600, on_progress=print))
 """
+
+
+def descendants(pid=None):
+    return {child.pid for child in psutil.Process(pid).children(recursive=True)}
 
 
 def end_parent_in_mid_job(device, kind, target, number, temporary):
@@ -32,7 +36,7 @@ def end_parent_in_mid_job(device, kind, target, number, temporary):
     ) as parent:
         try:
             pids = [int(pid) for _ in range(2) for pid in parent.stdout.readline().split()]
-            pids += process_tree(parent.pid)
+            pids += [parent.pid, *descendants(parent.pid)]
         finally:
             os.killpg(parent.pid, number)  # to the group, as a terminal or a CI does
     assert parent.returncode == -number
@@ -61,9 +65,9 @@ def test_real_cpu_ranks_do_not_outlive_a_killed_parent(job, survivors, tmp_path)
 
 
 def test_closing_does_not_wait_for_an_import_that_nobody_needs(survivors):
-    before = set(process_tree(os.getpid()))
+    before = descendants()
     with open_launcher("cpu") as launcher:
         launcher.warm()
-        started = set(process_tree(os.getpid())) - before
+        started = descendants() - before
     assert started
     assert survivors(started, seconds=0) == []

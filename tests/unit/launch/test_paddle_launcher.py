@@ -106,9 +106,9 @@ def test_a_slow_machine_is_no_deadlock_to_the_others(gpu_machine, job, on_machin
 
 
 def test_one_machines_refusal_reaches_the_others(gpu_machine, job, on_machines):
-    fine, _ = on_machines("gpu", job("echo"), job("echo", bytes_per_rank=1 << 50))
+    fine, _ = on_machines("gpu", job("echo"), job("echo", log_dir=f"{__file__}/logs"))
     assert isinstance(fine, SetupError)
-    assert str(fine).startswith("on machine 1: ranks=1 would need")
+    assert str(fine).startswith("on machine 1: cannot write")
 
 
 def test_a_launcher_that_goes_away_fails_the_job(gpu_machine, job, on_machines, monkeypatch):

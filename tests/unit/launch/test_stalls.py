@@ -55,6 +55,22 @@ def test_even_a_starved_rank_cannot_be_silent_for_ever():
     assert verdict_within(1300, lambda _: main(True)) == "no progress for 600 s"
 
 
+@pytest.mark.parametrize(
+    ("thread_at", "ticks"),
+    [
+        pytest.param(lambda _: main(False), 4, id="asleep"),
+        pytest.param(lambda t: main(t % 2 == 0), 6, id="asleep-in-a-loop"),
+        pytest.param(lambda t: main(True, t), 4, id="spinning"),
+        pytest.param(lambda t: main(True, t / 100), 301, id="starved"),
+    ],
+)
+def test_a_pause_limit_does_not_count_the_wait_for_a_core(thread_at, ticks):
+    clock = StallDetector(None)
+    clock.pause_limit = 3
+    *before, last = (clock.tick({1: thread_at(tick)}) for tick in range(ticks))
+    assert (any(before), last) == (False, "no progress for 3 s, far longer than on the base")
+
+
 def test_an_infinite_limit_never_fires():
     assert verdict_within(5000, lambda t: main(False, t), math.inf) is None
 

@@ -3,26 +3,30 @@
 import os
 import signal
 
+import psutil
 import pytest
-from soak import process_tree
 
 from ampcheck.launch import locks, open_launcher
 
 
+def descendants(pid=None):
+    return {child.pid for child in psutil.Process(pid).children(recursive=True)}
+
+
 @pytest.fixture(params=["fork", "paddle"])
 def warm(request, gpu_machine, survivors):
-    before = set(process_tree(os.getpid()))
+    before = descendants()
     with open_launcher("gpu", request.param) as launcher:
         launcher.warm()
         yield launcher
-        started = set(process_tree(os.getpid())) - before
+        started = descendants() - before
     assert survivors(started) == []
 
 
 def test_only_servers_outlive_a_job_and_the_next_may_get_other_gpus(warm, job, gpu_machine):
     first = warm.run(job("surroundings"))
     servers = {rank["server"] for rank in first}
-    assert all(set(process_tree(server)) <= {server} for server in servers)
+    assert not any(descendants(server) for server in servers)
     with locks.borrow(gpu_machine[:2], 2):
         second = warm.run(job("surroundings"))
     assert {rank["server"] for rank in second} == servers

@@ -5,7 +5,8 @@ import pytest
 
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import UsageError
-from ampcheck.report.results import Run, verdict_to_json, write_results
+from ampcheck.report.documents import to_json
+from ampcheck.report.results import Run, write_results
 
 ROWS = [{"step": 1, "loss": 2.5}, {"step": 1, "eval_loss": 9}, {"step": 2, "loss": math.nan}]
 CASES = [
@@ -85,7 +86,7 @@ def test_a_bad_document_is_explained(read, text, message):
 @pytest.fixture(params=["results.json", "run --json"])
 def results(request, tmp_path):
     if request.param == "run --json":
-        return json.dumps([verdict_to_json(case) for case in CASES])
+        return json.dumps([to_json(case) for case in CASES])
     write_results(Run(run_id="a", cases=CASES), tmp_path)
     return (tmp_path / "results.json").read_text()
 
@@ -104,4 +105,4 @@ def test_own_results_need_one_case(read, shown, results):
         read(results, case="bert")
     with pytest.raises(UsageError, match="that case has no losses"):
         read(results, case="gpt-bf16-O2")
-    assert shown(json.dumps([verdict_to_json(CASES[1])])) == "0:2 1:1"
+    assert shown(json.dumps([to_json(CASES[1])])) == "0:2 1:1"

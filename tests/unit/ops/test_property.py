@@ -6,9 +6,10 @@ import numpy as np
 import op_docs
 import pytest
 
-from ampcheck import known_bugs
+from ampcheck import codec, known_bugs
 from ampcheck.batch_runner import journal
 from ampcheck.ops import pieces, table
+from ampcheck.ops.entries import TensorPart
 from ampcheck.ops.excuses import Excuses
 from ampcheck.ops.outcomes import TrialOutcome
 from ampcheck.ops.property import TrialFailure, compare
@@ -24,7 +25,7 @@ RECORDED, OLDER = Excuses(SIGNS), Excuses(SIGNS, "3.2.0")
 
 
 def entry(local, placements, dtype="float32", shape=X.shape):
-    return {"tensors": {"out": [dtype, list(shape), list(placements), local]}}
+    return {"tensors": {"out": TensorPart(dtype, list(shape), list(placements), local)}}
 
 
 def ranks(placements, values=X, **declared):
@@ -166,13 +167,13 @@ def test_trials_cover_placements_meshes_and_precisions():
 
 
 def test_every_sign_names_ops_of_the_table_and_every_bug_has_one():
-    assert {op for _, sign in SIGNS for op in sign.ops} <= set(table.OPS)
+    assert {op for sign in SIGNS for op in sign.ops} <= set(table.OPS)
 
 
 def test_a_journal_that_was_cut_short_keeps_its_whole_entries(tmp_path):
     with (tmp_path / "journal").open("wb") as file:
         for _ in range(2):
-            journal.append(file, {"tensors": {}})
+            file.write(codec.encode({"tensors": {}}))
         file.truncate(file.tell() - 1)
     assert journal.read(tmp_path / "journal") == [{"tensors": {}}]
 

@@ -54,10 +54,10 @@ def test_a_wrong_rule_in_each_of_ten_ops_is_caught(tmp_path, monkeypatch):
 
 def test_a_crash_or_a_hang_costs_only_its_own_op(launcher, tmp_path):
     patches = [f"{HERE / 'endings.toml'}:{name}" for name in ("celu-aborts", "mish-hangs")]
-    ops = ["sin", "F.celu", "F.mish", "cos"]
+    ops = ["abs", "exp", "sin", "F.celu", "F.mish", "cos"]  # the first two run alone
     verdicts = sweep(launcher, tmp_path, ops, patches, stall_seconds=0.5)
     codes = [[finding.code for finding in verdicts[op].findings] for op in ops]
-    assert codes == [[], ["op/died", "op/not-run"], ["op/hung"], []]
+    assert codes[2:] == [[], ["op/died", "op/not-run"], ["op/hung"], []]
     assert verdicts["F.celu"].findings[0].facts["call"].endswith("[4, 6] as [Shard(1)], 0.5)")
     assert verdicts["F.celu"].by_precision["fp32"] == "crashes"
     assert set(verdicts["cos"].by_precision.values()) == {"right"}

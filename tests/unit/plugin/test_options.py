@@ -40,7 +40,7 @@ def test_options_and_the_project_s_settings_reach_the_runner(project, scripted):
         ("shard=", "I from 1 to N"),
         ("seed=-1", "seed=-1"),
         ("device=tpu", "invalid choice"),
-        ("patch=overflow-stays-on-stag", "Did you mean 'overflow-stays-on-stage'?"),
+        ("patch=overflow-stays-on-stag", "Did you mean overflow-stays-on-stage?"),
         ("tolerances=absent.toml", "absent.toml"),
     ],
 )

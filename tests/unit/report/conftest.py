@@ -60,9 +60,9 @@ def score_files(tmp_path_factory):
     """Coverage of 90%, Paddle coverage of 41.5%, and 1 of 3 applicable faults caught."""
     folder = tmp_path_factory.mktemp("scores")
     (folder / "low.py").write_text("if ran:\n    never()\n    nor_this()\n")
+    covered = "".join(f'<line number="{number}" hits="1"/>' for number in range(1, 26))
     (folder / "coverage.xml").write_text(
-        '<coverage lines-valid="80" lines-covered="76" branches-valid="20" branches-covered="14">'
-        '<class filename="full.py"><lines><line number="1" hits="1"/></lines></class>'
+        f'<coverage><class filename="full.py"><lines>{covered}</lines></class>'
         '<class filename="low.py"><lines><line number="1" hits="1" condition-coverage="50% (1/2)"/>'
         '<line number="2" hits="0"/><line number="3" hits="0"/></lines></class></coverage>'
     )

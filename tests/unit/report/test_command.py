@@ -143,7 +143,7 @@ MISTAKES = {
     "no-coverage": ("--coverage nowhere.xml", "cannot read nowhere.xml"),
     "not-xml": ("--coverage faults.json", "is not a coverage report"),
     "junit": ("--coverage junit.xml", "is not a coverage report"),
-    "nothing-measured": ("--coverage empty.xml", "counts 0 of 0"),
+    "nothing-measured": ("--coverage empty.xml", "is empty"),
     "swapped": ("--paddle-coverage faults.json", "wrong kind of file"),
     "onto-an-input": ("--html amp-results/latest/results.json", "would be overwritten"),
     "onto-each-other": ("--html out --markdown ./out", "would be overwritten"),

@@ -38,6 +38,13 @@ def test_a_trend_holds_the_earlier_runs_on_this_device_once_each(report, make_ca
     assert commits(report(make_run(make_case(), day=5))) == ["01", "03", "05"]
 
 
+def test_runs_with_a_jitter_have_a_trend_of_their_own(report, make_case, make_run):
+    for day, jitter in enumerate((0, 1, 0), 1):
+        report(make_run(make_case(), day=day, jitter=jitter))
+    assert commits(report(make_run(make_case(), day=4, jitter=2))) == ["02", "04"]
+    assert commits(report(make_run(make_case(), day=5))) == ["01", "03", "05"]
+
+
 def test_only_the_newest_runs_are_read(store, make_run):
     entries = [history.make_entry(make_run(day=day), {}) for day in range(1, 6)]
     for entry in entries:

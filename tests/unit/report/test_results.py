@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ampcheck.checks.verdict import Finding
+from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.report import results
+from ampcheck.report.documents import from_json, to_json
 
 
 def test_a_run_comes_back_as_it_was_written(tmp_path, make_case, make_run):
@@ -26,9 +27,9 @@ def test_non_finite_and_numpy_numbers_become_strict_json(make_case):
         losses=[math.nan, np.float64("inf"), np.float32("-inf"), np.float32(0.5), 2],
         findings=[Finding("a", "b", "c", step=np.int64(4))],
     )
-    data = json.loads(json.dumps(results.verdict_to_json(case), allow_nan=False))
+    data = json.loads(json.dumps(to_json(case), allow_nan=False))
     assert data["losses"] == ["nan", "inf", "-inf", 0.5, 2]
-    back = results.verdict_from_json(data)
+    back = from_json(Verdict, data)
     assert repr(back.losses) == "[nan, inf, -inf, 0.5, 2.0]"
     assert back.findings == case.findings
 
@@ -40,7 +41,7 @@ def test_the_csv_has_a_row_for_each_case_and_no_formulas(tmp_path, make_case, ma
     with (tmp_path / "metrics.csv").open(newline="") as file:
         first, second, third = csv.DictReader(file)
     assert (first["case"], first["gradient_error"]) == ("mlp-dp2-fp16-O1", "0.002")
-    assert (first["worst_usage"], first["update_usage"]) == ("0.2", "")
+    assert (first["worst_usage"], first["update_usage"], first["jitter"]) == ("0.2", "", "0")
     assert (second["model"], second["worst_usage"]) == ("'=1+1", "nan")
     assert (third["final_loss"], third["worst_usage"]) == ("", "")
 
@@ -60,7 +61,7 @@ BAD_FILES = {
     "a-list": ("[]", "wrong kind of file"),
     "foreign": (_document(format="other"), 'its "format" is "other"'),
     "newer": (_document(version=2), "Upgrade ampcheck"),
-    "no-version": (_document(version=None), r"at `\$.version`"),
+    "no-version": (_document(version=None), 'its "version" is null'),
     "cases-not-a-list": (_document(cases={}), r"Expected `array`.* at `\$.cases`"),
     "case-not-an-object": (_document(cases=[1]), r"Expected `object`.*cases\[0\]"),
     "no-verdict": (_document(cases=[{"case": "c"}]), r"missing .*`verdict`.*cases\[0\]"),
