@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import msgspec
@@ -107,8 +108,8 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return traits.may_hold(self.when, self._traits(run))
 
     def is_due(self, run: RunDescription) -> bool:
-        """Return whether the run must show the sign."""
-        known = self._traits(run)
+        """Return whether the run must show the sign. That is known only of built-in models."""
+        known = self._traits(replace(run, observed_traits=None))
         return all(traits.surely_holds(str(test), known) for test in (self.when, self.certain))
 
     def is_beyond_noise(self, run: RunDescription) -> bool:

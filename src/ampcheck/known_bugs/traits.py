@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from types import CodeType
 
-from ampcheck.cases.description import RunDescription
+from ampcheck.cases.description import OBSERVABLE_TRAITS, RunDescription
 from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.checks.verdict import Finding, Verdict
@@ -27,12 +27,14 @@ _BUILTINS = {"__builtins__": {}, "min": min, "max": max, "inf": math.inf}
 def of_run(run: RunDescription) -> Traits:
     model = MODELS.get(run.model)
     words = run.features | (model.always if model else frozenset())
+    observed = run.observed_traits
     return {
         **{word: word in words for word in FEATURES},
         **{name: getattr(run, name) for name in (*_NUMBERS, "sp", "mastergrad")},
         **{dtype: run.dtype == dtype for dtype in ("fp32", "fp16", "bf16")},
         **{level: run.level == level for level in ("O1", "O2")},
         **{trait: model and model.name in models for trait, models in MODEL_TRAITS.items()},
+        **({} if observed is None else {trait: trait in observed for trait in OBSERVABLE_TRAITS}),
         "own_model": model is None,
         "schedule": run.schedule is not None,
         "scaler": run.dtype == "fp16" and not run.has("static"),
