@@ -28,7 +28,7 @@ class ForkLauncher(Launcher):
 
     def warm(self) -> None:
         super().warm()
-        self._started_server(self._imports_once(is_script=False))
+        self._started_server(None)
 
     def close(self) -> None:
         server, self._server = self._server, None
@@ -36,11 +36,11 @@ class ForkLauncher(Launcher):
             server.close()
 
     def _run(self, job: Job, payload: bytes) -> list[object]:
-        imports_once = self._imports_once(job.is_script)
+        imports_once = self._imports_once(job)
         paddle_bytes = limits.FORKED_RANK_BYTES if imports_once else limits.FRESH_RANK_BYTES
         with self._reserve(job, job.ranks, paddle_bytes) as common:
             try:
-                outcome = self._fork_ranks(job, payload, self._ready_server(imports_once), common)
+                outcome = self._fork_ranks(job, payload, self._ready_server(job), common)
             except BaseException:
                 self.close()  # the server kills its ranks as it exits
                 raise
@@ -59,29 +59,32 @@ class ForkLauncher(Launcher):
                 watch.start(server.channel, spec)
             return watch.finish(payload)
 
-    def _imports_once(self, is_script: bool) -> bool:
+    def _imports_once(self, job: Job | None) -> bool:
         """Return whether the server can import Paddle for the ranks before it forks them."""
         # A CUDA build starts the driver on import, and the driver does not survive a fork. A
         # script may set flags before it imports Paddle.
-        return self.device == "cpu" and not is_script
+        return self.device == "cpu" and not (job and job.is_script and job.paddle_flags is None)
 
-    def _started_server(self, imports_once: bool) -> "_ServerProcess":
+    def _started_server(self, job: Job | None) -> "_ServerProcess":
+        imports_once, preload = self._imports_once(job), self._preload
         variables = environment.rank_environment(self.device, self.jitter)
+        if job and job.paddle_flags and imports_once:
+            variables, preload = {**variables, **job.paddle_flags}, [job.target.partition(":")[0]]
         if self._server and not self._server.can_serve(imports_once, variables):
             self.close()
         if not self._server:
-            self._server = _ServerProcess(variables, self._preload if imports_once else None)
+            self._server = _ServerProcess(variables, preload if imports_once else None)
         return self._server
 
-    def _ready_server(self, imports_once: bool) -> "_ServerProcess":
-        server = self._started_server(imports_once)
+    def _ready_server(self, job: Job) -> "_ServerProcess":
+        server = self._started_server(job)
         try:
             server.wait_until_ready()
         except SetupError:
             if not server.has_been_ready:
                 raise
             self.close()  # it has died since the last job, so start another
-            return self._ready_server(imports_once)
+            return self._ready_server(job)
         return server
 
 
@@ -101,8 +104,8 @@ class _ServerProcess:
     def can_serve(self, imports_once: bool, variables: Mapping[str, str]) -> bool:
         # Paddle reads its flags from the environment once, on import.
         changed = environment.changes(self.environment, variables)
-        is_stale = self._has_paddle and any(name.startswith(b"FLAGS_") for name in changed)
-        return self._has_paddle == imports_once and not is_stale
+        has_other_flags = any(name.startswith((b"FLAGS_", b"GLOG_")) for name in changed)
+        return self._has_paddle == imports_once and not (self._has_paddle and has_other_flags)
 
     def wait_until_ready(self) -> None:
         self.channel.send("ping")

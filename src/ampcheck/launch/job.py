@@ -33,6 +33,8 @@ class Job:
     """Machines that share a job refuse to start unless they agree on this."""
     is_script: bool = False
     """The target imports Paddle and forms the group itself, and may end by exiting with 0."""
+    paddle_flags: Mapping[str, str] | None = None
+    """Lets a script's CPU ranks start with Paddle imported, under these variables."""
     may_idle: bool = False
     """Allows ranks to sleep or compute for any time. The job hangs only if all wait for a peer."""
     apart: bool = False
