@@ -13,12 +13,12 @@ import sys
 import time
 from collections.abc import Callable
 from types import FrameType, SimpleNamespace
-from typing import Any
 
 import paddle
 from paddle.base import core
 
 from ampcheck.cpu_half import messages, native, sync_batch_norm
+from ampcheck.paddle_types import Function, Place, Tensor
 
 CAPABILITY = (8, 0)  # the first with bf16
 _NAME = "CPU, emulating a GPU"
@@ -43,19 +43,19 @@ MODULES_THAT_NEED_A_GPU = (
     "paddle.distributed.fleet.utils.tensor_fusion_helper",
     "paddle.distributed.sharding",
 )
-"""They raise if there is no GPU, so they get the emulated answers too."""
+"""These modules of Paddle's raise without a GPU, so they get the emulated answers too."""
 _DEVICE_MODULES = ("device", "device.cuda", "cuda")
 """Paddle offers most device functions in each of these, and they call one another."""
-_replacements: list[Any] = []
+_replacements: list[object] = []
 
 
 class _Event:
     """Ops run in order, so an event is complete once it is recorded."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         self.record()
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._seconds = time.perf_counter()
 
     def elapsed_time(self, end_event: "_Event") -> float:
@@ -64,7 +64,7 @@ class _Event:
     def query(self) -> bool:
         return True
 
-    def synchronize(self, *_: Any) -> None:
+    def synchronize(self, *_: object) -> None:
         messages.finish_receives()
 
 
@@ -85,7 +85,7 @@ def install() -> None:
     sync_batch_norm.install()
 
 
-def _replace_everywhere(path: str, replacement_for: Callable[[Any], Any]) -> None:
+def _replace_everywhere(path: str, replacement_for: Callable[[Function], object]) -> None:
     """Replace `paddle.<path>`, if this Paddle has it, in every module that imported it by name."""
     *owners, name = path.split(".")
     owner = functools.reduce(lambda outer, inner: getattr(outer, inner, None), owners, paddle)
@@ -110,9 +110,9 @@ def _gets_emulated_answers(frame: FrameType) -> bool:
     return is_script or module.startswith(MODULES_THAT_NEED_A_GPU)
 
 
-def _for_scripts(answer: Callable[..., Any]) -> Callable[[Any], Any]:
-    def replacement_for(original: Any) -> Any:
-        def query(*arguments: Any, **named: Any) -> Any:
+def _for_scripts(answer: Function) -> Callable[[Function], object]:
+    def replacement_for(original: Function) -> Function:
+        def query(*arguments: object, **named: object) -> object:
             is_emulated = _gets_emulated_answers(sys._getframe(1))
             return (answer if is_emulated else original)(*arguments, **named)
 
@@ -121,7 +121,7 @@ def _for_scripts(answer: Callable[..., Any]) -> Callable[[Any], Any]:
     return replacement_for
 
 
-def _always(answer: Any) -> Callable[..., Any]:
+def _always(answer: object) -> Function:
     return lambda *_, **__: answer
 
 
@@ -129,18 +129,18 @@ def _map_places_to_cpu() -> None:
     class CUDAPlace:
         """Constructs a CPUPlace. It is a class because Paddle passes it to isinstance."""
 
-        def __new__(cls, *_: Any) -> Any:
+        def __new__(cls, *_: object) -> Place:
             return core.CPUPlace()
 
-    def on_cpu(original: Any) -> Any:
-        def convert(device: Any = None) -> Any:
+    def on_cpu(original: Function) -> Function:
+        def convert(device: object = None) -> Place:
             is_gpu = isinstance(device, int) or (isinstance(device, str) and _GPU.fullmatch(device))
             return original("cpu" if is_gpu else device)
 
         return convert
 
-    def move(tensor: Any, *_: Any, **__: Any) -> Any:
-        """Group sharding frees a tensor once it has moved it, so it needs a copy."""
+    def move(tensor: Tensor, *_: object, **__: object) -> Tensor:
+        """Return the tensor itself. Group sharding gets a copy, since it frees the original."""
         if not sys._getframe(1).f_globals.get("__name__", "").startswith(_GROUP_SHARDING):
             return tensor
         copy = tensor._copy_to(core.CPUPlace(), True)
@@ -213,11 +213,11 @@ def _total_memory() -> int:
 def _supply_gpu_calls() -> None:
     """Replace the calls that only raise in a CPU build, whoever makes them."""
 
-    def memory(*_: Any, **__: Any) -> int:
+    def memory(*_: object, **__: object) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
     stream, nothing = _Stream(), _always(None)
-    calls: dict[str, Any] = {
+    calls: dict[str, object] = {
         **dict.fromkeys(("memory_allocated", "max_memory_allocated"), memory),
         **dict.fromkeys(("memory_reserved", "max_memory_reserved"), memory),
         **dict.fromkeys(("reset_max_memory_allocated", "reset_max_memory_reserved"), nothing),
@@ -243,37 +243,37 @@ def _supply_gpu_calls() -> None:
 
 def _accept_gpu_flags() -> None:
     """Store the flags of CUDA kernels, which a CPU build rejects. They have no effect."""
-    gpu_flags: dict[str, Any] = {}
+    gpu_flags: dict[str, object] = {}
 
     def is_gpu_flag(flag: str) -> bool:
         return bool(_GPU_FLAG.search(flag)) and not core.globals().is_public(flag)
 
-    def value_of(flag: str) -> Any:
+    def value_of(flag: str) -> object:
         if flag in gpu_flags or flag not in os.environ:
             return (_FLAG_DEFAULTS | gpu_flags).get(flag, False)
         with contextlib.suppress(ValueError, SyntaxError):
             return ast.literal_eval(os.environ[flag].capitalize())
         return os.environ[flag]
 
-    def setter_for(original: Any) -> Any:
-        def set_flags(flags: Any) -> None:
+    def setter_for(original: Function) -> Function:
+        def set_flags(flags: object) -> None:
             if isinstance(flags, dict):
                 gpu_flags.update(
                     {flag: value for flag, value in flags.items() if is_gpu_flag(flag)}
                 )
                 for flag in filter(gpu_flags.__contains__, flags):
-                    if flag.endswith("_deterministic"):  # a jitter reads these
+                    if flag.endswith("_deterministic"):  # the jitter reads these
                         os.environ[flag] = str(flags[flag])
                 flags = {flag: value for flag, value in flags.items() if flag not in gpu_flags}
             original(flags)
 
         return set_flags
 
-    def getter_for(original: Any) -> Any:
-        def get_flags(flags: Any) -> Any:
+    def getter_for(original: Function) -> Function:
+        def get_flags(flags: object) -> object:
             if not isinstance(flags, str | list | tuple):
                 return original(flags)
-            values: dict[str, Any] = {}
+            values: dict[str, object] = {}
             for flag in [flags] if isinstance(flags, str) else flags:
                 values |= {flag: value_of(flag)} if is_gpu_flag(flag) else original(flag)
             return values

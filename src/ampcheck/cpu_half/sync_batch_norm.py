@@ -4,20 +4,16 @@ As in the CUDA kernel, each rank's statistics count equally, the output has the 
 the gradients of the scale and the bias are the rank's own.
 """
 
-from typing import Any
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from numpy.typing import NDArray
 
 from ampcheck.cpu_half import native
-
-Array = NDArray[Any]
+from ampcheck.paddle_types import Array, Nested, PaddleObject, Tensor
 
 
 def install() -> None:
-    def normalise(x: Any, *arguments: Any) -> Any:
+    def normalise(x: Tensor, *arguments: PaddleObject) -> Nested:
         if not paddle.in_dynamic_mode() or x.is_dist():
             return original(x, *arguments)
         return _SyncBatchNorm.apply(x, *arguments[:8]), *[None] * 5
@@ -28,7 +24,7 @@ def install() -> None:
 class _SyncBatchNorm(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     @np.errstate(all="ignore")
-    def forward(context: Any, x: Any, *arguments: Any) -> Any:
+    def forward(context: PaddleObject, x: Tensor, *arguments: PaddleObject) -> Nested:
         *tensors, is_test, momentum, epsilon, layout = arguments
         channel = 1 if layout == "NCHW" else x.ndim - 1
         axes = tuple(axis for axis in range(x.ndim) if axis != channel)
@@ -48,7 +44,7 @@ class _SyncBatchNorm(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     @np.errstate(all="ignore")
-    def backward(context: Any, gradient: Any) -> Any:
+    def backward(context: PaddleObject, gradient: Tensor) -> Nested:
         axes, is_test, normalised, factor = context.saved
         x, scale, bias = context.saved_tensor()
         values = _array(gradient)
@@ -66,18 +62,18 @@ class _SyncBatchNorm(paddle.autograd.PyLayer):  # type: ignore[misc]
         return of_x, None, None, of_scale, of_bias
 
 
-def _means_over_ranks(axes: tuple[int, ...], *arrays: Array) -> Any:
+def _means_over_ranks(axes: tuple[int, ...], *arrays: Array) -> Array:
     means = np.stack([array.mean(axes, dtype=float, keepdims=True) for array in arrays])
     if not dist.is_initialized():
         return means
     dist.all_reduce(total := paddle.to_tensor(means))
-    return total.numpy() / dist.get_world_size()
+    return np.asarray(total.numpy() / dist.get_world_size())
 
 
-def _array(tensor: Any) -> Any:
+def _array(tensor: Tensor) -> Array:
     is_half = tensor.dtype in (paddle.float16, paddle.bfloat16)
-    return (tensor.detach().astype("float32") if is_half else tensor).numpy()
+    return np.asarray((tensor.detach().astype("float32") if is_half else tensor).numpy())
 
 
-def _like(tensor: Any, values: Array) -> Any:
+def _like(tensor: Tensor, values: Array) -> Tensor:
     return paddle.to_tensor(values.reshape(tensor.shape)).astype(tensor.dtype)

@@ -7,15 +7,14 @@ from collections.abc import Callable
 import paddle
 
 from ampcheck.paddle_internals.amp import wrap_auto_cast, wrap_decorate
-from ampcheck.paddle_types import Layer, PaddleObject
+from ampcheck.paddle_types import Function, Layer, PaddleObject
 from ampcheck.record.recorder import dtype_name
-from ampcheck.scripts.wrapping import Call
 
 
 def force_amp_off() -> None:
     """Disable auto_cast and decorate. Scalers stay on at a scale of 1, as scripts read them."""
 
-    def undecorated(original: Call) -> Call:
+    def undecorated(original: Function) -> Function:
         @functools.wraps(original)
         def decorate(
             models: PaddleObject,
@@ -44,8 +43,8 @@ def cast_to_fp32(roots: list[Layer]) -> None:
             root.to(dtype="float32")
 
 
-def _with_arguments(**forced: object) -> Callable[[Call], Call]:
-    def wrapper(function: Call) -> Call:
+def _with_arguments(**forced: object) -> Callable[[Function], Function]:
+    def wrapper(function: Function) -> Function:
         @functools.wraps(function)
         def call(*arguments: object, **options: object) -> object:
             given = inspect.signature(function).bind(*arguments, **options).arguments

@@ -13,13 +13,13 @@ import paddle
 
 from ampcheck import thresholds
 from ampcheck.paddle_internals.tensors import local_part
-from ampcheck.paddle_types import PaddleObject, Tensor
+from ampcheck.paddle_types import Function, PaddleObject, Tensor
 from ampcheck.record.recorder import dtype_name
 from ampcheck.scripts.fingerprints import sample_of
 from ampcheck.scripts.notes import Average
 from ampcheck.scripts.orders import UPDATE_STEPS
 from ampcheck.scripts.training import Training
-from ampcheck.scripts.wrapping import Call, calling_package, users_line, wrap
+from ampcheck.scripts.wrapping import calling_package, users_line, wrap
 
 _FUNCTIONS = ("add", "subtract", "lerp", "assign")
 _METHODS = ("__add__", "__sub__", "__setitem__", "add_", "subtract_", "lerp_", "set_value", "copy_")
@@ -39,7 +39,7 @@ class Averages:
             for name in names:
                 wrap(owner, name, self._write)
 
-    def _write(self, call: Call, /, *arguments: object, **options: object) -> object:
+    def _write(self, call: Function, /, *arguments: object, **options: object) -> object:
         trainings = [
             training for training in self._trainings() if len(training.steps) <= UPDATE_STEPS
         ]

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from ampcheck.paddle_internals.loaders import wrap_dataset_reads, wrap_next_batch
 from ampcheck.paddle_internals.tensors import local_part
-from ampcheck.paddle_types import Nested, PaddleObject, Tensor
+from ampcheck.paddle_types import Function, Nested, PaddleObject, Tensor
 from ampcheck.scripts.input_log import InputLog
-from ampcheck.scripts.wrapping import Call, calling_package, wrap, wrapped
+from ampcheck.scripts.wrapping import calling_package, wrap, wrapped
 
 _LONGEST_WAIT_SECONDS = 5
 """The wait for the generator's lock is limited, as a dataset may be waiting for the training."""
@@ -54,11 +54,11 @@ class Batches:
                 stack.callback(self._generator_lock.release)
             yield
 
-    def _read_dataset(self, call: Call, /, *arguments: object, **options: object) -> Nested:
+    def _read_dataset(self, call: Function, /, *arguments: object, **options: object) -> Nested:
         with self._holding_generator():
             return call(*arguments, **options)
 
-    def _next_batch(self, call: Call, iterator: PaddleObject) -> Nested:
+    def _next_batch(self, call: Function, iterator: PaddleObject) -> Nested:
         batch = call(iterator)
         items = paddle.utils.flatten(batch)
         own = [item.numpy() if _is_plain_tensor(item) else None for item in items]
@@ -67,7 +67,9 @@ class Batches:
             return batch
         return paddle.utils.pack_sequence_as(batch, list(map(_with_values, items, first)))
 
-    def _to_tensor(self, call: Call, data: object, *arguments: object, **options: object) -> Tensor:
+    def _to_tensor(
+        self, call: Function, data: object, *arguments: object, **options: object
+    ) -> Tensor:
         """Give the first run's data, but only once data made between steps has differed.
 
         Within a step, the data may be a result of the training, which a rerun must compute itself.

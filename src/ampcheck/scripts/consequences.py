@@ -9,7 +9,7 @@ from ampcheck.checks.verdict import Finding
 def marked(findings: Sequence[Finding], mistakes: Collection[Finding]) -> list[Finding]:
     """Set the fact "follows" to the first finding's code, in each finding that it can explain.
 
-    A fault spoils the tensors of its step and of later ones, and the evidence for other checks. It
+    A fault affects the tensors of its step and of later ones, and the evidence for other checks. It
     does not explain a crash, or one of the loop's `mistakes`, each of which needs its own fix.
     """
     if not findings or findings[0].inconclusive:

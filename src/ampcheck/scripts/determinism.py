@@ -3,8 +3,8 @@
 import os
 
 from ampcheck.launch.environment import REPEATABLE_ON_GPU
-from ampcheck.paddle_types import PaddleObject
-from ampcheck.scripts.wrapping import Call, wrap
+from ampcheck.paddle_types import Function, PaddleObject
+from ampcheck.scripts.wrapping import wrap
 
 
 def before_import() -> None:
@@ -20,7 +20,7 @@ def after_import(paddle: PaddleObject) -> None:
     wrap(paddle, "set_flags", _set_other_flags)
 
 
-def _set_other_flags(call: Call, flags: PaddleObject) -> object:
+def _set_other_flags(call: Function, flags: PaddleObject) -> object:
     if isinstance(flags, dict):
         flags = {name: value for name, value in flags.items() if name not in REPEATABLE_ON_GPU}
     return call(flags)

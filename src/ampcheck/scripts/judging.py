@@ -20,12 +20,7 @@ from ampcheck.scripts.orders import UPDATE_STEPS
 LoopCheck = Callable[[Observed], mistakes.Findings]
 
 OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
-_SIDE_CHECKS: dict[str, LoopCheck] = {
-    "rows": mistakes.check_rows,
-    "moving averages": mistakes.check_averages,
-}
-"""Their mistakes spoil neither the gradients nor the updates, so they cause no other finding."""
-_OF_UPDATES = (updates.check_stored, updates.check)
+_UPDATE_CHECKS = (updates.check_stored, updates.check)
 
 
 class TrainingReview:
@@ -42,7 +37,8 @@ class TrainingReview:
 
     @property
     def run(self) -> ScriptRun:
-        """Only sequence parallelism leaves a gradient partial over the tensor-parallel axis."""
+        """Return the observed run, marked as sequence-parallel if the findings show that."""
+        # Nothing else leaves a gradient partial over the tensor-parallel axis.
         is_scattered = any(finding.facts.get("axis") == "tp" for finding in self._mistakes)
         return replace(self._observed.run, sp=is_scattered)
 
@@ -71,7 +67,7 @@ class TrainingReview:
         verdict.features = run.feature_words
         verdict.findings += self._mistakes
         # A loop check takes the place of the suite's check of the same name.
-        elsewhere = dict.fromkeys([*self._loop_checks, *(c.name for c in _OF_UPDATES)], "")
+        elsewhere = dict.fromkeys([*self._loop_checks, *(c.name for c in _UPDATE_CHECKS)], "")
         is_clear = review(evidence, verdict, waived=self._waived | elsewhere)
         self._check_updates(evidence, verdict)
         if evidence.replay:
@@ -88,10 +84,9 @@ class TrainingReview:
         if evidence.replay:
             scope.add_coverage(verdict, observed)
         verdict.findings = consequences.marked(verdict.findings, self._mistakes)
-        for name, check in _SIDE_CHECKS.items():
-            if name == "rows" or not run.has("static"):
-                verdict.checks_run.append(name)
-                verdict.findings += check(observed)
+        # These two mistakes harm no gradient and no update, so they cause no other finding.
+        verdict.checks_run += ["rows", *["moving averages"] * (not run.has("static"))]
+        verdict.findings += [*mistakes.check_rows(observed), *mistakes.check_averages(observed)]
         verdict.findings.sort(key=lambda finding: finding.inconclusive)
         return is_clear
 
@@ -100,7 +95,7 @@ class TrainingReview:
         moved = self._observed.first_step(lambda facts: facts.moved_weights)
         stop = min([UPDATE_STEPS, *(step for step, _, _ in moved)])
         evidence = replace(evidence, trace=_first_updates(evidence.trace, stop))
-        for check in _OF_UPDATES:
+        for check in _UPDATE_CHECKS:
             if reason := self._waived.get(check.name):
                 verdict.not_checked[check.name] = reason
             else:
@@ -173,7 +168,7 @@ def _check_losses(observed: Observed, verdict: Verdict) -> None:
 
 
 def _add_failure(observed: Observed, verdict: Verdict) -> None:
-    """A script that gives up on a loss that is not finite has that as its fault, and no crash."""
+    """Report the script's crash, as part of the finding on a non-finite loss if there is one."""
     if not (failure := observed.failure):
         return
     for index, finding in enumerate(verdict.findings):

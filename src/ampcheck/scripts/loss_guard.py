@@ -10,11 +10,11 @@ import numpy as np
 import paddle
 
 from ampcheck.paddle_internals.tensors import local_part
-from ampcheck.paddle_types import Layer, Tensor
+from ampcheck.paddle_types import Function, Layer, Tensor
 from ampcheck.record.halves import widened
 from ampcheck.record.recorder import is_float
 from ampcheck.scripts.notes import DroppedLoss, TrainingNotes
-from ampcheck.scripts.wrapping import Call, calling_package, users_line, wrap
+from ampcheck.scripts.wrapping import calling_package, users_line, wrap
 
 _TESTS = ("isnan", "isinf", "isfinite")
 _READS = ("item", "numpy")
@@ -47,7 +47,7 @@ class LossGuard:
         self._pending, self._found = {}, None
 
     def end_batch(self) -> None:
-        """The script has moved on, so the pending forward passes will get no backward pass."""
+        """Note a non-finite loss as dropped, since its forward pass will get no backward pass."""
         pending, found = self._pending, self._found
         self._pending, self._found = {}, None
         if found:
@@ -56,7 +56,7 @@ class LossGuard:
                 notes.dropped_losses.append(DroppedLoss(len(notes.steps), *found))
             self._on_drop()
 
-    def _inspect(self, call: Call, /, *arguments: object, **options: object) -> object:
+    def _inspect(self, call: Function, /, *arguments: object, **options: object) -> object:
         if self._pending and not (self._found or self._is_reading or self._is_computing()):
             self._is_reading = True
             try:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ampcheck.record.sampling import sketch_role
 from ampcheck.record.trace import Trace
 from ampcheck.scripts.notes import StepFacts, TrainingNotes
 
-Record = dict[str, Any]
+Record = dict[str, object]
 """A rank's `TrainingRecord`, as the codec decodes it."""
 StepTest = Callable[[StepFacts], object]
 
@@ -36,18 +35,18 @@ class Observed:
 
     @property
     def steps(self) -> list[list[StepFacts]]:
-        """By rank, then by step."""
+        """Return the facts by rank, then by step."""
         return [notes.steps for notes in self.rank_notes]
 
     @property
     def compared_steps(self) -> list[int]:
-        """A step counts if it ended, and if every pipeline stage had room for its weights."""
+        """Return the steps that ended, and whose weights every rank has saved."""
         by_rank = (notes.compared_steps for notes in self.rank_notes)
         return sorted(set(self.trace.steps).intersection(*by_rank))
 
     @cached_property
     def notes(self) -> TrainingNotes:
-        """Each field comes from the first rank that has set it."""
+        """Merge the ranks' notes. Each field comes from the first rank that has set it."""
         merged = replace(self.rank_notes[0])
         for field in fields(merged):
             values = [getattr(notes, field.name) for notes in self.rank_notes]
@@ -88,7 +87,7 @@ class Observed:
         yield from found[:1] if len(found) >= at_least else ()
 
     def _sum_losses(self) -> None:
-        """Sum each step's backward passes. A pass has a role, and its loss's name has its scale."""
+        """Sum each step's losses. The Nth has the role "lossN", and its name is "SCALE SHAPE"."""
         totals: dict[int, float] = {}
         unknown: set[int] = set()
         for role in [role for role in self.trace.tensors if role.startswith("loss")]:
@@ -108,7 +107,7 @@ class Observed:
                     rank.losses[step] = facts.bad_loss
 
     def _restore_raw_gradients(self) -> None:
-        """Scale again what the script unscaled, and set exact norms, as the checks expect."""
+        """Undo the script's own unscaling and set exact norms, as the checks expect both."""
         norms = {
             name: by_step
             for notes in self.rank_notes

@@ -7,9 +7,9 @@ import paddle
 from ampcheck import thresholds
 from ampcheck.paddle_internals.amp import has_unscaled
 from ampcheck.paddle_internals.optimizers import inner_optimizer
-from ampcheck.paddle_types import Optimizer, Scaler
+from ampcheck.paddle_types import Function, Optimizer, Scaler
 from ampcheck.scripts.state import ScaledLoss, ScriptState
-from ampcheck.scripts.wrapping import Call, users_line, wrap
+from ampcheck.scripts.wrapping import users_line, wrap
 
 
 class ScalerCalls:
@@ -28,13 +28,13 @@ class ScalerCalls:
         wrap(paddle.nn.utils, "clip_grad_value_", self._clip)
 
     def _new_scaler(
-        self, call: Call, scaler: Scaler, *arguments: object, **options: object
+        self, call: Function, scaler: Scaler, *arguments: object, **options: object
     ) -> None:
         call(scaler, *arguments, **options)
         self._state.scaler_lines[id(scaler)] = users_line()
 
     def _scale(
-        self, call: Call, scaler: Scaler, /, *arguments: object, **options: object
+        self, call: Function, scaler: Scaler, /, *arguments: object, **options: object
     ) -> object:
         was_on, scaled = scaler.is_enable(), call(scaler, *arguments, **options)
         if paddle.in_dynamic_mode():
@@ -47,7 +47,7 @@ class ScalerCalls:
                 facts.scalings += scaler.is_enable()
         return scaled
 
-    def _clip(self, call: Call, /, *arguments: object, **options: object) -> object:
+    def _clip(self, call: Function, /, *arguments: object, **options: object) -> object:
         scaled = [t for t in self._state.in_step() if t.facts and t.facts.scalings]
         if not scaled or has_unscaled(self._state.scaler):
             return call(*arguments, **options)
@@ -60,7 +60,7 @@ class ScalerCalls:
                 training.facts.scaled_clip = users_line(), float(limit)
         return result
 
-    def _unscale(self, call: Call, scaler: Scaler, optimizer: Optimizer) -> object:
+    def _unscale(self, call: Function, scaler: Scaler, optimizer: Optimizer) -> object:
         for training in self._state.in_step() if scaler.is_enable() else ():
             if not training.notes.run.has("unscale"):
                 training.add_feature("unscale")
@@ -68,7 +68,7 @@ class ScalerCalls:
         return call(scaler, optimizer)
 
     def _scaler_step(
-        self, call: Call, scaler: Scaler, /, *arguments: object, **options: object
+        self, call: Function, scaler: Scaler, /, *arguments: object, **options: object
     ) -> object:
         state = self._state
         optimizer = arguments[0] if arguments else options["optimizer"]
@@ -80,7 +80,7 @@ class ScalerCalls:
             facts.update_lines += [facts.line] * (minimizes and scaler.is_enable())
             return call(scaler, *arguments, **options)
 
-    def _update(self, call: Call, scaler: Scaler) -> object:
+    def _update(self, call: Function, scaler: Scaler) -> object:
         for training in self._state.stepped[-1:] if scaler.is_enable() else ():
             if training.observer.scaler is scaler:
                 training.steps[-1].update_lines.append(users_line())

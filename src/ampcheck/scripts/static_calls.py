@@ -8,12 +8,12 @@ import paddle.distributed as dist
 
 from ampcheck.paddle_internals.optimizers import inner_optimizer, keep_parameter_groups
 from ampcheck.paddle_internals.static import is_training, set_mode, static_parts
-from ampcheck.paddle_types import DistModel, Nested
+from ampcheck.paddle_types import DistModel, Function, Nested
 from ampcheck.scripts import static_training
 from ampcheck.scripts.notes import StepFacts
 from ampcheck.scripts.state import ScriptState
 from ampcheck.scripts.static_training import StaticTraining
-from ampcheck.scripts.wrapping import Call, users_line, wrap
+from ampcheck.scripts.wrapping import users_line, wrap
 
 
 class StaticCalls:
@@ -28,13 +28,13 @@ class StaticCalls:
         for name in ("state_dict", "set_state_dict"):
             wrap(dist.DistModel, name, self._state_dict)
 
-    def _new_model(self, call: Call, /, *arguments: object, **options: object) -> None:
+    def _new_model(self, call: Function, /, *arguments: object, **options: object) -> None:
         given = inspect.signature(call).bind(*arguments, **options).arguments
         if given.get("optimizer"):
             keep_parameter_groups(given["optimizer"])
         call(*arguments, **options)
 
-    def _mode(self, call: Call, model: DistModel) -> None:
+    def _mode(self, call: Function, model: DistModel) -> None:
         """`train`, `eval` and `predict` compile a program, unless this is a rerun."""
         state = self._state
         if state.orders.is_rerun:
@@ -50,7 +50,7 @@ class StaticCalls:
             call(model)
 
     def _state_dict(
-        self, call: Call, model: DistModel, /, *arguments: object, **options: object
+        self, call: Function, model: DistModel, /, *arguments: object, **options: object
     ) -> object:
         """A rerun has no program to save or load. It gets its weights from the first run."""
         if not self._state.orders.is_rerun:
@@ -58,7 +58,7 @@ class StaticCalls:
         network = static_parts(model)[0]
         return network.state_dict() if call.__name__ == "state_dict" else None
 
-    def _step(self, call: Call, model: DistModel, /, *inputs: Nested) -> object:
+    def _step(self, call: Function, model: DistModel, /, *inputs: Nested) -> object:
         state = self._state
         if state.orders.is_rerun:
             return self._step_in_dygraph(model, inputs)

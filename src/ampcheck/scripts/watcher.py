@@ -11,7 +11,7 @@ from paddle import nn
 from ampcheck.paddle_internals import fleet
 from ampcheck.paddle_internals.amp import wrap_auto_cast
 from ampcheck.paddle_internals.optimizers import inner_optimizer
-from ampcheck.paddle_types import Layer, Optimizer, PaddleObject
+from ampcheck.paddle_types import Function, Layer, Optimizer, PaddleObject
 from ampcheck.record.reading import current_scale
 from ampcheck.scripts import fingerprints
 from ampcheck.scripts.amp_off import cast_to_fp32
@@ -22,7 +22,7 @@ from ampcheck.scripts.orders import ScriptOrders
 from ampcheck.scripts.scaler_calls import ScalerCalls
 from ampcheck.scripts.state import ScriptState, Stop
 from ampcheck.scripts.static_calls import StaticCalls
-from ampcheck.scripts.wrapping import Call, users_line, wrap, wrapped
+from ampcheck.scripts.wrapping import users_line, wrap, wrapped
 
 
 class Watcher:
@@ -53,19 +53,21 @@ class Watcher:
         state.begin_audit_if_due()
 
     def _watch_optimizers(self, kind: PaddleObject) -> None:
-        replacements: dict[str, Call] = dict.fromkeys(("step", "minimize"), self._step)
+        replacements: dict[str, Function] = dict.fromkeys(("step", "minimize"), self._step)
         replacements |= {"__init__": self._new_optimizer, "state_dict": self._optimizer_state}
         for name in replacements.keys() & vars(kind).keys():
             wrap(kind, name, replacements[name])
         for subclass in kind.__subclasses__():
             self._watch_optimizers(subclass)
 
-    def _new_layer(self, call: Call, layer: Layer, *arguments: object, **options: object) -> None:
+    def _new_layer(
+        self, call: Function, layer: Layer, *arguments: object, **options: object
+    ) -> None:
         call(layer, *arguments, **options)
         self._state.layers[next(self._serials)] = layer
 
     def _new_optimizer(
-        self, call: Call, optimizer: Optimizer, *arguments: object, **options: object
+        self, call: Function, optimizer: Optimizer, *arguments: object, **options: object
     ) -> None:
         call(optimizer, *arguments, **options)
         inner = inner_optimizer(optimizer)
@@ -78,14 +80,14 @@ class Watcher:
             cast_to_fp32(list(self._state.layers.values()))
 
     def _auto_cast(
-        self, call: Call, enable: bool = True, *arguments: object, **options: object
+        self, call: Function, enable: bool = True, *arguments: object, **options: object
     ) -> object:
         if enable and not self._state.running:
             self._state.auto_cast_line = users_line()
         return call(enable, *arguments, **options)
 
     def _forward(
-        self, call: Call, layer: Layer, /, *arguments: object, **options: object
+        self, call: Function, layer: Layer, /, *arguments: object, **options: object
     ) -> object:
         state = self._state
         if state.running or not paddle.in_dynamic_mode():
@@ -110,7 +112,7 @@ class Watcher:
                     facts.draws, facts.random_state = True, after
         return output
 
-    def _backward(self, call: Call, /, *arguments: object, **options: object) -> object:
+    def _backward(self, call: Function, /, *arguments: object, **options: object) -> object:
         state = self._state
         if state.is_past_forward() or not paddle.in_dynamic_mode():
             return call(*arguments, **options)
@@ -138,7 +140,7 @@ class Watcher:
         return result
 
     def _step(
-        self, call: Call, optimizer: Optimizer, /, *arguments: object, **options: object
+        self, call: Function, optimizer: Optimizer, /, *arguments: object, **options: object
     ) -> object:
         state = self._state
         if "state" in state.running:
@@ -148,7 +150,7 @@ class Watcher:
         with state.stepping(optimizer, through_scaler=False):
             return call(optimizer, *arguments, **options)
 
-    def _optimizer_state(self, call: Call, /, *arguments: object, **options: object) -> object:
+    def _optimizer_state(self, call: Function, /, *arguments: object, **options: object) -> object:
         with contextlib.ExitStack() as stack:
             for training in self._state.trainings.values():
                 stack.enter_context(training.observer.paused())

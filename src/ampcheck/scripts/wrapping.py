@@ -6,14 +6,10 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable
 from types import FrameType
 
 from ampcheck.errors import AmpcheckError
-from ampcheck.paddle_types import PaddleObject
-
-Call = Callable[..., PaddleObject]
-"""A function of Paddle's. Its replacement gets it as the argument `call`."""
+from ampcheck.paddle_types import Function
 
 _LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _NEVER_A_SCRIPT = {"paddle", *sys.stdlib_module_names}
@@ -26,11 +22,11 @@ class AmpcheckCrash(BaseException):
     """An error in ampcheck's own code. It is not an `Exception`, so that no script swallows it."""
 
 
-def wrap(owner: object, name: str, replacement: Call) -> None:
+def wrap(owner: object, name: str, replacement: Function) -> None:
     setattr(owner, name, wrapped(replacement, getattr(owner, name)))
 
 
-def wrapped(replacement: Call, function: Call) -> Call:
+def wrapped(replacement: Function, function: Function) -> Function:
     """Return a function that calls `replacement` with `function` and then its own arguments."""
 
     @functools.wraps(function)
@@ -46,12 +42,12 @@ def wrapped(replacement: Call, function: Call) -> Call:
                 raise
             if _accepts(function, arguments, options):
                 raise AmpcheckCrash(f"{type(error).__name__}: {error}") from error
-        return call_original(*arguments, **options)  # the arguments are wrong, and it says how
+        return call_original(*arguments, **options)  # it raises its own error on the arguments
 
     return call_replacement
 
 
-def reporting_crashes(function: Call) -> Call:
+def reporting_crashes(function: Function) -> Function:
     """Wrap ampcheck's own work on a rank, so that its errors are not blamed on the script."""
     return wrapped(lambda _: function(), function)
 
@@ -105,7 +101,7 @@ def _is_our_error(error: Exception) -> bool:
     return not isinstance(error, AmpcheckError)
 
 
-def _accepts(function: Call, arguments: tuple[object, ...], options: dict[str, object]) -> bool:
+def _accepts(function: Function, arguments: tuple[object, ...], options: dict[str, object]) -> bool:
     try:
         inspect.signature(function).bind(*arguments, **options)
     except (TypeError, ValueError) as error:
