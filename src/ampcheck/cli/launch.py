@@ -14,6 +14,7 @@ from ampcheck.errors import UsageError
 from ampcheck.launch import Job, Launcher, RankFailure, open_launcher
 from ampcheck.launch.choice import choose_gpus
 from ampcheck.launch.limits import check_job
+from ampcheck.launch.messages import ScriptPayload
 from ampcheck.launch.spawn_search import may_spawn
 from ampcheck.options import add_options, add_script_option
 from ampcheck.settings import load_settings
@@ -54,15 +55,15 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
         device = "cpu"
     elif device == "auto":
         device = "gpu" if len(choose_gpus("auto")) >= max(arguments.ranks, 1) else "cpu"
-    argv = [os.fsencode(argument) for argument in (arguments.script, *arguments.arguments)]
+    payload = ScriptPayload(
+        argv=[os.fsencode(argument) for argument in (arguments.script, *arguments.arguments)],
+        is_module=arguments.is_module,
+        emulate=device == "cpu",
+        may_spawn=may_spawn(arguments.script, arguments.is_module),
+    )
     job = Job(
         "ampcheck.launch.script:run_script",
-        {
-            "argv": argv,
-            "is_module": arguments.is_module,
-            "emulate": device == "cpu",
-            "may_spawn": may_spawn(arguments.script, arguments.is_module),
-        },
+        payload,
         arguments.ranks,
         arguments.log_dir,
         stall_seconds=arguments.stall_seconds,

@@ -18,6 +18,16 @@ class RankSpec(TypedDict):
     cwd: bytes
 
 
+class ScriptPayload(TypedDict):
+    """The payload of a job that runs a user's script."""
+
+    argv: list[bytes]
+    is_module: bool
+    emulate: bool
+    """Whether CPU ranks stand in for the GPUs that the script asks for."""
+    may_spawn: bool
+
+
 class ErrorReport(TypedDict):
     """An exception that a rank raised."""
 

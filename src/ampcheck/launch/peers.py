@@ -22,7 +22,6 @@ _SECONDS_TO_ANSWER = 120.0
 _SECONDS_BETWEEN_TRIES = 0.2
 _SECONDS_BETWEEN_BUSY = 0.1
 _LONGEST_TEXT = 30_000  # two machines that fail at once must not block each other's sends
-_FailureArguments = tuple[FailureKind, list[int], str, str, int, dict[str, str]]
 _ERRORS = {kind.__name__: kind for kind in (UsageError, SetupError, Unavailable)}
 
 
@@ -232,5 +231,7 @@ def _timeout_error(nodes: Nodes, machines: list[int]) -> SetupError:
 
 def _rebuild_error(machine: int, name: str, fields: list[object]) -> AmpcheckError:
     if name == RankFailure.__name__:
-        return RankFailure(*codec.convert(fields, _FailureArguments))
+        return RankFailure(
+            *codec.convert(fields, tuple[FailureKind, list[int], str, str, int, dict[str, str]])
+        )
     return _ERRORS.get(name, SetupError)(f"on machine {machine}: {fields[0]}")
