@@ -7,44 +7,39 @@ import gc
 import importlib.abc
 import importlib.machinery
 import io
-import itertools
 import os
 import runpy
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
 
-from ampcheck import cpu_half
+from ampcheck import codec, cpu_half
 from ampcheck.cpu_half import gaps, native
 from ampcheck.errors import UsageError
-
-_spawns = itertools.count()
+from ampcheck.launch.spawning import Role, take_role
 
 
 def run_script(
-    payload: dict[str, Any],
+    payload: Mapping[str, object],
     after_import: Callable[[], None] | None = None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
 ) -> None:
     """Run the script in `payload["argv"]`. `after_import` is called once it has imported Paddle."""
-    sys.argv = [os.fsdecode(argument) for argument in payload["argv"]]
-    is_module = payload.get("is_module", False)
+    role = take_role(bool(payload.get("may_spawn")))
+    sys.argv = [os.fsdecode(argument) for argument in codec.convert(payload["argv"], list[bytes])]
+    is_module, emulates = payload.get("is_module"), bool(payload["emulate"])
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(sys.argv[0])))
-    sys.meta_path.insert(0, _PaddleImportHook(payload["emulate"], after_import))
+    sys.meta_path.insert(0, _PaddleImportHook(emulates, role, after_import))
     atexit._clear()
     status = 1
     try:
-        if is_module:
-            _run_module(sys.argv[0])
-        else:
-            runpy.run_path(sys.argv[0], run_name="__main__")
+        role.run(_run_module if is_module else _run_file)
         status = 0
     except BaseException as error:
-        if payload["emulate"] and (gap := gaps.behind(error)):
+        if emulates and (gap := gaps.behind(error)):
             traceback.print_exc()
             raise gap from None
         if isinstance(error, SystemExit):
@@ -60,9 +55,15 @@ def run_script(
         _flush_files()
     if status:
         os._exit(status)
+    role.finish()
 
 
-def _run_module(name: str) -> None:
+def _run_file() -> None:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _run_module() -> None:
+    name = sys.argv[0]
     try:
         runpy.run_module(name, run_name="__main__", alter_sys=True)
     except ImportError as error:
@@ -70,39 +71,6 @@ def _run_module(name: str) -> None:
         if innermost.f_globals["__name__"] != "runpy":
             raise
         raise UsageError(f"cannot run -m {name}: {error}") from None
-
-
-class _SpawnedRanks:
-    """What `spawn` returns. The work is done by then."""
-
-    def join(self, timeout: float | None = None) -> bool:
-        return True
-
-    def __getattr__(self, name: str) -> Any:
-        raise UsageError(
-            f"the script reads `{name}` of spawn's result. Under ampcheck each rank calls the "
-            "worker itself, so there are no child processes. Remove that use"
-        )
-
-
-def _spawn(
-    func: Callable[..., object], args: Sequence[object] = (), nprocs: int = -1, *_: Any, **__: Any
-) -> _SpawnedRanks:
-    """Stand in for `paddle.distributed.spawn`. The ranks exist already, so each calls `func`.
-
-    The code after it is written to run once, when all workers are done, so only rank 0 returns.
-    """
-    if nprocs not in (-1, ranks := int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))):
-        raise UsageError(f"the script spawns {nprocs} ranks, not {ranks}. Give -n {nprocs}")
-    if ranks > 1 and next(_spawns):
-        raise UsageError("the script calls spawn twice. Do all the ranks' work in one worker")
-    func(*args)
-    distributed = sys.modules["paddle.distributed"]
-    if ranks > 1 and distributed.is_initialized():
-        distributed.barrier()
-    if int(os.environ.get("PADDLE_TRAINER_ID", "0")):
-        sys.exit(0)
-    return _SpawnedRanks()
 
 
 def _exit_status(code: object) -> int:
@@ -125,8 +93,8 @@ def _flush_files() -> None:
 class _PaddleImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Sets up Paddle at the script's own `import paddle`, so that flags set before it apply."""
 
-    def __init__(self, emulates: bool, after_import: Callable[[], None] | None) -> None:
-        self._emulates, self._after_import = emulates, after_import
+    def __init__(self, emulates: bool, role: Role, after_import: Callable[[], None] | None) -> None:
+        self._emulates, self._role, self._after_import = emulates, role, after_import
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -147,7 +115,8 @@ class _PaddleImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             cpu_half.install()
             cpu_half.emulate_gpu()
         distributed = importlib.import_module("paddle.distributed")
-        native.replace_in_all_modules("spawn", distributed.spawn, _spawn)
+        native.replace_in_all_modules("spawn", distributed.spawn, self._role.spawn)
+        self._role.after_import(sys.modules["paddle"])
         faulthandler.enable(file=2)
         if self._after_import:
             self._after_import()
