@@ -2,7 +2,8 @@
 
 import contextlib
 import importlib
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from types import ModuleType, SimpleNamespace
 
 import paddle
 
@@ -54,6 +55,35 @@ def wrap_auto_cast(wrapper: Wrapper) -> None:
 def wrap_decorate(wrapper: Wrapper) -> None:
     wrap(_auto_cast_module(), "amp_decorate", wrapper)
     paddle.amp.amp_decorate = _auto_cast_module().amp_decorate
+
+
+class _TracerOn:
+    """A proxy of Paddle's tracer that reports another kind of device."""
+
+    def __init__(self, tracer: object, kind: str) -> None:
+        kinds = ("gpu", "xpu", "custom")
+        place = SimpleNamespace(**{f"is_{k}_place": lambda k=k: k == kind for k in kinds})
+        vars(self).update(_tracer=tracer, _expected_place=place)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._tracer, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._tracer, name, value)
+
+
+@contextlib.contextmanager
+def reporting_device(kind: str) -> Iterator[None]:
+    """Make auto_cast, decorate and the scaler take the device for a "cpu" or a "gpu"."""
+
+    def wrapper(tracer: Callable[[], object]) -> Callable[[], object]:
+        return lambda: _TracerOn(tracer(), kind)
+
+    with (
+        wrapped(_auto_cast_module(), "_dygraph_tracer", wrapper),
+        wrapped(private(paddle, "amp.grad_scaler"), "_dygraph_tracer", wrapper),
+    ):
+        yield
 
 
 def _scaler_stages(scaler: Scaler, optimizer: Optimizer) -> set[str]:

@@ -37,6 +37,13 @@ def restoring_globals() -> Iterator[None]:
             state.update(before)
 
 
+def forget_checkpoint_metadata() -> None:
+    """Drop the metadata that a failed load leaves, which the next load would take for its own."""
+    with contextlib.suppress(ImportError, MissingName):  # then a load leaves none
+        loading = importlib.import_module("paddle.distributed.flex_checkpoint.dcp.load_state_dict")
+        private(loading, "_metadata_manager").clear()
+
+
 def forget_parallel_environment() -> None:
     """Make Paddle read the rank and the world size again, which it otherwise caches."""
     paddle.distributed.parallel._global_parallel_env = None
