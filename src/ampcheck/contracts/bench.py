@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from numpy.typing import ArrayLike
 
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.case import Case
 from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_types import Array, Mesh, Optimizer, Scaler, Tensor
 from ampcheck.record.halves import from_bfloat16_bits
 
-Claims = Iterator[tuple[str, Any, Any]]
+Claims = Iterator[tuple[str, object, object]]
 """Each is a sentence that must hold, the value that Paddle gave, and the expected value."""
 _Body = Callable[["Bench"], Claims]
 
@@ -35,28 +36,28 @@ class Bench:
 
     case: Case
     """The layout and the precision."""
-    mesh: Any | None
+    mesh: Mesh | None
     """None on one rank."""
     splits: bool = False
     """Whether `parameter` splits its result between the ranks, and so its gradient too."""
-    parameters: list[Any] = field(default_factory=list)
-    """Those that `parameter` has made."""
+    parameters: list[Tensor] = field(default_factory=list)
+    """The parameters that `parameter` has made."""
 
     @property
     def half(self) -> str:
         return PADDLE_DTYPES[self.case.dtype]
 
-    def placed(self, tensor: Any, splits: bool = False) -> Any:
+    def placed(self, tensor: Tensor, splits: bool = False) -> Tensor:
         if self.mesh is None:
             return tensor
         axes = [dist.Shard(0) if splits and n > 1 else dist.Replicate() for n in self.mesh.shape]
         return dist.shard_tensor(tensor, self.mesh, axes)
 
-    def tensor(self, values: Any, requires_grad: bool = False) -> Any:
+    def tensor(self, values: ArrayLike, requires_grad: bool = False) -> Tensor:
         dense = paddle.to_tensor(np.asarray(values, np.float32), stop_gradient=not requires_grad)
         return self.placed(dense)
 
-    def parameter(self, dtype: str = "float32", **attributes: Any) -> Any:
+    def parameter(self, dtype: str = "float32", **attributes: object) -> Tensor:
         """Return a parameter that holds WEIGHT. Its attributes are set before it is placed."""
         layer = paddle.nn.Layer()
         start = paddle.nn.initializer.Assign(WEIGHT.astype(np.float32))
@@ -65,15 +66,15 @@ class Bench:
         self.parameters.append(self.placed(layer.to(dtype=dtype).weight, self.splits))
         return self.parameters[-1]
 
-    def optimizer(self, optimizer: Any) -> Any:
+    def optimizer(self, optimizer: Optimizer) -> Optimizer:
         return optimizer if self.mesh is None else dist.shard_optimizer(optimizer)
 
-    def scaler(self, **options: Any) -> Any:
+    def scaler(self, **options: object) -> Scaler:
         with paddle.amp.auto_cast(enable=False, dtype="float16"):  # or scale() turns a scaler off
             scaler = paddle.amp.GradScaler(**options)
         return scaler if self.mesh is None else dist.shard_scaler(scaler)
 
-    def loss(self, parameters: Sequence[Any], gradients: Sequence[Any] | None = None) -> Any:
+    def loss(self, parameters: Sequence[Tensor], gradients: Sequence[ArrayLike] = ()) -> Tensor:
         """Return a loss that has these gradients: by default, GRADIENT for each parameter."""
         terms = [
             (parameter.astype("float32") * self.tensor(gradient)).sum()
@@ -84,21 +85,24 @@ class Bench:
         return sum(terms[1:], terms[0])
 
     def step(
-        self, optimizer: Any, parameters: Sequence[Any], gradients: Sequence[Any] | None = None
+        self,
+        optimizer: Optimizer,
+        parameters: Sequence[Tensor],
+        gradients: Sequence[ArrayLike] = (),
     ) -> None:
         self.loss(parameters, gradients).backward()
         optimizer.step()
         optimizer.clear_grad()
 
 
-def to_numpy(tensor: Any) -> Any:
+def to_numpy(tensor: Tensor) -> Array:
     """Return this rank's part of the tensor."""
-    part: Any = local_part(tensor)
+    part: Tensor = local_part(tensor)
     values = part.numpy()
     return from_bfloat16_bits(values) if values.dtype == np.uint16 else values
 
 
-def whole(tensor: Any) -> Any:
+def whole(tensor: Tensor | None) -> Array | None:
     """Gather a tensor into NumPy. Every rank of its mesh must call this."""
     if tensor is None:
         return None

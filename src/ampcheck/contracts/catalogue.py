@@ -24,9 +24,9 @@ class Contract:
     promise: str
     """The first paragraph of its docstring."""
     on: Sequence[str] = ()
-    """It runs in the setups that have any of these words, or in all if there are none."""
+    """It runs in the setups that have any of these names or words, or in all if there are none."""
     since: str = "0"
-    """The first release of Paddle that has its subject."""
+    """The first release of Paddle that has the API under test."""
 
     @property
     def name(self) -> str:
@@ -38,11 +38,11 @@ class Contract:
 
     @property
     def setups(self) -> list[str]:
-        return [name for name, case in SETUPS.items() if not self.on or _words(case) & {*self.on}]
+        return [setup for setup in SETUPS if not self.on or _words(setup) & {*self.on}]
 
 
-def _words(case: Case) -> set[str]:
-    return {case.layout or "single", case.dtype}
+def _words(setup: str) -> set[str]:
+    return {setup, SETUPS[setup].layout or "single", SETUPS[setup].dtype}
 
 
 @functools.cache
@@ -80,8 +80,9 @@ def _read(file: Path, function: ast.FunctionDef) -> Contract:
         options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
         contract = Contract(file, function.name, function.lineno, promise, **options)
     except (TypeError, ValueError):
-        raise UsageError(f"{place}: @contract takes only `on` and `since`, as literals.") from None
-    words = sorted({word for case in SETUPS.values() for word in _words(case)})
+        message = f"{place}: @contract takes only `on` and `since`, as literals."
+        raise UsageError(message) from None
+    words = sorted({word for setup in SETUPS for word in _words(setup)})
     if not set(contract.on) <= set(words):
         raise UsageError(f"{place}: `on` must be a list of words from {', '.join(words)}.")
     return contract

@@ -29,14 +29,14 @@ class Claim(NamedTuple):
 
     @property
     def result(self) -> str:
-        """Its entry in `Verdict.results`."""
+        """The claim's entry in `Verdict.results`."""
         if self.holds:
             return "right"
         return f"{'crashes' if self.wanted == NO_ERROR else 'wrong'}: {_fingerprint(self.actual)}"
 
 
 def findings_of(contract: str, setup: str, claims: Sequence[Claim]) -> list[Finding]:
-    """Return one finding if any claim is broken. Its fact "broken" lists what each such got."""
+    """Return one finding if any claim is broken. Its fact "broken" lists their values."""
     broken = [claim for claim in claims if not claim.holds]
     if not broken:
         return []

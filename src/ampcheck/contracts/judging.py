@@ -70,17 +70,21 @@ class _Judge:
         for task in self._tasks_of(contract):
             part = self._judge(task, self._shared[task]) if task in self._shared else None
             # An earlier contract of the shared launch may have left Paddle in a bad state.
-            if part is None or not all(finding.known_bug for finding in part.findings):
+            if part is None or not _is_explained(part):
                 alone = self._run([task], logs / task.setup)
                 if alone.unavailable:
                     unavailable.append(f"{task.setup} cannot run here: {alone.unavailable[task]}")
                     continue
                 part = self._judge(task, alone.finished[task])
+                failure = alone.finished[task].failure
+                if failure and failure.kind == "hung" and not _is_explained(part):
+                    _merge(part, into=verdict)
+                    break  # each further setup may hang as long
             _merge(part, into=verdict)
         if self._settings.strict:
             verdict.findings += [Finding("run", "unavailable", why) for why in unavailable]
         skip_reason = ""
-        if not self._has_subject(contract):
+        if not self._is_supported(contract):
             skip_reason = f"{contract.name} needs Paddle {contract.since} or later"
         elif unavailable and not verdict.checks_run:
             skip_reason = unavailable.pop(0)
@@ -96,11 +100,11 @@ class _Judge:
         verdict.seconds = time.monotonic() - started
         return verdict
 
-    def _has_subject(self, contract: Contract) -> bool:
+    def _is_supported(self, contract: Contract) -> bool:
         return is_within(self._version, f">={contract.since}")
 
     def _tasks_of(self, contract: Contract) -> list[_ContractTask]:
-        setups = contract.setups if self._has_subject(contract) else []
+        setups = contract.setups if self._is_supported(contract) else []
         return [_ContractTask(contract.name, s, contract) for s in setups if s in self._setups]
 
     def _run(
@@ -120,7 +124,7 @@ class _Judge:
             part.findings.append(Finding("run", "raised", str(failure), facts=Facts(failure.facts)))
         elif failure:
             rank = min(failure.ranks, default=0)
-            claims.append(Claim(rank, "the experiment ends", failure.summary, NO_ERROR))
+            claims.append(Claim(rank, "the contract ends", failure.summary, NO_ERROR))
         elif not claims:
             message = f"the contract made no claim in {task.setup}. Narrow its `on`."
             part.findings.append(Finding("run", "no-evidence", message, inconclusive=True))
@@ -131,6 +135,10 @@ class _Judge:
         for claim in claims:
             _keep_first_wrong(part.results, claim.text, claim.result.replace(":", f"{label}:", 1))
         return part
+
+
+def _is_explained(part: Verdict) -> bool:
+    return all(finding.known_bug for finding in part.findings)
 
 
 def _merge(part: Verdict, into: Verdict) -> None:

@@ -8,7 +8,7 @@ import shutil
 import signal
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import cast
 from unittest import mock
 
 import numpy as np
@@ -20,23 +20,24 @@ from ampcheck.batch_runner.rank import run_tasks
 from ampcheck.contracts.bench import Bench, Claims, to_numpy, whole
 from ampcheck.contracts.catalogue import SETUPS
 from ampcheck.contracts.claims import NO_ERROR, Claim
-from ampcheck.launch import load_object
-from ampcheck.paddle_internals.process import restoring_globals
+from ampcheck.launch import load_function
+from ampcheck.paddle_internals.process import forget_checkpoint_metadata, restoring_globals
+from ampcheck.paddle_types import Tensor
 from ampcheck.train.partition import stage_meshes
 
 _CPU_SECONDS = 60
-"""The limit for one contract, which takes about a second at most."""
+"""The limit for one contract. Most take well under a second."""
 _MESSAGE_LENGTH = 300
 
 
-def run(payload: dict[str, Any]) -> None:
+def run(payload: object) -> None:
     run_tasks(payload, list[str], _run_contract)
-    shutil.rmtree(get_temp_dir(), ignore_errors=True)  # to_static's, which forked ranks would leave
+    shutil.rmtree(get_temp_dir(), ignore_errors=True)  # a forked rank would leave to_static's files
 
 
 def _run_contract(task: Sequence[str]) -> list[tuple[str, object, object]]:
     with _cpu_limit(_CPU_SECONDS):
-        return list(contained("the experiment", _claims_of, *task))
+        return list(contained("the contract", _claims_of, *task))
 
 
 def _claims_of(function: str, setup: str) -> Claims:
@@ -56,11 +57,12 @@ def _evaluated(function: str, bench: Bench) -> Claims:
     for seed in (paddle.seed, np.random.seed, random.seed):
         seed(0)
     read = whole if bench.splits else to_numpy
-    for claim, actual, wanted in load_object(function)(bench):
-        yield claim, _plain(actual, read), _plain(wanted, read)
+    with _restoring_state():
+        for claim, actual, wanted in cast(Claims, load_function(function)(bench)):
+            yield claim, _plain(actual, read), _plain(wanted, read)
 
 
-def _plain(value: Any, read: Callable[[Any], Any]) -> object:
+def _plain(value: object, read: Callable[[Tensor], object]) -> object:
     if isinstance(value, paddle.Tensor):
         value = read(value)
     if isinstance(value, list | tuple):
@@ -70,15 +72,23 @@ def _plain(value: Any, read: Callable[[Any], Any]) -> object:
 
 def contained(subject: str, claims: Callable[..., Claims], *arguments: object) -> Claims:
     """Yield the claims, turn an exception into a broken claim, and then restore global state."""
-    mesh = dist.get_mesh()
-    with restoring_globals(), mock.patch.dict(os.environ):
+    with _restoring_state():
         try:
             yield from claims(*arguments)
         except Exception as error:
             traceback.print_exc()
             yield f"{subject} runs", _described(error), NO_ERROR
+
+
+@contextlib.contextmanager
+def _restoring_state() -> Iterator[None]:
+    mesh = dist.get_mesh()
+    with restoring_globals(), mock.patch.dict(os.environ):
+        try:
+            yield
         finally:
             dist.set_mesh(mesh)
+            forget_checkpoint_metadata()
 
 
 def _described(error: Exception) -> str:

@@ -17,7 +17,7 @@ def test_the_suite_has_its_contracts_with_their_promises_and_setups():
     [
         ("", "'A promise.'", "needs @contract"),
         ("@contract", "pass", "and a docstring"),
-        ("@contract(on=['dp3'])", "'A promise.'", "words from bf16, dp2, fp16, single, tp2"),
+        ("@contract(on=['dp3'])", "'A promise.'", "words from bf16, bf16-O2, dp2, "),
         ("@contract(on='dp2')", "'A promise.'", "must be a list"),
         ("@contract(on=LAYOUTS)", "'A promise.'", "as literals"),
         ("@contract(ranks=2)", "'A promise.'", "takes only"),
