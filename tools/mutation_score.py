@@ -1,38 +1,40 @@
-"""Draws mutants of Paddle's AMP and auto-parallel Python, and gives each to the gate.
+"""Draws mutants of Paddle's AMP and auto-parallel Python, and runs the gate's tests on each.
 
-Each result is stored at once, so the same command continues a run that was stopped.
+Each result is stored at once, so the same command continues a run that was stopped. With a higher
+--limit, it also tries the mutants that timed out again.
 """
 
 import argparse
 import collections
+import contextlib
 import hashlib
 import json
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
-from ampcheck.errors import AmpcheckError, UsageError
+from ampcheck.cli import exit_status
+from ampcheck.errors import UsageError
 from ampcheck.files import write_atomically
-from ampcheck.gate.checkout import ChangedFile, Checkout
-from ampcheck.gate.decision import UNREACHED, Gate, GateOptions
+from ampcheck.gate import reach, selection
 from ampcheck.gate.mutants import Mutant, mutants_of
+from ampcheck.gate.mutating import HeadRun, judge_mutant
 from ampcheck.gate.suite import BaseRunner, SuiteConfig
 from ampcheck.gate.trees import Tree
 from ampcheck.launch import paddle_build
 from ampcheck.launch.choice import choose_gpus
+from ampcheck.launch.lines import Lines
 from ampcheck.options import add_options
 from ampcheck.own_suite import suite_folder
-from ampcheck.report import digest
-from ampcheck.report.recording import record_run
-from ampcheck.running.session import notify
 from ampcheck.settings import load_settings
+from ampcheck.text import notify
 
 FILES = (
     "amp/auto_cast.py",
@@ -48,7 +50,8 @@ FILES = (
     "optimizer/optimizer.py",
     "optimizer/sgd.py",
 )
-OUTCOMES = ("red", "survived", "unreached", "inconclusive")
+OUTCOMES = ("red", "survived", "timed out", "unreached", "inconclusive")
+_LONGEST_LIMIT = 24 * 3600
 
 
 class Result(msgspec.Struct):
@@ -82,27 +85,42 @@ def shuffled_mutants(package: Path, patterns: Sequence[str], seed: int) -> list[
     return mutants
 
 
-def judge(mutant: Mutant, base: BaseRunner, uses_full_tier: bool) -> Result:
-    """Do what `ampcheck pr -x` does with a checkout whose only change is the mutant."""
-    started, package = time.monotonic(), base.tree.package
-    change = ChangedFile(mutant.path, mutant.original, mutant.text)
-    checkout = Checkout(package, "", "", True, [change], [])
-    options = GateOptions(stops_at_failure=True, uses_full_tier=uses_full_tier)
-    with (
-        tempfile.TemporaryDirectory(prefix="ampcheck-") as scratch,
-        record_run(replace(base.suite.settings, results=Path(scratch))) as recording,
-    ):
-        gate = Gate(checkout, options, recording, lambda _: None)
-        gate.run(base, base.tree, Tree(package, {mutant.path: mutant.text}), Path(scratch))
-        conclusion = gate.conclusion()
-    failures = digest.failures(recording.run.cases)
-    outcome = "red" if failures else "survived" if conclusion.verdict == "pass" else "inconclusive"
-    if {finding.code for finding in conclusion.findings} == {UNREACHED}:
-        outcome = "unreached"
-    caught_by, seconds = failures[0].case if failures else "", time.monotonic() - started
+class _OutOfTime(BaseException):
+    """It is no Exception, so that nothing on the way catches it."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Leave the block once the time is over."""
+
+    def give_up(*_: object) -> None:
+        raise _OutOfTime
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        with contextlib.suppress(_OutOfTime):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def judge(mutant: Mutant, tiers: Sequence[HeadRun], imported: Lines, limit: float) -> Result:
+    """Select as `ampcheck pr -x` does: only a thinly tested edit gets the tests of a later tier."""
+    started, outcome, caught_by = time.monotonic(), "timed out", ""
+    regions = reach.changed_regions(mutant.path, mutant.original, mutant.text)
+    is_thin = selection.thinly_reached(regions, tiers[0].records, imported)
+    with time_limit(limit):
+        outcome, caught_by = judge_mutant(mutant, tiers if is_thin else tiers[:1], imported)
+    seconds = time.monotonic() - started
     return Result(
         mutant.path, mutant.function, mutant.line, mutant.edit, outcome, caught_by, seconds
     )
+
+
+def is_settled(result: Result, limit: float) -> bool:
+    return result.outcome != "timed out" or result.seconds >= limit
 
 
 def report(results: Sequence[Result]) -> list[str]:
@@ -132,27 +150,36 @@ def resumed(file: Path, setup: str) -> Score:
     return score
 
 
-def run(arguments: argparse.Namespace, scratch: Path) -> None:
+def run(arguments: argparse.Namespace, scratch: Path) -> int:
     if arguments.mutants < 1:
         raise UsageError(f"--mutants {arguments.mutants} must be at least 1.")
+    if not 0 < arguments.limit <= _LONGEST_LIMIT:
+        raise UsageError(f"--limit {arguments.limit:g} must be above 0, and at most a day.")
     package = paddle_build().location
     mutants = shuffled_mutants(package, arguments.files, arguments.seed)
     settings = load_settings(Path.cwd(), {"tier": arguments.tier, "device": arguments.device})
     path = (arguments.suite or suite_folder()).resolve()
-    gpus, cores = choose_gpus(settings.device), len(os.sched_getaffinity(0))
+    gpus, cores = choose_gpus(settings.device), arguments.n or len(os.sched_getaffinity(0))
     suite = SuiteConfig(path, arguments.k, settings, gpus, min(cores, len(gpus) or cores))
     facts = json.dumps([repr(mutants), suite.identity, str(path), arguments.k, arguments.tier])
     file = arguments.json or Path(f"mutation-score-{arguments.seed}.json")
     score = resumed(file, hashlib.sha256(facts.encode()).hexdigest())
     write_atomically(file, msgspec.json.encode(score))
     base = BaseRunner(suite, Tree(package), scratch, notify)
-    for mutant in mutants[len(score.results) : arguments.mutants]:
-        result = judge(mutant, base, arguments.tier is None and settings.tier == "pr")
-        score.results.append(result)
+    tiers = [HeadRun(base, base.map())]
+    if arguments.tier is None and settings.tier == "pr":
+        full = base.in_tier("full")
+        tiers.append(HeadRun(full, full.map(leaving_out=tiers[0].records)))
+    for index, mutant in enumerate(mutants[: arguments.mutants]):
+        if index < len(score.results) and is_settled(score.results[index], arguments.limit):
+            continue
+        result = judge(mutant, tiers, base.imported, arguments.limit)
+        score.results[index : index + 1] = [result]
         write_atomically(file, msgspec.json.encode(score))
         where = f"{result.path}:{result.line}"
-        notify(f"{len(score.results)} {result.outcome} ({result.seconds:.0f} s) {where}")
+        notify(f"{index + 1} {result.outcome} ({result.seconds:.0f} s) {where} {result.caught_by}")
     print(*report(score.results[: arguments.mutants]), sep="\n")
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -162,19 +189,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--files", nargs="+", default=FILES, metavar="GLOB", help="within Paddle's package"
     )
+    parser.add_argument(
+        "--limit", type=float, default=100, metavar="SECONDS", help="for each mutant; default: 100"
+    )
     parser.add_argument("--json", type=Path, help="the results; default: mutation-score-SEED.json")
     parser.add_argument("--suite", type=Path, help="as for `ampcheck pr`")
     parser.add_argument("-k", default="", metavar="EXPR", help="only these tests, as in pytest")
+    parser.add_argument("-n", type=int, metavar="N", help="workers; default: one for each core")
     add_options(parser.add_argument, ["tier", "device"])
-    try:
-        with tempfile.TemporaryDirectory(prefix="ampcheck-") as scratch:
-            run(parser.parse_args(argv), Path(scratch))
-    except AmpcheckError as error:
-        print(f"mutation_score: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    with tempfile.TemporaryDirectory(prefix="ampcheck-") as scratch:
+        return exit_status("mutation_score", lambda: run(parser.parse_args(argv), Path(scratch)))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,8 @@ import ast
 import copy
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 _PAIRS: list[tuple[type[ast.AST], type[ast.AST]]] = [
     (ast.Eq, ast.NotEq), (ast.Lt, ast.LtE), (ast.Gt, ast.GtE), (ast.Is, ast.IsNot),
@@ -48,7 +47,7 @@ def mutants_of(path: str, text: bytes) -> Iterator[Mutant]:
     for function, node in _nodes_in_functions(ast.parse(text, path), (), False):
         for old, new in _edits(node):
             start = starts[old.lineno] + old.col_offset
-            stop = starts[old.end_lineno] + old.end_col_offset
+            stop = starts[old.end_lineno or 0] + (old.end_col_offset or 0)
             yield Mutant(path, function, old.lineno, start, stop, new, text)
 
 
@@ -60,7 +59,7 @@ def _nodes_in_functions(
         is_message and _MESSAGES.match(ast.unparse(node).partition("(")[0])
     ):
         return
-    children: list[Any] = list(ast.iter_child_nodes(node))
+    children: Sequence[ast.AST] = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         names, children = (*names, node.name), node.body
         is_inside |= not isinstance(node, ast.ClassDef)
@@ -71,7 +70,7 @@ def _nodes_in_functions(
             yield from _nodes_in_functions(child, names, is_inside)
 
 
-def _edits(node: ast.AST) -> Iterator[tuple[Any, str]]:
+def _edits(node: ast.AST) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
     """Yield a node to replace, and the source that replaces it."""
     match node:
         case ast.If(test=test) | ast.IfExp(test=test) if not isinstance(test, ast.Compare):

@@ -5,6 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from ampcheck.gate import comparing, reach, selection
 from ampcheck.gate.checkout import PACKAGE, ChangedFile
@@ -16,12 +17,13 @@ from ampcheck.gate.trees import Tree
 from ampcheck.launch.lines import Lines, joined
 from ampcheck.report import digest
 
+Outcome = Literal["red", "survived", "unreached", "inconclusive"]
 _MUTANTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
 class HeadRun:
-    """The tests of one tier that ran on the head."""
+    """The tests of one tier that ran on the Paddle without a mutant."""
 
     runner: SuiteRunner
     records: Mapping[str, Record]
@@ -57,9 +59,9 @@ def try_mutants(
     for mutant, line in itertools.islice(_spread_over_lines(changes, head, ran), count):
         result.tried += 1
         name = f"{PACKAGE}{mutant.path}:{line}: {mutant.edit}"
-        outcome = _outcome(mutant, runs, imported)
+        outcome, _ = judge_mutant(mutant, runs, imported)
         say(f"mutant {result.tried} {outcome}: {name}")
-        if outcome != "caught":
+        if outcome != "red":
             (result.survivors if outcome == "survived" else result.unjudged).append(name)
     return result
 
@@ -83,20 +85,29 @@ def _spread_over_lines(
     return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups)))
 
 
-def _outcome(mutant: Mutant, runs: Sequence[HeadRun], imported: Lines) -> str:
-    """Run the tests that reach the mutant until one is worse than on the head."""
+def judge_mutant(mutant: Mutant, runs: Sequence[HeadRun], imported: Lines) -> tuple[Outcome, str]:
+    """Run the tests that reach the mutant, in the gate's order, until one gets worse.
+
+    Return the outcome, and the name of that test.
+    """
     regions = reach.changed_regions(mutant.path, mutant.original, mutant.text)
-    outcome = "survived"
+    edited = [reach.mask(region.lines) for region in regions]
+    lines = [imported, *(record.lines for run in runs for record in run.records.values())]
+    if not any(ran.get(mutant.path, 0) & mask for ran in lines for mask in edited):
+        return "unreached", ""
+    outcome: Outcome = "survived"
     for run in runs:
         tree = replace(run.runner.tree, files={**run.runner.tree.files, mutant.path: mutant.text})
-        tests = selection.select(regions, run.records, imported).tests
-        with run.runner.on(tree) as runner, contextlib.closing(runner.run(tests)) as records:
-            for record in records:
-                if record.stopped_the_run:
-                    return "caught" if runner.import_error() else "inconclusive"
-                pairs = comparing.pairs(run.records[record.test].verdicts, record.verdicts)
-                verdicts = [comparing.judge_against_base(*pair) for pair in pairs]
-                if digest.failures(verdicts):
-                    return "caught"
-                outcome = "inconclusive" if digest.inconclusive(verdicts) else outcome
-    return outcome
+        with run.runner.on(tree) as runner:
+            tests = selection.select(regions, run.records, imported, "", runner.moved_fixes).tests
+            with contextlib.closing(runner.run(tests)) as records:
+                for record in records:
+                    if record.stopped_the_run:
+                        is_broken = runner.import_error()
+                        return ("red", "import paddle") if is_broken else ("inconclusive", "")
+                    pairs = comparing.pairs(run.records[record.test].verdicts, record.verdicts)
+                    verdicts = [comparing.judge_against_base(*pair) for pair in pairs]
+                    if failures := digest.failures(verdicts):
+                        return "red", failures[0].case
+                    outcome = "inconclusive" if digest.inconclusive(verdicts) else outcome
+    return outcome, ""
