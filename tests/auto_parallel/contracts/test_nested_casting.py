@@ -1,7 +1,6 @@
 """auto_cast nests, ends with its block, and is the same when a block is recomputed."""
 
 import contextlib
-import functools
 
 import numpy as np
 import paddle
@@ -84,18 +83,20 @@ def test_recomputed_auto_cast(bench):
         "a disabled auto_cast": ({"enable": False}, ops.matmul, "fp32"),
     }
 
-    def block(x, read, passes):
-        dtypes = read()
-        with ops.auto_cast(enable=False):
-            passes.append([dtypes, ops.matmul()])
-            return x * x
+    def dtypes_of_passes(options, read, reentrant):
+        def block(x):
+            dtypes = read()
+            with ops.auto_cast(enable=False):
+                passes.append([dtypes, ops.matmul()])
+                return x * x
+
+        x, passes = bench.tensor(np.ones((2, 2)), requires_grad=True), []
+        with ops.auto_cast(**options):
+            y = recompute(block, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return passes
 
     for reentrant in (True, False):
         for name, (options, read, wanted) in outer_blocks.items():
-            x, passes = bench.tensor(np.ones((2, 2)), requires_grad=True), []
-            observed = functools.partial(block, read=read, passes=passes)
-            with ops.auto_cast(**options):
-                y = recompute(observed, x, use_reentrant=reentrant)
-            y.sum().backward()
             claim = f"with use_reentrant={reentrant}, both passes obey {name}"
-            yield claim, passes, [[wanted, "fp32"]] * 2
+            yield claim, dtypes_of_passes(options, read, reentrant), [[wanted, "fp32"]] * 2
