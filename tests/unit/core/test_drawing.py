@@ -4,6 +4,7 @@ import pytest
 
 from ampcheck.cases import drawing, matrix
 from ampcheck.cases.case import parse_case
+from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.support import checked_case
 
@@ -26,6 +27,11 @@ def test_new_triples_are_preferred(monkeypatch):
     preferring = new_triples()
     monkeypatch.setattr(drawing, "_CANDIDATES", 1)
     assert preferring > new_triples()
+
+
+def test_costly_features_get_their_turn(monkeypatch):
+    monkeypatch.setattr(drawing, "_CANDIDATES", 1)
+    assert {word for case in drawn(0, len(FEATURES)) for word in case.features} == set(FEATURES)
 
 
 def test_a_users_model_gets_only_what_it_supports(monkeypatch):
