@@ -37,25 +37,15 @@ SYSTEMATIC_TRIM = 0.2
 """The share of steps left out at each end of the mean, so that rare flips do not move it."""
 SYSTEMATIC_FULL_STEPS = 16
 """A standard error from n < 16 steps is widened by 16 / n, which follows Student's t."""
-SYSTEMATIC_BIAS_MARGIN = 5 / 3
-"""The bound allows this multiple of the bias that noise causes, as noise only imitates rounding."""
-SYSTEMATIC_EXTRA_MARGIN = 1.2
-"""Added to a closer look's floor. It comes after the first floor has proved too low."""
 PIN_ABOVE_ROUNDINGS = 6
 """A systematic bound above this many roundings could miss 3% in bf16, and gets a pinned replay."""
-PINNED_MOST_ERROR = 0.25
-"""A larger error across a pinned gradient comes from inside a layer, where nothing is pinned."""
 PINNED_ACROSS_SHARE = 0.5
 """The bound allows this share of the error across a gradient, which could have fallen along it."""
-PINNED_LEAST_ELEMENTS = 16
-"""In a smaller tensor, one step's noise can lie wholly along the gradient."""
 
 # When a comparison proves nothing
 
 WIDEST_USEFUL_BOUND = 0.5
 """Under a wider bound, a gradient of half its size would pass."""
-UNRELATED_GRADIENTS = 1.2
-"""Noise this large leaves little of a gradient: two unrelated ones are 1.41 norms apart."""
 SATURATED_FLOOR = 0.25
 """Above this floor, errors no longer grow in proportion to the noise, so the floor is a guess."""
 SATURATED_MARGIN = 2

@@ -75,8 +75,8 @@ _NO_BASELINE = "dropout masks depend on the layout and the dtype, so there would
 _SPLIT_JOBS = "jobs for the weights' gradients"
 _UNTESTED_WITH_FUSION: tuple[Word, ...] = ("resume", "lazy", "peek", "release", "sgd")
 _TESTED_WITH_FLEET = (
-    "fleet", "splitparam", "1f1b", "vpp", "sgd", "tinylr", "clip", "biggrad", "accum", "excluded",
-    "overflow", "repeat",
+    "fleet", "splitparam", "1f1b", "vpp", "tied", "sgd", "tinylr", "clip", "biggrad", "accum",
+    "excluded", "overflow", "repeat",
 )  # fmt: skip
 
 
@@ -355,6 +355,10 @@ FEATURES: dict[Word, Feature] = {
             Requirement(
                 lambda case: case.zero < 2 or case.tp == case.pp == 1,
                 "is tested with tp or pp only up to sharding stage 1",
+            ),
+            Requirement(
+                lambda case: case.tp == 1 or case.model != "llama",
+                "does not split attention's heads, so use mlp with tp",
             ),
         ),
         excludes={

@@ -64,7 +64,7 @@ MODELS = {
     model.name: model
     for model in [
         _built_in("mlp", f"{_SEQUENCES} parallelize static fleet"),
-        _built_in("llama", _LLAMA),
+        _built_in("llama", f"{_LLAMA} fleet"),
         _built_in("gpt", _LANGUAGE, always="tied"),
         _built_in("qwen", _LLAMA),
         _built_in("moe", f"{_SEQUENCES} text submesh alltoall {_FUSED}"),

@@ -46,12 +46,18 @@ def static_options(model: DistModel) -> list[str]:
     strategy = private(model, "_engine._strategy")
     options = {
         "a pipeline schedule": strategy.pipeline.enable,
-        "gradient merge": strategy.gradient_merge.enable,
+        "gradient merge without avg": strategy.gradient_merge.enable
+        and not strategy.gradient_merge.avg,
         "tensor fusion": strategy.sharding.enable_tensor_fusion,
         "fused passes": strategy.fused_passes.fused_passes_list,
         "the old IR": not private(model, "_in_pir_mode"),
     }
     return [name for name, is_on in options.items() if is_on]
+
+
+def micro_batch_count(model: DistModel) -> int:
+    """Return into how many parts the program splits each rank's rows."""
+    return int(private(model, "_engine._acc_steps"))
 
 
 def amp_strategy(model: DistModel) -> Strategy:

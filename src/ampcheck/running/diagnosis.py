@@ -44,6 +44,8 @@ def diagnose(
         return []
     if faults[0].facts.get("run") == BASELINE:
         return ["The fp32 reference itself fails, so the precision is not at fault."]
+    if faults[0].code == "run/hung":  # its stacks give the place, and each rerun may hang as long
+        return []
     spec = replace(spec, checkpoint=None)
     references = CaseReferences(runs, logs, spec, {})
     references.splits_batches = True

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from ampcheck.checks.verdict import Verdict, identity
 from ampcheck.known_bugs import check_ids
 from ampcheck.launch import Nodes, open_launcher
 from ampcheck.settings import Settings
+from ampcheck.text import notify
 
 if TYPE_CHECKING:
     from ampcheck.running.runner import Runner
@@ -27,10 +27,6 @@ class DiagnosisInterrupted(KeyboardInterrupt):
 
     def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict
-
-
-def notify(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,10 @@
 """Chooses the trainer class for a run."""
 
+from typing import cast
+
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.launch import load_object
+from ampcheck.models.api import Model
 from ampcheck.train.baseline import REFERENCES, BaselineTrainer
 from ampcheck.train.checkpoint import CheckpointTrainer
 from ampcheck.train.dygraph import DygraphTrainer
@@ -9,7 +12,7 @@ from ampcheck.train.trainer import Trainer
 
 
 def new_trainer(spec: RunSpec) -> Trainer:
-    return _trainer_type(spec)(spec, load_object(spec.source))
+    return _trainer_type(spec)(spec, cast(Model, load_object(spec.source)))
 
 
 def _trainer_type(spec: RunSpec) -> type[Trainer]:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -20,7 +19,6 @@ from ampcheck.paddle_types import Array, Layer, Nested, Optimizer, PaddleObject,
 from ampcheck.record.observer import Observer
 from ampcheck.train.calling import output_loss
 from ampcheck.train.dygraph import DygraphTrainer, loss_value
-from ampcheck.train.partition import dotted
 
 
 class ObservedStage(PipelineStage):
@@ -52,11 +50,8 @@ class ObservedStage(PipelineStage):
 
 class ScheduleTrainer(DygraphTrainer):
     def __init__(self, spec: RunSpec, model: Model) -> None:
-        self.copies: dict[str, str] = {}
-        """The name of each later stage's copy of a tied parameter, with its original's."""
         super().__init__(spec, model)
         schedules.logger.setLevel(logging.WARNING)  # or it logs every send and receive
-        self.seen.probes.copies = self.copies
         self.pipeline = self._new_pipeline()
         self._weights: list[float] = []
 
@@ -80,9 +75,9 @@ class ScheduleTrainer(DygraphTrainer):
     def excluded_layers(self) -> list[Layer]:
         """Leave out layers with a tied weight, because its copies need the same dtype."""
         excluded = super().excluded_layers()
-        if not (excluded and self.copies):
+        if not (excluded and (copies := self.seen.probes.copies)):
             return excluded
-        owners = {name.rpartition(".")[0] for pair in self.copies.items() for name in pair}
+        owners = {name.rpartition(".")[0] for pair in copies.items() for name in pair}
         untied = (layer for path, layer in self.partition.layers.items() if path not in owners)
         return [excluded[0], *(layer for layer in untied if isinstance(layer, excluded[1]))]
 
@@ -121,7 +116,7 @@ class ScheduleTrainer(DygraphTrainer):
         group = groups[dist.get_rank() % len(columns)]
         shared = [
             {"params": [self.parameters[original], self.parameters[copy]]}
-            for copy, original in self.copies.items()
+            for copy, original in self.seen.probes.copies.items()
         ]
         chunks, stages = self._chunks(), []
         for index in range(group.rank, len(chunks), case.pp):
@@ -148,24 +143,5 @@ class ScheduleTrainer(DygraphTrainer):
         return [nn.Sequential(*layers) for layers in chunks.values()]
 
     def _place(self) -> Optimizer:
-        self._copy_tied_parameters()
+        self.copy_tied_parameters()
         return super()._place()
-
-    def _copy_tied_parameters(self) -> None:
-        """Give each stage its own copy. It starts as zeros, since PipelineStage must fill it."""
-        originals: dict[int, str] = {}
-        specs, weights = self.setup.parameters, dict(self.spec.weights or {})
-        for path, layer in self.partition.layers.items():
-            for attribute, parameter in list(layer.named_parameters(include_sublayers=False)):
-                name, ranks = dotted(path, attribute), self.partition.mesh(path).process_ids
-                original = originals.setdefault(id(parameter), name)
-                if specs[original].ranks == ranks:
-                    continue
-                zeros = nn.initializer.Constant(0)
-                with paddle.LazyGuard() if self.case.has("lazy") else contextlib.nullcontext():
-                    copy = layer.create_parameter(parameter.shape, default_initializer=zeros)
-                setattr(layer, attribute, copy)
-                self.copies[name] = original
-                specs[name] = replace(specs[original], ranks=ranks)
-                weights[name] = np.zeros(parameter.shape)
-        self.spec = replace(self.spec, weights=self.spec.weights and weights)

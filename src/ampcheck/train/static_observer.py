@@ -67,12 +67,13 @@ _UNLISTED = ("pd_op.conv3d", "pd_op.depthwise_conv2d", "pd_op.depthwise_conv3d")
 _LAYER_MARK = "ampcheck_layer"
 _SLICE = "slice@"
 """Paddle's prefix for the slice of a parameter that a rank updates under tensor fusion."""
-_UPDATES = ("pd_op.adamw_", "pd_op.adam_", "pd_op.sgd_")
+_UPDATES = ("pd_op.adamw_", "pd_op.adam_", "pd_op.sgd_", "pd_op.momentum_")
 _STATE_INPUTS = {
     "weight": "param",
     "master": "master_param",
     "moment1": "moment1",
     "moment2": "moment2",
+    "velocity": "velocity",
 }
 _BACKWARD, _OPTIMIZE = 1, 2
 

@@ -125,6 +125,25 @@ class Trainer(abc.ABC):
         last = (self.partition.blocks or list(self.partition.layers))[-1]
         return [self.partition.layers[last], nn.Embedding]
 
+    def copy_tied_parameters(self) -> None:
+        """Give each stage its own copy. It starts as zeros, since the pipeline must fill it."""
+        originals: dict[int, str] = {}
+        specs, weights = self.setup.parameters, dict(self.spec.weights or {})
+        for path, layer in self.partition.layers.items():
+            for attribute, parameter in list(layer.named_parameters(include_sublayers=False)):
+                name, ranks = dotted(path, attribute), self.partition.mesh(path).process_ids
+                original = originals.setdefault(id(parameter), name)
+                if specs[original].ranks == ranks:
+                    continue
+                zeros = nn.initializer.Constant(0)
+                with paddle.LazyGuard() if self.case.has("lazy") else contextlib.nullcontext():
+                    copy = layer.create_parameter(parameter.shape, default_initializer=zeros)
+                setattr(layer, attribute, copy)
+                self.seen.probes.copies[name] = original
+                specs[name] = replace(specs[original], ranks=ranks)
+                weights[name] = np.zeros(parameter.shape)
+        self.spec = replace(self.spec, weights=self.spec.weights and weights)
+
     def _record_untied_copies(self, owners: dict[str, str]) -> None:
         """Register shared weights that placing has separated as copies, which must stay equal."""
         specs = self.setup.parameters
