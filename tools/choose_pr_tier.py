@@ -54,7 +54,7 @@ def covered_pairs(case: Case) -> set[Pair]:
 
 def minimal_cases(subject: str) -> list[Case]:
     """Return the cases that have this model or feature, and no feature that it does not need."""
-    starts = {str(word): f"{feature.host}-{word}" for word, feature in FEATURES.items()}
+    starts = {str(word): f"{feature.sweep_base}-{word}" for word, feature in FEATURES.items()}
     start = starts.get(subject, subject)
     names = (f"{start}-{a}-{b}" for a, b in itertools.product(LAYOUT_KINDS, PRECISIONS))
     return [case for case in supported(names) if not hidden_by_bug(case)]

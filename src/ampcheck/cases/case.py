@@ -125,7 +125,7 @@ def parse_case(text: str, models: Mapping[str, ModelRef] = MODELS) -> Case:
             f"{text!r} is not a case: {unknown[0]!r} is unknown. {_suggest(words, models)}"
         )
     features = {word for word in FEATURES if word in words and word not in models}
-    features.update(*(FEATURES[word].brings for word in features))
+    features.update(*(FEATURES[word].implies for word in features))
     fields: dict[str, str | int] = {}
     for key, value in filter(None, (_parse_word(word, models) for word in words)):
         if key != "feature" and fields.setdefault(key, value) != value:

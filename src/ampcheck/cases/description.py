@@ -85,7 +85,7 @@ class RunDescription:
         """Remove these features and those that imply them. A removed schedule leaves `accum`."""
         _check_spelling(words)
         rest = self.features.difference(words)
-        kept = {word for word in rest if set(FEATURES[word].brings).isdisjoint(words)}
+        kept = {word for word in rest if set(FEATURES[word].implies).isdisjoint(words)}
         if self.schedule and not kept & SCHEDULES:
             kept = {word for word in kept if not FEATURES[word].needs_schedule} | {"accum"}
         return replace(self, features=frozenset(kept))

@@ -40,7 +40,7 @@ class Feature:
     _: KW_ONLY
     dygraph_needs: tuple[Requirement, ...] = ()
     """Further requirements in dygraph mode. A static case's dygraph twin leaves the feature out."""
-    brings: tuple[Word, ...] = ()
+    implies: tuple[Word, ...] = ()
     """Features that it implies. The parser adds them to a name that leaves them out."""
     one_of: Literal["placing", "schedule", "loss factor", "update", "checkpoint"] | None = None
     """A case has at most one feature of each such family."""
@@ -62,7 +62,7 @@ class Feature:
     """A twin that is no longer comparable if the case has this feature."""
     extra_runs: int = 0
     """Its approximate extra cost, in runs of the case without it."""
-    host: str | None = "mlp"
+    sweep_base: str | None = "mlp"
     """The model, and any other words, with which the nightly sweep tries it in each layout.
 
     With None it runs only where a test lists it.
@@ -80,23 +80,23 @@ _TESTED_WITH_FLEET = (
 )  # fmt: skip
 
 
-_listed_only = functools.partial(Feature, host=None, is_rare=True)
+_listed_only = functools.partial(Feature, sweep_base=None, is_rare=True)
 _fused = functools.partial(_listed_only, twin=terms.UNFUSED, extra_runs=1)
 """An optimization, whose results must match those of the run without it."""
-_static_pass = functools.partial(_fused, needs=(SEVERAL_RANKS,), brings=("static",))
+_static_pass = functools.partial(_fused, needs=(SEVERAL_RANKS,), implies=("static",))
 
 
 def _schedule(meaning: str) -> Feature:
-    return Feature(meaning, (PIPELINE,), one_of="schedule", host="mlp-pp2")
+    return Feature(meaning, (PIPELINE,), one_of="schedule", sweep_base="mlp-pp2")
 
 
 def _resumed(meaning: str, is_rare: bool = False) -> Feature:
-    return Feature(meaning, brings=("resume",), one_of="checkpoint", is_rare=is_rare)
+    return Feature(meaning, implies=("resume",), one_of="checkpoint", is_rare=is_rare)
 
 
 def _zero_bubble(meaning: str) -> Feature:
     return _listed_only(
-        meaning, marks=(_SPLIT_JOBS,), needs=(PIPELINE,), brings=("static",), one_of="schedule"
+        meaning, marks=(_SPLIT_JOBS,), needs=(PIPELINE,), implies=("static",), one_of="schedule"
     )
 
 
@@ -134,13 +134,13 @@ FEATURES: dict[Word, Feature] = {
     "vpp": _schedule("the interleaved pipeline schedule"),
     "zbh1": _zero_bubble("the zero-bubble pipeline schedule ZBH1"),
     "zbvpp": _zero_bubble("the interleaved zero-bubble pipeline schedule ZBVPP"),
-    "tied": Feature("the output layer shares the embedding's weight", host="llama"),
+    "tied": Feature("the output layer shares the embedding's weight", sweep_base="llama"),
     "submesh": Feature(
         "each expert lives on a sub-mesh",
         (Requirement(lambda case: case.tp == 2, "has two groups of experts, so use tp2"),),
         static=False,
         scheduled=False,
-        host="moe",
+        sweep_base="moe",
         is_rare=True,
     ),
     "sgd": Feature("SGD in place of AdamW"),
@@ -163,7 +163,7 @@ FEATURES: dict[Word, Feature] = {
     "biggrad": Feature(
         "gradients whose norm is in the thousands",
         one_of="loss factor",
-        host="mlp-clip",
+        sweep_base="mlp-clip",
         is_rare=True,
     ),
     "accum": Feature("each batch in four micro-batches"),
@@ -181,7 +181,7 @@ FEATURES: dict[Word, Feature] = {
         extra_runs=1,
     ),
     "nonreentrant": Feature(
-        "recompute with use_reentrant=False", brings=("recompute",), static=False
+        "recompute with use_reentrant=False", implies=("recompute",), static=False
     ),
     "lists": Feature("custom_white_list and custom_black_list", (AMP,)),
     "excluded": Feature("excluded_layers, and so gradients of mixed dtypes", (O2,), static=False),
@@ -227,7 +227,10 @@ FEATURES: dict[Word, Feature] = {
     ),
     "setstate": _resumed("resumed through set_state_dict"),
     "relayout": Feature(
-        "resumed under another layout", (SEVERAL_RANKS,), brings=("resume",), cancels=terms.UNBROKEN
+        "resumed under another layout",
+        (SEVERAL_RANKS,),
+        implies=("resume",),
+        cancels=terms.UNBROKEN,
     ),
     "resave": _resumed("saved over a checkpoint of another layout", is_rare=True),
     "onedict": _resumed("resumed from one nested state dict", is_rare=True),
@@ -263,12 +266,12 @@ FEATURES: dict[Word, Feature] = {
         "ring attention, in place of context parallelism's all-to-all",
         marks=("ring attention",),
         needs=(AMP, Requirement(lambda case: case.cp == 2, "is sized for two ranks, so use cp2")),
-        brings=("flashattn",),
+        implies=("flashattn",),
     ),
     "refined": _listed_only(
         "static recompute that keeps the results of matmuls",
         marks=("recomputed ops", "kept matmuls"),
-        brings=("static", "recompute"),
+        implies=("static", "recompute"),
     ),
     "syncshared": _listed_only(
         "each stage of a static graph keeps its own copy of the tied weight",
@@ -276,7 +279,7 @@ FEATURES: dict[Word, Feature] = {
         needs=(PIPELINE,),
         # Under 1F1B its all-reduce precedes the send that the peer waits for, which deadlocks
         # without a GPU's streams.
-        brings=("static", "tied", "fthenb"),
+        implies=("static", "tied", "fthenb"),
     ),
     "flashattn": _fused("flash attention", marks=("flash_attn",), needs=(AMP,)),
     "fusedrope": _fused("fused rotary positions", marks=("fused_rotary_position_embedding",)),
@@ -309,7 +312,7 @@ FEATURES: dict[Word, Feature] = {
     "zerooverlap": _fused(
         "sharding's communication overlaps with the passes",
         marks=("overlapped reduce_scatter",),
-        brings=("tensorfusion",),
+        implies=("tensorfusion",),
     ),
     "tpoverlap": _static_pass(
         "tensor parallelism's all-reduce overlaps with the backward pass",
@@ -330,7 +333,7 @@ FEATURES: dict[Word, Feature] = {
                 lambda case: case.pp == 4, "needs as many stages as micro-batches, so use pp4"
             ),
         ),
-        brings=("static", "vpp"),
+        implies=("static", "vpp"),
         hides_micro_batches=True,
     ),
     "cinn": _static_pass(
@@ -373,7 +376,7 @@ FEATURES: dict[Word, Feature] = {
     "splitparam": _listed_only(
         "fleet's stage 1 shards flat buffers, not whole parameters",
         needs=(ZERO_1,),
-        brings=("fleet",),
+        implies=("fleet",),
     ),
 }
 

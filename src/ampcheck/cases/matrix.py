@@ -72,7 +72,7 @@ def for_model(model: ModelRef, tier_name: str = "pr") -> list[Case]:
     feature_layouts = LAYOUT_KINDS if tier_name == "full" else ("dp2", "tp2", "pp2")
     names = [*itertools.product(LAYOUTS, PRECISIONS)]
     features = (
-        "-".join(word for word in name.split("-") if word not in model.fixed)
+        "-".join(word for word in name.split("-") if word not in model.ruled_out)
         for name in _FEATURE_CASES
     )
     names += itertools.product(feature_layouts, features)
@@ -93,14 +93,16 @@ def _nightly_cases() -> Iterator[Case]:
     )
     yield from supported(["llama-dp4-tp2-pp2-bf16-O2"])
     for word, stage in itertools.product(GRADIENT_WORDS, (1, 2, 3)):
-        stem = f"{FEATURES[word].host or 'mlp'}-{word}-dp2-zero{stage}"
+        stem = f"{FEATURES[word].sweep_base or 'mlp'}-{word}-dp2-zero{stage}"
         yield from supported(f"{stem}-{precision}" for precision in PRECISIONS)
     # The remaining cases cycle through the precisions. Unlike in the pr tier, each has one feature.
     others = [model for model in MODELS if model not in ("mlp", "llama", *RARE_MODELS)]
     subjects = [f"{model}-{layout}" for model in others for layout in LAYOUTS]
     subjects += [f"llama-{layout}" for layout in WIDE_LAYOUTS]
     for word, feature in FEATURES.items():
-        subjects += [f"{feature.host}-{layout}-{word}" for layout in LAYOUT_KINDS if feature.host]
+        subjects += [
+            f"{feature.sweep_base}-{layout}-{word}" for layout in LAYOUT_KINDS if feature.sweep_base
+        ]
     for index, subject in enumerate(subjects):
         start = (index + index // len(PRECISIONS)) % len(PRECISIONS)
         precisions = PRECISIONS[start:] + PRECISIONS[:start]

@@ -44,7 +44,7 @@ class ModelRef:
     supports: frozenset[str]
     always: frozenset[str] = frozenset()
     """Features that the model always has. They are left out of its cases' names."""
-    fixed: tuple[str, ...] = ()
+    ruled_out: tuple[str, ...] = ()
     """Features that its cases cannot have, because it defines its own optimizer or scaler."""
 
 
@@ -55,9 +55,11 @@ _FUSED = "flashattn fusedrope fusedrms"
 _LLAMA = f"{_LANGUAGE} {_FUSED} fusedffn cp withlora"
 
 
-def _built_in(name: str, supports: str, always: str = "", fixed: tuple[str, ...] = ()) -> ModelRef:
+def _built_in(
+    name: str, supports: str, always: str = "", ruled_out: tuple[str, ...] = ()
+) -> ModelRef:
     abilities, words = frozenset(supports.split()), frozenset(always.split())
-    return ModelRef(name, f"ampcheck.models.{name}:model", abilities, words, fixed)
+    return ModelRef(name, f"ampcheck.models.{name}:model", abilities, words, ruled_out)
 
 
 MODELS = {
@@ -70,9 +72,9 @@ MODELS = {
         _built_in("moe", f"{_SEQUENCES} text submesh alltoall {_FUSED}"),
         _built_in("resnext", _EVERY_MODEL),
         _built_in("conv3d", f"{_EVERY_MODEL} accum recompute"),
-        _built_in("relunet", "tp shardlayer", fixed=(*_TUNES_OPTIMIZER, "zero")),
+        _built_in("relunet", "tp shardlayer", ruled_out=(*_TUNES_OPTIMIZER, "zero")),
         _built_in("hardroute", "tp shardlayer accum"),
-        _built_in("finetune", "tp pp shardlayer accum", fixed=SETS_OPTIMIZER + SETS_SCALER),
+        _built_in("finetune", "tp pp shardlayer accum", ruled_out=SETS_OPTIMIZER + SETS_SCALER),
         _built_in("longllama", "tp cp parallelize flashattn ring"),
     ]
 }

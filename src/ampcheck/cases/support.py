@@ -72,7 +72,7 @@ def _model_problems(case: Case, model: ModelRef) -> Iterator[str]:
     steps_bf16 = (case.dtype, case.level) == ("bf16", "O2")
     if model.name in UNDER_MOMENTUM and steps_bf16 and not case.has("sgd"):
         yield f"{model.name} uses Momentum, which has no bf16 kernel on CUDA, so add sgd"
-    for word in model.fixed:
+    for word in model.ruled_out:
         if case.zero if word == "zero" else word in case.features:
             yield f"{model.name} brings its own optimizer or scaler, which rules out {word}"
 

@@ -39,7 +39,7 @@ class Twin:
     """Its name in the messages of findings."""
     is_exact: bool = True
     """Whether both must give the same bits. If not, they may differ by rounding."""
-    rounds_anew: bool = False
+    rounds_differently: bool = False
     """Whether the runs round at different points, and so differ as much as each does from fp32."""
     lowers_stage: bool = False
     """Whether the twin keeps the features and lowers the sharding stage by one instead."""
@@ -49,6 +49,8 @@ REPEATED = Twin("repeat", "determinism", "a second run with the same seed")
 IN_DYGRAPH = Twin("static", "static", "the dygraph twin", is_exact=False)
 NOT_RECOMPUTED = Twin("recompute", "recompute", "the run without recompute")
 UNBROKEN = Twin("resume", "checkpoint", "the unbroken run")
-UNFUSED = Twin("fusion", "fusion", "the unfused run", is_exact=False, rounds_anew=True)
-AUTO_PARALLEL = Twin("fleet", "fleet", "the auto-parallel twin", is_exact=False, rounds_anew=True)
+UNFUSED = Twin("fusion", "fusion", "the unfused run", is_exact=False, rounds_differently=True)
+AUTO_PARALLEL = Twin(
+    "fleet", "fleet", "the auto-parallel twin", is_exact=False, rounds_differently=True
+)
 STAGE_BEFORE = Twin("stage", "stage", "the stage before", is_exact=False, lowers_stage=True)

@@ -33,7 +33,7 @@ class Updates:
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class OptimizerRule:
     expect: Callable[[Updates], Expected]
     state: tuple[str, ...] = ()
     needs_whole_tensors: bool = False
@@ -172,13 +172,13 @@ def _fp32(values: Floats) -> Floats:
 
 _MOMENTS = ("moment1", "moment2")
 OPTIMIZERS = {
-    "sgd": Optimizer(_sgd),
-    "momentum": Optimizer(_momentum, ("velocity",)),
-    "adam": Optimizer(_adam, _MOMENTS),
-    "adamw": Optimizer(_adam, _MOMENTS),
-    "lamb": Optimizer(_lamb, _MOMENTS, needs_whole_tensors=True),
-    "adagrad": Optimizer(_adagrad, ("moment",)),
-    "adadelta": Optimizer(_adadelta, ("_avg_squared_grad", "_avg_squared_update")),
-    "adamax": Optimizer(_adamax, ("moment", "inf_norm")),
-    "rmsprop": Optimizer(_rmsprop, ("momentum", "mean_square")),
+    "sgd": OptimizerRule(_sgd),
+    "momentum": OptimizerRule(_momentum, ("velocity",)),
+    "adam": OptimizerRule(_adam, _MOMENTS),
+    "adamw": OptimizerRule(_adam, _MOMENTS),
+    "lamb": OptimizerRule(_lamb, _MOMENTS, needs_whole_tensors=True),
+    "adagrad": OptimizerRule(_adagrad, ("moment",)),
+    "adadelta": OptimizerRule(_adadelta, ("_avg_squared_grad", "_avg_squared_update")),
+    "adamax": OptimizerRule(_adamax, ("moment", "inf_norm")),
+    "rmsprop": OptimizerRule(_rmsprop, ("momentum", "mean_square")),
 }

@@ -59,7 +59,7 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
     errors = ExpectedGradients(twin.role("gradient")).errors(trace.role("gradient"))
     first: Errors = {name: (steps[:1], sizes[:1]) for name, (steps, sizes) in errors.items()}
     loss_bound, bound, floors, drift = "twin_loss", "twin_gradient", None, None
-    if kind.rounds_anew:  # each run is one floor from fp32, so they are sqrt(2) floors apart
+    if kind.rounds_differently:  # each run is one floor from fp32, so they are sqrt(2) floors apart
         loss_bound, bound, floors = "loss_rtol", "gradient", _joint_floors(evidence, first)
         if evidence.baseline:
             floor = band_and_floor(evidence, twin.losses)[1]
@@ -91,7 +91,7 @@ def _declared(kind: Twin) -> needs.Check:
         lambda evidence: evidence.case is not None and kind in evidence.case.twins(),
     )
     needed = [needs.twin(kind.name), needs.tensors("weight")]
-    if kind.rounds_anew:
+    if kind.rounds_differently:
         needed.append(needs.FLOOR)
     declare = needs.declare(f"{kind.name} twin", needs.Stage.TWINS, scope, *needed)
     return declare(functools.partial(_check_identical if kind.is_exact else _check_close, kind))

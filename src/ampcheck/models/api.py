@@ -108,8 +108,10 @@ class Model:
             "shardlayer": not plan.placed_by_model,
         }
         abilities = {name for name, holds in from_plan.items() if holds}
-        fixed = SETS_OPTIMIZER * bool(self.optimizer) + SETS_SCALER * bool(self.scaler)
-        return ModelRef(self.name, source, frozenset({*abilities, *self.supports}), fixed=fixed)
+        ruled_out = SETS_OPTIMIZER * bool(self.optimizer) + SETS_SCALER * bool(self.scaler)
+        return ModelRef(
+            self.name, source, frozenset({*abilities, *self.supports}), ruled_out=ruled_out
+        )
 
 
 def matches(name: str, patterns: Collection[str]) -> bool:

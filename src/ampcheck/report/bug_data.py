@@ -40,7 +40,7 @@ IMPLIED_WORDS = {
     **{"sp": ["tp"], "mastergrad": ["o2"]},
     **{name: sorted(model.always) for name, model in MODELS.items()},
     **{
-        str(word): [*feature.brings, *filter(None, map(_NEEDED_WORDS.get, feature.needs))]
+        str(word): [*feature.implies, *filter(None, map(_NEEDED_WORDS.get, feature.needs))]
         for word, feature in FEATURES.items()
     },
 }

@@ -65,8 +65,8 @@ def break_step(spec: RunSpec) -> int:
 def other_layout(case: Case) -> Case | None:
     """Return a case on as many ranks that splits its tensors differently, if there is one."""
     plain = replace(case.without("submesh", "alltoall"), sp=False, zero=0)
-    is_fixed = case.model in MODELS and "zero" in MODELS[case.model].fixed
-    zero = 0 if case.has("groups") or is_fixed else 1
+    rules_out_zero = case.model in MODELS and "zero" in MODELS[case.model].ruled_out
+    zero = 0 if case.has("groups") or rules_out_zero else 1
     if case.tp > 1:
         return replace(plain, dp=case.dp * case.tp, tp=1, zero=zero)
     if case.pp > 1:

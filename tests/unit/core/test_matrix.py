@@ -29,7 +29,7 @@ def test_a_tier_has_each_model_and_word_and_only_distinct_cases_that_can_run(nam
     cases = matrix.tier(name)
     assert len({case.name for case in cases}) == len(cases)
     assert [case.name for case in cases if refusal(case, MODELS[case.model])] == []
-    nightly = {"longllama", *(word for word, row in FEATURES.items() if not row.host)}
+    nightly = {"longllama", *(word for word, row in FEATURES.items() if not row.sweep_base)}
     absent = {*MODELS, *FEATURES} - {word for c in cases for word in (c.model, *c.features)}
     assert absent <= (nightly if name == "pr" else set())
 
