@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from ampcheck.cases.case import Case
 from ampcheck.data.batches import Batch, has_rows, mapped, row_count
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
@@ -33,6 +34,12 @@ def to_tensors(batch: Batch, meshes: list[Mesh], widen: bool) -> Batch:
         placed = {key: convert_all(value, "label" in key) for key, value in inputs.items()}
         return placed, convert_all(labels, True)
     return convert_all(inputs, False), convert_all(labels, True)
+
+
+def in_rank_order(rows: Array, case: Case) -> Array:
+    """Reorder rows so that the micro-batches that each rank cuts from its part match one rank's."""
+    by_micro_batch = rows.reshape(case.micro_batches, case.dp, -1, *rows.shape[1:])
+    return by_micro_batch.swapaxes(0, 1).reshape(rows.shape)
 
 
 def loss_of(model: Model, network: Layer, inputs: Nested, labels: Nested) -> Tensor:

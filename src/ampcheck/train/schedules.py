@@ -15,9 +15,9 @@ from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import Batch, micro_batches, validation_batch
 from ampcheck.errors import UsageError
 from ampcheck.models.api import Model
-from ampcheck.paddle_types import Array, Layer, Nested, Optimizer, PaddleObject, Tensor
+from ampcheck.paddle_types import Layer, Nested, Optimizer, PaddleObject, Tensor
 from ampcheck.record.observer import Observer
-from ampcheck.train.calling import output_loss
+from ampcheck.train.calling import in_rank_order, output_loss
 from ampcheck.train.dygraph import DygraphTrainer, loss_value
 
 
@@ -85,10 +85,10 @@ class ScheduleTrainer(DygraphTrainer):
         self, batch: Batch, weight: float, **options: PaddleObject
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         """Run a batch. The last stage gets the scaled losses, the output and the labels."""
-        count, rank = self.case.micro_batches, dist.get_rank()
-        self._weights = [weight * share for _, share in micro_batches(batch, count)]
+        case, rank = self.case, dist.get_rank()
+        self._weights = [weight * share for _, share in micro_batches(batch, case.micro_batches)]
         inputs, labels = self.to_tensors(
-            (self._in_rank_order(batch[0]), self._in_rank_order(batch[1]))
+            (in_rank_order(batch[0], case), in_rank_order(batch[1], case))
         )
         arguments = [inputs] if rank in self.meshes[0].process_ids else []
         target = labels if rank in self.meshes[-1].process_ids else None
@@ -96,11 +96,6 @@ class ScheduleTrainer(DygraphTrainer):
         with self.observer.paused(), self.auto_cast():
             output = self.pipeline.step(*arguments, target=target, losses=losses, **options)
         return losses, output, labels
-
-    def _in_rank_order(self, rows: Array) -> Array:
-        """Reorder rows so that the micro-batches that each rank cuts match the baseline's."""
-        by_micro_batch = rows.reshape(self.case.micro_batches, self.case.dp, -1, *rows.shape[1:])
-        return by_micro_batch.swapaxes(0, 1).reshape(rows.shape)
 
     def _scaled_loss(self, output: Nested, labels: Nested) -> Tensor:
         weight = self._weights[self.observer.micro_batch]

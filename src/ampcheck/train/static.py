@@ -23,6 +23,7 @@ from ampcheck.paddle_internals.tensors import local_part
 from ampcheck.paddle_types import Array, Function, Nested, PaddleObject, Placement, Tensor
 from ampcheck.record.reading import update_rules
 from ampcheck.train import marks, memory
+from ampcheck.train.calling import in_rank_order
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers
 from ampcheck.train.static_observer import StaticObserver
 from ampcheck.train.static_overflow import OverflowPlanter
@@ -137,11 +138,11 @@ class StaticTrainer(Trainer):
 
     def _feeds(self, batch: Batch, weight: float) -> list[Tensor]:
         """Return the inputs, ordered so that each rank's micro-batches match the twin's."""
-        count, dp = self.case.micro_batches, self.case.dp
-        order = np.arange(len(batch[0])).reshape(count, dp, -1).swapaxes(0, 1).ravel()
+        count = self.case.micro_batches
+        inputs, labels = (in_rank_order(rows, self.case) for rows in batch)
         # Gradient merge averages, so a micro-batch with its fair share of labels weighs 1.
         weights = [share * count * weight for _, share in micro_batches(batch, count)]
-        return [*self.to_tensors((batch[0][order], batch[1][order])), self._weights(weights)]
+        return [*self.to_tensors((inputs, labels)), self._weights(weights)]
 
     def _weights(self, weights: list[float]) -> Tensor:
         tensor = paddle.to_tensor(weights, "float32")
