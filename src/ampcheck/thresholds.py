@@ -39,6 +39,8 @@ SYSTEMATIC_FULL_STEPS = 16
 """A standard error from n < 16 steps is widened by 16 / n, which follows Student's t."""
 PIN_ABOVE_ROUNDINGS = 6
 """A systematic bound above this many roundings could miss 3% in bf16, and gets a pinned replay."""
+PINNED_MOST_ERROR = 0.25
+"""A larger error across a pinned gradient comes from inside a layer, where nothing is pinned."""
 PINNED_ACROSS_SHARE = 0.5
 """The bound allows this share of the error across a gradient, which could have fallen along it."""
 
