@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ampcheck.cases.recipe import Recipe
 from ampcheck.checks.verdict import Facts, Finding
 from ampcheck.record.series import norms
 from ampcheck.record.trace import STATE_ROLES, Floats, Series, Trace
+from ampcheck.tolerances import FLOORS
 
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf16": 2.0**-126}
@@ -64,6 +65,20 @@ Errors = dict[str, tuple[Sequence[int], Floats]]
 
 Found = tuple[int, str, str] | tuple[int, str, str, Facts]
 """A step, a parameter, a message and perhaps its facts."""
+
+
+class _Sample(NamedTuple):
+    """One parameter's error at one step, and its limit."""
+
+    name: str
+    step: int
+    error: float
+    bound: float
+    floor: float | None
+
+    @property
+    def usage(self) -> float:
+        return self.error / self.bound if self.bound else math.inf if self.error else 0.0
 
 
 @dataclass(frozen=True)
@@ -146,50 +161,39 @@ class Evidence:
         `what` is the message, with a field for the error. Where a multiple of an error's floor is
         larger than the tolerance, it is the limit. NaN exceeds every limit.
         """
+        least, samples = self.bounds[bound], list[_Sample]()
         worst: dict[str, float] = {}
-        nearest: list[tuple[float, Facts]] = []
-        beyond = []
         for name, (steps, values) in errors.items():
-            if not len(steps):
-                continue
-            sizes = np.where(np.isnan(values), np.inf, values)
-            columns = {"error": sizes, "bound": np.full(len(steps), self.bounds[bound])}
-            if floors:
-                multiples = self.bounds[f"{bound.removesuffix('_rtol')}_floors"] * floors[name]
-                columns |= {"bound": np.maximum(columns["bound"], multiples), "floor": floors[name]}
-            usage = list(map(share, sizes.tolist(), columns["bound"].tolist()))
-            worst[name] = float(sizes.max())
-            nearest.append((max(usage), _row(columns, int(np.argmax(usage)))))
-            above = [
-                (self._why_unsure(facts), steps[row], -sizes[row], name, facts)
-                for row in np.flatnonzero(sizes > columns["bound"])
-                for facts in [_row(columns, int(row))]
-            ]
-            beyond += sorted(above, key=lambda found: found[:2])[:1]
-        if not worst:
+            for row, error in enumerate(np.where(np.isnan(values), np.inf, values).tolist()):
+                floor = float(floors[name][row]) if floors else None
+                limit = least if floor is None else max(least, self.bounds[FLOORS[bound]] * floor)
+                samples.append(_Sample(name, steps[row], error, limit, floor))
+                worst[name] = max(error, worst.get(name, error))
+        if not samples:
             yield self.no_evidence(code.partition("/")[0], f"no {bound} error could be measured")
             return
-        used, facts = max(nearest, key=lambda entry: (entry[0], entry[1]["error"]))
-        error, limit = float(facts["error"]), float(facts["bound"])
-        floor = float(facts["floor"]) if floors else None
-        yield Measure(measure or bound, error, used, worst, limit, floor)
-        if beyond:
-            unsure, step, size, name, facts = min(beyond, key=lambda found: found[:4])
-            message = f"{what.format(-size)}; {limit_text(facts)} (`{bound}` in the tolerances)"
-            facts["count"] = len(beyond)
-            message += and_more(len(beyond)) + unsure
-            finding = self.finding(code, message, step, name, facts=facts)
+        top = max(samples, key=lambda sample: (sample.usage, sample.error))
+        yield Measure(measure or bound, top.error, top.usage, worst, top.bound, top.floor)
+        if above := [sample for sample in samples if sample.error > sample.bound]:
+            # Report a sure error before an unsure one, then the earliest, then the largest.
+            first = min(above, key=lambda s: (self._why_unsure(s), s.step, -s.error, s.name))
+            count, unsure = len({sample.name for sample in above}), self._why_unsure(first)
+            facts: Facts = {"error": first.error, "bound": first.bound}
+            facts |= {} if first.floor is None else {"floor": first.floor}
+            message = (
+                f"{what.format(first.error)}; {limit_text(facts)} (`{bound}` in the tolerances)"
+            )
+            message, facts["count"] = message + and_more(count) + unsure, count
+            finding = self.finding(code, message, first.step, first.name, facts=facts)
             yield replace(finding, inconclusive=bool(unsure))
 
-    def _why_unsure(self, facts: Facts) -> str:
+    def _why_unsure(self, sample: _Sample) -> str:
         """Return why an error above its bound may still be noise, or ""."""
-        error, bound = float(facts["error"]), float(facts["bound"])
-        if "floor" not in facts or np.isinf(error):
+        if sample.floor is None or math.isinf(sample.error):
             return ""
         if reason := self.unavailable.get(EXTRA_SAMPLES):
             return f". It may be a unit that rounding flipped: {reason}. Make the run repeatable"
-        is_saturated = float(facts["floor"]) > thresholds.SATURATED_FLOOR
-        if is_saturated and error < thresholds.SATURATED_MARGIN * bound:
+        if sample.floor > thresholds.SATURATED_FLOOR and sample.usage < thresholds.SATURATED_MARGIN:
             return f". Noise this large cannot be told from a fault. {HOW_TO_LOWER_NOISE}"
         return ""
 
@@ -221,10 +225,6 @@ class Evidence:
             yield self.finding(code, message + and_more(count), step, name, facts=facts)
 
 
-def _row(columns: Mapping[str, Floats], row: int) -> Facts:
-    return {name: float(values[row]) for name, values in columns.items()}
-
-
 def given(value: T | None) -> T:
     """Return `value`, which the check has declared as a need, without None in its type."""
     assert value is not None
@@ -243,11 +243,6 @@ def state_roles(trace: Trace) -> tuple[str, ...]:
 
 def and_more(count: int) -> str:
     return f" ({count - 1} more like it)" if count > 1 else ""
-
-
-def share(error: float, limit: float) -> float:
-    """Return the error as a share of its limit, which may be 0."""
-    return error / limit if limit else float("inf") if error else 0.0
 
 
 def per_step(numbers: Sequence[float] | Floats, like: Floats) -> Floats:
