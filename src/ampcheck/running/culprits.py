@@ -8,7 +8,7 @@ from ampcheck import codec, thresholds
 from ampcheck.cases.orders import AuditOrders
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Culprit, CulpritKind, Finding, LayerError, Verdict
-from ampcheck.running.op_faults import RANGES
+from ampcheck.running.op_faults import LARGEST, SMALLEST_NORMAL
 
 _NOT_FINITE = ("loss/not-finite", "scaling/not-finite", "scaling/stuck")
 _SYMPTOMS = (
@@ -123,18 +123,13 @@ def _describe(culprit: Culprit) -> str:
     where = f"in {layer}" if layer else "outside the layers"
     if not culprit.op:
         return f"a NaN or infinity that no op of this step made, such as a batch's, arrives {where}"
-    limits = RANGES[dtype]
+    largest = f"{dtype} ends at {LARGEST[dtype]:,.5g}"
     values = f"it gives {culprit.value:.5g} where fp32 gives {culprit.fp32_value:.5g}"
     what, why = {
-        "overflow": (
-            "overflows",
-            f"it reaches {culprit.fp32_value:,.5g} in fp32, and {dtype} ends at "
-            f"{float(limits.max):,.5g}",
-        ),
+        "overflow": ("overflows", f"it reaches {culprit.fp32_value:,.5g} in fp32, and {largest}"),
         "underflow": (
             "underflows",
-            f"{values}, and {dtype} loses digits below {float(limits.smallest_normal):.2g} and "
-            f"ends at {float(limits.smallest_subnormal):.1g}",
+            f"{values}, and {dtype} loses digits below {SMALLEST_NORMAL[dtype]:.2g}",
         ),
         "nan": ("makes a NaN or infinity from finite inputs", values),
         "precision": (

@@ -7,10 +7,10 @@ error so far.
 
 import enum
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
 from ampcheck import thresholds
@@ -18,12 +18,8 @@ from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.verdict import Culprit, CulpritKind
 from ampcheck.record.trace import Floats
 
-RANGES = {
-    "fp16": ml_dtypes.finfo(np.float16),
-    "bf16": ml_dtypes.finfo(ml_dtypes.bfloat16),
-    "fp32": ml_dtypes.finfo(np.float32),
-    "fp64": ml_dtypes.finfo(np.float64),
-}
+SMALLEST_NORMAL = {"fp16": 2.0**-14, "bf16": 2.0**-126, "fp32": 2.0**-126, "fp64": 2.0**-1022}
+LARGEST = {"fp16": 65504.0, "bf16": 3.3895e38, "fp32": 3.4028e38, "fp64": sys.float_info.max}
 
 
 class Reach(enum.IntEnum):
@@ -161,7 +157,7 @@ class Result:
 
     def _out_of_range(self, bad: Floats) -> Fault:
         fault = self._fault("overflow", self.own, bad)
-        largest = float(RANGES[fault.culprit.dtype].max)
+        largest = LARGEST[fault.culprit.dtype]
         if abs(fault.culprit.fp32_value) > largest:
             return fault
         # AMP casts an op's inputs as a part of that op.
@@ -187,7 +183,7 @@ class Result:
 
     def _own_imprecision(self) -> Fault:
         fault = self._fault("precision", self.own)
-        if 0 < abs(fault.culprit.fp32_value) < float(RANGES[fault.culprit.dtype].smallest_normal):
+        if 0 < abs(fault.culprit.fp32_value) < SMALLEST_NORMAL[fault.culprit.dtype]:
             flushed = (self.actual == 0) & (self.own != 0)
             return self._fault("underflow", self.own, flushed if flushed.any() else None)
         return fault
@@ -200,7 +196,7 @@ class Result:
             return earlier
         if (flushed := zeros & (self.own != 0)).any():
             fault = self._fault("underflow", self.own, flushed)
-            if abs(fault.culprit.fp32_value) < float(RANGES[fault.culprit.dtype].smallest_normal):
+            if abs(fault.culprit.fp32_value) < SMALLEST_NORMAL[fault.culprit.dtype]:
                 return replace(fault, culprit=replace(fault.culprit, error=float(flushed.mean())))
         is_count = self.actual.size > 1 and np.all(self.own == np.round(self.own))
         if is_count and np.any(self.actual != self.own):

@@ -4,6 +4,7 @@ usage: python -m ampcheck.scripts.model_script SOURCE CASE SEED STEPS
 """
 
 import sys
+from typing import cast
 
 import paddle
 import paddle.distributed as dist
@@ -45,7 +46,7 @@ class PlainTrainer(Trainer):
 
 
 def main(source: str, name: str, seed: str, steps: str) -> None:
-    model = load_object(source)
+    model = cast(Model, load_object(source))
     case = checked_case(name, {model.name: model.ref(source)})
     if case.ranks > 1:
         dist.init_parallel_env()
