@@ -64,7 +64,7 @@ def paddle_outside_venv() -> InstalledPaddle | None:
         if (python := shutil.which(name, path=path)) and (paddle := paddle_of(python)):
             if (reason := paddle.why_unusable()) is None:
                 return paddle
-            say(f"leaving aside the Paddle in {paddle.folders[0]}: {reason}")
+            say(f"ignoring the Paddle in {paddle.folders[0]}: {reason}")
     return None
 
 

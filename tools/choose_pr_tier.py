@@ -72,6 +72,8 @@ def missing_pairs(cases: Iterable[Case]) -> set[Pair]:
 
 
 def best_case(missing: set[Pair], rng: random.Random) -> Case:
+    """Start from the subject that lacks the most pairs, and add features while that pays."""
+
     def gain_per_cost(case: Case) -> float:
         return len(covered_pairs(case) & missing) / math.sqrt(cost(case))
 
@@ -122,7 +124,8 @@ def main() -> int:
             f"{subject} never runs in {other}"
             for subject, other in sorted(missing_pairs(tier("pr")))
         ]
-        gaps += [f"{LISTED_FILE.name} is out of date"] * (index() != LISTED_FILE.read_text())
+        if index() != LISTED_FILE.read_text():
+            gaps.append(f"{LISTED_FILE.name} is out of date")
         print(*gaps, "Run tools/choose_pr_tier.py." if gaps else "Up to date.", sep="\n")
         return int(bool(gaps))
     write_atomically(LISTED_FILE, index())

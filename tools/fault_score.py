@@ -1,4 +1,4 @@
-"""Puts each fault of the catalogue into Paddle, and says which test and check caught it.
+"""Applies each fault of the catalogue to Paddle, and says which test and check caught it.
 
 Exits with 1 unless every fault that applies to the installed Paddle is caught.
 """
@@ -84,7 +84,7 @@ class Scorer:
         return [finding for finding in findings if finding.code not in usual]
 
     def _crashes_anyway(self, test: Test) -> bool:
-        """A healthy run that does not finish cannot show which findings the fault caused."""
+        """Return whether the test crashes without the fault, which leaves nothing to compare."""
         return any(finding.check == "run" for finding in self._healthy_findings(test))
 
     def _healthy_findings(self, test: Test) -> list[Finding]:
@@ -115,7 +115,7 @@ def contract_runs(names: Sequence[str]) -> list[ContractRun]:
 
 
 def chosen_faults(words: Sequence[str]) -> list[Patch]:
-    """Each word is a fault's name, an area, or a file of the user's own faults."""
+    """Return the faults that the words select. Each is a name, an area or a file of faults."""
     faults = [patch for patch in patching.catalogue().values() if patch.is_fault]
     chosen: list[Patch] = []
     for word in words:

@@ -70,7 +70,7 @@ def _judge(contracts: Sequence[str], ops: Sequence[str]) -> list[Verdict]:
 
 
 def _write_missing_reproducer(name: str, finding: Finding) -> None:
-    """An op's finding ends with the script of its smallest trial."""
+    """Give a bug without a reproducer the script that ends an op's finding."""
     bug = BUGS_BY_ID[name]
     if not bug.reproducer.exists():
         script = finding.message.partition("\n\n")[2]

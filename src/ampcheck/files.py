@@ -44,19 +44,26 @@ def read_toml_as(path: Path, shape: type[_T]) -> _T:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` when the block ends, or is removed if the block raises."""
-    partial = path.parent / f".{uuid.uuid4().hex}.part"
+def explaining_write_errors(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            yield file
-        partial.replace(path)
+        yield
     except OSError as error:
         raise SetupError(
             f"cannot write {path}: {error.strerror or error}. "
             "Free some space there, or choose a folder that you can write."
         ) from error
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` when the block ends, or is removed if the block raises."""
+    partial = path.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        with explaining_write_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("xb") as file:
+                yield file
+            partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

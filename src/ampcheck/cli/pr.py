@@ -164,4 +164,4 @@ def _command(arguments: argparse.Namespace) -> str:
     for name in ("base", "wheel", "base_wheel", "suite", "tier", "device"):
         if value := getattr(arguments, name):
             words += [flag(name), str(value)]
-    return shlex.join(words + ["--same-numbers"] * arguments.same_numbers)
+    return shlex.join([*words, "--same-numbers"] if arguments.same_numbers else words)

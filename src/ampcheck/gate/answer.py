@@ -32,11 +32,12 @@ def summary_lines(gate: Gate, run: Run) -> list[str]:
         ("Failed on the base too", digest.cases_by_skip_reason(run.cases).get(FAILS_ON_BASE)),
         ("Fixed", gate.fixed),
     ):
-        lines += [f"{title}: {digest.abridge(names, 5)}."] if names else []
+        if names:
+            lines.append(f"{title}: {digest.abridge(names, 5)}.")
     lines += gate.numbers.lines() if gate.selected else []
-    return lines + [
-        line for part in (gate.coverage, gate.mutation) if part for line in part.describe()
-    ]
+    lines += gate.coverage.describe() if gate.coverage else []
+    lines += gate.mutation.describe() if gate.mutation else []
+    return lines
 
 
 def files(gate: Gate, run: Run) -> dict[str, str | bytes]:

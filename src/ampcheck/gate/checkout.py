@@ -47,7 +47,7 @@ class Checkout:
     @property
     def label(self) -> str:
         """The head's commit, with a "+" if there are uncommitted changes."""
-        return self.head + "+" * self.is_dirty
+        return f"{self.head}+" if self.is_dirty else self.head
 
     def differs_elsewhere(self, package: Path) -> list[str]:
         """Return the files outside the change in which the base differs from `package`."""

@@ -80,42 +80,35 @@ class Gate:
         if not self._compiles(head_tree):
             return
         changes = [change for change in self._checkout.changes if change.head is not None]
-        suite, built = built_base.suite, built_base.tree
+        built = built_base.tree
         regions = [
             region
             for tree in (base_tree, head_tree)
             for path in differing_files(built, tree)
             for region in reach.changed_regions(path, built.read(path), tree.read(path))
         ]
-        reason_for_all = "--all was given" if self._options.runs_all else ""
-        if self._checkout.compiled:
-            reason_for_all = (
-                f"the change has compiled code, in {digest.abridge(self._checkout.compiled)}"
-            )
-        watched = [change.path for change in changes]
-        head = SuiteRunner(suite, head_tree, built.package, scratch / "head", watched)
-        known: dict[str, Record] = {}
-        if regions or reason_for_all:
-            known, imported = built_base.map(), built_base.imported
-            tests = self._select(regions, known, imported, reason_for_all, head.moved_fixes)
+
+        def head_runner(base: BaseRunner) -> SuiteRunner:
+            folder, watched = scratch / base.suite.settings.tier, [file.path for file in changes]
+            return SuiteRunner(base.suite, head_tree, built.package, folder, watched)
+
+        head, known = head_runner(built_base), dict[str, Record]()
+        if regions or self._checkout.compiled or self._options.runs_all:
+            known = built_base.map()
+            tests = self._select(regions, known, built_base.imported, head.moved_fixes)
             self._compare(tests, known, built_base, base_tree, head)
-            thin = selection.thinly_reached(regions, known, imported)
+            thin = selection.thinly_reached(regions, known, built_base.imported)
             if thin and self._options.uses_full_tier and not self._has_failed:
                 full_base = built_base.in_tier("full")
                 further = full_base.map(leaving_out=known)
-                if tests := selection.select(thin, further, imported).tests:
+                if tests := selection.select(thin, further, built_base.imported).tests:
                     self._summarize(f"The full tier has {len(tests)} more for thinly tested edits.")
-                    full = SuiteRunner(
-                        full_base.suite, head_tree, built.package, scratch / "full", watched
-                    )
-                    self._compare(tests, further, full_base, base_tree, full)
+                    self._compare(tests, further, full_base, base_tree, head_runner(full_base))
                 known |= further
         else:
             self.selection_summary = "The change alters no code of Paddle's package."
         # Even a docstring can break the import, where a decorator adds to it.
-        if changes and not (self.selected or self._is_importable(head)):
-            return
-        if self.is_broken:
+        if self.is_broken or (changes and not (self.selected or self._is_importable(head))):
             return
         on_import = joined([head.imported, *(run.runner.imported for run in self._runs)])
         on_base = joined([built_base.imported, *(r.lines for r in known.values())])
@@ -177,11 +170,15 @@ class Gate:
         regions: Sequence[reach.ChangedRegion],
         known: dict[str, Record],
         imported: Lines,
-        reason_for_all: str,
         moved_fixes: Collection[str],
     ) -> list[str]:
-        if not imported:  # without it, a change that runs on import would seem to reach nothing
-            reason_for_all = reason_for_all or "the map has no lines for this Paddle"
+        reason_for_all = ""
+        if compiled := self._checkout.compiled:
+            reason_for_all = f"the change has compiled code, in {digest.abridge(compiled)}"
+        elif self._options.runs_all:
+            reason_for_all = "--all was given"
+        elif not imported:  # without it, a change that runs on import would seem to reach nothing
+            reason_for_all = "the map has no lines for this Paddle"
         chosen = selection.select(regions, known, imported, reason_for_all, moved_fixes)
         if chosen.reason_for_all:
             self._summarize(f"All {len(known)} tests are selected, since {chosen.reason_for_all}.")

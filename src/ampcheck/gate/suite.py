@@ -206,7 +206,7 @@ class BaseRunner(SuiteRunner):
     def __init__(
         self, suite: SuiteConfig, tree: Tree, scratch: Path, say: Callable[[str], None]
     ) -> None:
-        # Only a Paddle as it was built is mapped.
+        # Lines are recorded only for the built Paddle, since an overlaid base serves one change.
         super().__init__(suite, tree, tree.package, scratch, () if tree.files else None)
         self._say = say
         self.fresh: set[str] = set()
@@ -265,6 +265,7 @@ def describe_briefly(verdicts: Sequence[Verdict]) -> str:
 
 
 def last_error(record: Record) -> str:
+    """Return why a test stopped the whole run."""
     findings = [finding for verdict in record.verdicts for finding in verdict.findings]
     return findings[-1].message.removeprefix("ampcheck: ") if findings else "pytest was stopped"
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ampcheck.errors import SetupError, UsageError
-from ampcheck.files import cache_dir, write_atomically
+from ampcheck.errors import UsageError
+from ampcheck.files import cache_dir, explaining_write_errors, write_atomically
 from ampcheck.gate.checkout import PACKAGE, ChangedFile, Checkout, read, run_git
 from ampcheck.launch import paddle_build
 from ampcheck.report.digest import abridge
@@ -34,11 +34,9 @@ class Tree:
         """Return the `paddle` folder to import, built from links if any file is replaced."""
         if not self.files:
             return self.package
-        try:
+        with explaining_write_errors(folder):
             _mirror(self.package, folder / "paddle", self.files)
             _link_all(_libraries_beside(self.package), folder)
-        except OSError as error:
-            raise SetupError(f"cannot write the changed Paddle to {folder}: {error}") from None
         return folder / "paddle"
 
 
@@ -158,6 +156,7 @@ class _Conflict(Exception):
 
 
 def _merge(current: bytes | None, change: ChangedFile) -> bytes | None:
+    """Apply the change to another version of its file, as git would merge it."""
     if current in (change.base, change.head):
         return change.head
     if current is None or change.base is None or change.head is None:

@@ -164,7 +164,7 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return all(_includes(modules, package) for package in self.through)
 
     def _explains_claims(self, finding: Finding, run: RunDescription) -> bool:
-        """Each broken claim must have the bug's exception, or its recorded value."""
+        """Return whether each broken claim has the bug's exception or its recorded value."""
         broken = json.loads(str(finding.facts.get("broken", "[]")))
         setup = "-".join(filter(None, [run.layout, run.precision]))
         return bool(broken) and all(
@@ -178,7 +178,7 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def _has_factor(
         self, finding: Finding, verdict: Verdict, run: RunDescription, all_signs: Sequence["Sign"]
     ) -> bool:
-        """Any of the run's other bugs may have multiplied the same gradient."""
+        """Return whether the gradient is off by this bug's factor, times any of other bugs'."""
         known = traits.of_finding(finding, verdict, run)
         others = {
             (sign.bug, sign.factor_range(known))

@@ -1,12 +1,10 @@
 """The launcher's handle on one rank: its channel, output, result and exit status."""
 
-import contextlib
 import os
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 
-from ampcheck.errors import SetupError
+from ampcheck.files import explaining_write_errors
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.job import Job
 from ampcheck.launch.messages import ErrorReport, RankSpec
@@ -28,7 +26,7 @@ class RankHandle:
         self.tail = b""
         self.on_output = job.on_output
         self._log_path = Path(job.log_dir, f"rank{number}.log") if job.log_dir else Path(os.devnull)
-        with self._translating_log_errors():
+        with explaining_write_errors(self._log_path):
             self._log_path.parent.mkdir(parents=True, exist_ok=True)
             self._log = self._log_path.open("wb", buffering=0)
         # The launcher writes the logs, so that a full disk gives one clear error instead of a
@@ -60,7 +58,7 @@ class RankHandle:
         except BlockingIOError:
             return True
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
-        with self._translating_log_errors():
+        with explaining_write_errors(self._log_path):
             rest = data
             while rest:
                 rest = rest[self._log.write(rest) :]
@@ -72,13 +70,3 @@ class RankHandle:
         self.channel.close()
         os.close(self.output)
         self._log.close()
-
-    @contextlib.contextmanager
-    def _translating_log_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SetupError(
-                f"cannot write {self._log_path}: {error.strerror}. "
-                "Free some space there, or choose a folder that you can write."
-            ) from error

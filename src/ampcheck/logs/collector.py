@@ -20,6 +20,8 @@ _OTHER_UNIT = re.compile(r"loss|time|epoch|token|sample|size|rank|\b(?:ms|secs?|
 
 
 class Collector:
+    """Keeps a series for each name that could be the loss. `finish` chooses the best."""
+
     def __init__(self, selection: Selection) -> None:
         self.selection, self.column = selection, selection.column
         self.notices = Notices()
@@ -75,6 +77,7 @@ class Collector:
         series.add(value, place)
 
     def _resolve_nan_step(self, following: Place) -> None:
+        """Add a NaN for a step that had a NaN gradient norm, unless its loss now follows."""
         place, self._nan_step = self._nan_step, None
         if place and place.step != following.step:
             self.notices.add("nan", f"line {place.line}: a NaN and no loss, so the loss is NaN")
@@ -113,7 +116,7 @@ class Collector:
         return self.notices.attach(chosen.finish())
 
     def _mention_left_out(self, name: str, other: LossSeries, chosen: LossSeries) -> None:
-        what = f"{name!r}{' with no step' * isinstance(other, UnnumberedSeries)}"
+        what = f"{name!r} with no step" if isinstance(other, UnnumberedSeries) else repr(name)
         message = f"line {other.first_line}: {what} is left out ({other.count} in all)"
         if other.not_finite_line:
             message += f", and is not finite on line {other.not_finite_line}"
@@ -171,4 +174,4 @@ def _is_regular(values: list[int]) -> bool:
 
 def listed(names: Iterable[str]) -> str:
     shown = [f"{name!r:.120}" for name in names]
-    return ", ".join(shown[:_MAX_NAMES]) + ", ..." * (len(shown) > _MAX_NAMES)
+    return ", ".join(shown[:_MAX_NAMES]) + (", ..." if len(shown) > _MAX_NAMES else "")

@@ -84,5 +84,5 @@ class Notices:
         for kind, (message, is_ambiguous) in self._first.items():
             more = self.counts[kind] - 1
             curve.notices.append(f"{message} ({more} more like this)" if more else message)
-            curve.ambiguities += [message] * is_ambiguous
+            curve.ambiguities += [message] if is_ambiguous else []
         return curve

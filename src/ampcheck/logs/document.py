@@ -95,7 +95,8 @@ class DocumentReader:
             numbers: list[object] = []
             for element in item:
                 self._read_item(element, key)
-                numbers += [element] * (len(numbers) < 4 and isinstance(element, int | float | str))
+                if len(numbers) < 4 and isinstance(element, int | float | str):
+                    numbers.append(element)
             if len(numbers) == 3 and key in ("", "data") and parse_number(numbers[0]):
                 # TensorBoard and VisualDL export [wall time, step, value].
                 place = Place(self._line, numbers[1])

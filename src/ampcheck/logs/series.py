@@ -37,6 +37,7 @@ class _Epochs:
         self._last: tuple[int, int | None] | None = None
 
     def count(self, step: int, place: Place, always: bool) -> int:
+        """Return the step counted from the first epoch. With `always`, any restart is an epoch."""
         epoch = self._epoch if place.epoch is None else parse_step(place.epoch, ".")
         passed = 0 if epoch is None else 1 if self._epoch is None else epoch - self._epoch
         last, total = self._last or (step, None)
@@ -58,7 +59,7 @@ class _Epochs:
 
 
 class Timeline:
-    """Orders losses by step. After a restart the later lines count; a lagging rank is none."""
+    """Orders losses by step. After a restart the later lines count. A slow rank is no restart."""
 
     def __init__(self, flag_restarts: bool) -> None:
         self.notices = Notices()
@@ -219,7 +220,8 @@ class LossSeries:
                     "a comma could mark decimals or thousands. Save them with decimal points only."
                 )
         self.count, self.first_line, self.last_line = self.count + 1, self.first_line or line, line
-        self.not_finite_line = self.not_finite_line or line * (not math.isfinite(loss))
+        if not (math.isfinite(loss) or self.not_finite_line):
+            self.not_finite_line = line
         return loss
 
     def _refuse(self, line: int, problem: str) -> None:

@@ -9,11 +9,13 @@ from ampcheck.record.placements import is_partial, join_parts, shard_dim
 
 
 def piece(values: NDArray[np.number], placements: Sequence[str], rank: int) -> NDArray[np.number]:
+    """Return the part of `values` that `rank` holds."""
     for word, side in zip(placements, np.unravel_index(rank, [2] * len(placements)), strict=True):
         if (dim := shard_dim(word)) is not None:
             values = np.array_split(values, 2, dim)[side]
         elif is_partial(word):  # the parts are unequal, so that a wrong rule cannot cancel out
-            values = (values * side + np.roll(values, 1) * (2 * side - 1)) * (1 + (word == "Pavg"))
+            values = values * side + np.roll(values, 1) * (2 * side - 1)
+            values = values * 2 if word == "Pavg" else values
     return values
 
 

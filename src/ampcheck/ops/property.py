@@ -148,5 +148,6 @@ def _compare_values(
 
 def _shown(values: NDArray[np.float64], start: int) -> str:
     numbers = [f"{value:.4g}" for value in np.ravel(values)[start : start + _VALUES_SHOWN]]
-    more = ["..."] * bool(start + _VALUES_SHOWN < np.size(values))
-    return f"[{', '.join(['...'] * bool(start) + numbers + more)}]"
+    before = "..., " if start else ""
+    after = ", ..." if start + _VALUES_SHOWN < np.size(values) else ""
+    return f"[{before}{', '.join(numbers)}{after}]"

@@ -30,7 +30,8 @@ def reproducer(trial: OpTrial, fault: TrialFailure) -> str:
         dense = f"paddle.to_tensor({tensor.source}).astype('{tensor.dtype(trial.precision)}')"
         where = ", ".join(map(placement_source, placements))
         body.append(f"{tensor.name} = place({dense}, mesh, [{where}])")
-        body += [f"{tensor.name}.stop_gradient = False"] * tensor.needs_gradient
+        if tensor.needs_gradient:
+            body.append(f"{tensor.name}.stop_gradient = False")
     if trial.precision == "fp32":
         body.append(f"out = {trial.sample.source}")
     else:

@@ -46,7 +46,8 @@ class OpTrial:
     def name(self) -> str:
         """Unique in its op, as "x, y|S0 R =|fp32". The last placement is the gradient's."""
         axes = ", ".join(map(" ".join, self.axes))
-        return f"{self.sample.text}|{axes}|{self.precision}" + "|uneven" * self.sample.is_uneven
+        name = f"{self.sample.text}|{axes}|{self.precision}"
+        return f"{name}|uneven" if self.sample.is_uneven else name
 
     @property
     def test(self) -> str:

@@ -101,7 +101,8 @@ def are_typical(points: Sequence[Point]) -> list[bool]:
     for point in points:
         earlier, size = sizes.setdefault(point[0].tier, []), len(outcomes_by_case(point))
         typical.append(is_whole(point) and 2 * size >= median(earlier[-_USUAL_RUNS:] or [0]))
-        earlier += [size] * is_whole(point)
+        if is_whole(point):
+            earlier.append(size)
     return typical
 
 

@@ -106,7 +106,7 @@ def _details(case: Verdict, is_open: bool) -> str:
         text = f"{text[:_BLOCK_CHARACTERS]}\n[...]\n{case.command[:_BLOCK_CHARACTERS]}"
     name = re.sub(r"[^\w -]", lambda match: f"&#{ord(match[0])};", _one_line(case.case))
     summary = f"<summary><code>{name}</code></summary>"
-    return f"<details{' open' * is_open}>{summary}\n\n{code_block(text)}\n\n</details>"
+    return f"<details{' open' if is_open else ''}>{summary}\n\n{code_block(text)}\n\n</details>"
 
 
 def code_block(text: str) -> str:

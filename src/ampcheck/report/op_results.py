@@ -44,7 +44,7 @@ def bugs_of_op(case: Verdict, paddle_version: str) -> dict[str, list[str]]:
 
 
 def cells_of_op(case: Verdict, bugs: Iterable[str], precisions: Sequence[str]) -> dict[str, Cell]:
-    """A bug marks every precision. Only trials that ran, and were all right, make an op right."""
+    """Return the op's cell for each precision. A known bug marks all of them."""
     op, trials = case.case.removeprefix("op-"), _trials(case)
     faults = {(t.precision, t.result) for t in trials if t.result in _FAULTS and not t.bug}
     if not trials and case.verdict in ("fail", "error"):  # an early release stored no trials
@@ -68,7 +68,7 @@ def cells_of_op(case: Verdict, bugs: Iterable[str], precisions: Sequence[str]) -
         else:
             result = "unsupported" if counts["unsupported"] else "right"
             untried = len({trial.call for trial in trials}) - counts.total()
-            remark = f"{counts.total()} tried" + f", {untried} not" * (untried > 0)
+            remark = f"{counts.total()} tried" + (f", {untried} not" if untried > 0 else "")
             cells[precision] = Cell(result, remark)
     return cells
 
@@ -113,4 +113,4 @@ def _call(arguments: str, placements: str, is_uneven: bool) -> str:
     if set(gradient) != {"="}:
         words = ["R" if word == "=" else word for word in gradient]
         parts.append(f"its gradient as {format_placements(words)}")
-    return "; ".join(parts + ["sizes that do not divide"] * is_uneven)
+    return "; ".join([*parts, "sizes that do not divide"] if is_uneven else parts)

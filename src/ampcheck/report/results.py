@@ -15,7 +15,7 @@ from typing import Literal
 
 from ampcheck.checks.verdict import Verdict
 from ampcheck.errors import SetupError, UsageError
-from ampcheck.files import write_atomically
+from ampcheck.files import explaining_write_errors, write_atomically
 from ampcheck.report import digest
 from ampcheck.report.documents import dump_document, read_document
 
@@ -134,12 +134,8 @@ def new_run_id(started: float = 0.0, suffix: str = "") -> str:
 
 def new_run_folder(root: Path) -> Path:
     folder = root / "runs" / new_run_id()
-    try:
+    with explaining_write_errors(folder):
         folder.mkdir(parents=True)
-    except OSError as error:
-        raise SetupError(
-            f"cannot make {folder}: {error.strerror}. Choose a results folder that you can write."
-        ) from error
     return folder
 
 

@@ -51,7 +51,8 @@ def plot_curves(
     ]
     first, last = map(str, (steps[0], steps[-1]) if steps else (0, length - 1))
     lines.append(f"{'':>11} +{'-' * width}")
-    lines.append(f"{'step':>11}  {first} {last.rjust(width - len(first) - 1) * (length > 1)}")
+    last = last.rjust(width - len(first) - 1) if length > 1 else ""
+    lines.append(f"{'step':>11}  {first} {last}")
     lines.append(f"{'':>11}  x {labels[0]}   . {labels[1]}   o both")
     return "\n".join(line.rstrip() for line in lines)
 
@@ -84,7 +85,7 @@ def describe_script(verdict: Verdict) -> str:
     first, *others = [str(finding) for finding in verdict.findings if finding not in folded] or [""]
     if codes := dict.fromkeys(finding.code for finding in folded):
         first += f"\n    Probably its consequences: {', '.join(codes)}"
-    lines = [f"{verdict.verdict}  {verdict.case}" + f" ({setting})" * bool(setting)]
+    lines = [f"{verdict.verdict}  {verdict.case}" + (f" ({setting})" if setting else "")]
     lines += filter(None, [first, *diagnosis, *others, *remarks])
     if verdict.checks_run:
         lines.append(f"{len(verdict.checks_run)} checks ran. `ampcheck report` lists them.")

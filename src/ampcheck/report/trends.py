@@ -41,6 +41,8 @@ class Jump:
 
 @dataclass(frozen=True)
 class Failing:
+    """The columns of a case's first failure, and of the last good run before it."""
+
     since: int
     last_good: int | None
 
@@ -156,7 +158,7 @@ def _ends(is_low: NDArray[np.bool_]) -> list[int]:
 
 
 def _jump_threshold(recent: list[float], bound: float) -> float:
-    """An error must exceed its usual level and scatter, and by a notable share of the bound."""
+    """Return the error above which a run has jumped, given the recent errors."""
     usual = median(recent)
     scatter = median(abs(value - usual) for value in recent)
     rise = max(_JUMP_DEVIATIONS * scatter, _JUMP_SHARE_OF_BOUND * bound)

@@ -89,7 +89,7 @@ def test_renamed_file_is_not_new_code(gate, git):
     assert "Patch: 100.00%" in text
 
 
-def test_kept_figure_serves_the_next_change(gate, commit):
+def test_stored_figure_is_the_next_changes_base(gate, commit):
     head = commit(Path())
     gate("ccccccccmmccc", "--no-measure", "--keep")
     _, text = gate("ccccccccccccc", "--no-measure", "--base", head)

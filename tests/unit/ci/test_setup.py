@@ -1,4 +1,4 @@
-"""ci/test.sh on a make-believe machine: real bash and venv, stand-ins for pip and the system."""
+"""ci/test.sh on a simulated machine: real bash and venv, stand-ins for pip and the system."""
 
 import os
 import shutil
@@ -105,7 +105,7 @@ def test_gpu_machine_gets_the_build_for_its_driver(gpu_machine):
     assert project.endswith("[dev]")
 
 
-def test_unreachable_gpu_index_names_the_ways_out(gpu_machine):
+def test_unreachable_gpu_index_names_the_alternatives(gpu_machine):
     result = gpu_machine.test(PADDLE_INDEX_URL="file:///unobtainable", status=2)
     assert "PADDLE_WHEEL=paddlepaddle" in result.stderr
 
@@ -129,7 +129,7 @@ def test_paddle_on_a_relative_pythonpath_gets_what_it_imports(machine, tmp_path)
     assert result.stdout.startswith(f"{tmp_path}/my-paddle/")
 
 
-def test_old_paddle_outside_is_left_aside(machine, checkout, tmp_path):
+def test_old_paddle_outside_the_venv_is_ignored(machine, checkout, tmp_path):
     machine.give_paddle(tmp_path / "outside", "paddlepaddle_gpu", "2.6.2")
     result = machine.test()
     assert "2.6.2 is too old" in result.stderr
@@ -174,7 +174,7 @@ def test_missing_header_is_installed(machine):
 
 
 @pytest.mark.parametrize(("manager", "package"), [("apt-get", "g++"), ("dnf", "gcc-c++")])
-def test_missing_compiler_is_named_for_who_may_not_install(machine, manager, package):
+def test_missing_compiler_is_named_if_it_cannot_be_installed(machine, manager, package):
     (machine.bin / "g++").unlink()
     machine.command("id", "echo 1000")
     machine.command(manager, 'echo ran >>"$LOG"')

@@ -91,7 +91,7 @@ def test_server_failure_is_one_line(codecov, failure, statuses, message):
     assert message in failure()
 
 
-def test_silent_server_meets_the_timeout(codecov, failure):
+def test_silent_server_times_out(codecov, failure):
     codecov.hang = True
     assert "within 1 s" in failure("--timeout", "1")
 

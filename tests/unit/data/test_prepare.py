@@ -102,7 +102,7 @@ def test_an_unusable_cache_folder_is_named(prepare, text, cache):
         prepare(text)
 
 
-def test_memory_does_not_follow_the_size_of_the_text(prepare, text, monkeypatch):
+def test_memory_does_not_grow_with_the_text(prepare, text, monkeypatch):
     monkeypatch.setattr(tokenizing, "BLOCK_BYTES", 1 << 14)
     text.write_bytes(b"word " * 1_000_000)
     tracemalloc.start()

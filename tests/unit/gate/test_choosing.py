@@ -133,7 +133,7 @@ def test_a_new_file_selects_everything():
     ]
 
 
-def test_quick_and_unlike_tests_come_before_slow_ones_twins_and_known_bugs():
+def test_quick_tests_with_new_coverage_run_first():
     known = [
         record("t[slow]", RUNS["small"], seconds=30),
         record("t[buggy]", RUNS["small"], "known-bug", seconds=2),
@@ -180,7 +180,7 @@ def test_a_change_fails_only_for_what_it_made_worse(base, head, expected):
     assert comparing.judge_against_base(verdict(base), verdict(head)).verdict == expected
 
 
-def test_what_a_lost_fix_uncovered_is_untested_and_its_numbers_are_not_compared():
+def test_a_test_whose_fix_no_longer_applies_is_inconclusive():
     base = Verdict("case", "pass", patches=["a"], digests={"loss": "1"})
     assert (
         comparing.judge_against_base(base, verdict("known-bug a"), True).verdict == "inconclusive"
@@ -240,7 +240,7 @@ def test_a_verdict_that_went_missing_is_worse():
     assert [(v.case, v.verdict) for v in judged] == [("a", "pass"), ("b", "fail")]
 
 
-def test_coverage_has_the_checkouts_lines_though_another_text_ran(tmp_path):
+def test_coverage_uses_the_checkouts_line_numbers(tmp_path):
     head = OLD.replace("9)", "8)").replace("return 0", "return 1  # pragma: no cover")
     tree = Tree(tmp_path, {"a.py": ("# only in the installed Paddle\n" + head).encode()})
     ran = {"a.py": mask(line + 1 for line in RUNS["big"])}

@@ -146,7 +146,7 @@ def test_bad_arguments_are_refused_before_anything_is_touched(repository, gate, 
     assert len([*(tmp_path / "cache").glob("pr/mine-*")]) == 20
 
 
-def test_what_cannot_be_tested_blames_no_commit_in_a_bisection(repository, gate, tmp_path):
+def test_a_bisection_skips_a_commit_that_cannot_be_tested(repository, gate, tmp_path):
     repository.edit("* 2", "* (")
     assert [gate(*more).returncode for more in ([], ["--bisect"])] == [1, 125]
     repository.edit("* 2", "* 4", repository.installed / "amp/scaler.py")

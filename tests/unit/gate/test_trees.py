@@ -60,7 +60,7 @@ def test_the_base_has_a_fix_that_the_change_reverts_though_the_installed_paddle_
     assert head.files == {}
 
 
-def test_a_conflict_names_the_file_and_the_way_out(repository):
+def test_a_conflict_names_the_file_and_the_fix(repository):
     repository.edit("* 2", "* 4", repository.installed / PATH)
     repository.edit("* 2", "* 3")
     with pytest.raises(UsageError, match=r"does not apply.*amp/scaler\.py.*--base-wheel"):

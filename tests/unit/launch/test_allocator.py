@@ -28,7 +28,7 @@ def test_the_systems_tcmalloc_is_preloaded(machine):
     assert allocator.with_tcmalloc({"A": "1"}) == {"A": "1", "LD_PRELOAD": NAME}
 
 
-def test_a_machine_without_it_is_left_alone(machine):
+def test_nothing_is_preloaded_without_tcmalloc(machine):
     index = machine("libc.so.6", f"{NAME}1")
     assert allocator.with_tcmalloc({}) == {}
     index.unlink()
@@ -42,13 +42,15 @@ def test_the_users_own_preload_stays(machine, own):
 
 
 @pytest.mark.parametrize(("prefix", "is_usable"), [("env", True), ("my env", False)])
-def test_condas_is_used_where_the_loader_can_take_its_path(machine, tmp_path, prefix, is_usable):
+def test_condas_tcmalloc_is_used_if_its_path_fits_in_ld_preload(
+    machine, tmp_path, prefix, is_usable
+):
     machine(prefix=prefix, in_prefix=True)
     expected = str(tmp_path / prefix / "lib" / NAME) if is_usable else None
     assert allocator.find_tcmalloc() == expected
 
 
-def test_ranks_have_it_where_it_is_found_and_do_not_pass_it_on(launcher, job, monkeypatch):
+def test_ranks_get_tcmalloc_and_their_children_do_not(launcher, job, monkeypatch):
     monkeypatch.delenv("LD_PRELOAD", raising=False)
     launcher.close()
     (seen,) = launcher.run(job("surroundings", ranks=1))

@@ -21,7 +21,7 @@ def failure_from_ranks(launcher, job):
 
 @pytest.fixture
 def quick_launcher(gpu_machine):
-    """One of this test's own, on the stand-in Paddle."""
+    """A launcher for this test alone, on the stand-in Paddle."""
     with open_launcher("gpu", "fork") as opened:
         yield opened
 
@@ -70,7 +70,7 @@ def test_a_segfault_leads_with_the_users_own_line(launcher, job):
     assert (failure.facts["signal"], failure.facts["module"]) == ("SIGSEGV", "ctypes")
 
 
-def test_a_cpp_stack_is_told_without_arguments_or_repeats():
+def test_a_cpp_stack_is_shown_without_arguments_or_repeats():
     frames = ["main()", *["rnn_ad_func(std::vector<int> const&)"] * 90, "void egr::build<T>(int)"]
     output = "C++ Traceback\n" + "".join(f"{n}   {text}\n" for n, text in enumerate(frames))
     assert stacks.cpp_calls(output) == ["main", "rnn_ad_func (90 times)", "egr::build"]
@@ -114,7 +114,7 @@ def test_heartbeats_keep_an_idle_rank_alive_and_carry_notes(launcher, job):
     assert notes == ["beat 0", "beat 1"]
 
 
-def test_a_spinning_rank_meets_the_backstop(launcher, job):
+def test_a_spinning_rank_is_stopped_at_the_cpu_time_limit(launcher, job):
     failure = failure_from_ranks(launcher, job("fail_by_rank", [None, "spin"], stall_seconds=0.05))
     assert (failure.kind, failure.ranks) == ("hung", (1,))
     assert "no progress in 1.5 s of CPU time" in failure.summary
@@ -205,7 +205,7 @@ def test_a_missing_compiler_is_one_clear_message(job, tmp_path, monkeypatch):
     assert "Traceback" not in str(caught.value)
 
 
-def test_a_server_that_cannot_start_gives_its_last_words(
+def test_a_server_that_cannot_start_shows_its_last_output(
     quick_launcher, job, tmp_path, monkeypatch
 ):
     (tmp_path / "msgpack.py").write_text("raise SystemExit('this install is damaged')")
@@ -222,7 +222,9 @@ def test_a_paddle_that_cannot_be_imported_is_one_clear_message(job, tmp_path, mo
         broken.run(job("echo"))
 
 
-def test_two_launchers_at_once_one_with_no_home_to_write(launcher, job, tmp_path, monkeypatch):
+def test_two_launchers_run_at_once_though_one_cannot_write_its_home(
+    launcher, job, tmp_path, monkeypatch
+):
     launcher.run(job("echo", ranks=1))
     monkeypatch.setenv("AMPCHECK_CACHE_DIR", str(cache_dir()))
     monkeypatch.setenv("HOME", "/proc/nobody")  # not even root can write there

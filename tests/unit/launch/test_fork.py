@@ -34,7 +34,9 @@ def test_each_rank_has_a_log_that_starts_afresh(launcher, job, tmp_path):
         assert text.count("out of") == 1
 
 
-def test_ranks_get_the_callers_present_surroundings(launcher, job, tmp_path, monkeypatch):
+def test_ranks_get_the_callers_current_folder_path_and_variables(
+    launcher, job, tmp_path, monkeypatch
+):
     monkeypatch.setenv("GONE_BY_THEN", "1")
     launcher.run(job("echo", ranks=1))
     folder = tmp_path / "模型 a b"

@@ -167,7 +167,7 @@ def test_a_trial_that_may_write_out_of_bounds_gets_a_launch_of_its_own(gpu_machi
 @pytest.mark.parametrize(
     ("op", "text", "words", "is_uneven", "fault", "on_gpu"),
     [
-        # Whatever a kernel does out of bounds is that bug's doing.
+        # That bug explains any result of a kernel that goes out of bounds.
         ("F.conv2d", "image, depthwise, groups=A", "S0 S0 =", False, "died", True),
         ("F.conv2d", "image, depthwise, groups=A", "S0 S0 =", False, "value", True),
         ("F.conv2d", "image, depthwise, groups=A", "R R =", False, "value", False),
@@ -175,7 +175,7 @@ def test_a_trial_that_may_write_out_of_bounds_gets_a_launch_of_its_own(gpu_machi
         ("F.scaled_dot_product_attention", "q, k, v", "S0 S0 S0 =", True, "raised", False),
     ],
 )
-def test_which_faults_of_ops_a_gpu_is_known_to_have(op, text, words, is_uneven, fault, on_gpu):
+def test_only_an_ops_known_gpu_faults_are_excused(op, text, words, is_uneven, fault, on_gpu):
     trial = OpTrial(table.sample(op, text, is_uneven), (tuple(words.split()),))
     error = ("raised ValueError: (InvalidArgument)", "ValueError") if fault == "raised" else ("",)
     excuses = Excuses(op_signs("3.3.1"), is_gpu=True)
@@ -219,7 +219,7 @@ def test_n_auto_starts_one_worker_for_each_gpu(
     assert config.hook.pytest_xdist_auto_num_workers(config=config) == expected
 
 
-def test_a_job_avoids_lent_gpus_and_waits_when_too_few_are_free(gpu_machine, job):
+def test_a_job_avoids_locked_gpus_and_waits_when_too_few_are_free(gpu_machine, job):
     is_waiting, results = threading.Event(), []
     big = job("echo", ranks=3, on_progress=lambda _: is_waiting.set())
     with open_launcher("gpu", "fork") as launcher:

@@ -105,7 +105,7 @@ def test_a_script_ends_as_under_python(launch, tmp_path):
         ("os.kill(os.getpid(), 15)", 143, "rank 1 was killed by SIGTERM", None),
     ],
 )
-def test_the_status_is_the_first_failures(launch, ending, status, notice, line):
+def test_the_exit_status_is_that_of_the_first_failure(launch, ending, status, notice, line):
     got, lines, notices = launch(f"if rank == 1: {ending}\ntime.sleep(3600)")
     assert got == status
     assert notices.splitlines()[-1].startswith(f"ampcheck: {notice}")

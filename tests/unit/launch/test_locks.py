@@ -13,7 +13,7 @@ def names():
     return [str(uuid.uuid4()) for _ in range(4)]
 
 
-def test_no_name_is_ever_lent_twice(names):
+def test_no_lock_is_held_twice(names):
     in_use, clashes, finished = set(), [], []
 
     def borrow_often(pool, count):
@@ -35,7 +35,7 @@ def test_no_name_is_ever_lent_twice(names):
     assert (clashes, len(finished)) == ([], len(plans))
 
 
-def test_a_small_borrower_does_not_overtake_a_big_one_that_waits(names):
+def test_a_small_job_does_not_overtake_a_large_one_that_waits(names):
     order = []
 
     def start(count):

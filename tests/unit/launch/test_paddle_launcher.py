@@ -64,13 +64,13 @@ def test_two_machines_give_the_forked_ranks_losses(launcher, job, on_machines, p
         ("sleep", "rank 1 hung"),
     ],
 )
-def test_failures_are_told_as_the_fork_launcher_tells_them(gpu_machine, job, how, summary):
+def test_both_launchers_report_failures_in_the_same_way(gpu_machine, job, how, summary):
     with pytest.raises(RankFailure, match=summary) as caught:
         open_launcher().run(job("fail_by_rank", [None, how], stall_seconds=0.5))
     assert "in go_wrong" in caught.value.details
 
 
-def test_a_launch_that_fails_by_itself_gives_its_last_words(gpu_machine, job, monkeypatch):
+def test_a_failure_of_paddles_launcher_shows_its_last_output(gpu_machine, job, monkeypatch):
     monkeypatch.setenv("STAND_IN_LAUNCH_FAILS", "no such option")
     with pytest.raises(SetupError, match=r"(?s)launch exited with status 1.*no such option"):
         open_launcher().run(job("echo"))
@@ -111,7 +111,7 @@ def test_one_machines_refusal_reaches_the_others(gpu_machine, job, on_machines):
     assert str(fine).startswith("on machine 1: cannot write")
 
 
-def test_a_launcher_that_goes_away_fails_the_job(gpu_machine, job, on_machines, monkeypatch):
+def test_a_launcher_that_disconnects_fails_the_job(gpu_machine, job, on_machines, monkeypatch):
     class Interrupted(BaseException):
         pass
 
@@ -148,7 +148,7 @@ def test_a_health_check_on_the_masters_port_is_ignored(gpu_machine, job, on_mach
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_machine_that_never_comes_is_named(gpu_machine, job, own_port, monkeypatch, rank):
+def test_a_machine_that_never_connects_is_named(gpu_machine, job, own_port, monkeypatch, rank):
     monkeypatch.setattr(peers, "SECONDS_TO_CONNECT", 0.1)
     launcher = open_launcher(nodes=Nodes(2, f"127.0.0.1:{own_port}", rank))
     with pytest.raises(SetupError, match=f"machine {1 - rank} did not connect"):

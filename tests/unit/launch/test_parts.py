@@ -62,7 +62,7 @@ def test_a_wrong_spec_is_named(spec, message):
         load_object(spec)
 
 
-def test_the_build_is_what_paddle_says_of_itself(launcher, job):
+def test_the_build_matches_what_paddle_reports(launcher, job):
     build = paddle_build()
     assert launcher.run(job("paddle_facts", ranks=1)) == [
         [build.version, build.commit, bool(build.cuda), str(build.location)]
@@ -83,7 +83,7 @@ def test_other_paddles_are_refused(paddle_version, version, message):
         paddle_build()
 
 
-def test_a_mere_folder_named_paddle_is_no_paddle(tmp_path, monkeypatch):
+def test_an_empty_folder_named_paddle_is_not_an_installation(tmp_path, monkeypatch):
     (tmp_path / "paddle").mkdir()
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [str(tmp_path)])

@@ -1,4 +1,4 @@
-"""The stall clock, fed by made-up threads: load cannot be made to order."""
+"""The stall detector, on synthetic threads, since a test cannot control the machine's load."""
 
 import math
 
@@ -46,7 +46,7 @@ def test_a_starved_rank_is_not_stuck(thread_at):
     assert verdict_within(1000, thread_at) is None
 
 
-def test_the_backstop_for_spinning_counts_cpu_time_and_not_the_clock():
+def test_the_limit_for_spinning_counts_cpu_time_and_not_wall_time():
     assert verdict_within(130, lambda t: main(True, t * 0.5)) == "no progress in 60 s of CPU time"
     assert verdict_within(1000, lambda t: main(True, t * 0.05)) is None
 

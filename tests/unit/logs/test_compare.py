@@ -183,7 +183,7 @@ def test_a_tolerance_is_a_finite_number(compare, capsys, value):
     assert "must be a finite number" in capsys.readouterr().err
 
 
-def test_standard_input_serves_once(command):
+def test_standard_input_can_be_only_one_of_the_logs(command):
     assert "only one of the two" in command("compare", "-", "-")[2]
 
 

@@ -160,7 +160,7 @@ def test_compare_says_what_is_ambiguous_and_what_settles_it(command, save, text,
     assert command("compare", log, log, option)[0] == 0
 
 
-def test_a_doubt_hides_no_failure_and_survives_options_and_folders(command, save, tmp_path):
+def test_an_ambiguity_hides_no_failure_and_survives_options_and_folders(command, save, tmp_path):
     clean = save(CLEAN, "clean")
     assert command("compare", clean, save(CLEAN + CLEAN.replace("loss 2", "loss 9")))[0] == 1
     save(CLEAN, "launch/workerlog.0")

@@ -1,4 +1,4 @@
-"""The property and the verdict, on made-up ranks."""
+"""The comparison and the verdict of an op, on synthetic ranks."""
 
 import itertools
 
@@ -68,7 +68,7 @@ def raising(message):
         ([raising("sharding this axis is not supported"), entry(X, ["R"])], "raised"),
     ],
 )
-def test_each_way_of_being_wrong_is_told(entries, kind):
+def test_each_kind_of_fault_is_recognized(entries, kind):
     assert fault(entries) == kind
 
 

@@ -52,7 +52,7 @@ def test_a_wrong_rule_in_each_of_ten_ops_is_caught(tmp_path, monkeypatch):
     assert finding.facts["call"] == "paddle.nn.functional.gelu([4, 6] as [Partial()])"
 
 
-def test_a_crash_or_a_hang_costs_only_its_own_op(launcher, tmp_path):
+def test_a_crash_or_a_hang_fails_only_its_own_op(launcher, tmp_path):
     patches = [f"{HERE / 'endings.toml'}:{name}" for name in ("celu-aborts", "mish-hangs")]
     ops = ["abs", "exp", "sin", "F.celu", "F.mish", "cos"]  # the first two run alone
     verdicts = sweep(launcher, tmp_path, ops, patches, stall_seconds=0.5)

@@ -42,7 +42,7 @@ def test_by_default_the_latest_run_becomes_a_page_and_a_summary(report, make_cas
     assert "mlp-dp2-fp16-O1" in Path("amp-results/report.html").read_text("utf-8")
 
 
-def test_downloaded_shards_merge_and_a_missing_one_is_said(report, make_case, make_run):
+def test_downloaded_shards_merge_and_a_missing_one_is_reported(report, make_case, make_run):
     leave(make_run(make_case(verdict="fail"), day=1), "shards/a")
     first = leave(make_run(make_case("mlp-fp32"), shard="1/3"), "shards/a")
     write_results(make_run(make_case("gpt-fp32"), shard="3/3"), Path("shards/c"))
@@ -57,7 +57,7 @@ def test_downloaded_shards_merge_and_a_missing_one_is_said(report, make_case, ma
     assert report("shards", "--markdown", "-", "--check")[0] == 0
 
 
-def test_a_second_try_wins_but_the_first_failure_is_said(report, make_case, make_run):
+def test_a_second_try_counts_and_the_first_failure_is_reported(report, make_case, make_run):
     first = leave(make_run(make_case(verdict="fail"), day=1, commit="c"))
     second = leave(make_run(make_case(), day=2, commit="c"))
     _, summary, _ = report(second, first, "--markdown", "-")
@@ -71,7 +71,7 @@ def test_a_later_skip_does_not_hide_a_failure(report, make_case, make_run):
     assert report(first, second, "--markdown", "-", "--check")[0] == 1
 
 
-def test_a_shard_that_stopped_early_spoils_the_run_until_it_is_repeated(
+def test_a_shard_that_stopped_early_leaves_the_run_incomplete_until_it_is_repeated(
     report, make_case, make_run
 ):
     leave(make_run(make_case(), shard="1/2"), "shards/a")

@@ -166,7 +166,7 @@ def test_an_old_jump_keeps_its_commit(report, store, make_case, make_run):
     ],
     ids=["low-today", "one-low-run", "grew-since", "twice", "went-away", "came-back"],
 )
-def test_a_jump_has_its_own_size_and_outlasts_one_low_run(
+def test_a_jump_keeps_its_size_and_survives_one_low_run(
     report, store, make_case, make_run, errors, expected
 ):
     runs = [make_run(make_case(error=e / 1000), day=day) for day, e in enumerate(errors, 1)]

@@ -231,7 +231,7 @@ def test_filters_take_any_spelling_and_former_names(page):
     assert page.locator("#grids th").all_text_contents() == ["layout", "bf16\xa0O2", "dp2-zero1"]
 
 
-def test_the_address_is_the_whole_state(page):
+def test_the_url_holds_the_whole_state(page):
     def state():
         opened = page.is_visible("#detail") and page.inner_text("#detail h2")
         return page.input_value("#search"), page.input_value("#outcome"), len(shown(page)), opened
@@ -341,7 +341,7 @@ def test_on_a_phone_nothing_is_cut_and_charts_do_not_zoom(page):
     assert 0 <= page.locator("#unknown").bounding_box()["y"] < 750
 
 
-def test_a_lone_patched_shard_says_what_it_lacks(open_page, make_case, make_run):
+def test_a_single_patched_shard_shows_its_warnings(open_page, make_case, make_run):
     report = gather([make_run(make_case(), shard="1/2", patches=["some-fix"])], Scores(), Renames())
     page, trouble = open_page(report, width=900, has_charts=False)
     assert page.inner_text("#status") == "! incomplete, with Paddle patched"

@@ -120,7 +120,7 @@ def test_a_users_own_latest_is_left_alone(tmp_path, command, make):
 
 def test_a_root_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(SetupError, match="cannot make"):
+    with pytest.raises(SetupError, match="cannot write"):
         results.new_run_folder(tmp_path / "file")
 
 

@@ -15,7 +15,7 @@ from ampcheck.report.terminal import (
 )
 
 
-def test_the_plot_shows_where_the_curves_part():
+def test_the_plot_shows_where_the_curves_diverge():
     lines = plot_curves([9.0, 9.0, math.nan], [9.0, 0.0, 0.0], steps=[10, 20, 30]).splitlines()
     assert lines[:2] == ["    nan/inf |      x", "          9 |o  x"]
     assert lines[10] == "          0 |   .  ."
@@ -52,7 +52,7 @@ def test_a_culprit_is_followed_by_its_cure(make_case):
     assert sorted(parts, key=text.index) == parts
 
 
-def test_a_passing_script_takes_a_few_lines_and_is_no_suite(make_run):
+def test_a_passing_script_gets_a_short_summary_of_its_own(make_run):
     script = Verdict("train.py", "pass", kind="script", layout="dp2", precision="bf16-O2")
     script.checks_run, script.not_checked = ["loss", "gradients"], {"tied": "none is shared"}
     assert describe_script(script).splitlines() == [
