@@ -191,6 +191,8 @@ def test_the_mutation_score_resumes_and_lists_what_is_not_red(tmp_path, capsys):
     assert "0 timed out" in score("--mutants=2")[1]
     status, output, progress = score()
     assert (status, re.findall(r"(?m)^\d", progress)) == (0, ["3", "4", "5", "6"])
-    assert output.endswith("Of 6 mutants: 3 red, 1 survived, 0 timed out, 2 unreached, 0 inconclusive.\n")
+    assert output.endswith(
+        "Of 6 mutants: 3 red, 1 survived, 0 timed out, 2 unreached, 0 inconclusive.\n"
+    )
     assert "Survived:\n  amp/scaler.py: unscale\n    line 5: value > LIMIT -> (value >=" in output
     assert (score("--seed=2")[0], score("--files=absent.py")[0]) == (2, 2)
