@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ampcheck.errors import UsageError
 from ampcheck.logs.curve import Curve, Notices
 from ampcheck.logs.names import Match, Selection, words
-from ampcheck.logs.series import LossSeries, Place, UnnumberedSeries
+from ampcheck.logs.series import LossSeries, Position, UnnumberedSeries
 from ampcheck.logs.values import COUNT, parse_step
 
 _MAX_NAMES = 30
@@ -27,13 +27,13 @@ class Collector:
         self.notices = Notices()
         self._series: dict[tuple[int, str], LossSeries] = {}
         self._other_names: dict[str, None] = {}
-        self._latest = Place(0)
-        self._nan_step: Place | None = None
+        self._latest = Position(0)
+        self._nan_step: Position | None = None
         self.unsure_counter = ""  # a step that was guessed among several counters, or has no name
-        self._pending: list[tuple[str, Match | None, object, Place]] = []
-        self._counter, self._previous = "", list[Place]()
+        self._pending: list[tuple[str, Match | None, object, Position]] = []
+        self._counter, self._previous = "", list[Position]()
 
-    def add(self, name: str, match: Match | None, value: object, place: Place) -> None:
+    def add(self, name: str, match: Match | None, value: object, place: Position) -> None:
         """Add a value. Without a `match`, add a step that has a NaN gradient norm and no loss."""
         self._pending.append((name, match, value, place))
         if len(self._pending) >= _BATCH:
@@ -58,7 +58,7 @@ class Collector:
                 self._nan_step = place if place.step != self._latest.step else None
         self._pending.clear()
 
-    def _add_value(self, name: str, match: Match, value: object, place: Place) -> None:
+    def _add_value(self, name: str, match: Match, value: object, place: Position) -> None:
         if self._nan_step and match <= min(self._series, default=(match, name))[0]:
             self._resolve_nan_step(place)
         priority: int = match
@@ -76,7 +76,7 @@ class Collector:
             series = self._series[key] = kind(self.selection, is_guess)
         series.add(value, place)
 
-    def _resolve_nan_step(self, following: Place) -> None:
+    def _resolve_nan_step(self, following: Position) -> None:
         """Add a NaN for a step that had a NaN gradient norm, unless its loss now follows."""
         place, self._nan_step = self._nan_step, None
         if place and place.step != following.step:
@@ -95,7 +95,7 @@ class Collector:
         self._flush()
         if counter := self._counter or self.unsure_counter:
             self.notices.add("counter", f"{counter!r} is taken as the step; --step names another")
-        self._resolve_nan_step(Place(0))
+        self._resolve_nan_step(Position(0))
         filled = sorted(key for key, series in self._series.items() if series.count)
         if not filled:
             return None
@@ -134,7 +134,7 @@ class Collector:
         )
 
 
-def _better_counter(places: list[Place], mark: str, is_start: bool) -> str:
+def _better_counter(places: list[Position], mark: str, is_start: bool) -> str:
     """Return a field that keeps rising where the step, as guessed by name, does not, or ""."""
     rises, falls = _moves([parse_step(place.step, mark) or 0 for place in places])
     if not falls and (rises or not is_start):
@@ -152,7 +152,7 @@ def _better_counter(places: list[Place], mark: str, is_start: bool) -> str:
     return min(candidates)[-1] if candidates else ""
 
 
-def _whole_numbers(place: Place, decimal_mark: str) -> dict[str, int]:
+def _whole_numbers(place: Position, decimal_mark: str) -> dict[str, int]:
     fields = place.record
     if isinstance(fields, str):
         fields = {name: value for name, value, _ in reversed(_FIELD.findall(fields))}

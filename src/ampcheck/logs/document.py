@@ -12,7 +12,7 @@ from ampcheck.logs.collector import Collector, listed
 from ampcheck.logs.curve import Curve
 from ampcheck.logs.names import Match, match_loss, words
 from ampcheck.logs.records import add_object
-from ampcheck.logs.series import Place
+from ampcheck.logs.series import Position
 from ampcheck.logs.source import LINE_LIMIT, TOO_LONG, Line, undecorated, without_ci_prefix
 from ampcheck.logs.text import LOSS_PATTERN
 from ampcheck.logs.values import is_blank, parse_number
@@ -99,7 +99,7 @@ class DocumentReader:
                     numbers.append(element)
             if len(numbers) == 3 and key in ("", "data") and parse_number(numbers[0]):
                 # TensorBoard and VisualDL export [wall time, step, value].
-                place = Place(self._line, numbers[1])
+                place = Position(self._line, numbers[1])
                 self._collector.add("value", Match.LIKELY, numbers[2], place)
 
     def _read_object(self, fields: StreamingJSONObject, parent: str) -> None:
@@ -137,7 +137,7 @@ class DocumentReader:
                 raise UsageError(f"{key!r:.40} has more values than there are steps. Correct it.")
             for index, loss in column:
                 step = steps[index][1] if steps else index if is_case else None
-                collector.add(key, match, loss, Place(line, step))
+                collector.add(key, match, loss, Position(line, step))
 
     def _read_column(self, key: str, values: StreamingJSONList) -> Curve:
         column = Curve()

@@ -10,7 +10,7 @@ from ampcheck.errors import UsageError
 from ampcheck.logs.collector import Collector
 from ampcheck.logs.curve import NO_RANK
 from ampcheck.logs.names import EVALUATION_WORDS, Match, Selection, match_loss, words
-from ampcheck.logs.series import Place
+from ampcheck.logs.series import Position
 from ampcheck.logs.source import Line, without_ci_prefix
 from ampcheck.logs.values import is_blank, parse_number, parse_step
 
@@ -66,7 +66,7 @@ def add_row(collector: Collector, line: int, fields: Fields, row: Sequence[objec
         return
     epoch, rank = cells.get("epoch"), parse_step(cells.get("rank", NO_RANK), ".")
     record = dict(zip(fields.names, row, strict=False))
-    place = Place(line, epoch=epoch, rank=NO_RANK if rank is None else rank, record=record)
+    place = Position(line, epoch=epoch, rank=NO_RANK if rank is None else rank, record=record)
     if fields.step is not None and not is_blank(row[fields.step]):
         place = place._replace(step=row[fields.step], counter=fields.names[fields.step])
     if str(cells.get("norm")).lower() == "nan" and all(is_blank(row[i]) for i in fields.losses):

@@ -14,7 +14,7 @@ from ampcheck.logs.values import is_blank, parse_number, parse_step
 _RESTART = "Add --restart run to judge the later lines alone, or --restart epoch to join them"
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """The position in training that a line of a log states."""
 
     line: int
@@ -36,7 +36,7 @@ class _Epochs:
         self._first, self._gap = 0, 1
         self._last: tuple[int, int | None] | None = None
 
-    def count(self, step: int, place: Place, always: bool) -> int:
+    def count(self, step: int, place: Position, always: bool) -> int:
         """Return the step counted from the first epoch. With `always`, any restart is an epoch."""
         epoch = self._epoch if place.epoch is None else parse_step(place.epoch, ".")
         passed = 0 if epoch is None else 1 if self._epoch is None else epoch - self._epoch
@@ -174,7 +174,7 @@ class LossSeries:
         self._counter = self._problem = ""
         self._marks: dict[str, str] = {}
 
-    def add(self, value: object, place: Place) -> None:
+    def add(self, value: object, place: Position) -> None:
         if (loss := self._parse_loss(place.line, value)) is None:
             return
         if (step := parse_step(place.step, next(iter(self._marks), "."))) is None:
@@ -194,7 +194,7 @@ class LossSeries:
             self._notices.add(",", f"commas are read as decimal marks, as in {self._marks[',']}")
         return self._notices.attach(curve)
 
-    def _add_step(self, step: int, loss: float, place: Place) -> None:
+    def _add_step(self, step: int, loss: float, place: Position) -> None:
         self._counter, epochs = place.counter, self._epochs[place.rank]
         always = self._selection.restart == "epoch"
         if always or words(place.counter) not in GLOBAL_STEP_NAMES:
@@ -241,7 +241,7 @@ class UnnumberedSeries(LossSeries):
         self._counted = Timeline(flag_restarts=not selection.restart)
         self._epochs_of: dict[int, Curve] = defaultdict(Curve)
 
-    def add(self, value: object, place: Place) -> None:
+    def add(self, value: object, place: Position) -> None:
         if (loss := self._parse_loss(place.line, value)) is None:
             return
         self._has_bars &= place.bar is not None

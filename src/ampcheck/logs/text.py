@@ -10,7 +10,7 @@ from ampcheck.logs.collector import Collector
 from ampcheck.logs.curve import NO_RANK
 from ampcheck.logs.names import EVALUATION_WORDS, Match, match_loss, words
 from ampcheck.logs.records import add_object
-from ampcheck.logs.series import Place
+from ampcheck.logs.series import Position
 from ampcheck.logs.source import Line, without_ci_prefix
 from ampcheck.logs.values import COUNT, TENSOR_HEAD, is_blank
 
@@ -95,7 +95,7 @@ class _TextReader:
         self._counters = [re.compile(name + COUNT) for name in counters]
         self._bar: tuple[int, int] | None = None
         self._used_bar: tuple[int, int] | None = None
-        self._last = Place(0, "")
+        self._last = Position(0, "")
         self._epoch: str | None = None
         self._is_evaluating = False
 
@@ -122,7 +122,7 @@ class _TextReader:
             step = pattern.groupindex.get("step", int(loss == 2 and not pattern.groupindex))
             place = self._places(number, line)[0]
             if not step or place.step != found[step]:
-                place = Place(number, found[step] if step else None, rank=place.rank)
+                place = Position(number, found[step] if step else None, rank=place.rank)
             place = place._replace(epoch=self._epoch if step else None)
             self._collector.add("loss", Match.EXACT, (found[loss] or "").rstrip(",;|"), place)
 
@@ -174,7 +174,7 @@ class _TextReader:
             else:
                 collector.note_other_names([name])
 
-    def _read_without_loss(self, line: str, place: Place, is_expected: bool) -> None:
+    def _read_without_loss(self, line: str, place: Position, is_expected: bool) -> None:
         if _EVALUATION.search(line) or self._keyword != "loss" or not self._wants_training:
             return
         # Megatron-LM counts a NaN loss, or drops it. A step that the scaler skips is only a gap.
@@ -185,7 +185,7 @@ class _TextReader:
             is_ambiguous = not is_blank(loss[1])
             self._collector.notices.add(f"unread {is_ambiguous}", message, is_ambiguous)
 
-    def _places(self, number: int, line: str) -> list[Place]:
+    def _places(self, number: int, line: str) -> list[Position]:
         """Return a place for each record on the line, or one with no step if it has no counter."""
         ranks = [int(rank) for rank in _RANK.findall(line)] or [NO_RANK]
         epoch = own[1] if (own := _EPOCH.search(line)) else None
@@ -198,11 +198,13 @@ class _TextReader:
         ranks += ranks[-1:] * len(counts)
         record = line[:2000]  # many are held at once
         return [
-            Place(number, step, name, int(total or 0) or None, epoch or self._epoch, rank, record)
+            Position(
+                number, step, name, int(total or 0) or None, epoch or self._epoch, rank, record
+            )
             for (name, step, total), rank in zip(counts, ranks, strict=False)
-        ] or [Place(number, epoch=epoch, rank=ranks[0], record=record)]
+        ] or [Position(number, epoch=epoch, rank=ranks[0], record=record)]
 
-    def _with_bar(self, line: str, place: Place) -> Place:
+    def _with_bar(self, line: str, place: Position) -> Position:
         """Add the progress bar's count, if the bar has moved or the loss is written inside it."""
         is_inside = "%|" in line and line.rstrip().endswith("]")
         bar = self._bar if is_inside or self._bar != self._used_bar else None
