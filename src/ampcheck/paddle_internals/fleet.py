@@ -11,9 +11,7 @@ from paddle.distributed import fleet
 
 from ampcheck.paddle_internals.lookup import Wrapper, private, setting, wrap
 from ampcheck.paddle_internals.optimizers import inner_optimizer, keep_parameter_groups
-from ampcheck.paddle_types import Group, Layer, Optimizer, PaddleObject, Scaler, Tensor
-
-Call = Callable[..., PaddleObject]
+from ampcheck.paddle_types import Function, Group, Layer, Optimizer, PaddleObject, Scaler, Tensor
 
 _STAGE_1 = "meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer:DygraphShardingOptimizer"
 _SPLIT_STAGE_1 = f"{_STAGE_1}V2"
@@ -106,14 +104,14 @@ def sharding_of(optimizer: Optimizer) -> Sharding | None:
 def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
     """Note each sharding that is set up from now on, and wrap every way of taking a step."""
 
-    def announced(construct: Call) -> Call:
+    def announced(construct: Function) -> Function:
         def announce_and_construct(*arguments: object, **options: object) -> None:
             before_sharding()
             construct(*arguments, **options)
 
         return announce_and_construct
 
-    def stage_1(construct: Call) -> Call:
+    def stage_1(construct: Function) -> Function:
         def construct_and_note(wrapper: Optimizer, optimizer: Optimizer, hcg: PaddleObject) -> None:
             keep_parameter_groups(optimizer)
             construct(wrapper, optimizer, hcg)
@@ -123,14 +121,14 @@ def watch(step_wrapper: Wrapper, before_sharding: Callable[[], None]) -> None:
 
         return construct_and_note
 
-    def reduction(reduce: Call) -> Call:
+    def reduction(reduce: Function) -> Function:
         def reduce_and_note(wrapper: Optimizer, *arguments: object, **options: object) -> None:
             reduce(wrapper, *arguments, **options)
             inner_optimizer(wrapper).ampcheck_sharding.was_reduced = True
 
         return reduce_and_note
 
-    def later_stage(construct: Call) -> Call:
+    def later_stage(construct: Function) -> Function:
         def construct_and_note(network: Layer, *arguments: object, **options: object) -> None:
             stage = 2 if isinstance(network, _class(_STAGE_2)) else 3
             construct(network, *arguments, **options)

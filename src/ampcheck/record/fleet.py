@@ -7,17 +7,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from numpy.typing import NDArray
 
 from ampcheck.paddle_internals import fleet
 from ampcheck.paddle_internals.tensors import gradient_of, local_part
-from ampcheck.paddle_types import Optimizer, PaddleObject, Tensor
+from ampcheck.paddle_types import Array, Optimizer, PaddleObject, Tensor
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import DISJOINT
 from ampcheck.record.recorder import Recorder, dtype_name
-
-_Array = NDArray[np.generic]
 
 _DATA_AXES = ("dp", "sharding")
 
@@ -106,7 +103,7 @@ class FleetRecorder(Recorder):
 
     def add(
         self, role: str, name: str, step: int, tensor: Tensor, owner: PaddleObject = None
-    ) -> _Array | None:
+    ) -> Array | None:
         if role.endswith("_pow_acc"):
             return super().add(role, name, step, tensor)
         # Nothing says how a layer's output is split.
@@ -137,9 +134,7 @@ class FleetRecorder(Recorder):
             dist.all_reduce(squares, group=group)
         return math.sqrt(squares.item())
 
-    def _part(
-        self, role: str, name: str, tensor: Tensor
-    ) -> tuple[_Array, Layout, list[int]] | None:
+    def _part(self, role: str, name: str, tensor: Tensor) -> tuple[Array, Layout, list[int]] | None:
         """Return this rank's values, their layout, and the shape of the whole tensor."""
         mesh, sharding = self._mesh, self._mesh.sharding
         # An average is right both before and after the ranks have averaged their gradients.
@@ -182,7 +177,7 @@ def _zero_gradient(parameter: Tensor) -> Tensor:
     return paddle.zeros(parameter.shape, dtype)
 
 
-def _padded(values: _Array, owned: range, shape: list[int]) -> _Array:
+def _padded(values: Array, owned: range, shape: list[int]) -> Array:
     """Return zeros, with the first of the flat `values` at the `owned` elements."""
     whole = np.zeros(math.prod(shape), values.dtype)
     whole[owned.start : owned.start + len(owned)] = values[: len(owned)]

@@ -8,13 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
 import paddle
-from numpy.typing import NDArray
 
 from ampcheck.paddle_internals.loaders import wrap_dataset_reads, wrap_next_batch
 from ampcheck.paddle_internals.tensors import local_part
-from ampcheck.paddle_types import Function, Nested, PaddleObject, Tensor
+from ampcheck.paddle_types import Array, Function, Nested, PaddleObject, Tensor
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.wrapping import calling_package, wrap, wrapped
 
@@ -92,7 +90,7 @@ def _is_plain_tensor(value: object) -> bool:
     return isinstance(value, paddle.Tensor) and local_part(value) is value
 
 
-def _with_values(tensor: Tensor, values: NDArray[np.generic] | None) -> Tensor:
+def _with_values(tensor: Tensor, values: Array | None) -> Tensor:
     if values is None or not _is_plain_tensor(tensor):
         return tensor
     replacement = paddle.to_tensor(values, place=tensor.place).astype(tensor.dtype)
