@@ -91,7 +91,9 @@ def _local(failed: Trial, culprit: Culprit, base: Change) -> list[Change]:
     if script.half_share(culprit.op) > _MOST_WORK_LISTED * script.half_share():
         return [*layers, listed]
     # A NaN, or the error of an op that is no product, mostly comes from inputs already rounded.
-    if culprit.kind in ("overflow", "underflow") or culprit.op in _PRODUCTS:
+    # Code outside the layers is often outside auto_cast too, where the lists have no effect.
+    is_in_layer = culprit.layer or culprit.layer_class
+    if (is_in_layer and culprit.kind in ("overflow", "underflow")) or culprit.op in _PRODUCTS:
         return [listed, *layers]
     return [*layers[:1], listed, *layers[1:]]
 
