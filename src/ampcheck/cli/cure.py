@@ -15,6 +15,7 @@ from ampcheck.scripts.changes import Change
 from ampcheck.scripts.trials import Trials
 
 _MODEL_SCRIPT = "ampcheck.scripts.model_script"
+_OWN_LINE = re.compile(r" (at |\()model_script\.py:\d+\)?")
 _PLAIN_FEATURES = {"sgd", "tinylr", "groups", "underflow", "biggrad", "parallelize", "shardlayer"}
 """The features of a case that leave its loop as it is."""
 
@@ -50,6 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
                 words = ["ampcheck", "run", "--model", arguments.model, arguments.script]
                 flags = script_check.settings.flags(reads_text=False)
                 verdict.case = arguments.script
+                verdict.findings = [
+                    replace(f, message=_OWN_LINE.sub("", f.message)) for f in verdict.findings
+                ]
                 verdict.command = " ".join([shlex.join(words), *flags])
             recording.add(verdict)
             if not arguments.json:
@@ -64,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
             status = 1 if unchanged.has_failed else results.EXIT_STATUSES["incomplete"]
         else:
             cure = curing.search(trials, unchanged, arguments.max_runs)
-            cure = replace(cure, lines=re.sub(r" at model_script\.py:\d+", "", cure.lines))
+            cure = replace(cure, lines=_OWN_LINE.sub("", cure.lines))
             outcome, status = _describe(cure), 0 if cure.change else 1
         for verdict in unchanged.failures:
             verdict.cure = cure

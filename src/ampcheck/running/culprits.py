@@ -67,8 +67,10 @@ def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
         if fault.code in _SYMPTOMS + _UNPROVED and not (is_finite and dtype == "fp32"):
             step = _step_of(fault, verdict)
             first[is_finite] = min(step, first.get(is_finite, step))
-    order = sorted((step, is_finite) for is_finite, step in first.items())
-    return [AuditOrders(step, is_finite, dtype, str(folder)) for step, is_finite in order]
+    steps = {(step, is_finite) for is_finite, step in first.items()}
+    if steps and faults[0].code == "gradients/systematic":  # it is a mean, and names the last step
+        steps.add((_first_at_lowest_scale(verdict), True))
+    return [AuditOrders(step, is_finite, dtype, str(folder)) for step, is_finite in sorted(steps)]
 
 
 def _is_finite(fault: Finding) -> bool:
@@ -77,10 +79,13 @@ def _is_finite(fault: Finding) -> bool:
 
 def _step_of(fault: Finding, verdict: Verdict) -> int:
     """A first scale may simply be too high. Then the lowest one shows the real overflow."""
-    scales = verdict.loss_scales
     if fault.check == "scaling" and fault.step == 0 and all(map(math.isfinite, verdict.losses)):
-        return scales.index(min(scales)) if scales else 0
+        return _first_at_lowest_scale(verdict)
     return fault.step or 0
+
+
+def _first_at_lowest_scale(verdict: Verdict) -> int:
+    return verdict.loss_scales.index(min(verdict.loss_scales)) if verdict.loss_scales else 0
 
 
 def read(orders: AuditOrders) -> RankAudit:

@@ -104,6 +104,12 @@ def test_a_healthy_run_or_a_mistake_in_the_loop_gets_no_search(codes, tmp_path):
     assert culprits.audits(verdict, "fp16", tmp_path) == []
 
 
+def test_a_systematic_error_is_first_sought_at_the_first_step_that_was_applied(tmp_path):
+    findings = [Finding("gradients", "systematic", "", step=3)]
+    verdict = Verdict("train.py", "fail", findings=findings, loss_scales=[8, 4, 4, 4])
+    assert [orders.step for orders in culprits.audits(verdict, "fp16", tmp_path)] == [1, 3]
+
+
 @pytest.mark.parametrize(
     ("peak", "said"), [(3e4, "reaches 3e+04 at step 70"), (1e-6, "stays under 1e-06"), (50.0, "")]
 )
