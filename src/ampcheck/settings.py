@@ -13,7 +13,6 @@ from ampcheck.options import MIN_STEPS, OPTIONS, flag, is_path
 from ampcheck.text import did_you_mean
 from ampcheck.tolerances import Tolerances, load_tolerances
 
-DEFAULT_STEPS = MIN_STEPS
 _PATHS = ("results", "data", "tokenizer", "tolerances")
 
 
@@ -25,7 +24,7 @@ class Settings:
     strict: bool = False
     seed: int = 0
     jitter: int = 0
-    steps: int = DEFAULT_STEPS
+    steps: int = MIN_STEPS
     results: Path = Path("amp-results")
     data: Path | None = None
     tokenizer: Path | None = None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
-from ampcheck.batch_runner import journal
+from ampcheck import codec
 from ampcheck.launch import Job, Launcher, RankFailure, Unavailable
 from ampcheck.patches import patching
 
@@ -36,8 +36,10 @@ _Task = TypeVar("_Task", bound=Task)
 
 @dataclass(frozen=True)
 class BatchPayload:
-    folder: str
-    """Holds the ranks' journals and pipes."""
+    journals: list[str]
+    """Each rank's file of results, with an entry for each task. A crash loses no whole entry."""
+    inboxes: list[str]
+    """Each rank's pipe, through which the others say that they have written an entry."""
     patches: patching.Compiled
     tasks: list[object]
 
@@ -101,19 +103,21 @@ class BatchRunner:
         self, target: str, tasks: Sequence[Task], logs: Path | None, stall_seconds: float | None
     ) -> list[TaskResult]:
         """Return the tasks' results, up to and including the task at which the launch ended."""
-        ranks, failure = range(tasks[0].ranks), None
+        ranks, failure = tasks[0].ranks, None
         self.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            for rank in ranks:
-                os.mkfifo(journal.inbox_of(Path(folder), rank))
+            files = [f"{folder}/journal{rank}" for rank in range(ranks)]
+            inboxes = [f"{folder}/inbox{rank}" for rank in range(ranks)]
+            for file, inbox in zip(files, inboxes, strict=True):
+                Path(file).touch()
+                os.mkfifo(inbox)
             payloads = [task.to_payload() for task in tasks]
-            payload = BatchPayload(folder, patching.compiled(self.patches), payloads)
-            job = Job(target, payload, len(ranks), logs, tasks[0].needs, stall_seconds)
+            payload = BatchPayload(files, inboxes, patching.compiled(self.patches), payloads)
             try:
-                self.launcher.run(job)
+                self.launcher.run(Job(target, payload, ranks, logs, tasks[0].needs, stall_seconds))
             except RankFailure as error:
                 failure = error
-            journals = [journal.read(journal.file_of(Path(folder), rank)) for rank in ranks]
+            journals = [codec.decode_all(Path(file).read_bytes()) for file in files]
         results = [TaskResult(list(entries)) for entries in zip(*journals, strict=False)]
         if failure:
             last = min(len(results), len(tasks) - 1)

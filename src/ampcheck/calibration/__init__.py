@@ -12,7 +12,7 @@ from pathlib import Path
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
 from ampcheck.checks.verdict import Finding, Verdict
-from ampcheck.known_bugs import meets_a_bug
+from ampcheck.known_bugs import due_in
 from ampcheck.running.session import open_runner
 from ampcheck.settings import Settings
 from ampcheck.tolerances import table_name
@@ -47,7 +47,7 @@ class JudgedTrial:
 
 
 def healthy(cases: Iterable[Case], version: str) -> list[Case]:
-    return [case for case in cases if not meets_a_bug(case, version)]
+    return [case for case in cases if not due_in(case, version)]
 
 
 def calibration_trials(cases: Sequence[Case], seeds: int, offset: int = 0) -> list[Trial]:

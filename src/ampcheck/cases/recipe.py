@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.orders import Arrays, CheckpointOrders, LongRun, ReferenceOrders
-from ampcheck.settings import DEFAULT_STEPS
+from ampcheck.options import MIN_STEPS
 
 DEEP = 6
 """The depth for measuring memory, at which the blocks outweigh the rest of a model."""
@@ -61,7 +61,7 @@ class TokenFile:
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
-    steps: int = DEFAULT_STEPS
+    steps: int = MIN_STEPS
     optimizer: str = "adamw"
     tiny_lr: bool = False
     groups: bool = False
@@ -81,7 +81,7 @@ class Recipe:
     validation_fraction: float = 0.1
 
     @classmethod
-    def of(cls, case: Case, seed: int = 0, steps: int = DEFAULT_STEPS) -> "Recipe":
+    def of(cls, case: Case, seed: int = 0, steps: int = MIN_STEPS) -> "Recipe":
         factor = 2.0**-24 if case.has("underflow") else 2.0**11 if case.has("biggrad") else 1.0
         return cls(
             seed,

@@ -13,7 +13,6 @@ from ampcheck import cpu_half
 from ampcheck.errors import UsageError
 from ampcheck.launch import Job, Launcher, RankFailure, open_launcher
 from ampcheck.launch.choice import choose_gpus
-from ampcheck.launch.limits import check_job
 from ampcheck.launch.messages import ScriptPayload
 from ampcheck.launch.spawn_search import may_spawn
 from ampcheck.options import add_options, add_script_option
@@ -71,7 +70,6 @@ def script_launcher(arguments: argparse.Namespace) -> Iterator[tuple[Launcher, J
         is_script=True,
         may_idle=arguments.stall_seconds is None,
     )
-    check_job(job)
     with open_launcher(device, arguments.launcher, jitter=jitter) as launcher:
         if device == "cpu":
             cpu_half.build_library()  # so that a build error is reported once, not by each rank

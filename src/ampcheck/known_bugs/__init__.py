@@ -75,10 +75,6 @@ def due_in(run: RunDescription, version: str) -> list[KnownBug]:
     return [BUGS_BY_ID[name] for name in dict.fromkeys(sign.bug for sign in _due(run, version))]
 
 
-def meets_a_bug(run: RunDescription, version: str) -> bool:
-    return bool(_due(run, version))
-
-
 def expects_hang(run: RunDescription, version: str, absent: Collection[str] = ()) -> bool:
     return any(sign.hangs for sign in _due(run, version, absent))
 

@@ -2,9 +2,8 @@
 
 from ampcheck.launch.build import PaddleBuild, paddle_build
 from ampcheck.launch.choice import open_launcher
-from ampcheck.launch.job import Job, Nodes, RankFailure, Unavailable
+from ampcheck.launch.job import MAX_RANKS, Job, Nodes, RankFailure, Unavailable
 from ampcheck.launch.launcher import Launcher
-from ampcheck.launch.limits import MAX_RANKS
 from ampcheck.launch.loading import load_function, load_object
 from ampcheck.launch.rank import heartbeat
 

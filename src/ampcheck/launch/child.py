@@ -66,15 +66,12 @@ class Child:
         self._read_output()
         return self._error(describe_exit(code))
 
-    def wait_for_end(self, seconds: float = SECONDS_TO_END) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
-
     def close(self, seconds: float = SECONDS_TO_END) -> None:
         """Ask the child to exit, and kill it if it has not after `seconds`."""
         self.channel.close()
         try:
-            self.wait_for_end(seconds)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
         finally:
             if self._process.returncode is None:
                 send_signal(-self._process.pid, signal.SIGKILL)

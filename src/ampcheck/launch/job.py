@@ -7,6 +7,7 @@ from typing import Literal
 
 from ampcheck.errors import AmpcheckError, UsageError
 
+MAX_RANKS = 64
 FailureKind = Literal["raised", "died", "hung"]
 
 
@@ -45,6 +46,12 @@ class Job:
     Its other writes, renames and removals go to a private view of the files, which the ranks share
     and which is discarded afterwards. A change that cannot be redirected raises SetupError.
     """
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.ranks <= MAX_RANKS:
+            raise UsageError(f"ranks={self.ranks} must be from 1 to {MAX_RANKS}")
+        if self.stall_seconds is not None and not self.stall_seconds > 0:
+            raise UsageError(f"stall_seconds={self.stall_seconds} must be more than 0")
 
 
 @dataclass(frozen=True)

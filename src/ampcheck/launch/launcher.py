@@ -35,7 +35,6 @@ class Launcher(abc.ABC):
 
     def run(self, job: Job) -> list[object]:
         """Run the job and return the target's results by rank. No rank outlives this call."""
-        limits.check_job(job)
         if job.apart and job.ranks > 1 + self.idle_cores:
             raise UsageError(f"there are too few idle cores for {job.ranks} separate ranks.")
         payload = encode_message("payload", job.payload)

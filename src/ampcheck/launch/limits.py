@@ -1,23 +1,14 @@
-"""Limits on a job's size, so that one which cannot fit in memory fails before it starts."""
+"""Refuses a job that cannot fit in memory, before it starts."""
 
 import contextlib
 import re
 from pathlib import Path
 
-from ampcheck.errors import SetupError, UsageError
-from ampcheck.launch.job import Job
+from ampcheck.errors import SetupError
 
-MAX_RANKS = 64
 # A rank's private memory. A forked rank shares Paddle's pages with the server.
 FORKED_RANK_BYTES = 40 << 20
 FRESH_RANK_BYTES = 300 << 20
-
-
-def check_job(job: Job) -> None:
-    if not 1 <= job.ranks <= MAX_RANKS:
-        raise UsageError(f"ranks={job.ranks} must be from 1 to {MAX_RANKS}")
-    if job.stall_seconds is not None and not job.stall_seconds > 0:
-        raise UsageError(f"stall_seconds={job.stall_seconds} must be more than 0")
 
 
 def check_memory(ranks: int, bytes_per_rank: int, root: Path = Path("/")) -> None:

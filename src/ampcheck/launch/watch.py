@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ampcheck import codec
 from ampcheck.errors import AmpcheckError
 from ampcheck.launch import failures, pauses
-from ampcheck.launch.channel import Channel, encode_message
+from ampcheck.launch.channel import Channel
 from ampcheck.launch.handle import RankHandle
 from ampcheck.launch.job import Job, RankFailure
 from ampcheck.launch.messages import ErrorReport, RankSpec
@@ -152,7 +152,7 @@ class Watch:
             if not rank.has_reported:
                 rank.signal(signal.SIGKILL)
         for rank in self._ranks.values():
-            rank.channel.send_bytes(encode_message("exit"))
+            rank.channel.send("exit")
         if not self._wait(all_ended, _SECONDS_TO_EXIT):
             for rank in self._ranks.values():
                 rank.signal(signal.SIGKILL)

@@ -1,7 +1,6 @@
 """Divides the tests among shards, and orders them for xdist."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections import defaultdict
 
 import pytest
 
@@ -10,7 +9,6 @@ from ampcheck.cases.matrix import cost
 
 _COST_OF_PLAIN_TEST = 0.5
 _COST_OF_AMP_TEST_WITHOUT_CASE = 5.0
-Key = TypeVar("Key")
 
 
 def case_of(item: pytest.Item) -> Case | None:
@@ -19,10 +17,16 @@ def case_of(item: pytest.Item) -> Case | None:
 
 
 def keep_shard(config: pytest.Config, items: list[pytest.Item], index: int, count: int) -> None:
-    costs: dict[str, float] = {}
+    """Keep shard `index`. Each group, the most costly first, goes to the cheapest shard so far."""
+    costs: dict[str, float] = defaultdict(float)
     for item in items:
-        costs[_group(item)] = costs.get(_group(item), 0) + (_cost(item) or _COST_OF_PLAIN_TEST)
-    kept = set(split_evenly(costs, count)[index - 1])
+        costs[_group(item)] += _cost(item) or _COST_OF_PLAIN_TEST
+    totals, kept = [0.0] * count, set()
+    for group in sorted(costs, key=lambda group: (-costs[group], group)):
+        cheapest = totals.index(min(totals))
+        totals[cheapest] += costs[group]
+        if cheapest == index - 1:
+            kept.add(group)
     config.hook.pytest_deselected(items=[item for item in items if _group(item) not in kept])
     items[:] = [item for item in items if _group(item) in kept]
 
@@ -30,17 +34,6 @@ def keep_shard(config: pytest.Config, items: list[pytest.Item], index: int, coun
 def put_big_cases_first(items: list[pytest.Item]) -> None:
     """Sort by cost, since a big case that starts last leaves the other workers idle."""
     items.sort(key=_cost, reverse=True)
-
-
-def split_evenly(costs: Mapping[Key, float], count: int) -> list[list[Key]]:
-    """Assign each key, the most costly first, to the part with the lowest total so far."""
-    parts: list[list[Key]] = [[] for _ in range(count)]
-    totals = [0.0] * count
-    for key in sorted(costs, key=lambda key: (-costs[key], str(key))):
-        lightest = totals.index(min(totals))
-        parts[lightest].append(key)
-        totals[lightest] += costs[key]
-    return parts
 
 
 def _cost(item: pytest.Item) -> float:

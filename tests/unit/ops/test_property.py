@@ -7,7 +7,6 @@ import op_docs
 import pytest
 
 from ampcheck import codec, known_bugs
-from ampcheck.batch_runner import journal
 from ampcheck.ops import pieces, table
 from ampcheck.ops.entries import TensorPart
 from ampcheck.ops.excuses import Excuses
@@ -170,12 +169,9 @@ def test_every_sign_names_ops_of_the_table_and_every_bug_has_one():
     assert {op for sign in SIGNS for op in sign.ops} <= set(table.OPS)
 
 
-def test_a_journal_that_was_cut_short_keeps_its_whole_entries(tmp_path):
-    with (tmp_path / "journal").open("wb") as file:
-        for _ in range(2):
-            file.write(codec.encode({"tensors": {}}))
-        file.truncate(file.tell() - 1)
-    assert journal.read(tmp_path / "journal") == [{"tensors": {}}]
+def test_a_journal_that_was_cut_short_keeps_its_whole_entries():
+    journal = codec.encode({"tensors": {}}) * 2
+    assert codec.decode_all(journal[:-1]) == [{"tensors": {}}]
 
 
 def test_the_page_is_current():
