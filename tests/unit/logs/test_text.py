@@ -2,7 +2,7 @@ import pytest
 
 from ampcheck.errors import UsageError
 
-TENSOR = "Tensor(shape=[], dtype=float32, place=Position(gpu:0), stop_gradient=False"
+TENSOR = "Tensor(shape=[], dtype=float32, place=Place(gpu:0), stop_gradient=False"
 
 
 @pytest.mark.parametrize(
