@@ -29,7 +29,7 @@ _WATCHED_WEIGHTS = 4
 
 class Averages:
     def __init__(self, trainings: Callable[[], Sequence[Training]]) -> None:
-        """`trainings` returns those that have stepped, or none while a pass or an update runs."""
+        """`trainings` returns those that are stepping, or none while a pass or an update runs."""
         self._trainings = trainings
         self._written: dict[tuple[int, str], dict[int, PaddleObject]] = {}
         """By training and weight, then by step: the last values written, and the weight's."""

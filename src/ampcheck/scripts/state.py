@@ -98,6 +98,11 @@ class ScriptState:
     def in_step(self) -> list[Training]:
         return [training for training in self.trainings.values() if training.facts]
 
+    def active(self) -> list[Training]:
+        """Return the training that stepped last, and those that take turns with it."""
+        others = [number for last in self.stepped[-1:] for number in last.notes.alternates_with]
+        return [t for t in self.stepped[:-1] if t.notes.number in others] + self.stepped[-1:]
+
     def open_facts(self) -> list[StepFacts]:
         return [training.facts for training in self.trainings.values() if training.facts]
 

@@ -45,7 +45,7 @@ class Watcher:
         state.batches.install()
         if not state.orders.is_rerun or state.orders.audit:
             state.guard.install()
-            Averages(lambda: [] if state.running else state.stepped).install()
+            Averages(lambda: [] if state.running else state.active()).install()
         wrap_auto_cast(functools.partial(wrapped, self._auto_cast))
         base = paddle.optimizer.Optimizer
         base.__init_subclass__ = classmethod(lambda kind, **_: self._watch_optimizers(kind))
