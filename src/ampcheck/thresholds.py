@@ -12,6 +12,8 @@ EXTRA_STRENGTH = 2.0
 """The noise of extra samples, in roundings. It must flip every unit that real rounding can."""
 JUMP_RATIO = 2.5
 """A noise sample this many times the median is a flipped unit. Smooth noise varies much less."""
+FAR_OFF = 10
+"""An error this many times its bound at most steps gets no extra samples, which add far less."""
 DRAWS_AT_ALL_STEPS = 2
 """Extra noisy replays of the whole run, for a systematic error above its bound."""
 NOISY_BASELINES = 4

@@ -1,14 +1,23 @@
 """Reads the parts of tensors and layers that this rank holds."""
 
 import contextlib
+import ctypes
 import importlib
+import math
 from types import ModuleType
 
 import numpy as np
 import paddle
 
 from ampcheck.paddle_internals.lookup import Wrapper, private, wrapped
-from ampcheck.paddle_types import DType, Layer, Mesh, Placement, Tensor
+from ampcheck.paddle_types import Array, DType, Layer, Mesh, Placement, Tensor
+
+_NUMPY_DTYPES: dict[DType, np.dtype[np.generic]] = {
+    paddle.float32: np.dtype(np.float32),
+    paddle.float16: np.dtype(np.float16),
+    paddle.bfloat16: np.dtype(np.uint16),
+}
+_CHEAP_TO_COPY = 1 << 14
 
 
 def local_part(tensor: Tensor) -> Tensor | None:
@@ -16,6 +25,32 @@ def local_part(tensor: Tensor) -> Tensor | None:
     if tensor is None or not private(tensor, "_is_initialized")():
         return None
     return private(tensor, "_local_value")() if tensor.is_dist() else tensor
+
+
+def values_of(local: Tensor) -> Array:
+    """Return `local.numpy()`, without a copy if that would be slow. Use the result at once."""
+    memory = _memory_of(local)
+    return local.numpy() if memory is None else memory
+
+
+def set_values(local: Tensor, values: Array) -> None:
+    """Overwrite a dense tensor in place, outside the autograd graph."""
+    if local.dtype == paddle.float32 and (memory := _memory_of(local)) is not None:
+        np.copyto(memory, values)
+        return
+    with paddle.no_grad():
+        paddle.assign(paddle.to_tensor(np.asarray(values)).astype(local.dtype), local)
+
+
+def _memory_of(local: Tensor) -> Array | None:
+    size, dtype = math.prod(local.shape), _NUMPY_DTYPES.get(local.dtype)
+    if size <= _CHEAP_TO_COPY or dtype is None or not local.is_dense():
+        return None
+    if not (local.place.is_cpu_place() and local.is_contiguous()):
+        return None
+    memory = (ctypes.c_char * (size * dtype.itemsize)).from_address(local.data_ptr())
+    setattr(memory, "owner", local)  # noqa: B010
+    return np.frombuffer(memoryview(memory), dtype).reshape(local.shape)
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
