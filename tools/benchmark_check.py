@@ -1,10 +1,11 @@
-"""Measures `ampcheck check` against the script alone: time, and peak memory of all processes.
+"""Measures `ampcheck check` against the script alone: time, CPU time and peak memory.
 
 Usage: python tools/benchmark_check.py [--steps N] [MILLIONS_OF_PARAMETERS ...]
 """
 
 import argparse
 import contextlib
+import resource
 import subprocess
 import sys
 import tempfile
@@ -48,9 +49,14 @@ def resident_bytes(pid: int) -> Iterator[int]:
                 yield from resident_bytes(int(child))
 
 
-def measure(words: list[str], folder: str) -> tuple[float, float]:
-    """Run a command, and return its seconds and peak gigabytes."""
-    started, peak = time.monotonic(), 0
+def cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def measure(words: list[str], folder: str) -> tuple[float, float, float]:
+    """Run a command, and return its seconds, CPU seconds and peak gigabytes, over all processes."""
+    started, cpu_before, peak = time.monotonic(), cpu_seconds(), 0
     command = [sys.executable, "-m", "ampcheck", *words]
     with subprocess.Popen(command, cwd=folder, stdout=sys.stderr) as process:
         while process.poll() is None:
@@ -58,7 +64,7 @@ def measure(words: list[str], folder: str) -> tuple[float, float]:
             time.sleep(0.05)
     if process.returncode:
         print(f"ampcheck {words[0]} exited with {process.returncode}", file=sys.stderr)
-    return time.monotonic() - started, peak / 1e9
+    return time.monotonic() - started, cpu_seconds() - cpu_before, peak / 1e9
 
 
 def main() -> None:
@@ -66,7 +72,8 @@ def main() -> None:
     parser.add_argument("millions", nargs="*", type=float, default=[5, 50])
     parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
-    print("| parameters | script alone | `ampcheck check` | time | memory |\n|--:|--:|--:|--:|--:|")
+    print("| parameters | script alone | `ampcheck check` | time | CPU time | memory |")
+    print("|--:" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(SCRIPT)
         for millions in arguments.millions:
@@ -74,7 +81,9 @@ def main() -> None:
             script = ["--device", "cpu", "train.py", str(millions), steps]
             alone = measure(["launch", *script], folder)
             checked = measure(["check", "--steps", steps, *script], folder)
-            cells = [f"{seconds:.0f} s, {size:.2f} GB" for seconds, size in (alone, checked)]
+            cells = [
+                "{:.0f} s, {:.0f} s of CPU, {:.2f} GB".format(*run) for run in (alone, checked)
+            ]
             cells += [
                 f"{ours / theirs:.2f} times" for ours, theirs in zip(checked, alone, strict=True)
             ]

@@ -13,7 +13,7 @@ Draws = list[tuple[Sequence[int], Floats]]
 
 
 def rounds_its_loss(trace: Trace, level: str | None) -> bool:
-    """Return whether a closer look needs noise inside the cross-entropy too.
+    """Return whether extra noise samples need noise inside the cross-entropy too.
 
     O2 computes it in half precision, unless the run shows that the model keeps it in fp32.
     """
@@ -28,7 +28,7 @@ def judge(
     """Bound the run's errors by a multiple of the noisy replays'. `measure` computes both.
 
     A ReLU or a router that rounding flips is a rare, large event, which one noisy pass a step
-    does not show. So a step above its bound gets a closer look: many more passes at that step.
+    does not show. So a step above its bound gets extra samples: many more passes at that step.
     An error at most steps is no such event, and gets only the few passes of a systematic error.
     """
     errors, multiple = measure(evidence.trace), evidence.bounds[f"{bound}_floors"]
@@ -67,14 +67,14 @@ def _floor(steps: Sequence[int], draws: Draws) -> Floats:
 
 
 def extra_floor(sizes: Floats, first: Sequence[float]) -> float:
-    """Return the floor from a closer look's errors. `first` has each earlier sample's median.
+    """Return the floor from the extra samples' errors. `first` has each earlier sample's median.
 
     The largest error counts only if it is a jump. Otherwise more samples alone would widen the
     bounds of a model without units that flip.
     """
     sizes = _finite(sizes)
     usual, largest = float(np.median(sizes)), float(sizes.max(initial=0))
-    # At a doubtful step most draws may jump. The other steps then show what smooth noise is.
+    # At a step above its bound most draws may jump. The other steps then show what smooth noise is.
     smooth = min([usual, *(thresholds.EXTRA_STRENGTH * size for size in first)])
     return (
         largest if largest > thresholds.JUMP_RATIO * smooth else usual

@@ -23,6 +23,7 @@ from ampcheck.checks.evidence import (
     per_step,
     shared_steps,
 )
+from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.gradients import ExpectedGradients
 from ampcheck.checks.needs import AMP, FLOOR, REPLAY, Stage, declare, readable, tensors
 from ampcheck.checks.reduction import unscaled
@@ -88,11 +89,33 @@ def check(evidence: Evidence) -> Results:
             yield SampleRequest("all steps")
         return
     tight_enough = max(least, thresholds.PIN_ABOVE_ROUNDINGS * ROUNDOFF[evidence.run.dtype])
-    if multiple and max(bounds.values()) > tight_enough:
-        yield SampleRequest("pinned")
     if evidence.pinned:
         yield from _check_pinned(evidence, bounds)
+    elif multiple and max(bounds.values()) > tight_enough:
+        yield SampleRequest("pinned")
     yield from _check_noise_is_low(evidence, bounds, expected, noisy[0])
+
+
+def is_far_off(evidence: Evidence) -> bool:
+    """Return whether a gradient of ordinary size is far above its bound at most steps.
+
+    Extra noise samples add flipped units, fp16's underflow and the rounding of a half loss. A flip
+    is rare, and underflow may take only a small share of such a gradient.
+    """
+    evidence, run = evidence.sketched(), evidence.run
+    if not (evidence.replay and evidence.noisy) or rounds_its_loss(evidence.trace, run.level):
+        return False
+    expected = ExpectedGradients(unscaled(evidence.replay))
+    noise = expected.errors(unscaled(evidence.noisy[0]))
+    least = thresholds.MOST_FLUSHED * (run.dtype == "fp16")
+    for name, (_, sizes) in expected.errors(unscaled(evidence.trace)).items():
+        if name in noise and expected.typical[name] > thresholds.CANCELLED_GRADIENT:
+            floor = evidence.bounds["gradient_floors"] * np.sqrt(np.mean(noise[name][1] ** 2))
+            bound = np.maximum(evidence.bounds["gradient"], floor)
+            above = np.isfinite(sizes) & (sizes > np.maximum(least, thresholds.FAR_OFF * bound))
+            if above.sum() >= max(thresholds.SYSTEMATIC_LEAST_STEPS, len(sizes) / 2):
+                return True
+    return False
 
 
 def _is_long(run: Trace) -> bool:
@@ -114,42 +137,56 @@ def _floor(noise: _SizeError, steps: int, multiple: float) -> float:
 
 
 def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
-    """Compare one step with a replay whose layers return the run's own outputs. Tighten `bounds`.
+    """Compare with a replay whose layers return the run's own outputs, and tighten `bounds`.
 
-    No unit can flip in that replay, and no error can grow from layer to layer.
+    No unit can flip in that replay, and no error can grow from layer to layer. Noise is requested
+    only if it could excuse an error.
     """
     pinned, multiple = given(evidence.pinned), evidence.bounds["systematic_floors"]
-    expected, step = ExpectedGradients(unscaled(pinned.replay)), pinned.run.steps[-1]
-    noisy = [unscaled(run) for run in pinned.noisy]
+    expected, noisy = ExpectedGradients(unscaled(pinned.replay)), [*map(unscaled, pinned.noisy)]
     errors: Errors = {}
     floors: dict[str, Floats] = {}
+    needs_noise = False
     for name, raw in unscaled(pinned.run).items():
-        exact = expected.gradients.get(name)
-        if name not in bounds or name in expected.near_zero or not exact:
+        if not (exact := expected.gradients.get(name)) or name in expected.near_zero:
             continue
-        if raw.steps[-1] != step or exact.steps[-1] != step:
+        draws = [run[name] for run in noisy if name in run]
+        steps = [s for s in shared_steps(raw, exact, *draws) if exact.values_at([s]).any()]
+        is_hidden = bounds.get(name, np.inf) > thresholds.WIDEST_USEFUL_BOUND
+        needs_proof = is_hidden and expected.typical[name] > thresholds.CANCELLED_GRADIENT
+        if len(steps) < (1 if draws else thresholds.SYSTEMATIC_LEAST_STEPS):
+            needs_noise |= needs_proof
             continue
-        wanted = exact.values[-1:]
-        along = _projections(raw.values[-1:], wanted)
-        across = norms(raw.values[-1:] - per_step(along, wanted) * wanted) / norms(wanted)
-        draws = [
-            projection - 1
-            for run in noisy
-            if name in run and (steps := shared_steps(run[name], exact))
-            for projection in _projections(run[name].values_at(steps), exact.values_at(steps))
-            if np.isfinite(projection)
-        ]
-        if draws and np.isfinite(across[0]):
-            unexplained = thresholds.PINNED_ACROSS_SHARE * across / multiple
-            floors[name] = np.maximum(np.sqrt(np.mean(np.square(draws))), unexplained)
-            errors[name] = [step], abs(along - 1)
-            limit = max(evidence.bounds["systematic"], multiple * float(floors[name][0]))
-            bounds[name] = min(bounds[name], limit)
+        (along, across), *noise = (_along_and_across(x, exact, steps) for x in (raw, *draws))
+        most_across = evidence.bounds["gradient_floors"] * max((x for _, x in noise), default=0)
+        if not across <= max(thresholds.PINNED_MOST_ERROR, most_across):
+            needs_noise |= needs_proof
+            continue
+        mean, standard_error = _trimmed_mean(along) if len(steps) > 1 else (along[0], 0.0)
+        floor = max(
+            thresholds.PINNED_ACROSS_SHARE * across / multiple,
+            standard_error * max(1, thresholds.SYSTEMATIC_FULL_STEPS / len(steps)),
+            np.sqrt(np.nanmean(np.square([x for x, _ in noise]))) if noise else 0,
+        )
+        errors[name], floors[name] = (steps[-1:], np.array([abs(mean)])), np.array([floor])
+        limit = max(evidence.bounds["systematic"], multiple * floor)
+        bounds[name] = min(bounds.get(name, np.inf), limit)
+        needs_noise |= abs(mean) > limit
+    if needs_noise and not noisy:
+        yield SampleRequest("pinned")
     if errors:
         message = f"with every layer's output pinned, {_MESSAGE}"
         yield from evidence.judge(
             "gradients/systematic", "systematic", errors, message, floors, "pinned"
         )
+
+
+def _along_and_across(actual: Series, exact: Series, steps: list[int]) -> tuple[Floats, float]:
+    """Return each step's relative error along the exact gradient, and the median across it."""
+    values, wanted = actual.values_at(steps), exact.values_at(steps)
+    along = _projections(values, wanted)
+    across = norms(values - per_step(along, wanted) * wanted) / norms(wanted)
+    return along - 1, float(np.median(across))
 
 
 def _check_noise_is_low(

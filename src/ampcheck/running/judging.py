@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ampcheck import known_bugs
 from ampcheck.cases.description import RunDescription, ScriptRun
+from ampcheck.checks import systematic
 from ampcheck.checks.evidence import Evidence
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
@@ -70,26 +71,26 @@ def _reviewed(
     if known_bugs.has_spoiled(verdict, references.run, paddle_build().version, absent_bugs):
         return verdict
     corrected = references.corrected(evidence, verdict)
-    if not corrected and (is_clear or _has_failed_anyway(verdict, references.run, absent_bugs)):
+    if not corrected and (is_clear or _has_failed_anyway(evidence, verdict, absent_bugs)):
         return verdict
     verdict = copy.deepcopy(blank)
     review(add_requested_samples(corrected or evidence, references), verdict)
     return verdict
 
 
-def _has_failed_anyway(verdict: Verdict, run: RunDescription, absent_bugs: Collection[str]) -> bool:
-    """Return whether a script has a fault that no noise explains, before any that noise might.
+def _has_failed_anyway(evidence: Evidence, verdict: Verdict, absent_bugs: Collection[str]) -> bool:
+    """Return whether a script has a fault that more noise cannot excuse.
 
-    Each further reference would cost a whole run, and could only remove that fault's consequences.
+    Each further sample would cost a whole run, and could only remove that fault's consequences.
     """
-    if not isinstance(run, ScriptRun) or not verdict.findings:
+    if not isinstance(evidence.run, ScriptRun) or not verdict.findings:
         return False
     first = verdict.findings[0]
     unsure = [finding for finding in verdict.findings if finding.check in _COMPARED_WITH_FP32]
     if first in unsure or any(f.step is not None and f.step < (first.step or 0) for f in unsure):
-        return False
-    alone = replace(verdict, findings=[copy.deepcopy(first)], notes=[])
-    return conclude_with_known_bugs(alone, run, (), absent_bugs).verdict == "fail"
+        return not first.inconclusive and systematic.is_far_off(evidence)
+    alone = replace(verdict, findings=[first], notes=[])
+    return conclude_with_known_bugs(alone, evidence.run, (), absent_bugs).verdict == "fail"
 
 
 def _is_harmless(finding: Finding) -> bool:

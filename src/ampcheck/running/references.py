@@ -61,19 +61,22 @@ def add_requested_samples(evidence: Evidence, references: References) -> Evidenc
         evidence = _with_noisy_baselines(evidence, references, may_add_stronger=not has_failed)
     if "pinned" in requested:
         evidence = replace(evidence, pinned=references.pinned(evidence))
+        if evidence.pinned and not evidence.pinned.noisy and "pinned" in sample_requests(evidence):
+            evidence = replace(evidence, pinned=references.pinned(evidence))
     return evidence
 
 
 def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evidence, set[str]]:
-    """Sample until no step is in doubt or the budget is spent. Also return the remaining doubts."""
-    budget, rounds, passes, has_sampled_all = references.budget, 0, 0, False
+    """Sample until no check asks for more or the budget is spent. Also return the open requests."""
+    budget, rounds, passes, whole_draws = references.budget, 0, 0, 0
     while True:
         requested = sample_requests(evidence)
         has_budget = rounds < budget.rounds and passes < budget.passes
-        if "all steps" in requested and not has_sampled_all:
+        if "all steps" in requested and whole_draws < thresholds.DRAWS_AT_ALL_STEPS:
             raw = given(evidence.replay).role("raw").values()
             steps = sorted({step for series in raw for step in series.steps})
-            draws, has_sampled_all = thresholds.DRAWS_AT_ALL_STEPS, True
+            draws = min(thresholds.DRAWS_AT_ALL_STEPS, budget.passes_per_round)
+            whole_draws += draws
         elif requested.get("steps") and "all steps" not in requested and has_budget:
             steps = sorted(requested["steps"][: budget.steps_per_round])
             draws = max(budget.passes_per_round // len(steps), 1)
@@ -91,7 +94,7 @@ def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evi
 def _with_noisy_baselines(
     evidence: Evidence, references: References, may_add_stronger: bool
 ) -> Evidence:
-    """A few baselines seldom show a flipped ReLU or router, so more follow while doubt remains."""
+    """A few baselines seldom show a flipped ReLU or router, so more follow while they can help."""
     count = thresholds.NOISY_BASELINES
     runs = [run for draw in range(count) if (run := references.noisy_baseline(evidence, draw, 1))]
     evidence = replace(evidence, noisy_baselines=runs)

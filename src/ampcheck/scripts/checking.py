@@ -38,8 +38,6 @@ class ScriptCheck:
     orders: ScriptOrders
     settings: Settings
     command: str
-    locates: bool = True
-    """Whether to search for a failure's culprit, which takes up to three more runs."""
 
     def verdicts(self) -> Iterator[Verdict]:
         """Yield a verdict for each optimizer that stepped, or one for the script if none did."""
@@ -85,8 +83,7 @@ class ScriptCheck:
             yield self._located(verdict, replace(trainings[number].notes, run=run))
 
     def _located(self, verdict: Verdict, notes: TrainingNotes) -> Verdict:
-        if self.locates:
-            locate(self.launcher, self.orders, notes, verdict)
+        locate(self.launcher, self.orders, notes, verdict)
         return verdict
 
     def _why_no_steps(self) -> Finding:
@@ -121,7 +118,7 @@ class ScriptCheck:
         return codec.convert(codec.decode(file.read_bytes()), TrainingNotes)
 
     def _blank(self, *findings: Finding) -> Verdict:
-        script = os.path.basename(self.launcher.job.payload["argv"][0])
+        script = os.path.basename(self.launcher.payload["argv"][0])
         return Verdict(
             script.decode(errors="replace"),
             "inconclusive",

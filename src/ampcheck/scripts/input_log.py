@@ -6,10 +6,11 @@ import pickle
 import random
 import threading
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from ampcheck.paddle_types import Function
 from ampcheck.scripts.wrapping import callers, wrap
 
 T = TypeVar("T")
@@ -69,15 +70,17 @@ class InputLog:
         wrap(random.SystemRandom, "random", self._entropy)
         wrap(random.SystemRandom, "getrandbits", self._entropy)
 
-    def seed(self, call: Any, seed: Any = None) -> Any:
+    def seed(self, call: Function, seed: object = None) -> object:
         is_plain = isinstance(seed, int | float | str | bytes | list | tuple | np.integer)
         return call(self.first_value("seed", seed) if is_plain else seed)
 
-    def _seed_python(self, call: Any, a: Any = None, version: int = 2) -> None:
+    def _seed_python(self, call: Function, a: object = None, version: int = 2) -> None:
         self.seed(lambda seed: call(seed, version), os.urandom(16) if a is None else a)
 
-    def _seed_instance(self, call: Any, generator: Any, a: Any = None, version: int = 2) -> None:
+    def _seed_instance(
+        self, call: Function, generator: object, a: object = None, version: int = 2
+    ) -> None:
         self._seed_python(lambda *arguments: call(generator, *arguments), a, version)
 
-    def _entropy(self, call: Any, *arguments: Any) -> Any:
+    def _entropy(self, call: Function, *arguments: object) -> object:
         return self.first_value("entropy", call(*arguments))

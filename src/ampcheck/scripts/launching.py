@@ -3,12 +3,15 @@
 import itertools
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from ampcheck import codec
 from ampcheck.launch import Job, Launcher, RankFailure
-from ampcheck.scripts.observed import Observed, trainings_in
+from ampcheck.launch.messages import ScriptPayload
+from ampcheck.scripts.imports import PaddleFlags
+from ampcheck.scripts.observed import Observed, Record, trainings_in
 from ampcheck.scripts.orders import OWN_CRASH, ScriptOrders
 
 
@@ -20,6 +23,11 @@ class ScriptLauncher:
     logs: Path
     """Each run gets a folder of its own name in here."""
     notify: Callable[[str], None]
+    paddle: PaddleFlags = field(default_factory=PaddleFlags)
+
+    @property
+    def payload(self) -> ScriptPayload:
+        return cast(ScriptPayload, self.job.payload)
 
     def run(self, name: str, purpose: str, orders: ScriptOrders) -> dict[int, Observed] | None:
         """Return None if the ranks took different steps. Raises RankFailure if none are left."""
@@ -27,24 +35,15 @@ class ScriptLauncher:
         self.notify(f"{purpose}; its output goes to {logs}")
         for rank in range(self.job.ranks):
             _move_aside(logs / f"rank{rank}.log")
-        script, *words = self.job.payload["argv"]
-        argv = [script, *(word.replace(b"{run}", name.encode()) for word in words)]
         half_of_free_disk = shutil.disk_usage(orders.scratch).free // 2
         orders = replace(orders, disk_bytes=half_of_free_disk // self.job.ranks)
-        job = replace(
-            self.job,
-            target="ampcheck.scripts.on_rank:run",
-            payload={**self.job.payload, "argv": argv, "orders": orders},
-            log_dir=logs,
-            writes_only=[orders.scratch],
-        )
-        files = [last_records_file(orders, rank) for rank in range(job.ranks)]
+        files = [last_records_file(orders, rank) for rank in range(self.job.ranks)]
         try:
-            return trainings_in(self.launcher.run(job))
+            return _trainings(self._launch(name, orders))
         except RankFailure as failure:
             if not all(file.exists() for file in files):
                 raise
-            trainings = trainings_in([codec.decode(file.read_bytes()) for file in files])
+            trainings = _trainings([codec.decode(file.read_bytes()) for file in files])
             if not trainings:
                 raise
             for observed in trainings.values():
@@ -53,6 +52,30 @@ class ScriptLauncher:
         finally:
             for file in files:
                 file.unlink(missing_ok=True)
+
+    def _launch(self, name: str, orders: ScriptOrders) -> list[object]:
+        """Start again if the script asks for a Paddle with other flags."""
+        script, *words = self.payload["argv"]
+        argv = [script, *(word.replace(b"{run}", name.encode()) for word in words)]
+        while True:
+            orders = replace(orders, paddle_flags=self.paddle.flags)
+            job = replace(
+                self.job,
+                target="ampcheck.scripts.on_rank:run",
+                payload={**self.payload, "argv": argv, "orders": orders},
+                log_dir=self.logs / name,
+                writes_only=[orders.scratch],
+                paddle_flags=orders.paddle_flags,
+            )
+            try:
+                return self.launcher.run(job)
+            except RankFailure:
+                if not self.paddle.take_request(orders.scratch):
+                    raise
+
+
+def _trainings(by_rank: list[object]) -> dict[int, Observed] | None:
+    return trainings_in(cast(list[list[Record]], by_rank))
 
 
 def last_records_file(orders: ScriptOrders, rank: int) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import random
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +18,8 @@ from ampcheck.errors import AmpcheckError
 from ampcheck.files import write_atomically
 from ampcheck.launch.rank import leave
 from ampcheck.launch.script import run_script
-from ampcheck.scripts import determinism
+from ampcheck.launch.spawning import take_role
+from ampcheck.scripts import determinism, imports
 from ampcheck.scripts.changes import Change
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.launching import last_records_file
@@ -27,18 +29,26 @@ from ampcheck.scripts.wrapping import is_inside_wrapper, reporting_crashes
 if TYPE_CHECKING:
     from ampcheck.scripts.training import TrainingRecord
 
+if "paddle" in sys.modules:  # this is the fork server, whose imports serve every run
+    import ampcheck.running.op_warnings
+    import ampcheck.scripts.watcher  # noqa: F401
+
 _SECONDS_FOR_PEERS = 3
 
 
 def run(payload: dict[str, object]) -> list[TrainingRecord]:
     """Return a record for each optimizer that stepped. The script is stopped after enough steps."""
+    role = take_role(bool(payload.get("may_spawn")))
     orders = codec.convert(payload["orders"], ScriptOrders)
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
     seed = (orders.seed + rank) % 2**31
+    script = codec.convert(payload["argv"], list[bytes])[0]
+    imports.ImportedPaddle(orders.paddle_flags, orders.scratch).install(os.fsdecode(script))
+    imports.share_bytecode(orders.scratch)
     determinism.before_import()
     random.seed(seed)
     np.random.seed(seed)
-    log = InputLog(Path(orders.scratch, f"inputs-rank{rank}"), records=not orders.is_rerun)
+    log = InputLog(Path(orders.scratch, f"inputs-{role.name}{rank}"), records=not orders.is_rerun)
     log.repeat_seeds()
     collectors: list[Callable[[], Sequence[TrainingRecord]]] = []
 
@@ -59,6 +69,10 @@ def run(payload: dict[str, object]) -> list[TrainingRecord]:
         watcher = Watcher(orders, log, leave)
         watcher.install()
         collectors.append(watcher.finish)
+        if orders.audit:
+            from ampcheck.running.op_audit import watch_buffers
+
+            watch_buffers(orders.audit)
         if "change" in payload:
             from ampcheck.scripts.overrides import Overrides
 

@@ -1,6 +1,7 @@
 """What the command tells the ranks that run a script."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from ampcheck.cases.orders import AuditOrders, NoiseOrders
@@ -52,6 +53,8 @@ class ScriptOrders:
     """The audit begins after this many steps, and lasts until the run stops."""
     has_own_weights: bool = False
     """Whether a rerun trains freely, without the first run's weights."""
+    paddle_flags: dict[str, str] | None = None
+    """The flags of the Paddle that a forked rank has already imported."""
 
     @property
     def is_rerun(self) -> bool:
@@ -60,3 +63,8 @@ class ScriptOrders:
     @property
     def forces_fp32(self) -> bool:
         return self.mode in ("fp32", "noisy")
+
+
+def outputs_file(orders: ScriptOrders, training: int, step: int, rank: int) -> Path:
+    """Return where a rank saves its layers' outputs of one step."""
+    return Path(orders.scratch, f"outputs-{training}-{step}-rank{rank}")

@@ -14,7 +14,7 @@ class ReferenceSteps:
     """One object serves all of a script's trainings, which share the disk."""
 
     def __init__(self, orders: ScriptOrders) -> None:
-        self._orders, self._store, self._pins = orders, WeightStore(orders), Pins(orders)
+        self._orders, self._store, self.pins = orders, WeightStore(orders), Pins(orders)
 
     def save(self, notes: TrainingNotes, networks: Networks, steps_left: int) -> bool:
         """In the first run, save the weights if the step is to be compared, and say if it is."""
@@ -51,6 +51,9 @@ class ReferenceSteps:
                 rounding_noise(networks, reference.noise, orders.seed + step, step)
             )
         if reference.is_pinned:
-            hooks = self._pins.pinning if orders.forces_fp32 else self._pins.saving
-            during_step.enter_context(hooks(number, step, networks.layers))
+            during_step.enter_context(
+                self.pins.pinning(number, step, networks.layers)
+                if orders.forces_fp32
+                else self.pins.saving(number, step, networks.layers, orders.disk_bytes)
+            )
         return True

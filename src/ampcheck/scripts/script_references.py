@@ -1,11 +1,14 @@
 """The references of one training in a script, which come from rerunning the script."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ampcheck import thresholds
 from ampcheck.cases.description import RunDescription
 from ampcheck.checks.evidence import Evidence, Pinned
+from ampcheck.checks.needs import BASELINE, FLOOR
+from ampcheck.checks.review import CHECKS, run_checks
+from ampcheck.checks.verdict import Verdict
 from ampcheck.record.trace import Trace
 from ampcheck.running.references import References, SampleBudget
 from ampcheck.scripts.reruns import Reruns
@@ -28,21 +31,34 @@ class ScriptReferences(References):
     )
 
     def first_evidence(self) -> Evidence:
-        if self.number not in self.reruns.first:
-            reasons = dict.fromkeys(("replay", "noisy replay"), self.reruns.unusable[self.number])
-            return Evidence(self.run, None, self.bounds, self.trace, unavailable=reasons)
-        replay, noisy = self.reruns.first[self.number]
-        return Evidence(self.run, None, self.bounds, self.trace, replay=replay, noisy=[noisy])
+        evidence = Evidence(self.run, None, self.bounds, self.trace)
+        if replay := self.reruns.fp32.get(self.number):
+            # Noise only widens the bounds, so a run within the narrowest needs no noisy replay.
+            if _is_within_bounds(exact := replace(evidence, replay=replay, noisy=[replay])):
+                return exact
+            if noisy := self.reruns.noisy.get(self.number):
+                return replace(evidence, replay=replay, noisy=[noisy])
+        reasons = dict.fromkeys(("replay", "noisy replay"), self.reruns.unusable[self.number])
+        return replace(evidence, unavailable=reasons)
 
     def noisy_replays(
         self, evidence: Evidence, steps: Sequence[int], draws: int, seed: int
     ) -> list[Trace]:
-        replays = []
-        for draw in range(draws):
-            if (replay := self.reruns.closer(self.number, seed + draw, steps[-1])) is None:
-                return []
-            replays.append(replay)
-        return replays
+        """The budget allows one draw at a time."""
+        replay = self.reruns.extra_noisy(self.number, seed, steps[-1])
+        return [replay] if replay else []
 
     def pinned(self, evidence: Evidence) -> Pinned | None:
-        return self.reruns.pinned.get(self.number)
+        """Noise costs another run, so it is added only on a second request."""
+        if not (replay := self.reruns.pinned.get(self.number)):
+            return None
+        noisy = self.reruns.pinned_noisy.get(self.number) if evidence.pinned else None
+        run = self.reruns.with_outputs[self.number]
+        return Pinned(run.sketched(), replay.sketched(), [noisy.sketched()] if noisy else [])
+
+
+def _is_within_bounds(evidence: Evidence) -> bool:
+    """Return whether the checks whose bounds follow the noise find nothing."""
+    verdict = Verdict("", "pass")
+    chosen = [check for check in CHECKS if FLOOR in check.needs and BASELINE not in check.needs]
+    return run_checks(chosen, evidence, verdict) and not verdict.findings

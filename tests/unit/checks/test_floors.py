@@ -8,8 +8,10 @@ import pytest
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
+from ampcheck.checks.evidence import Pinned
 from ampcheck.checks.floors import rounds_its_loss
 from ampcheck.checks.review import sample_requests
+from ampcheck.checks.systematic import is_far_off
 from ampcheck.running.references import add_requested_samples
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
@@ -127,7 +129,7 @@ def test_a_half_run_without_its_floor_is_no_pass(split):
 
 
 def rerun_as_script(exhibit, draws):
-    """Its closer looks are `draws` and then smooth ones. Returns how many reruns it asked for."""
+    """Its extra samples are `draws`, then smooth ones. Returns how many reruns it asked for."""
     exhibit.make_script()
     waiting, seeds = iter(draws), []
 
@@ -135,7 +137,7 @@ def rerun_as_script(exhibit, draws):
         seeds.append(seed)
         return next(waiting, exhibit.evidence.noisy[0])
 
-    evidence, reruns = exhibit.evidence, SimpleNamespace(closer=rerun, pinned={})
+    evidence, reruns = exhibit.evidence, SimpleNamespace(extra_noisy=rerun, pinned={})
     references = ScriptReferences(evidence.run, evidence.trace, evidence.bounds, reruns, 0)
     exhibit.evidence = add_requested_samples(evidence, references)
     assert len(set(seeds)) == len(seeds)
@@ -154,6 +156,48 @@ def test_a_smooth_script_fails_on_a_gradient_that_is_off_at_half_of_the_steps(sp
     assert not split.finding("gradients/mismatch").inconclusive
 
 
+def test_an_error_at_most_steps_is_no_flip_and_gets_few_reruns(split):
+    scale(split, UP, 1.7, rows=slice(0, None, 3))
+    scale(split, UP, 0.3, rows=slice(1, None, 3))
+    assert rerun_as_script(split, []) == 2
+    assert not split.finding("gradients/mismatch").inconclusive
+
+
+@pytest.mark.parametrize(
+    ("factor", "rows", "expected"),
+    [(3, slice(None), True), (3, slice(0, None, 4), False), (1.1, slice(None), False)],
+)
+def test_only_a_gross_error_at_most_steps_needs_no_extra_sample(split, factor, rows, expected):
+    for rank in split.ranks:
+        rank.computed[:] = [(0, "cross-entropy", "", "fp32")]
+    scale(split, UP, factor, rows)
+    assert is_far_off(split.evidence) == expected
+
+
+def pin_under_heavy_noise(exhibit):
+    """Hide UP's gradient in the free run. The real replay stands in for a pinned one."""
+    values = exhibit.evidence.noisy[0].role("raw")[UP].values
+    values[::2] *= 3
+    values[1::2] *= -1
+    assert "pinned" in sample_requests(exhibit.evidence)
+    exhibit.swap(pinned=Pinned(exhibit.trace, exhibit.evidence.replay, []))
+
+
+def test_a_pinned_replay_proves_a_hidden_gradient_and_gets_noise_only_for_an_error(split):
+    pin_under_heavy_noise(split)
+    assert (split.codes(), sample_requests(split.evidence)) == ([], {})
+    scale(split, UP, 1.04)
+    assert "pinned" in split.finding("gradients/systematic").message
+    assert sample_requests(split.evidence) == {"pinned": []}
+
+
+def test_a_pinned_gradient_that_points_elsewhere_is_not_proved(split):
+    pin_under_heavy_noise(split)
+    values = split.trace.role("raw")[UP].values
+    values += 0.5 * np.roll(values, 1, axis=-1)
+    assert "gradients/no-proof" in split.codes()
+
+
 def test_a_script_is_rerun_until_noise_flips_the_same_unit(split):
     scale(split, UP, 1.3, rows=9)
     smooth, flipped = split.evidence.noisy[0], copy.deepcopy(split.evidence.noisy[0])
@@ -162,7 +206,7 @@ def test_a_script_is_rerun_until_noise_flips_the_same_unit(split):
     assert "gradients/mismatch" not in split.codes()
 
 
-def test_a_doubt_is_inconclusive_if_the_closer_look_fails(split):
+def test_an_error_is_inconclusive_if_the_extra_sample_fails(split):
     scale(split, UP, 1.3, rows=9)
     assert rerun_as_script(split, [None]) == 1
     assert split.finding("gradients/mismatch").inconclusive

@@ -11,6 +11,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Sequence
 
+from ampcheck import codec
 from ampcheck.errors import SetupError
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.child import Child
@@ -68,7 +69,7 @@ def enter(address: str) -> None:
     with contextlib.closing(Channel(socket.socket(socket.AF_UNIX))) as tracer:
         tracer.socket.connect(address)
         if greeting := tracer.receive():
-            kernel.allow_tracer(greeting[1])
+            kernel.allow_tracer(codec.convert(greeting[1], int))
             tracer.send("trace", [os.getpid(), os.fsencode(data_file)])
         if not tracer.receive():
             raise SetupError("the process that contains writes has ended")

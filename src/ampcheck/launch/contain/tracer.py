@@ -12,6 +12,7 @@ import sysconfig
 import threading
 from pathlib import Path
 
+from ampcheck import codec
 from ampcheck.errors import SetupError
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.contain import calls, kernel
@@ -74,7 +75,7 @@ class _Tracer:
             with contextlib.closing(Channel(listener.accept()[0])) as rank:
                 rank.send("tracer", os.getpid())
                 if is_same_user(rank.socket) and (request := rank.receive()):
-                    self._seize(*request[1])
+                    self._seize(*codec.convert(request[1], tuple[int, bytes]))
                     rank.send("traced")
 
     def _seize(self, pid: int, coverage_file: bytes) -> None:
