@@ -109,6 +109,10 @@ class Training:
         if is_first_run:
             self.describe()
             is_compared = self._reference_steps.save(notes, self.networks, steps_left)
+            if is_compared:
+                pins, layers = self._reference_steps.pins, self.networks.layers
+                saving = pins.saving_early(notes.number, self.seen.stepped, layers)
+                self._during_step.enter_context(saving)
         else:
             is_compared = self._reference_steps.restore(notes, self.networks, self._during_step)
         if is_compared:
@@ -204,6 +208,7 @@ class Training:
         self.observer.after_backward()
         self.seen.overflowed[-1] |= facts.unscales and not np.isfinite(self._gradients).all()
         self._note_partial_norms(step)
+        self.observer.records &= not self._orders.is_rerun  # only a reference's gradients are read
 
     def after_step(self) -> None:
         assert self.facts

@@ -50,7 +50,7 @@ def train(name):
 
 
 for wanted in sys.argv[1:]:
-    if wanted == "in-noisy":
+    if wanted == "in-fp32":
         raise OSError("a data worker died")
     if not wanted.startswith("in-"):
         train(wanted)

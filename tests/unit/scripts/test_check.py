@@ -160,8 +160,8 @@ def test_a_reference_run_that_fails_is_named_with_its_log(tmp_path):
     status, (verdict,) = check(tmp_path, "-n", 1, LATE_FAULTS, "in-{run}", "healthy")
     assert (status, verdict["verdict"]) == (3, "inconclusive")
     (finding,) = verdict["findings"]
-    assert "the noisy run failed: rank 0 raised OSError" in finding["message"]
-    assert finding["message"].endswith(str(Path(verdict["log_dir"], "noisy")))
+    assert "the fp32 run failed: rank 0 raised OSError" in finding["message"]
+    assert str(Path(verdict["log_dir"], "fp32")) in finding["message"]
 
 
 @pytest.mark.parametrize("is_on_a_rank", [True, False])
@@ -211,7 +211,7 @@ def test_all_ranks_skip_an_overflow_that_is_planted_on_one(two_ranks):
 def test_it_is_an_ordinary_run_with_each_run_s_output_apart(one_rank, results, command):
     assert command("report", "--check", results).returncode == 1
     logs = Path(one_rank["raw-step"]["log_dir"])
-    assert {path.name for path in logs.iterdir()} >= {"script", "fp32", "noisy", "closer1"}
+    assert {path.name for path in logs.iterdir()} >= {"script", "fp32", "noisy"}
 
 
 def test_a_crash_names_its_cause_and_none_of_our_frames(tmp_path):
