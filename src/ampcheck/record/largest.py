@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import paddle.distributed as dist
 
-from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_internals.tensors import local_part, values_of
 from ampcheck.paddle_types import Array, Tensor
 from ampcheck.record.halves import widened
 from ampcheck.record.layout import Layout
@@ -40,7 +40,10 @@ def record_before(
     values, own = parts[0][0], np.array([held.start for held in regions[0]])
     sizes = np.abs(widened(values[tuple(map(slice, starts - own, stops - own))]))
     count = min(_ELEMENTS, sizes.size)
-    picked = np.argpartition(-sizes, count - 1, axis=None)[:count]
+    # Few elements are as large as the largest of a sample, and only those need sorting.
+    least = np.sort(sizes.ravel()[:: max(min(sizes.size // count, 61), 1)])[-count]
+    found = np.flatnonzero(~(sizes < least))
+    picked = found[np.argpartition(-sizes.ravel()[found], count - 1)[:count]]
     indices: Array = np.array(np.unravel_index(picked, sizes.shape)) + starts[:, None]
     record(recorder, name, step, indices, "old", {"gradient": gradient, **state})
     return indices
@@ -70,5 +73,5 @@ def _part(tensor: Tensor) -> tuple[Array, list[range]] | None:
     """Return this rank's values, and the region of the whole tensor that they fill."""
     if (local := local_part(tensor)) is None:
         return None
-    values, region = local.numpy(), layout_of(tensor).region(tensor.shape, dist.get_rank())
+    values, region = values_of(local), layout_of(tensor).region(tensor.shape, dist.get_rank())
     return (values, region) if values.shape == tuple(map(len, region)) else None

@@ -14,7 +14,7 @@ from paddle import nn
 
 from ampcheck.cases.orders import NoiseOrders
 from ampcheck.paddle_internals.ops import wrapped_operation
-from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_internals.tensors import local_part, set_values, values_of
 from ampcheck.paddle_types import Array, Function, Layer, Nested, PaddleObject, Tensor
 from ampcheck.record.halves import rounded
 from ampcheck.thresholds import NOISE
@@ -51,12 +51,10 @@ class Noise:
 
         Those errors are not independent: after Adam's first step, they follow the gradient.
         """
-        if (
-            self._is_detailed
-            and dtype != "fp32"
-            and np.any(error := rounded(values, dtype) - values)
-        ):
-            return np.asarray(values + self._size / NOISE[dtype] * error, np.float32)
+        if self._is_detailed and dtype != "fp32":
+            half, strength = rounded(values, dtype), self._size / NOISE[dtype]
+            if not np.array_equal(half, values):
+                return half if strength == 1 else np.asarray(values + strength * (half - values))
         return values * self.factors(values.shape)
 
     @contextlib.contextmanager
@@ -155,9 +153,9 @@ def rounding_noise(network: Layer, orders: NoiseOrders, seed: int, step: int) ->
     for index, (_, parameter) in enumerate(network.named_parameters()):
         local = local_part(parameter)
         if local is not None and local.dtype == paddle.float32:
-            kept.append((local, values := local.numpy().copy()))
+            kept.append((local, values := values_of(local).copy()))
             noise = Noise(orders.size, (seed, 1, index, orders.seed), is_detailed=True)
-            _assign(noise.on_weight(values, orders.dtype), local)
+            set_values(local, noise.on_weight(values, orders.dtype))
     quantum = orders.quantum.get(step, 0)
     noise = Noise(orders.size, (seed, 0, 0, orders.seed), quantum, is_detailed=True)
     in_loss = noise.in_cross_entropy() if orders.in_loss else contextlib.nullcontext()
@@ -166,9 +164,4 @@ def rounding_noise(network: Layer, orders: NoiseOrders, seed: int, step: int) ->
             yield
     finally:
         for local, values in kept:
-            _assign(values, local)
-
-
-def _assign(values: Array, local: Tensor) -> None:
-    with paddle.no_grad():
-        paddle.assign(paddle.to_tensor(np.asarray(values)), local)
+            set_values(local, values)

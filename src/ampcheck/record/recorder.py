@@ -10,12 +10,12 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.cases.axes import PADDLE_DTYPES
-from ampcheck.paddle_internals.tensors import gradient_of, local_part
+from ampcheck.paddle_internals.tensors import gradient_of, local_part, values_of
 from ampcheck.paddle_types import Array, Tensor
 from ampcheck.record.halves import LARGEST_FP16, widened
 from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_words
-from ampcheck.record.sampling import sample, sketch, sketch_role
+from ampcheck.record.sampling import sample, sketch, sketch_role, sum_of_squares
 from ampcheck.record.series import Segment
 from ampcheck.record.trace import RankTrace, Tensors
 
@@ -81,12 +81,7 @@ def whole_norm(tensor: Tensor) -> float:
     replicated = [dist.Replicate()] * len(tensor.placements)
     with paddle.no_grad():
         whole: Tensor = local_part(dist.reshard(tensor.detach(), tensor.process_mesh, replicated))
-    return math.sqrt(_sum_of_squares(widened(whole.numpy())))
-
-
-def _sum_of_squares(values: Array) -> float:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return float(np.einsum("i,i", values.ravel(), values.ravel(), dtype=np.float64))
+    return math.sqrt(sum_of_squares(widened(values_of(whole))))
 
 
 @dataclass
@@ -132,7 +127,7 @@ class Recorder:
         """
         if (local := local_part(tensor)) is None:
             return None
-        values: Array = local.numpy()
+        values = values_of(local)
         if owner is not None and not owner.ndim:  # clipping gives its gradient the shape [1]
             values = values.reshape(())
         # Reading the layout is slow, and a tensor keeps its mesh from step to step.
@@ -195,7 +190,7 @@ class Recorder:
             return
         wide, layout = widened(values), segment.layout
         segment.whole_size = math.prod(shape)
-        segment.squares.append(_sum_of_squares(wide))
+        segment.squares.append(sum_of_squares(wide))
         region = layout.region(shape, dist.get_rank())
         segment.append(step, sample(values, shape, region, self.sample_above or 0))
         # Tensors other than gradients need a sketch only to compare their replicas.

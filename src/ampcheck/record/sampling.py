@@ -6,7 +6,7 @@ results of any two runs and layouts can be compared.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ampcheck.paddle_types import Array
 
 _SUMS = 509
 """A prime, so that the sums do not line up with a tensor's rows."""
+_ROWS_IN_CACHE = 64
 
 
 def sketch_role(role: str) -> str:
@@ -32,11 +33,29 @@ def sketch(part: Array, shape: Sequence[int], region: Sequence[range]) -> tuple[
     """
     size = math.prod(shape)
     terms = -(-size // _SUMS)
-    whole = np.zeros(terms * _SUMS, part.dtype)
-    whole[:size].reshape(shape)[tuple(slice(held.start, held.stop) for held in region)] = part
+    whole, sums = part, np.zeros(_SUMS)
+    if part.size < size:
+        whole = np.zeros(shape, part.dtype)
+        whole[tuple(slice(held.start, held.stop) for held in region)] = part
     with np.errstate(invalid="ignore"):
-        sums = np.einsum("t,ts", _weights(terms), whole.reshape(terms, _SUMS), dtype=np.float64)
+        for first, rows in _blocks(whole):
+            sums += _weights(terms)[first : first + len(rows)] @ rows
     return sums, terms
+
+
+def sum_of_squares(values: Array) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(sum(np.einsum("ij,ij", rows, rows) for _, rows in _blocks(values)))
+
+
+def _blocks(values: Array) -> Iterator[tuple[int, Array]]:
+    """Yield the values as rows of float64, padded with zeros, each block with its first row."""
+    flat = values.ravel()
+    for start in range(0, flat.size, _ROWS_IN_CACHE * _SUMS):
+        block = flat[start : start + _ROWS_IN_CACHE * _SUMS].astype(np.float64)
+        if missing := -block.size % _SUMS:
+            block = np.concatenate([block, np.zeros(missing)])
+        yield start // _SUMS, block.reshape(-1, _SUMS)
 
 
 @functools.cache
@@ -44,7 +63,7 @@ def _weights(terms: int) -> Array:
     """Return distinct weights whose sum is about their norm, so equal elements do not cancel."""
     random = np.random.default_rng(0)
     signs = np.where(random.permutation(terms) < (terms + math.sqrt(terms)) / 2, 1, -1)
-    return np.asarray(signs * random.uniform(0.75, 1.25, terms), np.float32)
+    return np.asarray(signs * random.uniform(0.75, 1.25, terms), np.float32).astype(np.float64)
 
 
 def sample(part: Array, shape: Sequence[int], region: Sequence[range], limit: int) -> Array:
