@@ -58,7 +58,7 @@ class ImportedPaddle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._hidden: dict[str, ModuleType] = {}
 
     def install(self, script: str) -> None:
-        if "paddle" in sys.modules:
+        if self._flags and "paddle" in sys.modules:
             self._require_no_shadowing([os.path.dirname(os.path.realpath(script))])
             names = [name for name in sys.modules if name.partition(".")[0] == "paddle"]
             self._hidden = {name: sys.modules.pop(name) for name in names}

@@ -6,6 +6,7 @@ gradients of a deep network can be compared far more tightly.
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,7 @@ class Pins:
     """Each method wraps one step."""
 
     def __init__(self, orders: ScriptOrders) -> None:
-        self._orders, self._written = orders, 0
+        self._orders, self._written = orders, 0.0
 
     @contextlib.contextmanager
     def saving_early(
@@ -45,13 +46,9 @@ class Pins:
             unused.unlink()
         if not any("BatchNorm" in type(layer).__name__ for layer in layers.values()):
             limit = min(limit, _CHEAP_BYTES)
-        # Joining a distributed output communicates, and reading one splits paddle.jit's graph.
-        is_plain = not any(
-            type(layer.forward).__module__.startswith("paddle.jit")
-            or any(weight.is_dist() for weight in layer.parameters(include_sublayers=False))
-            for layer in layers.values()
-        )
-        if not is_plain or self._written > limit or sum(stepped) >= thresholds.PINNED_DRAWS:
+        # Reading values would split the graph that paddle.jit builds.
+        is_jit = any(type(x.forward).__module__.startswith("paddle.jit") for x in layers.values())
+        if is_jit or self._written > limit or sum(stepped) >= thresholds.PINNED_DRAWS:
             yield
             return
         with self.saving(training, step, layers, limit):
@@ -67,7 +64,11 @@ class Pins:
         with self._file(training, step).open("wb") as file:
 
             def save(key: str, output: Tensor) -> Tensor:
-                if (whole := local_part(replicated(output))) is not None:
+                if file.closed:  # a copy of the layer has kept this hook
+                    return output
+                if output.is_dist() and not self._orders.is_rerun:
+                    self._written = math.inf  # the first run does not communicate to join it
+                elif (whole := local_part(replicated(output))) is not None:
                     self._written += (values := values_of(whole)).nbytes
                     if self._written <= limit:
                         write_array(file, key, values)
