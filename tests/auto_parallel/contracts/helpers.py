@@ -1,8 +1,11 @@
 """Meshes, test values, claims with a tolerance, and checkpoint folders, for any contract."""
 
 import contextlib
+import logging
 import shutil
 import tempfile
+import warnings
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -69,8 +72,38 @@ def refusal(call, *arguments, **options):
     return "accepted"
 
 
+def refusals(misuses):
+    """Yield a claim for each call, by its description, that it raises."""
+    for description, misuse in misuses.items():
+        yield f"{description} is refused", refusal(misuse), "refused"
+
+
+def warns(call, *arguments, **options):
+    """Return whether the call warns the user, through `warnings` or any logger."""
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(logging.Logger, "callHandlers") as logged,
+    ):
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", UserWarning)
+        call(*arguments, **options)
+    levels = [entry.args[0].levelno for entry in logged.call_args_list]
+    return bool(caught) or max(levels, default=0) >= logging.WARNING
+
+
+@contextlib.contextmanager
+def flags(**values):
+    before = paddle.get_flags(list(values))
+    paddle.set_flags(values)
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
 @contextlib.contextmanager
 def shared_folder():
+    """Yield a temporary folder that has the same path on every rank."""
     is_alone = dist.get_world_size() == 1
     paths = [tempfile.mkdtemp(prefix="ampcheck-") if dist.get_rank() == 0 else ""]
     try:
@@ -83,8 +116,8 @@ def shared_folder():
         shutil.rmtree(paths[0], ignore_errors=True)
 
 
-def save(state, folder):
+def save(state, folder, **options):
     """Save and wait: save_state_dict can return before another rank has written the metadata."""
-    dist.save_state_dict(dict(state), folder)
+    dist.save_state_dict(dict(state), folder, **options)
     if dist.get_world_size() > 1:
         dist.barrier()

@@ -40,7 +40,7 @@ class Use:
 
 
 def call(function, *inputs, formula, splits=(BATCH,), **options):
-    """`function` is a layer's class, which takes the options, or else is called with them."""
+    """Return a Use of a layer's class or of a function. Either gets the options."""
     shown = {key: "..." if np.ndim(value) > 1 else value for key, value in options.items()}
     name = f"{function.__name__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
     if isinstance(function, type):
@@ -53,7 +53,7 @@ def softmax(x, axis=-1):
 
 
 def _results(use, mesh, dims, half=None):
-    """The output, and the gradients of the float inputs and of the parameters."""
+    """Return the output, and the gradients of the float inputs and of the parameters."""
     layer = use.make()
     if is_layer := isinstance(layer, nn.Layer):
         for path, owner in layer.named_sublayers(include_self=True) if mesh else ():

@@ -61,7 +61,7 @@ def test_amp_queries(bench):
     )
     scaler = bench.scaler(use_dynamic_loss_scaling=False)
     yield (
-        "a scaler tells its modes",
+        "a scaler reports its modes",
         [scaler.is_enable(), scaler.is_use_dynamic_loss_scaling()],
         [True, False],
     )
@@ -87,7 +87,7 @@ def test_decorate_forms(bench):
 
 
 def _cast(bench, cast):
-    """Whether the values, the parameter object and its `trainable` are kept, then each dtype."""
+    """Return whether the values, the parameter and `trainable` are kept, and then each dtype."""
     layer = filled(nn.Sequential(nn.Linear(2, 2)))
     layer[0].register_buffer("table", paddle.ones([1]))
     layer[0].weight = weight = bench.placed(layer[0].weight)
@@ -178,8 +178,12 @@ def test_clipping_functions(bench):
         weights = [bench.parameter(), bench.parameter()]
         bench.loss(weights, [GRADIENT, 2 * GRADIENT]).backward()
         norm = float(np.linalg.norm([*GRADIENT, *(2 * GRADIENT)], order))
-        told = nn.utils.clip_grad_norm_(weights, norm / 2, order)
-        yield f"clip_grad_norm_ obeys norm_type={order}", [told, weights[1].grad], [norm, GRADIENT]
+        reported = nn.utils.clip_grad_norm_(weights, norm / 2, order)
+        yield (
+            f"clip_grad_norm_ obeys norm_type={order}",
+            [reported, weights[1].grad],
+            [norm, GRADIENT],
+        )
     nn.utils.clip_grad_value_(weights, 0.5)
     yield "clip_grad_value_ bounds each value", weights[1].grad, GRADIENT.clip(-0.5, 0.5)
 
@@ -193,17 +197,14 @@ def test_clipping_split_gradients(bench):
         weight = split(np.float32(WEIGHT), mesh, weight_dim, grad=True)
         (split(values, mesh, rows_dim) * weight).sum().backward()
         norm = float(np.linalg.norm(values.sum(0), order))
-        told = nn.utils.clip_grad_norm_([weight], norm / 2, order)
-        seen = [whole(told).item(), whole(weight.grad)]
+        reported = nn.utils.clip_grad_norm_([weight], norm / 2, order)
+        seen = [whole(reported).item(), whole(weight.grad)]
         yield f"clip_grad_norm_ bounds a gradient that is {form}", seen, [norm, values.sum(0) / 2]
 
 
 @contract
 def test_refused_misuse(bench):
-    """A misuse that would train on with wrong numbers raises.
-
-    Each of these would train on, with wrong numbers or without mixed precision.
-    """
+    """A misuse that would train with wrong numbers, or without mixed precision, raises."""
 
     def enter(**options):
         with paddle.amp.auto_cast(**options):

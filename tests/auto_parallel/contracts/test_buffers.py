@@ -27,7 +27,7 @@ from ampcheck.record.recorder import dtype_name
 
 _SAVED = ["0.counts", "0.mask", "0.table", "1.0.counts", "1.0.mask", "1.0.table"]
 _COUNT = 2**24 + 1
-"""No float dtype of training holds it."""
+"""Neither fp32 nor a half dtype holds it exactly."""
 
 
 class _Keeper(nn.Layer):
@@ -45,7 +45,7 @@ def _keepers(factor=1):
 
 
 def _contents(layer):
-    """Counts are text, since numbers are compared within rounding."""
+    """Return the layer's buffers. Counts are text, since numbers are compared within rounding."""
     counts = str(whole(layer.counts).tolist())
     return [whole(layer.table), counts, whole(layer.mask), dtype_name(layer.counts)]
 
@@ -77,7 +77,7 @@ def test_listed_buffers(bench):
 
 @contract
 def test_loaded_buffers(bench):
-    """Buffers come back from a file, and missing or stray names are told."""
+    """Buffers come back from a file, and missing or unexpected names are reported."""
     source, target = _keepers(1), _keepers(3)
     paddle.amp.decorate([source, target], None, "O2", bench.half)
     with shared_folder() as folder:
@@ -92,15 +92,19 @@ def test_loaded_buffers(bench):
     yield "a buffer that is not persistent is not loaded", target[0].cache, [3, 3]
     target[0].table.scale_(2.0)
     yield "a loaded buffer is a copy", source[0].table, WEIGHT
-    partial = {"table": paddle.zeros([4]), "stray": paddle.zeros([1])}
-    missing, stray = (keeper := _Keeper()).set_state_dict(partial)
-    yield "missing and stray names are told", [missing, stray], [["counts", "mask"], ["stray"]]
+    partial = {"table": paddle.zeros([4]), "unexpected": paddle.zeros([1])}
+    missing, unexpected = (keeper := _Keeper()).set_state_dict(partial)
+    yield (
+        "missing and unexpected names are reported",
+        [missing, unexpected],
+        [["counts", "mask"], ["unexpected"]],
+    )
     yield "a partial state loads what it has", keeper.table, 0 * WEIGHT
 
 
 @contract
 def test_decorated_buffers(bench):
-    """decorate casts float buffers with their layer, and spares the rest."""
+    """decorate casts float buffers with their layer, and leaves the others."""
     network, norm, fine = _keepers(), nn.BatchNorm1D(4), np.float32(WEIGHT + 2.0**-14)
     for buffer in (network[1][0].table, *_statistics(norm)):
         buffer.set_value(fine)
@@ -138,7 +142,11 @@ def test_placed_buffers(bench):
         keeper = dist.shard_layer(_keepers(), mesh, shard_fn)[1][0]
         yield "shard_layer places every buffer", [b.is_dist() for b in keeper.buffers()], [True] * 4
         yield "shard_layer keeps the values of buffers", _contents(keeper), _contents(_Keeper())
-        yield "a persistent buffer stays so", {"table", "counts"} <= set(keeper.state_dict()), True
+        yield (
+            "a persistent buffer stays persistent",
+            {"table", "counts"} <= set(keeper.state_dict()),
+            True,
+        )
     paddle.amp.decorate(keeper, None, "O2", bench.half)
     yield "a split buffer stays split when it is cast", split_dims(keeper.table), _longest(mesh)
     yield "a split buffer keeps its values when it is cast", whole(keeper.table), WEIGHT
@@ -166,16 +174,13 @@ def test_checkpointed_buffers(bench):
 
 
 def _statistics(norm):
-    """The running mean and variance."""
+    """Return the running mean and variance."""
     return list(norm.state_dict().values())[-2:]
 
 
 @contract
 def test_running_statistics(bench):
-    """Batch norm keeps the whole batch's statistics, in fp32.
-
-    Each rank must end with the statistics of the whole batch.
-    """
+    """Batch norm keeps the whole batch's statistics, in fp32, on every rank."""
     formats = (
         (nn.BatchNorm1D, "NC", (8, 4), 1),
         (nn.BatchNorm2D, "NCHW", (4, 4, 2, 2), 1),
@@ -212,7 +217,7 @@ def test_running_statistics(bench):
 
 @contract
 def test_frozen_statistics(bench):
-    """use_global_stats freezes them, and no optimizer moves them."""
+    """use_global_stats freezes the running statistics, and no optimizer moves them."""
     for options, moves in (({"use_global_stats": True}, False), ({"weight_attr": False}, True)):
         norm = nn.BatchNorm1D(4, momentum=0.5, **options)
         norm = dist.shard_layer(norm, bench.mesh) if bench.mesh else norm
@@ -254,7 +259,7 @@ def test_updated_buffers(bench):
             whole(buffer),
             np.sum(batches, (0, 1)),
         )
-        yield "a buffer joins no graph", buffer.stop_gradient, True
+        yield "an updated buffer has no gradient", buffer.stop_gradient, True
     clone = copy.deepcopy(counter)
     counter(split(batches[0], bench.mesh, 0))
     yield "a deep copy has buffers of its own", whole(clone.added), np.sum(batches, (0, 1))
@@ -262,10 +267,7 @@ def test_updated_buffers(bench):
 
 @contract
 def test_derived_weights(bench):
-    """weight_norm and spectral_norm renew and save their state.
-
-    weight_norm and spectral_norm keep a weight that is no parameter, and renew it each pass.
-    """
+    """weight_norm and spectral_norm recompute their weight in each pass, and save their state."""
     x, start = paddle.to_tensor(numbers(1, 4, 4)), numbers(0, 4, 4)
     layer = nn.utils.weight_norm(filled(nn.Linear(4, 4, bias_attr=False)), dim=1)
     layer.weight_g.set_value(np.full(4, 2, np.float32))
@@ -283,10 +285,7 @@ def test_derived_weights(bench):
 
 @contract
 def test_kept_attributes(bench):
-    """Placing, casting and copying keep attributes, freezing and modes.
-
-    What a parameter and its layer carry, through everything that replaces the parameter.
-    """
+    """Placing, casting and copying keep attributes, freezing and modes."""
 
     def planned(first, second, network):
         plan = {"mp_config": {"parallelize_plan": {"0": first(), "1": second()}}}
@@ -327,7 +326,7 @@ def test_kept_attributes(bench):
 
 @contract
 def test_recomputed_modes(bench):
-    """A block in eval() is recomputed so.
+    """A block in eval() is recomputed in eval().
 
     A frozen backbone stays in eval() while the rest trains, also in a recomputed block.
     """

@@ -1,10 +1,13 @@
 """auto_cast's default lists and other levels, and decorate's other arguments."""
 
+import os
+
 import paddle
 import paddle.nn.functional as F
+from helpers import refusal, refusals
 from paddle import nn
 
-from ampcheck.contracts.bench import contract
+from ampcheck.contracts.bench import GRADIENT, contract
 from ampcheck.record.recorder import dtype_name
 
 _NEED_FP32 = {
@@ -129,3 +132,70 @@ def test_save_dtype(bench):
     saved = [dtype_name(tensor) for tensor in network.state_dict().values()]
     wanted = ["fp32", "fp32", bench.case.dtype]
     yield "save_dtype changes the state dict only", [*saved, *_dtypes(network)], wanted
+
+
+@contract(on=["single"])
+def test_excluded_lists(bench):
+    """excluded_layers takes a list of types and instances, and an instance keeps its sublayers."""
+    inner, embedding, plain = nn.Linear(2, 2), nn.Embedding(2, 2), nn.Linear(2, 2)
+    block = nn.Sequential(inner)
+    models = [nn.Sequential(block, plain), embedding]
+    paddle.amp.decorate(models, None, "O2", bench.half, excluded_layers=[block, nn.Embedding])
+    wanted = ["fp32", "fp32", bench.case.dtype]
+    yield "a list excludes its types and instances", _dtypes(inner, embedding, plain), wanted
+    options = {"level": "O2", "dtype": bench.half}
+    yield from refusals(
+        {
+            "an excluded type that is no layer": lambda: paddle.amp.decorate(
+                plain, excluded_layers=[int], **options
+            ),
+            "a list with a function for a layer": lambda: paddle.amp.decorate(
+                [plain, print], **options
+            ),
+        }
+    )
+
+
+@contract(on=["dp2"])
+def test_decorated_too_late(bench):
+    """decorate refuses a model that DataParallel has wrapped, whose buckets have the old dtype."""
+    wrapped = paddle.DataParallel(nn.Linear(2, 2))
+    for form, models in (("alone", wrapped), ("in a list", [wrapped])):
+        seen = refusal(paddle.amp.decorate, models, level="O2")
+        yield f"a DataParallel model is refused {form}", seen, "refused"
+
+
+@contract(on=["fp16-O1"])
+def test_fused_layers(bench):
+    """decorate casts a fused layer's products to fp16, and keeps its norm in fp32."""
+    fused = paddle.incubate.nn
+    for layer in (fused.FusedFeedForward(4, 4), fused.FusedMultiHeadAttention(4, 2)):
+        paddle.amp.decorate(layer, level="O2")
+        named = dict(layer.named_parameters())
+        wanted = ["fp32" if "ln" in name else "fp16" for name in named]
+        seen = list(map(dtype_name, named.values()))
+        yield f"{type(layer).__name__} keeps only its norm in fp32", seen, wanted
+
+
+@contract(on=["bf16-O2"])
+def test_saved_names(bench):
+    """save_dtype acts on a lone layer too, keeps the tensors' names, and leaves integers alone."""
+    layer = nn.Linear(2, 2, bias_attr=False)
+    layer.register_buffer("count", paddle.to_tensor([2**24 + 1]))
+    paddle.amp.decorate(layer, None, "O2", bench.half, save_dtype="float32")
+    weight, count = layer.state_dict().values()
+    seen = [dtype_name(weight), weight.name == layer.weight.name, count.dtype == paddle.int64]
+    yield "save_dtype keeps names and integers", seen, ["fp32", True, True]
+
+
+@contract(on=["tp2"])
+def test_main_gradients(bench):
+    """With FLAGS_enable_tensor_fusion, master gradients add up in each parameter's main_grad."""
+    network = nn.ParameterList([bench.parameter()])
+    paddle.amp.decorate(network, None, "O2", bench.half, master_grad=True)
+    os.environ["FLAGS_enable_tensor_fusion"] = "1"  # noqa: SIM112
+    for size in (1, 2.0**-10):
+        with paddle.amp.auto_cast(level="O2", dtype=bench.half):
+            output = network[0] * bench.tensor(size * GRADIENT).astype(bench.half)
+        output.astype("float32").sum().backward()
+    yield "main_grad is the sum in fp32", network[0].main_grad, (1 + 2.0**-10) * GRADIENT

@@ -1,6 +1,9 @@
 """The clips' other arguments and kinds. SGD at a rate of 1 shows the clipped gradient."""
 
 import numpy as np
+import paddle
+import paddle.distributed as dist
+from helpers import mesh_of, split
 from paddle import nn
 from paddle.optimizer import SGD
 
@@ -11,7 +14,7 @@ _NORM = float(np.linalg.norm(GRADIENT))
 
 
 def _clipped(bench, clip, factor=1.0):
-    """Of three gradients, GRADIENT times 3, 100 and 4. The middle one is exempt from clipping."""
+    """Return the clipped GRADIENT times 3, 100 and 4. The middle one has need_clip=False."""
     weights = [bench.parameter(), bench.parameter(need_clip=False), bench.parameter()]
     optimizer = bench.optimizer(SGD(1.0, weights, grad_clip=clip))
     bench.step(optimizer, weights, [GRADIENT * size * factor for size in (3, 100, 4)])
@@ -85,3 +88,54 @@ def test_half_gradients(bench):
         clipped = [rounded(WEIGHT - whole(master), half) for master in masters]
         claim = "a clipped half gradient is as exact as its dtype allows"
         yield claim, clipped, [rounded(share * gradient, half)]
+
+
+@contract(on=["single", "tp2"])
+def test_mixed_gradients(bench):
+    """The global norm covers gradients of every dtype."""
+    gradient, half = np.array([1.0, -1.0, 1.0, 1.0]), bench.half
+    for dtypes in ((half, "float32"), ("float32", "float64"), ("float64", half)):
+        weights = [bench.parameter(dtype) for dtype in dtypes]
+        bench.loss(weights, [3 * gradient, 4 * gradient]).backward()
+        pairs = nn.ClipGradByGlobalNorm(2.5)([(weight, weight.grad) for weight in weights])
+        seen = [clipped for _, clipped in pairs]
+        yield f"the global norm covers {' and '.join(dtypes)}", seen, [0.75 * gradient, gradient]
+
+
+@contract(on=["fp16-O1"])
+def test_called_clips(bench):
+    """A clip leaves out missing gradients, and handles one gradient, a scalar, or none at all."""
+    idle, exempt = bench.parameter(), bench.parameter(need_clip=False)
+    scalar = paddle.create_parameter([], "float32")
+    for kind in (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm, nn.ClipGradByValue):
+
+        def clipped(*pairs, kind=kind):
+            return [gradient.flatten() for _, gradient in kind(2.0)(list(pairs))]
+
+        name = kind.__name__
+        seen = clipped((idle, None), (scalar, bench.tensor(-8.0)))
+        yield f"{name} clips a scalar, and leaves out a missing gradient", seen, [[-2]]
+        seen = clipped((exempt, bench.tensor(GRADIENT)))
+        yield f"{name} with nothing to clip changes nothing", [seen, clipped()], [[GRADIENT], []]
+
+
+@contract(on=["fp16-O1"])
+def test_sparse_gradients(bench):
+    """The global norm of a sparse gradient adds up the repeats of a row first."""
+    table = nn.Embedding(3, 1, sparse=True, weight_attr=nn.initializer.Constant(0.0))
+    (table(paddle.to_tensor([0, 2, 0])).flatten() * bench.tensor([1, 4, 2])).sum().backward()
+    SGD(1.0, table.parameters(), grad_clip=nn.ClipGradByGlobalNorm(2.5)).step()
+    yield "a sparse gradient is clipped by its whole norm", table.weight, [[-1.5], [0], [-2]]
+
+
+@contract(on=["dp2"])
+def test_clipped_stages(bench):
+    """The global norm covers every stage, whether a rank lists all parameters or only its own."""
+    mesh, rank = mesh_of(pp=2, dp=1), dist.get_rank()
+    for listed, stages in (("all parameters", [0, 1]), ("its own parameters", [rank])):
+        pairs = [
+            (split(np.float32(WEIGHT), mesh[n]), split(np.float32((3 + n) * GRADIENT), mesh[n]))
+            for n in stages
+        ]
+        _, clipped = nn.ClipGradByGlobalNorm(2.5 * _NORM)(pairs)[stages.index(rank)]
+        yield f"a stage that lists {listed} is clipped", clipped, (3 + rank) / 2 * GRADIENT

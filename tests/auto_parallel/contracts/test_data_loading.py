@@ -19,7 +19,7 @@ class _Numbers(paddle.io.Dataset):
         return self.form(np.array(index, np.float32))
 
 
-@contract
+@contract(on=["fp16-O1"])
 def test_uneven_sampler(bench):
     """No rank ends early when rows do not divide, and drop_last is obeyed.
 
@@ -35,7 +35,7 @@ def test_uneven_sampler(bench):
         yield "a sampler knows its length", list(map(len, samplers)), list(map(len, wanted))
 
 
-@contract
+@contract(on=["fp16-O1"])
 def test_epochs(bench):
     """Each epoch has a new order, which set_epoch brings back."""
     running, resumed = (DistributedBatchSampler(_Numbers(32), 4, 2, 1, True) for _ in range(2))
@@ -45,7 +45,7 @@ def test_epochs(bench):
     yield "set_epoch brings back that epoch's order", list(resumed), second
 
 
-@contract
+@contract(on=["fp16-O1"])
 def test_plain_loader(bench):
     """A shuffled epoch has each row once, and drop_last is obeyed."""
     for drop_last in (False, True):

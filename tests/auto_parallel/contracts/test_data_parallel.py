@@ -8,6 +8,7 @@ import paddle.distributed as dist
 from helpers import (
     ROUNDING,
     filled,
+    flags,
     mesh_of,
     near,
     numbers,
@@ -126,7 +127,7 @@ def test_fully_sharded(bench):
 def test_fused_accumulation(bench):
     """fully_shard's fused buffers add micro-batches up.
 
-    So few buffers that one is still being reduced when the next micro-batch needs it.
+    There are so few buffers that one is still being reduced when the next micro-batch needs it.
     """
     return _trains(
         bench, "fully_shard with fusion and micro-batches", _fully_sharding(True), bias=False
@@ -166,7 +167,7 @@ def test_automatic_data_parallel(bench):
 
 @contract(on=["dp2"])
 def test_automatic_sharding(bench):
-    """enable_auto_dp trains so under stage 1 too."""
+    """enable_auto_dp trains as one rank does under stage 1 too."""
     return _trains(bench, "enable_auto_dp with stage 1", _automatic(1))
 
 
@@ -211,19 +212,14 @@ def test_accumulation_steps(bench):
 
     The argument averages only in the mode that aligns a layout's numbers with one rank's.
     """
-    flag = "FLAGS_enable_auto_parallel_align_mode"
-    before = paddle.get_flags(flag)
     for is_aligned in (False, True):
         weight = bench.parameter()
         optimizer = dist.shard_optimizer(paddle.optimizer.SGD(0.25, [weight]), None, 2)
-        paddle.set_flags({flag: is_aligned})
-        try:
+        with flags(FLAGS_enable_auto_parallel_align_mode=is_aligned):
             for _ in range(2):
                 rows = split(np.array([GRADIENT] * 2, np.float32), bench.mesh, 0)
                 (rows * weight).sum().backward()
             optimizer.step()
             mode = dist.in_auto_parallel_align_mode()
-        finally:
-            paddle.set_flags(before)
         wanted = [is_aligned, WEIGHT - GRADIENT / (1 + is_aligned)]
         yield f"gradient_accumulation_steps, aligned={is_aligned}", [mode, whole(weight)], wanted

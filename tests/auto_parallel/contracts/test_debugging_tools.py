@@ -81,7 +81,7 @@ def test_numerics_checkers(bench):
         yield "the checker obeys debug_step", seen, ["refused", "refused", "accepted"]
         seen = [refusal(_Logarithm(), good), refusal(paddle.log, bad), refusal(_Logarithm(), bad)]
         yield (
-            "check_layer_numerics watches just its layer",
+            "check_layer_numerics checks only its layer",
             seen,
             ["accepted", "accepted", "refused"],
         )
@@ -93,7 +93,7 @@ def test_numerics_checkers(bench):
 def test_compared_dumps(bench):
     """compare_accuracy pairs calls in order, and marks overflows.
 
-    The part of compare_accuracy that decides. The rest writes a spreadsheet.
+    This calls only the part that compares. The rest writes a spreadsheet.
     """
 
     def dump(dtype, *tensors):
@@ -117,13 +117,13 @@ def test_compared_dumps(bench):
     rows = accuracy_compare.merge_tensor_info_list(full, half, 1.0)
     yield "calls are paired in order", [row.fp32_div_fp16_max_value for row in rows[:2]], [1, 0.5]
     yield (
-        "overflows and wrong gradients stand out",
+        "overflows and wrong gradients are marked",
         [row.is_normal for row in rows],
         [True] * 2 + [False] * 3,
     )
     rows = accuracy_compare.merge_tensor_info_list(full, None, 2.0**17)
     yield (
-        "fp32 alone tells what would overflow",
+        "an fp32 dump alone shows what would overflow",
         [row.is_normal for row in rows],
         [True, True, False, True, False],
     )

@@ -53,7 +53,7 @@ def test_mesh_queries(bench):
     yield "a mesh of one rank", [mesh[1, 2, 0].process_ids, mesh[0][1][1].process_ids], [[10], [3]]
     places = [mesh.get_rank_by_dim_and_process_id(axis, 10) for axis in ("pp", 1, "mp", None)]
     yield "a rank knows its place on each axis", places, [1, 2, 0, 0]
-    yield "a stranger has no place", mesh.get_rank_by_dim_and_process_id("dp", 12), -1
+    yield "a rank outside the mesh has no place", mesh.get_rank_by_dim_and_process_id("dp", 12), -1
     yield "each axis has its size", [mesh.get_dim_size(axis) for axis in ("dp", 2, None)], [3, 2, 1]
     others = [
         dist.ProcessMesh(shape=shape, process_ids=[*range(12)]) for shape in ([2, 3, 2], [12])
@@ -103,7 +103,7 @@ def test_made_tensors(bench):
 
 
 def _in_form(form, mesh, dtype):
-    """_X. As a partial sum, the last rank holds what the others' shares leave."""
+    """Return _X in that placement. In a partial sum, the last rank holds the remainder."""
     if isinstance(form, str):
         rank, others = dist.get_rank(), dist.get_world_size() - 1
         local = paddle.to_tensor(_Y if rank < others else _X - others * _Y).astype(dtype)
@@ -136,7 +136,7 @@ def test_moved_tensors(bench):
 def test_uneven_tensors(bench):
     """Rows that the ranks do not divide are loaded and gathered.
 
-    As a vocabulary often is.
+    A vocabulary often has such a size.
     """
     mesh, size = mesh_of(dp=bench.case.ranks), 4 * bench.case.ranks - 1
     values = numbers(3, size, size) + 2
@@ -149,7 +149,7 @@ def test_uneven_tensors(bench):
 
 @contract(on=["dp2", "tp2"])
 def test_unsharded_tensors(bench):
-    """unshard_dtensor gives the whole tensor, and keeps a parameter one."""
+    """unshard_dtensor gives the whole tensor, and a parameter stays a parameter."""
     mesh = mesh_of(dp=bench.case.ranks)
     for form in (0, 1, None, "partial"):
         dense = dist.unshard_dtensor(source := _in_form(form, mesh, bench.half))
@@ -172,7 +172,7 @@ def test_wrapped_layers(bench):
         lambda inputs, mesh: dist.shard_tensor(2 * inputs[0], mesh, [dist.Shard(0)]),
         lambda output, mesh: dist.reshard(output, mesh, [dist.Shard(1)]),
     )
-    yield "shard_fn meets each layer once, by its name", names, ["", "0", "0.0"]
+    yield "shard_fn gets each layer once, with its name", names, ["", "0", "0.0"]
     with paddle.amp.auto_cast(dtype=bench.half):
         output = network(paddle.to_tensor(_X))
     yield "input_fn and output_fn act once", output, _own(2 * _X @ numbers(0, 8, 4), 1)

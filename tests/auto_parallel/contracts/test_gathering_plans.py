@@ -12,7 +12,7 @@ _ROWS = np.array([[[1, 2, 0, -1], [2, 0, 1, 1]], [[0, 1, 1, 2], [-1, 1, 0, 2]]],
 
 
 def _through(bench, plan):
-    """A planned layer's output under auto_cast, and the gradient of its input."""
+    """Return a planned layer's output under auto_cast, and the gradient of its input."""
     start = paddle.ParamAttr(initializer=paddle.nn.initializer.Assign(_WEIGHT))
     network = paddle.nn.Sequential(("only", paddle.nn.Linear(4, 4, start, bias_attr=False)))
     config = {"mp_config": {"parallelize_plan": {"only": plan}}}

@@ -160,7 +160,7 @@ def test_convolution_arguments(bench):
 
 
 def _windows(x, fill):
-    """Those of a pool of 3 with a stride of 2 and a padding of 1."""
+    """Return the windows of a pool of 3 with a stride of 2 and a padding of 1."""
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=fill)
     return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2]
 
@@ -264,7 +264,7 @@ def test_dropout_arguments(bench):
 def test_lazy_initializers(bench):
     """Lazy initializers obey their arguments on a split weight.
 
-    Explicit fans, since those that Xavier finds for itself have a case of their own.
+    The fans are given, because a separate case tests those that Xavier computes.
     """
     init = nn.initializer
     starts = ((init.Constant(0.5), 0.5, 0.0), (init.XavierNormal(6, 2, gain=2.0), 0.0, 1.0))

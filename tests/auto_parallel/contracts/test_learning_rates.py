@@ -7,11 +7,11 @@ from paddle.optimizer import lr
 from ampcheck.contracts.bench import contract
 
 
-@contract
+@contract(on=["fp16-O1"])
 def test_warm_up(bench):
     """A linear warm-up leads into a cosine decay, also when it is saved and loaded.
 
-    The schedule of most language models, saved and loaded on the way.
+    Most language models use this schedule.
     """
 
     def schedule():
@@ -42,7 +42,7 @@ _SCHEDULES = (
 )
 
 
-@contract
+@contract(on=["fp16-O1"])
 def test_saved_schedules(bench):
     """Each schedule of the learning rate goes on where it was saved."""
 

@@ -49,7 +49,7 @@ def _classifying(kind, labels=_LABELS, **options):
 def test_cross_entropy_arguments(bench):
     """Ignored labels, weights and smoothing count on all ranks.
 
-    Split by rows, and by classes as a language model's head is.
+    The logits are split by rows, and by classes as in a language model's head.
     """
     weight, padded = _CLASSES.tolist(), np.where(_LABELS == 1, -100, _LABELS)
     uses = [
@@ -123,7 +123,7 @@ def test_other_losses(bench):
 def test_reduction_arguments(bench):
     """Reductions and shifts are right along a split axis.
 
-    Those whose arguments Paddle's Python handles. The op tests have the kernels' rules.
+    This covers the arguments that Paddle's Python handles. The op tests cover the kernels.
     """
     x = np.random.default_rng(0).permutation(32).reshape(8, 4).astype(np.float32) / 16
     both = [BATCH, {0: 1}]

@@ -56,7 +56,7 @@ def test_cut_batches(bench):
 
 
 def _pipelined(bench, kind, batches, trains=True):
-    """Two stages. The loss is a sum, so the micro-batches' sizes do not matter."""
+    """Train two stages. The loss is a sum, so the micro-batches' sizes do not matter."""
     mesh, rank = mesh_of(pp=2, dp=1)[dist.get_rank()], dist.get_rank()
     plain = [filled(nn.Linear(4, 4, bias_attr=False), seed) for seed in range(2)]
     own = dist.shard_layer(filled(nn.Linear(4, 4, bias_attr=False), rank), mesh)

@@ -2,36 +2,15 @@
 
 import numpy as np
 import paddle
+from adamw_formula import GRADIENTS, adamw
 from paddle.optimizer import SGD, AdamW, lr
 
 from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract
 
-_GRADIENTS = [GRADIENT, GRADIENT / 64, GRADIENT[::-1] / 8]
-"""They shrink, so that the second moment falls and AMSGrad has something to keep."""
-
-
-def _adamw(
-    learning_rate=0.001,
-    beta1=0.9,
-    beta2=0.999,
-    epsilon=1e-8,
-    weight_decay=0.01,
-    amsgrad=False,
-):
-    """WEIGHT after _GRADIENTS. The defaults are those that Paddle documents."""
-    weight, first, second, peak = WEIGHT, 0.0 * WEIGHT, 0.0 * WEIGHT, 0.0 * WEIGHT
-    for count, gradient in enumerate(_GRADIENTS, 1):
-        first = beta1 * first + (1 - beta1) * gradient
-        second = beta2 * second + (1 - beta2) * gradient**2
-        peak = np.maximum(peak, second) if amsgrad else second
-        move = first / (1 - beta1**count) / (np.sqrt(peak / (1 - beta2**count)) + epsilon)
-        weight = weight * (1 - learning_rate * weight_decay) - learning_rate * move
-    return weight
-
 
 def _train(bench, optimizer, weights):
     optimizer = bench.optimizer(optimizer)
-    for gradient in _GRADIENTS:
+    for gradient in GRADIENTS:
         bench.step(optimizer, weights, [gradient] * len(weights))
     return optimizer
 
@@ -43,7 +22,7 @@ def test_adamw_arguments(bench):
     for options in settings:
         weight = bench.parameter()
         _train(bench, AdamW(0.25, parameters=[weight], **options), [weight])
-        yield f"AdamW obeys a plain learning rate and {options}", weight, _adamw(0.25, **options)
+        yield f"AdamW obeys a plain learning rate and {options}", weight, adamw(0.25, **options)
 
 
 def _in_groups(bench, **own):
@@ -52,7 +31,7 @@ def _in_groups(bench, **own):
     groups = [{"params": [weight]} for weight in weights]
     groups[1] |= own
     _train(bench, AdamW(0.25, parameters=groups), weights)
-    wanted = [_adamw(0.25), _adamw(0.25, **own), _adamw(0.25)]
+    wanted = [adamw(0.25), adamw(0.25, **own), adamw(0.25)]
     yield f"each of AdamW's groups has its own {' and '.join(own)}", weights, wanted
 
 
@@ -71,7 +50,7 @@ def test_group_betas(bench):
 @contract
 def test_master_weights(bench):
     """multi_precision keeps master weights without decorate."""
-    for kind, wanted in ((AdamW, _adamw(1 / 1024)), (SGD, WEIGHT - sum(_GRADIENTS) / 1024)):
+    for kind, wanted in ((AdamW, adamw(1 / 1024)), (SGD, WEIGHT - sum(GRADIENTS) / 1024)):
         weight = bench.parameter(bench.half)
         optimizer = kind(1 / 1024, parameters=[weight], multi_precision=True)
         masters = _train(bench, optimizer, [weight]).state_dict().get("master_weights", {})
@@ -81,7 +60,7 @@ def test_master_weights(bench):
 @contract
 def test_special_parameters(bench):
     """Frozen and unused parameters stay, and their own rates count."""
-    for kind, wanted in ((AdamW, _adamw(0.125)), (SGD, WEIGHT - 0.125 * sum(_GRADIENTS))):
+    for kind, wanted in ((AdamW, adamw(0.125)), (SGD, WEIGHT - 0.125 * sum(GRADIENTS))):
         for form in ("list", "group"):
             frozen, unused = bench.parameter(trainable=False), bench.parameter()
             slow = bench.parameter(learning_rate=0.5)
@@ -130,16 +109,16 @@ def test_rolled_back(bench):
     """
     weight = bench.parameter()
     optimizer = bench.optimizer(AdamW(0.25, parameters=[weight]))
-    bench.step(optimizer, [weight], _GRADIENTS[:1])
+    bench.step(optimizer, [weight], GRADIENTS[:1])
     with paddle.no_grad():
         saved_weight = weight.clone()
         saved = {name: tensor.clone() for name, tensor in optimizer.state_dict().items()}
     bench.step(optimizer, [weight], [100 * GRADIENT])
     weight.set_value(saved_weight)
     optimizer.set_state_dict(saved)
-    for gradient in _GRADIENTS[1:]:
+    for gradient in GRADIENTS[1:]:
         bench.step(optimizer, [weight], [gradient])
-    yield "set_state_dict replaces the state of a used optimizer", weight, _adamw(0.25)
+    yield "set_state_dict replaces the state of a used optimizer", weight, adamw(0.25)
 
 
 @contract

@@ -34,7 +34,7 @@ class _Stage(nn.Layer):
 
 @contextlib.contextmanager
 def _as_pipeline(bench):
-    """This rank's mesh and the pipeline's group, while each rank of the case is a stage."""
+    """Make each rank a stage, and yield this rank's mesh and the pipeline's group."""
     ranks, before = list(range(bench.case.ranks)), dist.auto_parallel.get_mesh()
     dist.auto_parallel.set_mesh(dist.ProcessMesh([[rank] for rank in ranks], ["pp", "dp"]))
     try:
@@ -55,7 +55,7 @@ def _schedule(kind, layers, group):
 
 
 def _step(schedule, mesh, rows):
-    """The last stage's losses."""
+    """Run one step, and return the losses. Only the last stage has any."""
     hidden, residual, gain, target = (dist.shard_tensor(x, mesh, [dist.Replicate()]) for x in rows)
     losses = []
     arguments = [hidden, residual] if dist.get_rank() == 0 else []

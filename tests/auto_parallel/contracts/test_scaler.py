@@ -2,6 +2,7 @@
 
 import numpy as np
 import paddle
+from helpers import refusal, warns
 
 from ampcheck.contracts.bench import GRADIENT, WEIGHT, contract, to_numpy
 
@@ -15,7 +16,7 @@ _SETTINGS = {
 }
 _OVERFLOWS = [False] * 4 + [True] * 6 + [False] * 3
 _SCALES = [64, 64, 256, 256, 256, 32, 32, 4, 4, 0.5, 0.5, 0.5, 2]
-"""After each of those steps. The scale backs off three times in a row, to below 1."""
+"""The scale after each of those steps. It falls three times in a row, to below 1."""
 _POISONED = GRADIENT * [1, 1, np.inf, 1]
 
 
@@ -24,7 +25,7 @@ def _sgd(bench, parameters):
 
 
 def _train(bench, scaler, overflows, minimize=False):
-    """The scale after each step, as scale() applies it, and the last weights."""
+    """Return the scale after each step, as scale() applies it, and the last weights."""
     weight = bench.parameter()
     optimizer, scales = _sgd(bench, [weight]), []
     for is_bad in overflows:
@@ -89,7 +90,7 @@ def test_setters(bench):
 def test_restored(bench):
     """A scaler that loads a state goes on as the saved one would have.
 
-    Saved once while it counts good steps, and once while it counts bad ones.
+    It is saved once while it counts good steps, and once while it counts bad ones.
     """
     for cut in (2, 5):
         saved, fresh = bench.scaler(**_SETTINGS), bench.scaler(use_dynamic_loss_scaling=False)
@@ -140,3 +141,89 @@ def test_half_loss(bench):
     loss = bench.tensor([3.0]).astype("float16")
     scaled = bench.scaler(init_loss_scaling=2.0**16).scale(loss)
     yield "an fp16 loss is scaled in fp32", scaled, [3 * 2.0**16]
+
+
+@contract(on=["fp16-O1"])
+def test_interrupted_counts(bench):
+    """Only unbroken runs of good or of bad steps move the scale."""
+    overflows = [True, False, True, False, False, True, False, False, False, False, False, False]
+    scales, _ = _train(bench, bench.scaler(**_SETTINGS), overflows)
+    yield "a step of the other kind restarts the count", scales, [64] * 8 + [256] * 3 + [1024]
+
+
+class _OwnOptimizer:
+    """A user's optimizer, which has only the list of parameters that the scaler reads."""
+
+    def __init__(self, weight):
+        self._parameter_list = [weight]
+
+    def step(self):
+        (weight,) = self._parameter_list
+        weight.set_value(weight - _RATE * weight.grad)
+
+    def minimize(self, loss):
+        return self.step(), None
+
+
+@contract(on=["fp16-O1"])
+def test_own_optimizer(bench):
+    """The scaler itself skips the steps of an optimizer that is not Paddle's."""
+    for way in ("step", "minimize"):
+        weight, scaler, scales = bench.parameter(), bench.scaler(**_SETTINGS), []
+        optimizer = _OwnOptimizer(weight)
+        for is_bad in _OVERFLOWS:
+            (
+                loss := scaler.scale(bench.loss([weight], [_POISONED if is_bad else GRADIENT]))
+            ).backward()
+            if way == "step":
+                scaler.step(optimizer)
+                scaler.update()
+            else:
+                scaler.minimize(optimizer, loss)
+            weight.clear_gradient(False)
+            scales.append(scaler.scale(bench.tensor(1.0)).item())
+        claim = f"through {way}, a user's optimizer is skipped on an overflow"
+        yield claim, [scales, weight], [_SCALES, _after(_OVERFLOWS)]
+
+
+@contract(on=["bf16"])
+def test_scaled_bfloat16(bench):
+    """A fixed scale is removed from bf16 gradients, and their overflow skips the step."""
+    for form in ("list", "groups"):
+        weights = [bench.parameter(dtype) for dtype in ("bfloat16", "float32")]
+        optimizer = _sgd(bench, [{"params": weights}] if form == "groups" else weights)
+        scaler = bench.scaler(init_loss_scaling=8.0, use_dynamic_loss_scaling=False)
+        for gradients in ([_POISONED, GRADIENT], [GRADIENT, GRADIENT]):
+            scaler.scale(bench.loss(weights, gradients)).backward()
+            scaler.step(optimizer)  # a fixed scale needs no update
+            optimizer.clear_grad()
+        yield f"bf16 gradients of a {form} are unscaled and checked", weights, [_after([False])] * 2
+
+
+@contract(on=["fp16-O1"])
+def test_scaler_reports(bench):
+    """A scaler that is off, or that bf16 turns off, reports a fixed scale of 1 and has no state."""
+
+    def report(scaler):
+        modes = [scaler.is_enable(), scaler.is_use_dynamic_loss_scaling()]
+        return [*modes, scaler.get_init_loss_scaling(), len(scaler.state_dict())]
+
+    yield "a disabled scaler says so", report(bench.scaler(enable=False)), [False, False, 1, 0]
+    scaler = bench.scaler()
+    yield "scaling an fp16 run gives no warning", warns(scaler.scale, bench.tensor(1.0)), False
+    yield "scaling a plain number is refused", refusal(scaler.scale, 1.0), "refused"
+    with paddle.amp.auto_cast(dtype="bfloat16"):
+        yield "scaling a bf16 run gives a warning", warns(scaler.scale, bench.tensor(1.0)), True
+    yield "a scaler that bf16 has turned off says so", report(scaler), [False, False, 1, 0]
+
+
+@contract(on=["fp16-O1"])
+def test_unscaled_once(bench):
+    """After unscale_, a second one is refused, and minimize does not unscale again."""
+    weight, scaler = bench.parameter(), bench.scaler(**_SETTINGS)
+    optimizer = _sgd(bench, [weight])
+    (loss := scaler.scale(bench.loss([weight]))).backward()
+    scaler.unscale_(optimizer)
+    yield "a second unscale_ is refused", refusal(scaler.unscale_, optimizer), "refused"
+    scaler.minimize(optimizer, loss)
+    yield "minimize after unscale_ takes one plain step", weight, _after([False])

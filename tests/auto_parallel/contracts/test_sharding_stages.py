@@ -3,9 +3,13 @@
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from helpers import filled, mesh_of, numbers, placements, split, split_dims, whole
+from paddle import nn
 
-from ampcheck.contracts.bench import contract
-from ampcheck.paddle_internals.optimizers import enable_tensor_fusion
+from ampcheck.contracts.bench import contract, to_numpy
+from ampcheck.contracts.rank import contained
+from ampcheck.paddle_internals.lookup import setting
+from ampcheck.paddle_internals.optimizers import enable_sharding_overlap, enable_tensor_fusion
 from ampcheck.train import linear_probe
 
 _SHAPES = [[5, 3], [1, 4], [1]]
@@ -13,8 +17,8 @@ _SHAPES = [[5, 3], [1, 4], [1]]
 
 
 def _trained(bench, stage, shapes):
-    """Each parameter, whole, after two clipped steps on rows that the ranks share out."""
-    rng, whole = np.random.default_rng(0), [dist.Replicate()] * bench.mesh.ndim
+    """Return each whole parameter after two clipped steps, with the rows split between ranks."""
+    rng, copies = np.random.default_rng(0), [dist.Replicate()] * bench.mesh.ndim
     weights = []
     for shape in shapes:
         start = paddle.nn.initializer.Assign(rng.normal(size=shape).astype(np.float32))
@@ -29,11 +33,11 @@ def _trained(bench, stage, shapes):
         for weight in weights:
             rows = paddle.to_tensor(rng.normal(size=[2 * bench.case.dp, *weight.shape]), "float32")
             if stage:
-                rows = dist.shard_tensor(rows, bench.mesh, [dist.Shard(0), *whole[1:]])
+                rows = dist.shard_tensor(rows, bench.mesh, [dist.Shard(0), *copies[1:]])
             (rows * weight).square().sum().backward()
         optimizer.step()
         optimizer.clear_grad()
-    return [dist.reshard(weight, bench.mesh, whole) for weight in weights] if stage else weights
+    return [dist.reshard(weight, bench.mesh, copies) for weight in weights] if stage else weights
 
 
 @contract(on=["dp2"])
@@ -56,7 +60,7 @@ def test_linear_gradient(bench):
 def test_tensor_fusion(bench):
     """Gradients in one flat buffer are summed, reduced, clipped and cleared.
 
-    Stage 1 in one flat buffer, whose middle parameter lies on both sides of a rank's edge.
+    This is stage 1, and the middle parameter has a part on each rank.
     """
     sizes, rows = (100, 300, 200), bench.case.dp
     zeros = paddle.nn.initializer.Constant(0)
@@ -86,3 +90,102 @@ def test_tensor_fusion(bench):
         optimizer.clear_grad()
     wanted = [-0.25 * (0.5 + 0.25 + 0.5) * 2 * rows * gradient for gradient in gradients]
     yield "fused gradients are accumulated, reduced, clipped and cleared", weights, wanted
+
+
+class _Offset(nn.Layer):
+    def __init__(self, size, attributes):
+        super().__init__()
+        options = paddle.ParamAttr(initializer=nn.initializer.Constant(0), **attributes)
+        self.weight = self.create_parameter([size], options)
+
+    def forward(self, rows):
+        return (rows.astype(self.weight.dtype) * self.weight).astype("float32")
+
+
+def _in_fused_buffers(bench, overlaps):
+    mesh, size = mesh_of(dp=2), 200
+    gradient = np.arange(size, dtype=np.float32) % 5 - 2
+    attributes = [{}, {"need_clip": False}, {"learning_rate": 0.5}]
+    network = dist.shard_layer(nn.LayerList(_Offset(size, each) for each in attributes), mesh)
+    # Each of two micro-batches has a row on each rank, and the clip halves two parameters' sums.
+    clip, epsilon = nn.ClipGradByGlobalNorm(8**0.5 * float(np.linalg.norm(gradient))), 2.0**40
+    optimizer = paddle.optimizer.AdamW(
+        epsilon, 0.0, 0.0, epsilon, network.parameters(), 0.0, grad_clip=clip
+    )
+    paddle.amp.decorate(network, optimizer, "O2", bench.half, master_grad=True)
+    optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", mesh), 2)
+    setting(optimizer, "strategy").sharding.comm_buffer_size_MB = 0  # one for each parameter
+    enable_tensor_fusion(optimizer)
+    if overlaps:
+        enable_sharding_overlap(optimizer, network)
+
+    def outputs(row):
+        with paddle.amp.auto_cast(level="O2", dtype=bench.half):
+            return [layer(split(np.tile(row, (2, 1)), mesh, 0)) for layer in network]
+
+    for _ in range(3):
+        for _ in range(2):
+            first, second, third = outputs(gradient)
+            (first.sum() + second.sum() + third.sum()).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    seen = [to_numpy(output)[0] for output in outputs(np.ones_like(gradient))]
+    wanted = [-3 * share * gradient for share in (2, 4, 1)]
+    yield f"the next forward pass has the trained weights, overlap={overlaps}", seen, wanted
+
+
+@contract(on=["dp2"])
+def test_fused_buffers(bench):
+    """Several fused buffers, with or without overlap, keep each parameter's own options."""
+    for overlaps in (False, True):
+        yield from contained(f"overlap={overlaps}", _in_fused_buffers, bench, overlaps)
+
+
+def _split_moments(mesh, stage, *dims):
+    layer = filled(nn.Linear(4, 4, bias_attr=False))
+    layer.weight = dist.shard_tensor(layer.weight, mesh, placements(mesh, *dims))
+    optimizer = paddle.optimizer.AdamW(parameters=layer.parameters())
+    optimizer = dist.shard_optimizer(optimizer, getattr(dist, f"ShardingStage{stage}")("dp", mesh))
+    layer(split(numbers(0, 4, 4), mesh)).sum().backward()
+    optimizer.step()
+    state, axis = optimizer.state_dict(), mesh.dim_names.index("dp")
+    return [split_dims(state[name])[axis] for name in state if "moment" in name]
+
+
+@contract(on=["dp2"])
+def test_second_axis(bench):
+    """A stage splits the moments along a later mesh axis, if the first one splits the weight."""
+    for stage in (1, 2, 3):
+        seen = _split_moments(mesh_of(mp=1, dp=2), stage, 1)
+        yield f"stage {stage} splits the moments along the free axis", seen, [0, 0]
+
+
+@contract(on=["dp2"])
+def test_named_axis(bench):
+    """A stage splits the moments along the axis that it is given, wherever the mesh has it."""
+    seen = _split_moments(mesh_of(mp=1, dp=2), 1)
+    yield "stage 1 splits the moments along its own axis", seen, [0, 0]
+
+
+@contract(on=["dp2", "tp2"])
+def test_scattered_gradients(bench):
+    """Stage 1 sums each gradient once, into shards where it can, before the clip reads it."""
+    mesh, seen = mesh_of(dp=bench.case.dp, mp=bench.case.tp), []
+    shapes, by_rows = ([4, 2], [1, 4], [1, 1]), (0, None) if bench.case.dp > 1 else (None, 0)
+
+    class Watching(nn.ClipGradByGlobalNorm):
+        def __call__(self, pairs):
+            seen.extend([split_dims(gradient), whole(gradient)] for _, gradient in pairs)
+            return pairs
+
+    weights = [paddle.create_parameter(shape, "float32") for shape in shapes]
+    weights = [dist.shard_tensor(weight, mesh, placements(mesh)) for weight in weights]
+    optimizer = paddle.optimizer.SGD(parameters=weights, grad_clip=Watching(1.0))
+    optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", mesh))
+    rows = [numbers(0, 2, *shape) for shape in shapes]
+    for weight, values in zip(weights, rows, strict=True):
+        (split(values, mesh, *by_rows) * weight).sum().backward()
+    optimizer.step()
+    for shape, dim, values, gradient in zip(shapes, (0, 1, None), rows, seen, strict=True):
+        dims = [None if axis is None else dim for axis in by_rows]
+        yield f"a gradient of {shape} is scattered", gradient, [dims, values.sum(0)]

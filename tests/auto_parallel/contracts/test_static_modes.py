@@ -110,7 +110,7 @@ def test_static_clips(bench):
         yield claim, steps, [size * _GRADIENT for size in sizes]
 
 
-@contract
+@contract(on=["fp16-O1"])
 def test_strategy_values(bench):
     """Strategy keeps the values that it is given."""
     given = {
@@ -124,4 +124,7 @@ def test_strategy_values(bench):
     for part, values in given.items():
         seen = [getattr(getattr(strategy, part), name) for name in values]
         yield f"Strategy keeps the {part} values that it is given", seen, list(values.values())
-    yield "a new Strategy has the defaults", dist.Strategy().amp.enable, False
+    plain = dist.Strategy()
+    fused = plain.fused_passes
+    switches = [plain.amp.enable, fused.enable, fused.gemm_epilogue, fused.dropout_add]
+    yield "a new Strategy has every pass off", switches, [False] * 4

@@ -87,7 +87,7 @@ def test_plan_keys(bench):
 
 
 def _watched(layer):
-    """The shape and the tensor-parallel split of what `forward` gets, after every hook."""
+    """Return a list that gets the shape and the split of `forward`'s input, after every hook."""
     seen, forward = [], layer.forward
 
     def watching(x):
@@ -153,7 +153,7 @@ def _tied():
 
 @contract(on=["tp2"])
 def test_tied_plans(bench):
-    """A shared weight stays one, and is split as asked."""
+    """A shared weight stays shared, and is split as asked."""
     mesh_of(dp=1, mp=2)
     plans = [
         ({"b": dist.ColWiseParallel()}, None),
@@ -162,7 +162,7 @@ def test_tied_plans(bench):
     ]
     for plan, dim in plans:
         network, subject = _planned(_tied(), plan), f"a plan for {list(plan)}"
-        yield f"{subject} keeps a shared weight one", network.c.weight is network.a.weight, True
+        yield f"{subject} keeps a shared weight shared", network.c.weight is network.a.weight, True
         yield f"{subject} splits the shared weight as asked", split_dims(network.a.weight)[1], dim
         yield from _like_one_rank(bench, subject, network, _tied())
 
@@ -178,7 +178,7 @@ def test_embedding_plans(bench):
     ids = np.array([[0, 5, 1], [7, 2, 5]])
     for plan, dim in ((dist.ColWiseParallel(), 1), (dist.RowWiseParallel(), 0)):
         network, subject = _planned(table(), {"0": plan}), f"an embedding split by dim {dim}"
-        yield f"{subject} is so", split_dims(network[0].weight)[1], dim
+        yield f"{subject} has that split", split_dims(network[0].weight)[1], dim
         yield from _like_one_rank(bench, subject, network, table(), ids)
 
 

@@ -43,7 +43,7 @@ def test_loaded_checkpoint(loop):
 def test_evaluation_between(loop):
     """Evaluation leaves training alone, also between micro-batches.
 
-    Before the first step, between steps, and between two micro-batches.
+    It runs before the first step, between steps, and between two micro-batches.
     """
 
     def evaluate():
@@ -102,15 +102,15 @@ def test_frozen_for_a_while(loop):
     yield from loop.agrees("a frozen layer stays")
     loop.network.second.weight.trainable = True
     loop.step()
-    yield from loop.agrees("a thawed layer goes on from its own moments")
+    yield from loop.agrees("an unfrozen layer continues from its own moments")
 
 
 @contract
 @in_every_style
 def test_thawed_later(loop):
-    """A layer that is thawed after the first step trains.
+    """A layer that is unfrozen after the first step trains.
 
-    Gradual unfreezing: the layer has no moments and no master weight until then.
+    In gradual unfreezing, the layer has no moments and no master weight until then.
     """
     loop.network.second.weight.trainable = False
     loop.step(names=_FIRST)
@@ -121,7 +121,7 @@ def test_thawed_later(loop):
     loop.network.second.weight.stop_gradient = False
     loop.step()
     loop.step()
-    yield from loop.agrees("a layer that is thawed after the first step trains")
+    yield from loop.agrees("a layer that is unfrozen after the first step trains")
 
 
 @contract
@@ -129,7 +129,7 @@ def test_thawed_later(loop):
 def test_idle_layer(loop):
     """A layer starts to train in the first step that uses it.
 
-    As an expert that gets no token, or the head of another task.
+    Such a layer may be an expert that gets no token, or the head of another task.
     """
     loop.step(names=_FIRST, skips_second=True)
     loop.step()
@@ -139,7 +139,7 @@ def test_idle_layer(loop):
 @contract
 @in_every_style
 def test_released_gradients(loop):
-    """A layer whose gradient was released rests while it is idle."""
+    """A layer whose gradient was released does not move while it is unused."""
     loop.loss().backward()
     loop.update(set_to_zero=False)
     loop.step(names=_FIRST, skips_second=True)
@@ -261,7 +261,7 @@ def test_moving_average(loop):
 def test_frozen_copy(loop):
     """A deep copy keeps its weights, and leaves the original alone.
 
-    A teacher, or the reference policy of preference tuning.
+    Such a copy may be a teacher, or the reference policy of preference tuning.
     """
     if loop.style.stage == 3:  # test_copied_shards covers split parameters.
         return
@@ -324,7 +324,7 @@ def test_rolled_back_run(loop):
 def test_restored_optimizer(loop):
     """set_state_dict takes a live network and optimizer back.
 
-    The same, from copies in memory.
+    The saved state is a copy in memory.
     """
 
     def copied(state):
@@ -350,7 +350,7 @@ def test_restored_optimizer(loop):
 def test_second_phase(loop):
     """A new optimizer starts from the weights, with no moments.
 
-    A new optimizer takes over, and decorate meets a network that it has cast before.
+    decorate then gets a network that it has cast before.
     """
     if loop.style.stage > 1:  # Their hooks and shards belong to the first optimizer.
         return

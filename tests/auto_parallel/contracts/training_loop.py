@@ -107,7 +107,7 @@ class Loop:
             return (network or self.network)(self.rows(x), **options).astype("float32")
 
     def loss(self, rows=4, names=NAMES, **options):
-        """Of the next batch, scaled. The reference gets the gradients of `names`."""
+        """Return the next batch's scaled loss. The reference gets the gradients of `names`."""
         self.batches += 1
         x, target = (numbers(100 * part + self.batches, rows, 4) for part in (1, 2))
         self.reference.backward(x, target, names)
@@ -129,14 +129,14 @@ class Loop:
         }
 
     def loadable(self, seed):
-        """Other weights, as a file would hold them. The reference takes them now."""
+        """Return other weights, as a file would hold them, and give them to the reference."""
         values = {name: 4 * numbers(seed, *weight.shape) for name, weight in self.weights().items()}
         self.reference.weights = dict(values)
         dtype = self.network.first.weight.dtype
         return {name: paddle.to_tensor(weight).astype(dtype) for name, weight in values.items()}
 
     def agrees(self, claim):
-        """The weights, their dtype, and what the network computes from them."""
+        """Yield claims on the weights, their dtype, and what the network computes from them."""
         claim, dtype = f"{self.style}: {claim}", self.bench.case.dtype
         actual, wanted = (_flat(weights) for weights in (self.weights(), self.reference.weights))
         kept = dtype if self.style.level == "O2" else "fp32"
