@@ -19,7 +19,7 @@ from ampcheck.cases.orders import (
 from ampcheck.launch import heartbeat
 from ampcheck.launch.rank import own_number
 from ampcheck.paddle_internals.optimizers import before_each_update
-from ampcheck.paddle_internals.tensors import gradient_of, local_part
+from ampcheck.paddle_internals.tensors import gradient_of, local_part, set_values
 from ampcheck.paddle_types import Layer, Nested, Tensor
 from ampcheck.record.noise import Noise, rounding_noise
 from ampcheck.record.recorder import Recorder, is_float
@@ -148,7 +148,7 @@ class ReplayTrainer(DygraphTrainer):
             fits = name in values and local is not None and list(values[name].shape) == local.shape
             # Masks and tables of positions never change, and comparing is quicker than assigning.
             if fits and not np.array_equal(values[name], local.numpy()):
-                paddle.assign(paddle.to_tensor(np.array(values[name])).astype(local.dtype), local)
+                set_values(local, np.array(values[name]))
 
     @contextlib.contextmanager
     def _restoring_state(self) -> Iterator[None]:

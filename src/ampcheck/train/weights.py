@@ -5,7 +5,7 @@ import paddle
 import paddle.distributed as dist
 
 from ampcheck.errors import UsageError
-from ampcheck.paddle_internals.tensors import local_part
+from ampcheck.paddle_internals.tensors import local_part, set_values
 from ampcheck.paddle_types import Array, Layer, Tensor
 from ampcheck.record.halves import rounded
 from ampcheck.record.recorder import layout_of
@@ -29,7 +29,7 @@ def set_weights(network: Layer, weights: dict[str, Array] | None) -> None:
         if local is parameter and local.dtype == paddle.float32:  # faster, for the replay
             parameter.set_value(values)
         else:
-            paddle.assign(paddle.to_tensor(values).astype(local.dtype), local)
+            set_values(local, values)
 
 
 def _own_shard(whole: Array, parameter: Tensor) -> Array:
