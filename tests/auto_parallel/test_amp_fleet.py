@@ -8,6 +8,8 @@ import pytest
     nightly=[
         "mlp-dp2-bf16-O2-mastergrad-accum-fleet",
         "mlp-dp2-tp2-bf16-O1-clip-fleet",
+        "mlp-tp2-pp2-bf16-O1-1f1b-fleet",
+        "llama-pp2-fp16-O1-1f1b-tied-fleet",
         "mlp-pp4-fp16-O1-vpp-fleet",
     ],
 )

@@ -1,7 +1,6 @@
 """Training through fleet's APIs, for comparison with the same case under auto-parallel."""
 
 import functools
-from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -19,6 +18,7 @@ from ampcheck.cases.recipe import RunSpec
 from ampcheck.data.batches import Batch, validation_batch
 from ampcheck.models.api import Model
 from ampcheck.paddle_internals import fleet as fleet_internals
+from ampcheck.paddle_types import Layer, Optimizer, Tensor
 from ampcheck.record.fleet import FleetMesh, FleetRecorder
 from ampcheck.record.observer import Observer
 from ampcheck.train import calling, optimizers
@@ -27,6 +27,14 @@ from ampcheck.train.trainer import Trainer
 
 _SMALLEST_SLICED = 100
 """Stage 3 slices parameters with more elements, so it slices the matrices and not the biases."""
+
+
+class _Shared(meta_parallel.SharedLayerDesc):
+    """Describes a layer that is built already, and whose weight another stage holds too."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__("tied", type(layer))
+        self.build_layer = lambda **_: layer
 
 
 class FleetTrainer(DygraphTrainer):
@@ -70,7 +78,7 @@ class FleetTrainer(DygraphTrainer):
         self.begin(step)
         self._loss_weight = self.recipe.loss_weight(step)
 
-        def record_and_step(optimizer: Any) -> None:
+        def record_and_step(optimizer: Optimizer) -> None:
             self.after_backward(step)
             paddle.amp.GradScaler.step(self.scaler, optimizer)
 
@@ -101,7 +109,7 @@ class FleetTrainer(DygraphTrainer):
         dist.all_reduce(total := paddle.to_tensor([loss], "float64"))
         return float(total.item() / self.case.ranks)
 
-    def _place(self) -> Any:
+    def _place(self) -> Optimizer:
         case, strategy = self.case, fleet.DistributedStrategy()
         strategy.hybrid_configs = {
             "dp_degree": 1 if case.zero else case.dp,
@@ -118,6 +126,7 @@ class FleetTrainer(DygraphTrainer):
         }
         fleet.init(is_collective=True, strategy=strategy)
         self._groups = fleet.get_hybrid_communicate_group()
+        self.copy_tied_parameters()
         if case.tp > 1:
             self._split_layers()
         own = (
@@ -170,9 +179,12 @@ class FleetTrainer(DygraphTrainer):
             return
         if case.pp > 1:
             block = type(self.partition.layers[self.partition.blocks[0]]).__name__
+            copies = self.seen.probes.copies
+            tied = {name.rpartition(".")[0] for name in (*copies, *copies.values())}
+            children = self.network.named_children()
             self.network = meta_parallel.PipelineLayer(
-                list(self.network.children()),
-                case.pp,
+                [_Shared(child) if name in tied else child for name, child in children],
+                topology=self._groups.topology(),
                 loss_fn=self._weighted_loss,
                 seg_method=f"layer:{block}",
                 num_virtual_pipeline_stages=case.chunks // case.pp,
@@ -181,7 +193,7 @@ class FleetTrainer(DygraphTrainer):
         self.optimizer = fleet.distributed_optimizer(self.optimizer)
         self.scaler = fleet.distributed_scaler(self.scaler)
 
-    def _weighted_loss(self, output: Any, labels: Any) -> Any:
+    def _weighted_loss(self, output: Tensor, labels: Tensor) -> Tensor:
         loss = calling.output_loss(self.model, output, labels)
         with paddle.amp.auto_cast(enable=False):
             return loss.astype("float32") * self._loss_weight
