@@ -7,11 +7,13 @@ from dataclasses import replace
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.auto_parallel.api import dtensor_from_local
 
 from ampcheck.cases.description import ScriptRun
 from ampcheck.paddle_internals.static import (
     amp_strategy,
     is_predicting,
+    micro_batch_count,
     static_input_count,
     static_options,
     static_parts,
@@ -22,8 +24,8 @@ from ampcheck.paddle_types import DistModel, Layer, Nested, Operation, Tensor
 from ampcheck.record import reading
 from ampcheck.record.recorder import DTYPE_NAMES, Recorder, is_float
 from ampcheck.record.trace import ParameterSpec, RankTrace, Setup
-from ampcheck.scripts import fingerprints
 from ampcheck.scripts.describing import with_layout
+from ampcheck.scripts.fingerprints import has_split_rows, sample_of, tensors_in
 from ampcheck.scripts.networks import Networks
 from ampcheck.scripts.notes import StepFacts, TrainingNotes
 from ampcheck.scripts.orders import UPDATE_STEPS
@@ -34,7 +36,7 @@ from ampcheck.train.static_observer import StaticObserver
 
 _PRODUCTS = ("pd_op.matmul", "pd_op.linear_v2", "pd_op.conv2d", "pd_op.fused_gemm_epilogue")
 _RANDOM = ("dropout", "uniform", "gaussian", "randint", "bernoulli", "multinomial", "randperm")
-_OPTIMIZERS = ("adamw", "adam", "sgd")
+_OPTIMIZERS = ("adamw", "adam", "sgd", "momentum")
 
 
 class _StaticNetworks(Networks):
@@ -69,6 +71,8 @@ class StaticTraining:
         self._observer = networks.observer = StaticObserver(
             networks.tensors, self._setup, self._seen, self._recorder, self.notes.run.ranks
         )
+        self._observer.micro_batches = micro_batch_count(model)
+        self._observer.hides_micro_batches = True
         self._observer.record_amp(amp)
 
     @contextlib.contextmanager
@@ -89,11 +93,10 @@ class StaticTraining:
         """Wraps one call of the model."""
         notes, step, observer = self.notes, len(self.steps), self._observer
         facts.auto_cast_line = facts.line if self._amp.enable else ""
-        facts.backward_line, facts.backwards, facts.update_lines = facts.line, 1, [facts.line]
+        facts.backward_line, facts.update_lines = facts.line, [facts.line]
+        facts.backwards = observer.micro_batches
         facts.batch = batch_of(inputs)
-        facts.has_split_input = any(
-            map(fingerprints.has_split_rows, fingerprints.tensors_in(inputs))
-        )
+        facts.has_split_input = any(map(has_split_rows, tensors_in(inputs)))
         if not step:
             self._record_state()
         is_compared = not notes.unfollowed and self._reference_steps.save(
@@ -139,7 +142,7 @@ class StaticTraining:
 
 
 def batch_of(inputs: Nested) -> list[list[float]]:
-    return [fingerprints.sample_of(tensor) for tensor in fingerprints.tensors_in(inputs)]
+    return [sample_of(tensor) for tensor in tensors_in(inputs)]
 
 
 def run_in_dygraph(model: DistModel, inputs: Sequence[Nested]) -> Nested:
@@ -149,6 +152,22 @@ def run_in_dygraph(model: DistModel, inputs: Sequence[Nested]) -> Nested:
     outputs = network(*tensors[:count])
     outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     return outputs if is_predicting(model) else loss(*outputs, *tensors[count:])
+
+
+def micro_batches(model: DistModel, inputs: Sequence[Nested]) -> list[Sequence[Nested]]:
+    if (count := micro_batch_count(model)) == 1:
+        return [inputs]
+    split = (_split_rows(tensor, count) for tensor in paddle.utils.flatten(inputs))
+    return list(zip(*split, strict=True))
+
+
+def _split_rows(tensor: Tensor, parts: int) -> list[Tensor]:
+    """Split each rank's own rows, as gradient merge does."""
+    if not tensor.is_dist():
+        return list(tensor.split(parts))
+    own: Tensor = local_part(tensor)
+    mesh, placements = tensor.process_mesh, tensor.placements
+    return [dtensor_from_local(part, mesh, placements) for part in own.split(parts)]
 
 
 def as_fetched(result: Nested) -> Nested:
