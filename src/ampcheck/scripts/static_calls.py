@@ -80,9 +80,10 @@ class StaticCalls:
         facts = self._state.begin_step(inner_optimizer(optimizer)).facts
         assert facts
         facts.batch = static_training.batch_of(inputs)
-        with self._state.within("forward"):
-            loss = static_training.run_in_dygraph(model, inputs)
-        loss.backward()
+        for micro_batch in (parts := static_training.micro_batches(model, inputs)):
+            with self._state.within("forward"):
+                loss = static_training.run_in_dygraph(model, micro_batch)
+            (loss / len(parts)).backward()
         with self._state.stepping(optimizer, through_scaler=False):
             network.clear_gradients(set_to_zero=False)  # each step gets the first run's weights
         return static_training.as_fetched(loss)
