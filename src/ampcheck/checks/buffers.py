@@ -5,8 +5,8 @@ import numpy as np
 from ampcheck.checks import floors
 from ampcheck.checks.evidence import Errors, Evidence, Found, Results, given, shared_steps
 from ampcheck.checks.needs import CASES, FLOOR, REPLAY, Scope, Stage, declare, tensors
-from ampcheck.record.series import norms
-from ampcheck.record.trace import Series, Trace, differing_rows
+from ampcheck.record.series import Series, differing_rows, norms
+from ampcheck.record.trace import Trace
 
 _SCOPES = (
     Scope("dygraph mode", lambda e: not e.has("static")),

@@ -3,7 +3,7 @@
 from ampcheck.checks.evidence import Evidence, Found, Results
 from ampcheck.checks.needs import Scope, Stage, declare, probe
 from ampcheck.checks.verdict import Facts
-from ampcheck.record.trace import Series, differing_rows
+from ampcheck.record.series import Series, differing_rows
 
 _RESUMED = Scope(
     "runs that load a checkpoint",

@@ -13,8 +13,8 @@ from ampcheck.cases.description import RunDescription
 from ampcheck.cases.features import Word
 from ampcheck.cases.recipe import Recipe
 from ampcheck.checks.verdict import Facts, Finding
-from ampcheck.record.series import norms
-from ampcheck.record.trace import STATE_ROLES, Floats, Series, Trace
+from ampcheck.record.series import Floats, Series, norms
+from ampcheck.record.trace import STATE_ROLES, Trace
 from ampcheck.tolerances import FLOORS
 
 ROUNDOFF = {"fp64": 2.0**-53, "fp32": 2.0**-24, "fp16": 2.0**-11, "bf16": 2.0**-8}

@@ -7,7 +7,7 @@ import numpy as np
 
 from ampcheck.checks.evidence import Errors, Results
 from ampcheck.checks.verdict import Finding
-from ampcheck.record.trace import Floats
+from ampcheck.record.series import Floats
 
 
 def with_factor(

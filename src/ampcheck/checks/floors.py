@@ -6,7 +6,8 @@ import numpy as np
 
 from ampcheck import thresholds
 from ampcheck.checks.evidence import Errors, Evidence, Results, SampleRequest
-from ampcheck.record.trace import Floats, Trace
+from ampcheck.record.series import Floats
+from ampcheck.record.trace import Trace
 
 Draws = list[tuple[Sequence[int], Floats]]
 """The steps of each noisy replay, and its errors there."""

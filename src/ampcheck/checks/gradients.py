@@ -22,8 +22,8 @@ from ampcheck.checks.evidence import (
 from ampcheck.checks.needs import FLOOR, REPLAY, Stage, declare, readable, tensors
 from ampcheck.checks.reduction import KNOWN_CLIP, as_received, received_in
 from ampcheck.record.halves import rounded
-from ampcheck.record.series import norms
-from ampcheck.record.trace import Series, Trace
+from ampcheck.record.series import Series, norms
+from ampcheck.record.trace import Trace
 
 
 class ExpectedGradients:

@@ -18,7 +18,8 @@ from ampcheck.checks.evidence import (
 from ampcheck.checks.needs import BASELINE, CASES, FLOOR, REPLAY, Need, Stage, declare
 from ampcheck.checks.scaling import skips_too_many
 from ampcheck.checks.verdict import Facts
-from ampcheck.record.trace import Floats, Trace
+from ampcheck.record.series import Floats
+from ampcheck.record.trace import Trace
 
 _LOSSES = Need(
     "losses",

@@ -7,8 +7,7 @@ import numpy as np
 
 from ampcheck.checks.evidence import per_step, rounding
 from ampcheck.record.hyperparameters import UpdateRule
-from ampcheck.record.series import norms
-from ampcheck.record.trace import Floats
+from ampcheck.record.series import Floats, norms
 
 Expected = dict[str, tuple[Floats, Floats]]
 """For "weight" and each kind of state, its new values and the error that rounding explains."""

@@ -3,7 +3,9 @@
 from ampcheck.checks.evidence import Evidence, Found, Results, given
 from ampcheck.checks.needs import BASELINE, CASES, Scope, Stage, declare, tensors
 from ampcheck.checks.verdict import Facts
-from ampcheck.record.trace import STATE_ROLES, Layout, ParameterSpec, differing_rows
+from ampcheck.record.layout import Layout
+from ampcheck.record.series import differing_rows
+from ampcheck.record.trace import STATE_ROLES, ParameterSpec
 
 _SHARDED_FROM_STAGE = {"master": 1, "moment1": 1, "moment2": 1, "weight": 3}
 _SHARDABLE_OPTIMIZERS = ("adamw", "sgd")

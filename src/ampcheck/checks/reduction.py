@@ -23,7 +23,8 @@ from ampcheck.checks.factors import with_factor
 from ampcheck.checks.needs import Need, Stage, declare, readable, tensors
 from ampcheck.checks.settings import is_made_by_suite
 from ampcheck.record.hyperparameters import Clip, UpdateRule
-from ampcheck.record.trace import Series, Trace
+from ampcheck.record.series import Series
+from ampcheck.record.trace import Trace
 
 _CLIPS = ("global_norm", "norm", "value")
 _NO_RULE = UpdateRule("")

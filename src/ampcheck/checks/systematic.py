@@ -28,8 +28,8 @@ from ampcheck.checks.gradients import ExpectedGradients
 from ampcheck.checks.needs import AMP, FLOOR, REPLAY, Stage, declare, readable, tensors
 from ampcheck.checks.reduction import unscaled
 from ampcheck.checks.verdict import Facts
-from ampcheck.record.series import norms
-from ampcheck.record.trace import Floats, Series, Trace
+from ampcheck.record.series import Floats, Series, norms
+from ampcheck.record.trace import Trace
 
 _MESSAGE = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"
 

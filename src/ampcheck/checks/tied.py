@@ -3,7 +3,8 @@
 from ampcheck.checks.evidence import Evidence, Results, shared_steps
 from ampcheck.checks.needs import Scope, Stage, declare, probe, tensors
 from ampcheck.record.copies import COPIED_ROLES, copies_of, copy_role
-from ampcheck.record.trace import STATE_ROLES, Series, differing_rows
+from ampcheck.record.series import Series, differing_rows
+from ampcheck.record.trace import STATE_ROLES
 
 _HAS_COPIES = Scope(
     "tied weights under a pipeline schedule",

@@ -21,7 +21,7 @@ from ampcheck.checks.gradients import ExpectedGradients
 from ampcheck.checks.loss import band_and_floor
 from ampcheck.checks.reduction import as_received
 from ampcheck.checks.verdict import Finding
-from ampcheck.record.trace import Floats, differing_rows
+from ampcheck.record.series import Floats, differing_rows
 
 
 def _check_identical(kind: Twin, evidence: Evidence) -> Results:

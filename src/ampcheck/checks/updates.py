@@ -26,7 +26,8 @@ from ampcheck.checks.needs import Stage, declare, readable, tensors
 from ampcheck.checks.optimizers import OPTIMIZERS, Updates
 from ampcheck.record.halves import rounded
 from ampcheck.record.sampling import largest_role
-from ampcheck.record.trace import Floats, Series, Trace, differing_rows
+from ampcheck.record.series import Floats, Series, differing_rows
+from ampcheck.record.trace import Trace
 
 State = dict[str, Series]
 

@@ -1,6 +1,7 @@
 """Merges the copies that pipeline stages keep of a tied weight into one parameter."""
 
-from ampcheck.record.trace import STATE_ROLES, Series, Trace
+from ampcheck.record.series import Series
+from ampcheck.record.trace import STATE_ROLES, Trace
 
 COPIED_ROLES = (*STATE_ROLES, "gradient")
 

@@ -8,23 +8,9 @@ import numpy as np
 
 from ampcheck import codec
 from ampcheck.record.hyperparameters import Amp, ScalerSettings, UpdateRule
-from ampcheck.record.layout import Layout
 from ampcheck.record.probes import Probes
 from ampcheck.record.sampling import sketch_role
-from ampcheck.record.series import Floats, Segment, Series, concatenate, differing_rows, join
-
-__all__ = [
-    "STATE_ROLES",
-    "Floats",
-    "Layout",
-    "ParameterSpec",
-    "RankTrace",
-    "Series",
-    "Setup",
-    "Trace",
-    "concatenate",
-    "differing_rows",
-]
+from ampcheck.record.series import Floats, Segment, Series, join
 
 Tensors = dict[str, dict[str, list[Segment]]]
 """One rank's segments, by role and then by name."""

@@ -16,7 +16,7 @@ import numpy as np
 from ampcheck import thresholds
 from ampcheck.checks.evidence import ROUNDOFF
 from ampcheck.checks.verdict import Culprit, CulpritKind
-from ampcheck.record.trace import Floats
+from ampcheck.record.series import Floats
 
 SMALLEST_NORMAL = {"fp16": 2.0**-14, "bf16": 2.0**-126, "fp32": 2.0**-126, "fp64": 2.0**-1022}
 LARGEST = {"fp16": 65504.0, "bf16": 3.3895e38, "fp32": 3.4028e38, "fp64": sys.float_info.max}

@@ -7,7 +7,7 @@ import numpy as np
 from ampcheck import thresholds
 from ampcheck.checks.evidence import and_more
 from ampcheck.checks.verdict import Facts
-from ampcheck.record.trace import Series
+from ampcheck.record.series import Series
 from ampcheck.scripts.mistakes import HALVES, Findings, finding
 from ampcheck.scripts.observed import Observed
 

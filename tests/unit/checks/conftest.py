@@ -1,4 +1,4 @@
-"""A few real cases are trained once. Each test spoils a copy of the evidence and has it judged."""
+"""A few real cases are trained once. Each test changes a copy of the evidence and has it judged."""
 
 import copy
 import functools
@@ -26,8 +26,8 @@ CASES = {
 }
 
 
-class Exhibit:
-    """A copy of one case's evidence, with ways to spoil it."""
+class EvidenceCopy:
+    """A copy of one case's evidence, with ways to change it."""
 
     def __init__(self, evidence):
         self.evidence = copy.deepcopy(evidence)
@@ -94,7 +94,7 @@ def exhibit(launcher, tmp_path_factory):
         references = CaseReferences(runs, folder / "logs", spec, bounds)
         return add_requested_samples(references.first_evidence(), references)
 
-    return lambda key: Exhibit(gather(key))
+    return lambda key: EvidenceCopy(gather(key))
 
 
 @pytest.fixture(params=list(CASES))

@@ -21,9 +21,9 @@ UP = "block0.up.weight"
     ],
 )
 def test_reports_a_tensor_that_changes_its_dtype_midway(exhibit, fixture, role, dtype):
-    spoiled = exhibit(fixture)
-    spoiled.relabel(role, UP, since=9, dtype=dtype)
-    finding = spoiled.finding(f"dtypes/{role}")
+    changed = exhibit(fixture)
+    changed.relabel(role, UP, since=9, dtype=dtype)
+    finding = changed.finding(f"dtypes/{role}")
     assert (finding.step, finding.parameter) == (9, UP)
     assert f"is {dtype}" in finding.message
 
@@ -55,9 +55,9 @@ def test_reports_an_excluded_layer_that_was_cast(split):
     ],
 )
 def test_reports_one_layer_that_computes_in_another_dtype(exhibit, fixture, kind, dtype):
-    spoiled = exhibit(fixture)
-    spoiled.ranks[-1].computed.append((19, kind, "block1.some", dtype))
-    assert spoiled.place(f"dtypes/{kind}") == (19, "block1.some")
+    changed = exhibit(fixture)
+    changed.ranks[-1].computed.append((19, kind, "block1.some", dtype))
+    assert changed.place(f"dtypes/{kind}") == (19, "block1.some")
 
 
 def test_a_run_without_a_matmul_is_inconclusive(split):

@@ -65,40 +65,40 @@ def test_a_misshapen_gradient_is_a_finding_and_the_other_checks_still_run(split)
 @pytest.mark.parametrize(
     ("key", "lose", "named"),
     [
-        ("split", lambda spoiled: spoiled.trace.tensors.pop("drawn"), "drawn tensors"),
-        ("split", lambda spoiled: spoiled.trace.tensors.pop("raw"), "raw tensors"),
-        ("sharded", lambda spoiled: spoiled.trace.tensors.pop("micro3"), "micro-batch tensors"),
+        ("split", lambda changed: changed.trace.tensors.pop("drawn"), "drawn tensors"),
+        ("split", lambda changed: changed.trace.tensors.pop("raw"), "raw tensors"),
+        ("sharded", lambda changed: changed.trace.tensors.pop("micro3"), "micro-batch tensors"),
         (
             "loaded",
-            lambda spoiled: setattr(spoiled.ranks[0].probes, "loader", None),
+            lambda changed: setattr(changed.ranks[0].probes, "loader", None),
             "loader probe",
         ),
         (
             "recomputed",
-            lambda spoiled: setattr(spoiled.ranks[0], "validation_loss", None),
+            lambda changed: setattr(changed.ranks[0], "validation_loss", None),
             "validation",
         ),
-        ("split", lambda spoiled: spoiled.swap(twins={}), "repeat twin"),
+        ("split", lambda changed: changed.swap(twins={}), "repeat twin"),
         (
             "split",
-            lambda spoiled: spoiled.evidence.twins["repeat"].tensors.clear(),
+            lambda changed: changed.evidence.twins["repeat"].tensors.clear(),
             "lacks the gradient",
         ),
         (
             "split",
-            lambda spoiled: spoiled.evidence.twins["repeat"].tensors.pop("master"),
+            lambda changed: changed.evidence.twins["repeat"].tensors.pop("master"),
             "the master",
         ),
-        ("split", lambda spoiled: spoiled.trace.tensors.pop("gradient"), "gradient tensors"),
-        ("split", lambda spoiled: spoiled.drop("raw", UP), f"raw gradient of {UP}"),
-        ("split", lambda spoiled: spoiled.swap(replay=None), "replay"),
-        ("split", lambda spoiled: spoiled.swap(baseline=None), "baseline"),
-        ("loaded", lambda spoiled: spoiled.swap(twins={}), "fp32 replay twin"),
+        ("split", lambda changed: changed.trace.tensors.pop("gradient"), "gradient tensors"),
+        ("split", lambda changed: changed.drop("raw", UP), f"raw gradient of {UP}"),
+        ("split", lambda changed: changed.swap(replay=None), "replay"),
+        ("split", lambda changed: changed.swap(baseline=None), "baseline"),
+        ("loaded", lambda changed: changed.swap(twins={}), "fp32 replay twin"),
     ],
 )
 def test_missing_evidence_is_inconclusive(exhibit, key, lose, named):
-    lose(spoiled := exhibit(key))
-    finding = spoiled.finding("run/no-evidence")
+    lose(changed := exhibit(key))
+    finding = changed.finding("run/no-evidence")
     assert (named in finding.message, finding.inconclusive) == (True, True)
 
 

@@ -10,12 +10,12 @@ UP, BIAS = "block0.up.weight", "block1.down.bias"
 
 @pytest.mark.parametrize("fixture", ["scaled", "loaded", "sharded"])
 def test_reports_a_learning_rate_that_is_off_by_one_percent(exhibit, fixture):
-    spoiled = exhibit(fixture)
-    spoiled.trace.setup.learning_rate *= 1.01
-    assert spoiled.finding("updates/weight").facts["setting"] == "learning rate"
-    for rates in spoiled.ranks[0].rates.values():
+    changed = exhibit(fixture)
+    changed.trace.setup.learning_rate *= 1.01
+    assert changed.finding("updates/weight").facts["setting"] == "learning rate"
+    for rates in changed.ranks[0].rates.values():
         rates[0] *= 1.01
-    assert "float64" in spoiled.finding("updates/weight").message
+    assert "float64" in changed.finding("updates/weight").message
 
 
 def test_reports_weight_decay_that_is_lost(scaled):
