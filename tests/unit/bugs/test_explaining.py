@@ -295,3 +295,12 @@ def test_a_contract_that_holds_reports_that_its_bug_no_longer_shows():
     verdict = Verdict("contract", "pass", checks_run=["contracts/layer-astype"])
     known_bugs.explain(verdict, parse_case("mlp-dp2-fp16-O2"), "3.3.1")
     assert [note.split()[2] for note in verdict.notes] == ["astype-casts-nothing"]
+
+
+@pytest.mark.parametrize(("traits", "can_show"), [(None, True), ({"rnn"}, True), (set(), False)])
+def test_a_bug_needs_its_trait_once_a_user_s_model_is_observed(traits, can_show):
+    run = RunDescription(
+        "mine", dp=2, observed_traits=None if traits is None else frozenset(traits)
+    )
+    (sign,) = known_bugs.BUGS_BY_ID["rnn-crashes-on-a-mesh"].signs
+    assert (sign.hits(run), sign.is_due(run)) == (can_show, False)
