@@ -1,11 +1,24 @@
 """Which half kernels a CUDA build lacks, from cuda_kernels.toml. Never imports Paddle."""
 
 from pathlib import Path
+from typing import TypedDict
 
-from ampcheck.files import read_toml
+from ampcheck.files import read_toml_as
 from ampcheck.paddle_versions import is_within
 
-_TABLE = read_toml(Path(__file__).with_suffix(".toml"))
+
+class _Missing(TypedDict, total=False):
+    ops: list[str]
+    dtypes: list[str]
+    versions: str
+
+
+class _Table(TypedDict):
+    source: str
+    missing: list[_Missing]
+
+
+_TABLE = read_toml_as(Path(__file__).with_suffix(".toml"), _Table)
 HALVES = ("float16", "bfloat16")
 OTHER_ON_CUDA = (
     "var",
