@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.max_runs < (least := 1 + curing.RUNS_OF_A_PROOF):
         raise UsageError(
             f"--max-runs {arguments.max_runs} must be {least} or more: one run shows the failure, "
-            f"and {curing.RUNS_OF_A_PROOF} prove a cure."
+            f"and at least {curing.RUNS_OF_A_PROOF} prove a cure."
         )
     script = _as_script(arguments) if arguments.model else arguments
     if script.ranks is None:

@@ -17,8 +17,6 @@ _SYMPTOMS = (
     *("loss/validation", "loop/no-scaler"),
 )
 """The findings that one op's precision can cause."""
-_UNPROVED = ("gradients/mismatch", "gradients/no-proof")
-"""In fp16, these may be inconclusive because an op left the range. The noise imitates that too."""
 _NEEDING_NO_AUDIT: dict[str, tuple[CulpritKind, str]] = {
     "updates/rounded-away": ("precision", "update"),
     "reduction/underflow": ("underflow", "check_finite_and_unscale"),
@@ -58,13 +56,14 @@ def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
         if finding.code == "clipping/mismatch" and dtype != "fp32":
             return [AuditOrders(finding.step or 0, True, dtype, str(folder), is_update=True)]
     if not faults and dtype == "fp16":
-        faults = [finding for finding in verdict.findings if finding.code in _UNPROVED][:1]
+        # It may be inconclusive because an op left the range, which the noise imitates too.
+        faults = [finding for finding in verdict.findings if finding.code == "gradients/mismatch"]
     elif not faults or faults[0].code not in _SYMPTOMS:
         return []
     first: dict[bool, int] = {}
     for fault in faults:
         is_finite = _is_finite(fault)
-        if fault.code in _SYMPTOMS + _UNPROVED and not (is_finite and dtype == "fp32"):
+        if fault.code in _SYMPTOMS and not (is_finite and dtype == "fp32"):
             step = _step_of(fault, verdict)
             first[is_finite] = min(step, first.get(is_finite, step))
     steps = {(step, is_finite) for is_finite, step in first.items()}

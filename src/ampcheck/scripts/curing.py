@@ -5,10 +5,12 @@ from ampcheck.scripts import candidates
 from ampcheck.scripts.changes import Change
 from ampcheck.scripts.trials import STATIC_ADVICE, Rejected, Trial, Trials
 
-RUNS_OF_A_PROOF = 3
-"""The changed script, its fp32 reference and its noisy one."""
+RUNS_OF_A_PROOF = 2
+"""The fewest: the changed script and its fp32 reference."""
 _LEAST_HALF_WORK = 0.1
 """A cure keeps this share of the script's half-precision work. With less, AMP is as good as off."""
+_UNPROVED_IN_FP16 = {"scaling/too-few-steps", "gradients/no-proof", "gradients/mismatch"}
+"""An overflow or an underflow can be the reason why these are inconclusive."""
 _PRECISION_MISTAKES = ("loop/no-scaler", "loop/two-dtypes")
 
 
@@ -22,9 +24,8 @@ def why_incurable(failed: Trial) -> str:
         return STATIC_ADVICE
     if not failed.report.dtype:
         return "the script never turned AMP on. `ampcheck check --try` runs it under AMP"
-    if not (
-        failed.has_failed or failed.lacks_master_weights or "scaling/too-few-steps" in failed.codes
-    ):
+    may_be_range = failed.report.dtype == "float16" and _UNPROVED_IN_FP16 & set(failed.codes)
+    if not (failed.has_failed or failed.lacks_master_weights or may_be_range):
         return "no check failed, and some could not run, so a cure could not be proved either"
     return ""
 

@@ -94,7 +94,7 @@ class Trials:
                 screen(trial)
             return trainings
 
-        job = replace(plain.job, payload={**plain.job.payload, "change": change})
+        job = replace(plain.job, payload={**plain.payload, "change": change})
         changed = replace(plain, job=job, logs=plain.logs / name)
         launcher = _Intercepted(**vars(changed), run_once=run_once)
         orders = replace(self.check.orders, scratch=str(scratch))

@@ -179,7 +179,7 @@ def test_a_model_is_not_cured_on_other_ranks_than_its_case_has(command):
     [
         (("check", "--try", "fp8-O2"), "--try has 'fp8-O2'"),
         (("check", "--try", ""), "--try has ''"),
-        (("cure", "--max-runs", 3), "--max-runs 3 must be 4 or more"),
+        (("cure", "--max-runs", 2), "--max-runs 2 must be 3 or more"),
         (("cure",), "there is no script train.py"),
     ],
 )

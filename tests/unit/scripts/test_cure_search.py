@@ -118,6 +118,10 @@ def test_no_cure_is_sought_where_precision_is_not_the_cause(failed, reason):
     assert reason in curing.why_incurable(failed)
 
 
+def test_a_cure_is_sought_where_underflow_may_have_left_no_proof():
+    assert curing.why_incurable(trial("inconclusive", code="gradients/no-proof")) == ""
+
+
 def tried(precision, *verdicts):
     check = SimpleNamespace(launcher=SimpleNamespace(notify=print))
     trials = SimpleNamespace(run=lambda *_: Trial(list(verdicts)), check=check)
