@@ -64,11 +64,13 @@ def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
     for fault in faults:
         is_finite = _is_finite(fault)
         if fault.code in _SYMPTOMS and not (is_finite and dtype == "fp32"):
-            step = _step_of(fault, verdict)
+            step = fault.step or 0
             first[is_finite] = min(step, first.get(is_finite, step))
     steps = {(step, is_finite) for is_finite, step in first.items()}
     if steps and faults[0].code == "gradients/systematic":  # it is a mean, and names the last step
         steps.add((_first_at_lowest_scale(verdict), True))
+    if steps and (later := _step_after_backing_off(verdict)):
+        steps.add((later, False))
     return [AuditOrders(step, is_finite, dtype, str(folder)) for step, is_finite in sorted(steps)]
 
 
@@ -76,11 +78,11 @@ def _is_finite(fault: Finding) -> bool:
     return fault.code not in _NOT_FINITE and math.isfinite(float(fault.facts.get("error", 0)))
 
 
-def _step_of(fault: Finding, verdict: Verdict) -> int:
-    """A first scale may simply be too high. Then the lowest one shows the real overflow."""
-    if fault.check == "scaling" and fault.step == 0 and all(map(math.isfinite, verdict.losses)):
-        return _first_at_lowest_scale(verdict)
-    return fault.step or 0
+def _step_after_backing_off(verdict: Verdict) -> int:
+    """Return a later step to audit if the first loss scale may simply be too high, or else 0."""
+    is_stuck = any(f.code == "scaling/stuck" and f.step == 0 for f in verdict.findings)
+    is_scale = is_stuck and all(map(math.isfinite, verdict.losses))
+    return _first_at_lowest_scale(verdict) if is_scale else 0
 
 
 def _first_at_lowest_scale(verdict: Verdict) -> int:
@@ -100,6 +102,9 @@ def report(verdict: Verdict, audit: RankAudit, fp32_fails: bool) -> None:
     """Put the culprit first in the verdict. `fp32_fails` tells how a whole run in fp32 ends."""
     verdict.layers = audit.layers
     if not (culprit := audit.culprit) or not (culprit.op or fp32_fails):
+        return
+    is_scaled_gradient = (culprit.direction, culprit.kind) == ("backward", "overflow")
+    if is_scaled_gradient and culprit.step < _step_after_backing_off(verdict):
         return
     is_unproved = verdict.verdict == "inconclusive"
     if is_unproved and culprit.kind == "precision":  # the findings already tell of the noise

@@ -110,6 +110,17 @@ def test_a_systematic_error_is_first_sought_at_the_first_step_that_was_applied(t
     assert [orders.step for orders in culprits.audits(verdict, "fp16", tmp_path)] == [1, 3]
 
 
+@pytest.mark.parametrize(("direction", "step"), [("forward", 0), ("backward", 2)])
+def test_an_overflow_that_the_first_scale_may_cause_is_sought_at_the_lowest(direction, step):
+    findings = [Finding("scaling", "stuck", "", step=0)]
+    verdict = Verdict("train.py", "fail", findings=findings, loss_scales=[4, 2, 1])
+    for orders in culprits.audits(verdict, "fp16", Path()):
+        culprit = Culprit("overflow", "divide", direction, step=orders.step, dtype="fp16")
+        if not verdict.culprit:
+            culprits.report(verdict, culprits.RankAudit([], culprit), fp32_fails=False)
+    assert verdict.culprit.step == step
+
+
 @pytest.mark.parametrize(
     ("peak", "said"), [(3e4, "reaches 3e+04 at step 70"), (1e-6, "stays under 1e-06"), (50.0, "")]
 )
