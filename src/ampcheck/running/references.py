@@ -63,7 +63,14 @@ def add_requested_samples(evidence: Evidence, references: References) -> Evidenc
         evidence = replace(evidence, pinned=references.pinned(evidence))
         if evidence.pinned and not evidence.pinned.noisy and "pinned" in sample_requests(evidence):
             evidence = replace(evidence, pinned=references.pinned(evidence))
+            return evidence if given(evidence.pinned).noisy else _without_samples(evidence)
     return evidence
+
+
+def _without_samples(evidence: Evidence) -> Evidence:
+    """Note that a requested sample is missing, which makes errors above a bound inconclusive."""
+    reason = "a rerun with more noise failed, or did not repeat the first run's steps"
+    return replace(evidence, unavailable={**evidence.unavailable, EXTRA_SAMPLES: reason})
 
 
 def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evidence, set[str]]:
@@ -85,9 +92,7 @@ def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evi
             return evidence, set(requested)
         replays = references.noisy_replays(evidence, steps, draws, 1 + len(evidence.extra_noisy))
         if not replays:
-            reason = "a rerun with more noise failed, or did not repeat the first run's steps"
-            unavailable = {**evidence.unavailable, EXTRA_SAMPLES: reason}
-            return replace(evidence, unavailable=unavailable), set(requested)
+            return _without_samples(evidence), set(requested)
         evidence = replace(evidence, extra_noisy=(*evidence.extra_noisy, *replays))
 
 

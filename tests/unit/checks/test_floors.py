@@ -128,7 +128,7 @@ def test_a_half_run_without_its_floor_is_no_pass(split):
     assert "noisy replay" in split.finding("run/no-evidence").message
 
 
-def rerun_as_script(exhibit, draws):
+def rerun_as_script(exhibit, draws, pinned=None, **more):
     """Its extra samples are `draws`, then smooth ones. Returns how many reruns it asked for."""
     exhibit.make_script()
     waiting, seeds = iter(draws), []
@@ -137,7 +137,8 @@ def rerun_as_script(exhibit, draws):
         seeds.append(seed)
         return next(waiting, exhibit.evidence.noisy[0])
 
-    evidence, reruns = exhibit.evidence, SimpleNamespace(extra_noisy=rerun, pinned={})
+    evidence = exhibit.evidence
+    reruns = SimpleNamespace(extra_noisy=rerun, pinned=pinned or {}, **more)
     references = ScriptReferences(evidence.run, evidence.trace, evidence.bounds, reruns, 0)
     exhibit.evidence = add_requested_samples(evidence, references)
     assert len(set(seeds)) == len(seeds)
@@ -189,6 +190,15 @@ def test_a_pinned_replay_proves_a_hidden_gradient_and_gets_noise_only_for_an_err
     scale(split, UP, 1.04)
     assert "pinned" in split.finding("gradients/systematic").message
     assert sample_requests(split.evidence) == {"pinned": []}
+
+
+def test_a_pinned_error_is_inconclusive_if_its_noisy_rerun_fails(split):
+    scale(split, UP, 1.04)
+    pin_under_heavy_noise(split)
+    split.swap(pinned=None)
+    pinned = {"pinned": {0: split.evidence.replay}, "with_outputs": {0: split.trace}}
+    rerun_as_script(split, [], pinned_noisy={}, **pinned)
+    assert split.finding("gradients/systematic").inconclusive
 
 
 def test_a_pinned_gradient_that_points_elsewhere_is_not_proved(split):
