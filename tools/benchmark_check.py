@@ -1,10 +1,14 @@
 """Measures `ampcheck check` against the script alone: time, CPU time and peak memory.
 
+Memory is the proportional set size of all processes, which counts each page once. The sum of
+resident sizes counts a page again for each forked rank that shares it.
+
 Usage: python tools/benchmark_check.py [--steps N] [MILLIONS_OF_PARAMETERS ...]
 """
 
 import argparse
 import contextlib
+import re
 import resource
 import subprocess
 import sys
@@ -13,6 +17,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+COLUMNS = ("time, s", "CPU time, s", "memory, GB", "sum of resident sizes, GB")
 SCRIPT = """
 import sys
 import numpy as np
@@ -40,13 +47,15 @@ for _ in range(steps):
 """
 
 
-def resident_bytes(pid: int) -> Iterator[int]:
-    """Return the resident memory of a process and each of its descendants."""
-    with contextlib.suppress(OSError):
-        yield int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
+def gigabytes(pid: int) -> Iterator[list[float]]:
+    """Yield the proportional and the resident memory of a process and each of its descendants."""
+    with contextlib.suppress(OSError, KeyError):
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        sizes = dict(re.findall(r"(\w+): +(\d+) kB", text))
+        yield [int(sizes[name]) * 1024 / 1e9 for name in ("Pss", "Rss")]
         for listing in Path(f"/proc/{pid}/task").glob("*/children"):
             for child in listing.read_text().split():
-                yield from resident_bytes(int(child))
+                yield from gigabytes(int(child))
 
 
 def cpu_seconds() -> float:
@@ -54,17 +63,17 @@ def cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(words: list[str], folder: str) -> tuple[float, float, float]:
-    """Run a command, and return its seconds, CPU seconds and peak gigabytes, over all processes."""
-    started, cpu_before, peak = time.monotonic(), cpu_seconds(), 0
+def measure(words: list[str], folder: str) -> list[float]:
+    """Run a command, and return a figure for each of `COLUMNS`."""
+    started, cpu_before, peaks = time.monotonic(), cpu_seconds(), np.zeros(2)
     command = [sys.executable, "-m", "ampcheck", *words]
     with subprocess.Popen(command, cwd=folder, stdout=sys.stderr) as process:
         while process.poll() is None:
-            peak = max(peak, sum(resident_bytes(process.pid)))
-            time.sleep(0.05)
+            peaks = np.maximum(peaks, np.sum([*gigabytes(process.pid)], axis=0))
+            time.sleep(0.15)
     if process.returncode:
         print(f"ampcheck {words[0]} exited with {process.returncode}", file=sys.stderr)
-    return time.monotonic() - started, cpu_seconds() - cpu_before, peak / 1e9
+    return [time.monotonic() - started, cpu_seconds() - cpu_before, *peaks]
 
 
 def main() -> None:
@@ -72,8 +81,7 @@ def main() -> None:
     parser.add_argument("millions", nargs="*", type=float, default=[5, 50])
     parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
-    print("| parameters | script alone | `ampcheck check` | time | CPU time | memory |")
-    print("|--:" * 6 + "|")
+    print(f"| parameters | {' | '.join(COLUMNS)} |\n{'|--:' * 5}|")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(SCRIPT)
         for millions in arguments.millions:
@@ -82,10 +90,8 @@ def main() -> None:
             alone = measure(["launch", *script], folder)
             checked = measure(["check", "--steps", steps, *script], folder)
             cells = [
-                "{:.0f} s, {:.0f} s of CPU, {:.2f} GB".format(*run) for run in (alone, checked)
-            ]
-            cells += [
-                f"{ours / theirs:.2f} times" for ours, theirs in zip(checked, alone, strict=True)
+                f"{ours:.3g} / {theirs:.3g} = {ours / theirs:.2f}"
+                for ours, theirs in zip(checked, alone, strict=True)
             ]
             print(f"| {millions:g} million | {' | '.join(cells)} |", flush=True)
 
