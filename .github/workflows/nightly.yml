@@ -65,30 +65,36 @@ jobs:
         uses: actions/upload-artifact@v6
         with: {name: jitter, path: amp-results/runs/, overwrite: true}
 
-  cures:
+  slow-unit-tests:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v6
         with: {persist-credentials: false}
       - uses: ./.github/actions/setup
-      - run: ALL_CURES=1 ci/test.sh tests/unit/scripts/test_cure.py
+      - run: ci/test.sh tests/unit -m nightly
       - if: failure()
         uses: actions/upload-artifact@v6
-        with: {name: cures, path: amp-results/runs/, overwrite: true}
+        with: {name: slow-unit-tests, path: amp-results/runs/, overwrite: true}
 
-  paddlenlp:
+  trainers:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        project: [paddleformers, paddlenlp, paddlescience]
+    env:
+      PROJECT: ${{ matrix.project }}
     steps:
       - uses: actions/checkout@v6
         with: {persist-credentials: false}
       - uses: actions/setup-python@v6
         with: {python-version: "3.11", cache: pip}
-      - run: ci/paddlenlp.sh
+      - run: ci/example.sh "$PROJECT"
       - if: failure()
         uses: actions/upload-artifact@v6
-        with: {name: paddlenlp-logs, path: "**/amp-results/runs/", overwrite: true}
+        with: {name: "${{ matrix.project }}-logs", path: "**/amp-results/runs/", overwrite: true}
 
   history:
     needs: [cpu, gpu]

@@ -1,4 +1,4 @@
-"""PaddleNLP's AutoTrainer, unchanged, under `ampcheck check`."""
+"""PaddleNLP's AutoTrainer and Trainer, unchanged, under `ampcheck check`."""
 
 import json
 import subprocess
@@ -6,16 +6,25 @@ import sys
 from pathlib import Path
 
 TRAINING = (
-    "--enable_auto_parallel true --fp16 true --fp16_opt_level O2 --scale_loss 1024 "
-    "--gradient_accumulation_steps 2 --per_device_train_batch_size 4 --learning_rate 1e-3 "
-    "--do_train --max_steps 100 --save_strategy no --report_to none"
+    "--output_dir output --per_device_train_batch_size 4 --learning_rate 1e-3 --do_train "
+    "--max_steps 100 --save_strategy no --report_to none --fp16_opt_level O2"
 )
 
 
-def test_auto_trainer(tmp_path):
-    check = [sys.executable, "-m", "ampcheck", "check", "-n", "2", "--overflow", "--json"]
-    script = [Path(__file__).with_name("train_llama.py"), "--output_dir", tmp_path / "{run}"]
-    done = subprocess.run([*check, *script, *TRAINING.split()], stdout=subprocess.PIPE)
+def checks_passed(own_options, options):
+    command = [sys.executable, "-m", "ampcheck", "check", "--json", *own_options.split()]
+    script = [Path(__file__).with_name("train_llama.py"), *TRAINING.split(), *options.split()]
+    done = subprocess.run([*command, *script], stdout=subprocess.PIPE)
     (verdict,) = json.loads(done.stdout)
     assert (verdict["findings"], done.returncode) == ([], 0)
-    assert {"gradients", "updates", "replicas", "planted overflow"} <= set(verdict["checks_run"])
+    return set(verdict["checks_run"])
+
+
+def test_auto_trainer():
+    fp16 = "--fp16 true --scale_loss 1024 --gradient_accumulation_steps 2"
+    passed = checks_passed("-n 2 --overflow", f"--enable_auto_parallel true {fp16}")
+    assert {"gradients", "updates", "replicas", "planted overflow"} <= passed
+
+
+def test_trainer():
+    assert {"gradients", "updates"} <= checks_passed("-n 1 --steps 7", "--bf16 true")
