@@ -152,15 +152,13 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
             continue
         draws = [run[name] for run in noisy if name in run]
         steps = [s for s in shared_steps(raw, exact, *draws) if exact.values_at([s]).any()]
-        is_hidden = bounds.get(name, np.inf) > thresholds.WIDEST_USEFUL_BOUND
-        needs_proof = is_hidden and expected.typical[name] > thresholds.CANCELLED_GRADIENT
-        if len(steps) < (1 if draws else thresholds.SYSTEMATIC_LEAST_STEPS):
-            needs_noise |= needs_proof
+        if not steps:
             continue
         (along, across), *noise = (_along_and_across(x, exact, steps) for x in (raw, *draws))
         most_across = evidence.bounds["gradient_floors"] * max((x for _, x in noise), default=0)
         if not across <= max(thresholds.PINNED_MOST_ERROR, most_across):
-            needs_noise |= needs_proof
+            is_hidden = bounds.get(name, np.inf) > thresholds.WIDEST_USEFUL_BOUND
+            needs_noise |= is_hidden and expected.typical[name] > thresholds.CANCELLED_GRADIENT
             continue
         mean, standard_error = _trimmed_mean(along) if len(steps) > 1 else (along[0], 0.0)
         floor = max(
