@@ -25,7 +25,7 @@ def add_peaks(trace: Trace, verdict: Verdict) -> None:
     if high := [peak for peak in peaks if near < peak.value <= LARGEST_FP16]:
         verdict.notes.append(_describe(high[:_KEPT]))
     if low := [peak for peak in reversed(peaks) if peak.value < _SMALLEST_NORMAL]:
-        sizes = "; ".join(f"{_name(peak)} stays under {peak.value:.3g}" for peak in low[:_KEPT])
+        sizes = "; ".join(f"{name_of(peak)} stays under {peak.value:.3g}" for peak in low[:_KEPT])
         verdict.notes.append(f"fp16 loses digits below {_SMALLEST_NORMAL:.2g}, and {sizes}.")
 
 
@@ -39,14 +39,18 @@ def _describe(peaks: list[Peak]) -> str:
     if not peaks:
         return "fp16 headroom: no layer was seen to compute in fp16."
     rooms = (
-        f"{_name(peak)} overflows at step {peak.step}"
+        f"{name_of(peak)} overflows at step {peak.step}"
         if math.isinf(peak.value)
-        else f"{_name(peak)} reaches {peak.value:.3g} at step {peak.step}, "
-        f"with room for {LARGEST_FP16 / peak.value:.3g}x"
+        else f"{name_of(peak)} reaches {peak.value:.3g} at step {peak.step}, with {room(peak)}"
         for peak in peaks
     )
     return f"fp16 headroom over all steps: {'; '.join(rooms)}."
 
 
-def _name(peak: Peak) -> str:
+def room(peak: Peak) -> str:
+    factor = LARGEST_FP16 / peak.value
+    return f"room for {factor:,.0f}x" if factor >= 100 else f"room for {factor:.3g}x"
+
+
+def name_of(peak: Peak) -> str:
     return f"layer {peak.layer}" if peak.layer else "the network's own code"

@@ -276,11 +276,12 @@ def _patterns(network: Layer, wanted: tuple[str, ...]) -> list[str]:
 
 def _variable_of(network: Layer) -> str:
     """Return the name under which the script's outermost code knows the network."""
-    names = (
-        name
+    scopes = [
+        frame.f_locals
         for frame in reversed(callers())
         if not str(frame.f_globals.get("__name__")).startswith("paddle.")
-        for name, value in frame.f_locals.items()
-        if value is network
-    )
+    ]
+    for owner in [scope.get("self") for scope in scopes]:  # as in a trainer's self.model
+        scopes.append({f"self.{k}": v for k, v in getattr(owner, "__dict__", {}).items()})
+    names = (name for scope in scopes for name, value in scope.items() if value is network)
     return next(names, "network")

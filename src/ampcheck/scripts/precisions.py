@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from ampcheck.cases.axes import PADDLE_DTYPES
+from ampcheck.checks import headroom
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
-from ampcheck.record.halves import LARGEST_FP16
 from ampcheck.scripts.changes import Change
 from ampcheck.scripts.trials import STATIC_ADVICE, Trial, Trials
 
@@ -76,9 +76,9 @@ def table(rows: list[Row]) -> str:
 def _nearest_overflow(verdict: Verdict) -> str:
     if (culprit := verdict.culprit) and culprit.kind == "overflow":
         place = culprit.layer or culprit.layer_class or culprit.line
-        return f"{culprit.op} in {place} overflows: {culprit.fp32_value:.3g}"
+        return f"{culprit.op} in {place} overflows: {culprit.fp32_value:,.5g}"
+    if verdict.precision.startswith("bf16"):
+        return "bf16 has fp32's range"
     if not verdict.peaks or not (peak := verdict.peaks[0]).value:
         return "-"
-    if verdict.precision.startswith("bf16"):
-        return f"{peak.layer}: {peak.value:.3g}, and bf16 has fp32's range"
-    return f"{peak.layer}: {peak.value:.3g}, room for {LARGEST_FP16 / peak.value:.3g}x"
+    return f"{headroom.name_of(peak)}: {peak.value:.3g}, {headroom.room(peak)}"
