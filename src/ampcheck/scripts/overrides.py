@@ -94,6 +94,8 @@ class Overrides:
             return call(*arguments, **options)
         change, bound = self._change, _bind(call, arguments, options)
         given, networks = bound.arguments, _as_list(bound.arguments["models"])
+        if given["level"] == "O2":
+            self._decorated.update(networks)
         forced = {"level": change.level, "dtype": change.dtype, "master_grad": change.master_grad}
         forced["master_weight"] = change.master_weight and given["optimizers"] is not None
         place = self._force("decorate", given, forced)
@@ -102,8 +104,6 @@ class Overrides:
             given["excluded_layers"] = [*own, *kept]
             line = "excluded_layers=fp32_layers," + "  # and those that it has now" * bool(own)
             self._report.add_edit(place, line)
-        if given["level"] == "O2":
-            self._decorated.update(networks)
         return call(*bound.args, **bound.kwargs)
 
     def _new_scaler(

@@ -45,6 +45,20 @@ for _ in range(20):
     optimizer.clear_grad()
 """
 
+EVALUATES_IN_FP32 = """
+import paddle
+
+network = paddle.amp.decorate(paddle.nn.Linear(8, 8), level="O1", dtype="bfloat16")
+optimizer = paddle.optimizer.AdamW(1e-3, parameters=network.parameters())
+for _ in range(20):
+    with paddle.amp.auto_cast(level="O1", dtype="bfloat16"):
+        network(paddle.randn([32, 8])).astype("float32").square().mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    with paddle.no_grad():
+        network(paddle.randn([32, 8]))
+"""
+
 MODEL = """
 import ampcheck
 import paddle
@@ -157,6 +171,13 @@ def test_a_script_in_fp32_is_tried_in_each_precision(command):
     done = command("check", "--device", "cpu", "--json", "--try", "bf16-O2,fp16-O1", "train.py")
     shown = [(v["case"], v["precision"], v["verdict"]) for v in json.loads(done.stdout)]
     assert shown == [(f"train.py@{name}", name, "pass") for name in ("bf16-O2", "fp16-O1")]
+
+
+@pytest.mark.nightly
+def test_a_script_that_evaluates_outside_auto_cast_can_be_tried_at_o2(command):
+    Path("train.py").write_text(EVALUATES_IN_FP32)
+    done = command("check", *ON_ONE_RANK, "--try", "bf16-O2", "train.py")
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.nightly
