@@ -1,5 +1,6 @@
 """Reviews one training of a script, with the suite's checks and those for a script's loop."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from ampcheck.checks import updates
 from ampcheck.checks.evidence import Evidence
 from ampcheck.checks.review import review, run_checks
 from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.launch import RankFailure
 from ampcheck.record.sampling import largest_role
 from ampcheck.record.trace import Trace
 from ampcheck.running.judging import crash_finding
@@ -20,6 +22,9 @@ from ampcheck.scripts.orders import UPDATE_STEPS
 LoopCheck = Callable[[Observed], mistakes.Findings]
 
 OUR_BUG = "That is a bug in ampcheck, not in the script: please report it with the traceback"
+_OUR_FRAMES = re.compile(
+    r'^  File "(<frozen runpy>|.*/ampcheck/(scripts|record|launch)/\w+\.py)".*\n(    .*\n)*', re.M
+)
 _UPDATE_CHECKS = (updates.check_stored, updates.check)
 
 
@@ -113,6 +118,11 @@ class TrainingReview:
         }
 
 
+def script_crash(failure: RankFailure) -> Finding:
+    """Return the finding for a script's crash, without ampcheck's frames in its traceback."""
+    return replace(crash_finding(failure), message=_OUR_FRAMES.sub("", str(failure)))
+
+
 def own_crash(details: str) -> Finding:
     message = f"ampcheck's own code crashed. {OUR_BUG}.\n{details.rstrip()}"
     return Finding("run", "internal-error", message, inconclusive=True)
@@ -176,7 +186,7 @@ def _add_failure(observed: Observed, verdict: Verdict) -> None:
             message = f"{finding.message}\nThe script then stopped: {failure.summary}"
             verdict.findings[index] = replace(finding, message=message)
             return
-    verdict.findings.append(crash_finding(failure))
+    verdict.findings.append(script_crash(failure))
     verdict.findings.sort(key=lambda finding: finding.inconclusive)
 
 

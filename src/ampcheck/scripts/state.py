@@ -1,6 +1,7 @@
 """The state of a running script: its layers and optimizers, and the steps that they have taken."""
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from ampcheck.running.op_audit import auditing
 from ampcheck.scripts.batches import Batches
 from ampcheck.scripts.input_log import InputLog
 from ampcheck.scripts.loss_guard import LossGuard
-from ampcheck.scripts.networks import parameters_of
+from ampcheck.scripts.networks import holds_any, parameters_of
 from ampcheck.scripts.notes import StepFacts
 from ampcheck.scripts.orders import EARLY_NOTES, ScriptOrders
 from ampcheck.scripts.reference_steps import ReferenceSteps
@@ -57,6 +58,8 @@ class ScriptState:
         """The line that made each scaler, by id."""
         self.scaled: list[ScaledLoss] = []
         """The losses that await their backward pass."""
+        self.scaled_earlier: list[ScaledLoss] = []
+        """Those that were left at the last step. They may belong to another optimizer."""
         self.auto_cast_line = ""
         self.steps = self._dropped_since_step = 0
         self._audit = contextlib.ExitStack()
@@ -80,6 +83,13 @@ class ScriptState:
             yield
         finally:
             self.running = outer
+
+    def optimizers_of(self, layer: Layer) -> list[Optimizer]:
+        """Return the optimizers that hold any of the layer's parameters."""
+        ids = [key for key, own in self.optimizers.items() if holds_any(layer, parameters_of(own))]
+        if not self.trainings.keys() >= set(ids):
+            gc.collect()  # a discarded optimizer has reference cycles, and must go in every run
+        return [self.optimizers[key] for key in ids if key in self.optimizers]
 
     def training_of(self, optimizer: Optimizer) -> Training:
         if id(optimizer) not in self.trainings:
@@ -134,7 +144,7 @@ class ScriptState:
             other.see_other_step()
         self._note_order(training)
         self.batches.is_between_steps = True
-        self.auto_cast_line, self.scaled = "", []
+        self.auto_cast_line, self.scaled, self.scaled_earlier = "", [], self.scaled
         self.count_step()
 
     def count_step(self) -> None:

@@ -17,7 +17,6 @@ from ampcheck.scripts import fingerprints
 from ampcheck.scripts.amp_off import cast_to_fp32
 from ampcheck.scripts.averages import Averages
 from ampcheck.scripts.input_log import InputLog
-from ampcheck.scripts.networks import holds_any, parameters_of
 from ampcheck.scripts.orders import ScriptOrders
 from ampcheck.scripts.scaler_calls import ScalerCalls
 from ampcheck.scripts.state import ScriptState, Stop
@@ -97,8 +96,7 @@ class Watcher:
             return call(layer, *arguments, **options)
         inputs = list(fingerprints.tensors_in([arguments, options]))
         if layer.parameters():
-            trained = [o for o in state.optimizers.values() if holds_any(layer, parameters_of(o))]
-            trainings = [state.begin_step(optimizer) for optimizer in trained]
+            trainings = [state.begin_step(optimizer) for optimizer in state.optimizers_of(layer)]
             state.guard.see_forward(layer, [training.notes for training in trainings])
         else:  # a loss layer, whose inputs include the labels
             trainings = state.in_step() if not all(x.stop_gradient for x in inputs) else []
@@ -120,10 +118,11 @@ class Watcher:
         start, *rest = inspect.signature(call).bind(*arguments, **options).arguments.values()
         has_gradient = bool(list(fingerprints.tensors_in(rest)))
         loss = None if has_gradient else next(fingerprints.tensors_in(start), None)
-        known = next((entry for entry in state.scaled if entry.scaled is loss), None)
+        pending = *state.scaled, *state.scaled_earlier
+        known = next((entry for entry in pending if entry.scaled is loss), None)
         is_plain = not known and any(entry.plain is loss for entry in state.scaled)
         # A script may compute further with a scaled loss before the backward pass.
-        is_scaled = bool(state.scaled) and not is_plain and state.scaler.is_enable()
+        is_scaled = bool(known or state.scaled) and not is_plain and state.scaler.is_enable()
         rest = [entry for entry in state.scaled if entry is not known]
         state.scaled = rest if known else rest[1:]
         trainings = [training for training in state.in_step() if not training.is_frozen()]

@@ -119,6 +119,8 @@ def train(name):
             paddle.assign(0.5 * old + 0.5 * new, old)
         if name == "exits-on-nan" and step == 4:
             sys.exit("the loss is NaN")
+        if name == "raises-later" and step == 2:
+            raise OSError("the disk is gone")
         if name in ("eval-mode", "validating") and step == 2:
             network.eval()
             network(x)

@@ -217,7 +217,14 @@ def test_it_is_an_ordinary_run_with_each_run_s_output_apart(one_rank, results, c
 def test_a_crash_names_its_cause_and_none_of_our_frames(tmp_path):
     status, (verdict,) = check(tmp_path, "-n", 1, LOOPS, "no-update")
     assert (status, codes(verdict)) == (1, ["loop/not-updated", "run/raised"])
-    assert "watcher.py" not in verdict["findings"][1]["message"]
+    assert "ampcheck/scripts/" not in verdict["findings"][1]["message"]
+
+
+def test_a_crash_between_steps_shows_none_of_our_frames_either(tmp_path):
+    status, (verdict,) = check(tmp_path, "-n", 1, LOOPS, "raises-later")
+    assert (status, codes(verdict)[0]) == (1, "run/raised")
+    message = verdict["findings"][0]["message"]
+    assert ("loops.py" in message, "on_rank.py" in message) == (True, False)
 
 
 def test_the_steps_before_an_exit_on_nan_are_judged(tmp_path):

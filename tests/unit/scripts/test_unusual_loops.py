@@ -23,7 +23,9 @@ NOT_FINITE |= {"guarded": 3, "guarded_by_its_value": 3}
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory):
     names = [*UNSEEDED, *WRONG, *NOT_FINITE, *HEALTHY, "long_run_wrong_at_the_end"]
+    names.append("beside_a_discarded_optimizer")
     pairs = {"frozen_critic": "the critic", "beside_an_fp32_network": "the fp32 network"}
+    pairs["both_scaled_first"] = "the second scaled loss"
     options = ["--json", "--device", "cpu", "-n", "1", "--steps", "1000"]
     options += ["--results", str(tmp_path_factory.mktemp("results"))]
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as output:
@@ -52,7 +54,11 @@ def test_a_wrong_gradient_is_found_at_its_first_step(verdicts, name):
 
 
 @pytest.mark.parametrize(
-    "name", [*HEALTHY, "frozen_critic", "the critic", "beside_an_fp32_network"]
+    "name",
+    [
+        *(*HEALTHY, "frozen_critic", "the critic", "beside_an_fp32_network"),
+        *("both_scaled_first", "the second scaled loss"),
+    ],
 )
 def test_a_healthy_loop_passes_with_its_gradients_compared(verdicts, name):
     assert (verdicts[name]["verdict"], verdicts[name]["findings"]) == ("pass", [])
@@ -62,6 +68,10 @@ def test_a_healthy_loop_passes_with_its_gradients_compared(verdicts, name):
 def test_an_fp32_network_may_train_beside_a_half_one(verdicts):
     verdict = verdicts["the fp32 network"]
     assert (verdict["verdict"], "updates" in verdict["checks_run"]) == ("pass", True)
+
+
+def test_a_discarded_optimizer_holds_no_parameter(verdicts):
+    assert "loop/not-in-optimizer" in steps_by_code(verdicts["beside_a_discarded_optimizer"])
 
 
 def test_gradients_are_compared_up_to_the_end_of_a_long_run(verdicts):

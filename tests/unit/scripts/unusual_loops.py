@@ -238,5 +238,29 @@ def beside_an_fp32_network():
             optimizer.clear_grad()
 
 
+def both_scaled_first():
+    """Two losses are scaled, each by a scaler of its own, before either optimizer steps."""
+    networks = Network(), Network()
+    optimizers = [paddle.optimizer.SGD(0.01, network.parameters()) for network in networks]
+    scalers = [paddle.amp.GradScaler(init_loss_scaling=scale) for scale in (256, 1024)]
+    for _ in range(STEPS):
+        with paddle.amp.auto_cast():
+            outputs = [network(paddle.randn([16, 8])).astype("float32") for network in networks]
+        losses = [s.scale(y.square().mean()) for s, y in zip(scalers, outputs, strict=True)]
+        for loss, scaler, optimizer in zip(losses, scalers, optimizers, strict=True):
+            optimizer.clear_grad()
+            loss.backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+
+def beside_a_discarded_optimizer():
+    network = Network()
+    paddle.optimizer.SGD(0.01, network.parameters())
+    optimizer = paddle.optimizer.SGD(0.01, network.last.parameters())
+    for _ in range(2):
+        learn(in_bf16(network, paddle.randn([16, 8])).square().mean(), optimizer)
+
+
 for name in sys.argv[1:]:
     globals()[name]()
