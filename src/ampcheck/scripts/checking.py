@@ -1,7 +1,6 @@
 """Runs a script, and gives each of its trainings a verdict."""
 
 import os
-import re
 import time
 import traceback
 from collections.abc import Iterator
@@ -13,10 +12,10 @@ from ampcheck.cases.description import ScriptRun
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.launch import RankFailure
-from ampcheck.running.judging import conclude_with_known_bugs, crash_finding, judge
+from ampcheck.running.judging import conclude_with_known_bugs, judge
 from ampcheck.running.op_warnings import notes_in
 from ampcheck.scripts import mistakes, scope
-from ampcheck.scripts.judging import TrainingReview, own_crash
+from ampcheck.scripts.judging import TrainingReview, own_crash, script_crash
 from ampcheck.scripts.launching import ScriptLauncher, is_own_crash
 from ampcheck.scripts.locating import locate
 from ampcheck.scripts.notes import TrainingNotes
@@ -27,9 +26,6 @@ from ampcheck.scripts.script_references import ScriptReferences
 from ampcheck.settings import Settings
 
 _OWN_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
-_OUR_FRAMES = re.compile(
-    r'^  File "(<frozen runpy>|.*/ampcheck/(scripts|record|launch)/\w+\.py)".*\n(    .*\n)*', re.M
-)
 
 
 @dataclass
@@ -99,7 +95,7 @@ class ScriptCheck:
         if is_own_crash(failure):
             return conclude(self._blank(own_crash(failure.details)))
         notes = self._early_notes()
-        findings = [replace(crash_finding(failure), message=_OUR_FRAMES.sub("", str(failure)))]
+        findings = [script_crash(failure)]
         if line := notes.not_updated_line:
             message = (
                 "the scaler stepped again before its update. Call scaler.update() after every "
