@@ -67,8 +67,9 @@ class Averages:
             if copy.shape == own.shape and math.dist(copy, own) < limit:
                 by_step = self._written.setdefault((training.notes.number, name), {})
                 by_step[len(training.steps)] = copy, own
-                dtype = dtype_name(tensor if _is_half(tensor) else weight)
-                average = training.notes.averages[name] = Average(users_line(), dtype)
+                is_copied = not _is_half(tensor)
+                dtype = dtype_name(weight if is_copied else tensor)
+                average = training.notes.averages[name] = Average(users_line(), dtype, is_copied)
                 for (old, _), (new, target) in itertools.pairwise(by_step.values()):
                     average.updates += 1
                     average.due += int(np.sum(old != target))

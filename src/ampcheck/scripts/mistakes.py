@@ -274,10 +274,12 @@ def check_averages(observed: Observed) -> Findings:
     """A moving average of the weights follows them."""
     for name, average in observed.notes.averages.items():
         if average.updates > 1 and average.stuck > thresholds.MOST_STUCK_IN_AVERAGE * average.due:
+            loss = "are lost in the copies that state_dict() makes under save_dtype"
             message = (
                 f"the script keeps an average of the weights in {average.dtype}, and "
-                f"{average.stuck / average.due:.0%} of its updates rounded away. Keep it in fp32: "
-                "copy the network before paddle.amp.decorate, and cast the weights to float32"
+                f"{average.stuck / average.due:.0%} of its updates "
+                f"{loss if average.is_copied else 'rounded away'}. Keep it in fp32: copy the "
+                "network before paddle.amp.decorate, and cast the weights to float32"
             )
             yield finding("updates/average-stuck", message, average.line, 1, name)
             return

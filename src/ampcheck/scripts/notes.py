@@ -73,6 +73,8 @@ class Average:
 
     line: str
     dtype: str
+    is_copied: bool
+    """The script writes to fp32 copies of it, as `state_dict()` returns under `save_dtype`."""
     updates: int = 0
     due: int = 0
     """The elements that differed from the weight's, summed over the updates."""

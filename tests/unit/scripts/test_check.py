@@ -109,6 +109,11 @@ def test_a_mistake_is_the_first_finding_and_names_its_line(request, name):
     assert text in LOOPS.read_text().splitlines()[int(line) - 1]
 
 
+def test_a_stuck_average_is_told_by_its_cause(one_rank):
+    assert "rounded away" in one_rank["half-average"]["findings"][0]["message"]
+    assert "save_dtype" in one_rank["average-in-state-dict"]["findings"][0]["message"]
+
+
 def test_the_factor_is_in_the_message(one_rank):
     assert "still 1024 times too large" in one_rank["raw-step"]["findings"][0]["message"]
 
