@@ -24,7 +24,7 @@ OTHER_FAILURES = {
     "own-cast": ("cast", "the own code of Network kept in fp32"),
     "plain-function": ("square", "the network's outputs cast to fp32"),
     "high-scale": ("cast", "a loss scale of 1024"),
-    "low-scale": ("cast", "master gradients and a loss scale of 65536"),
+    "low-scale": ("check_finite_and_unscale", "master gradients and a loss scale of 65536"),
 }
 ON_ONE_RANK = ("-n", 1, "--device", "cpu")
 
@@ -186,7 +186,8 @@ def test_a_model_is_cured_in_its_own_layout(command):
     done = command("cure", "--device", "cpu", "--json", "--model", "model.py", "scores-dp2-fp16-O1")
     (verdict,) = json.loads(done.stdout)
     assert (done.returncode, verdict["layout"]) == (0, "dp2")
-    assert 'keep_in_fp32(network, ["1"])' in verdict["cure"]["lines"]
+    assert (verdict["culprit"]["op"], verdict["culprit"]["layer"]) == ("matmul", "1")
+    assert "model_script" not in verdict["cure"]["lines"] + verdict["findings"][1]["message"]
 
 
 def test_a_model_is_not_cured_on_other_ranks_than_its_case_has(command):
