@@ -7,7 +7,7 @@ from collections.abc import Callable
 import paddle
 
 from ampcheck.paddle_internals.amp import wrap_auto_cast, wrap_decorate
-from ampcheck.paddle_types import Function, Layer, PaddleObject
+from ampcheck.paddle_types import Function, Layer
 from ampcheck.record.recorder import dtype_name
 
 
@@ -16,12 +16,7 @@ def force_amp_off() -> None:
 
     def undecorated(original: Function) -> Function:
         @functools.wraps(original)
-        def decorate(
-            models: PaddleObject,
-            optimizers: PaddleObject = None,
-            *_: object,
-            **__: object,
-        ) -> object:
+        def decorate(models: object, optimizers: object = None, *_: object, **__: object) -> object:
             return models if optimizers is None else (models, optimizers)
 
         return decorate

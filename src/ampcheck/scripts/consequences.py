@@ -22,12 +22,5 @@ def marked(findings: Sequence[Finding], mistakes: Collection[Finding]) -> list[F
         is_earlier = finding.step is not None and finding.step < (cause.step or 0)
         return not (is_earlier or finding in mistakes or "run" in (finding.check, cause.check))
 
-    return [
-        cause,
-        *(
-            replace(other, facts={**other.facts, "follows": cause.code})
-            if follows(other)
-            else other
-            for other in others
-        ),
-    ]
+    mark = {"follows": cause.code}
+    return [cause, *(replace(f, facts={**f.facts, **mark}) if follows(f) else f for f in others)]
