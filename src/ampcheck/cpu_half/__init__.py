@@ -37,19 +37,19 @@ def install(loopback_only: bool = True) -> None:
     native.register_kernels(paddle.version.full_version)
     try:
         from ampcheck.cpu_half import (
+            adam,
             autocast,
             degradation,
             groups,
             messages,
             reference,
             self_test,
-            sparse_adam,
             static_graph,
         )
 
         autocast.install()
         reference.install()
-        sparse_adam.install()
+        adam.install()
         parts = {
             degradation.GROUPS: groups,
             degradation.MESSAGES: messages,

@@ -138,3 +138,8 @@ def test_adam_on_a_sparse_gradient_follows_the_dense_formula(outcomes, is_lazy):
     start, weight = outcomes[f"sparse_adam/{is_lazy}"]
     by_row = [[1, 1], [2] if is_lazy else [2, 0], []]
     assert_allclose(weight, [*map(adam, start, by_row)], atol=1e-6)
+
+
+def test_lr_ratio_scales_both_the_step_and_the_decay(probe):
+    rate = 0.5 * 0.25
+    assert probe("optimizers")[0]["lr_ratio"] == pytest.approx(1 - rate * 0.5 - rate, abs=1e-6)

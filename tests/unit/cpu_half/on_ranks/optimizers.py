@@ -49,6 +49,14 @@ def steps(name, half):
     }
 
 
+@probes.add()
+def lr_ratio():
+    weight = paddle.base.framework.EagerParamBase.from_tensor(paddle.ones([1]))
+    weight.sum().backward()
+    optimizers.AdamW(0.5, parameters=[weight], weight_decay=0.5, lr_ratio=lambda _: 0.25).step()
+    return float(weight)
+
+
 @probes.add(OPTIMIZERS, HALVES)
 def fp32_gradient(name, half):
     weight = paddle.base.framework.EagerParamBase.from_tensor(tensor(normal(SIZE), half))
