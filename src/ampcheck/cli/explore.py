@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from ampcheck import known_bugs
 from ampcheck.cases import drawing, matrix
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     with record_run(settings) as recording, open_runner(settings, recording.folder) as runner:
         launcher, runner.diagnose = runner.runs.launcher, False
         recording.run.device, recording.run.launcher = launcher.device, launcher.kind
-        cases = drawing.draw(models, _listed(models), settings.seed, lambda c: _judges(runner, c))
+        cases = drawing.draw(models, _listed(models), settings.seed, partial(_is_testable, runner))
         for case in itertools.islice(cases, arguments.draws):
             recording.add(verdict := judge_with_fixes(runner, case, model=models[case.model]))
             print(f"{verdict.verdict:12} {case} ({verdict.seconds:.1f} s)", flush=True)
@@ -65,8 +66,8 @@ def _listed(models: Mapping[str, ModelRef]) -> list[Case]:
     return [case for model in models.values() for case in matrix.for_model(model, "full")]
 
 
-def _judges(runner: Runner, case: Case) -> bool:
-    """Whether the case can run here, and is not certain to be spoiled by a bug that has no fix."""
+def _is_testable(runner: Runner, case: Case) -> bool:
+    """Whether the case can run here, and no bug without a fix is certain to break it."""
     if case.gpu_only and runner.runs.launcher.device == "cpu":
         return False
     version = paddle_build().version

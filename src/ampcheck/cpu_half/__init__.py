@@ -50,14 +50,12 @@ def install(loopback_only: bool = True) -> None:
         autocast.install()
         reference.install()
         adam.install()
-        parts = {
-            degradation.GROUPS: groups,
-            degradation.MESSAGES: messages,
-            degradation.STATIC: static_graph,
-        }
-        for capability, part in parts.items():
-            with degradation.needed_for(capability):
-                part.install()
+        with degradation.needed_for(degradation.GROUPS):
+            groups.install()
+        with degradation.needed_for(degradation.MESSAGES):
+            messages.install()
+        with degradation.needed_for(degradation.STATIC):
+            static_graph.install()
     except (AttributeError, ImportError) as error:  # a name that every run needs is missing
         raise native.unsupported_paddle(str(error)) from error
     self_test.run()

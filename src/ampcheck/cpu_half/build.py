@@ -8,7 +8,6 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from ampcheck import files
@@ -38,7 +37,7 @@ def build_library() -> Path:
     if _is_intact(library):
         return library
 
-    import filelock  # slow to import, and a warm cache has no use for it
+    import filelock  # slow to import, and needed only to build
 
     try:
         library.parent.mkdir(exist_ok=True)
@@ -91,7 +90,8 @@ def _cache_key(paddle: Path) -> str:
             ) from error
         parts.append(f"{status.st_size} {status.st_mtime_ns}")
     sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])
-    return _digest([*parts, *(source.read_text("utf-8") for source in sources)])
+    parts += [source.read_text("utf-8") for source in sources]
+    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:20]
 
 
 def _build(paddle: Path, library: Path) -> None:
@@ -174,10 +174,6 @@ def _checksum(path: Path) -> bytes:
 
 def _checksum_file(path: Path) -> Path:
     return path.with_name(path.name + ".sha256")
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:20]
 
 
 def _compiler() -> list[str]:

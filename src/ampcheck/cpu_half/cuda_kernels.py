@@ -15,18 +15,13 @@ class _Missing(TypedDict, total=False):
 
 class _Table(TypedDict):
     source: str
+    other_on_cuda: list[str]
     missing: list[_Missing]
 
 
 _TABLE = read_toml_as(Path(__file__).with_suffix(".toml"), _Table)
 HALVES = ("float16", "bfloat16")
-OTHER_ON_CUDA = (
-    "var",
-    "std",
-    "F.scaled_dot_product_attention",
-    "F.flash_attention.flash_attention",
-)
-"""Paddle's Python composes these from other ops on a CPU. On CUDA they have their own kernels."""
+OTHER_ON_CUDA = _TABLE["other_on_cuda"]
 
 
 def missing(dtype: str, paddle_version: str) -> set[str]:

@@ -28,10 +28,6 @@ def _tensor(value: float, dtype: DType) -> Tensor:
     return _C_ops.cast(paddle.Tensor(np.array([value], "float32"), core.CPUPlace()), dtype)
 
 
-def _value(x: Tensor) -> float:
-    return float(_C_ops.cast(x, paddle.float32).numpy()[0])
-
-
 def _casts_round() -> bool:
     """Test rounding below fp16's normal range, which the wheel's own cast gets wrong."""
     values = np.ldexp(np.float32(1.25), np.arange(-140, 15)).astype("float32")
@@ -41,7 +37,7 @@ def _casts_round() -> bool:
 
 def _kernels_round() -> bool:
     total = _C_ops.add(_tensor(2048, paddle.float16), _tensor(3, paddle.float16))
-    return bool(total.dtype == paddle.float16 and _value(total) == 2052)
+    return bool(total.dtype == paddle.float16 and total.numpy()[0] == 2052)
 
 
 def _dense_tensors_are_cast() -> bool:
