@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.case import Case
 from ampcheck.paddle_internals.tensors import local_part
-from ampcheck.paddle_types import Array, Mesh, Optimizer, Scaler, Tensor
+from ampcheck.paddle_types import Array, Layer, Mesh, Optimizer, Scaler, Tensor
 from ampcheck.record.halves import from_bfloat16_bits
 
 Claims = Iterator[tuple[str, object, object]]
@@ -39,9 +39,9 @@ class Bench:
     mesh: Mesh | None
     """None on one rank."""
     splits: bool = False
-    """Whether `parameter` splits its result between the ranks, and so its gradient too."""
+    """Whether parameters, and so their gradients, are split between the ranks."""
     parameters: list[Tensor] = field(default_factory=list)
-    """The parameters that `parameter` has made."""
+    """The parameters that it has placed."""
 
     @property
     def half(self) -> str:
@@ -63,8 +63,15 @@ class Bench:
         start = paddle.nn.initializer.Assign(WEIGHT.astype(np.float32))
         options = paddle.ParamAttr(initializer=start, **attributes)
         layer.weight = layer.create_parameter(WEIGHT.shape, options)
-        self.parameters.append(self.placed(layer.to(dtype=dtype).weight, self.splits))
-        return self.parameters[-1]
+        return self.layer(layer.to(dtype=dtype)).weight
+
+    def layer(self, layer: Layer) -> Layer:
+        """Place the layer's parameters, and return it."""
+        for owner in layer.sublayers(include_self=True):
+            for name, parameter in list(owner.named_parameters(include_sublayers=False)):
+                self.parameters.append(self.placed(parameter, self.splits))
+                setattr(owner, name, self.parameters[-1])
+        return layer
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
         return optimizer if self.mesh is None else dist.shard_optimizer(optimizer)

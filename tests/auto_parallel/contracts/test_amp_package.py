@@ -70,7 +70,7 @@ def test_amp_queries(bench):
 @contract
 def test_decorate_forms(bench):
     """decorate returns what it was given, and casts only at O2."""
-    layer = nn.Linear(2, 2)
+    layer = bench.layer(nn.Linear(2, 2))
     sgd = optimizer.SGD(parameters=layer.parameters())
     for level, dtype in (("O1", "fp32"), ("O2", bench.case.dtype)):
         for models in (layer, [layer]):
@@ -79,7 +79,7 @@ def test_decorate_forms(bench):
                 wanted = (models, optimizers) if optimizers else models
                 yield f"decorate at {level} returns what it was given", returned == wanted, True
         yield f"decorate at {level} leaves the weights in {dtype}", dtype_name(layer.weight), dtype
-        frozen = nn.Linear(2, 2, paddle.ParamAttr(trainable=False), False)
+        frozen = bench.layer(nn.Linear(2, 2, paddle.ParamAttr(trainable=False), False))
         frozen.register_buffer("table", paddle.ones([1]))
         paddle.amp.decorate(frozen, None, level, bench.half)
         seen = list(map(dtype_name, frozen.state_dict().values()))
@@ -88,9 +88,9 @@ def test_decorate_forms(bench):
 
 def _cast(bench, cast):
     """Return whether the values, the parameter and `trainable` are kept, and then each dtype."""
-    layer = filled(nn.Sequential(nn.Linear(2, 2)))
+    layer = bench.layer(filled(nn.Sequential(nn.Linear(2, 2))))
     layer[0].register_buffer("table", paddle.ones([1]))
-    layer[0].weight = weight = bench.placed(layer[0].weight)
+    weight = layer[0].weight
     before = [to_numpy(tensor).copy() for tensor in layer.state_dict().values()]
     cast(layer)
     return [

@@ -88,14 +88,14 @@ def _dtypes(*layers):
 def test_decorated_lists(bench):
     """decorate treats every model and optimizer of a list."""
     for master_weight in (None, True, False):
-        models = [nn.Linear(2, 2, bias_attr=False) for _ in range(2)]
+        models = [bench.layer(nn.Linear(2, 2, bias_attr=False)) for _ in range(2)]
         optimizers = [paddle.optimizer.AdamW(parameters=model.parameters()) for model in models]
         returned = paddle.amp.decorate(models, optimizers, "O2", bench.half, master_weight)
         yield "decorate returns its models and optimizers", returned == (models, optimizers), True
         yield "decorate casts every model of a list", _dtypes(*models), [bench.case.dtype] * 2
         for model, optimizer in zip(models, optimizers, strict=True):
             model.weight.astype("float32").sum().backward()
-            optimizer.step()
+            bench.optimizer(optimizer).step()
         masters = ["master_weights" in optimizer.state_dict() for optimizer in optimizers]
         claim = f"every optimizer of a list obeys master_weight={master_weight}"
         yield claim, masters, [master_weight is not False] * 2
@@ -108,14 +108,14 @@ def test_kept_in_fp32(bench):
     for form in ("instance", "type"):
         layers = [nn.Linear(2, 2), nn.Linear(2, 2), nn.Embedding(2, 2)]
         excluded = layers[1] if form == "instance" else nn.Linear
-        models = [nn.Sequential(layer) for layer in layers]
+        models = [bench.layer(nn.Sequential(layer)) for layer in layers]
         paddle.amp.decorate(models, None, "O2", bench.half, excluded_layers=excluded)
         wanted = [half if form == "instance" else "fp32", "fp32", half]
         yield f"excluded_layers takes a bare {form}", _dtypes(*layers), wanted
     batch = [nn.BatchNorm(2), nn.BatchNorm1D(2), nn.BatchNorm2D(2), nn.BatchNorm3D(2)]
     batch.append(nn.SyncBatchNorm(2))
     other = [nn.LayerNorm(2), nn.InstanceNorm1D(2), nn.InstanceNorm2D(2), nn.InstanceNorm3D(2)]
-    network = nn.Sequential(*batch, *other)
+    network = bench.layer(nn.Sequential(*batch, *other))
     network.register_buffer("positions", paddle.to_tensor([4097]))
     paddle.amp.decorate(network, None, "O2", bench.half)
     yield "batch norms stay in fp32", _dtypes(*batch), ["fp32"] * 5
@@ -127,7 +127,7 @@ def test_kept_in_fp32(bench):
 @contract
 def test_save_dtype(bench):
     """save_dtype changes the state dict only."""
-    network = nn.Sequential(nn.Linear(2, 2))
+    network = bench.layer(nn.Sequential(nn.Linear(2, 2)))
     paddle.amp.decorate(network, None, "O2", bench.half, save_dtype="float32")
     saved = [dtype_name(tensor) for tensor in network.state_dict().values()]
     wanted = ["fp32", "fp32", bench.case.dtype]

@@ -6,7 +6,7 @@ import multiprocessing
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from helpers import shared_folder, split
+from helpers import mesh_of, shared_folder, split
 
 from ampcheck.contracts.bench import WEIGHT, contract, to_numpy, whole
 
@@ -77,15 +77,20 @@ def _state(bench, factor):
 
 def _loaded(bench, folder, **options):
     state = _state(bench, 0)
-    dist.barrier()
+    if bench.mesh:
+        dist.barrier()
     dist.load_state_dict(dict(state), folder, **options)
     return [whole(tensor) for tensor in state.values()]
 
 
-@contract(on=["tp2"])
+@contract(on=["fp16-O1"])
 def test_async_save(bench):
-    """Each asynchronous save writes the values that the tensors had when it was called."""
-    state = _state(bench, 1)
+    """Each asynchronous save writes the values that the tensors had when it was called.
+
+    It runs on one rank, because each save of each rank starts a process that imports Paddle.
+    """
+    mesh = mesh_of(dp=1)
+    state = {name: split(whole(tensor), mesh) for name, tensor in _state(bench, 1).items()}
     with shared_folder() as folder:
         for number in range(2):
             dist.save_state_dict(dict(state), f"{folder}/{number}", async_save=True)
