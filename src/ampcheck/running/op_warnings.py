@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ampcheck import known_bugs
 from ampcheck.cases.recipe import RunSpec
+from ampcheck.cases.terms import IN_DYGRAPH
+from ampcheck.cpu_half.cuda_kernels import OTHER_ON_CUDA
 from ampcheck.launch import Job, Launcher, RankFailure, Unavailable, paddle_build
 from ampcheck.record.op_calls import OpCall
 from ampcheck.running.runs import TRAIN, payload_of
@@ -29,7 +31,8 @@ def noting(file: Path) -> contextlib.AbstractContextManager[None]:
                     with file.open("a") as lines:
                         lines.write(json.dumps([sign.bug, str(call)]) + "\n")
 
-    return watching({op for sign in signs for op in sign.ops}, see)
+    # Where Paddle composes one of these from other ops, those are watched.
+    return watching({op for sign in signs for op in sign.ops} - set(OTHER_ON_CUDA), see)
 
 
 def notes_in(file: Path, fixed: tuple[str, ...] = ()) -> list[str]:
@@ -43,9 +46,9 @@ def notes_in(file: Path, fixed: tuple[str, ...] = ()) -> list[str]:
 
 
 def notes_on(launcher: Launcher, spec: RunSpec, logs: Path) -> list[str]:
-    """Train the case's first step again, and return a note for each op bug that it meets."""
-    case = spec.case.without("resume")
-    if case.ranks == 1 or case.has("static"):
+    """Train the case's first step in dygraph mode, and return a note for each op bug it meets."""
+    case = spec.case.twins().get(IN_DYGRAPH, spec.case).without("resume")
+    if case.ranks == 1:
         return []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "calls")

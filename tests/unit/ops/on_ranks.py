@@ -29,4 +29,6 @@ def use_ops(file):
         # These are right.
         paddle.logsumexp(x, axis=1), x.mean(), x.cumsum(1), x[1:], x.flatten(), x @ x.T
         paddle.cumsum(paddle.ones([3]), axis=-1), paddle.nn.Conv2D(2, 2, 2)(images)
+    with noting(Path(f"{file}-of-var")):
+        dist.shard_tensor(paddle.ones([3, 2]), mesh, [dist.Shard(0)]).var(0)
     return paddle.logsumexp is before

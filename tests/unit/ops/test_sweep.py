@@ -99,3 +99,6 @@ def test_only_calls_with_placements_known_to_be_wrong_are_noted(launcher, tmp_pa
     assert "depthwise-filter-gradient-not-partial" in depthwise
     assert "paddle.linalg.norm([4, 6] as [Shard(0)], axis=0)" in norm
     assert notes_in(file, ("norm-adds-the-shards-norms",)) == [depthwise]
+    of_var = " ".join(notes_in(tmp_path / "calls-of-var"))
+    assert "It runs paddle.mean(" in of_var
+    assert "It runs paddle.var(" not in of_var  # on CUDA it is not computed from a mean
