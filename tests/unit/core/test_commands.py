@@ -18,9 +18,7 @@ from ampcheck.running.runs import Runs
 
 
 def baselines(jobs):
-    return [
-        job for job in jobs if job.payload["spec"].is_baseline and not job.payload["spec"].replay
-    ]
+    return [job for job in jobs if job.payload.spec.is_baseline and not job.payload.spec.replay]
 
 
 def test_list_prints_the_tier_of_the_option_or_of_the_project(command):

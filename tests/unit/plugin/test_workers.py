@@ -10,7 +10,7 @@ from ampcheck.launch import Launcher
 run = Launcher.run
 
 def note_and_run(launcher, job):
-    if job.payload["spec"].is_baseline and not job.payload["spec"].replay:
+    if job.payload.spec.is_baseline and not job.payload.spec.replay:
         with open("baselines", "a") as file:
             print(job.log_dir, file=file)
     return run(launcher, job)
