@@ -34,6 +34,11 @@ def decode_all(data: bytes) -> list[object]:
     return list(unpacker)
 
 
+def canonical(value: object) -> bytes:
+    """Encode with dicts and sets sorted, so that equal values give equal bytes in any process."""
+    return msgspec.msgpack.encode(value, enc_hook=_encode_numpy, order="deterministic")
+
+
 def convert(decoded: object, into: type[_T]) -> _T:
     """Build dataclasses from decoded data. Raises ValueError if it does not fit their types."""
     return msgspec.convert(decoded, into, from_attributes=True)

@@ -16,9 +16,9 @@ def compute_once(folder: Path, key: object, compute: Callable[[], bytes]) -> Pat
     """Return the file in `folder` that holds what `compute` gave for `key`.
 
     The first process to ask computes it while the others wait. If that raises, the next one tries.
-    `key` is anything that `codec.encode` takes.
+    `key` is anything that `codec.canonical` takes.
     """
-    name = hashlib.sha256(codec.encode([key, mapped_test()])).hexdigest()[:32]
+    name = hashlib.sha256(codec.canonical([key, mapped_test()])).hexdigest()[:32]
     file = folder / name
     if not file.exists():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

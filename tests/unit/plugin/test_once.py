@@ -34,3 +34,9 @@ def test_tests_share_nothing_while_their_lines_are_mapped(tmp_path, monkeypatch)
     for test in ("first", "second"):
         monkeypatch.setenv(lines.OF_JOBS, test)
         assert compute_once(tmp_path, "a", test.encode).read_text() == test
+
+
+def test_equal_sets_are_one_key_whatever_their_order(tmp_path):
+    assert list({0, 8}) != list({8, 0})
+    compute_once(tmp_path, {0, 8}, lambda: b"first")
+    assert compute_once(tmp_path, {8, 0}, lambda: b"second").read_bytes() == b"first"
