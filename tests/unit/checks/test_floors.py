@@ -168,7 +168,7 @@ def test_an_error_at_most_steps_is_no_flip_and_gets_few_reruns(split):
     ("factor", "rows", "expected"),
     [(3, slice(None), True), (3, slice(0, None, 4), False), (1.1, slice(None), False)],
 )
-def test_only_a_gross_error_at_most_steps_needs_no_extra_sample(split, factor, rows, expected):
+def test_only_a_gross_error_at_most_steps_needs_no_extra_noise(split, factor, rows, expected):
     for rank in split.ranks:
         rank.computed[:] = [(0, "cross-entropy", "", "fp32")]
     scale(split, UP, factor, rows)
@@ -216,7 +216,7 @@ def test_a_script_is_rerun_until_noise_flips_the_same_unit(split):
     assert "gradients/mismatch" not in split.codes()
 
 
-def test_an_error_is_inconclusive_if_the_extra_sample_fails(split):
+def test_an_error_is_inconclusive_if_the_extra_noisy_run_fails(split):
     scale(split, UP, 1.3, rows=9)
     assert rerun_as_script(split, [None]) == 1
     assert split.finding("gradients/mismatch").inconclusive

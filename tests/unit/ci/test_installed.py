@@ -12,7 +12,7 @@ import pytest
 from ampcheck.checks.verdict import Verdict
 from ampcheck.report.results import Run, read_results, write_results
 
-OPTIONAL_IMPORTS = {"paddle", "tokenizers", "tomli", "tomllib"}
+OPTIONAL_IMPORTS = {"paddle", "safetensors", "tokenizers", "tomli", "tomllib"}
 CASE = "llama-dp2-fp16-O1"
 PROJECT = """
 [tool.ampcheck]

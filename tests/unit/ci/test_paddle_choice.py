@@ -5,7 +5,7 @@ from ampcheck.paddle_versions import RELEASES, is_supported
 
 
 @pytest.mark.parametrize("version", ["0.0.0", "1.8.5", "2.6.2", "3.0.0", "3.1.1", *RELEASES])
-def test_setup_refuses_the_versions_that_ampcheck_refuses(version):
+def test_setup_refuses_the_versions_that_the_package_refuses(version):
     assert version.startswith(paddle_choice.TOO_OLD) != is_supported(version)
 
 

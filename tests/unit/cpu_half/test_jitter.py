@@ -12,7 +12,7 @@ SUMS = """
     instance_norm rms_norm fused_linear flash
 """.split()  # noqa: SIM905
 ALWAYS_ATOMIC = """
-    gather gather_nd index_sample take_along_axis put_along_axis scatter scatter_nd_add
+    gather gather_nd row_picks take_along_axis put_along_axis scatter scatter_nd_add
 """.split()  # noqa: SIM905
 RANKS = 4
 

@@ -61,13 +61,6 @@ for _ in range(20):
 
 MODEL = """
 import ampcheck
-import paddle
-from paddle import nn
-
-
-class Scores(nn.Layer):
-    def forward(self, x):
-        return paddle.tanh(paddle.matmul(400 * x[:, :, None], 400 * x[:, None]).mean(-1) / 160_000)
 
 
 def batch(rng):
@@ -76,6 +69,14 @@ def batch(rng):
 
 
 def build(options):
+    import paddle
+    from paddle import nn
+
+    class Scores(nn.Layer):
+        def forward(self, x):
+            products = paddle.matmul(400 * x[:, :, None], 400 * x[:, None])
+            return paddle.tanh(products.mean(-1) / 160_000)
+
     return nn.Sequential(nn.Linear(8, 8), Scores(), nn.Linear(8, 1))
 
 

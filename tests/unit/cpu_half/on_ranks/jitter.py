@@ -48,7 +48,7 @@ OPS = {
     "index_add": (lambda x, y: x.index_add(rows(64), 1, y), (64, 64), (64, 64)),
     "gather": (lambda x: paddle.gather(x, rows(64), 1), (64, 64)),
     "gather_nd": (lambda x: paddle.gather_nd(x, rows(32, 2, 2)), (4, 4, 32)),
-    "index_sample": (lambda x: paddle.index_sample(x, rows(32, 32)), (32, 32)),
+    "row_picks": (lambda x: paddle.index_sample(x, rows(32, 32)), (32, 32)),
     "take_along_axis": (lambda x: x.take_along_axis(rows(32, 32), -1), (32, 32)),
     "put_along_axis": (lambda x, y: x.put_along_axis(rows(32, 32), y, 0, "add"), *[(32, 32)] * 2),
     "scatter": (lambda x, y: paddle.scatter(x, rows(64), y, False), (64, 64), (64, 64)),
