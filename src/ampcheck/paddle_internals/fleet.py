@@ -191,11 +191,25 @@ def misses_main_grad(scaler: Scaler | None, parameters: Iterable[Tensor]) -> boo
     return has_main_grad and scaler is not None and skips_on_own_overflow(scaler)
 
 
-def shared_weights(layer: Layer) -> Iterator[tuple[Tensor, list[int]]]:
-    """Yield each weight that a PipelineLayer shares between stages, with the ranks that do."""
+def shared_weights(layer: Layer) -> Iterator[tuple[str, Tensor, list[int]]]:
+    """Yield each weight that a PipelineLayer shares between stages, with the ranks that do.
+
+    Its name is the same on all of them, although their layers may be of different classes.
+    """
     for shared in layer.shared_comm.values() if isinstance(layer, pipeline_layer()) else ():
+        key = next(key for key, own in layer.shared_layers.items() if own is shared["layer"])
         for attribute in shared["weight_attr"]:
-            yield getattr(shared["layer"], attribute), shared["ranks"]
+            weight = getattr(shared["layer"], attribute)
+            yield f"shared_layers.{key}.{attribute}", weight, shared["ranks"]
+
+
+def parallel_linears() -> tuple[PaddleObject, ...]:
+    """Return fleet's linear layers, none of which is an `nn.Linear`."""
+    kinds = (
+        "layers.mpu.mp_layers:{}ParallelLinear",
+        "utils.sequence_parallel_utils:{}SequenceParallelLinear",
+    )
+    return tuple(_class(kind.format(side)) for kind in kinds for side in ("Column", "Row"))
 
 
 def pipeline_layer() -> PaddleObject:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from paddle import nn
 
 from ampcheck.paddle_internals.amp import amp_state, uses_master_gradients, white_list
+from ampcheck.paddle_internals.fleet import parallel_linears
 from ampcheck.paddle_internals.lookup import noting_missing
 from ampcheck.paddle_internals.ops import wrapped_operation
 from ampcheck.paddle_types import Layer, Nested, PaddleObject, Tensor
@@ -16,7 +17,7 @@ from ampcheck.record.products import Product, watching_products
 from ampcheck.record.recorder import DTYPE_NAMES, dtype_name, is_float
 from ampcheck.record.trace import RankTrace, Setup
 
-_MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D)
+_MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D, *parallel_linears())
 FUSED_NORMS = ("rms_norm", "fused_rms_norm_ext")
 """Ops that may gather the batch. Their layer may split it again, so its output shows nothing."""
 _KINDS = {"softmax": (nn.Softmax,), "activation": (nn.Silu, nn.GELU)}

@@ -51,7 +51,14 @@ class Networks:
             self.tensors |= {name: tensor for name, tensor in own if id(tensor) not in known}
         known = set(map(id, self.tensors.values()))
         self.tensors |= {tensor.name: tensor for tensor in held if id(tensor) not in known}
-        self.tensors = {self._prefix + name: tensor for name, tensor in self.tensors.items()}
+        self._shared = [
+            entry for layer in self.layers.values() for entry in fleet.shared_weights(layer)
+        ]
+        names = {id(weight): name for name, weight, _ in self._shared}
+        self.tensors = {
+            self._prefix + names.get(id(tensor), name): tensor
+            for name, tensor in self.tensors.items()
+        }
         identities = set(map(id, held))
         self.held = {
             name: tensor for name, tensor in self.tensors.items() if id(tensor) in identities
@@ -71,12 +78,10 @@ class Networks:
 
     def copies(self) -> dict[str, str]:
         """Return the original's name for each weight that this stage shares with an earlier one."""
-        names = {id(tensor): name for name, tensor in self.held.items()}
         return {
-            name: self.mesh.prefix(ranks[0]) + name.removeprefix(self._prefix)
-            for layer in self.layers.values()
-            for weight, ranks in fleet.shared_weights(layer)
-            if self.mesh and ranks[0] != dist.get_rank() and (name := names.get(id(weight)))
+            self._prefix + name: self.mesh.prefix(ranks[0]) + name
+            for name, _, ranks in self._shared
+            if self.mesh and ranks[0] != dist.get_rank() and self._prefix + name in self.held
         }
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
