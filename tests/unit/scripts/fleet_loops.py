@@ -1,9 +1,13 @@
-"""Trains one network under fleet for each argument, such as "tp2-sp-fp16-O2-clip"."""
+"""Trains one network under fleet for each argument, such as "tp2-sp-fp16-O2-clip".
+
+Arguments that start with "static" use dist.to_static, and must come first.
+"""
 
 import sys
 
 import numpy as np
 import paddle
+import static_loops
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
@@ -23,7 +27,7 @@ class Wrong(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(context, gradient):
-        return gradient * (1.0 if gradient.dtype == paddle.float32 else 2.0)
+        return gradient if gradient.dtype == paddle.float32 else -gradient
 
 
 class Block(nn.Layer):
@@ -56,8 +60,23 @@ class Squares(nn.Layer):
         return (output.astype("float32") - labels).square().mean()
 
 
+class Nested(nn.Layer):
+    """Holds a shared weight under another name than `nn.Linear`, as an embedding and a head do."""
+
+    def __init__(self, **sizes):
+        super().__init__()
+        self.inner = nn.Linear(**sizes)
+
+    @property
+    def weight(self):
+        return self.inner.weight
+
+    def forward(self, x):
+        return self.inner(x)
+
+
 def degree(words, axis):
-    return next((size for size in (2, 3) if f"{axis}{size}" in words), 1)
+    return next((size for size in (2, 4) if f"{axis}{size}" in words), 1)
 
 
 def start_fleet(words):
@@ -66,27 +85,32 @@ def start_fleet(words):
     strategy.hybrid_configs = {f"{axis}_degree": degree(words, axes[axis]) for axis in axes}
     strategy.hybrid_configs["sharding_configs"].split_param = "split" in words
     strategy.hybrid_configs["sharding_configs"].tensor_fusion = "fused" in words
-    strategy.pipeline_configs = {"accumulate_steps": 6, "micro_batch_size": 4}
+    strategy.pipeline_configs = {"accumulate_steps": 8, "micro_batch_size": 3}
     topology._HYBRID_PARALLEL_GROUP = None  # or a second init keeps the first one's groups
     fleet.init(is_collective=True, strategy=strategy)
     meta_parallel.get_rng_state_tracker().reset()
     meta_parallel.model_parallel_random_seed(0)
     groups = fleet.get_hybrid_communicate_group()
+    if "samerows" in words:  # the script forgets that sharding is data parallelism too
+        return groups.get_data_parallel_rank()
     return 2 * groups.get_data_parallel_rank() + groups.get_sharding_parallel_rank()
 
 
 def build(words):
     if (stages := degree(words, "pp")) == 1:
+        if "blockonly" in words:
+            return Block(words)
         return nn.Sequential(nn.Linear(WIDTH, WIDTH), Block(words), nn.Linear(WIDTH, WIDTH))
-    ends = meta_parallel.LayerDesc(nn.Linear, WIDTH, WIDTH)
+    first = last = meta_parallel.LayerDesc(nn.Linear, WIDTH, WIDTH)
     if "tied" in words:
         sizes = {"in_features": WIDTH, "out_features": WIDTH, "bias_attr": False}
-        ends = meta_parallel.SharedLayerDesc("ends", nn.Linear, **sizes)
+        first = meta_parallel.SharedLayerDesc("ends", Nested, **sizes)
+        last = meta_parallel.SharedLayerDesc("ends", nn.Linear, **sizes)
     block = meta_parallel.LayerDesc(Block, words)
     chunks = 2 if "vpp" in words else 1
     return meta_parallel.PipelineLayer(
-        [ends, *[block] * stages * chunks, ends],
-        num_stages=stages,
+        [first, *[block] * stages * chunks, last],
+        topology=fleet.get_hybrid_communicate_group().topology(),
         loss_fn=Squares(),
         seg_method="layer:Block",
         num_virtual_pipeline_stages=chunks,
@@ -135,4 +159,4 @@ def train(words):
 
 
 for name in sys.argv[1:]:
-    train(name.split("-"))
+    (static_loops.train if name.startswith("static") else train)(name.split("-"))

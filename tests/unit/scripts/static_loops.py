@@ -1,6 +1,4 @@
-"""Trains one dist.to_static model on two ranks for each argument, such as "tp-fp16-O2-clip"."""
-
-import sys
+"""Trains a dist.to_static model on two ranks. fleet_loops.py calls it."""
 
 import numpy as np
 import paddle
@@ -38,9 +36,11 @@ def train(words):
             whole = dist.unshard_dtensor(getattr(layer, name))
             setattr(layer, name, dist.shard_tensor(whole, mesh, [dist.Shard(dim)]))
     clip = nn.ClipGradByGlobalNorm(0.1) if "clip" in words else None
-    kind = paddle.optimizer.Adam if "adam" in words else paddle.optimizer.AdamW
+    kind = paddle.optimizer.Momentum if "momentum" in words else paddle.optimizer.AdamW
     optimizer = kind(parameters=network.parameters(), grad_clip=clip)
     strategy = dist.Strategy()
+    if "merge" in words:
+        strategy.gradient_merge.enable, strategy.gradient_merge.k_steps = True, 2
     amp = strategy.amp
     amp.enable, amp.level, amp.init_loss_scaling = True, "O2" if "O2" in words else "O1", 1024
     amp.dtype = "float16" if "fp16" in words else "bfloat16"
@@ -49,12 +49,9 @@ def train(words):
         optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", mesh))
     rows = paddle.to_tensor(ROWS)
     loader = paddle.io.DataLoader(paddle.io.TensorDataset([rows, rows]), batch_size=16)
-    loader = dist.shard_dataloader(loader, mesh, shard_dims=None if "tp" in words else "dp")
+    dims, is_split = None if "tp" in words else "dp", "samerows" in words
+    loader = dist.shard_dataloader(loader, mesh, shard_dims=dims, is_dataset_splitted=is_split)
     model = dist.to_static(network, loader, Squares(), optimizer, strategy)
     model.train()
     for x, y in loader():
         print(model(x, y))
-
-
-for name in sys.argv[1:]:
-    train(name.split("-"))
