@@ -82,7 +82,7 @@ def _check_recovery(evidence: Evidence, skips: Sequence[int], planted: Sequence[
     if skips_too_many(trace):
         message = (
             f"{len(skips)} of {len(trace.steps)} steps overflowed, which leaves little to test. "
-            "Start from a lower loss scale, or keep the op that overflows in fp32"
+            "Run more steps, start from a lower loss scale, or keep the op that overflows in fp32"
         )
         start = skips[0]
     elif streak >= thresholds.SUSPECT_STREAK:

@@ -153,7 +153,7 @@ def test_updates_are_compared_until_the_script_changes_the_weights(late):
         ("short", "--steps"),
         pytest.param("warm-up", "Turn AMP on", id="warm-up"),
         ("cool-down", "5 of 8 steps ran without auto_cast"),
-        ("all-skipped", "lower loss scale"),
+        ("all-skipped", "Run more steps, start from a lower loss scale"),
     ],
 )
 def test_a_run_that_proves_too_little_says_what_would_settle_it(late, name, cure):
