@@ -38,6 +38,8 @@ class AuditOrders(Struct, frozen=True):
     """Each rank writes its result to a file in here."""
     is_update: bool = False
     """Whether the failure arose after the backward pass, as in a gradient clip."""
+    is_pinned: bool = False
+    """Whether it shows with every layer's output pinned, which undoes the forward rounding."""
 
 
 class ReplayOrders(Struct, tag=True):

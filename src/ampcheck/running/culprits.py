@@ -71,7 +71,11 @@ def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
         steps.add((_first_at_lowest_scale(verdict), True))
     if steps and (later := _step_after_backing_off(verdict)):
         steps.add((later, False))
-    return [AuditOrders(step, is_finite, dtype, str(folder)) for step, is_finite in sorted(steps)]
+    is_pinned = len(faults) == 1 and verdict.usage.get("pinned", 0) > 1
+    return [
+        AuditOrders(step, is_finite, dtype, str(folder), is_pinned=is_pinned)
+        for step, is_finite in sorted(steps)
+    ]
 
 
 def _is_finite(fault: Finding) -> bool:

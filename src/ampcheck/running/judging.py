@@ -87,7 +87,7 @@ def _has_failed_anyway(evidence: Evidence, verdict: Verdict, absent_bugs: Collec
         return False
     first = verdict.findings[0]
     unsure = [finding for finding in verdict.findings if finding.check in _COMPARED_WITH_FP32]
-    if first in unsure or any(f.step is not None and f.step < (first.step or 0) for f in unsure):
+    if any("follows" not in finding.facts for finding in unsure):
         return not first.inconclusive and systematic.is_far_off(evidence)
     alone = replace(verdict, findings=[first], notes=[])
     return conclude_with_known_bugs(alone, evidence.run, (), absent_bugs).verdict == "fail"

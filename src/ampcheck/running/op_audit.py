@@ -250,6 +250,7 @@ class _Audit:
             for fault in self._faults.values()
             if not fault.is_harmless
             if (fault.culprit.direction == "update") == self._orders.is_update
+            if not (self._orders.is_pinned and _is_forward_rounding(fault.culprit))
             if fault.culprit.is_amp or not self._orders.is_finite
             if self._orders.is_finite or fault.spoils_loss or not fault.is_finite
         ]
@@ -263,6 +264,10 @@ class _Audit:
         fault = min(faults, key=lambda fault: (fault.reach, fault.order))
         culprit = replace(fault.culprit, layer=names.get(fault.layer, ""))
         return RankAudit(layers, culprit, (int(fault.reach), fault.order))
+
+
+def _is_forward_rounding(culprit: Culprit) -> bool:
+    return (culprit.direction, culprit.kind) == ("forward", "precision")
 
 
 def _result(site: Fault, operands: list[Operand], half: str, *tensors: Tensor) -> Result | None:

@@ -1,7 +1,8 @@
 """A deep batch-norm and ReLU network, whose gradients rounding moves a lot.
 
 Usage: deep_network.py FACTOR...    Each trains a new network, with a wrong gradient in its
-first block: FACTOR times the right one.
+first block: FACTOR times the right one. With "average" for FACTOR, the gradient is right, and the
+script keeps a moving average in bf16.
 """
 
 import sys
@@ -27,13 +28,19 @@ def block():
     return nn.Sequential(nn.Linear(32, 32, bias_attr=False), nn.BatchNorm1D(32), nn.ReLU())
 
 
-for factor in map(float, sys.argv[1:]):
+for name in sys.argv[1:]:
+    factor = 1.0 if name == "average" else float(name)
     paddle.seed(0)
     stem, rest = block(), nn.Sequential(*(block() for _ in range(9)), nn.Linear(32, 4))
     optimizer = paddle.optimizer.Momentum(0.01, parameters=stem.parameters() + rest.parameters())
+    average = stem[0].weight.detach().astype("bfloat16")
     for _ in range(8):
         with paddle.amp.auto_cast(dtype="bfloat16"):
-            logits = rest(Scaled.apply(stem(paddle.randn([32, 32])), factor))
+            hidden = stem(paddle.randn([32, 32]))
+            center = (hidden - hidden.mean()).mean()  # only rounding, which harms no gradient
+            logits = rest(Scaled.apply(hidden, factor))
         nn.functional.cross_entropy(logits.astype("float32"), paddle.randint(0, 4, [32])).backward()
         optimizer.step()
         optimizer.clear_grad()
+        if name == "average":
+            average = 0.999 * average + 0.001 * stem[0].weight.detach().astype("bfloat16")

@@ -91,6 +91,12 @@ def late(tmp_path_factory):
     return dict(zip(names, verdicts, strict=True))
 
 
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    script = LOOPS.with_name("deep_network.py")
+    return check(tmp_path_factory.mktemp("deep"), "-n", 1, script, 1, 1.125, "average")[1]
+
+
 @pytest.mark.parametrize("name", [*HEALTHY, "unseeded", "fit", "gan", "gan's judge"])
 def test_a_healthy_loop_passes_against_its_own_fp32_reference(one_rank, name):
     verdict = one_rank[name]
@@ -195,12 +201,20 @@ def test_a_known_bug_that_spoils_the_training_fails_with_its_workaround(one_rank
         assert "Workaround: " in verdict["notes"][0]
 
 
-def test_pinned_outputs_make_a_deep_network_conclusive_and_show_a_small_error(tmp_path):
-    _, (healthy, wrong) = check(tmp_path, "-n", 1, LOOPS.with_name("deep_network.py"), 1, 1.125)
+def test_pinned_outputs_make_a_deep_network_conclusive_and_show_a_small_error(deep):
+    healthy, wrong, _ = deep
     assert (healthy["verdict"], wrong["verdict"]) == ("pass", "fail")
     assert healthy["bounds"]["pinned"] < 0.125 < healthy["bounds"]["systematic"]
-    assert codes(wrong) == ["gradients/systematic"]
-    assert "pinned" in wrong["findings"][0]["message"]
+    assert "pinned" in wrong["findings"][-1]["message"]
+
+
+def test_rounding_in_the_forward_pass_is_not_blamed_for_an_error_with_pinned_outputs(deep):
+    assert codes(deep[1]) == ["gradients/systematic"]
+
+
+def test_a_mistake_that_harms_no_gradient_leaves_the_gradients_fully_checked(deep):
+    assert codes(deep[2]) == ["updates/average-stuck"]
+    assert "pinned" in deep[2]["bounds"]
 
 
 def test_micro_batches_are_summed(one_rank):
