@@ -51,3 +51,9 @@ def test_fp16_on_one_rank_fails_since_its_scaler_does_not_read_main_grad():
 def test_fp16_on_one_rank_passes_without_main_grad():
     verdict = check(1, "--fp16 true --amp_master_grad false", steps=20)
     assert (verdict["verdict"], verdict["findings"]) == ("pass", [])
+
+
+def test_fp16_on_two_ranks_fails_since_paddles_padding_keeps_the_nan_of_an_overflow():
+    verdict = check(2, "--fp16 true")
+    assert verdict["verdict"] == "fail"
+    assert verdict["findings"][0]["known_bug"] == "split-param-padding-keeps-nan"

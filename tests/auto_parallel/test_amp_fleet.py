@@ -23,6 +23,7 @@ def test_hybrid_parallelism_gives_auto_parallels_results(amp_case, amp_check):
     nightly=[
         "mlp-dp2-zero1-fp16-O1-clip-overflow-fleet",
         "mlp-dp2-zero1-bf16-O1-fleet-splitparam",
+        "mlp-dp2-zero1-fp16-O2-mastergrad-clip-overflow-fleet-splitparam",
         "mlp-dp2-zero2-bf16-O2-clip-fleet",
         "mlp-dp2-zero2-fp16-O2-excluded-fleet",
     ],

@@ -129,9 +129,12 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ]
 
     def consequences(self, symptoms: Sequence[Finding], verdict: Verdict) -> list[Finding]:
-        """Return the findings of its aftermath, from the first symptom's step on."""
+        """Return the findings of its aftermath, from the first symptom's step on.
+
+        A lack of evidence concerns the whole run, whichever step it names.
+        """
         start, codes = min(finding.step or 0 for finding in symptoms), self.aftermath_codes
-        later = [finding for finding in verdict.findings if (finding.step or 0) >= start]
+        later = [f for f in verdict.findings if f.inconclusive or (f.step or 0) >= start]
         return [finding for finding in later if finding.code in codes]
 
     def _traits(self, run: RunDescription) -> traits.Traits:
