@@ -9,8 +9,8 @@ from ampcheck.cpu_half import cuda_kernels
 NOT_ON_DENSE_TENSORS = re.compile(r"_sr|coo|csr|selected_rows|sparse|array|_combine_|beam_search")
 OPS = """
     adaptive_avg_pool2d add add_n avg_pool2d avg_pool3d batch_norm bmm clip concat conv2d
-    conv2d_depthwise conv2d_grouped conv3d cos cross_entropy cumsum divide dropout embedding exp
-    expand gather gelu gelu_tanh layer_norm layer_norm_half linear log log_softmax matmul max
+    conv2d_depthwise conv2d_grouped conv3d cos cross_entropy cumsum divide dropout einsum embedding
+    exp expand gather gelu gelu_tanh layer_norm layer_norm_half linear log log_softmax matmul max
     max_pool2d max_pool3d mean multiply pow relu repeat_interleave rsqrt scale sigmoid silu sin
     slice softmax sqrt stack subtract sum swiglu take_along_axis tanh tile topk transpose triu where
 """.split()  # noqa: SIM905

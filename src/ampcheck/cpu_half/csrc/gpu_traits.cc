@@ -183,10 +183,11 @@ std::map<std::string, int> gradient_like_parameter = {
 
 // A CUDA kernel reads all its float inputs as one type, except the optimizers' and those that match
 // these patterns. They take fp32 statistics or scales, or need an input only for its shape.
+// einsum_grad reads the forward kernel's cache, which stays in fp32 here.
 const char* const kMayMixDtypes[] = {
     "*abs_max*", "*fused*", "*interp*", "*momentum*", "*norm*", "*quant*", "*cumsum*_grad", "add", "add_*grad", "add_n", "arange*",
-    "cross_entropy*", "expand_as*", "histogram", "l*space", "mean_grad", "reduce_as*", "searchsorted", "sum_grad",
-    "update_loss_scaling",
+    "cross_entropy*", "einsum_grad", "expand_as*", "histogram", "l*space", "mean_grad", "reduce_as*", "searchsorted",
+    "sum_grad", "update_loss_scaling",
 };
 
 bool MayMixDtypes(const std::string& op) {

@@ -57,6 +57,7 @@ OPS = {
     "cumsum": (lambda x: x.cumsum(1), MATRIX),
     "divide": (paddle.divide, MATRIX, positive(MATRIX)),
     "dropout": (dropout, MATRIX),
+    "einsum": (lambda x, y: paddle.einsum("nab,nbc->nac", x, y), (2, 3, 8), (2, 8, 5)),
     "embedding": (lambda w: F.embedding(ids(4, 0, 2), w), MATRIX),
     "exp": (paddle.exp, MATRIX),
     "expand": (lambda x: x.expand([5, 6, 8]), MATRIX),
