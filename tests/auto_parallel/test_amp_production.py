@@ -5,7 +5,7 @@ import pytest
 
 @pytest.mark.amp(
     cases=["qwen-tp2-fp16-O2-llmlists-flashattn-fusedrope-fusedffn-fusedrms"],
-    nightly=["llama-tp2-bf16-O2-static-splitloss"],
+    nightly=["llama-tp2-bf16-O2-static-splitloss", "llama-dp2-tp2-fp32-static-splitloss"],
 )
 def test_fused_ops_equal_the_plain_ones(amp_case, amp_check):
     """Their SPMD rules keep rows and heads split, and the AMP lists give them the right dtypes."""

@@ -16,7 +16,6 @@ UNREACHED = {
     "compare_accuracy": "It writes a spreadsheet, which needs xlsxwriter. The contract "
     "compared-dumps judges its parsing and pairing.",
     "shard_op": "It annotates programs of the old static graph, which PIR has replaced.",
-    "Placement": "The base class of Shard, Replicate and Partial. Nobody makes one.",
 }
 INDIRECT = {
     "DistModel": "to_static",

@@ -288,12 +288,18 @@ FEATURES: dict[Word, Feature] = {
     "gradadd": _static_pass(
         "one op computes a Linear's gradient and adds it to the sum so far",
         marks=("fused_linear_param_grad_add",),
+        needs=(
+            SEVERAL_RANKS,
+            Requirement(lambda case: case.micro_batches > 1, "sums micro-batches, so add accum"),
+            Requirement(lambda case: case.level != "O1", "has no effect at O1, so use O2 or fp32"),
+        ),
         hides_micro_batches=True,
     ),
     "splitloss": _static_pass(
         "parallel cross-entropy, over logits that stay split",
         marks=("c_softmax_with_cross_entropy",),
         needs=(SEVERAL_RANKS, TENSOR_PARALLEL),
+        excludes={"tied": "splitloss splits the output layer by class, and tied does not"},
     ),
     "tensorfusion": _fused(
         "sharding keeps the weights and the gradients in flat buffers",
