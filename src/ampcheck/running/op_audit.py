@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
 from ampcheck import codec
 from ampcheck.cases.orders import AuditOrders
@@ -29,11 +30,15 @@ from ampcheck.record.recorder import dtype_name, is_float
 from ampcheck.running.culprits import RankAudit
 from ampcheck.running.op_faults import Fault, History, Operand, Reach, Result, distance
 
+NETWORK_WRAPPERS = (paddle.DataParallel, MetaParallelBase)
+"""Layers are named as in the network that these hold, which is the one that a cure changes."""
 _HALVES = (paddle.float16, paddle.bfloat16)
 _LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _UPDATING = ("paddle.optimizer.", "paddle.nn.clip")
 _KEEP_THEIR_INPUTS = ("slice", "embedding")
 """A copy of the input would detach a view from its base, or meet a sparse gradient."""
+_COPYING_METHODS = ("detach", "clone", "__deepcopy__")
+"""They return a tensor's own values, and call no op that can be intercepted."""
 
 
 def watch_buffers(orders: AuditOrders) -> None:
@@ -70,12 +75,49 @@ def auditing(orders: AuditOrders, layers: Callable[[], Iterable[Layer]]) -> Iter
         with mock.patch.object(audit, "is_in_backward", True):
             return backward(*arguments, **named)
 
-    with intercepting(audit.run), mock.patch.object(paddle.Tensor, "backward", watched_backward):
+    with (
+        intercepting(audit.run),
+        _following_copies(audit),
+        mock.patch.object(paddle.Tensor, "backward", watched_backward),
+    ):
         yield
     audit.is_in_op = True  # the script's modules may still hold routed ops
     with amp_suspended(), np.errstate(all="ignore"):
         audit.judge_gradients()
     audit.write()
+
+
+@contextlib.contextmanager
+def _following_copies(audit: "_Audit") -> Iterator[None]:
+    """Give a copy its source's fp32 value. Taken as exact, it would make `z - z.detach()` wrong."""
+
+    def following(method: PaddleObject, source_at: int = 0) -> PaddleObject:
+        def call(*arguments: PaddleObject, **named: PaddleObject) -> PaddleObject:
+            result = method(*arguments, **named)
+            if not audit.is_in_op and len(arguments) > source_at:
+                _inherit(arguments[0] if source_at else result, arguments[source_at])
+            return result
+
+        return call
+
+    kind = paddle.Tensor
+    methods = {name: following(getattr(kind, name)) for name in _COPYING_METHODS}
+    methods["copy_"] = following(kind.copy_, source_at=1)
+    methods["data"] = property(following(kind.data.__get__), kind.data.__set__)
+    with (
+        mock.patch.multiple(kind, **methods),
+        mock.patch.object(paddle, "to_tensor", following(paddle.to_tensor)),
+    ):
+        yield
+
+
+def _inherit(copy: Tensor, source: Tensor) -> Tensor:
+    """A parameter gets no fp32 value, as in `_judge`."""
+    is_same = hasattr(source, "ampcheck_fp32") and copy.dtype == source.dtype
+    if is_same and not hasattr(copy, "trainable"):
+        copy.ampcheck_fp32, copy.ampcheck_hash = source.ampcheck_fp32, source.ampcheck_hash
+        copy.ampcheck_history = getattr(source, "ampcheck_history", History())
+    return copy
 
 
 @dataclass
@@ -301,8 +343,8 @@ def _site(op: str, step: int, order: int) -> Fault:
 
 
 def _names(layers: list[Layer]) -> dict[int, str]:
-    """Name each layer by its id, as its outermost network does, without a DataParallel wrapper."""
-    layers = [layer for layer in layers if not isinstance(layer, paddle.DataParallel)]
+    """Name each layer by its id, as its outermost network does, without any wrapper."""
+    layers = [layer for layer in layers if not isinstance(layer, NETWORK_WRAPPERS)]
     inner = {id(child) for layer in layers for child in layer.children()}
     return {
         id(layer): name
@@ -316,10 +358,7 @@ def _watchable(value: Nested) -> Nested:
     """Copy an input, so that a hook sees this op's gradient before others are added to it."""
     if not is_float(value) or value.stop_gradient:
         return value
-    copy = value.clone()
-    if hasattr(value, "ampcheck_fp32"):
-        copy.ampcheck_fp32, copy.ampcheck_hash = value.ampcheck_fp32, value.ampcheck_hash
-    return copy
+    return _inherit(value.clone(), value)
 
 
 def _mapped(change: Callable[[Nested], Nested], value: Nested) -> Nested:

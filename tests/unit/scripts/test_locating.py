@@ -18,7 +18,7 @@ from ampcheck.running.op_faults import Fault, History, Operand, Result
 
 SCRIPT = Path(__file__).with_name("overflow_on_one_rank.py")
 COLLECTIVE = """
-import sys, paddle
+import copy, sys, paddle
 from ampcheck.cases.orders import AuditOrders
 from ampcheck.running.op_audit import auditing
 
@@ -29,6 +29,11 @@ with auditing(AuditOrders(0, True, "fp16", sys.argv[1]), list):
     received = paddle.empty([50], "float16")
     paddle.distributed.reduce_scatter(received, [total, total])
     total + received
+    z = paddle.linspace(1, 2, 50).astype("float16")
+    for same in z.detach(), z.clone(), z.data, copy.deepcopy(z), paddle.to_tensor(z):
+        z - same
+    received.copy_(z, True)
+    z - received
 """
 
 
@@ -132,7 +137,7 @@ def test_headroom_is_shown_only_near_a_limit(peak, said):
     assert [said in note for note in verdict.notes] == [True] * bool(said)
 
 
-def test_what_a_collective_writes_into_a_tensor_is_no_error_of_an_op(tmp_path):
+def test_what_a_collective_or_a_copy_puts_in_a_tensor_is_no_error_of_an_op(tmp_path):
     (script := tmp_path / "sums.py").write_text(COLLECTIVE)
     (folder := tmp_path / "audit").mkdir()
     assert main(["launch", "--device", "cpu", str(script), str(folder)]) == 0
