@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ampcheck import thresholds
 from ampcheck.checks.evidence import (
@@ -32,6 +33,7 @@ from ampcheck.record.series import Floats, Series, norms
 from ampcheck.record.trace import Trace
 
 _MESSAGE = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"
+_OUTLIER_MESSAGE = "with every layer's output pinned, the gradient's size is off by {:.3g}"
 
 Gradients = Mapping[str, Series]
 
@@ -146,6 +148,8 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
     expected, noisy = ExpectedGradients(unscaled(pinned.replay)), [*map(unscaled, pinned.noisy)]
     errors: Errors = {}
     floors: dict[str, Floats] = {}
+    outliers: Errors = {}
+    outlier_floors: dict[str, Floats] = {}
     needs_noise = False
     for name, raw in unscaled(pinned.run).items():
         if not (exact := expected.gradients.get(name)) or name in expected.near_zero:
@@ -154,7 +158,13 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         steps = [s for s in shared_steps(raw, exact, *draws) if exact.values_at([s]).any()]
         if not steps:
             continue
-        (along, across), *noise = (_along_and_across(x, exact, steps) for x in (raw, *draws))
+        by_step = [_along_and_across(x, exact, steps) for x in (raw, *draws)]
+        (along, across), *noise = ((x, float(np.median(y))) for x, y in by_step)
+        if (is_off := _is_wrong_size(*by_step[0], expected, name, steps)).sum() > 1:
+            # One such step may be a discrete choice inside a layer that rounding has changed.
+            outliers[name] = np.array(steps)[is_off].tolist(), abs(along[is_off])
+            largest = max((abs(x[is_off]).max() for x, _ in noise), default=0)
+            outlier_floors[name] = np.full(is_off.sum(), np.nan_to_num(largest, posinf=0))
         most_across = evidence.bounds["gradient_floors"] * max((x for _, x in noise), default=0)
         if not across <= max(thresholds.PINNED_MOST_ERROR, most_across):
             is_hidden = bounds.get(name, np.inf) > thresholds.WIDEST_USEFUL_BOUND
@@ -170,8 +180,12 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         limit = max(evidence.bounds["systematic"], multiple * floor)
         bounds[name] = min(bounds.get(name, np.inf), limit)
         needs_noise |= abs(mean) > limit
-    if needs_noise and not noisy:
+    if (needs_noise or outliers) and not noisy:
         yield SampleRequest("pinned")
+    if outliers:
+        yield from evidence.judge(
+            "gradients/mismatch", "gradient", outliers, _OUTLIER_MESSAGE, outlier_floors, "pinned"
+        )
     if errors:
         message = f"with every layer's output pinned, {_MESSAGE}"
         yield from evidence.judge(
@@ -179,12 +193,22 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         )
 
 
-def _along_and_across(actual: Series, exact: Series, steps: list[int]) -> tuple[Floats, float]:
-    """Return each step's relative error along the exact gradient, and the median across it."""
+def _is_wrong_size(
+    along: Floats, across: Floats, expected: ExpectedGradients, name: str, steps: list[int]
+) -> NDArray[np.bool_]:
+    """Mark the steps with the right direction and a far-off size, which a trimmed mean hides."""
+    sizes = norms(expected.gradients[name].values_at(steps))
+    errors = abs(along) * sizes / [expected.divisors[name][step] for step in steps]
+    is_off = (errors > thresholds.WIDEST_USEFUL_BOUND) & (across <= thresholds.PINNED_MOST_ERROR)
+    return np.asarray(is_off & (expected.typical[name] > thresholds.CANCELLED_GRADIENT))
+
+
+def _along_and_across(actual: Series, exact: Series, steps: list[int]) -> tuple[Floats, Floats]:
+    """Return each step's relative error along the exact gradient, and across it."""
     values, wanted = actual.values_at(steps), exact.values_at(steps)
     along = _projections(values, wanted)
     across = norms(values - per_step(along, wanted) * wanted) / norms(wanted)
-    return along - 1, float(np.median(across))
+    return along - 1, across
 
 
 def _check_noise_is_low(

@@ -94,7 +94,8 @@ def late(tmp_path_factory):
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     script = LOOPS.with_name("deep_network.py")
-    return check(tmp_path_factory.mktemp("deep"), "-n", 1, script, 1, 1.125, "average")[1]
+    words = "-n", 1, "--steps", 32, script, 1, 1.125, "average", "gaps"
+    return check(tmp_path_factory.mktemp("deep"), *words)[1]
 
 
 @pytest.mark.parametrize("name", [*HEALTHY, "unseeded", "fit", "gan", "gan's judge"])
@@ -202,10 +203,16 @@ def test_a_known_bug_that_spoils_the_training_fails_with_its_workaround(one_rank
 
 
 def test_pinned_outputs_make_a_deep_network_conclusive_and_show_a_small_error(deep):
-    healthy, wrong, _ = deep
+    healthy, wrong = deep[:2]
     assert (healthy["verdict"], wrong["verdict"]) == ("pass", "fail")
     assert healthy["bounds"]["pinned"] < 0.125 < healthy["bounds"]["systematic"]
     assert "pinned" in wrong["findings"][-1]["message"]
+
+
+def test_pinned_outputs_show_a_gradient_that_is_lost_at_only_some_steps(deep):
+    (finding,) = deep[3]["findings"][-1:]
+    assert (deep[3]["verdict"], finding["kind"], finding["step"]) == ("fail", "mismatch", 3)
+    assert "pinned" in finding["message"]
 
 
 def test_rounding_in_the_forward_pass_is_not_blamed_for_an_error_with_pinned_outputs(deep):
