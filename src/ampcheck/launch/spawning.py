@@ -53,6 +53,9 @@ class Role:
     def spawn(self, *_: object, **__: object) -> "_Workers":
         raise UsageError(self.refusal)
 
+    def note_step(self) -> None:
+        """Called after each optimizer step of a script that is being checked."""
+
     def finish(self) -> None:
         """Called after a success, once the process has flushed its files."""
 
@@ -155,6 +158,15 @@ class _Parent(Role):
         if join:
             workers.join()
         return workers
+
+    def note_step(self) -> None:
+        """A rank reports the steps of one process, so those of the other would go unchecked."""
+        if self._order == "work":
+            raise UsageError(
+                "the script steps an optimizer after it has called spawn, outside the workers. "
+                "Do all the training in the worker"
+            )
+        self._send_order("run the script")
 
     def finish(self) -> None:
         if self._order == "work":

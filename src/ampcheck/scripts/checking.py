@@ -11,6 +11,7 @@ from ampcheck import codec
 from ampcheck.cases.description import ScriptRun
 from ampcheck.checks.outcome import conclude
 from ampcheck.checks.verdict import Finding, Verdict
+from ampcheck.errors import AmpcheckError
 from ampcheck.launch import RankFailure
 from ampcheck.running.judging import conclude_with_known_bugs, judge
 from ampcheck.running.op_warnings import notes_in
@@ -59,6 +60,8 @@ class ScriptCheck:
                 yield from self._judge(trainings)
         except RankFailure as failure:
             yield self._crashed(failure)
+        except AmpcheckError:  # a usage error is also a ValueError
+            raise
         except _OWN_ERRORS:
             yield conclude(self._blank(own_crash(traceback.format_exc())))
 

@@ -66,7 +66,7 @@ def run(payload: dict[str, object]) -> list[TrainingRecord]:
             from ampcheck.running.op_warnings import noting
 
             until_exit.enter_context(noting(Path(orders.scratch, OP_CALLS)))
-        watcher = Watcher(orders, log, leave)
+        watcher = Watcher(orders, log, leave, role.note_step)
         watcher.install()
         collectors.append(watcher.finish)
         if orders.audit:

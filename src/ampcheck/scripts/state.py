@@ -14,7 +14,7 @@ from ampcheck.launch import heartbeat
 from ampcheck.paddle_internals.amp import awaits_update, has_unscaled
 from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.paddle_internals.tensors import gradient_of, local_part
-from ampcheck.paddle_types import Layer, Optimizer, Scaler, Tensor
+from ampcheck.paddle_types import Function, Layer, Optimizer, Scaler, Tensor
 from ampcheck.running.op_audit import auditing
 from ampcheck.scripts.batches import Batches
 from ampcheck.scripts.input_log import InputLog
@@ -39,8 +39,8 @@ class ScaledLoss(NamedTuple):
 
 
 class ScriptState:
-    def __init__(self, orders: ScriptOrders, log: InputLog, stop: Stop) -> None:
-        self.orders, self._stop = orders, stop
+    def __init__(self, orders: ScriptOrders, log: InputLog, stop: Stop, on_step: Function) -> None:
+        self.orders, self._stop, self._on_step = orders, stop, on_step
         self.batches = Batches(log, self.is_past_forward)
         self.guard = LossGuard(lambda: bool(self.running), self._count_dropped_loss)
         self.reference_steps = ReferenceSteps(orders)
@@ -148,6 +148,7 @@ class ScriptState:
         self.count_step()
 
     def count_step(self) -> None:
+        self._on_step()
         self.steps, self._dropped_since_step = self.steps + 1, 0
         heartbeat()
         if self.steps_left <= 0:

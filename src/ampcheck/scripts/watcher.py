@@ -25,8 +25,8 @@ from ampcheck.scripts.wrapping import users_line, wrap, wrapped
 
 
 class Watcher:
-    def __init__(self, orders: ScriptOrders, log: InputLog, stop: Stop) -> None:
-        self._state = ScriptState(orders, log, stop)
+    def __init__(self, orders: ScriptOrders, log: InputLog, stop: Stop, on_step: Function) -> None:
+        self._state = ScriptState(orders, log, stop, on_step)
         self._serials = itertools.count()
         self.finish = self._state.finish
 

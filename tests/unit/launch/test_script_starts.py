@@ -35,6 +35,19 @@ if __name__ == "__main__":
     os.rename("done1", "best")
     ctypes.CDLL("libcudart.so.0")
 """
+TRAINS_TWICE = """
+import sys, paddle
+
+def train():
+    network = paddle.nn.Linear(2, 1)
+    optimizer = paddle.optimizer.SGD(parameters=network.parameters())
+    network(paddle.ones([2, 2])).sum().backward()
+    optimizer.step()
+
+if __name__ == "__main__":
+    for part in sys.argv[1:]:
+        train() if part == "train" else paddle.distributed.spawn(train, nprocs=1)
+"""
 # This stands in for Paddle, whose import would take most of the time.
 FAKE_PADDLE = """
 import sys, types
@@ -146,6 +159,19 @@ def test_a_failure_of_a_worker_or_the_parent_ends_the_script(
 ):
     found, lines, notices = launch_fake(main, worker)
     assert (found, words in notices, "after 0" in lines) == (status, True, False)
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        (("spawn", "train"), "after it has called spawn"),
+        pytest.param(("train", "spawn"), "computed gradients", marks=pytest.mark.nightly),
+    ],
+)
+def test_a_training_beside_spawn_is_refused(command, tmp_path, parts, words):
+    (tmp_path / "train.py").write_text(TRAINS_TWICE)
+    done = command("check", "-n", 1, "--device", "cpu", "train.py", *parts)
+    assert (done.returncode, words in done.stderr) == (2, True)
 
 
 def test_a_hang_shows_the_stack_of_the_first_worker(launch_fake):
