@@ -50,6 +50,7 @@ def keep_own_code_in_fp32(network, patterns):
             return_fp32(*layer.children())''',
 }
 """Source text, so that the ranks run the very lines that the user is told to paste."""
+BETWEEN_HELPERS = "\n\n\n"
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,21 @@ class ChangeReport:
     all_work: int = 0
     edits: dict[str, str] = field(default_factory=dict)
     """The code that makes the same change in the script, by the place where it goes."""
+    unsettable: str = ""
+    """An argument that the change needs, and that the script has no way to give."""
+    bypassed: str = ""
+    """A layer's method, such as "Net.forward", whose own code the added auto_cast misses."""
 
     def add_edit(self, place: str, code: str, separator: str = "\n") -> None:
         if code not in (before := self.edits.get(place, "")):
             self.edits[place] = (before + separator + code).lstrip()
+
+    def note_varying_lists(self, place: str, ops: tuple[str, ...]) -> None:
+        """Replace the lists for a call that gets several, since none of them fits each time."""
+        lines = self.edits.get(place, "").splitlines()
+        self.edits[place] = "\n".join(line for line in lines if not line.startswith("custom_"))
+        advice = f"Put {', '.join(ops)} on each black list, and on no white list."
+        self.add_edit(place, f"# Its lists vary from call to call. {advice}")
 
     def half_share(self, *ops: str) -> float:
         """Return the share of all work that these ops, or any op, did in half precision."""
@@ -121,7 +133,12 @@ def joined(reports: list[ChangeReport]) -> ChangeReport:
         whole.loss_scale = whole.loss_scale or report.loss_scale
         whole.networks |= report.networks
         whole.all_work += report.all_work
-        whole.edits |= report.edits
+        whole.unsettable = whole.unsettable or report.unsettable
+        whole.bypassed = whole.bypassed or report.bypassed
+        for place, code in report.edits.items():
+            separator = BETWEEN_HELPERS if BETWEEN_HELPERS in code else "\n"
+            for piece in code.split(separator):
+                whole.add_edit(place, piece, separator)
         for op, work in report.half_work.items():
             whole.half_work[op] = whole.half_work.get(op, 0) + work
     return whole

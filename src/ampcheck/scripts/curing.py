@@ -38,6 +38,8 @@ def search(trials: Trials, failed: Trial, most_runs: int) -> Cure:
     notify, trials.most_runs = trials.check.launcher.notify, most_runs
 
     def screen(trial: Trial) -> None:
+        if name := trial.report.unsettable:
+            raise Rejected(f"paddle.Model has no way to set {name}")
         if (share := trial.report.half_share()) <= _LEAST_HALF_WORK * failed.report.half_share():
             raise Rejected(f"only {share:.1%} of the matmul and convolution work stays in half")
         if trial.digest and trial.digest in digests:

@@ -18,18 +18,24 @@ from paddle import nn
 
 from ampcheck import codec
 from ampcheck.paddle_internals.amp import amp_state, wrap_auto_cast, wrap_decorate
+from ampcheck.paddle_internals.fleet import pipeline_layer
 from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.paddle_types import Layer, Optimizer, PaddleObject, Tensor
 from ampcheck.record.products import Product, watching_products
 from ampcheck.record.recorder import dtype_name, is_float
+from ampcheck.running.op_audit import NETWORK_WRAPPERS
 from ampcheck.scripts.added_scaler import AddedScaler
-from ampcheck.scripts.changes import HELPERS, REPORT, Change, ChangeReport
+from ampcheck.scripts.changes import BETWEEN_HELPERS, HELPERS, REPORT, Change, ChangeReport
 from ampcheck.scripts.networks import holds_any, parameters_of
 from ampcheck.scripts.orders import ScriptOrders
 from ampcheck.scripts.wrapping import callers, users_line, wrap, wrapped
 
 _PASTED: dict[str, PaddleObject] = {}
 exec("\n".join(HELPERS.values()), _PASTED)
+_PASSING_ON = ("paddle.amp.", "paddle.base.", "paddle.utils.")
+"""These modules lie between a call of AMP and its wrapper."""
+_IN_MODEL = "In the amp_configs of Model.prepare"
+_MODEL_KEYS = ("level", "custom_black_list", "custom_white_list", "init_loss_scaling")
 
 
 class Overrides:
@@ -42,8 +48,10 @@ class Overrides:
         self._optimizers: list[Optimizer] = []
         self._fp32_layers: dict[Layer, list[Layer]] = {}
         """Each outermost layer that has been seen, with those of its layers that stay in fp32."""
-        self._decorated: set[Layer] = set()
-        """The networks that the script itself has given to decorate at O2."""
+        self._decorated: set[Layer | Optimizer] = set()
+        """The networks and optimizers that the script itself has given to decorate at O2."""
+        self._lists: dict[str, set[object]] = {}
+        """The black and white lists that the script has given at each place."""
         self._completed: set[tuple[Layer, Optimizer]] = set()
         self._running = ""
         self._casts = self._is_own_call = False
@@ -55,6 +63,7 @@ class Overrides:
         wrap(paddle.amp.AmpScaler, "__init__", self._new_scaler)
         wrap(paddle.DataParallel, "__init__", self._new_data_parallel)
         wrap(nn.Layer, "__call__", self._forward)
+        wrap(pipeline_layer(), "forward", self._forward)  # fleet never uses its __call__
         wrap(paddle.Tensor, "backward", self._backward)
         # AdamW does not call its base class's __init__.
         paddle.optimizer.Optimizer.__new__ = staticmethod(self._new_optimizer)
@@ -82,7 +91,12 @@ class Overrides:
                 forced["custom_black_list"] = sorted(black | added)
             if white & added:
                 forced["custom_white_list"] = sorted(white - added)
-            self._force("auto_cast", given, forced)
+            place = self._force("auto_cast", given, forced)
+            (lists := self._lists.setdefault(place, set())).add(
+                (frozenset(black), frozenset(white))
+            )
+            if added and len(lists) > 1:
+                self._report.note_varying_lists(place, change.black_list)
         elif change.dtype == "float16":  # any other dtype would switch the scaler off
             given["dtype"] = change.dtype
         return call(*bound.args, **bound.kwargs)
@@ -95,15 +109,15 @@ class Overrides:
         change, bound = self._change, _bind(call, arguments, options)
         given, networks = bound.arguments, _as_list(bound.arguments["models"])
         if given["level"] == "O2":
-            self._decorated.update(networks)
+            self._decorated.update(networks, map(inner_optimizer, _as_list(given["optimizers"])))
         forced = {"level": change.level, "dtype": change.dtype, "master_grad": change.master_grad}
         forced["master_weight"] = change.master_weight and given["optimizers"] is not None
         place = self._force("decorate", given, forced)
         if kept := [layer for network in networks for layer in self._keep_in_fp32(network)]:
             own = _as_list(given["excluded_layers"])
             given["excluded_layers"] = [*own, *kept]
-            line = "excluded_layers=fp32_layers," + "  # and those that it has now" * bool(own)
-            self._report.add_edit(place, line)
+            code = "fp32_layers," + "  # and those that it has now" * bool(own)
+            self._note_argument(place, "excluded_layers", code)
         return call(*bound.args, **bound.kwargs)
 
     def _new_scaler(
@@ -138,11 +152,13 @@ class Overrides:
     ) -> PaddleObject:
         if self._running or not paddle.in_dynamic_mode():
             return call(layer, *arguments, **options)
-        network = next(layer.children()) if isinstance(layer, paddle.DataParallel) else layer
+        network = next(layer.children()) if isinstance(layer, NETWORK_WRAPPERS) else layer
         self._prepare(network)
         with self._within("forward"):
             if not self._needs_auto_cast(network):
                 return call(layer, *arguments, **options)
+            if paddle.is_grad_enabled() and not self._casts:
+                self._report.bypassed = self._report.bypassed or _method_around(layer)
             with self._own_call():
                 auto_cast = paddle.amp.auto_cast(level=self._change.level, dtype=self._change.dtype)
             with auto_cast:
@@ -175,8 +191,18 @@ class Overrides:
                 with self._own_call():  # with an empty layer, decorate only adds master weights
                     cast = network if adds_o2 else nn.Layer()
                     paddle.amp.decorate(cast, optimizer, "O2", change.dtype or "float16")
-        if not any("master_weight" in code for code in self._report.edits.values()):
-            self._report.edits["In the call that makes the optimizer"] = "multi_precision=True,"
+                if optimizer and optimizer not in self._decorated:
+                    self._note_master_weights(optimizer)
+
+    def _note_master_weights(self, optimizer: Optimizer) -> None:
+        """Some optimizers, such as RMSProp, get master weights only from decorate."""
+        if "multi_precision" in inspect.signature(type(optimizer).__init__).parameters:
+            self._report.add_edit("In the call that makes the optimizer", "multi_precision=True,")
+        else:
+            name, place = _once_built(optimizer, "optimizer")
+            dtype = self._change.dtype or self._report.dtype or "float16"
+            line = f'paddle.amp.decorate(paddle.nn.Layer(), {name}, "O2", "{dtype}")'
+            self._report.add_edit(place, f"{line}  # adds master weights")
 
     def _keep_in_fp32(self, network: Layer) -> list[Layer]:
         """Change the network's layers once, and return those whose weights stay in fp32."""
@@ -202,11 +228,10 @@ class Overrides:
 
     def _note_line(self, network: Layer, line: str, *helpers: str) -> None:
         """Note a line that changes the network, whose variable goes in place of its {}."""
-        name, kind = _variable_of(network), type(network).__name__
+        name, place = _once_built(network, "network")
         for helper in ("to_fp32", *helpers):
-            self._report.add_edit("At the top of the script", HELPERS[helper], "\n\n\n")
-        place = f"Once {name}, the {kind}, is built, and before any decorate"
-        self._report.add_edit(place, line.replace("{}", name, 1))
+            self._report.add_edit("At the top of the script", HELPERS[helper], BETWEEN_HELPERS)
+        self._report.add_edit(f"{place}, and before any decorate", line.replace("{}", name, 1))
 
     def _force(
         self, function: str, given: dict[str, PaddleObject], forced: dict[str, PaddleObject]
@@ -218,11 +243,17 @@ class Overrides:
             if (value or value == []) and value != given[name]
         }
         given.update(changed)
-        line = users_line()
-        place = f"In the call of {function}" + f" at {line}" * bool(line)
+        place = _place_of(function)
         for name, value in changed.items():
-            self._report.add_edit(place, f"{name}={value!r},".replace("'", '"'))
+            self._note_argument(place, name, f"{value!r},".replace("'", '"'))
         return place
+
+    def _note_argument(self, place: str, name: str, code: str) -> None:
+        if place == _IN_MODEL and name not in _MODEL_KEYS:
+            self._report.unsettable = name
+        self._report.add_edit(
+            place, f'"{name}": {code}' if place == _IN_MODEL else f"{name}={code}"
+        )
 
     def _matmul(
         self, call: PaddleObject, x: Tensor, /, *arguments: PaddleObject, **options: PaddleObject
@@ -268,14 +299,47 @@ def _as_list(value: PaddleObject) -> list[PaddleObject]:
 
 
 def _patterns(network: Layer, wanted: tuple[str, ...]) -> list[str]:
-    """Return the patterns that match a layer. The network's class stands for its empty name."""
-    patterns = ("" if name == type(network).__name__ else name for name in wanted)
+    """Return the patterns, if any matches a layer. The network's class stands for its empty name.
+
+    The others may match on another stage of a pipeline, and one line must serve all stages.
+    """
+    patterns = ["" if name == type(network).__name__ else name for name in wanted]
     names = [name for name, _ in network.named_sublayers(include_self=True)]
-    return [p for p in patterns if any(fnmatch.fnmatchcase(name, p) for name in names)]
+    return patterns * any(fnmatch.fnmatchcase(name, p) for p in patterns for name in names)
 
 
-def _variable_of(network: Layer) -> str:
-    """Return the name under which the script's outermost code knows the network."""
+def _place_of(function: str) -> str:
+    """Return where this call's arguments are written, which may be inside a library."""
+    modules = ((str(frame.f_globals.get("__name__")), frame) for frame in callers())
+    module, frame = next(pair for pair in modules if not pair[0].startswith(_PASSING_ON))
+    if module == "paddle.hapi.model":
+        return _IN_MODEL
+    own, line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}", users_line()
+    if line and own != line:
+        return f"In the call of {function} at {own} in {module}, which {line} leads to"
+    return f"In the call of {function}" + f" at {line}" * bool(line)
+
+
+def _method_around(layer: Layer) -> str:
+    """Return the running method, if any, of a layer that contains this one and is not fleet's."""
+    for frame in callers():
+        if str(frame.f_globals.get("__name__")).startswith("paddle.distributed."):
+            continue
+        if isinstance(owner := frame.f_locals.get("self"), nn.Layer) and layer in owner.sublayers():
+            return f"{type(owner).__name__}.{frame.f_code.co_name}"
+    return ""
+
+
+def _once_built(value: Layer | Optimizer, default: str) -> tuple[str, str]:
+    """Return the variable that holds `value`, and the place for a line that changes it."""
+    kind = type(value).__name__
+    if name := _variable_of(value):
+        return name, f"Once {name}, the {kind}, is built"
+    return default, f"Once the {kind} itself, not a wrapper of it, is in a variable `{default}`"
+
+
+def _variable_of(wanted: Layer | Optimizer) -> str:
+    """Return the name under which the script's outermost code knows this object, or ""."""
     scopes = [
         frame.f_locals
         for frame in reversed(callers())
@@ -283,5 +347,5 @@ def _variable_of(network: Layer) -> str:
     ]
     for owner in [scope.get("self") for scope in scopes]:  # as in a trainer's self.model
         scopes.append({f"self.{k}": v for k, v in getattr(owner, "__dict__", {}).items()})
-    names = (name for scope in scopes for name, value in scope.items() if value is network)
-    return next(names, "network")
+    names = (name for scope in scopes for name, value in scope.items() if value is wanted)
+    return next(names, "")

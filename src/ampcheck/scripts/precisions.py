@@ -59,6 +59,11 @@ def _why_not_tried(trial: Trial, verdict: Verdict, precision: str) -> str:
                 f"the script trained in {verdict.precision}, not in {precision}. Remove its own "
                 "casts of the weights"
             )
+    if (method := trial.report.bypassed) and verdict not in trial.failures:
+        return (
+            f"the script calls {method} itself, so only the layers inside it ran under auto_cast, "
+            "and not its own code. Call the network as network(x), or put auto_cast around the call"
+        )
     if not trial.report.loss_scale and any(f.kind in _SCALER_MISTAKES for f in verdict.findings):
         return (
             "fp16 needs a scaler, and ampcheck cannot add one to this loop. Give the script a "

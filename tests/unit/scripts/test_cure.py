@@ -59,6 +59,30 @@ for _ in range(20):
         network(paddle.randn([32, 8]))
 """
 
+PIPELINE = """
+import sys, paddle
+from paddle import nn
+from paddle.distributed import fleet
+
+class Clock(nn.Layer):
+    def forward(self, x):
+        return x + paddle.sin(paddle.arange(70_000, 70_008).astype(x.dtype))
+
+strategy = fleet.DistributedStrategy()
+strategy.hybrid_configs = {"pp_degree": 2}
+strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 16}
+fleet.init(is_collective=True, strategy=strategy)
+paddle.seed(0)
+layers = 2 * [fleet.meta_parallel.LayerDesc(*row) for row in ((nn.Linear, 8, 8), (Clock,))]
+network = fleet.meta_parallel.PipelineLayer(layers, num_stages=2, loss_fn=nn.MSELoss())
+optimizer = fleet.distributed_optimizer(paddle.optimizer.AdamW(parameters=network.parameters()))
+model, is_on = fleet.distributed_model(network), sys.argv[1] == "on"
+scaler = fleet.distributed_scaler(paddle.amp.GradScaler(is_on, init_loss_scaling=128))
+for _ in range(20):
+    with paddle.amp.auto_cast(is_on):
+        model.train_batch(list(paddle.randn([2, 32, 8])), optimizer, scaler=scaler)
+"""
+
 MODEL = """
 import ampcheck
 
@@ -179,6 +203,17 @@ def test_a_script_that_evaluates_outside_auto_cast_can_be_tried_at_o2(command):
     Path("train.py").write_text(EVALUATES_IN_FP32)
     done = command("check", *ON_ONE_RANK, "--try", "bf16-O2", "train.py")
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.nightly
+def test_a_pipelines_layers_without_parameters_are_tried_and_cured_on_both_stages(command):
+    (script := Path("train.py").resolve()).write_text(PIPELINE)
+    words = "--device", "cpu", "--steps", 7
+    done = command("check", *words, "--try", "fp16-O1", script, "off")
+    assert (done.returncode, "culprit/overflow" in done.stdout) == (1, True)
+    (verdict,) = json.loads(command("cure", *words, "--json", script, "on").stdout)
+    script.write_text(pasted(PIPELINE, verdict["cure"]["lines"]))
+    assert command("check", *words, script, "on").returncode == 0
 
 
 @pytest.mark.nightly

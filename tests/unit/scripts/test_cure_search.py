@@ -6,7 +6,7 @@ import pytest
 
 from ampcheck.checks.verdict import Culprit, Finding, Verdict
 from ampcheck.scripts import candidates, curing, precisions
-from ampcheck.scripts.changes import ChangeReport
+from ampcheck.scripts.changes import ChangeReport, joined
 from ampcheck.scripts.trials import Trial
 
 WORK = {"linear_v2": 80, "matmul": 20}
@@ -94,6 +94,23 @@ def test_a_higher_scale_whose_gradients_vanish_in_unscaling_gets_master_gradient
     assert cure.change == "master gradients and a loss scale of 65536"
 
 
+def test_a_change_that_the_script_has_no_way_to_make_is_no_cure():
+    (result := trial("pass")).report.unsettable = "dtype"
+    cure = search(trial("fail", overflow("matmul")), lambda _: result)
+    assert (cure.change, set(cure.rejected.values())) == (
+        "",
+        {"paddle.Model has no way to set dtype"},
+    )
+
+
+def test_the_lines_of_every_stage_are_kept():
+    stages = [{"Top": f"shared\n\n\n{own}", "Here": f"{own}()"} for own in ("first", "last")]
+    assert joined([ChangeReport(edits=edits) for edits in stages * 2]).edits == {
+        "Top": "shared\n\n\nfirst\n\n\nlast",
+        "Here": "first()\nlast()",
+    }
+
+
 def test_missing_master_weights_are_first_tried_alone():
     failed = trial("fail", Culprit("precision", "update", "update"), "updates/rounded-away")
     failed.verdicts[0].not_checked["updates"] = "the half weights have no master weights"
@@ -122,9 +139,11 @@ def test_a_cure_is_sought_where_underflow_may_have_left_no_proof():
     assert curing.why_incurable(trial("inconclusive", code="gradients/no-proof")) == ""
 
 
-def tried(precision, *verdicts):
+def tried(precision, *verdicts, **report):
     check = SimpleNamespace(launcher=SimpleNamespace(notify=print))
-    trials = SimpleNamespace(run=lambda *_: Trial(list(verdicts)), check=check)
+    trials = SimpleNamespace(
+        run=lambda *_: Trial(list(verdicts), ChangeReport(**report)), check=check
+    )
     return [verdict for verdict, _ in precisions.tried(trials, precision, None)]
 
 
@@ -150,3 +169,9 @@ def test_a_script_is_not_blamed_for_a_scaler_that_could_not_be_added():
     (verdict,) = tried("fp16-O1", Verdict("a.py", "fail", precision="fp16-O1", findings=findings))
     assert verdict.verdict == "inconclusive"
     assert "enable=False" in verdict.findings[0].message
+
+
+def test_a_network_whose_own_code_stayed_outside_auto_cast_does_not_pass():
+    passed = Verdict("a.py", "pass", precision="fp16-O1", checks_run=["gradients"])
+    (verdict,) = tried("fp16-O1", passed, bypassed="Net.forward")
+    assert (verdict.verdict, "Net.forward" in verdict.findings[0].message) == ("inconclusive", True)
