@@ -50,9 +50,9 @@ class ModelRef:
 
 _EVERY_MODEL = "tp pp shardlayer ref64"
 _SEQUENCES = f"{_EVERY_MODEL} lazy sp accum recompute ragged dropout schedules"
-_LANGUAGE = f"{_SEQUENCES} parallelize static text tied llmlists splitloss"
+_LANGUAGE = f"{_SEQUENCES} parallelize static text tied llmlists"
 _FUSED = "flashattn fusedrope fusedrms"
-_LLAMA = f"{_LANGUAGE} {_FUSED} fusedffn cp withlora"
+_LLAMA = f"{_LANGUAGE} {_FUSED} fusedffn cp withlora splitloss"
 
 
 def _built_in(
