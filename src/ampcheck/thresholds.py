@@ -22,6 +22,8 @@ EXTRA_BASELINES = 16
 """The most trainings with stronger noise that follow. Few contain a flipped router."""
 PINNED_DRAWS = 8
 """Noise samples in a pinned replay. They give its floor to within about a quarter."""
+PINNED_LAST_STEPS = 3
+"""So many of a script's pinned steps are its last ones, for a fault that begins late."""
 CASE_ROUNDS, CASE_PASSES_PER_ROUND, CASE_STEPS_PER_ROUND = 4, 32, 4
 """A case's extra samples at steps above their bound. A flip can need dozens of passes to recur."""
 SCRIPT_ROUNDS, SCRIPT_PASSES = 32, 64
@@ -43,6 +45,8 @@ PIN_ABOVE_ROUNDINGS = 6
 """A systematic bound above this many roundings could miss 3% in bf16, and gets a pinned replay."""
 PINNED_MOST_ERROR = 0.25
 """A larger error across a pinned gradient comes from inside a layer, where nothing is pinned."""
+PINNED_STEP_ERROR = 0.1
+"""A pinned gradient's size may be off by this at any step. That is 25 roundings in bf16."""
 PINNED_ACROSS_SHARE = 0.5
 """The bound allows this share of the error across a gradient, which could have fallen along it."""
 

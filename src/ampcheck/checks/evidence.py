@@ -180,6 +180,7 @@ class Evidence:
             count, unsure = len({sample.name for sample in above}), self._why_unsure(first)
             facts: Facts = {"error": first.error, "bound": first.bound}
             facts |= {} if first.floor is None else {"floor": first.floor}
+            facts |= {"measure": measure} if measure else {}
             message = (
                 f"{what.format(first.error)}; {limit_text(facts)} (`{bound}` in the tolerances)"
             )

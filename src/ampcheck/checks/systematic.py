@@ -163,7 +163,7 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         if (is_off := _is_wrong_size(*by_step[0], expected, name, steps)).sum() > 1:
             # One such step may be a discrete choice inside a layer that rounding has changed.
             outliers[name] = np.array(steps)[is_off].tolist(), abs(along[is_off])
-            largest = max((abs(x[is_off]).max() for x, _ in noise), default=0)
+            largest = max((abs(x).max() for x, _ in noise), default=0)
             outlier_floors[name] = np.full(is_off.sum(), np.nan_to_num(largest, posinf=0))
         most_across = evidence.bounds["gradient_floors"] * max((x for _, x in noise), default=0)
         if not across <= max(thresholds.PINNED_MOST_ERROR, most_across):
@@ -199,7 +199,8 @@ def _is_wrong_size(
     """Mark the steps with the right direction and a far-off size, which a trimmed mean hides."""
     sizes = norms(expected.gradients[name].values_at(steps))
     errors = abs(along) * sizes / [expected.divisors[name][step] for step in steps]
-    is_off = (errors > thresholds.WIDEST_USEFUL_BOUND) & (across <= thresholds.PINNED_MOST_ERROR)
+    has_right_direction = across <= np.minimum(abs(along), thresholds.PINNED_MOST_ERROR)
+    is_off = (errors > thresholds.PINNED_STEP_ERROR) & has_right_direction
     return np.asarray(is_off & (expected.typical[name] > thresholds.CANCELLED_GRADIENT))
 
 

@@ -71,7 +71,7 @@ def audits(verdict: Verdict, dtype: str, folder: Path) -> list[AuditOrders]:
         steps.add((_first_at_lowest_scale(verdict), True))
     if steps and (later := _step_after_backing_off(verdict)):
         steps.add((later, False))
-    is_pinned = len(faults) == 1 and verdict.usage.get("pinned", 0) > 1
+    is_pinned = all(fault.facts.get("measure") == "pinned" for fault in faults)
     return [
         AuditOrders(step, is_finite, dtype, str(folder), is_pinned=is_pinned)
         for step, is_finite in sorted(steps)

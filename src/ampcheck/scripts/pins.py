@@ -34,7 +34,7 @@ class Pins:
 
     @contextlib.contextmanager
     def saving_early(
-        self, training: int, stepped: list[bool], layers: Mapping[str, Layer]
+        self, training: int, stepped: list[bool], steps_left: int, layers: Mapping[str, Layer]
     ) -> Iterator[None]:
         """Save outputs in the first run, if that is cheap or they are likely to be needed.
 
@@ -48,7 +48,9 @@ class Pins:
             limit = min(limit, _CHEAP_BYTES)
         # Reading values would split the graph that paddle.jit builds.
         is_jit = any(type(x.forward).__module__.startswith("paddle.jit") for x in layers.values())
-        if is_jit or self._written > limit or sum(stepped) >= thresholds.PINNED_DRAWS:
+        is_early = sum(stepped) < thresholds.PINNED_DRAWS
+        is_late = steps_left <= thresholds.PINNED_LAST_STEPS
+        if is_jit or self._written > limit or not (is_early or is_late):
             yield
             return
         with self.saving(training, step, layers, limit):

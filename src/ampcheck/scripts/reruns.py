@@ -103,8 +103,10 @@ class Reruns:
             observed = self._trainings[number]
             stepped = observed.trace.ranks[0].stepped
             steps = [step for step in observed.compared_steps if stepped[step]]
+            last = thresholds.PINNED_LAST_STEPS
+            del steps[thresholds.PINNED_DRAWS - last : -last]
             # A static graph runs no hooks, so its layers' outputs cannot be saved.
-            if (steps := steps[: thresholds.PINNED_DRAWS]) and not observed.run.has("static"):
+            if steps and not observed.run.has("static"):
                 noise = replays.extra_noise(observed.trace, observed.run, steps, seed=1)
                 wanted[number] = RerunOrders(noise, is_pinned=True)
         return wanted

@@ -111,7 +111,7 @@ class Training:
             is_compared = self._reference_steps.save(notes, self.networks, steps_left)
             if is_compared:
                 pins, layers = self._reference_steps.pins, self.networks.layers
-                saving = pins.saving_early(notes.number, self.seen.stepped, layers)
+                saving = pins.saving_early(notes.number, self.seen.stepped, steps_left, layers)
                 self._during_step.enter_context(saving)
         else:
             is_compared = self._reference_steps.restore(notes, self.networks, self._during_step)

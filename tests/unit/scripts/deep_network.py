@@ -3,12 +3,15 @@
 Usage: deep_network.py FACTOR...    Each trains a new network, with a wrong gradient in its
 first block: FACTOR times the right one. With "average" for FACTOR, the gradient is right, and the
 script keeps a moving average in bf16. With "gaps", the gradient is zero at every fourth step.
+With "late", it is 20% too small in the last 4 of 14 steps.
 """
 
 import sys
 
 import paddle
 from paddle import nn
+
+FACTORS = {"average": [1.0] * 8, "gaps": [1.0, 1.0, 1.0, 0.0] * 2, "late": [1.0] * 10 + [0.8] * 4}
 
 
 class Scaled(paddle.autograd.PyLayer):
@@ -29,16 +32,16 @@ def block():
 
 
 for name in sys.argv[1:]:
-    factor = 1.0 if name in ("average", "gaps") else float(name)
+    factors = FACTORS.get(name) or [float(name)] * 8
     paddle.seed(0)
     stem, rest = block(), nn.Sequential(*(block() for _ in range(9)), nn.Linear(32, 4))
     optimizer = paddle.optimizer.Momentum(0.01, parameters=stem.parameters() + rest.parameters())
     average = stem[0].weight.detach().astype("bfloat16")
-    for step in range(8):
+    for factor in factors:
         with paddle.amp.auto_cast(dtype="bfloat16"):
             hidden = stem(paddle.randn([32, 32]))
             center = (hidden - hidden.mean()).mean()  # only rounding, which harms no gradient
-            logits = rest(Scaled.apply(hidden, 0.0 if (name, step % 4) == ("gaps", 3) else factor))
+            logits = rest(Scaled.apply(hidden, factor))
         nn.functional.cross_entropy(logits.astype("float32"), paddle.randint(0, 4, [32])).backward()
         optimizer.step()
         optimizer.clear_grad()

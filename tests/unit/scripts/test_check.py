@@ -94,7 +94,7 @@ def late(tmp_path_factory):
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     script = LOOPS.with_name("deep_network.py")
-    words = "-n", 1, "--steps", 32, script, 1, 1.125, "average", "gaps"
+    words = "-n", 1, "--steps", 46, script, 1, 1.125, "average", "gaps", "late"
     return check(tmp_path_factory.mktemp("deep"), *words)[1]
 
 
@@ -209,14 +209,16 @@ def test_pinned_outputs_make_a_deep_network_conclusive_and_show_a_small_error(de
     assert "pinned" in wrong["findings"][-1]["message"]
 
 
-def test_pinned_outputs_show_a_gradient_that_is_lost_at_only_some_steps(deep):
-    (finding,) = deep[3]["findings"][-1:]
-    assert (deep[3]["verdict"], finding["kind"], finding["step"]) == ("fail", "mismatch", 3)
+@pytest.mark.parametrize(("index", "step"), [(3, 3), (4, 11)], ids=["gaps", "late"])
+def test_pinned_outputs_show_a_gradient_that_is_wrong_at_only_some_steps(deep, index, step):
+    (finding,) = deep[index]["findings"][-1:]
+    assert (deep[index]["verdict"], finding["kind"], finding["step"]) == ("fail", "mismatch", step)
     assert "pinned" in finding["message"]
 
 
 def test_rounding_in_the_forward_pass_is_not_blamed_for_an_error_with_pinned_outputs(deep):
-    assert codes(deep[1]) == ["gradients/systematic"]
+    assert codes(deep[1]) == ["gradients/mismatch", "gradients/systematic"]
+    assert codes(deep[4]) == ["gradients/mismatch"]
 
 
 def test_a_mistake_that_harms_no_gradient_leaves_the_gradients_fully_checked(deep):
