@@ -59,7 +59,9 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
     errors = ExpectedGradients(twin.role("gradient")).errors(trace.role("gradient"))
     first: Errors = {name: (steps[:1], sizes[:1]) for name, (steps, sizes) in errors.items()}
     loss_bound, bound, floors, drift = "twin_loss", "twin_gradient", None, None
-    if kind.rounds_differently:  # each run is one floor from fp32, so they are sqrt(2) floors apart
+    # gradadd sums the micro-batches' gradients without rounding each, and has no dygraph form.
+    if kind.rounds_differently or evidence.has("gradadd"):
+        # Each run is one floor from fp32, so they are sqrt(2) floors apart.
         loss_bound, bound, floors = "loss_rtol", "gradient", _joint_floors(evidence, first)
         if evidence.baseline:
             floor = band_and_floor(evidence, twin.losses)[1]

@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +20,10 @@ from ampcheck.report.recording import record_run
 from ampcheck.running.fixes import judge_with_fixes
 from ampcheck.running.runner import Runner
 from ampcheck.running.session import open_runner
+from ampcheck.text import notify
+
+_MOST_REFUSALS_IN_A_ROW = 10
+"""By then the model itself is wrong, and not the features that were drawn."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         launcher, runner.diagnose = runner.runs.launcher, False
         recording.run.device, recording.run.launcher = launcher.device, launcher.kind
         cases = drawing.draw(models, _listed(models), settings.seed, partial(_is_testable, runner))
-        for case in itertools.islice(cases, arguments.draws):
-            recording.add(verdict := judge_with_fixes(runner, case, model=models[case.model]))
+        for case, verdict in itertools.islice(_judged(runner, cases, models), arguments.draws):
+            recording.add(verdict)
             print(f"{verdict.verdict:12} {case} ({verdict.seconds:.1f} s)", flush=True)
             if digest.problems([verdict]):
                 smallest = _shrunk(runner, case, verdict, models)
@@ -58,6 +62,23 @@ def run(arguments: argparse.Namespace) -> int:
     if shrunk:
         print("The shortest names that fail:", *dict.fromkeys(shrunk), sep="\n  ")
     return results.EXIT_STATUSES[recording.run.status]
+
+
+def _judged(
+    runner: Runner, cases: Iterable[Case], models: Mapping[str, ModelRef]
+) -> Iterator[tuple[Case, Verdict]]:
+    """Leave out a case that its model refuses, as one with dict batches does `loader`."""
+    refusals = 0
+    for case in cases:
+        try:
+            verdict = judge_with_fixes(runner, case, model=models[case.model])
+        except UsageError as error:
+            if (refusals := refusals + 1) == _MOST_REFUSALS_IN_A_ROW:
+                raise
+            notify(f"{case} is left out: {error}")
+        else:
+            refusals = 0
+            yield case, verdict
 
 
 def _listed(models: Mapping[str, ModelRef]) -> list[Case]:

@@ -78,3 +78,24 @@ def test_the_command_shrinks_a_failure_and_exits_with_1(command, monkeypatch):
     done = command("explore", "--draws=1", "--device=cpu")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "  mlp-bf16-O1")
     assert command("explore", "--minutes=0").returncode == 2
+
+
+@pytest.mark.parametrize(("refusals", "status"), [(9, 0), (10, 2)])
+def test_the_command_goes_on_after_a_case_that_its_model_refuses(
+    command, monkeypatch, refusals, status
+):
+    from ampcheck.checks.verdict import Verdict, identity
+    from ampcheck.cli import explore
+    from ampcheck.errors import UsageError
+
+    calls = itertools.count()
+
+    def judge(runner, case, model):
+        if next(calls) < refusals:
+            raise UsageError("loader needs one array of inputs.")
+        return Verdict(verdict="pass", **identity(case))
+
+    monkeypatch.setattr(explore, "judge_with_fixes", judge)
+    monkeypatch.setattr(drawing, "draw", lambda *_: itertools.repeat(parse_case("mlp-bf16-O2")))
+    done = command("explore", "--draws=1", "--device=cpu")
+    assert (done.returncode, "loader needs one array" in done.stderr) == (status, True)
