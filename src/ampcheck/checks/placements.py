@@ -39,7 +39,8 @@ def check(evidence: Evidence) -> Results:
     over_dp = {raw.layouts[-1].over("dp")[0] for raw in trace.role("raw").values() if raw.steps}
     if stage >= 2 and over_dp and "S" not in over_dp and not evidence.has("static"):
         message = f"stage {stage} must shard the gradients, and none is sharded"
-        yield evidence.finding("placements/gradient", message, trace.steps[0])
+        facts: Facts = {"axis": "dp", "wanted": "S"}
+        yield evidence.finding("placements/gradient", message, trace.steps[0], facts=facts)
 
     # Until it is resumed, a relayout case trains under another layout.
     loads = trace.ranks[0].probes.checkpoint if evidence.has("relayout") else None

@@ -34,6 +34,7 @@ def test_reports_stage_two_with_whole_gradients(sharded):
     for name in sharded.trace.role("raw"):
         sharded.relabel("raw", name, axes=())
     assert sharded.codes() == ["placements/gradient"]
+    assert sharded.finding("placements/gradient").facts == {"axis": "dp", "wanted": "S"}
 
 
 def test_reports_a_plan_that_splits_nothing(split):
