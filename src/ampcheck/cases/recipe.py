@@ -138,6 +138,8 @@ class RunSpec:
     """Compute an fp32 reference for another run, instead of training normally."""
     watch_step: int | None = None
     """Record every layer's output and gradient at this step, and stop after it."""
+    watches_peaks: bool = False
+    """Whether to measure fp16's headroom, which costs a fifth of a small model's time."""
     patches: tuple[str, ...] = ()
     """Faults or workarounds to apply to Paddle in each rank."""
     checkpoint: LongRun | CheckpointOrders | None = None

@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
         with open_runner(settings, recording.folder, nodes) as runner:
             runner.patches, runner.checkpoint = patches, checkpoint
+            runner.headroom = arguments.headroom
             stored.device, stored.launcher = runner.runs.launcher.device, runner.runs.launcher.kind
             for case in cases:
                 try:

@@ -74,14 +74,16 @@ class Observer:
                     functools.partial(self._record_micro_batch, name, parameter)
                 )
 
-    def begin(self, step: int, records: bool, dtypes: bool, outputs: bool = False) -> None:
-        """Start a step. The flags ask for its tensors, its layers' dtypes and their outputs."""
+    def begin(
+        self, step: int, records: bool, dtypes: bool, outputs: bool = False, peaks: bool = True
+    ) -> None:
+        """Start a step. The flags ask for its tensors and its layers' dtypes, outputs and peaks."""
         self.step, self.records, self.has_stepped = step, records, False
         if dtypes or outputs:
             on_output = self._record_output if outputs else None
             watcher = LayerWatcher(self.setup, self.seen, step, self._is_exempt, on_output)
             self._watching.enter_context(watcher.watching(self.layers))
-        if self.setup.amp.dtype == "fp16" or (dtypes and not self.setup.amp.level):
+        if peaks and (self.setup.amp.dtype == "fp16" or (dtypes and not self.setup.amp.level)):
             with noting_missing(self.seen.missing, "amp"):
                 self._watching.enter_context(
                     watching_peaks(self.layers, step, self.seen.probes.peaks)

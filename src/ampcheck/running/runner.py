@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ampcheck import known_bugs
 from ampcheck.cases.case import Case
-from ampcheck.cases.model_refs import MODELS, ModelRef
+from ampcheck.cases.model_refs import BUILT_IN_SOURCES, MODELS, ModelRef
 from ampcheck.cases.orders import LongRun
 from ampcheck.cases.recipe import Recipe, RunSpec
 from ampcheck.checks.outcome import conclude
@@ -34,6 +34,8 @@ class Runner:
     """Faults or fixes to apply to Paddle, also in the fp32 references."""
     diagnose: bool = True
     checkpoint: LongRun | None = None
+    headroom: bool = False
+    """Whether to measure fp16's headroom in a built-in model too."""
 
     def judge(self, case: Case, model: ModelRef | None = None) -> Verdict:
         model = model or MODELS[case.model]
@@ -46,6 +48,7 @@ class Runner:
             case,
             self._recipe(case, model),
             model.source,
+            watches_peaks=self.headroom or model.source not in BUILT_IN_SOURCES,
             patches=self.patches,
             checkpoint=self.checkpoint,
         )

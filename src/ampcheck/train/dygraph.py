@@ -75,7 +75,8 @@ class DygraphTrainer(Trainer):
     def begin(self, step: int) -> None:
         # Dtypes are recorded twice, because some faults need optimizer state and some its absence.
         first_or_last = step in (self.setup.first_step, self.recipe.steps - 1)
-        self.observer.begin(step, self.records(step), first_or_last, step == self.spec.watch_step)
+        outputs, peaks = step == self.spec.watch_step, self.spec.watches_peaks
+        self.observer.begin(step, self.records(step), first_or_last, outputs, peaks)
 
     def step(self, step: int) -> None:
         self.begin(step)

@@ -164,3 +164,10 @@ def test_both_launchers_give_the_same_bits(launcher, tmp_path):
     assert forked.losses[-1] < forked.losses[0]
     assert forked.losses == launched.losses
     assert forked.validation_loss == launched.validation_loss
+
+
+def test_a_built_in_models_headroom_is_measured_only_on_request(command):
+    (plain,) = json.loads(command("run", "mlp-fp16-O1", "--json").stdout)
+    (asked,) = json.loads(command("run", "mlp-fp16-O1", "--json", "--headroom").stdout)
+    assert (plain["peaks"], asked["losses"]) == ([], plain["losses"])
+    assert 1 < asked["peaks"][0]["value"] < 100
