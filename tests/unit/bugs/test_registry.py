@@ -73,7 +73,13 @@ def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launche
             run()
         except RankFailure as failure:
             is_older = not any(map(entry.is_in, RELEASES[: RELEASES.index(version) + 1]))
-            shows = failure.facts.get("exception") == "AssertionError" or entry.severity == "crash"
+            exception = failure.facts.get("exception")
+            lacks_feature = exception == "ModuleNotFoundError" or "unexpected keyword" in str(
+                failure
+            )
+            shows = exception == "AssertionError" or (
+                entry.severity == "crash" and not lacks_feature
+            )
             if shows or not is_older:
                 raise
             pytest.skip(f"Paddle {version} does not have this feature yet: {failure.summary}")
