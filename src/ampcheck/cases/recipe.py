@@ -139,7 +139,7 @@ class RunSpec:
     watch_step: int | None = None
     """Record every layer's output and gradient at this step, and stop after it."""
     watches_peaks: bool = False
-    """Whether to measure fp16's headroom, which costs a fifth of a small model's time."""
+    """Whether to measure fp16's headroom, which adds a third to a small model's time."""
     patches: tuple[str, ...] = ()
     """Faults or workarounds to apply to Paddle in each rank."""
     checkpoint: LongRun | CheckpointOrders | None = None
