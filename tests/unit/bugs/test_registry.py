@@ -74,12 +74,8 @@ def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launche
         except RankFailure as failure:
             is_older = not any(map(entry.is_in, RELEASES[: RELEASES.index(version) + 1]))
             exception = failure.facts.get("exception")
-            lacks_feature = exception == "ModuleNotFoundError" or "unexpected keyword" in str(
-                failure
-            )
-            shows = exception == "AssertionError" or (
-                entry.severity == "crash" and not lacks_feature
-            )
+            is_new = exception == "ModuleNotFoundError" or "unexpected keyword" in str(failure)
+            shows = exception == "AssertionError" or (entry.severity == "crash" and not is_new)
             if shows or not is_older:
                 raise
             pytest.skip(f"Paddle {version} does not have this feature yet: {failure.summary}")
