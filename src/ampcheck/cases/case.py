@@ -84,6 +84,12 @@ class Case(RunDescription):
         named = (feature.twin for feature in features.values())
         return {twin: self._as_twin(twin) for twin in named if twin and twin not in cancelled}
 
+    def rounds_unlike(self, twin: Twin) -> bool:
+        """Return whether this case and its twin round at different points."""
+        return twin.rounds_differently or any(
+            FEATURES[word].rounds_unlike == twin for word in self.features
+        )
+
     def _as_twin(self, twin: Twin) -> "Case":
         if twin.lowers_stage:
             return replace(self, zero=self.zero - 1)  # stage 0 keeps `memory` too

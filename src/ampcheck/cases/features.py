@@ -60,6 +60,8 @@ class Feature:
     twin: Twin | None = None
     cancels: Twin | None = None
     """A twin that is no longer comparable if the case has this feature."""
+    rounds_unlike: Twin | None = None
+    """A twin that lacks the feature, and so rounds at other points if the case has it."""
     extra_runs: int = 0
     """Its approximate extra cost, in runs of the case without it."""
     sweep_base: str | None = "mlp"
@@ -293,6 +295,7 @@ FEATURES: dict[Word, Feature] = {
             Requirement(lambda case: case.micro_batches > 1, "sums micro-batches, so add accum"),
             Requirement(lambda case: case.level != "O1", "has no effect at O1, so use O2 or fp32"),
         ),
+        rounds_unlike=terms.IN_DYGRAPH,  # which rounds each micro-batch's gradient before the sum
         hides_micro_batches=True,
     ),
     "splitloss": _static_pass(

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from ampcheck.cases.features import TWINS
-from ampcheck.cases.terms import IN_DYGRAPH, Twin
+from ampcheck.cases.terms import Twin
 from ampcheck.checks import needs
 from ampcheck.checks.evidence import (
     Errors,
@@ -14,6 +14,7 @@ from ampcheck.checks.evidence import (
     Results,
     SampleRequest,
     and_more,
+    given,
     shared_steps,
     state_roles,
 )
@@ -59,8 +60,7 @@ def _check_close(kind: Twin, evidence: Evidence) -> Results:
     errors = ExpectedGradients(twin.role("gradient")).errors(trace.role("gradient"))
     first: Errors = {name: (steps[:1], sizes[:1]) for name, (steps, sizes) in errors.items()}
     loss_bound, bound, floors, drift = "twin_loss", "twin_gradient", None, None
-    # gradadd sums the micro-batches' gradients without rounding each, and has no dygraph form.
-    if kind.rounds_differently or (kind is IN_DYGRAPH and evidence.has("gradadd")):
+    if given(evidence.case).rounds_unlike(kind):
         # Each run is one floor from fp32, so they are sqrt(2) floors apart.
         loss_bound, bound, floors = "loss_rtol", "gradient", _joint_floors(evidence, first)
         if evidence.baseline:

@@ -106,3 +106,6 @@ def test_a_static_graph_need_only_be_close_to_its_dygraph_twin(sharded):
     sharded.values("gradient", UP, 0, twin)[:] *= 2
     assert sharded.finding("static/loss").step == 3
     assert sharded.place("static/gradient") == (0, UP)
+    assert "floor" not in sharded.finding("static/gradient").facts
+    sharded.claim(features=frozenset({"accum", "static", "gradadd"}))
+    assert "floor" in sharded.finding("static/gradient").facts
