@@ -26,6 +26,8 @@ ABILITIES = {
         ("flashattn", "fusedrope", "fusedffn", "fusedrms", "withlora", "alltoall"),
         "a model that obeys that word in BuildOptions.features",
     ),
+    "loader": "batches of one array of inputs and one of labels",
+    "relayout": "a model that draws no random numbers, as they depend on the layout",
     "llmlists": "an nn.Embedding",
     "fleet": "an nn.Sequential whose plan splits only Linear layers, and whose rows never mix",
 }
@@ -46,9 +48,12 @@ class ModelRef:
     """Features that the model always has. They are left out of its cases' names."""
     ruled_out: tuple[str, ...] = ()
     """Features that its cases cannot have, because it defines its own optimizer or scaler."""
+    rows: int | None = None
+    """The rows of a batch. Those of a user's model are known only once its baseline has run."""
 
 
-_EVERY_MODEL = "tp pp shardlayer ref64"
+_PLAIN = "tp shardlayer loader relayout"
+_EVERY_MODEL = f"{_PLAIN} pp ref64"
 _SEQUENCES = f"{_EVERY_MODEL} lazy sp accum recompute ragged dropout schedules"
 _LANGUAGE = f"{_SEQUENCES} parallelize static text tied llmlists"
 _FUSED = "flashattn fusedrope fusedrms"
@@ -56,10 +61,10 @@ _LLAMA = f"{_LANGUAGE} {_FUSED} fusedffn cp withlora splitloss"
 
 
 def _built_in(
-    name: str, supports: str, always: str = "", ruled_out: tuple[str, ...] = ()
+    name: str, supports: str, always: str = "", ruled_out: tuple[str, ...] = (), rows: int = 16
 ) -> ModelRef:
     abilities, words = frozenset(supports.split()), frozenset(always.split())
-    return ModelRef(name, f"ampcheck.models.{name}:model", abilities, words, ruled_out)
+    return ModelRef(name, f"ampcheck.models.{name}:model", abilities, words, ruled_out, rows)
 
 
 MODELS = {
@@ -72,10 +77,10 @@ MODELS = {
         _built_in("moe", f"{_SEQUENCES} text submesh alltoall {_FUSED}"),
         _built_in("resnext", _EVERY_MODEL),
         _built_in("conv3d", f"{_EVERY_MODEL} accum recompute"),
-        _built_in("relunet", "tp shardlayer", ruled_out=(*_TUNES_OPTIMIZER, "zero")),
-        _built_in("hardroute", "tp shardlayer accum"),
+        _built_in("relunet", _PLAIN, ruled_out=(*_TUNES_OPTIMIZER, "zero"), rows=32),
+        _built_in("hardroute", f"{_PLAIN} accum", rows=64),
         _built_in("finetune", "tp pp shardlayer accum", ruled_out=SETS_OPTIMIZER + SETS_SCALER),
-        _built_in("longllama", "tp cp parallelize flashattn ring"),
+        _built_in("longllama", "tp cp loader relayout parallelize flashattn ring", rows=2),
     ]
 }
 BUILT_IN_SOURCES = {model.source: name for name, model in MODELS.items()}

@@ -1,6 +1,7 @@
 """Which combinations can run, and why the others cannot."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ampcheck.cases.axes import AXES
 from ampcheck.cases.case import Case, parse_case
@@ -34,6 +35,32 @@ def refusal(case: Case, model: ModelRef) -> str | None:
     return next((reason for group in reasons for reason in group), None)
 
 
+def other_layout(case: Case) -> Case | None:
+    """Return a case on as many ranks that splits its tensors differently, if there is one."""
+    plain = replace(case.without("submesh", "alltoall"), sp=False, zero=0)
+    rules_out_zero = case.model in MODELS and "zero" in MODELS[case.model].ruled_out
+    zero = 0 if case.has("groups") or rules_out_zero else 1
+    if case.tp > 1:
+        return replace(plain, dp=case.dp * case.tp, tp=1, zero=zero)
+    if case.pp > 1:
+        return replace(plain, dp=case.dp * case.pp, pp=1, zero=zero)
+    if case.dp % 2 == 0 and case.model in MODELS and "tp" in MODELS[case.model].supports:
+        return replace(plain, dp=case.dp // 2, tp=2)
+    if case.zero:
+        return plain
+    return replace(plain, zero=zero) if case.dp > 1 and zero else None
+
+
+def uneven_batches(case: Case, rows: int) -> Iterator[str]:
+    """Yield the reason if the case, or the layout that saves its checkpoint, cannot split rows."""
+    for layout in (case, other_layout(case) if case.has("relayout", "resave") else None):
+        if layout and rows % (parts := layout.dp * layout.micro_batches):
+            yield (
+                f"{layout.layout or 'accum'} splits each batch {parts} ways, and {case.model}'s "
+                f"has {rows} rows. Use a smaller dp, or a multiple of {parts} rows"
+            )
+
+
 def _configuration_problems(case: Case) -> Iterator[str]:
     if case.ranks > MAX_RANKS:
         yield f"it needs {case.ranks} ranks, and the limit is {MAX_RANKS}"
@@ -51,6 +78,8 @@ def _configuration_problems(case: Case) -> Iterator[str]:
         yield "fleet interleaves only more than two stages, so use pp4"
     if case.has("fleet") and case.has("overflow") and case.ranks == case.dp and not case.zero:
         yield "DataParallel spreads a real overflow to every rank, so add tp2 or zero1"
+    if case.has("relayout") and case.ranks > 1 and not other_layout(case):
+        yield "relayout has no other layout to come from, so add tp2"
     if case.dtype == "fp32" and (case.level or case.mastergrad):
         yield "levels and master gradients belong to AMP, so add fp16 or bf16"
     if case.mastergrad and case.level != "O2":
@@ -69,6 +98,8 @@ def _model_problems(case: Case, model: ModelRef) -> Iterator[str]:
     for ability, need in ABILITIES.items():
         if required.get(ability) and ability not in model.supports:
             yield f"{model.name} does not support {ability}, which needs {need}"
+    if model.rows:
+        yield from uneven_batches(case, model.rows)
     steps_bf16 = (case.dtype, case.level) == ("bf16", "O2")
     if model.name in UNDER_MOMENTUM and steps_bf16 and not case.has("sgd"):
         yield f"{model.name} uses Momentum, which has no bf16 kernel on CUDA, so add sgd"

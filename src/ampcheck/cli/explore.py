@@ -1,9 +1,8 @@
 """`ampcheck explore`: tries cases that no tier lists, and shrinks those that fail."""
 
 import argparse
-import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -20,10 +19,6 @@ from ampcheck.report.recording import record_run
 from ampcheck.running.fixes import judge_with_fixes
 from ampcheck.running.runner import Runner
 from ampcheck.running.session import open_runner
-from ampcheck.text import notify
-
-_MOST_REFUSALS_IN_A_ROW = 10
-"""By then the model itself is wrong, and not the features that were drawn."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--minutes", type=float, default=10, metavar="N",
         help="start no new case after this long; default: 10",
     )  # fmt: skip
-    parser.add_argument("--draws", type=int, metavar="N", help="stop after this many cases")
+    parser.add_argument(
+        "--draws", type=int, metavar="N", help="stop after this many cases, not counting skips"
+    )
     options.add_training_options(parser)
 
 
@@ -41,12 +38,14 @@ def run(arguments: argparse.Namespace) -> int:
         if (value := getattr(arguments, name)) is not None and not value > 0:
             raise UsageError(f"--{name} {value:g} must be more than 0.")
     settings, models = options.settings_from(arguments), options.models_from(arguments)
-    deadline, shrunk = time.monotonic() + 60 * arguments.minutes, []
+    deadline, draws, shrunk = time.monotonic() + 60 * arguments.minutes, 0, []
     with record_run(settings) as recording, open_runner(settings, recording.folder) as runner:
         launcher, runner.diagnose = runner.runs.launcher, False
         recording.run.device, recording.run.launcher = launcher.device, launcher.kind
         cases = drawing.draw(models, _listed(models), settings.seed, partial(_is_testable, runner))
-        for case, verdict in itertools.islice(_judged(runner, cases, models), arguments.draws):
+        for case in cases:
+            verdict = judge_with_fixes(runner, case, model=models[case.model])
+            draws += verdict.verdict != "skip"
             recording.add(verdict)
             print(f"{verdict.verdict:12} {case} ({verdict.seconds:.1f} s)", flush=True)
             if digest.problems([verdict]):
@@ -56,29 +55,12 @@ def run(arguments: argparse.Namespace) -> int:
                 print(
                     f"It shrinks to {smallest.case}", terminal.describe_failure(smallest), sep="\n"
                 )
-            if time.monotonic() > deadline:
+            if draws == arguments.draws or time.monotonic() > deadline:
                 break
     print("", *terminal.summary_lines(recording.run), sep="\n")
     if shrunk:
         print("The shortest names that fail:", *dict.fromkeys(shrunk), sep="\n  ")
     return results.EXIT_STATUSES[recording.run.status]
-
-
-def _judged(
-    runner: Runner, cases: Iterable[Case], models: Mapping[str, ModelRef]
-) -> Iterator[tuple[Case, Verdict]]:
-    """Leave out a case that its model refuses, as one with dict batches does `loader`."""
-    refusals = 0
-    for case in cases:
-        try:
-            verdict = judge_with_fixes(runner, case, model=models[case.model])
-        except UsageError as error:
-            if (refusals := refusals + 1) == _MOST_REFUSALS_IN_A_ROW:
-                raise
-            notify(f"{case} is left out: {error}")
-        else:
-            refusals = 0
-            yield case, verdict
 
 
 def _listed(models: Mapping[str, ModelRef]) -> list[Case]:

@@ -64,8 +64,12 @@ def micro_batches(batch: Batch, count: int) -> list[tuple[Batch, float]]:
     return [(part, size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)]
 
 
+def has_two_arrays(batch: Batch) -> bool:
+    return all(isinstance(part, np.ndarray) for part in batch)
+
+
 def require_two_arrays(model: Model, batch: Batch, feature: str) -> None:
-    if not all(isinstance(part, np.ndarray) for part in batch):
+    if not has_two_arrays(batch):
         raise UsageError(
             f"{feature} needs one array of inputs and one of labels, and {model.name}'s batch has "
             f"a tuple or a dict in their place. Choose a case without {feature}."

@@ -108,6 +108,7 @@ class Model:
             "shardlayer": not plan.placed_by_model,
         }
         abilities = {name for name, holds in from_plan.items() if holds}
+        abilities |= {"loader", "relayout"}  # if its baseline shows otherwise, those cases skip
         ruled_out = SETS_OPTIMIZER * bool(self.optimizer) + SETS_SCALER * bool(self.scaler)
         return ModelRef(
             self.name, source, frozenset({*abilities, *self.supports}), ruled_out=ruled_out

@@ -47,6 +47,9 @@ class ModelFacts:
     """Whether it draws from Paddle's random generator."""
     unshardable: str
     """The class of its optimizer, if `dist.shard_optimizer` does not accept that class."""
+    rows: int
+    has_two_arrays: bool
+    """Whether a batch is one array of inputs and one of labels, with no tuple or dict."""
 
 
 @dataclass

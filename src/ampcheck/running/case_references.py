@@ -11,9 +11,10 @@ import numpy as np
 from ampcheck import thresholds
 from ampcheck.cases.case import Case
 from ampcheck.cases.features import FEATURES
-from ampcheck.cases.model_refs import BUILT_IN_SOURCES, MODELS
+from ampcheck.cases.model_refs import ABILITIES, BUILT_IN_SOURCES, MODELS
 from ampcheck.cases.orders import NoiseOrders, NoisyBaselineOrders, ReferenceOrders
 from ampcheck.cases.recipe import RunSpec
+from ampcheck.cases.support import uneven_batches
 from ampcheck.checks.evidence import Evidence, Pinned, given
 from ampcheck.checks.optimizers import OPTIMIZERS
 from ampcheck.checks.scaling import skipped_steps
@@ -191,8 +192,12 @@ def _plain_baseline(spec: RunSpec) -> RunSpec:
 
 
 def _adapted_to_model(spec: RunSpec, baseline: Trace) -> RunSpec:
-    """Raise Unavailable for a case that this model's optimizer or dropout rules out."""
+    """Raise Unavailable for a case that this model's batches, optimizer or dropout rule out."""
     case, facts = spec.case, given(baseline.ranks[0].probes.model)
+    if reason := next(uneven_batches(case, facts.rows), None):
+        raise Unavailable(reason)
+    if case.has("loader") and not facts.has_two_arrays:
+        raise Unavailable(f"loader needs {ABILITIES['loader']}, and {case.model} has others")
     if (optimizer := facts.unshardable) and (case.zero or case.has("parallelize")):
         raise Unavailable(
             f"this case needs dist.shard_optimizer, which takes only AdamW and SGD, and "

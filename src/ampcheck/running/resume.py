@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ampcheck import codec
 from ampcheck.cases.case import Case
-from ampcheck.cases.model_refs import BUILT_IN_SOURCES, MODELS
+from ampcheck.cases.model_refs import BUILT_IN_SOURCES
 from ampcheck.cases.orders import CheckpointOrders, LongRun, Publication
 from ampcheck.cases.recipe import RunSpec
-from ampcheck.errors import UsageError
+from ampcheck.cases.support import other_layout
 from ampcheck.launch import Job, paddle_build
 from ampcheck.record.trace import Trace
 from ampcheck.running.runs import Runs
@@ -62,22 +62,6 @@ def break_step(spec: RunSpec) -> int:
     return next((step for step in choices if step < steps), (steps + 1) // 2)
 
 
-def other_layout(case: Case) -> Case | None:
-    """Return a case on as many ranks that splits its tensors differently, if there is one."""
-    plain = replace(case.without("submesh", "alltoall"), sp=False, zero=0)
-    rules_out_zero = case.model in MODELS and "zero" in MODELS[case.model].ruled_out
-    zero = 0 if case.has("groups") or rules_out_zero else 1
-    if case.tp > 1:
-        return replace(plain, dp=case.dp * case.tp, tp=1, zero=zero)
-    if case.pp > 1:
-        return replace(plain, dp=case.dp * case.pp, pp=1, zero=zero)
-    if case.dp % 2 == 0 and case.model in MODELS and "tp" in MODELS[case.model].supports:
-        return replace(plain, dp=case.dp // 2, tp=2)
-    if case.zero:
-        return plain
-    return replace(plain, zero=zero) if case.dp > 1 and zero else None
-
-
 def _train_resume_case(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> Trace:
     case, folder, step = spec.case, str(private / "saved"), break_step(spec)
 
@@ -88,8 +72,6 @@ def _train_resume_case(runs: Runs, spec: RunSpec, logs: Path, private: Path) -> 
     saver, earlier = case, other_layout(case) or case
     if case.has("relayout"):
         saver, earlier = earlier, saver
-        if saver == case:
-            raise UsageError(f"{case} has no other layout to come from: drop groups, or add tp2.")
     if case.has("resave"):
         train_and_save(earlier, min(step, 2), "earlier-save")
     train_and_save(saver, step, "before-save")

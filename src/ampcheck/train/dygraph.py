@@ -10,7 +10,7 @@ from paddle.distributed.fleet.utils import recompute
 from ampcheck.cases import recipe as constants
 from ampcheck.cases.axes import PADDLE_DTYPES
 from ampcheck.cases.recipe import RunSpec
-from ampcheck.data.batches import micro_batches, validation_batch
+from ampcheck.data.batches import has_two_arrays, micro_batches, row_count, validation_batch
 from ampcheck.models.api import Model, matches
 from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.paddle_internals.tensors import local_part
@@ -128,6 +128,8 @@ class DygraphTrainer(Trainer):
             own_parts=[part for part in ("optimizer", "scaler") if getattr(self.model, part)],
             is_random=_has_drawn(self.recipe.seed),
             unshardable="" if is_shardable else type(self.inner_optimizer).__name__,
+            rows=row_count(self.batch(0)),
+            has_two_arrays=has_two_arrays(self.batch(0)),
         )
 
     def _loss(self, inputs: Nested, labels: Nested) -> Tensor:

@@ -13,7 +13,7 @@ from paddle import nn
 from ampcheck.cases import recipe as constants
 from ampcheck.cases.features import SCHEDULES
 from ampcheck.cases.recipe import TENSOR_STEPS, RunSpec
-from ampcheck.data.batches import Batch, require_two_arrays, row_count, training_batch
+from ampcheck.data.batches import Batch, require_two_arrays, training_batch
 from ampcheck.errors import UsageError
 from ampcheck.launch import heartbeat
 from ampcheck.models.api import BuildOptions, Model
@@ -38,7 +38,8 @@ class Trainer(abc.ABC):
         self.is_distributed = self.case.ranks > 1 or model.plan.placed_by_model
         self.meshes = stage_meshes(self.case) if self.is_distributed else []
         self._batches: dict[int, Batch] = {}
-        self._check_batch()
+        for word in sorted(self.case.features & {"static", *SCHEDULES}):
+            require_two_arrays(model, self.batch(0), word)
         self.network = self._build()
         self.partition = Partition(self.network, model.plan, self.case, self.meshes)
         self._probe_linear_layers()
@@ -157,16 +158,6 @@ class Trainer(abc.ABC):
         paddle.seed(self.recipe.seed)
         np.random.seed(self.recipe.seed)
         random.seed(self.recipe.seed)
-
-    def _check_batch(self) -> None:
-        for word in sorted(self.case.features & {"static", "loader", *SCHEDULES}):
-            require_two_arrays(self.model, self.batch(0), word)
-        rows = row_count(self.batch(0))
-        if rows % (parts := self.case.dp * self.case.micro_batches):
-            raise UsageError(
-                f"{self.case} splits each batch {parts} ways, and {self.model.name}'s has "
-                f"{rows} rows. Use a smaller dp, or a multiple of {parts} rows."
-            )
 
     def _build(self) -> Layer:
         case, recipe = self.case, self.recipe

@@ -9,11 +9,10 @@ from ampcheck.cases import matrix
 from ampcheck.cases.case import parse_case
 from ampcheck.cases.model_refs import MODELS
 from ampcheck.cases.recipe import Recipe, RunSpec
-from ampcheck.cases.support import refusal
+from ampcheck.cases.support import other_layout, refusal
 from ampcheck.checks import checkpoint, twins
 from ampcheck.checks.evidence import Evidence
-from ampcheck.errors import UsageError
-from ampcheck.running.resume import break_step, other_layout
+from ampcheck.running.resume import break_step
 
 
 def findings(spec, trace, twin=None):
@@ -103,12 +102,12 @@ def test_every_layout_has_another_that_can_run():
         assert refusal(other, MODELS[case.model]) is None
 
 
-def test_a_model_of_unknown_abilities_is_only_sharded_differently(bench):
+def test_a_model_of_unknown_abilities_is_only_sharded_differently():
     case = replace(parse_case("mlp-dp2-relayout"), model="mine")
     assert other_layout(case).layout == "dp2-zero1"
     assert other_layout(replace(case, zero=2)).layout == "dp2"
-    with pytest.raises(UsageError, match="no other layout"):
-        bench.train(RunSpec(replace(case, features=case.features | {"groups"}), Recipe(), ""))
+    grouped = replace(case, features=case.features | {"groups"})
+    assert "no other layout" in refusal(grouped, MODELS["mlp"])
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, 1), (4, 2), (12, 7), (20, 12), (5000, 12)])

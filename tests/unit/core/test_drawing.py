@@ -7,6 +7,7 @@ from ampcheck.cases.case import parse_case
 from ampcheck.cases.features import FEATURES
 from ampcheck.cases.model_refs import MODELS, ModelRef
 from ampcheck.cases.support import checked_case
+from ampcheck.errors import UsageError
 
 
 def drawn(seed, count=8, models=MODELS, listed=(), is_usable=lambda _: True):
@@ -80,22 +81,37 @@ def test_the_command_shrinks_a_failure_and_exits_with_1(command, monkeypatch):
     assert command("explore", "--minutes=0").returncode == 2
 
 
-@pytest.mark.parametrize(("refusals", "status"), [(9, 0), (10, 2)])
-def test_the_command_goes_on_after_a_case_that_its_model_refuses(
-    command, monkeypatch, refusals, status
+@pytest.mark.parametrize(
+    ("outcomes", "status"),
+    [(["skip", "pass", "refused"], 0), (["skip", "skip"], 3), ([], 3), (["refused", "pass"], 2)],
+)
+def test_a_skip_is_no_draw_and_a_usage_error_ends_the_command(
+    command, monkeypatch, outcomes, status
 ):
     from ampcheck.checks.verdict import Verdict, identity
     from ampcheck.cli import explore
-    from ampcheck.errors import UsageError
-
-    calls = itertools.count()
 
     def judge(runner, case, model):
-        if next(calls) < refusals:
-            raise UsageError("loader needs one array of inputs.")
-        return Verdict(verdict="pass", **identity(case))
+        if (outcome := outcomes[case.dp - 1]) == "refused":
+            raise UsageError("build must return an nn.Layer.")
+        return Verdict(verdict=outcome, **identity(case))
 
+    cases = [parse_case(f"mlp-dp{index + 1}") for index in range(len(outcomes))]
     monkeypatch.setattr(explore, "judge_with_fixes", judge)
-    monkeypatch.setattr(drawing, "draw", lambda *_: itertools.repeat(parse_case("mlp-bf16-O2")))
-    done = command("explore", "--draws=1", "--device=cpu")
-    assert (done.returncode, "loader needs one array" in done.stderr) == (status, True)
+    monkeypatch.setattr(drawing, "draw", lambda *_: cases)
+    assert command("explore", "--draws=1", "--device=cpu").returncode == status
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("finetune-dp2-loader", "one array of inputs"),
+        ("finetune-dp2-relayout", "no random numbers"),
+        ("longllama-dp4", "dp4 splits each batch 4 ways"),
+        ("longllama-dp2-tp2-relayout", "dp4-zero1 splits each batch 4 ways"),
+        ("mlp-dp8-accum", "32 ways, and mlp's has 16 rows"),
+    ],
+)
+def test_what_a_built_in_model_cannot_take_is_known_before_it_runs(name, said):
+    with pytest.raises(UsageError, match=said):
+        checked_case(name)

@@ -66,8 +66,6 @@ def test_the_command_runs_a_model_and_shows_the_line_at_which_it_raises(command,
     healthy, broken = json.loads(done.stdout)
     assert (done.returncode, healthy["verdict"], broken["verdict"]) == (1, "pass", "error"), healthy
     assert 'raise RuntimeError("not four")' in broken["findings"][0]["message"]
-    done = command("run", "--model", "lazy.py:mine", "mine-dp3")
-    assert (done.returncode, "has 64 rows" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("spec", ["toy.py", "toy.py:model", "toy", "toy:model"])

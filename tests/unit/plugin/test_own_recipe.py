@@ -59,7 +59,12 @@ def test_dropout_a_mask_and_an_optimizer_that_is_not_sharded_pass(run):
 
 @pytest.mark.parametrize(
     ("name", "said"),
-    [("dp2-zero1-bf16", "takes only AdamW and SGD"), ("bf16-ref64", "draws random numbers")],
+    [
+        ("dp2-zero1-bf16", "takes only AdamW and SGD"),
+        ("bf16-ref64", "draws random numbers"),
+        ("dp3", "3 ways, and own's has 32 rows"),
+        ("dp2-loader", "one array of inputs"),
+    ],
 )
 def test_a_case_that_the_model_rules_out_says_why_and_does_not_pass(run, name, said):
     done = run("own", name)
