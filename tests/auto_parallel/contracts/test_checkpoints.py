@@ -1,12 +1,15 @@
 """Distributed checkpoints of awkward shapes and of every dtype."""
 
 import itertools
+import logging
 import multiprocessing
+from unittest import mock
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 from helpers import mesh_of, shared_folder, split
+from paddle.distributed.flex_checkpoint.dcp.save_state_dict import clear_async_save_task_queue
 
 from ampcheck.contracts.bench import WEIGHT, contract, to_numpy, whole
 
@@ -101,6 +104,36 @@ def test_async_save(bench):
         for number in range(2):
             loaded, wanted = _loaded(bench, f"{folder}/{number}"), [2**number * WEIGHT] * 2
             yield f"asynchronous save {number + 1} writes the values of its call", loaded, wanted
+
+
+@contract(on=["fp16-O1"])
+def test_async_retry(bench):
+    """An asynchronous save tries again if its process cannot start, and logs each attempt.
+
+    The writer runs in this process, since a new one would have to import Paddle.
+    """
+    errors = [OSError("no process can be started")] * 2
+
+    def start(writer):
+        if errors:
+            raise errors.pop()
+        writer.run()
+
+    mesh = mesh_of(dp=1)
+    state = {name: split(whole(tensor), mesh) for name, tensor in _state(bench, 1).items()}
+
+    with shared_folder() as folder:
+        with (
+            mock.patch.multiple(multiprocessing.context.SpawnProcess, start=start, exitcode=0),
+            mock.patch("time.sleep"),
+            mock.patch.object(logging.Logger, "callHandlers") as logged,
+        ):
+            dist.save_state_dict(state, folder, async_save=True)
+            clear_async_save_task_queue()
+        yield "the third attempt writes the values", _loaded(bench, folder), [WEIGHT] * 2
+    records = [call.args[0] for call in logged.call_args_list]
+    messages = {record.getMessage() for record in records if record.levelno >= logging.ERROR}
+    yield "each failed attempt has a message of its own", len(messages), 2
 
 
 def _save_versions(bench, folder):

@@ -157,12 +157,12 @@ class _OwnOptimizer:
     def __init__(self, weight):
         self._parameter_list = [weight]
 
-    def step(self):
+    def step(self, rate=_RATE):
         (weight,) = self._parameter_list
-        weight.set_value(weight - _RATE * weight.grad)
+        weight.set_value(weight - rate * weight.grad)
 
-    def minimize(self, loss):
-        return self.step(), None
+    def minimize(self, loss, *, rate):
+        return self.step(rate), None
 
 
 @contract(on=["fp16-O1"])
@@ -179,7 +179,7 @@ def test_own_optimizer(bench):
                 scaler.step(optimizer)
                 scaler.update()
             else:
-                scaler.minimize(optimizer, loss)
+                scaler.minimize(optimizer, loss, rate=_RATE)
             weight.clear_gradient(False)
             scales.append(scaler.scale(bench.tensor(1.0)).item())
         claim = f"through {way}, a user's optimizer is skipped on an overflow"

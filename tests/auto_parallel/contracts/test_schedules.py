@@ -60,7 +60,7 @@ def test_scheduled_memory(bench):
     more, as in Megatron-LM's interleaved schedule.
     """
     (mesh, group), rank = _pipeline(), dist.get_rank()
-    situations = [("FThenB", 1, 3), ("1F1B", 1, 1), ("1F1B", 1, 5)]
+    situations = [("FThenB", 1, 1), ("FThenB", 1, 3), ("1F1B", 1, 1), ("1F1B", 1, 5)]
     situations += [("VPP", 2, 2), ("VPP", 2, 3), ("VPP", 2, 6), ("VPP", 3, 4)]
     for kind, chunks, count in situations:
         log, values = [], np.array([2, 0.5, -1, 4, 0.25, -2][: 2 * chunks])

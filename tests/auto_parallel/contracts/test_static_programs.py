@@ -42,6 +42,13 @@ def test_program_selection(bench):
             seen,
             [WEIGHT - 0.75 * GRADIENT, WEIGHT],
         )
+    with new_program():
+        layers, optimizer = [Weight(), Weight()], SGD(0.5)
+        first, (second, _) = optimizer.backward(loss_of(layers, (1, 1)))
+        optimizer.apply_gradients([first, (second, None)])
+        run([GRADIENT])
+        seen = sorted(values_of(layers), key=lambda values: values[0])
+    yield "a parameter without a gradient is left out", seen, [WEIGHT - GRADIENT / 2, WEIGHT]
 
 
 @contract(on=["single"])
@@ -109,6 +116,7 @@ def test_program_decorate(bench):
             optimizer = SGD(rate, model.parameters())
             options = {"master_weight": master_weight, "excluded_layers": [model[3]]}
             model, optimizer = paddle.amp.decorate(model, optimizer, level, bench.half, **options)
+            trainable = [layer.weight.trainable for layer in model]
             optimizer.minimize(loss_of(model, (1, 1, 1, 1)))
             run([np.sign(WEIGHT)] * 32)
             dtypes, seen = [dtype_name(layer.weight) for layer in model], values_of(model)
@@ -116,6 +124,7 @@ def test_program_decorate(bench):
         wanted = [WEIGHT - 32 * size * rate * np.sign(WEIGHT) for size in (1, 0, 2, 1)]
         subject = f"decorate at {level} with master_weight={master_weight}"
         yield f"{subject} gives the dtypes", dtypes, kept
+        yield f"{subject} keeps trainable", trainable, [True, False, True, True]
         if master_weight is False:
             yield f"{subject} loses steps that half cannot hold", seen[0][3], WEIGHT[3]
         else:
