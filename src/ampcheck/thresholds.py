@@ -46,7 +46,7 @@ PIN_ABOVE_ROUNDINGS = 6
 PINNED_MOST_ERROR = 0.25
 """A larger error across a pinned gradient comes from inside a layer, where nothing is pinned."""
 PINNED_STEP_ERROR = 0.1
-"""A pinned gradient's size may be off by this at any step. That is 25 roundings in bf16."""
+"""A pinned gradient's size or direction may be off by this at any step: 25 roundings in bf16."""
 PINNED_ACROSS_SHARE = 0.5
 """The bound allows this share of the error across a gradient, which could have fallen along it."""
 

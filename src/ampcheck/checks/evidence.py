@@ -23,6 +23,8 @@ _SUBNORMAL_ROUNDOFF = {"fp64": 1e-300, "fp32": 2.0**-126, "fp16": 2.0**-25, "bf1
 HOW_TO_LOWER_NOISE = "Larger batches, fewer layers or trained weights lower the noise"
 EXTRA_SAMPLES = "extra noise samples"
 """The key in `Evidence.unavailable` for extra noisy replays that failed."""
+PINNED_REPLAY = "pinned replay"
+"""The key in `Evidence.unavailable` for a pinned replay that failed."""
 
 T = TypeVar("T")
 
@@ -51,7 +53,7 @@ class Unchecked:
 class SampleRequest:
     """Requests more noise samples before judging."""
 
-    kind: Literal["steps", "all steps", "curve", "pinned"]
+    kind: Literal["steps", "all steps", "curve", "pinned", "moved pins"]
     steps: tuple[int, ...] = ()
     """The steps to sample, starting with the one furthest above its bound."""
 
@@ -88,6 +90,8 @@ class Pinned:
     run: Trace
     replay: Trace
     noisy: Sequence[Trace]
+    moved: Trace | None = None
+    """With noise on the pinned values too, which flips the units between two layers' outputs."""
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ampcheck import thresholds
 from ampcheck.checks.evidence import (
     HOW_TO_LOWER_NOISE,
+    PINNED_REPLAY,
     ROUNDOFF,
     Errors,
     Evidence,
@@ -33,7 +33,6 @@ from ampcheck.record.series import Floats, Series, norms
 from ampcheck.record.trace import Trace
 
 _MESSAGE = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"
-_OUTLIER_MESSAGE = "with every layer's output pinned, the gradient's size is off by {:.3g}"
 
 Gradients = Mapping[str, Series]
 
@@ -92,7 +91,11 @@ def check(evidence: Evidence) -> Results:
         return
     tight_enough = max(least, thresholds.PIN_ABOVE_ROUNDINGS * ROUNDOFF[evidence.run.dtype])
     if evidence.pinned:
+        if not evidence.case:  # which pins one step, where a rare flip could be any error
+            yield from _check_pinned_steps(evidence)
         yield from _check_pinned(evidence, bounds)
+    elif failure := evidence.unavailable.get(PINNED_REPLAY):
+        yield evidence.no_evidence("systematic error", failure)
     elif multiple and max(bounds.values()) > tight_enough:
         yield SampleRequest("pinned")
     yield from _check_noise_is_low(evidence, bounds, expected, noisy[0])
@@ -148,8 +151,6 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
     expected, noisy = ExpectedGradients(unscaled(pinned.replay)), [*map(unscaled, pinned.noisy)]
     errors: Errors = {}
     floors: dict[str, Floats] = {}
-    outliers: Errors = {}
-    outlier_floors: dict[str, Floats] = {}
     needs_noise = False
     for name, raw in unscaled(pinned.run).items():
         if not (exact := expected.gradients.get(name)) or name in expected.near_zero:
@@ -158,13 +159,8 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         steps = [s for s in shared_steps(raw, exact, *draws) if exact.values_at([s]).any()]
         if not steps:
             continue
-        by_step = [_along_and_across(x, exact, steps) for x in (raw, *draws)]
+        by_step = (_along_and_across(x, exact, steps) for x in (raw, *draws))
         (along, across), *noise = ((x, float(np.median(y))) for x, y in by_step)
-        if (is_off := _is_wrong_size(*by_step[0], expected, name, steps)).sum() > 1:
-            # One such step may be a discrete choice inside a layer that rounding has changed.
-            outliers[name] = np.array(steps)[is_off].tolist(), abs(along[is_off])
-            largest = max((abs(x).max() for x, _ in noise), default=0)
-            outlier_floors[name] = np.full(is_off.sum(), np.nan_to_num(largest, posinf=0))
         most_across = evidence.bounds["gradient_floors"] * max((x for _, x in noise), default=0)
         if not across <= max(thresholds.PINNED_MOST_ERROR, most_across):
             is_hidden = bounds.get(name, np.inf) > thresholds.WIDEST_USEFUL_BOUND
@@ -180,12 +176,8 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         limit = max(evidence.bounds["systematic"], multiple * floor)
         bounds[name] = min(bounds.get(name, np.inf), limit)
         needs_noise |= abs(mean) > limit
-    if (needs_noise or outliers) and not noisy:
+    if needs_noise and not noisy:
         yield SampleRequest("pinned")
-    if outliers:
-        yield from evidence.judge(
-            "gradients/mismatch", "gradient", outliers, _OUTLIER_MESSAGE, outlier_floors, "pinned"
-        )
     if errors:
         message = f"with every layer's output pinned, {_MESSAGE}"
         yield from evidence.judge(
@@ -193,15 +185,43 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
         )
 
 
-def _is_wrong_size(
-    along: Floats, across: Floats, expected: ExpectedGradients, name: str, steps: list[int]
-) -> NDArray[np.bool_]:
-    """Mark the steps with the right direction and a far-off size, which a trimmed mean hides."""
-    sizes = norms(expected.gradients[name].values_at(steps))
-    errors = abs(along) * sizes / [expected.divisors[name][step] for step in steps]
-    has_right_direction = across <= np.minimum(abs(along), thresholds.PINNED_MOST_ERROR)
-    is_off = (errors > thresholds.PINNED_STEP_ERROR) & has_right_direction
-    return np.asarray(is_off & (expected.typical[name] > thresholds.CANCELLED_GRADIENT))
+def _check_pinned_steps(evidence: Evidence) -> Results:
+    """Find what a mean of sizes hides: a wrong size at some steps, or a wrong direction at most.
+
+    Rounding still acts between two pinned outputs, as in a functional ReLU6 or a softmax. Only
+    noise on the pinned values shows how much, so it is requested for any such error.
+    """
+    pinned, most = given(evidence.pinned), thresholds.PINNED_STEP_ERROR
+    expected = ExpectedGradients(unscaled(pinned.replay))
+    moved = unscaled(pinned.moved) if pinned.moved else {}
+    errors: dict[str, Errors] = {"size": {}, "direction": {}}
+    floors: dict[str, dict[str, Floats]] = {"size": {}, "direction": {}}
+    for name, raw in unscaled(pinned.run).items():
+        if expected.typical.get(name, 0) <= thresholds.CANCELLED_GRADIENT:
+            continue
+        exact, draws = expected.gradients[name], [moved[name]] if name in moved else []
+        steps = [s for s in shared_steps(raw, exact, *draws) if exact.values_at([s]).any()]
+        if len(steps) < 2:
+            continue
+        shares = norms(exact.values_at(steps)) / [expected.divisors[name][s] for s in steps]
+        (size, direction), *noise = (
+            abs(np.array(_along_and_across(run, exact, steps))) * shares for run in (raw, *draws)
+        )
+        largest = np.nan_to_num(noise[0], posinf=0).max(axis=1) if noise else (0, 0)
+        wrong_size = (size > most) & (direction <= np.minimum(size, thresholds.PINNED_MOST_ERROR))
+        if wrong_size.sum() > 1:
+            errors["size"][name] = np.array(steps)[wrong_size].tolist(), size[wrong_size]
+            floors["size"][name] = np.full(wrong_size.sum(), largest[0])
+        if (usual := np.sort(direction)[(len(steps) - 1) // 2]) > most:
+            errors["direction"][name] = [steps[np.argmax(direction > most)]], np.array([usual])
+            floors["direction"][name] = np.array([largest[1]])
+    for what in filter(errors.get, errors):
+        if not pinned.moved:
+            yield SampleRequest("moved pins")
+        message = f"with every layer's output pinned, the gradient's {what} is off by {{:.3g}}"
+        yield from evidence.judge(
+            "gradients/mismatch", "gradient", errors[what], message, floors[what], "pinned"
+        )
 
 
 def _along_and_across(actual: Series, exact: Series, steps: list[int]) -> tuple[Floats, Floats]:

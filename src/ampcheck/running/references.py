@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from ampcheck import thresholds
 from ampcheck.cases.description import RunDescription
-from ampcheck.checks.evidence import EXTRA_SAMPLES, Evidence, Pinned, given
+from ampcheck.checks.evidence import EXTRA_SAMPLES, PINNED_REPLAY, Evidence, Pinned, given
 from ampcheck.checks.review import sample_requests
 from ampcheck.checks.verdict import Verdict
 from ampcheck.record.trace import Trace
@@ -48,8 +48,11 @@ class References(ABC):
         return None
 
     @abstractmethod
-    def pinned(self, evidence: Evidence) -> Pinned | None:
-        """Return replays whose layers give the run's own outputs, or None if they cannot."""
+    def pinned(self, evidence: Evidence) -> Pinned | str | None:
+        """Return replays whose layers give the run's own outputs, or why they failed.
+
+        Return None for a kind of run that cannot be pinned.
+        """
 
 
 def add_requested_samples(evidence: Evidence, references: References) -> Evidence:
@@ -59,18 +62,14 @@ def add_requested_samples(evidence: Evidence, references: References) -> Evidenc
         # A step that is still above its bound fails the run, whatever the loss curve does.
         has_failed = bool(requested & {"steps", "all steps"})
         evidence = _with_noisy_baselines(evidence, references, may_add_stronger=not has_failed)
-    if "pinned" in requested:
-        evidence = replace(evidence, pinned=references.pinned(evidence))
-        if evidence.pinned and not evidence.pinned.noisy and "pinned" in sample_requests(evidence):
-            evidence = replace(evidence, pinned=references.pinned(evidence))
-            return evidence if given(evidence.pinned).noisy else _without_samples(evidence)
-    return evidence
+    pinned = references.pinned(evidence) if "pinned" in requested else None
+    if isinstance(pinned, str):
+        return _without(evidence, PINNED_REPLAY, pinned)
+    return replace(evidence, pinned=pinned)
 
 
-def _without_samples(evidence: Evidence) -> Evidence:
-    """Note that a requested sample is missing, which makes errors above a bound inconclusive."""
-    reason = "a rerun with more noise failed, or did not repeat the first run's steps"
-    return replace(evidence, unavailable={**evidence.unavailable, EXTRA_SAMPLES: reason})
+def _without(evidence: Evidence, missing: str, reason: str) -> Evidence:
+    return replace(evidence, unavailable={**evidence.unavailable, missing: reason})
 
 
 def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evidence, set[str]]:
@@ -92,7 +91,8 @@ def _with_noisy_replays(evidence: Evidence, references: References) -> tuple[Evi
             return evidence, set(requested)
         replays = references.noisy_replays(evidence, steps, draws, 1 + len(evidence.extra_noisy))
         if not replays:
-            return _without_samples(evidence), set(requested)
+            reason = "a rerun with more noise failed, or did not repeat the first run's steps"
+            return _without(evidence, EXTRA_SAMPLES, reason), set(requested)
         evidence = replace(evidence, extra_noisy=(*evidence.extra_noisy, *replays))
 
 

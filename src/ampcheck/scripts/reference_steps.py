@@ -46,14 +46,15 @@ class ReferenceSteps:
             round_to = reference.noise.dtype if reference.is_pinned and orders.forces_fp32 else None
             if not self._store.restore(number, step, tensors, round_to):
                 return False
+        hooks = []
         if orders.mode == "noisy":
-            during_step.enter_context(
-                rounding_noise(networks, reference.noise, orders.seed + step, step)
-            )
+            hooks.append(rounding_noise(networks, reference.noise, orders.seed + step, step))
         if reference.is_pinned:
-            during_step.enter_context(
+            hooks.append(
                 self.pins.pinning(number, step, networks.layers)
                 if orders.forces_fp32
                 else self.pins.saving(number, step, networks.layers, orders.disk_bytes)
             )
+        for hook in reversed(hooks) if reference.moves_pins else hooks:  # the last one wins
+            during_step.enter_context(hook)
         return True

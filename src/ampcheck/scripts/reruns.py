@@ -21,6 +21,7 @@ _PURPOSES = {
     "outputs": "running it under AMP again, to save every layer's output",
     "pinned": "running it with AMP off and every layer's output pinned, for a tighter comparison",
     "pinned-noisy": "running it with those outputs pinned and with noise",
+    "pinned-moved": "running it with noise on those outputs, to see if that explains an error",
 }
 
 Traces = dict[int, Trace]
@@ -40,7 +41,8 @@ class Reruns:
     ) -> None:
         """`orders` are the first run's. `unusable` says why a training gets no references."""
         self._launcher, self._orders, self._trainings = launcher, orders, trainings
-        self.unusable = dict(unusable)
+        self.failures = dict(unusable)
+        """By training: why the latest rerun that it lacks is missing."""
         self._extra: dict[int, Traces] = {}
         self._wanted = {
             number: RerunOrders(replays.first_noise(observed.run, observed.compared_steps))
@@ -97,6 +99,11 @@ class Reruns:
         return self._rerun("pinned-noisy", "noisy", _only(self._to_pin, self.pinned))
 
     @cached_property
+    def pinned_moved(self) -> Traces:
+        wanted = {number: replace(self._to_pin[number], moves_pins=True) for number in self.pinned}
+        return self._rerun("pinned-moved", "noisy", wanted)
+
+    @cached_property
     def _to_pin(self) -> Wanted:
         wanted = {}
         for number in self.noisy:
@@ -105,18 +112,16 @@ class Reruns:
             steps = [step for step in observed.compared_steps if stepped[step]]
             last = thresholds.PINNED_LAST_STEPS
             del steps[thresholds.PINNED_DRAWS - last : -last]
-            # A static graph runs no hooks, so its layers' outputs cannot be saved.
             if steps and not observed.run.has("static"):
                 noise = replays.extra_noise(observed.trace, observed.run, steps, seed=1)
                 wanted[number] = RerunOrders(noise, is_pinned=True)
         return wanted
 
     def _rerun(self, name: str, mode: Mode, wanted: Wanted) -> Traces:
-        """Return the references that can be used, and keep or show why each other one cannot."""
+        """Return the references that can be used, and keep why each other one cannot."""
         traces, failures = self._launch(name, mode, wanted) if wanted else ({}, {})
-        if name in ("fp32", "noisy"):
-            self.unusable |= failures
-        else:
+        self.failures |= failures
+        if name.startswith("extra"):  # the findings name every other failed run
             for reason in dict.fromkeys(failures.values()):
                 self._launcher.notify(reason)
         return traces

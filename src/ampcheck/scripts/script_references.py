@@ -7,7 +7,7 @@ from ampcheck import thresholds
 from ampcheck.cases.description import RunDescription
 from ampcheck.checks.evidence import Evidence, Pinned
 from ampcheck.checks.needs import BASELINE, FLOOR
-from ampcheck.checks.review import CHECKS, run_checks
+from ampcheck.checks.review import CHECKS, run_checks, sample_requests
 from ampcheck.checks.verdict import Verdict
 from ampcheck.record.trace import Trace
 from ampcheck.running.references import References, SampleBudget
@@ -38,7 +38,7 @@ class ScriptReferences(References):
                 return exact
             if noisy := self.reruns.noisy.get(self.number):
                 return replace(evidence, replay=replay, noisy=[noisy])
-        reasons = dict.fromkeys(("replay", "noisy replay"), self.reruns.unusable[self.number])
+        reasons = dict.fromkeys(("replay", "noisy replay"), self.reruns.failures[self.number])
         return replace(evidence, unavailable=reasons)
 
     def noisy_replays(
@@ -48,13 +48,24 @@ class ScriptReferences(References):
         replay = self.reruns.extra_noisy(self.number, seed, steps[-1])
         return [replay] if replay else []
 
-    def pinned(self, evidence: Evidence) -> Pinned | None:
-        """Noise costs another run, so it is added only on a second request."""
-        if not (replay := self.reruns.pinned.get(self.number)):
-            return None
-        noisy = self.reruns.pinned_noisy.get(self.number) if evidence.pinned else None
-        run = self.reruns.with_outputs[self.number]
-        return Pinned(run.sketched(), replay.sketched(), [noisy.sketched()] if noisy else [])
+    def pinned(self, evidence: Evidence) -> Pinned | str | None:
+        """Each kind of noise costs another run, so it is added only on request."""
+        reruns, number = self.reruns, self.number
+        if self.run.has("static"):
+            return None  # it runs no hooks, so its layers' outputs cannot be saved
+        if not (replay := reruns.pinned.get(number)):
+            return reruns.failures.get(number, "no compared step updated the weights")
+        pinned = Pinned(reruns.with_outputs[number].sketched(), replay.sketched(), [])
+        requested = sample_requests(replace(evidence, pinned=pinned))
+        if "pinned" in requested:
+            if not (noisy := reruns.pinned_noisy.get(number)):
+                return reruns.failures[number]
+            pinned = replace(pinned, noisy=[noisy.sketched()])
+        if "moved pins" in requested:
+            if not (moved := reruns.pinned_moved.get(number)):
+                return reruns.failures[number]
+            pinned = replace(pinned, moved=moved.sketched())
+        return pinned
 
 
 def _is_within_bounds(evidence: Evidence) -> bool:

@@ -8,10 +8,11 @@ import pytest
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.model_refs import ModelRef
+from ampcheck.checks import systematic
 from ampcheck.checks.evidence import Pinned
 from ampcheck.checks.floors import rounds_its_loss
-from ampcheck.checks.review import sample_requests
-from ampcheck.checks.systematic import is_far_off
+from ampcheck.checks.review import run_checks, sample_requests
+from ampcheck.checks.verdict import Verdict
 from ampcheck.running.references import add_requested_samples
 from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs
@@ -172,7 +173,7 @@ def test_only_a_gross_error_at_most_steps_needs_no_extra_noise(split, factor, ro
     for rank in split.ranks:
         rank.computed[:] = [(0, "cross-entropy", "", "fp32")]
     scale(split, UP, factor, rows)
-    assert is_far_off(split.evidence) == expected
+    assert systematic.is_far_off(split.evidence) == expected
 
 
 def pin_under_heavy_noise(exhibit):
@@ -197,8 +198,24 @@ def test_a_pinned_error_is_inconclusive_if_its_noisy_rerun_fails(split):
     pin_under_heavy_noise(split)
     split.swap(pinned=None)
     pinned = {"pinned": {0: split.evidence.replay}, "with_outputs": {0: split.trace}}
-    rerun_as_script(split, [], pinned_noisy={}, **pinned)
-    assert split.finding("gradients/systematic").inconclusive
+    rerun_as_script(split, [], pinned_noisy={}, failures={0: "it crashed"}, **pinned)
+    assert "it crashed" in split.finding("run/no-evidence").message
+    assert "gradients/systematic" not in split.codes()
+
+
+@pytest.mark.parametrize(("features", "codes"), [((), ["run/no-evidence"]), (("static",), [])])
+def test_a_failed_pinned_rerun_is_no_pass_unless_the_script_cannot_be_pinned(
+    split, features, codes
+):
+    values = split.evidence.noisy[0].role("raw")[UP].values
+    values[::2] *= 1.05
+    values[1::2] *= 0.95
+    split.claim(features=frozenset(features))
+    rerun_as_script(split, [], failures={0: "the pinned run failed"})
+    verdict = Verdict("train.py", "pass")
+    run_checks([systematic.check], split.evidence, verdict)
+    assert [finding.code for finding in verdict.findings] == codes
+    assert all("the pinned run failed" in finding.message for finding in verdict.findings)
 
 
 def test_a_pinned_gradient_that_points_elsewhere_is_not_proved(split):

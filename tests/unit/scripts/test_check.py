@@ -216,6 +216,14 @@ def test_pinned_outputs_show_a_gradient_that_is_wrong_at_only_some_steps(deep, i
     assert "pinned" in finding["message"]
 
 
+def test_pinned_outputs_tell_a_wrong_direction_from_rounding_between_them(tmp_path):
+    script = LOOPS.with_name("deep_network.py")
+    _, (steep, wrong) = check(tmp_path, "-n", 1, script, "steep", "rows")
+    assert (steep["verdict"], steep["errors"]["pinned"] > 0.1) == ("pass", True)
+    assert (wrong["verdict"], codes(wrong)) == ("fail", ["gradients/mismatch"])
+    assert "direction is off" in wrong["findings"][0]["message"]
+
+
 def test_rounding_in_the_forward_pass_is_not_blamed_for_an_error_with_pinned_outputs(deep):
     assert codes(deep[1]) == ["gradients/mismatch", "gradients/systematic"]
     assert codes(deep[4]) == ["gradients/mismatch"]
