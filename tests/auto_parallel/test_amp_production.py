@@ -16,6 +16,8 @@ def test_fused_ops_equal_the_plain_ones(amp_case, amp_check):
     cases=["mlp-dp2-zero1-bf16-O2-mastergrad-clip-accum-legacylinear-tensorfusion-zerooverlap"],
     nightly=[
         "mlp-dp2-zero1-bf16-O2-mastergrad-tensorfusion",
+        "llama-dp2-tp2-sp-zero1-bf16-O2-mastergrad-tensorfusion",
+        "llama-dp2-zero1-bf16-O2-mastergrad-excluded-tensorfusion-zerooverlap",
         "mlp-dp2-zero1-bf16-O2-mastergrad-static-tensorfusion-zerooverlap",
     ],
 )
@@ -49,6 +51,8 @@ def test_a_pass_that_rewrites_the_program_keeps_its_result(amp_case, amp_check):
     nightly=[
         "longllama-cp2-bf16-O2-ring-flashattn",
         "llama-tp2-cp2-bf16-O2",
+        "longllama-cp2-fp16-O2-nopromote-ring-flashattn",
+        "llama-dp2-cp2-zero2-fp32",
         "moe-tp2-bf16-O2-alltoall",
         "moe-dp2-tp2-bf16-O2-alltoall",
     ],
@@ -63,6 +67,7 @@ def test_tokens_that_travel_between_ranks_get_their_gradients_back(amp_case, amp
     nightly=[
         "mlp-dp2-zero2-bf16-O2-legacylinear-memory",
         "mlp-dp2-zero3-bf16-O2-legacylinear-memory",
+        "conv3d-dp2-zero1-bf16-O2-sgd-memory",
         "mlp-dp2-zero1-bf16-O2-static-recompute-memory",
     ],
 )

@@ -352,7 +352,13 @@ FEATURES: dict[Word, Feature] = {
     ),
     "memory": _listed_only(
         "measures that the sharding stage, and recompute, lower the bytes that a rank holds",
-        needs=(Requirement(lambda case: case.zero, "compares sharding stages, so add dp2-zero1"),),
+        needs=(
+            Requirement(lambda case: case.zero, "compares sharding stages, so add dp2-zero1"),
+            Requirement(
+                lambda case: case.zero > 1 or case.level == "O2" or not case.has("sgd"),
+                "has nothing to measure at stage 1 with sgd, whose only state is O2's masters",
+            ),
+        ),
         excludes={
             "resume": "a resumed run is not measured",
             "tensorfusion": "stage 0 has no buffers",

@@ -23,9 +23,11 @@ class Convolution(nn.Conv3D):
 
 
 class VolumeBlock(nn.Layer):
-    def __init__(self) -> None:
+    def __init__(self, depth: int) -> None:
         super().__init__()
         self.convolution = Convolution(CHANNELS, CHANNELS, 3, padding=1, bias_attr=False)
+        # The activations would otherwise grow with depth, and SGD would diverge at six blocks.
+        self.convolution.weight.set_value(self.convolution.weight * (2 / depth))
         self.activation = nn.Silu()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ class VolumeBlock(nn.Layer):
 def build(options: BuildOptions) -> Layer:
     return nn.Sequential(
         ("stem", Convolution(2, CHANNELS, 1, bias_attr=False)),
-        *[(f"block{i}", VolumeBlock()) for i in range(options.depth)],
+        *[(f"block{i}", VolumeBlock(options.depth)) for i in range(options.depth)],
         ("pool", nn.AvgPool3D(2)),
         ("flatten", nn.Flatten()),
         ("up", nn.Linear(CHANNELS * 8, 8)),

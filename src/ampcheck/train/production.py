@@ -10,8 +10,8 @@ import paddle.distributed as dist
 from ampcheck.cases.recipe import RunSpec
 from ampcheck.models.api import Model
 from ampcheck.paddle_internals.optimizers import enable_sharding_overlap, enable_tensor_fusion
-from ampcheck.paddle_internals.tensors import gradient_of
-from ampcheck.paddle_types import Function, PaddleObject
+from ampcheck.paddle_internals.tensors import gradient_of, local_part
+from ampcheck.paddle_types import Function, PaddleObject, Tensor
 from ampcheck.train import marks, memory
 from ampcheck.train.dygraph import DygraphTrainer
 from ampcheck.train.flat_state import FlatRecorder, data_parallel_peers
@@ -54,8 +54,18 @@ class ProductionTrainer(DygraphTrainer):
     def _reduce_early(
         self, reduce: Function, step: int, *arguments: PaddleObject, **keywords: PaddleObject
     ) -> PaddleObject:
-        """Record the gradients before reduce_scatter, which overwrites them in place."""
+        """Record a buffer's gradients before reduce_scatter, which overwrites them in place.
+
+        Each dtype has its own buffer, and the gradients in the others may not be complete yet.
+        """
         marks.mark(self.seen, "overlapped reduce_scatter")
         for name, parameter in self.parameters.items() if self.records(step) else ():
-            self.recorder.add("raw", name, step, gradient_of(parameter))
+            if _lies_in(gradient := gradient_of(parameter), buffer=arguments[1]):
+                self.recorder.add("raw", name, step, gradient)
         return reduce(*arguments, **keywords)
+
+
+def _lies_in(gradient: Tensor, buffer: Tensor) -> bool:
+    if (local := local_part(gradient)) is None:
+        return False
+    return bool(0 <= local.data_ptr() - buffer.data_ptr() < buffer.size * buffer.element_size())
