@@ -47,6 +47,8 @@ from ampcheck.record.recorder import DTYPE_NAMES, Recorder, note_overflow, whole
 from ampcheck.record.trace import RankTrace, Setup
 from ampcheck.train.static_overflow import OverflowPlanter
 from ampcheck.train.static_values import (
+    BACKWARD,
+    OPTIMIZE,
     Variable,
     dtype_of,
     join_job,
@@ -75,7 +77,6 @@ _STATE_INPUTS = {
     "moment2": "moment2",
     "velocity": "velocity",
 }
-_BACKWARD, _OPTIMIZE = 1, 2
 
 
 @dataclass
@@ -205,7 +206,8 @@ class StaticObserver:
         }
         skips = [w.captured["skip"].read().item() for w in updated.values() if "skip" in w.captured]
         # SGD cannot skip: after an overflow it is given gradients of zero.
-        stepped = not all(skips) if skips else any(values.any() for values in received.values())
+        is_given_zeros = bool(self._scale) and not any(part.any() for part in received.values())
+        stepped = not (all(skips) if skips else is_given_zeros)
         checks_clearing = step < STEPS_CHECKED_FOR_CLEARING or not stepped
         for name, watched in updated.items():
             captured = watched.captured
@@ -264,6 +266,8 @@ class StaticObserver:
                 self._edits.append(functools.partial(planter.insert, variable, gradient))
 
     def _watch_updates(self, ops: list[Operation]) -> None:
+        # The fixes of SGD's bugs update a master weight with an op of its own, by its name here.
+        of_masters: dict[str, Operation] = {}
         for op in ops:
             if op.name() == "builtin.parameter":
                 if name := self.names.get(op.str_attr("parameter_name")):
@@ -273,20 +277,24 @@ class StaticObserver:
             elif op.name() in _UPDATES:
                 inputs = {role: operand(op, key) for role, key in _STATE_INPUTS.items()}
                 state = {r: stored_source(v) for r, v in inputs.items() if v is not None}
-                name = self.names[state["weight"].name.removeprefix(_SLICE)]
+                if not (name := self.names.get(state["weight"].name.removeprefix(_SLICE))):
+                    of_masters[state["weight"].name] = op
+                    continue
                 self._watched[name].state = state | self._watched[name].state
                 self.setup.state_roles = [r for r in state if r not in ("weight", "master")]
                 for key in ("beta1_pow", "beta2_pow"):
                     if (power := operand(op, key)) is not None:
                         self._watched[name].powers[f"{key}_acc"] = stored_source(power)
-                self._capture("gradient", name, operand(op, "grad"), op, _OPTIMIZE)
+                is_master_grad = "master" in state and self.setup.amp and self.setup.amp.master_grad
+                update = of_masters.get(state["master"].name, op) if is_master_grad else op
+                self._capture("gradient", name, operand(update, "grad"), update, OPTIMIZE)
                 if (skip := operand(op, "skip_update")) is not None:
-                    self._capture("skip", name, skip, op, _OPTIMIZE)
+                    self._capture("skip", name, skip, op, OPTIMIZE)
 
     def _watch_backward(self, block: PaddleObject, gradients: dict[str, Value]) -> None:
         ops, merged = block.ops, block.kwargs()
         following = {op.id(): after for op, after in itertools.pairwise(ops)}
-        last_backward = [op for op in ops if op.op_role == _BACKWARD][-1]
+        last_backward = [op for op in ops if op.op_role == BACKWARD][-1]
         complete = gradients | _master_gradients(ops, gradients)
         for key in gradients:
             name, total = self.names[key], merged.get(f"{key}@GRAD@MERGE")
@@ -300,8 +308,8 @@ class StaticObserver:
                 # The gradients of a tied weight's copy are summed with the original's already.
                 is_copy = name in self.seen.probes.copies
                 for add in [] if self.hides_micro_batches or is_copy else adds:
-                    self._capture("micro", name, add.operand_source(1), add, _BACKWARD)
-                self._capture("raw", name, total, following[last_backward.id()], _OPTIMIZE)
+                    self._capture("micro", name, add.operand_source(1), add, BACKWARD)
+                self._capture("raw", name, total, following[last_backward.id()], OPTIMIZE)
 
     def _capture(self, role: str, name: str, value: Value, before: Operation, phase: int) -> None:
         variable = self._watched[name].captured[role] = Variable.like(

@@ -12,6 +12,9 @@ from ampcheck.record.layout import Layout
 from ampcheck.record.placements import placement_word
 from ampcheck.record.recorder import DTYPE_NAMES
 
+BACKWARD, OPTIMIZE = 1, 2
+"""Paddle's numbers for two phases of a step, as in an op's `op_role`."""
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -77,7 +80,7 @@ def stored_source(value: Value) -> Variable:
 
 
 def join_job(op: Operation, phase: int, neighbour: Operation) -> None:
-    """Put the op in its neighbour's job. Paddle forms jobs by phase and, under VPP, by chunk."""
+    """Put the op in its neighbour's job. Under VPP, each phase but the update has one per chunk."""
     op.op_role = phase
-    if neighbour.has_attr("chunk_id"):
+    if phase != OPTIMIZE and neighbour.has_attr("chunk_id"):
         op.set_int_attr("chunk_id", neighbour.int_attr("chunk_id"))
