@@ -131,4 +131,4 @@ def _shown(
 def _was_tested(sign: Sign, verdict: Verdict) -> bool:
     if sign.contracts:
         return any(code in verdict.checks_run for code in sign.codes)
-    return len(verdict.losses) > sign.after_steps
+    return not sign.by_chance and len(verdict.losses) > sign.after_steps

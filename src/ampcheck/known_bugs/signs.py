@@ -55,6 +55,7 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     when: str = "True"
     certain: str | bool = True
     after_steps: int = 0
+    by_chance: bool = False
 
     findings: tuple[str, ...] = ()
     step: int | None = None

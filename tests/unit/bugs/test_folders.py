@@ -41,6 +41,18 @@ def test_a_new_folder_explains_its_finding(tmp_path, monkeypatch):
     assert (bug.releases, bug.setups) == (["3.3.0", "3.3.1"], ["scaler and dp > 1"])
 
 
+@pytest.mark.parametrize(("by_chance", "notes"), [("false", 1), ("true", 0)])
+def test_a_bug_that_shows_by_chance_is_due_but_never_said_to_be_gone(
+    tmp_path, monkeypatch, by_chance, notes
+):
+    bug = bug_with(tmp_path, f'by_chance = {by_chance}\nfindings = ["scaling/stuck"]')
+    monkeypatch.setattr(known_bugs, "KNOWN_BUGS", (bug,))
+    verdict = Verdict(CASE.name, "pass", losses=[1.0])
+    known_bugs.explain(verdict, CASE, "3.3.1")
+    assert bug.signs[0].is_due(CASE)
+    assert len(known_bugs.fixed_bug_notes([verdict])) == notes
+
+
 @pytest.mark.parametrize(
     ("sign", "message"),
     [

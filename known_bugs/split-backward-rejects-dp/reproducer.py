@@ -1,0 +1,40 @@
+"""Split backward raises KeyError under data parallelism. Run on 4 ranks."""
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+
+dist.auto_parallel.set_mesh(dist.ProcessMesh([[0, 1], [2, 3]], ["pp", "dp"]))
+stages = [dist.ProcessMesh(ranks, ["dp"]) for ranks in ([0, 1], [2, 3])]
+
+
+class Chunk(paddle.nn.Layer):
+    def __init__(self, mesh):
+        super().__init__()
+        self.weight = dist.shard_tensor(self.create_parameter([2, 2]), mesh, [dist.Replicate()])
+
+    def forward(self, x):
+        return paddle.matmul(x, self.weight)
+
+
+class Network(paddle.nn.LayerList):
+    def forward(self, x):
+        for index in range(4):
+            x = self[index](dist.reshard(x, stages[index % 2], [dist.Shard(0)]) if index else x)
+        return x
+
+
+layer = Network(Chunk(stages[index % 2]) for index in range(4))
+strategy = dist.Strategy()
+pipeline = strategy.pipeline
+pipeline.enable, pipeline.schedule_mode, pipeline.pp_degree = True, "VPP", 2
+pipeline.vpp_degree, pipeline.vpp_seg_method = 2, "Chunk"
+pipeline.accumulate_steps, pipeline.split_backward = 2, True
+
+rows = [dist.shard_tensor(paddle.ones([2, 1, 2]), mesh, [dist.Shard(0)]) for mesh in stages]
+specs = [[DistributedInputSpec.from_dtensor(x, n)] for x, n in zip(rows, "xy", strict=True)]
+sgd = dist.shard_optimizer(paddle.optimizer.SGD(0.25, layer.parameters()))
+model = dist.to_static(layer, None, lambda out, y: (out * y).sum(), sgd, strategy, specs)
+model.train()
+
+assert model.dist_main_program() is not None
