@@ -70,8 +70,8 @@ def _configuration_problems(case: Case) -> Iterator[str]:
         yield "sharding splits over the data-parallel ranks, so add dp2"
     if case.zero == 3 and case.tp > 1:
         yield "Paddle's stage 3 cannot shard a parameter that tensor parallelism has split"
-    if case.cp > 1 and (case.pp > 1 or case.sp or case.has("static", "loader", "resume")):
-        yield "context parallelism is not tested with pp, sp, static, loader or resume"
+    if case.cp > 1 and (case.pp > 1 or case.sp or case.has("static", "loader", "resume", "fleet")):
+        yield "context parallelism is not tested with pp, sp, static, loader, resume or fleet"
     if case.has("fleet") and case.pp > 1 and not case.schedule:
         yield "fleet runs a pipeline only under a schedule, so add 1f1b"
     if case.has("fleet") and case.has("vpp") and case.pp == 2:

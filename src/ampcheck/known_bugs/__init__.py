@@ -3,7 +3,9 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from ampcheck.cases.case import Case
 from ampcheck.cases.description import RunDescription
+from ampcheck.cases.support import other_layout
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
 from ampcheck.known_bugs.entry import SEVERITIES as SEVERITIES
@@ -113,12 +115,22 @@ def op_signs(version: str, absent: Collection[str] = ()) -> list[OpSign]:
 
 def _signs(run: RunDescription, version: str, absent: Collection[str] = ()) -> list[Sign]:
     bugs = [bug for bug in KNOWN_BUGS if bug.id not in absent and bug.shows_in(version)]
-    return [sign for bug in bugs for sign in bug.signs if sign.hits(run)]
+    return [sign for bug in bugs for sign in bug.signs if any(map(sign.hits, _layouts(run, sign)))]
 
 
 def _due(run: RunDescription, version: str, absent: Collection[str] = ()) -> list[Sign]:
-    signs = _signs(run, version, absent)
-    return [sign for sign in signs if not sign.contracts and sign.is_due(run)]
+    signs = (sign for sign in _signs(run, version, absent) if not sign.contracts)
+    return [sign for sign in signs if any(map(sign.is_due, _layouts(run, sign)))]
+
+
+def _layouts(run: RunDescription, sign: Sign) -> list[RunDescription]:
+    """Return the run, and the layout that saves its checkpoint if the sign can show there.
+
+    Under `resave` that layout's steps are not judged, so only a crash shows.
+    """
+    counts = run.has("relayout") or (run.has("resave") and sign.codes[0].startswith("run/"))
+    other = other_layout(run) if counts and isinstance(run, Case) else None
+    return [run, other] if other else [run]
 
 
 def _shown(

@@ -53,6 +53,13 @@ def _old_numpy(monkeypatch):
     monkeypatch.setattr(entry, "is_installed", lambda _: False)
 
 
+def test_a_case_also_meets_the_bugs_of_the_layout_that_saves_its_checkpoint():
+    name = "mlp-dp2-zero2-fp16-O2-mastergrad-unscale"  # at tp2 the gradients are not in main_grad
+    raised = crash("SystemError: Unrecognized egr::EagerVariable type", SCALER)
+    outcomes = [explained(f"{name}-{word}", raised).verdict for word in ("resume", "relayout")]
+    assert outcomes == ["error", "known-bug"]
+
+
 def test_the_symptom_and_its_aftermath_are_an_expected_failure():
     verdict = explained(PIPELINE, NOT_SKIPPED, found("loss/mismatch", step=5))
     assert verdict.verdict == "known-bug"

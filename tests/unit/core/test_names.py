@@ -110,6 +110,8 @@ def test_a_wrong_name_gets_its_cause_and_the_nearest_right_one(text, said):
         ("mlp-dp2-zero1-bf16-O2-tensorfusion", "add mastergrad"),
         ("mlp-pp2-sendoverlap", "add pp2-1f1b"),
         ("llama-cp2-pp2", "not tested with pp"),
+        ("llama-cp2-fleet", "resume or fleet"),
+        ("mlp-dp2-zero1-sgd-memory", "nothing to measure"),
         ("llama-cp2-bf16-ring", "does not support ring"),
         ("mlp-dropout-ref64", "no baseline"),
     ],
