@@ -25,6 +25,8 @@ class NoiseOrders(Struct):
     """Whether the probabilities inside cross entropy get noise too."""
     is_detailed: bool = False
     """Whether a replay uses the slower, more faithful noise. See `record.noise.Noise`."""
+    moves_pins: bool = False
+    """Whether the noise is added to the pinned values, which otherwise replace it."""
 
 
 class AuditOrders(Struct, frozen=True):

@@ -90,7 +90,7 @@ class Pinned:
     run: Trace
     replay: Trace
     noisy: Sequence[Trace]
-    moved: Trace | None = None
+    moved: Sequence[Trace] = ()
     """With noise on the pinned values too, which flips the units between two layers' outputs."""
 
 

@@ -6,6 +6,7 @@ bound. It reads the gradients before clipping, which would hide a common factor.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,15 @@ class _SizeError:
     `mean` is their midpoint, and this is its distance from either.
     """
     steps: list[int]
+
+
+class _Spread(NamedTuple):
+    """How far some runs' gradients lie from the exact one, relative to its norm."""
+
+    along: Floats
+    """For each run and step."""
+    across: float
+    """The largest of the runs' medians."""
 
 
 @declare(
@@ -123,6 +133,12 @@ def is_far_off(evidence: Evidence) -> bool:
     return False
 
 
+def needs_moved_pins(evidence: Evidence) -> bool:
+    """Return whether noise on the pinned values could excuse the error of a gradient's size."""
+    with np.errstate(all="ignore"):
+        return SampleRequest("moved pins") in _check_pinned(evidence, {})
+
+
 def _is_long(run: Trace) -> bool:
     """Return whether a noisy replay has gradients at enough steps for a mean."""
     lengths = (len(series.steps) for series in run.role("raw").values())
@@ -144,40 +160,46 @@ def _floor(noise: _SizeError, steps: int, multiple: float) -> float:
 def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
     """Compare with a replay whose layers return the run's own outputs, and tighten `bounds`.
 
-    No unit can flip in that replay, and no error can grow from layer to layer. Noise is requested
-    only if it could excuse an error.
+    No error can grow from layer to layer in that replay, and no layer's unit can flip. Noise is
+    requested only if it could excuse an error.
     """
     pinned, multiple = given(evidence.pinned), evidence.bounds["systematic_floors"]
-    expected, noisy = ExpectedGradients(unscaled(pinned.replay)), [*map(unscaled, pinned.noisy)]
+    expected = ExpectedGradients(unscaled(pinned.replay))
+    noisy, moved = [*map(unscaled, pinned.noisy)], [*map(unscaled, pinned.moved)]
+    measured = {}
+    for name, raw in unscaled(pinned.run).items():
+        if (exact := expected.gradients.get(name)) and name not in expected.near_zero:
+            draws = [[run[name] for run in runs if name in run] for runs in (noisy, moved)]
+            if steps := _steps_with_gradient(exact, raw, *draws[0], *draws[1]):
+                own, noise, moved_noise = (_spread(runs, exact, steps) for runs in ([raw], *draws))
+                measured[name] = steps, own, noise, moved_noise
+    most = evidence.bounds["gradient_floors"]
+    # Only rounding between the pins, or a fault, turns a gradient further than the noise does.
+    is_any_turned = any(
+        own.across > most * noise.across and expected.typical[name] > thresholds.CANCELLED_GRADIENT
+        for name, (_, own, noise, _) in measured.items()
+    )
     errors: Errors = {}
     floors: dict[str, Floats] = {}
-    needs_noise = False
-    for name, raw in unscaled(pinned.run).items():
-        if not (exact := expected.gradients.get(name)) or name in expected.near_zero:
-            continue
-        draws = [run[name] for run in noisy if name in run]
-        steps = [s for s in shared_steps(raw, exact, *draws) if exact.values_at([s]).any()]
-        if not steps:
-            continue
-        by_step = (_along_and_across(x, exact, steps) for x in (raw, *draws))
-        (along, across), *noise = ((x, float(np.median(y))) for x, y in by_step)
-        most_across = evidence.bounds["gradient_floors"] * max((x for _, x in noise), default=0)
-        if not across <= max(thresholds.PINNED_MOST_ERROR, most_across):
+    for name, (steps, own, noise, moved_noise) in measured.items():
+        if not own.across <= max(thresholds.PINNED_MOST_ERROR, most * noise.across):
             is_hidden = bounds.get(name, np.inf) > thresholds.WIDEST_USEFUL_BOUND
-            needs_noise |= is_hidden and expected.typical[name] > thresholds.CANCELLED_GRADIENT
+            if is_hidden and expected.typical[name] > thresholds.CANCELLED_GRADIENT and not noisy:
+                yield SampleRequest("pinned")
             continue
+        along, is_turned = own.along, is_any_turned or own.across > noise.across
         mean, standard_error = _trimmed_mean(along) if len(steps) > 1 else (along[0], 0.0)
         floor = max(
-            thresholds.PINNED_ACROSS_SHARE * across / multiple,
+            thresholds.PINNED_ACROSS_SHARE * own.across / multiple,
             standard_error * max(1, thresholds.SYSTEMATIC_FULL_STEPS / len(steps)),
-            np.sqrt(np.nanmean(np.square([x for x, _ in noise]))) if noise else 0,
+            np.sqrt(np.nanmean(noise.along**2)),
+            np.sqrt(np.nanmean(moved_noise.along**2)) if is_turned else 0,
         )
         errors[name], floors[name] = (steps[-1:], np.array([abs(mean)])), np.array([floor])
         limit = max(evidence.bounds["systematic"], multiple * floor)
         bounds[name] = min(bounds.get(name, np.inf), limit)
-        needs_noise |= abs(mean) > limit
-    if needs_noise and not noisy:
-        yield SampleRequest("pinned")
+        if abs(mean) > limit and (not noisy or (is_turned and not moved)):
+            yield SampleRequest("moved pins" if noisy else "pinned")
     if errors:
         message = f"with every layer's output pinned, {_MESSAGE}"
         yield from evidence.judge(
@@ -193,15 +215,14 @@ def _check_pinned_steps(evidence: Evidence) -> Results:
     """
     pinned, most = given(evidence.pinned), thresholds.PINNED_STEP_ERROR
     expected = ExpectedGradients(unscaled(pinned.replay))
-    moved = unscaled(pinned.moved) if pinned.moved else {}
+    moved = unscaled(pinned.moved[0]) if pinned.moved else {}
     errors: dict[str, Errors] = {"size": {}, "direction": {}}
     floors: dict[str, dict[str, Floats]] = {"size": {}, "direction": {}}
     for name, raw in unscaled(pinned.run).items():
         if expected.typical.get(name, 0) <= thresholds.CANCELLED_GRADIENT:
             continue
         exact, draws = expected.gradients[name], [moved[name]] if name in moved else []
-        steps = [s for s in shared_steps(raw, exact, *draws) if exact.values_at([s]).any()]
-        if len(steps) < 2:
+        if len(steps := _steps_with_gradient(exact, raw, *draws)) < 2:
             continue
         shares = norms(exact.values_at(steps)) / [expected.divisors[name][s] for s in steps]
         (size, direction), *noise = (
@@ -222,6 +243,17 @@ def _check_pinned_steps(evidence: Evidence) -> Results:
         yield from evidence.judge(
             "gradients/mismatch", "gradient", errors[what], message, floors[what], "pinned"
         )
+
+
+def _steps_with_gradient(exact: Series, *others: Series) -> list[int]:
+    return [step for step in shared_steps(exact, *others) if exact.values_at([step]).any()]
+
+
+def _spread(runs: list[Series], exact: Series, steps: list[int]) -> _Spread:
+    if not runs:
+        return _Spread(np.zeros(1), 0.0)
+    along, across = zip(*(_along_and_across(run, exact, steps) for run in runs), strict=True)
+    return _Spread(np.concatenate(along), float(np.median(across, axis=1).max()))
 
 
 def _along_and_across(actual: Series, exact: Series, steps: list[int]) -> tuple[Floats, Floats]:

@@ -18,6 +18,7 @@ from ampcheck.cases.support import uneven_batches
 from ampcheck.checks.evidence import Evidence, Pinned, given
 from ampcheck.checks.optimizers import OPTIMIZERS
 from ampcheck.checks.scaling import skipped_steps
+from ampcheck.checks.systematic import needs_moved_pins
 from ampcheck.checks.verdict import Verdict
 from ampcheck.known_bugs import BUGS_BY_ID
 from ampcheck.launch import RankFailure, Unavailable
@@ -104,9 +105,13 @@ class CaseReferences(References):
         if self.run.has("static") or self.run.micro_batches > 1 or not applied:
             return None  # a static graph runs no layer hooks, and micro-batches repeat them
         watched = self.watched(applied[-1])
-        orders = replays.pinned(watched, self.run)
-        replay, *noisy = self._replays(self._in_full_precision(self.spec), orders)
-        return Pinned(watched, replay, noisy)
+        spec, orders = self._in_full_precision(self.spec), replays.pinned(watched, self.run)
+        replay, *noisy = self._replays(spec, orders)
+        pinned = Pinned(watched, replay, noisy)
+        if not needs_moved_pins(replace(evidence, pinned=pinned)):
+            return pinned
+        given(orders.noise).moves_pins = True
+        return replace(pinned, moved=self._replays(spec, orders)[1:])
 
     def watched(self, step: int) -> Trace:
         """Train the case again, up to a step at which every layer's output is recorded."""

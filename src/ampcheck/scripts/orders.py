@@ -34,8 +34,6 @@ class RerunOrders:
     """Its `steps` are recorded in any rerun, and get the noise in a noisy one."""
     is_pinned: bool = False
     """Whether the layers' outputs are saved, or pinned, at those steps."""
-    moves_pins: bool = False
-    """Whether the noise is added to the pinned values, which otherwise replace it."""
 
 
 @dataclass(frozen=True)

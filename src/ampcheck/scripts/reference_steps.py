@@ -55,6 +55,6 @@ class ReferenceSteps:
                 if orders.forces_fp32
                 else self.pins.saving(number, step, networks.layers, orders.disk_bytes)
             )
-        for hook in reversed(hooks) if reference.moves_pins else hooks:  # the last one wins
+        for hook in reversed(hooks) if reference.noise.moves_pins else hooks:  # the last one wins
             during_step.enter_context(hook)
         return True

@@ -1,5 +1,6 @@
 """Reruns a script as its own fp32 reference. Each rerun serves all of the script's trainings."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -100,7 +101,9 @@ class Reruns:
 
     @cached_property
     def pinned_moved(self) -> Traces:
-        wanted = {number: replace(self._to_pin[number], moves_pins=True) for number in self.pinned}
+        wanted = copy.deepcopy(_only(self._to_pin, self.pinned))
+        for orders in wanted.values():
+            orders.noise.moves_pins = True
         return self._rerun("pinned-moved", "noisy", wanted)
 
     @cached_property

@@ -124,7 +124,9 @@ class ReplayTrainer(DygraphTrainer):
         noise = Noise(orders.size, seed, quantum, orders.is_detailed)
         set_weights(self.network, {n: noise.on_weight(w, orders.dtype) for n, w in weights.items()})
         in_loss = noise.in_cross_entropy() if orders.in_loss else contextlib.nullcontext()
-        with noise.in_layers(self.network), in_loss, self._pinned(step):
+        hooks = noise.in_layers(self.network), self._pinned(step)
+        first, last = reversed(hooks) if orders.moves_pins else hooks
+        with first, last, in_loss:
             losses[step] = self.forward_backward(step)
         for name, parameter in self.parameters.items():
             recorder.add("raw", name, step, gradient_of(parameter))

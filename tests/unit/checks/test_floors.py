@@ -45,8 +45,17 @@ class Variance(nn.Layer):
         return x * paddle.rsqrt((x * x).mean(-1, keepdim=True))
 
 
-def batch(rng):
-    inputs = rng.normal(size=(64, 8)).astype("float32")
+class Clamped(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(32, 32, bias_attr=False), nn.BatchNorm1D(32)
+
+    def forward(self, x):
+        return nn.functional.relu6(3 * self.norm(self.linear(x)) + x)
+
+
+def batch(rng, shape=(64, 8)):
+    inputs = rng.normal(size=shape).astype("float32")
     return inputs, inputs[:, :4].argmax(axis=1)
 
 
@@ -62,6 +71,13 @@ chaos = model("chaos", lambda: lambda x: paddle.sin(3000 * x))
 variance = model("variance", Variance)
 normed = model("normed", lambda: nn.BatchNorm1D(16))
 ruleless = model("ruleless", nn.ReLU, optimizer=nadam)
+clamped = ampcheck.Model(
+    "clamped",
+    lambda _: nn.Sequential(nn.Linear(32, 32), *(Clamped() for _ in range(4)), nn.Linear(32, 4)),
+    lambda rng: batch(rng, (32, 32)),
+    nn.CrossEntropyLoss(),
+    learning_rate=1e-3,
+)
 """
 
 
@@ -69,7 +85,7 @@ ruleless = model("ruleless", nn.ReLU, optimizer=nadam)
 def judge(launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("odd")
     (file := folder / "odd_models.py").write_text(MODELS)
-    runner = Runner(Runs(launcher, folder / "scratch"), Settings(), folder / "logs")
+    runner = Runner(Runs(launcher, folder / "scratch"), Settings(seed=1), folder / "logs")
     return lambda name, dtype, level, *features: runner.judge(
         Case(name, dtype=dtype, level=level, features=frozenset(features)),
         ModelRef(name, f"{file}:{name}", frozenset()),
@@ -293,6 +309,11 @@ def test_a_chaotic_model_is_inconclusive_and_gets_no_diagnosis(judge):
     assert [finding.code for finding in verdict.findings] == ["gradients/no-proof"]
     assert verdict.verdict == "inconclusive"
     assert not any("at fault" in note for note in verdict.notes)
+
+
+def test_a_unit_that_flips_between_two_pinned_outputs_is_no_fault(judge):
+    verdict = judge("clamped", "bf16", "O1")
+    assert (verdict.findings, "pinned" in verdict.usage) == ([], True)
 
 
 def test_a_variance_in_fp16_is_named_while_it_still_fits(judge):
