@@ -10,7 +10,8 @@ import pytest
         "mlp-tp2-bf16-O2-mastergrad-recompute",
         "mlp-pp2-fp32-recompute-nonreentrant",
         "llama-dp2-bf16-O2-recompute-nopromote",
-    ]
+    ],
+    nightly=["moe-dp2-zero3-bf16-O1-dropout-recompute"],
 )
 def test_a_second_forward_pass_gives_the_same_bits(amp_case, amp_check):
     """A block that is computed again has the same casts and the same dropout masks."""

@@ -13,7 +13,8 @@ import pytest
         "gpt-pp2-bf16-O2",
         "gpt-dp2-pp2-zero2-bf16-O2-mastergrad-1f1b",
         "gpt-tp2-pp2-sp-fp32-1f1b",
-    ]
+    ],
+    nightly=["qwen-tp2-pp2-bf16-O2-fthenb-tied"],
 )
 def test_a_shared_embedding_stays_one_weight(amp_case, amp_check):
     """The first and the last stage both use it. Its gradients are summed once, and count once."""

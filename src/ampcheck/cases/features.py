@@ -294,6 +294,10 @@ FEATURES: dict[Word, Feature] = {
             SEVERAL_RANKS,
             Requirement(lambda case: case.micro_batches > 1, "sums micro-batches, so add accum"),
             Requirement(lambda case: case.level != "O1", "has no effect at O1, so use O2 or fp32"),
+            Requirement(
+                lambda case: case.zero < 3,
+                "has no effect at stage 3, which scatters each gradient before the sum",
+            ),
         ),
         rounds_unlike=terms.IN_DYGRAPH,  # which rounds each micro-batch's gradient before the sum
         hides_micro_batches=True,

@@ -82,6 +82,7 @@ class Mixture(nn.Layer):
         submeshes = options.experts_on_submeshes
         stacked = ExchangingExperts if "alltoall" in options.features else Experts
         self.experts = SubmeshExperts(options) if submeshes else stacked(EXPERTS)
+        self.feeds_dropout = options.dropout > 0
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_dist() and x.placements[-1].is_shard():  # Paddle cannot flatten two split dims
@@ -95,6 +96,10 @@ class Mixture(nn.Layer):
         margins = nn.functional.relu(scores - best_rejected)
         gates = margins.transpose([1, 0]).unsqueeze(-1)
         mixed = (self.experts(tokens.unsqueeze(0) * gates) * gates).sum(0)
+        if self.feeds_dropout and mixed.is_dist():
+            # Stage 3 splits the experts over dp, and so not the rows. A mask depends on the
+            # split, and the fp32 runs, which have no stage, must draw the same one.
+            mixed = dist.reshard(mixed, mixed.process_mesh, [dist.Shard(0), *mixed.placements[1:]])
         return mixed.reshape([-1, SEQUENCE, WIDTH])
 
 

@@ -32,6 +32,8 @@ class Partition:
                 f"{case} needs {chunks} blocks, and blocks={plan.blocks!r} matches "
                 f"{len(self.blocks)}. Build at least BuildOptions.depth of them."
             )
+        self.originals: dict[str, str] = {}
+        """The tied parameter of which each of these is a copy, and whose split it has."""
         self.chunks: dict[str, int] = {}
         """The pipeline chunk of each layer. Layers outside the blocks join the block before."""
         chunk = 0
@@ -51,6 +53,8 @@ class Partition:
     def tp_dim(self, layer: str, attribute: str) -> int | None:
         if self.case.tp == 1:
             return None
+        if original := self.originals.get(dotted(layer, attribute)):
+            layer, _, attribute = original.rpartition(".")
         if layer == "head" and self.case.has("splitloss"):
             return 0
         if matches(layer, self.plan.columns):

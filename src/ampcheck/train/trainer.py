@@ -140,7 +140,7 @@ class Trainer(abc.ABC):
                 with paddle.LazyGuard() if self.case.has("lazy") else contextlib.nullcontext():
                     copy = layer.create_parameter(parameter.shape, default_initializer=zeros)
                 setattr(layer, attribute, copy)
-                self.seen.probes.copies[name] = original
+                self.seen.probes.copies[name] = self.partition.originals[name] = original
                 specs[name] = replace(specs[original], ranks=ranks)
                 weights[name] = np.zeros(parameter.shape)
         self.spec = replace(self.spec, weights=self.spec.weights and weights)
