@@ -307,6 +307,7 @@ FEATURES: dict[Word, Feature] = {
         marks=("c_softmax_with_cross_entropy",),
         needs=(SEVERAL_RANKS, TENSOR_PARALLEL),
         excludes={"tied": "splitloss splits the output layer by class, and tied does not"},
+        rounds_unlike=terms.IN_DYGRAPH,  # whose loss is another op
     ),
     "tensorfusion": _fused(
         "sharding keeps the weights and the gradients in flat buffers",

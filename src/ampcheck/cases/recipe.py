@@ -114,8 +114,8 @@ class Recipe:
         return self.loss_factor * (1 / 16 if self.clip and step % 5 == 3 else 1)
 
     def initial_learning_rate(self, adamw: float, sgd: float) -> float:
-        if self.optimizer == "sgd":
-            return (1e-4 if self.tiny_lr else sgd) / self.loss_factor
+        if self.optimizer == "sgd":  # `sgd` is for two blocks, and eight would diverge at it
+            return (1e-4 if self.tiny_lr else sgd * 2 / self.depth) / self.loss_factor
         return 2e-6 if self.tiny_lr else adamw
 
 
