@@ -18,7 +18,7 @@ import traceback
 from typing import NoReturn
 
 from ampcheck import codec
-from ampcheck.launch import rank
+from ampcheck.launch import heap, rank
 from ampcheck.launch.channel import Channel
 from ampcheck.launch.messages import RankSpec
 from ampcheck.launch.processes import die_with_parent, send_signal
@@ -133,5 +133,5 @@ def _preload(preload: list[str]) -> None:
     # Under coverage.py, each rank would otherwise save all the lines of these imports again.
     if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
         measuring.save()
-    gc.freeze()  # or each rank's first collection copies every page of the heap
+    heap.freeze()
     gc.enable()

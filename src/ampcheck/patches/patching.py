@@ -6,7 +6,6 @@ Only `install` imports Paddle.
 
 import ast
 import functools
-import gc
 import importlib
 import importlib.util
 import marshal
@@ -16,13 +15,14 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import NamedTuple
 
 import msgspec
 
 from ampcheck.errors import SetupError, UsageError
 from ampcheck.files import read_toml
+from ampcheck.launch import heap
 from ampcheck.own_suite import known_bugs_folder
 from ampcheck.text import did_you_mean
 
@@ -260,11 +260,7 @@ def _swap_code(name: str, edited: CodeType, functions: Iterable[str]) -> None:
     module = importlib.import_module(name)
     file = str(module.__file__)
     new = {(code.co_name, code.co_firstlineno): (at, code) for at, code in code_objects(edited)}
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()  # The collector does not search frozen objects.
-    live = [held for held in gc.get_referrers(vars(module)) if isinstance(held, FunctionType)]
-    if was_frozen:
-        gc.freeze()
+    live = heap.functions_of(module)
     for target in functions:
         # Swap the enclosing functions too, since they hold a nested function's code as a constant.
         swaps = [

@@ -8,6 +8,7 @@ import pytest
 
 from ampcheck import codec
 from ampcheck.errors import UsageError
+from ampcheck.launch import heap
 from ampcheck.patches import patching
 from ampcheck.patches.patching import Edit, NotApplicable, Patch
 
@@ -82,7 +83,7 @@ def edit(*arguments):
 
 def test_a_from_import_sees_the_edit_even_when_frozen(subject):
     plain = subject.plain
-    gc.freeze()
+    heap.freeze()
     try:
         edit("plain", "return x + 1", "if x:\n    x *= 10\nreturn x")
     finally:
