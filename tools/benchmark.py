@@ -34,6 +34,7 @@ from ampcheck.running.runner import Runner
 from ampcheck.running.runs import Runs, payload_of
 from ampcheck.running.session import open_runner
 from ampcheck.settings import Settings
+from ampcheck.text import notify
 
 CASES = (
     *("mlp-dp2-fp16-O1", "llama-tp2-bf16-O2"),
@@ -216,7 +217,11 @@ def run_pr_tier() -> dict[str, float]:
 def tier_against(other: Path, keyword: str) -> dict[str, float]:
     if not (other / "tests" / "auto_parallel").is_dir():
         raise UsageError(f"{other} is not a checkout of ampcheck.")
-    here, there = (benchmark_gate.time_tier(root.resolve(), keyword) for root in (ROOT, other))
+    # In this order, a machine that slowly gets faster or slower affects both alike.
+    order = (ROOT, other, other, ROOT)
+    times = [benchmark_gate.time_tier(root.resolve(), keyword) for root in order]
+    notify("The four runs took " + ", ".join(f"{seconds:.0f} s" for seconds in times))
+    here, there = (times[0] + times[3]) / 2, (times[1] + times[2]) / 2
     return {"version": 1, "seconds": here, "other_seconds": there, "ratio": here / there}
 
 
