@@ -17,7 +17,6 @@ from ampcheck.record.products import Product, watching_products
 from ampcheck.record.recorder import DTYPE_NAMES, dtype_name, is_float
 from ampcheck.record.trace import RankTrace, Setup
 
-_MATMUL_LAYERS = (nn.Linear, nn.Conv2D, nn.Conv3D, *parallel_linears())
 FUSED_NORMS = ("rms_norm", "fused_rms_norm_ext")
 """Ops that may gather the batch. Their layer may split it again, so its output shows nothing."""
 _KINDS = {"softmax": (nn.Softmax,), "activation": (nn.Silu, nn.GELU)}
@@ -40,6 +39,9 @@ class LayerWatcher:
         self._running: list[tuple[str, Layer]] = []
         self._recorded: set[tuple[int, str, str, str]] = set()
         self._with_products: set[str] = set()
+        self._matmul_layers: tuple[PaddleObject, ...] = (nn.Linear, nn.Conv2D, nn.Conv3D)
+        with noting_missing(seen.missing, "amp"):
+            self._matmul_layers += parallel_linears()
 
     @contextlib.contextmanager
     def watching(self, layers: Mapping[str, Layer]) -> Iterator[None]:
@@ -77,7 +79,7 @@ class LayerWatcher:
             name, layer = self._running[-1]
             self._with_products.add(name)
             self._record_amp()
-            is_own = product.is_promised and isinstance(layer, _MATMUL_LAYERS)
+            is_own = product.is_promised and isinstance(layer, self._matmul_layers)
             self._record_dtype("matmul" if is_own else "product", name, product.result)
 
     def _wrap_cross_entropy(self, cross_entropy: Callable[..., Nested]) -> Callable[..., Nested]:
@@ -107,7 +109,7 @@ class LayerWatcher:
         if _has_whole_batch(inputs, output):
             self._seen.probes.whole_batch.append(name)
         # A subclass may use an op that is not watched. With no bias, its output has that dtype.
-        is_unseen = isinstance(layer, _MATMUL_LAYERS) and name not in self._with_products
+        is_unseen = isinstance(layer, self._matmul_layers) and name not in self._with_products
         if is_unseen and getattr(layer, "bias", None) is None:
             self._record_dtype("matmul", name, output)
         for kind, types in _KINDS.items():
