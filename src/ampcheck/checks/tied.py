@@ -6,10 +6,15 @@ from ampcheck.record.copies import COPIED_ROLES, copies_of, copy_role
 from ampcheck.record.series import Series, differing_rows
 from ampcheck.record.trace import STATE_ROLES
 
-_HAS_COPIES = Scope(
-    "tied weights under a pipeline schedule",
-    lambda e: bool(copies_of(e.trace) or (e.has("tied") and e.case and e.case.schedule)),
-)
+
+def _has_copies(evidence: Evidence) -> bool:
+    """Without syncshared, a static graph sends its one tied weight to the last stage."""
+    is_scheduled = evidence.has("tied") and evidence.case and evidence.case.schedule
+    is_copied = evidence.has("syncshared") or not evidence.has("static")
+    return bool(copies_of(evidence.trace) or (is_scheduled and is_copied))
+
+
+_HAS_COPIES = Scope("tied weights under a pipeline schedule", _has_copies)
 
 
 @declare("tied", Stage.REPLICAS, _HAS_COPIES, probe("copies"), tensors("weight"))
