@@ -6,7 +6,6 @@ not affect those passes, and just before the values lose their placements.
 
 import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -293,15 +292,14 @@ class StaticObserver:
 
     def _watch_backward(self, block: PaddleObject, gradients: dict[str, Value]) -> None:
         ops, merged = block.ops, block.kwargs()
-        following = {op.id(): after for op, after in itertools.pairwise(ops)}
-        last_backward = [op for op in ops if op.op_role == BACKWARD][-1]
+        places = {op.id(): place for place, op in enumerate(ops)}
         complete = gradients | _master_gradients(ops, gradients)
         for key in gradients:
             name, total = self.names[key], merged.get(f"{key}@GRAD@MERGE")
             if total is None:
                 value = complete[key]
                 source = value.get_defining_op()
-                self._capture("raw", name, value, following[source.id()], source.op_role)
+                self._capture("raw", name, value, ops[places[source.id()] + 1], source.op_role)
             else:
                 self._watched[name].merged = Variable.like(total, f"{key}@GRAD@MERGE")
                 adds = [op for op in total.all_used_ops() if op.has_attr("grad_merge_add")]
@@ -309,7 +307,11 @@ class StaticObserver:
                 is_copy = name in self.seen.probes.copies
                 for add in [] if self.hides_micro_batches or is_copy else adds:
                     self._capture("micro", name, add.operand_source(1), add, BACKWARD)
-                self._capture("raw", name, total, following[last_backward.id()], OPTIMIZE)
+                # An overlapped reduction belongs to the update, but stands among the backward ops.
+                first = min(
+                    places[op.id()] for op in total.all_used_ops() if op.op_role == OPTIMIZE
+                )
+                self._capture("raw", name, total, ops[first], OPTIMIZE)
 
     def _capture(self, role: str, name: str, value: Value, before: Operation, phase: int) -> None:
         variable = self._watched[name].captured[role] = Variable.like(
