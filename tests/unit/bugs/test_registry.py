@@ -57,7 +57,7 @@ def test_a_misspelt_fixed_bug_is_refused():
 
 
 @pytest.mark.parametrize("bug", IDS)
-def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launcher, bug):
+def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launcher, bug, request):
     if (version := paddle_build().version) not in RELEASES:
         pytest.skip(f"the registry does not know Paddle {version}")
     entry = known_bugs.BUGS_BY_ID[bug]
@@ -85,6 +85,10 @@ def test_a_reproducer_fails_in_the_versions_of_its_bug_until_it_is_fixed(launche
     assert (failure.value.kind == "hung") == ("hangs" in bug)
     assert script.name in failure.value.details
     if bug in FIXES:
+        try:
+            patching.check_names([bug])
+        except patching.NotApplicable:
+            request.getfixturevalue("paddle_of_the_patches")  # skips on any other version
         run(bug)
 
 
