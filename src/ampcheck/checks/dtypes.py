@@ -3,7 +3,7 @@
 import numpy as np
 
 from ampcheck import thresholds
-from ampcheck.checks.evidence import Evidence, Found, Results, state_roles
+from ampcheck.checks.evidence import ROUNDOFF, Evidence, Found, Results, state_roles
 from ampcheck.checks.needs import Scope, Stage, declare, readable, tensors
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.halves import rounded
@@ -36,7 +36,7 @@ def check_stored(evidence: Evidence) -> Results:
             found = wrong.setdefault(role, [])
             if series:
                 for step, layout in zip(series.steps, series.layouts, strict=True):
-                    if layout.dtype != wanted:
+                    if layout.dtype != wanted and layout.dtype in ROUNDOFF:  # not a counter
                         facts: Facts = {"found": layout.dtype, "wanted": wanted}
                         found.append(
                             (step, name, f"its {label} is {layout.dtype}, not {wanted}", facts)

@@ -72,3 +72,8 @@ def test_reports_a_master_gradient_that_crossed_the_ranks_in_half(sharded):
     for rank in sharded.ranks:  # as if each had computed only its own rows
         rank.probes.whole_batch = [n for n in rank.probes.whole_batch if n != "block0.up"]
     assert sharded.finding("dtypes/reduced-in-half").parameter == UP
+
+
+def test_an_optimizer_may_keep_a_counter_in_whole_numbers(split):
+    split.relabel("moment2", UP, dtype="paddle.int64")
+    assert not any(code.startswith("dtypes/") for code in split.codes())
