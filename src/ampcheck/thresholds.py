@@ -1,7 +1,7 @@
 """Every fixed number that decides a verdict, with its reason.
 
-The bounds that users may override are in tolerances.toml. docs/tolerances.md says which of these
-thresholds were measured. A "rounding" is the largest relative error of one rounding to a dtype.
+The bounds that users may override are in tolerances.toml. docs/tolerances.md says what goes wrong
+without each threshold. A "rounding" is the largest relative error of one rounding to a dtype.
 """
 
 # Noise, and how much of it is sampled
@@ -12,8 +12,6 @@ EXTRA_STRENGTH = 2.0
 """The noise of extra samples, in roundings. It must flip every unit that real rounding can."""
 JUMP_RATIO = 2.5
 """A noise sample this many times the median is a flipped unit. Smooth noise varies much less."""
-FAR_OFF = 10
-"""An error this many times its bound at most steps gets no extra samples, which add far less."""
 DRAWS_AT_ALL_STEPS = 2
 """Extra noisy replays of the whole run, for a systematic error above its bound."""
 NOISY_BASELINES = 4
@@ -21,13 +19,11 @@ NOISY_BASELINES = 4
 EXTRA_BASELINES = 16
 """The most trainings with stronger noise that follow. Few contain a flipped router."""
 PINNED_DRAWS = 8
-"""Noise samples in a pinned replay. They give its floor to within about a quarter."""
+"""A case's pinned noise samples, or a script's pinned steps. They give a floor to a quarter."""
 PINNED_LAST_STEPS = 3
 """So many of a script's pinned steps are its last ones, for a fault that begins late."""
-CASE_ROUNDS, CASE_PASSES_PER_ROUND, CASE_STEPS_PER_ROUND = 4, 32, 4
-"""A case's extra samples at steps above their bound. A flip can need dozens of passes to recur."""
-SCRIPT_ROUNDS, SCRIPT_PASSES = 32, 64
-"""The same for a script, where each round costs a whole rerun and has one pass at each step."""
+CASE_PASSES, SCRIPT_PASSES = 128, 64
+"""The most extra passes at steps above their bound. A flip can need dozens to recur."""
 
 # Gradients
 
@@ -58,8 +54,6 @@ SATURATED_FLOOR = 0.25
 """Above this floor, errors no longer grow in proportion to the noise, so the floor is a guess."""
 SATURATED_MARGIN = 2
 """An error must then be this many times its bound to count as a fault."""
-LEAST_FALL_IN_BANDS = 10
-"""A loss that falls by fewer widths of its band would match a run that learns 10% slower."""
 MOST_SKIPPED_SHARE = 0.5
 """A run that skips more of its steps leaves too few to test."""
 
@@ -76,7 +70,7 @@ STUCK_SIZE_RATIO = 8
 SAFE_GRADIENT_NORM = 1024
 """Unscaled gradients under this norm are 64 times below fp16's largest number."""
 
-# Dtypes, initialisation, memory and the optimizer
+# Dtypes, initialisation and memory
 
 LEAST_SAMPLE = 64
 """The fewest values from which a dtype or a spread is inferred. Fewer could match by chance."""
@@ -88,10 +82,6 @@ LEAST_SHARDING_SAVING = 0.5
 """The share of the redundant bytes that sharding must free. The allocator rounds tensors up."""
 MOST_RECOMPUTE_PEAK = 0.75
 """The share of the peak that recompute may keep. One block's activations are alive again."""
-SETTING_RTOL = 1e-6
-"""Paddle keeps an optimizer's settings in fp32."""
-OWN_STEP_ROUNDINGS = 32
-"""The roundings allowed in an update without a rule. Its state accumulates them over steps."""
 
 # Users' scripts
 
@@ -101,8 +91,6 @@ INPUT_LARGEST = 6e4
 """Inputs are clamped to this first, because a mask's "minus infinity" depends on its dtype."""
 FP32_MATCH_RTOL = 1e-5
 """Results this close are the same fp32 computation: one fp16 rounding is 50 times more."""
-CLIP_SHRINK_SHARE = 0.99
-"""A script's own clip has fired if it left less than this share of the gradients' size."""
 LEAST_UNSCALED_CLIP = 0.05
 """A clip limit under this, once unscaled, was not chosen with the loss scale in mind."""
 MOST_LOST_UPDATES = 0.01
@@ -118,16 +106,14 @@ OP_RTOL = {"fp32": 256 * 2.0**-24, "fp16": 8 * 2.0**-11, "bf16": 8 * 2.0**-8}
 """Shares of a result's largest value. A wrong sharding rule is off by about that whole value."""
 OP_FEW_VALUES = 8
 """So few values may all be sums that nearly cancel. Their terms are about 1, so 1 is the scale."""
-KNOWN_OP_LEAST_RTOL = 1e-3
-"""How closely a wrong result must match the one recorded for its known bug."""
-KNOWN_CONTRACT_RTOL = 0.005
-"""The same for a contract's claim: about one rounding to bf16."""
+KNOWN_VALUE_RTOL = 1e-3
+"""How closely a wrong result must match the five digits that are recorded for its known bug."""
 KNOWN_FACTOR_RTOL = 0.02
 """How far rounding to half may move a wrong gradient's factor outside its known bug's range."""
-CONTRACT_RTOL, CONTRACT_ATOL = 1e-5, 2e-5
+CONTRACT_ATOL = 2e-5
 """Contracts take a few fp32 steps with numbers near 1, and fp32 holds 1 - 0.999 to 1e-5."""
 
-# The culprit of a failure, and headroom
+# The culprit of a failure
 
 CULPRIT_ROUNDINGS = 16
 """A result is wrong beyond this many roundings. Correct layers stay within a few."""
@@ -137,5 +123,3 @@ CULPRIT_FLUSHED_SHARE = 0.05
 """An underflow in fewer of a result's elements is blamed only for a NaN or an infinity."""
 MOST_FLUSHED = 0.1
 """The share of the gradients' norm that may underflow, in unscaling or in one op."""
-NEAR_OVERFLOW_ROOM = 8.0
-"""A layer's peak is shown if fp16 has less room than this factor above it."""

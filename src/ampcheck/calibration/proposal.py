@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ampcheck import thresholds
 from ampcheck.calibration import JudgedTrial
 from ampcheck.checks.evidence import ROUNDOFF
-from ampcheck.checks.loss import fall_of
+from ampcheck.checks.loss import LEAST_FALL_IN_BANDS, fall_of
 from ampcheck.tolerances import FLOORS, FORMAT_VERSION, PRECISIONS, Tolerances, load_tolerances
 
 LEAST_RELATIVE_BOUND = ROUNDOFF["fp16"] / 8
@@ -67,7 +67,7 @@ class Proposal:
                     )
             losses = run.verdict.baseline_losses
             band = new["loss_atol"] + new["loss_rtol"] * abs(losses[0])
-            if not case.has("tinylr") and fall_of(losses) < thresholds.LEAST_FALL_IN_BANDS * band:
+            if not case.has("tinylr") and fall_of(losses) < LEAST_FALL_IN_BANDS * band:
                 yield f"{case} with seed {run.seed} learns too little for the proposed loss bound."
 
     def _table(self, table: str, model: str = "", measures: Sequence[str] = _MEASURES) -> str:

@@ -2,13 +2,14 @@
 
 import math
 
-from ampcheck import thresholds
 from ampcheck.checks.verdict import Peak, Verdict
 from ampcheck.record.halves import LARGEST_FP16
 from ampcheck.record.trace import Trace
 
 _SMALLEST_NORMAL = 2.0**-14
 _KEPT = 3
+_NEAR_OVERFLOW_ROOM = 8.0
+"""A layer's peak is shown if fp16 has less room than this factor above it."""
 HELP = "show the layers that came nearest to an fp16 overflow, however far"
 
 
@@ -21,7 +22,7 @@ def add_peaks(trace: Trace, verdict: Verdict) -> None:
     peaks = list(highest.values())
     verdict.peaks = peaks[:_KEPT]
     # An infinity is reported by a finding, or belongs to a mask.
-    near = LARGEST_FP16 / thresholds.NEAR_OVERFLOW_ROOM
+    near = LARGEST_FP16 / _NEAR_OVERFLOW_ROOM
     if high := [peak for peak in peaks if near < peak.value <= LARGEST_FP16]:
         verdict.notes.append(_describe(high[:_KEPT]))
     if low := [peak for peak in reversed(peaks) if peak.value < _SMALLEST_NORMAL]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampcheck import thresholds
 from ampcheck.checks import floors
 from ampcheck.checks.evidence import (
     Errors,
@@ -21,6 +20,8 @@ from ampcheck.checks.verdict import Facts
 from ampcheck.record.series import Floats
 from ampcheck.record.trace import Trace
 
+LEAST_FALL_IN_BANDS = 10
+"""A loss that falls by fewer band widths gets a note: a run that learns 10% slower matches it."""
 _LOSSES = Need(
     "losses",
     lambda e: e.replay is None or bool(set(_by_step(e.trace)) & set(_by_step(e.replay))),
@@ -126,7 +127,7 @@ def check_learning(evidence: Evidence) -> Results:
     if given(evidence.recipe).tiny_lr or skips_too_many(trace):
         return  # the first is meant to be slow, and the scaling check reports the second
     fall, band = fall_of(losses), loss_band(losses, bounds["loss_rtol"], bounds["loss_atol"])[0]
-    if fall >= thresholds.LEAST_FALL_IN_BANDS * band:
+    if fall >= LEAST_FALL_IN_BANDS * band:
         return
     weights = [*trace.role("weight").values(), *trace.role("master").values()]
     if not any(series.steps and np.ptp(series.values, axis=0).any() for series in weights):
@@ -135,7 +136,7 @@ def check_learning(evidence: Evidence) -> Results:
             yield evidence.no_proof("loss/no-learning", message)
         return
     yield (
-        f"The baseline's loss falls by {fall:.3g}, less than {thresholds.LEAST_FALL_IN_BANDS} "
+        f"The baseline's loss falls by {fall:.3g}, less than {LEAST_FALL_IN_BANDS} "
         f"times the allowed gap of {band:.3g}, so a match of the curves proves little. The verdict "
         "depends on the checks of each step."
     )

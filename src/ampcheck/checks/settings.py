@@ -7,9 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from ampcheck import thresholds
 from ampcheck.cases import recipe as requested
-from ampcheck.checks.evidence import Evidence, Found, Results, given
+from ampcheck.checks.evidence import ROUNDOFF, Evidence, Found, Results, given
 from ampcheck.checks.needs import Scope, Stage, declare, readable
 from ampcheck.record.hyperparameters import ScalerSettings
 from ampcheck.record.trace import Trace
@@ -46,7 +45,7 @@ def check_scaler(evidence: Evidence) -> Results:
 def check_optimizer(evidence: Evidence) -> Results:
     found: dict[str, list[Found]] = {}
     for step, name, setting, actual, wanted in _settings(evidence):
-        if not math.isclose(actual, wanted, rel_tol=thresholds.SETTING_RTOL):
+        if not math.isclose(actual, wanted, rel_tol=ROUNDOFF["fp32"]):
             message = f"the optimizer's {setting} is {actual:.6g}, and {wanted:.6g} was asked for"
             code = "clipping/mismatch" if setting == "clip_norm" else "updates/weight"
             found.setdefault(code, []).append((step, name, message, {"setting": setting}))

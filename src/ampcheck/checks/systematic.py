@@ -34,6 +34,8 @@ from ampcheck.record.series import Floats, Series, norms
 from ampcheck.record.trace import Trace
 
 _MESSAGE = "the gradient is systematically too large or too small, by {:.2%} of the baseline's"
+_FAR_OFF = 10
+"""Spares reruns: extra samples raise a bound far less than this many times."""
 
 Gradients = Mapping[str, Series]
 
@@ -127,7 +129,7 @@ def is_far_off(evidence: Evidence) -> bool:
         if name in noise and expected.typical[name] > thresholds.CANCELLED_GRADIENT:
             floor = evidence.bounds["gradient_floors"] * np.sqrt(np.mean(noise[name][1] ** 2))
             bound = np.maximum(evidence.bounds["gradient"], floor)
-            above = np.isfinite(sizes) & (sizes > np.maximum(least, thresholds.FAR_OFF * bound))
+            above = np.isfinite(sizes) & (sizes > np.maximum(least, _FAR_OFF * bound))
             if above.sum() >= max(thresholds.SYSTEMATIC_LEAST_STEPS, len(sizes) / 2):
                 return True
     return False

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ampcheck import thresholds
 from ampcheck.checks.evidence import (
     Errors,
     Evidence,
@@ -154,7 +153,7 @@ def _own_step_errors(own: Trace, name: str, state: State, steps: list[int]) -> F
     """Return each update's error against the same optimizer in fp32 on one rank."""
     after = [step + 1 for step in steps]
     old, wanted = weights_at(state, steps), own.role("weight")[name].values_at(after)
-    unit = rounding(abs(old) + thresholds.OWN_STEP_ROUNDINGS * abs(wanted - old), "fp32")
+    unit = rounding(abs(old) + abs(wanted - old), "fp32")
     return in_roundings(weights_at(state, after), wanted, unit)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ampcheck.checks import fingerprints
 from ampcheck.checks.verdict import Finding
-from ampcheck.thresholds import CONTRACT_ATOL, CONTRACT_RTOL
+from ampcheck.thresholds import CONTRACT_ATOL, FP32_MATCH_RTOL
 
 NO_ERROR = "no error"
 """The expected value of a claim that stands for an exception or a crash."""
@@ -60,7 +60,7 @@ def _agree(actual: object, wanted: object) -> bool:
     if isinstance(actual, list) and isinstance(wanted, list):
         return len(actual) == len(wanted) and all(map(_agree, actual, wanted))
     if isinstance(actual, int | float) and isinstance(wanted, int | float):
-        return math.isclose(actual, wanted, rel_tol=CONTRACT_RTOL, abs_tol=CONTRACT_ATOL)
+        return math.isclose(actual, wanted, rel_tol=FP32_MATCH_RTOL, abs_tol=CONTRACT_ATOL)
     return actual == wanted
 
 

@@ -13,7 +13,7 @@ import msgspec
 from ampcheck.cases.description import RunDescription
 from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.known_bugs import observed, traits
-from ampcheck.thresholds import KNOWN_CONTRACT_RTOL, KNOWN_FACTOR_RTOL
+from ampcheck.thresholds import KNOWN_FACTOR_RTOL, KNOWN_VALUE_RTOL
 
 _STATE = ("gradient", "weight", "master", "moment1", "moment2")
 _LOSS_DRIFTS = ("loss/mismatch", "loss/validation")
@@ -174,7 +174,7 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return bool(broken) and all(
             (self.raises and re.match(self.raises, result))
             or observed.breaks_claim(
-                self.bug, f"{finding.kind}|{claim}", setup, result, KNOWN_CONTRACT_RTOL
+                self.bug, f"{finding.kind}|{claim}", setup, result, KNOWN_VALUE_RTOL
             )
             for claim, result in broken
         )

@@ -9,7 +9,7 @@ from ampcheck.known_bugs.ops import OpSign
 from ampcheck.ops.property import TrialFailure
 from ampcheck.ops.trials import OpTrial
 from ampcheck.paddle_versions import is_within
-from ampcheck.thresholds import KNOWN_OP_LEAST_RTOL, OP_RTOL
+from ampcheck.thresholds import KNOWN_VALUE_RTOL, OP_RTOL
 
 _FROM_CPP = re.compile(r"raised \w+: \(\w+\)")
 # What an op that this device, or an older Paddle, lacks raises on one rank.
@@ -76,7 +76,7 @@ class Excuses:
 
 
 def _is_recorded(bug: str, trial: OpTrial, fault: TrialFailure) -> bool:
-    tolerance = max(OP_RTOL[trial.precision[:4]], KNOWN_OP_LEAST_RTOL)
+    tolerance = max(OP_RTOL[trial.precision[:4]], KNOWN_VALUE_RTOL)
     arguments, _, variant = trial.name.partition("|")
     subject = f"{trial.sample.op}|{arguments}"
     return observed.is_recorded(bug, subject, variant, fault.fingerprint, tolerance)

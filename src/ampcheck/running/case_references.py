@@ -33,12 +33,7 @@ BASELINE = "the baseline"
 
 
 class CaseReferences(References):
-    budget = SampleBudget(
-        rounds=thresholds.CASE_ROUNDS,
-        passes_per_round=thresholds.CASE_PASSES_PER_ROUND,
-        steps_per_round=thresholds.CASE_STEPS_PER_ROUND,
-        passes=thresholds.CASE_ROUNDS * thresholds.CASE_PASSES_PER_ROUND,
-    )
+    budget = SampleBudget(thresholds.CASE_PASSES, rounds=4, passes_per_round=32, steps_per_round=4)
 
     def __init__(self, runs: Runs, logs: Path, spec: RunSpec, bounds: Mapping[str, float]) -> None:
         self.run, self.runs, self.logs = spec.case, runs, logs

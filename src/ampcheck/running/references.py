@@ -17,10 +17,11 @@ from ampcheck.record.trace import Trace
 class SampleBudget:
     """Limits the extra noise samples for steps whose error is above its bound."""
 
-    rounds: int
-    passes_per_round: int
-    steps_per_round: int
     passes: int
+    rounds: int
+    """The passes are split into launches, so that most runs can stop after the first."""
+    passes_per_round: int
+    steps_per_round: int | None = None
 
 
 class References(ABC):

@@ -4,7 +4,6 @@ import inspect
 
 import paddle
 
-from ampcheck import thresholds
 from ampcheck.paddle_internals.amp import has_unscaled
 from ampcheck.paddle_internals.optimizers import inner_optimizer
 from ampcheck.paddle_types import Function, Optimizer, Scaler
@@ -55,8 +54,7 @@ class ScalerCalls:
         before = [training.gradient_sizes().sum() for training in scaled]
         result = call(*arguments, **options)
         for training, size in zip(scaled, before, strict=True):
-            has_shrunk = training.gradient_sizes().sum() < thresholds.CLIP_SHRINK_SHARE * size
-            if training.facts and has_shrunk:
+            if training.facts and training.gradient_sizes().sum() < size:
                 training.facts.scaled_clip = users_line(), float(limit)
         return result
 

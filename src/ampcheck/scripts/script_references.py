@@ -22,13 +22,8 @@ class ScriptReferences(References):
     reruns: Reruns
     number: int
 
-    # A script cannot repeat a step, so each draw costs a whole run.
-    budget = SampleBudget(
-        rounds=thresholds.SCRIPT_ROUNDS,
-        passes_per_round=1,
-        steps_per_round=thresholds.SCRIPT_PASSES,
-        passes=thresholds.SCRIPT_PASSES,
-    )
+    # A script cannot repeat a step, so each round is a whole run, with one pass at each step.
+    budget = SampleBudget(thresholds.SCRIPT_PASSES, rounds=32, passes_per_round=1)
 
     def first_evidence(self) -> Evidence:
         evidence = Evidence(self.run, None, self.bounds, self.trace)
