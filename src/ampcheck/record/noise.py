@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import nn
 
 from ampcheck.cases.orders import NoiseOrders
@@ -138,7 +139,9 @@ class Noise:
         if self._is_detailed and not tensor.stop_gradient:
             rest = paddle.to_tensor(self.factors(tensor.shape) - factors)
             self._latest = self._latest + tensor.detach() * rest
-        if self._quantum and not self._latest.stop_gradient:
+        # Paddle cannot take a hook's result on the ranks of another pipeline stage.
+        is_here = not tensor.is_dist() or dist.get_rank() in tensor.process_mesh.process_ids
+        if self._quantum and is_here and not self._latest.stop_gradient:
             self._latest.register_hook(self._quantized)
         return self._latest
 

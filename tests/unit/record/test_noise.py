@@ -23,3 +23,8 @@ def test_weights_that_round_alike_move_alike(looks):
     assert np.all(close == -(2**-12))
     assert set(np.sign(first)) >= {-1, 1}
     assert np.any(already_half)
+
+
+def test_only_the_stage_that_holds_a_gradient_rounds_it(launcher):
+    target = f"{Path(__file__).with_name('noise_on_rank.py')}:quantized_on_one_stage"
+    assert launcher.run(Job(target, None, 2, None)) == [2.0, None]
