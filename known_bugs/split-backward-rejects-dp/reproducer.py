@@ -34,7 +34,4 @@ pipeline.accumulate_steps, pipeline.split_backward = 2, True
 rows = [dist.shard_tensor(paddle.ones([2, 1, 2]), mesh, [dist.Shard(0)]) for mesh in stages]
 specs = [[DistributedInputSpec.from_dtensor(x, n)] for x, n in zip(rows, "xy", strict=True)]
 sgd = dist.shard_optimizer(paddle.optimizer.SGD(0.25, layer.parameters()))
-model = dist.to_static(layer, None, lambda out, y: (out * y).sum(), sgd, strategy, specs)
-model.train()
-
-assert model.dist_main_program() is not None
+dist.to_static(layer, None, lambda out, y: (out * y).sum(), sgd, strategy, specs).train()
