@@ -8,7 +8,12 @@ import pytest
         "mlp-pp2-fp16-O1-static-fthenb",
         "mlp-pp2-bf16-O2-static-1f1b",
         "mlp-pp2-bf16-O2-static-vpp",
-    ]
+    ],
+    nightly=[
+        "llama-pp2-bf16-O1-static-1f1b-tied",
+        "mlp-pp4-fp16-O1-static-vpp-splitbackward",
+        "mlp-dp2-pp2-zero1-bf16-O2-mastergrad-static-vpp-tensorfusion-zerooverlap",
+    ],
 )
 def test_a_pipeline_program_equals_one_big_batch(amp_case, amp_check):
     """Paddle cuts the program into jobs, and runs four micro-batches through them."""
@@ -21,7 +26,8 @@ def test_a_pipeline_program_equals_one_big_batch(amp_case, amp_check):
         "mlp-pp2-bf16-O1-static-accum-ragged",
         "mlp-dp2-fp32-static-clip-accum",
         "mlp-tp2-bf16-O2-mastergrad-static-accum",
-    ]
+    ],
+    nightly=["mlp-dp2-zero1-bf16-O2-static-accum-recompute-memory"],
 )
 def test_gradient_merge_equals_one_big_batch(amp_case, amp_check):
     """Micro-batches are summed in the master gradients' dtype, averaged, and only then bounded."""
