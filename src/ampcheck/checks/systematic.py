@@ -189,8 +189,9 @@ def _check_pinned(evidence: Evidence, bounds: dict[str, float]) -> Results:
             if is_hidden and expected.typical[name] > thresholds.CANCELLED_GRADIENT and not noisy:
                 yield SampleRequest("pinned")
             continue
-        along, is_turned = own.along, is_any_turned or own.across > noise.across
-        mean, standard_error = _trimmed_mean(along) if len(steps) > 1 else (along[0], 0.0)
+        mean, standard_error = _trimmed_mean(own.along) if len(steps) > 1 else (own.along[0], 0.0)
+        # With several steps, their standard error already shows that rounding.
+        is_turned = len(steps) == 1 and (is_any_turned or own.across > noise.across)
         floor = max(
             thresholds.PINNED_ACROSS_SHARE * own.across / multiple,
             standard_error * max(1, thresholds.SYSTEMATIC_FULL_STEPS / len(steps)),

@@ -56,7 +56,6 @@ class ScriptReferences(References):
             if not (noisy := reruns.pinned_noisy.get(number)):
                 return reruns.failures[number]
             pinned = replace(pinned, noisy=[noisy.sketched()])
-            requested = sample_requests(replace(evidence, pinned=pinned))
         if "moved pins" in requested:
             if not (moved := reruns.pinned_moved.get(number)):
                 return reruns.failures[number]
