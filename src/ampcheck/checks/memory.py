@@ -47,11 +47,12 @@ def check_sharding(evidence: Evidence) -> Results:
     _measured("recompute"),
 )
 def check_recompute(evidence: Evidence) -> Results:
+    """Leave out what outlasts the passes: gradients that were released are allocated in them."""
     ours, theirs = (
-        max(held.peak - held.before for held in _bytes(trace))
+        max(held.peak - max(held.before, held.after) for held in _bytes(trace))
         for trace in (evidence.trace, evidence.twins["recompute"])
     )
-    if ours > thresholds.MOST_RECOMPUTE_PEAK * theirs:
+    if ours >= thresholds.MOST_RECOMPUTE_PEAK * theirs:
         message = f"a step needs {ours} bytes more at its peak, and {theirs} without recompute"
         yield evidence.finding("memory/recompute", message, facts={"bytes": ours, "twin": theirs})
 

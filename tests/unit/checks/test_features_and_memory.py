@@ -60,7 +60,7 @@ def test_recompute_must_lower_the_peak():
         ours, twin = trace(memory=replace(HELD, peak=peak)), trace(memory=HELD)
         return codes(memory.check_recompute, "mlp-dp2-zero1-recompute-memory", ours, recompute=twin)
 
-    assert found(20_000) == []
+    assert found(20_000) == found(26_000) == []  # 10,000 of these bytes outlast the passes
     assert found(29_000) == ["memory/recompute"]
 
 
