@@ -119,7 +119,7 @@ class LayerWatcher:
             self._on_output(name, output)
 
     def _record_dtype(self, kind: str, name: str, result: Tensor) -> None:
-        if self._is_exempt(name):
+        if kind != "cross-entropy" and self._is_exempt(name):
             if kind in _KINDS:
                 return
             kind = "product"

@@ -43,8 +43,7 @@ def watching_peaks(
         running.pop()
 
     with contextlib.ExitStack() as stack:
-        # Reading values would split the graph that paddle.jit builds.
-        if not any(type(x.forward).__module__.startswith("paddle.jit") for x in layers.values()):
+        if not has_compiled_layer(layers):
             stack.enter_context(watching_products(lambda product: measure(product.result)))
             stack.enter_context(watching_enlarging_ops(measure))
             for name, layer in layers.items():
@@ -53,3 +52,8 @@ def watching_peaks(
                 )
                 stack.callback(layer.register_forward_post_hook(leave).remove)
         yield
+
+
+def has_compiled_layer(layers: Mapping[str, Layer]) -> bool:
+    """Whether a layer is under paddle.jit.to_static, whose graph a read of values would split."""
+    return any(type(layer.forward).__module__.startswith("paddle.jit") for layer in layers.values())

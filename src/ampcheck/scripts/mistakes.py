@@ -72,9 +72,11 @@ def check_amp_stays_on(observed: Observed, replay: Trace) -> Findings:
                 matches = norms(ours - theirs)[0] < thresholds.FP32_MATCH_RTOL * size
                 is_exact[step] = is_exact.get(step, True) and matches
     facts = observed.steps[0]
-    if off := sorted(s for s in is_exact if is_exact[s] and not facts[s].auto_cast_line):
+    # A compiled graph hides its dtypes, so auto_cast alone does not show that AMP took effect.
+    is_on = [bool(step.auto_cast_line) and not observed.notes.is_compiled for step in facts]
+    if off := sorted(step for step in is_exact if is_exact[step] and not is_on[step]):
         message = (
-            f"{len(off)} of {len(is_exact)} steps ran without auto_cast, and compare fp32 with "
+            f"{len(off)} of {len(is_exact)} steps ran without AMP, and compare fp32 with "
             "fp32. Keep AMP on at every step"
         )
         found = finding("loop/amp-off", message, facts[off[0]].backward_line, off[0])

@@ -104,6 +104,8 @@ class TrainingNotes:
     scaler_misses_main_grad: bool = False
     is_dense: bool = False
     """No parameter is a distributed tensor."""
+    is_compiled: bool = False
+    """A layer runs under `paddle.jit.to_static`."""
     began_late: bool = False
     """The optimizer stepped without any forward pass having been seen."""
     planted_overflow: bool = False

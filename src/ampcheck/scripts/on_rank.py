@@ -62,6 +62,8 @@ def run(payload: dict[str, object]) -> list[TrainingRecord]:
         paddle.seed(seed)
         if orders.forces_fp32:
             force_amp_off()
+        if orders.mode == "noisy":
+            paddle.jit.enable_to_static(False)  # a compiled graph cannot draw new noise
         if not orders.is_rerun:
             from ampcheck.running.op_warnings import noting
 

@@ -46,11 +46,9 @@ class Pins:
             unused.unlink()
         if not any("BatchNorm" in type(layer).__name__ for layer in layers.values()):
             limit = min(limit, _CHEAP_BYTES)
-        # Reading values would split the graph that paddle.jit builds.
-        is_jit = any(type(x.forward).__module__.startswith("paddle.jit") for x in layers.values())
         is_early = sum(stepped) < thresholds.PINNED_DRAWS
         is_late = steps_left <= thresholds.PINNED_LAST_STEPS
-        if is_jit or self._written > limit or not (is_early or is_late):
+        if self._written > limit or not (is_early or is_late):
             yield
             return
         with self.saving(training, step, layers, limit):

@@ -75,6 +75,11 @@ class Reruns:
             self._extra[seed] = self._rerun(f"extra{seed}", "noisy", wanted)
         return self._extra[seed].get(number)
 
+    def can_pin(self, number: int) -> bool:
+        """A static or compiled graph runs no hooks, so its layers' outputs cannot be saved."""
+        observed = self._trainings[number]
+        return not (observed.run.has("static") or observed.notes.is_compiled)
+
     @cached_property
     def with_outputs(self) -> Traces:
         """The runs under AMP whose layers' outputs are saved. The first run may be one."""
@@ -115,7 +120,7 @@ class Reruns:
             steps = [step for step in observed.compared_steps if stepped[step]]
             last = thresholds.PINNED_LAST_STEPS
             del steps[thresholds.PINNED_DRAWS - last : -last]
-            if steps and not observed.run.has("static"):
+            if steps and self.can_pin(number):
                 noise = replays.extra_noise(observed.trace, observed.run, steps, seed=1)
                 wanted[number] = RerunOrders(noise, is_pinned=True)
         return wanted

@@ -46,8 +46,8 @@ class ScriptReferences(References):
     def pinned(self, evidence: Evidence) -> Pinned | str | None:
         """Each kind of noise costs another run, so it is added only on request."""
         reruns, number = self.reruns, self.number
-        if self.run.has("static"):
-            return None  # it runs no hooks, so its layers' outputs cannot be saved
+        if not reruns.can_pin(number):
+            return None
         if not (replay := reruns.pinned.get(number)):
             return reruns.failures.get(number, "no compared step updated the weights")
         pinned = Pinned(reruns.with_outputs[number].sketched(), replay.sketched(), [])

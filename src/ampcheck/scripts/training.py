@@ -24,6 +24,7 @@ from ampcheck.record.fleet import FleetMesh, FleetRecorder
 from ampcheck.record.halves import widened
 from ampcheck.record.observer import Observer
 from ampcheck.record.overflow import plant_overflow
+from ampcheck.record.peaks import has_compiled_layer
 from ampcheck.record.recorder import Recorder, dtype_name, layout_of
 from ampcheck.record.trace import ParameterSpec, RankRecord, RankTrace, Setup
 from ampcheck.scripts import fingerprints
@@ -109,7 +110,8 @@ class Training:
         if is_first_run:
             self.describe()
             is_compared = self._reference_steps.save(notes, self.networks, steps_left)
-            if is_compared:
+            notes.is_compiled |= has_compiled_layer(self.networks.layers)
+            if is_compared and not notes.is_compiled:
                 pins, layers = self._reference_steps.pins, self.networks.layers
                 saving = pins.saving_early(notes.number, self.seen.stepped, steps_left, layers)
                 self._during_step.enter_context(saving)

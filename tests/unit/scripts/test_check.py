@@ -159,7 +159,7 @@ def test_updates_are_compared_until_the_script_changes_the_weights(late):
     [
         ("short", "--steps"),
         pytest.param("warm-up", "Turn AMP on", id="warm-up"),
-        ("cool-down", "5 of 8 steps ran without auto_cast"),
+        ("cool-down", "5 of 8 steps ran without AMP"),
         ("all-skipped", "Run more steps, start from a lower loss scale"),
     ],
 )
@@ -222,6 +222,17 @@ def test_pinned_outputs_tell_a_wrong_direction_from_rounding_between_them(tmp_pa
     assert (steep["verdict"], steep["errors"]["pinned"] > 0.1) == ("pass", True)
     assert (wrong["verdict"], codes(wrong)) == ("fail", ["gradients/mismatch"])
     assert "direction is off" in wrong["findings"][0]["message"]
+
+
+def test_a_network_under_jit_is_judged_like_any_other(tmp_path):
+    script, forms = LOOPS.with_name("compiled_network.py"), ("whole", "parts", "wrong", "blocked")
+    _, verdicts = check(tmp_path, "-n", 1, "--steps", 32, script, *forms)
+    assert [(verdict["verdict"], codes(verdict)[:1]) for verdict in verdicts] == [
+        ("pass", []),
+        ("pass", []),
+        ("fail", ["gradients/mismatch"]),
+        ("inconclusive", ["loop/amp-off"]),
+    ]
 
 
 def test_rounding_in_the_forward_pass_is_not_blamed_for_an_error_with_pinned_outputs(deep):
