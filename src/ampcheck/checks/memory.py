@@ -47,11 +47,15 @@ def check_sharding(evidence: Evidence) -> Results:
     _measured("recompute"),
 )
 def check_recompute(evidence: Evidence) -> Results:
-    """Leave out what outlasts the passes: gradients that were released are allocated in them."""
-    ours, theirs = (
-        max(held.peak - max(held.before, held.after) for held in _bytes(trace))
-        for trace in (evidence.trace, evidence.twins["recompute"])
-    )
+    """Leave out what outlasts the passes of both runs, such as gradients that were released.
+
+    What only recompute keeps is a leak, and counts.
+    """
+    ours = theirs = 0
+    for own, twin in zip(_bytes(evidence.trace), _bytes(evidence.twins["recompute"]), strict=True):
+        lasting = max(min(own.after - own.before, twin.after - twin.before), 0)
+        ours = max(ours, own.peak - own.before - lasting)
+        theirs = max(theirs, twin.peak - twin.before - lasting)
     if ours >= thresholds.MOST_RECOMPUTE_PEAK * theirs:
         message = f"a step needs {ours} bytes more at its peak, and {theirs} without recompute"
         yield evidence.finding("memory/recompute", message, facts={"bytes": ours, "twin": theirs})

@@ -68,10 +68,17 @@ class ScriptLauncher:
                 paddle_flags=orders.paddle_flags,
             )
             try:
-                return self.launcher.run(job)
+                return _all_reported(self.launcher.run(job))
             except RankFailure:
                 if not self.paddle.take_request(orders.scratch):
                     raise
+
+
+def _all_reported(by_rank: list[object]) -> list[object]:
+    if silent := [rank for rank, records in enumerate(by_rank) if records is None]:
+        summary = "the script exited before its steps were saved. Use sys.exit, not os._exit"
+        raise RankFailure("died", silent, summary)
+    return by_rank
 
 
 def _trainings(by_rank: list[object]) -> dict[int, Observed] | None:

@@ -56,12 +56,13 @@ def test_a_stage_must_free_half_of_what_it_shards_away(stage, moment, needless):
 
 
 def test_recompute_must_lower_the_peak():
-    def found(peak):
-        ours, twin = trace(memory=replace(HELD, peak=peak)), trace(memory=HELD)
+    def found(peak, after=HELD.after):
+        ours, twin = trace(memory=replace(HELD, peak=peak, after=after)), trace(memory=HELD)
         return codes(memory.check_recompute, "mlp-dp2-zero1-recompute-memory", ours, recompute=twin)
 
     assert found(20_000) == found(26_000) == []  # 10,000 of these bytes outlast the passes
     assert found(29_000) == ["memory/recompute"]
+    assert found(29_000, after=29_000) == ["memory/recompute"]  # activations that are never freed
 
 
 def test_unmeasured_memory_is_inconclusive():

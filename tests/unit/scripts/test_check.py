@@ -224,6 +224,14 @@ def test_pinned_outputs_tell_a_wrong_direction_from_rounding_between_them(tmp_pa
     assert "direction is off" in wrong["findings"][0]["message"]
 
 
+def test_a_script_that_exits_without_its_records_does_not_pass(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import os\nimport paddle\nos._exit(0)\n")
+    status, (verdict,) = check(tmp_path, "-n", 1, script)
+    assert (status, codes(verdict)) == (1, ["run/died"])
+    assert "Use sys.exit" in verdict["findings"][0]["message"]
+
+
 def test_a_network_under_jit_is_judged_like_any_other(tmp_path):
     script, forms = LOOPS.with_name("compiled_network.py"), ("whole", "parts", "wrong", "blocked")
     _, verdicts = check(tmp_path, "-n", 1, "--steps", 32, script, *forms)
