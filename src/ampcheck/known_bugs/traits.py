@@ -50,6 +50,7 @@ def of_finding(finding: Finding, verdict: Verdict, run: RunDescription) -> Trait
         "facts": facts,
         "errors": verdict.errors,
         "scales": verdict.loss_scales or [1.0],
+        "name": name,
         "position": parameters.index(name) if name in parameters else -1,
         "has_bias": f"{name.rpartition('.')[0]}.bias" in parameters,
         "stays_half": facts.get("wanted") == "fp32" and facts.get("found") in ("fp16", "bf16"),

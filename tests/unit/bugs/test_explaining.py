@@ -132,8 +132,9 @@ def test_calls_that_do_not_match_are_known_however_the_device_fails(kind):
     ],
 )
 def test_a_gradient_is_excused_only_by_the_factors_of_the_cases_bugs(name, factor, rest, outcome):
-    finding = found("reduction/mismatch", factor=factor, rest=rest)
-    assert explained(name, finding, loss_scales=[512.0]).verdict == outcome
+    finding = found("reduction/mismatch", 0, "up.bias", factor=factor, rest=rest)
+    verdict = explained(name, finding, loss_scales=[512.0], layer_errors={"up.bias": 0.0})
+    assert verdict.verdict == outcome
 
 
 @pytest.mark.parametrize(
@@ -311,3 +312,46 @@ def test_a_bug_needs_its_trait_once_a_user_s_model_is_observed(traits, can_show)
     )
     (sign,) = known_bugs.BUGS_BY_ID["rnn-crashes-on-a-mesh"].signs
     assert (sign.hits(run), sign.is_due(run)) == (can_show, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "parameter", "factor", "outcome"),
+    [
+        ("tied-clip", "clipping", "embed.weight", 1.406, "known-bug"),
+        ("tied-clip", "clipping", "norm.weight", 0.7, "known-bug"),
+        ("tied-clip", "clipping", "norm.weight", 2.008, "fail"),
+        ("tied", "reduction", "embed.weight", 2, "known-bug"),
+        ("tied", "reduction", "norm.weight", 2, "fail"),
+        ("fusedrms", "reduction", "norm.weight", 2, "known-bug"),
+        ("fusedrms", "reduction", "embed.weight", 2, "fail"),
+    ],
+)
+def test_fusion_excuses_a_larger_gradient_only_if_it_is_whole(
+    words, code, parameter, factor, outcome
+):
+    name = f"llama-dp2-zero1-bf16-O2-mastergrad-tensorfusion-{words}"
+    finding = found(f"{code}/mismatch", 0, parameter, factor=factor, rest=0)
+    assert explained(name, finding, layer_errors=ERRORS).verdict == outcome
+
+
+@pytest.mark.parametrize(
+    ("parameter", "rest", "outcome"),
+    [("norm.weight", 0.9, "known-bug"), ("norm.weight", 0, "fail"), ("head.weight", 0.9, "fail")],
+)
+def test_fusion_with_sp_excuses_only_a_gradient_of_some_positions(parameter, rest, outcome):
+    name = "llama-dp2-tp2-sp-zero1-bf16-O2-mastergrad-tensorfusion"
+    wrong = found("reduction/mismatch", 0, parameter, factor=0.18, rest=rest)
+    assert explained(name, found("replicas/gradient", 0, "norm.weight"), wrong).verdict == outcome
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(4.3e6, "known-bug"), (2.0**24, "fail")])
+def test_a_rounded_rate_is_excused_and_a_rate_of_zero_is_not(error, outcome):
+    findings = found("updates/weight", error=error), found("loss/mismatch", step=17)
+    verdict = explained("mlp-fp16-O2-sgd-tinylr-biggrad", *findings, errors={"update": error})
+    assert verdict.verdict == outcome
+
+
+@pytest.mark.parametrize(("saved", "outcome"), [(640, "known-bug"), (0, "fail")])
+def test_a_biased_linear_does_not_excuse_a_stage_that_saves_nothing(saved, outcome):
+    finding = found("memory/sharding", saved=saved)
+    assert explained("mlp-dp2-zero2-fp32-memory", finding).verdict == outcome
