@@ -35,10 +35,17 @@ def of_run(run: RunDescription) -> Traits:
         **{level: run.level == level for level in ("O1", "O2")},
         **{trait: model and model.name in models for trait, models in MODEL_TRAITS.items()},
         **({} if observed is None else {trait: trait in observed for trait in OBSERVABLE_TRAITS}),
+        **({} if observed is None else {"empty_shard": _has_empty_shard(observed, run.dp)}),
         "own_model": model is None,
         "schedule": run.schedule is not None,
         "scaler": run.dtype == "fp16" and not run.has("static"),
     }
+
+
+def _has_empty_shard(observed: frozenset[str], ranks: int) -> bool:
+    """Paddle rounds a shard's size up, so 6 rows on 4 ranks are split as 2, 2, 2 and 0."""
+    sizes = [int(trait.removeprefix("rows=")) for trait in observed if trait.startswith("rows=")]
+    return any(math.ceil(rows / ranks) * (ranks - 1) >= rows for rows in sizes)
 
 
 def of_finding(finding: Finding, verdict: Verdict, run: RunDescription) -> Traits:

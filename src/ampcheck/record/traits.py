@@ -10,7 +10,7 @@ _FP32_NORMS = ("LayerNorm", "BatchNorm", "InstanceNorm")
 
 
 def traits_of(layers: Iterable[Layer]) -> frozenset[str]:
-    """Return which of `OBSERVABLE_TRAITS` these layers have.
+    """Return which of `OBSERVABLE_TRAITS` these layers have, and `rows=N` for each first dim.
 
     Parameters' shapes count too, since a user's layer may call a functional op.
     """
@@ -28,4 +28,5 @@ def traits_of(layers: Iterable[Layer]) -> frozenset[str]:
             "scalar_parameter": 0 in dims,
         }
         found.update(trait for trait, is_present in traits.items() if is_present)
+        found.update(f"rows={weight.shape[0]}" for weight in own if weight.ndim)
     return frozenset(found)

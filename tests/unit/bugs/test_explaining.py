@@ -355,3 +355,12 @@ def test_a_rounded_rate_is_excused_and_a_rate_of_zero_is_not(error, outcome):
 def test_a_biased_linear_does_not_excuse_a_stage_that_saves_nothing(saved, outcome):
     finding = found("memory/sharding", saved=saved)
     assert explained("mlp-dp2-zero2-fp32-memory", finding).verdict == outcome
+
+
+@pytest.mark.parametrize(
+    ("rows", "dp", "can_show"), [(1, 2, True), (6, 4, True), (6, 2, False), (7, 4, False)]
+)
+def test_whether_a_shard_is_empty_depends_on_the_rows_and_the_ranks(rows, dp, can_show):
+    run = RunDescription("mine", dp=dp, zero=3, observed_traits=frozenset({f"rows={rows}"}))
+    sign = known_bugs.BUGS_BY_ID["empty-shard-skips-collectives"].signs[0]
+    assert sign.hits(run) == can_show

@@ -71,8 +71,10 @@ def test_a_subgrid_is_the_same_under_any_layout_and_keeps_the_whole_norm(launche
 
 
 def test_a_model_s_traits_are_observed(launcher, tmp_path, traces):
-    assert traces["momentum"].setup.traits == {"biased_linear"}
-    (by_layer,) = launcher.run(Job(f"{LOOPS}:traits", {}, 1, tmp_path))
+    assert traces["momentum"].setup.traits & set(OBSERVABLE_TRAITS) == {"biased_linear"}
+    (observed,) = launcher.run(Job(f"{LOOPS}:traits", {}, 1, tmp_path))
+    assert {"rows=1", "rows=4"} < set(observed[0])
+    by_layer = [[trait for trait in traits if "=" not in trait] for traits in observed]
     assert by_layer == [
         ["biased_linear", "one_row_parameter"],
         ["fp32_norm"],
