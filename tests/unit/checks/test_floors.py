@@ -155,7 +155,12 @@ def rerun_as_script(exhibit, draws, pinned=None, **more):
         return next(waiting, exhibit.evidence.noisy[0])
 
     evidence = exhibit.evidence
-    reruns = SimpleNamespace(extra_noisy=rerun, pinned=pinned or {}, **more)
+    reruns = SimpleNamespace(
+        can_pin=lambda _: not evidence.run.has("static"),
+        extra_noisy=rerun,
+        pinned=pinned or {},
+        **more,
+    )
     references = ScriptReferences(evidence.run, evidence.trace, evidence.bounds, reruns, 0)
     exhibit.evidence = add_requested_samples(evidence, references)
     assert len(set(seeds)) == len(seeds)
