@@ -12,7 +12,7 @@ from ampcheck.errors import UsageError
 
 OBSERVABLE_TRAITS = (
     *("convolution", "rnn", "biased_linear", "fp32_norm"),
-    *("frozen_parameters", "one_row_parameter", "scalar_parameter"),
+    *("frozen_parameters", "scalar_parameter"),
 )
 _Run = TypeVar("_Run", bound="RunDescription")
 

@@ -79,8 +79,10 @@ def _misplacement(
     if stage < _SHARDED_FROM_STAGE[role]:
         is_wrong, wanted, demand = over_dp != "R", "R", "not R"
     else:
-        has_free_dim = len(shape) > (spec.tp_dim is not None) and shape[0] > 1
-        is_wrong = has_free_dim and not over_dp.startswith("S")
+        free = [size for dim, size in enumerate(shape) if dim != spec.tp_dim]
+        dp = next((axis.size for axis in layout.axes if axis.name == "dp"), 1)
+        fills_all = bool(free) and shape[0] > 1 and -(-free[0] // dp) * (dp - 1) < free[0]
+        is_wrong = fills_all and not over_dp.startswith("S")
         wanted, demand = "S", f"and stage {stage} must shard it"
     facts = {"axis": "dp", "found": over_dp, "wanted": wanted}
     return (f"is {over_dp} over the data-parallel axis, {demand}", facts) if is_wrong else None

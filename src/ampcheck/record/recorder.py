@@ -54,6 +54,14 @@ def layout_of(tensor: Tensor, owner: Tensor = None, data_parallel: int = 1) -> L
     return Layout(dtype, (dist.get_rank(),))
 
 
+def _empty_shard(tensor: Tensor) -> Tensor | None:
+    """Return this rank's shard if it has no elements. Paddle calls that not initialized."""
+    if tensor is None or not tensor.is_dist() or dist.get_rank() not in _mesh_ranks(tensor):
+        return None
+    shape = [len(extent) for extent in layout_of(tensor).region(tensor.shape, dist.get_rank())]
+    return paddle.empty(shape, tensor.dtype) if 0 in shape and 0 not in tensor.shape else None
+
+
 def with_partials_summed(tensor: Tensor) -> Tensor:
     """Reduce a partial tensor into a copy, which communicates. Return any other as it is."""
     if not tensor.is_dist() or not any(kind.is_partial() for kind in tensor.placements):
@@ -125,7 +133,7 @@ class Recorder:
 
         `owner` is the parameter whose state or gradient it is.
         """
-        if (local := local_part(tensor)) is None:
+        if (local := local_part(tensor)) is None and (local := _empty_shard(tensor)) is None:
             return None
         values = values_of(local)
         if owner is not None and not owner.ndim:  # clipping gives its gradient the shape [1]

@@ -24,7 +24,6 @@ def traits_of(layers: Iterable[Layer]) -> frozenset[str]:
             "biased_linear": dims >= {1, 2},
             "fp32_norm": any(norm in classes for norm in _FP32_NORMS),
             "frozen_parameters": any(weight.stop_gradient for weight in own),
-            "one_row_parameter": any(weight.shape[:1] == [1] for weight in own),
             "scalar_parameter": 0 in dims,
         }
         found.update(trait for trait, is_present in traits.items() if is_present)

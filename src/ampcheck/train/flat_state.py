@@ -62,6 +62,10 @@ class FlatRecorder(Recorder):
         by_rank: list[_Slices] = []
         dist.all_gather_object(by_rank, self._slices)
         shared = [by_rank[rank] for rank in peers]
+        stepped: list[list[bool]] = []
+        dist.all_gather_object(stepped, self._seen.stepped)
+        if not self._slices:  # a rank that owns only padding has nothing to update
+            self._seen.stepped[:] = stepped[peers[0]]
         for key in sorted({key for slices in shared for key in slices}):
             (role, name, step), parts = key, [held[key] for held in shared if key in held]
             layout, shape = self._weights[name]

@@ -85,6 +85,12 @@ def samples(_):
     return {"setup": {"parameters": {}}, "rank": {}, "tensors": recorder.export()}
 
 
+def empty_shard(_):
+    mesh, recorder = dist.ProcessMesh([0, 1], dim_names=["x"]), Recorder()
+    recorder.add("weight", "row", 0, dist.shard_tensor(WHOLE[:1], mesh, [dist.Shard(0)]))
+    return {"setup": {"parameters": {}}, "rank": {}, "tensors": recorder.export()}
+
+
 def traits(_):
     scaled, frozen = nn.Linear(4, 4, bias_attr=False), nn.Conv1D(2, 2, 1, bias_attr=False)
     scaled.scale, frozen.weight.trainable = scaled.create_parameter([]), False

@@ -70,13 +70,18 @@ def test_a_subgrid_is_the_same_under_any_layout_and_keeps_the_whole_norm(launche
         np.testing.assert_allclose(series.norms(), np.linalg.norm(whole), rtol=1e-6)
 
 
+def test_a_tensor_is_recorded_though_a_rank_s_shard_of_it_is_empty(launcher, tmp_path):
+    trace = Trace.from_records(launcher.run(Job(f"{LOOPS}:empty_shard", {}, 2, tmp_path)))
+    assert trace.role("weight")["row"].values.shape == (1, 1, 45)
+
+
 def test_a_model_s_traits_are_observed(launcher, tmp_path, traces):
     assert traces["momentum"].setup.traits & set(OBSERVABLE_TRAITS) == {"biased_linear"}
     (observed,) = launcher.run(Job(f"{LOOPS}:traits", {}, 1, tmp_path))
     assert {"rows=1", "rows=4"} < set(observed[0])
     by_layer = [[trait for trait in traits if "=" not in trait] for traits in observed]
     assert by_layer == [
-        ["biased_linear", "one_row_parameter"],
+        ["biased_linear"],
         ["fp32_norm"],
         ["biased_linear", "rnn"],
         ["scalar_parameter"],
