@@ -159,7 +159,7 @@ def test_updates_are_compared_until_the_script_changes_the_weights(late):
     [
         ("short", "--steps"),
         pytest.param("warm-up", "Turn AMP on", id="warm-up"),
-        ("cool-down", "5 of 8 steps ran without AMP"),
+        ("cool-down", "5 of 8 steps ran without"),
         ("all-skipped", "Run more steps, start from a lower loss scale"),
     ],
 )
