@@ -4,6 +4,7 @@ from ampcheck.checks.evidence import Evidence, Found, Results, given
 from ampcheck.checks.needs import BASELINE, CASES, Scope, Stage, declare, tensors
 from ampcheck.checks.verdict import Facts
 from ampcheck.record.layout import Layout
+from ampcheck.record.placements import leaves_empty_shard
 from ampcheck.record.series import differing_rows
 from ampcheck.record.trace import STATE_ROLES, ParameterSpec
 
@@ -81,7 +82,7 @@ def _misplacement(
     else:
         free = [size for dim, size in enumerate(shape) if dim != spec.tp_dim]
         dp = next((axis.size for axis in layout.axes if axis.name == "dp"), 1)
-        fills_all = bool(free) and shape[0] > 1 and -(-free[0] // dp) * (dp - 1) < free[0]
+        fills_all = bool(free) and shape[0] > 1 and not leaves_empty_shard(free[0], dp)
         is_wrong = fills_all and not over_dp.startswith("S")
         wanted, demand = "S", f"and stage {stage} must shard it"
     facts = {"axis": "dp", "found": over_dp, "wanted": wanted}

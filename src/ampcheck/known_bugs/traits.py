@@ -14,6 +14,7 @@ from ampcheck.checks.verdict import Finding, Verdict
 from ampcheck.errors import UsageError
 from ampcheck.files import read_toml_as
 from ampcheck.own_suite import known_bugs_folder
+from ampcheck.record.placements import leaves_empty_shard
 
 Traits = Mapping[str, object]
 """None stands for a trait that the run may or may not have."""
@@ -43,9 +44,8 @@ def of_run(run: RunDescription) -> Traits:
 
 
 def _has_empty_shard(observed: frozenset[str], ranks: int) -> bool:
-    """Paddle rounds a shard's size up, so 6 rows on 4 ranks are split as 2, 2, 2 and 0."""
     sizes = [int(trait.removeprefix("rows=")) for trait in observed if trait.startswith("rows=")]
-    return any(math.ceil(rows / ranks) * (ranks - 1) >= rows for rows in sizes)
+    return any(leaves_empty_shard(rows, ranks) for rows in sizes)
 
 
 def of_finding(finding: Finding, verdict: Verdict, run: RunDescription) -> Traits:

@@ -71,3 +71,8 @@ def format_placements(words: Sequence[str]) -> str:
     """Return text for a message, such as "[Shard(0), Partial(Avg)]"."""
     names = [placement_source(word).replace("dist.ReduceType.kRed", "") for word in words]
     return f"[{', '.join(name.removeprefix('dist.') for name in names)}]"
+
+
+def leaves_empty_shard(size: int, ranks: int) -> bool:
+    """Paddle rounds a shard's size up, so 6 rows on 4 ranks are split as 2, 2, 2 and 0."""
+    return -(-size // ranks) * (ranks - 1) >= size

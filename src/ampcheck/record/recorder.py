@@ -56,9 +56,11 @@ def layout_of(tensor: Tensor, owner: Tensor = None, data_parallel: int = 1) -> L
 
 def _empty_shard(tensor: Tensor) -> Tensor | None:
     """Return this rank's shard if it has no elements. Paddle calls that not initialized."""
-    if tensor is None or not tensor.is_dist() or dist.get_rank() not in _mesh_ranks(tensor):
+    if tensor is None or not tensor.is_dist():
         return None
-    shape = [len(extent) for extent in layout_of(tensor).region(tensor.shape, dist.get_rank())]
+    if (rank := dist.get_rank()) not in tensor.process_mesh.process_ids:
+        return None
+    shape = [len(extent) for extent in layout_of(tensor).region(tensor.shape, rank)]
     return paddle.empty(shape, tensor.dtype) if 0 in shape and 0 not in tensor.shape else None
 
 
